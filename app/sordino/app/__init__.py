@@ -1,0 +1,1 @@
+"""The server: config, ingress, transports and the command line."""

@@ -1,0 +1,1 @@
+"""Budgets, the ledger that keeps them, and the gate that spends their bits."""

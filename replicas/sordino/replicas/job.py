@@ -1,0 +1,59 @@
+"""The plain values that cross between the front and a replica."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+BLOCK_TOKENS = 16
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    max_tokens: int
+    seed: int = 0  # any 64-bit integer, signed or not
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    stop: tuple[str, ...] = field(default=(), repr=False)
+    ignore_eos: bool = False
+    logprobs: int | None = None  # alternatives to list beside each token; None reports nothing
+
+
+@dataclass(frozen=True, slots=True)
+class Deadlines:
+    """When the gate will look for a job's tokens, and the pace that those times come from."""
+
+    first_due_s: float  # counted from when the replica receives the job
+    token_s: float
+    first_s: float
+    prompt_token_s: float
+    prompt_lanes: int  # of the job's party
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    request_id: str
+    prompt: tuple[int, ...] = field(repr=False)
+    sampling: Sampling
+    tenant: str  # owns the job's blocks
+    scope: bytes = field(repr=False)  # jobs share cached blocks only if their scopes are equal
+    party: str  # gets one fair share: the tenant's budget group, or else the tenant
+    guaranteed_blocks: int = 0  # the tenant's cached blocks that other tenants cannot evict
+    deadlines: Deadlines | None = None  # None in an unpaced pool
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Logprob:
+    utf8: bytes  # the token's own bytes, which may be part of a character
+    logprob: float
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Token:
+    id: int
+    text: str  # empty while text is held back for a stop string or a split character
+    finish_reason: FinishReason | None = None
+    logprob: Logprob | None = None
+    alternatives: tuple[Logprob, ...] = ()
+    cached_tokens: int = 0  # true hits; a paced pool must not pass them on

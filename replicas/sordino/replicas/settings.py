@@ -1,0 +1,14 @@
+"""What an operator can set about an engine."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSettings:
+    model_dir: str
+    device: str = "auto"  # "auto" is CUDA where there is one
+    kv_cache_tokens: int = 32_768
+    max_rows: int = 64  # requests in one forward pass
+    max_step_tokens: int = 256  # tokens in one forward pass
+    threads: int | None = None  # None leaves the count to torch
+    low_priority: bool = False  # yield the CPU to a front on the same machine
