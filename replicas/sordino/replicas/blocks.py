@@ -1,0 +1,147 @@
+"""The pool of KV blocks: which are free, which are in use, and which wait in the prefix cache."""
+
+import hashlib
+import heapq
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from sordino.replicas.job import BLOCK_TOKENS
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(slots=True)
+class _Shelf:
+    """A tenant's cached blocks, least recently used first, with when each was put there."""
+
+    guaranteed: int = 0
+    blocks: OrderedDict[int, int] = field(default_factory=OrderedDict)
+
+    def oldest(self) -> int:
+        return next(iter(self.blocks.values()))
+
+
+class BlockPool:
+    def __init__(self, size: int, secret: bytes, model: str) -> None:
+        self.size = size
+        self._secret = secret
+        self._model = self._hash(model.encode(errors="surrogateescape"))
+        self._free = list(reversed(range(size)))
+        self._users: dict[int, int] = {}  # of each block in use
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+        self._shelves: dict[str, _Shelf] = {}  # only of tenants that have cached blocks
+        self._owner_of: dict[int, str] = {}  # of each cached block
+        self._releases = 0
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def cached(self) -> int:
+        return len(self._owner_of)
+
+    @property
+    def used(self) -> int:
+        return len(self._users)
+
+    def extend_keys(self, keys: list[bytes], scope: bytes, tokens: Sequence[int]) -> None:
+        """Appends the keys of the whole blocks of `tokens` that `keys` does not cover yet."""
+        for index in range(len(keys), len(tokens) // BLOCK_TOKENS):
+            parent = keys[-1] if keys else self._hash(b"scope" + self._model + scope)
+            block = array("q", tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
+            keys.append(self._hash(b"block" + parent + block.tobytes()))
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest known prefix. Looking changes nothing."""
+        blocks = []
+        for key in keys:
+            if key not in self._block_of:
+                break
+            blocks.append(self._block_of[key])
+        return blocks
+
+    def available(self, tenant: str, hits: Sequence[int] = ()) -> int:
+        """How many new blocks `tenant` could take, beside `hits`, sparing others' guarantees."""
+        counts = {owner: len(shelf.blocks) for owner, shelf in self._shelves.items()}
+        for block in hits:
+            if block in self._owner_of:
+                counts[self._owner_of[block]] -= 1
+        own = counts.pop(tenant, 0)
+        lent = sum(max(0, n - self._shelves[owner].guaranteed) for owner, n in counts.items())
+        return self.free + own + lent
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """Adds a user to blocks that `match` found."""
+        for block in blocks:
+            if block in self._owner_of:
+                self._unshelve(block)
+            self._users[block] = self._users.get(block, 0) + 1
+
+    def allocate(self, tenant: str, count: int) -> list[int]:
+        """Takes blocks. Others' guarantees give way only to a count beyond `available`."""
+        if count > self.free + self.cached:
+            raise RuntimeError("the block pool is overdrawn")
+        if count > self.free:
+            self._evict(tenant, count - self.free)
+        blocks = [self._free.pop() for _ in range(count)]
+        self._users.update(dict.fromkeys(blocks, 1))
+        return blocks
+
+    def publish(self, block: int, key: bytes) -> int:
+        """Makes a full block findable. Returns the block to use: its twin, if it has one."""
+        twin = self._block_of.setdefault(key, block)
+        if twin == block:
+            self._key_of[block] = key
+        else:
+            self.share([twin])
+            del self._users[block]
+            self._free.append(block)
+        return twin
+
+    def release(self, blocks: Sequence[int], tenant: str, guaranteed: int) -> None:
+        # Tails go on the shelf first and so leave first: a block is useless without its parents.
+        for block in reversed(blocks):
+            self._users[block] -= 1
+            if self._users[block]:
+                continue
+            del self._users[block]
+            if block in self._key_of:
+                self._releases += 1
+                shelf = self._shelves.setdefault(tenant, _Shelf())
+                shelf.guaranteed = guaranteed
+                shelf.blocks[block] = self._releases
+                self._owner_of[block] = tenant
+            else:
+                self._free.append(block)
+
+    def _evict(self, tenant: str, count: int) -> None:
+        def rank(owner: str) -> tuple[int, int, str]:
+            shelf = self._shelves[owner]
+            beyond_guarantee = len(shelf.blocks) > shelf.guaranteed
+            return (0 if beyond_guarantee else 1 if owner == tenant else 2, shelf.oldest(), owner)
+
+        queue = [rank(owner) for owner in self._shelves]
+        heapq.heapify(queue)
+        for _ in range(count):
+            *_, owner = heapq.heappop(queue)
+            block = next(iter(self._shelves[owner].blocks))
+            self._unshelve(block)
+            del self._block_of[self._key_of.pop(block)]
+            self._free.append(block)
+            if owner in self._shelves:
+                heapq.heappush(queue, rank(owner))
+
+    def _unshelve(self, block: int) -> None:
+        owner = self._owner_of.pop(block)
+        del self._shelves[owner].blocks[block]
+        if not self._shelves[owner].blocks:
+            del self._shelves[owner]
+
+    def _hash(self, message: bytes) -> bytes:
+        return hashlib.blake2b(message, key=self._secret, digest_size=32).digest()

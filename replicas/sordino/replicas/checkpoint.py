@@ -1,0 +1,238 @@
+"""Reads a model folder without loading it, and refuses what the engine cannot serve correctly."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+GPT2 = "GPT2LMHeadModel"
+LLAMA = "LlamaForCausalLM"
+MISTRAL = "MistralForCausalLM"
+QWEN2 = "Qwen2ForCausalLM"
+QWEN3 = "Qwen3ForCausalLM"
+_BY_MODEL_TYPE = {"llama": LLAMA, "mistral": MISTRAL, "qwen2": QWEN2, "qwen3": QWEN3, "gpt2": GPT2}
+
+_Config = dict[str, Any]
+
+
+class UnsupportedModelError(Exception):
+    """The folder holds no model that the engine can serve. The message says why."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    kind: str
+    theta: float
+    factor: float = 1.0
+    low_freq_factor: float = 0.0  # this and the next two are llama3's
+    high_freq_factor: float = 0.0
+    original_context_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    architecture: str
+    context_tokens: int
+    vocab_size: int
+    eos_ids: frozenset[int]
+    weight_files: tuple[Path, ...]
+    tokenizer_file: Path
+    layers: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    norm_eps: float
+    tied_embeddings: bool
+    rope: Rope | None = None  # None where positions are learned
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+
+
+def inspect_checkpoint(model_dir: str) -> Checkpoint:
+    folder = Path(model_dir)
+    config = _read_json(folder / "config.json")
+    architecture = _architecture(config)
+    if config.get("quantization_config"):
+        raise UnsupportedModelError("quantised checkpoints (quantization_config) are not supported")
+    shape = _gpt2_shape(config) if architecture == GPT2 else _llama_shape(config, architecture)
+    tokenizer_file = folder / "tokenizer.json"
+    if not tokenizer_file.is_file():
+        raise UnsupportedModelError(f"{folder} has no tokenizer.json")
+    return Checkpoint(
+        architecture=architecture,
+        vocab_size=_count(config, "vocab_size"),
+        eos_ids=_eos_ids(folder, config),
+        weight_files=_weight_files(folder),
+        tokenizer_file=tokenizer_file,
+        **shape,
+    )
+
+
+def _architecture(config: _Config) -> str:
+    model_type = str(config.get("model_type"))
+    expected = _BY_MODEL_TYPE.get(model_type)
+    named = config.get("architectures") or [expected or model_type]
+    if expected is None or named != [expected]:
+        name = ", ".join(map(str, named)) if isinstance(named, list) else named
+        raise UnsupportedModelError(
+            f"architecture {name} (model_type {model_type}) is not supported; "
+            f"the engine serves {', '.join(_BY_MODEL_TYPE.values())}"
+        )
+    return expected
+
+
+def _llama_shape(config: _Config, architecture: str) -> _Config:
+    _require(config, "hidden_act", "silu", "swish")
+    _require(config, "rope_interleaved", False)
+    context_tokens = _count(config, "max_position_embeddings")
+    hidden_size, layers = _count(config, "hidden_size"), _count(config, "num_hidden_layers")
+    heads = _count(config, "num_attention_heads")
+    kv_heads = _count(config, "num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise UnsupportedModelError("num_key_value_heads does not divide num_attention_heads")
+    window = _sliding_window(config, architecture, layers)
+    if window is not None and window < context_tokens:
+        raise UnsupportedModelError(
+            f"a sliding_window ({window}) shorter than the context ({context_tokens}) is not "
+            "supported; lower max_position_embeddings to the window to serve this model"
+        )
+    attention_bias = architecture in (LLAMA, QWEN3) and bool(config.get("attention_bias"))
+    usual_head_size = 128 if architecture == QWEN3 else hidden_size // heads
+    return {
+        "context_tokens": context_tokens,
+        "layers": layers,
+        "hidden_size": hidden_size,
+        "mlp_size": _count(config, "intermediate_size"),
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_size": _count(config, "head_dim", usual_head_size),
+        "norm_eps": _number(config, "rms_norm_eps", 1e-6),
+        "tied_embeddings": bool(config.get("tie_word_embeddings", False)),
+        "rope": _rope(config),
+        "qkv_bias": attention_bias or architecture == QWEN2,
+        "output_bias": attention_bias,
+        "mlp_bias": architecture == LLAMA and bool(config.get("mlp_bias")),
+    }
+
+
+def _gpt2_shape(config: _Config) -> _Config:
+    _require(config, "activation_function", "gelu_new", "gelu_pytorch_tanh")
+    _require(config, "scale_attn_weights", True)
+    _require(config, "scale_attn_by_inverse_layer_idx", False)
+    _require(config, "add_cross_attention", False)
+    hidden_size, heads = _count(config, "n_embd"), _count(config, "n_head")
+    if hidden_size % heads:
+        raise UnsupportedModelError("n_head does not divide n_embd")
+    return {
+        "context_tokens": _count(config, "n_positions"),
+        "layers": _count(config, "n_layer"),
+        "hidden_size": hidden_size,
+        "mlp_size": _count(config, "n_inner", 4 * hidden_size),
+        "heads": heads,
+        "kv_heads": heads,
+        "head_size": hidden_size // heads,
+        "norm_eps": _number(config, "layer_norm_epsilon", 1e-5),
+        "tied_embeddings": bool(config.get("tie_word_embeddings", True)),
+    }
+
+
+def _sliding_window(config: _Config, architecture: str, layers: int) -> int | None:
+    if architecture == LLAMA or config.get("sliding_window", 4096) is None:
+        return None
+    if architecture != MISTRAL:
+        if kinds := config.get("layer_types"):
+            slides = "sliding_attention" in str(kinds)
+        else:
+            slides = config.get("max_window_layers", 28) not in range(layers, 1 << 16)
+        if not (slides and config.get("use_sliding_window")):
+            return None
+    return _count(config, "sliding_window", 4096)
+
+
+def _rope(config: _Config) -> Rope:
+    # transformers 5 writes rope_parameters; earlier versions wrote rope_scaling and rope_theta.
+    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(scaling, dict) or any(isinstance(v, dict) for v in scaling.values()):
+        raise UnsupportedModelError("RoPE parameters must be one object, the same for every layer")
+    merged = config | scaling
+    _require(merged, "partial_rotary_factor", 1.0)
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
+    theta = _number(merged, "rope_theta", 10_000.0)
+    if kind == "default":
+        return Rope(kind, theta)
+    if kind == "linear":
+        return Rope(kind, theta, _number(scaling, "factor"))
+    if kind == "llama3":
+        return Rope(
+            kind,
+            theta,
+            _number(scaling, "factor"),
+            _number(scaling, "low_freq_factor"),
+            _number(scaling, "high_freq_factor"),
+            _count(merged, "original_max_position_embeddings"),
+        )
+    raise UnsupportedModelError(
+        f"RoPE scaling {kind!r} is not supported; the engine serves default, linear and llama3"
+    )
+
+
+def _eos_ids(folder: Path, config: _Config) -> frozenset[int]:
+    generation = folder / "generation_config.json"
+    found: set[int] = set()
+    for source in (config, _read_json(generation) if generation.exists() else {}):
+        value = source.get("eos_token_id")
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(isinstance(token, int) for token in ids):
+            raise UnsupportedModelError("eos_token_id must be an integer or a list of integers")
+        found.update(ids)
+    return frozenset(found)
+
+
+def _weight_files(folder: Path) -> tuple[Path, ...]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file():
+        return (single,)
+    if not index.is_file():
+        raise UnsupportedModelError(f"{folder} has no model.safetensors, whole or in shards")
+    weight_map = _read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise UnsupportedModelError(f"{index} has no weight_map")
+    names = sorted(set(map(str, weight_map.values())))
+    for name in names:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise UnsupportedModelError(f"{folder} lacks the shard {name}")
+    return tuple(folder / name for name in names)
+
+
+def _read_json(path: Path) -> _Config:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UnsupportedModelError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise UnsupportedModelError(f"{path} is not valid JSON") from None
+    if not isinstance(content, dict):
+        raise UnsupportedModelError(f"{path} does not hold a JSON object")
+    return content
+
+
+def _require(config: _Config, key: str, *served: object) -> None:
+    if config.get(key) is not None and config[key] not in served:
+        raise UnsupportedModelError(f"{key} = {config[key]!r} is not supported")
+
+
+def _number(config: _Config, key: str, default: float | None = None) -> float:
+    value = default if config.get(key) is None else config[key]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e300:
+        raise UnsupportedModelError(f"config.json needs a positive number for {key}")
+    return value
+
+
+def _count(config: _Config, key: str, default: int | None = None) -> int:
+    value = _number(config, key, default)
+    if value != int(value):
+        raise UnsupportedModelError(f"config.json needs a whole number for {key}")
+    return int(value)

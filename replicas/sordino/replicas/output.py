@@ -1,0 +1,40 @@
+"""Makes a job's next Token from its logits: choice, text, logprobs and finish."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sordino.replicas.job import FinishReason, Job, Logprob, Token
+from sordino.replicas.sampling import log_softmax, most_likely, sample
+from sordino.replicas.text import Detokenizer, Vocabulary
+
+
+class Output:
+    def __init__(self, job: Job, vocabulary: Vocabulary, eos_ids: frozenset[int]) -> None:
+        self._sampling = job.sampling
+        self._vocabulary = vocabulary
+        self._eos_ids = eos_ids
+        self._text = Detokenizer(vocabulary, job.prompt, job.sampling.stop)
+        self._position = len(job.prompt)
+        self._end = len(job.prompt) + job.sampling.max_tokens
+
+    def next_token(self, logits: NDArray[np.float32], cached_tokens: int) -> Token:
+        token = sample(logits, self._sampling, self._position)
+        self._position += 1
+        text, finish_reason = self._text_of(token)
+        if self._sampling.logprobs is None:
+            return Token(token, text, finish_reason, cached_tokens=cached_tokens)
+        logprobs = log_softmax(logits)
+        chosen, *alternatives = (
+            Logprob(self._vocabulary.token_bytes(listed), float(logprobs[listed]))
+            for listed in (token, *most_likely(logits, self._sampling.logprobs))
+        )
+        return Token(token, text, finish_reason, chosen, tuple(alternatives), cached_tokens)
+
+    def _text_of(self, token: int) -> tuple[str, FinishReason | None]:
+        is_eos = token in self._eos_ids
+        text = "" if is_eos else self._text.push(token)
+        ends_here = is_eos and not self._sampling.ignore_eos
+        if not (ends_here or self._text.stopped or self._position == self._end):
+            return text, None
+        text += self._text.flush()
+        return text, "stop" if ends_here or self._text.stopped else "length"

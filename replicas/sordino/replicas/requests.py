@@ -1,0 +1,59 @@
+"""What the scheduler knows about a job and about its party, and the plan of a step."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sordino.replicas.costs import Work
+from sordino.replicas.job import Job
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Party:
+    """Exists only while it has requests."""
+
+    requests: dict["Request", None] = field(default_factory=dict)  # oldest first
+    prompt_clock: float = -math.inf
+    last_turn: int = 0  # the step that last ran one of its prompts
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Request:
+    job: Job
+    party: Party
+    arrival: int  # its place in the order of arrival
+    tokens: list[int]  # the prompt, then the output
+    due: float  # when the gate looks for its next token
+    promised: float  # `due`, or later where the party's prompt clock says so
+    computed: int = 0  # tokens whose keys and values are in its blocks
+    blocks: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None  # hits when it was first scheduled
+    charged_tokens: int = 0  # of its pending prefill, on the party's prompt clock
+    slipped: bool = False
+    beyond_share: bool = False
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def decoding(self) -> bool:
+        return len(self.job.prompt) <= self.computed == len(self.tokens) - 1
+
+
+class Span(NamedTuple):
+    """The tokens of a request that one step computes."""
+
+    request: Request
+    start: int
+    tokens: int
+    samples: bool
+
+
+def work_of(plan: list[Span]) -> Work:
+    return Work.of((span.start, span.tokens, span.samples) for span in plan)

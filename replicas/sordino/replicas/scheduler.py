@@ -1,0 +1,118 @@
+"""Plans steps and applies their results. It has no tensors and no clock: times are arguments.
+
+There are no prefill and decode phases. Each request's computed count chases its token count, and a
+span that catches up samples the next token.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sordino.replicas.blocks import BlockPool, blocks_for
+from sordino.replicas.costs import CostEstimate
+from sordino.replicas.draft import Draft
+from sordino.replicas.job import BLOCK_TOKENS, Job
+from sordino.replicas.memory import Memory
+from sordino.replicas.policy import fill_paced, fill_unpaced
+from sordino.replicas.prompt_clock import charge_prompt
+from sordino.replicas.requests import Party, Request, Span, work_of
+from sordino.replicas.settings import EngineSettings
+from sordino.replicas.shares import mark_shares
+
+
+class InvalidJobError(ValueError):
+    """The job could never run on this engine."""
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    running: int  # jobs that hold blocks
+    waiting: int
+    free_blocks: int
+    cached_blocks: int
+    used_blocks: int
+    preemptions: int  # since the start
+
+
+class Scheduler:
+    def __init__(self, settings: EngineSettings, secret: bytes, estimate: CostEstimate) -> None:
+        if min(settings.max_rows, settings.max_step_tokens) < 1:
+            raise ValueError("max_rows and max_step_tokens must be at least 1")
+        if settings.kv_cache_tokens < BLOCK_TOKENS:
+            raise ValueError(f"kv_cache_tokens must be at least {BLOCK_TOKENS}")
+        self.estimate = estimate
+        self.pool = BlockPool(settings.kv_cache_tokens // BLOCK_TOKENS, secret, settings.model_dir)
+        self._settings = settings
+        self._memory = Memory(self.pool)
+        self._requests: dict[Request, None] = {}
+        self._parties: dict[str, Party] = {}
+        self._arrivals = 0
+        self._steps = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._requests
+
+    def stats(self) -> EngineStats:
+        running, pool = len(self._memory.holders), self.pool
+        waiting = len(self._requests) - running
+        preemptions = self._memory.preemptions
+        return EngineStats(running, waiting, pool.free, pool.cached, pool.used, preemptions)
+
+    def add(self, job: Job, received: float) -> Request:
+        self._check(job)
+        party = self._parties.setdefault(job.party, Party(last_turn=self._steps))
+        due = received + job.deadlines.first_due_s if job.deadlines else math.inf
+        self._arrivals += 1
+        request = Request(job, party, self._arrivals, list(job.prompt), due, promised=due)
+        self._requests[request] = party.requests[request] = None
+        uncached = len(job.prompt) - len(self._memory.hits(request)) * BLOCK_TOKENS
+        charge_prompt(request, uncached, received)
+        return request
+
+    def remove(self, request: Request) -> None:
+        """Ends a request, finished or not. Its whole blocks stay in the cache."""
+        self._memory.release(request)
+        del self._requests[request], request.party.requests[request]
+        if not request.party.requests:
+            del self._parties[request.job.party]
+
+    def plan(self, now: float) -> list[Span]:
+        """The next step, which is empty only when idle. Apply it before any other call."""
+        costs = self.estimate.costs
+        mark_shares(self._parties.values(), costs, self.pool.size)
+        paced = [request for request in self._requests if request.job.deadlines]
+        unpaced = [request for request in self._requests if not request.job.deadlines]
+        while True:
+            draft = Draft(self._settings, self._memory, costs, now)
+            if paced and (pace := paced[0].job.deadlines):  # a pool has one pace
+                fill_paced(draft, paced, pace)
+            if unpaced and not draft.spans:
+                fill_unpaced(draft, unpaced, self._settings.max_rows)
+            if draft.spans or not draft.reordered:
+                return list(draft.spans.values())
+
+    def apply(
+        self, plan: list[Span], sampled: Mapping[Request, int], started: float, now: float
+    ) -> None:
+        """Records that a plan ran from `started` until `now`, and the tokens that it gave."""
+        self._steps += 1
+        self.estimate.observe(work_of(plan), now - started)
+        for span in plan:
+            if not span.request.decoding:
+                span.request.party.last_turn = self._steps
+            self._memory.advance(span.request, span.tokens)
+        for request, token in sampled.items():
+            request.tokens.append(token)
+            if deadlines := request.job.deadlines:
+                request.slipped |= now > request.due
+                request.due = request.promised = max(request.due, now) + deadlines.token_s
+
+    def _check(self, job: Job) -> None:
+        if not job.prompt or job.sampling.max_tokens < 1:
+            raise InvalidJobError("a job needs a prompt and max_tokens of at least 1")
+        if job.deadlines and job.deadlines.prompt_lanes < 1:
+            raise InvalidJobError("prompt_lanes must be at least 1")
+        # The last token is sampled but never computed.
+        if blocks_for(len(job.prompt) + job.sampling.max_tokens - 1) > self.pool.size:
+            raise InvalidJobError("the prompt and max_tokens exceed kv_cache_tokens")

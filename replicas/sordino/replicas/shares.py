@@ -1,0 +1,50 @@
+"""Decides which requests lie beyond their party's fair share of decode time and of blocks."""
+
+import math
+from collections.abc import Collection
+
+from sordino.replicas.costs import StepCosts
+from sordino.replicas.job import BLOCK_TOKENS
+from sordino.replicas.requests import Party, Request
+
+# Of the time for rows in one token gap, the most that a party is sure of. Were it all, a party
+# could fill the engine while alone and leave no time for a newcomer's prompt.
+_MOST_DECODE_TIME = 1 / 3
+
+
+def mark_shares(parties: Collection[Party], costs: StepCosts, pool_blocks: int) -> None:
+    """Max-min fairness in each resource. A party's oldest request is always within its share."""
+    time = [[_decode_time(request, costs) for request in party.requests] for party in parties]
+    room = [[_room(request, pool_blocks) for request in party.requests] for party in parties]
+    time_share = min(_water_level([sum(each) for each in time]), _MOST_DECODE_TIME)
+    room_share = _water_level([sum(each) for each in room])
+    for party, times, rooms in zip(parties, time, room, strict=True):
+        time_used = room_used = 0.0
+        for index, request in enumerate(party.requests):
+            time_used += times[index]
+            room_used += rooms[index]
+            request.beyond_share = index > 0 and (time_used > time_share or room_used > room_share)
+
+
+def _decode_time(request: Request, costs: StepCosts) -> float:
+    """A row's part of one token gap. A long context weighs more."""
+    deadlines = request.job.deadlines
+    if deadlines is None:
+        return 0.0
+    return costs.chunk_s(len(request.tokens), 1) / max(deadlines.token_s - costs.step_s, 1e-9)
+
+
+def _room(request: Request, pool_blocks: int) -> float:
+    """Its part of the pool, counting the block that it will need next."""
+    return (len(request.tokens) // BLOCK_TOKENS + 2) / pool_blocks
+
+
+def _water_level(demands: list[float]) -> float:
+    """The cap at which the capped demands add up to 1. There is none if they all fit."""
+    left = 1.0
+    for served, demand in enumerate(sorted(demands)):
+        level = left / (len(demands) - served)
+        if demand > level:
+            return level
+        left -= demand
+    return math.inf

@@ -1,0 +1,55 @@
+"""Hands out a checkpoint's tensors by name, holding each to the shape that its config implies."""
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from sordino.replicas.checkpoint import Checkpoint, UnsupportedModelError
+
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# Older exports saved these, though they follow from the config.
+_DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self._checkpoint = checkpoint
+        self.device = device
+        self.dtype = dtype
+        self._unread: dict[str, tuple[safe_open, str]] = {}
+        for path in checkpoint.weight_files:
+            try:
+                file = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise UnsupportedModelError(f"{path} is damaged: {error}") from None
+            for stored in file.keys():  # noqa: SIM118 (the file is not iterable)
+                name = stored.removeprefix("model.").removeprefix("transformer.")
+                self._unread[name] = (file, stored)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if name not in self._unread:
+            raise UnsupportedModelError(f"the weights lack {name}, which config.json calls for")
+        file, stored = self._unread.pop(name)
+        tensor: Tensor = file.get_tensor(stored)
+        if tensor.dtype not in _FLOATS:
+            raise UnsupportedModelError(f"{name} is quantised ({tensor.dtype}): not supported")
+        if tensor.shape != shape:
+            raise UnsupportedModelError(
+                f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
+            )
+        # A copy, so that the file may change or go away under a running engine.
+        tensor = tensor.to(self.device, self.dtype, copy=True)
+        if not tensor.sum(dtype=torch.float32).isfinite():
+            raise UnsupportedModelError(f"{name} is damaged: it holds NaN or infinity")
+        return tensor
+
+    def take_head(self, embedding: Tensor) -> Tensor:
+        if self._checkpoint.tied_embeddings and "lm_head.weight" not in self._unread:
+            return embedding
+        return self.take("lm_head.weight", *embedding.shape)
+
+    def check_all_taken(self) -> None:
+        """A tensor left over means that the checkpoint computes something that we do not."""
+        for name in self._unread:
+            if not name.endswith(_DERIVED):
+                raise UnsupportedModelError(f"the weights hold {name}, which config.json does not")
