@@ -1,0 +1,113 @@
+"""What a tenant may spend, and the values that the ledger takes and returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+MICROBITS_PER_BIT = 1_000_000
+# Lua's numbers are doubles, so amounts stay well inside their exact integers.
+NO_LIMIT = 2**52
+
+Resource = Literal["queries", "tokens", "bits", "slots", "prompt_clock"]
+
+
+class LedgerUnavailableError(Exception):
+    """The ledger did not answer. The call may or may not have taken effect."""
+
+
+@dataclass(frozen=True, slots=True)
+class Amounts:
+    queries: int = 0
+    tokens: int = 0
+    microbits: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Account:
+    """A tenant's or a budget group's buckets. Each refills by its limit every `per_s`."""
+
+    name: str
+    limits: Amounts
+    per_s: float
+    slots: int = NO_LIMIT
+
+
+@dataclass(frozen=True, slots=True)
+class PromptWork:
+    """A paced request's claim on its tenant's prompt clock."""
+
+    tokens: int
+    token_us: int
+    lanes: int
+    max_wait_s: float
+    block_tokens: int
+    block_digests: tuple[str, ...] = field(default=(), repr=False)
+    enforced: bool = True  # a shadow pool only notes that it would have refused
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    request_id: str
+    tenant: Account
+    group: Account | None
+    hold: Amounts
+    lease_s: float
+    prompt: PromptWork | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    delay_s: float = 0.0  # how far the tenant's prompt clock was ahead
+    expected_cached_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    resource: Resource
+    by_group: bool
+    retry_after_s: float | None  # None: larger than the whole bucket, so waiting cannot help
+
+
+@dataclass(frozen=True, slots=True)
+class Extension:
+    microbits: int  # the hold's total now
+    refusal: Refusal | None = None  # why it is less than was asked; the lease is renewed anyway
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """Prefix blocks that a tenant may expect to find cached from now on."""
+
+    block_digests: tuple[str, ...] = field(repr=False)
+    max_blocks: int
+    lifetime_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """Counters for the operator, added in the same step as a charge so that they count once."""
+
+    name: str
+    counts: dict[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Settlement:
+    request_id: str
+    used: Amounts
+    history: History | None = None
+    tally: Tally | None = None
+
+
+class Meter(Protocol):
+    """The ledger's transitions. Each is atomic and safe to repeat."""
+
+    async def admit(self, claim: Claim) -> Admission | Refusal: ...
+
+    async def extend(self, request_id: str, microbits: int) -> Extension | None:
+        """Raises a hold to an absolute total and renews its lease. None: the hold is closed."""
+
+    async def settle(self, settlement: Settlement) -> None: ...
+
+    async def remaining(self, tenant: Account) -> Amounts: ...
+
+    async def ping(self) -> None: ...

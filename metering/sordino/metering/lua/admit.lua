@@ -1,0 +1,65 @@
+-- Holds everything that a request may use, or nothing.
+
+local repeated = open_hold(args.id)
+if repeated then return {'admitted', repeated.delay_us, repeated.cached_tokens} end
+if redis.call('EXISTS', hold_key(args.id)) == 1 then return {'closed'} end
+
+local function expected_cached_tokens(tenant_key, prompt)
+  local blocks = 0
+  for _, digest in ipairs(prompt.block_digests) do
+    local expires = redis.call('ZSCORE', history_key(tenant_key), digest)
+    if not expires or tonumber(expires) <= now then break end
+    blocks = blocks + 1
+  end
+  return blocks * prompt.block_tokens
+end
+
+-- The bucket that takes longest to refill, so that its retry time is good for all of them.
+local function shortage(account, policy)
+  local worst, worst_wait
+  for _, r in ipairs(RESOURCES) do
+    local wait = wait_for(account, r, args.hold[r])
+    if wait == -1 then return r, wait end
+    if wait and wait > (worst_wait or 0) then worst, worst_wait = r, wait end
+  end
+  if not worst and account.slots_used >= policy.slots then return 'slots', 1000000 end
+  return worst, worst_wait
+end
+
+local accounts = {}
+for i, policy in ipairs(args.accounts) do
+  accounts[i] = load_account(policy.key)
+  if adopt_limits(accounts[i], policy) then write_hash(policy.key, accounts[i]) end
+end
+
+local tenant, prompt = accounts[1], args.prompt
+local delay_us = prompt and math.max(0, tenant.prompt_clock - now) or 0
+local clock_is_full = prompt and delay_us > prompt.max_wait_us
+
+-- The tenant's own reasons come first: a group's refusal tells of the other members.
+for i, policy in ipairs(args.accounts) do
+  local resource, wait = shortage(accounts[i], policy)
+  if resource then return {'refused', resource, i - 1, wait} end
+  if clock_is_full and prompt.enforced then
+    return {'refused', 'prompt_clock', 0, delay_us - prompt.max_wait_us}
+  end
+end
+
+local cached_tokens = prompt and expected_cached_tokens(args.accounts[1].key, prompt) or 0
+if prompt and not clock_is_full then
+  local work_us = (prompt.tokens - cached_tokens) * prompt.token_us
+  tenant.prompt_clock = now + delay_us + math.ceil(work_us / prompt.lanes)
+end
+
+for i, policy in ipairs(args.accounts) do
+  local account = accounts[i]
+  for _, r in ipairs(RESOURCES) do account[r .. ':held'] = account[r .. ':held'] + args.hold[r] end
+  account.slots_used = account.slots_used + 1
+  write_hash(policy.key, account)
+end
+
+local hold = args.hold
+hold.tenant, hold.group = args.accounts[1].key, args.accounts[2] and args.accounts[2].key
+hold.lease_us, hold.delay_us, hold.cached_tokens = args.lease_us, delay_us, cached_tokens
+renew(args.id, hold)
+return {'admitted', delay_us, cached_tokens}

@@ -1,0 +1,118 @@
+-- Precedes every script. `now` (microseconds), `PREFIX` and `args` are already defined.
+--
+-- A bucket stores what was spent and has not yet drained away, never a balance. So no restart
+-- or change of limits can refill it, and balance plus holds can never pass its size.
+
+local RESOURCES = {'queries', 'tokens', 'microbits'}
+local LEASES = PREFIX .. 'leases'
+-- Longer than any call can stay in flight, so a late repeat finds its hold closed.
+local TOMBSTONE_S = 600
+
+local function read_hash(key)
+  local flat, hash = redis.call('HGETALL', key), {}
+  for i = 1, #flat, 2 do hash[flat[i]] = tonumber(flat[i + 1]) or flat[i + 1] end
+  return hash
+end
+
+local function write_hash(key, hash)
+  local flat = {}
+  for field, value in pairs(hash) do
+    flat[#flat + 1] = field
+    flat[#flat + 1] = value
+  end
+  redis.call('HSET', key, unpack(flat))
+end
+
+-- Whole units only, rounded against the spender; `since` keeps the fraction for next time.
+local function drain(account, r)
+  local limit, elapsed = account[r .. ':limit'], math.max(0, now - account[r .. ':since'])
+  local drained = math.floor(elapsed * limit / account.per_us)
+  if drained >= account[r .. ':spent'] then
+    account[r .. ':spent'] = 0
+    account[r .. ':since'] = math.max(now, account[r .. ':since'])
+  elseif drained > 0 then
+    account[r .. ':spent'] = account[r .. ':spent'] - drained
+    account[r .. ':since'] = account[r .. ':since'] + math.ceil(drained * account.per_us / limit)
+  end
+end
+
+local function load_account(key)
+  local account = read_hash(key)
+  if not account.per_us then
+    account = {per_us = 1, slots_used = 0, prompt_clock = 0}
+    for _, r in ipairs(RESOURCES) do
+      for _, part in ipairs({':limit', ':spent', ':held', ':since'}) do account[r .. part] = 0 end
+    end
+  end
+  for _, r in ipairs(RESOURCES) do drain(account, r) end
+  return account
+end
+
+-- Time that has passed drains at the old rate; new limits apply from now. True if any changed.
+local function adopt_limits(account, policy)
+  local changed = false
+  for _, r in ipairs(RESOURCES) do
+    if account[r .. ':limit'] ~= policy.limits[r] or account.per_us ~= policy.per_us then
+      account[r .. ':limit'] = policy.limits[r]
+      account[r .. ':since'] = math.max(now, account[r .. ':since'])
+      changed = true
+    end
+  end
+  account.per_us = policy.per_us
+  return changed
+end
+
+local function balance(account, r)
+  return account[r .. ':limit'] - account[r .. ':spent'] - account[r .. ':held']
+end
+
+-- Nil if the amount fits now, -1 if it never will, else the microseconds until it should.
+local function wait_for(account, r, amount)
+  local limit, missing = account[r .. ':limit'], amount - balance(account, r)
+  if amount == 0 or missing <= 0 then return nil end
+  if amount > limit then return -1 end
+  local refill_us = math.ceil(missing * account.per_us / limit)
+  return math.max(1, account[r .. ':since'] + refill_us - now)
+end
+
+local function hold_key(id) return PREFIX .. 'hold:' .. id end
+
+local function account_keys(hold) return {hold.tenant, hold.group} end
+
+local function bury(id)
+  redis.call('DEL', hold_key(id))
+  redis.call('HSET', hold_key(id), 'closed', 1)
+  redis.call('EXPIRE', hold_key(id), TOMBSTONE_S)
+  redis.call('ZREM', LEASES, id)
+end
+
+local function close(id, hold, used)
+  for _, key in ipairs(account_keys(hold)) do
+    local account = load_account(key)
+    for _, r in ipairs(RESOURCES) do
+      account[r .. ':held'] = math.max(0, account[r .. ':held'] - hold[r])
+      account[r .. ':spent'] = account[r .. ':spent'] + used[r]
+    end
+    account.slots_used = math.max(0, account.slots_used - 1)
+    write_hash(key, account)
+  end
+  bury(id)
+end
+
+-- The hold, if it is still open. One past its lease is charged in full first, since a crashed
+-- ingress may have released everything.
+local function open_hold(id)
+  local hold = read_hash(hold_key(id))
+  if not hold.tenant then return nil end
+  if hold.lease_ends > now then return hold end
+  close(id, hold, hold)
+  return nil
+end
+
+local function renew(id, hold)
+  hold.lease_ends = math.max(hold.lease_ends or 0, now + hold.lease_us)
+  write_hash(hold_key(id), hold)
+  redis.call('ZADD', LEASES, hold.lease_ends, id)
+end
+
+local function history_key(tenant_key) return tenant_key .. ':history' end

@@ -1,0 +1,26 @@
+-- Charges what was used and returns the rest.
+
+local hold = open_hold(args.id)
+if not hold then
+  -- An Admit that its caller gave up on may still be on its way.
+  bury(args.id)
+  return 0
+end
+close(args.id, hold, args.used)
+
+local history = args.history
+if history then
+  local key = history_key(hold.tenant)
+  -- Later blocks expire, and are trimmed, a little sooner: a block is no use without its parent.
+  for i, digest in ipairs(history.block_digests) do
+    redis.call('ZADD', key, now + history.lifetime_us - i, digest)
+  end
+  redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
+  redis.call('ZREMRANGEBYRANK', key, 0, -history.max_blocks - 1)
+  redis.call('PEXPIRE', key, math.ceil(history.lifetime_us / 1000))
+end
+
+if args.tally then
+  for name, count in pairs(args.tally.counts) do redis.call('HINCRBY', args.tally.key, name, count) end
+end
+return 1

@@ -1,0 +1,129 @@
+"""The two clients. They differ only in how they wait."""
+
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from typing import Self, TypedDict, Unpack
+
+import grpc
+
+from sordino.client.errors import translated_errors
+from sordino.v1 import inference_pb2 as pb
+from sordino.v1.inference_pb2_grpc import InferenceServiceStub
+
+# A prompt as raw text, or a chat as mappings with `role` and `content`.
+Prompt = str | Sequence[Mapping[str, str]]
+
+
+class Options(TypedDict, total=False):
+    model: str
+    cache_salt: str
+    max_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    stop: str | Sequence[str]
+    ignore_eos: bool
+    logprobs: int
+
+
+def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
+    model, cache_salt = options.pop("model", ""), options.pop("cache_salt", "")
+    if isinstance(stop := options.get("stop"), str):
+        options["stop"] = [stop]
+    request = pb.GenerateRequest(model=model, cache_salt=cache_salt)
+    request.sampling.CopyFrom(pb.Sampling(**options))  # type: ignore[misc]
+    if isinstance(prompt, str):
+        request.prompt = prompt
+    else:
+        request.messages.extend(pb.Message(**message) for message in prompt)
+    return request
+
+
+class Client:
+    """`target` is `host:port`. Failed calls raise `SordinoError`."""
+
+    def __init__(self, target: str, key: str) -> None:
+        self._channel = grpc.insecure_channel(target)
+        self._stub = InferenceServiceStub(self._channel)
+        self._metadata = (("authorization", f"Bearer {key}"),)
+
+    def generate(
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        """Yields one response a token. Closing the generator cancels the request."""
+        request = _request(prompt, options)
+        call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata)
+        try:
+            with translated_errors():
+                yield from call
+        finally:
+            call.cancel()
+
+    def complete(
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
+    ) -> pb.GenerateResponse:
+        request = _request(prompt, options)
+        with translated_errors():
+            return self._stub.Complete(request, timeout=timeout_s, metadata=self._metadata)
+
+    def budget(self) -> pb.Budget:
+        with translated_errors():
+            return self._stub.GetBudget(pb.GetBudgetRequest(), metadata=self._metadata)
+
+    def isolation(self) -> pb.Isolation:
+        with translated_errors():
+            return self._stub.GetIsolation(pb.GetIsolationRequest(), metadata=self._metadata)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """`Client` for asyncio. Make it inside the loop that will use it."""
+
+    def __init__(self, target: str, key: str) -> None:
+        self._channel = grpc.aio.insecure_channel(target)
+        self._stub = InferenceServiceStub(self._channel)
+        self._metadata = (("authorization", f"Bearer {key}"),)
+
+    async def generate(
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        request = _request(prompt, options)
+        call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata)
+        try:
+            with translated_errors():
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()
+
+    async def complete(
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
+    ) -> pb.GenerateResponse:
+        request = _request(prompt, options)
+        with translated_errors():
+            return await self._stub.Complete(request, timeout=timeout_s, metadata=self._metadata)
+
+    async def budget(self) -> pb.Budget:
+        with translated_errors():
+            return await self._stub.GetBudget(pb.GetBudgetRequest(), metadata=self._metadata)
+
+    async def isolation(self) -> pb.Isolation:
+        with translated_errors():
+            return await self._stub.GetIsolation(pb.GetIsolationRequest(), metadata=self._metadata)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
