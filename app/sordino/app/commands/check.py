@@ -1,0 +1,89 @@
+"""`sordino check`: what a config would do, worked out without the network."""
+
+import os
+from pathlib import Path
+
+from sordino.app.commands.console import describe_pace, out, warn, warn_of_exposed_pools
+from sordino.app.config import PaceConfig, Pool
+from sordino.app.config_file import load_config
+from sordino.app.model_files import find_model, local_folder
+from sordino.app.policy import TenantPolicy, resolve_tenants
+from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
+from sordino.metering.pace import Pace, Tariff
+from sordino.replicas.job import BLOCK_TOKENS
+
+
+def check(path: Path) -> None:
+    config = load_config(path)
+    tenants = resolve_tenants(config, os.environ)
+    if local_folder(config.model, path.parent):
+        find_model(config.model, path.parent)
+        out.print(f"Model: {config.model} (a folder)")
+    else:
+        out.print(f"Model: {config.model} (a hub name, checked when the server starts)")
+    out.print("Ledger: " + ("external Redis" if config.redis else f"embedded, {config.state_dir}"))
+    for name, tenant in tenants.items():
+        pool = config.pools[tenant.pool]
+        key_env = config.tenants[name].key_env
+        rows = {
+            "key": f"${key_env}" if key_env else "by its SHA-256",
+            "pool": tenant.pool,
+            "pace": _pace(pool),
+            "leakage": _leakage(pool),
+            "budget": _budget(tenant.account),
+            "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
+            "cache": f"its own; {tenant.guaranteed_blocks * BLOCK_TOKENS} tokens guaranteed",
+            "prompt lanes": "" if pool.pace == "none" else str(tenant.prompt_lanes),
+        }
+        out.print(f"\nTenant {name}", style="bold")
+        for label, value in rows.items():
+            if value:
+                out.print(f"  {label:<14}{value}")
+        _warn_of_too_few_bits(tenant, pool)
+    warn_of_exposed_pools(config)
+    out.print(f"\n{path} is valid.")
+
+
+def _pace(pool: Pool) -> str:
+    if isinstance(pool.pace, PaceConfig):
+        return describe_pace(Pace(**pool.pace.model_dump()))
+    return "auto (calibrated once, then stored)" if pool.pace == "auto" else "none"
+
+
+def _leakage(pool: Pool) -> str:
+    if pool.is_gated:
+        return f"bounded by the budget of bits; a slip costs {pool.late_bits}"
+    if pool.shadow:
+        return "not bounded: the pace runs in shadow, and no bits are charged"
+    return f"not bounded: each query is charged {pool.query_bits:g}, an estimate"
+
+
+def _budget(account: Account) -> str:
+    limits = account.limits
+    buckets = [
+        f"{limit / unit:.15g} {name}"
+        for name, limit, unit in (
+            ("queries", limits.queries, 1),
+            ("tokens", limits.tokens, 1),
+            ("bits", limits.microbits, MICROBITS_PER_BIT),
+        )
+        if limit != NO_LIMIT
+    ]
+    at_once = "" if account.slots == NO_LIMIT else f"; {account.slots} at once"
+    return f"{', '.join(buckets) or 'no limit'} per {account.per_s:.0f} s{at_once}"
+
+
+def _warn_of_too_few_bits(tenant: TenantPolicy, pool: Pool) -> None:
+    if not pool.is_gated:
+        return
+    if isinstance(pool.pace, PaceConfig):
+        pace = Pace(**pool.pace.model_dump())
+    else:
+        pace = Pace(first_ms=0, prompt_token_ms=0, token_ms=100)  # the cover varies little with it
+    needed = Tariff(pace, pool.late_bits, pool.give_up_s).hold_microbits(1)
+    bits = min(account.limits.microbits for account in (tenant.account, tenant.group) if account)
+    if (streams := bits // needed) < tenant.account.slots:
+        warn(
+            f"each running request holds about {needed / MICROBITS_PER_BIT:.0f} bits, so tenant "
+            f"{tenant.name} can run {streams} at once, not {tenant.account.slots}."
+        )

@@ -1,0 +1,71 @@
+"""`sordino serve`: runs the service until it is told to stop."""
+
+import asyncio
+import json
+import shlex
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sordino.app.commands.console import describe_pace, out, progress, warn, warn_of_exposed_pools
+from sordino.app.config import Config
+from sordino.app.config_file import load_config
+from sordino.app.shadow import describe_shadow, tally_name
+from sordino.app.stack import local_service
+from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.ledger import Ledger
+
+if TYPE_CHECKING:
+    from sordino.app.deploy import Service
+
+_REPORT_EVERY_S = 5
+
+
+def serve(path: Path) -> None:
+    config = load_config(path)
+    warn_of_exposed_pools(config)
+    with local_service(config, path.parent, progress) as service:
+        try:
+            _announce(config, service)
+            _report_shadows_forever(service)
+        except KeyboardInterrupt:
+            progress(f"Stopping: requests in flight have {config.drain_s:g} s to finish")
+    progress("Stopped")
+
+
+def _announce(config: Config, service: "Service") -> None:
+    for name, pool in service.plan.pools.items():
+        pace = describe_pace(pool.pace) if pool.pace else "none"
+        out.print(f"Pool {name}: pace {pace}" + ", in shadow" * pool.config.shadow)
+        if not pool.invariant:
+            warn(f"outputs in pool {name} depend on the batch, so it withholds logprobs.")
+    key_env = next(iter(config.tenants.values())).key_env or "YOUR_KEY"
+    body = {"model": config.model, "prompt": "The capital of France is", "max_tokens": 8}
+    out.print(
+        f"\ngRPC  {service.grpc_address}\nHTTP  {service.http_url}/v1\n\n"
+        f'curl {service.http_url}/v1/completions -H "authorization: Bearer ${key_env}" '
+        f"-H 'content-type: application/json' -d {shlex.quote(json.dumps(body))}\n\n"
+        "Sordino is ready. Ctrl-C stops it."
+    )
+
+
+def _report_shadows_forever(service: "Service") -> None:
+    reported: dict[str, dict[str, int]] = {}
+    while True:
+        time.sleep(_REPORT_EVERY_S)
+        for name, pool in service.plan.pools.items():
+            if pool.config.shadow:
+                tally = asyncio.run(_read_tally(service.redis_url, tally_name(name, pool)))
+                if tally and tally != reported.get(name):
+                    reported[name] = tally
+                    out.print(f"Shadow of pool {name}: {describe_shadow(tally)}.")
+
+
+async def _read_tally(redis_url: str, name: str) -> dict[str, int]:
+    ledger = Ledger.from_url(redis_url)
+    try:
+        return await ledger.tally(name)
+    except LedgerUnavailableError:
+        return {}
+    finally:
+        await ledger.close()

@@ -1,0 +1,98 @@
+"""What can go wrong, in words that are safe to show."""
+
+import logging
+import math
+import traceback
+from enum import Enum, auto
+
+from sordino.app.frames import Usage
+from sordino.metering.budget import Refusal
+
+logger = logging.getLogger("ray.serve")
+
+
+class SetupError(Exception):
+    """A problem that the operator can fix. The command line prints it without a traceback."""
+
+
+class Kind(Enum):
+    INVALID = auto()
+    TOO_LARGE = auto()
+    NOT_FOUND = auto()
+    UNAUTHENTICATED = auto()
+    FORBIDDEN = auto()
+    EXHAUSTED = auto()
+    UNAVAILABLE = auto()
+    INTERNAL = auto()
+
+
+class ApiError(Exception):
+    """An error for a tenant. It never holds a prompt, a key, a host name or a replica's words."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        reason: str,
+        message: str,
+        *,
+        field: str | None = None,
+        resource: str | None = None,
+        retry_after_s: int | None = None,
+        may_retry: bool = True,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.reason = reason  # a fixed word, for programs
+        self.message = message
+        self.field = field
+        self.resource = resource
+        self.retry_after_s = retry_after_s
+        self.may_retry = may_retry
+        self.usage: Usage | None = None  # set once the request has been admitted
+
+
+def invalid(field: str, problem: str, reason: str = "invalid_field") -> ApiError:
+    return ApiError(Kind.INVALID, reason, f"{field}: {problem}", field=field)
+
+
+def ledger_unavailable() -> ApiError:
+    message = "The budget ledger cannot be reached, and nothing is served without it."
+    return ApiError(Kind.UNAVAILABLE, "ledger_unavailable", message)
+
+
+def exhausted(refusal: Refusal) -> ApiError:
+    whose = "budget group's" if refusal.by_group else "tenant's"
+    retry_after_s = None
+    if refusal.retry_after_s is None:
+        message = (
+            f"This request needs more than the {whose} whole budget of {refusal.resource}. "
+            "Lower max_tokens, or ask for a larger budget."
+        )
+    else:
+        retry_after_s = math.ceil(refusal.retry_after_s)
+        cause = {
+            "slots": f"All of the {whose} slots for concurrent requests are in use",
+            "prompt_clock": "The tenant's prompt clock is too far ahead: its prompt lanes are full",
+        }.get(refusal.resource, f"The {whose} budget of {refusal.resource} is spent")
+        message = f"{cause}. Retry in {retry_after_s} s."
+    return ApiError(
+        Kind.EXHAUSTED,
+        f"{refusal.resource}_exhausted",
+        message,
+        resource=refusal.resource,
+        retry_after_s=retry_after_s,
+        may_retry=retry_after_s is not None,
+    )
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """Logs the type and the stack, but not the text, which may quote a prompt."""
+    stack = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("%s: %s\n%s", what, type(error).__name__, stack)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    log_failure("A request failed unexpectedly", error)
+    return ApiError(Kind.INTERNAL, "internal", "The server failed to handle this request.")

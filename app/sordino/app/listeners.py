@@ -1,0 +1,82 @@
+"""The ingress's own gRPC and HTTP servers.
+
+Serve's proxies are not used: the gRPC one binds every interface and drops error details, and
+either would add a hop that all tenants share after the gate.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import grpc
+import uvicorn
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from sordino.app.config import Listen
+from sordino.app.grpc_api import SERVICE_NAME, InferenceService
+from sordino.app.http_api import HttpApi
+from sordino.app.path import RequestPath
+from sordino.app.ports import address, bind
+from sordino.app.request import MAX_REQUEST_BYTES
+from sordino.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the process's signals are Ray's
+
+
+class Listeners:
+    def __init__(self, path: RequestPath, listen: Listen, drain_s: float) -> None:
+        self._listen = listen
+        self._drain_s = drain_s
+        self._healthy = False
+        self._health = health.aio.HealthServicer()
+        self._grpc = grpc.aio.server(
+            options=[
+                ("grpc.so_reuseport", 0),  # else a second server would silently share the port
+                ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+            ]
+        )
+        add_InferenceServiceServicer_to_server(InferenceService(path), self._grpc)  # type: ignore[arg-type]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        reflection.enable_server_reflection(
+            [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc
+        )
+        self._http = _HttpServer(
+            uvicorn.Config(
+                HttpApi(path, lambda: self._healthy),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                # Longer than clients keep an idle connection, so they never race its closing.
+                timeout_keep_alive=120,
+                timeout_graceful_shutdown=round(drain_s),
+            )
+        )
+
+    async def start(self) -> None:
+        await self.set_healthy(True)
+        self._serving_http = asyncio.create_task(
+            self._http.serve([bind(self._listen, "http_port")])
+        )
+        self._grpc.add_insecure_port(address(self._listen.host, self._listen.grpc_port))
+        await self._grpc.start()
+
+    async def set_healthy(self, healthy: bool) -> None:
+        if healthy == self._healthy:
+            return
+        self._healthy = healthy
+        statuses = health_pb2.HealthCheckResponse
+        for service in ("", SERVICE_NAME):
+            await self._health.set(service, statuses.SERVING if healthy else statuses.NOT_SERVING)
+
+    async def drain(self) -> None:
+        """Takes no new call, and cancels those still running after `drain_s`."""
+        await self._health.enter_graceful_shutdown()
+        self._http.should_exit = True
+        await asyncio.gather(self._grpc.stop(self._drain_s), self._serving_http)

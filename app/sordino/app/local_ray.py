@@ -1,0 +1,115 @@
+"""A private Ray on this machine, which contacts no outside address and leaves nothing running."""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# Ray reads these when it is imported.
+_RAY_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds loopback, on Linux too
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",
+    "RAY_worker_niceness": "0",
+    # Each replica opens a port on all interfaces that accepts pickles; only the token guards it.
+    "RAY_AUTH_MODE": "token",
+    # Handles over gRPC, and user code on the replica's own loop: a fifth of the CPU a token.
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_GRACE_S = 5
+
+
+def configure_ray() -> None:
+    """Must run before anything imports Ray."""
+    if "ray" in sys.modules and any(os.environ.get(k) != v for k, v in _RAY_ENVIRONMENT.items()):
+        raise RuntimeError("Ray was imported before configure_ray(), so it may report usage.")
+    os.environ.update(_RAY_ENVIRONMENT)
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+
+@contextlib.contextmanager
+def local_ray(log_dir: Path) -> Iterator[None]:
+    """Ray's logs are in `log_dir`: linked while it runs, and copied there when it stops."""
+    configure_ray()
+    import ray
+    from ray import serve
+
+    others = set(psutil.Process().children(recursive=True))
+    # A short path, since Ray puts sockets under it.
+    with tempfile.TemporaryDirectory(prefix="sordino-", ignore_cleanup_errors=True) as private:
+        logs = Path(private) / "session_latest" / "logs"
+        _remove(log_dir)
+        log_dir.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        log_dir.symlink_to(logs)
+        try:
+            with _quiet_home(Path(private)), _own_sigterm_handler():
+                ray.init(
+                    address="local",
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    object_store_memory=200 * 1024**2,
+                    _temp_dir=private,
+                )
+            logging.getLogger("ray.serve").disabled = True  # its progress notes repeat ours
+            serve.start(proxy_location="Disabled")
+            yield
+        finally:
+            started = set(psutil.Process().children(recursive=True)) - others
+            ray.shutdown()
+            _end(started)
+            _remove(log_dir)
+            with contextlib.suppress(OSError):
+                shutil.copytree(logs, log_dir)
+
+
+@contextlib.contextmanager
+def _quiet_home(home: Path) -> Iterator[None]:
+    """Unless it finds this file, Ray asks three cloud metadata services which cloud it is on."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    before = dict(os.environ)
+    # Workers get a model's folder, so they need neither the hub nor the real home, but they do
+    # need packages that were installed there.
+    os.environ.update(HOME=str(home), HF_HUB_OFFLINE="1", PYTHONUSERBASE=site.getuserbase())
+    try:
+        yield
+    finally:
+        for name in ("HOME", "HF_HUB_OFFLINE", "PYTHONUSERBASE"):
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _own_sigterm_handler() -> Iterator[None]:
+    """Ray installs one that exits at once, without a drain."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    _, alive = psutil.wait_procs(processes, timeout=_GRACE_S)
+    for process in alive:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(alive, timeout=_GRACE_S)
+
+
+def _remove(log_dir: Path) -> None:
+    if log_dir.is_symlink():
+        log_dir.unlink()
+    shutil.rmtree(log_dir, ignore_errors=True)

@@ -1,0 +1,138 @@
+"""Frames and errors in OpenAI's shapes."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from sordino.app.errors import ApiError, Kind
+from sordino.app.frames import Frame, Usage
+from sordino.app.openai_requests import Call
+from sordino.replicas.job import Logprob
+
+Json = dict[str, Any]
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_STATUS_AND_TYPE = {
+    Kind.INVALID: (400, "invalid_request_error"),
+    Kind.TOO_LARGE: (413, "invalid_request_error"),
+    Kind.NOT_FOUND: (404, "invalid_request_error"),
+    Kind.UNAUTHENTICATED: (401, "authentication_error"),
+    Kind.FORBIDDEN: (403, "permission_error"),
+    Kind.EXHAUSTED: (429, "rate_limit_error"),
+    Kind.UNAVAILABLE: (503, "server_error"),
+    Kind.INTERNAL: (500, "server_error"),
+}
+
+
+class Reply:
+    def __init__(self, call: Call, model: str) -> None:
+        self._call = call
+        kind = "chat.completion.chunk" if call.stream else "chat.completion"
+        self._head = {
+            "id": ("chatcmpl-" if call.chat else "cmpl-") + secrets.token_hex(12),
+            "object": kind if call.chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._frames_sent = 0
+        self._characters_sent = 0
+
+    def body(self, frames: Sequence[Frame]) -> Json:
+        """A whole answer, or the next chunk of a stream."""
+        choice = {"index": 0, "finish_reason": frames[-1].finish_reason} | (
+            self._chat_choice(frames) if self._call.chat else self._text_choice(frames)
+        )
+        self._frames_sent += len(frames)
+        body: Json = self._head | {"choices": [choice]}
+        if usage := frames[-1].usage:
+            body["usage"] = _usage(usage)
+        return body
+
+    def chunks(self, frame: Frame) -> list[Json]:
+        """Usage is sent once, since clients add up every chunk's."""
+        chunk = self.body([frame])
+        if frame.usage and self._call.usage_in_own_chunk:
+            return [chunk, self._head | {"choices": [], "usage": chunk.pop("usage")}]
+        return [chunk]
+
+    def _chat_choice(self, frames: Sequence[Frame]) -> Json:
+        message = {} if self._frames_sent else {"role": "assistant"}
+        message["content"] = "".join(frame.text for frame in frames)
+        logprobs = [
+            _chat_logprob(frame.logprob)
+            | {"top_logprobs": [_chat_logprob(other) for other in frame.alternatives]}
+            for frame in frames
+            if frame.logprob
+        ]
+        return {
+            "delta" if self._call.stream else "message": message,
+            "logprobs": {"content": logprobs} if logprobs else None,
+        }
+
+    def _text_choice(self, frames: Sequence[Frame]) -> Json:
+        logprobs: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for frame in frames:
+            if frame.logprob:
+                logprobs["tokens"].append(_text(frame.logprob))
+                logprobs["token_logprobs"].append(_value(frame.logprob))
+                logprobs["top_logprobs"].append({_text(o): _value(o) for o in frame.alternatives})
+                logprobs["text_offset"].append(self._characters_sent)
+            self._characters_sent += len(frame.text)
+        return {
+            "text": "".join(frame.text for frame in frames),
+            "logprobs": logprobs if logprobs["tokens"] else None,
+        }
+
+
+def error_status(error: ApiError) -> int:
+    return _STATUS_AND_TYPE[error.kind][0]
+
+
+def error_body(error: ApiError) -> Json:
+    fields: Json = {
+        "message": error.message,
+        "type": _STATUS_AND_TYPE[error.kind][1],
+        "param": error.field,
+        "code": error.reason,
+    }
+    if error.usage:
+        fields["usage"] = _usage(error.usage)
+    return {"error": fields}
+
+
+def error_headers(error: ApiError) -> dict[str, str]:
+    headers = {}
+    if error.retry_after_s is not None:
+        headers["retry-after"] = str(error.retry_after_s)
+    if not error.may_retry:
+        headers["x-should-retry"] = "false"
+    if error.kind is Kind.UNAUTHENTICATED:
+        headers["www-authenticate"] = "Bearer"
+    return headers
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "leakage": {
+            "bits_charged": usage.bits_charged,
+            "slips": usage.slips,
+            "bounded": usage.bounded,
+        },
+    }
+
+
+def _chat_logprob(logprob: Logprob) -> Json:
+    return {"token": _text(logprob), "logprob": _value(logprob), "bytes": list(logprob.utf8)}
+
+
+def _text(logprob: Logprob) -> str:
+    return logprob.utf8.decode(errors="backslashreplace")
+
+
+def _value(logprob: Logprob) -> float:
+    return max(logprob.logprob, _LEAST_LOGPROB)

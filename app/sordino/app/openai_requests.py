@@ -1,0 +1,118 @@
+"""Reads OpenAI's two request bodies. A field is honoured or refused by name, never ignored."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from sordino.app.errors import invalid
+from sordino.app.request import Request, Strict, parse
+
+# What clients send by habit. At these values the features that Sordino lacks do nothing.
+_NEUTRAL: dict[str, object] = {
+    "n": 1,
+    "best_of": 1,
+    "echo": False,
+    "store": False,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "tools": [],
+    "response_format": {"type": "text"},
+}
+
+
+class _StreamOptions(Strict):
+    include_usage: bool = False
+
+
+class _Delivery(Strict):
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    user: str = ""  # a label for the caller's own records
+
+
+class _ChatLogprobs(Strict):
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+
+@dataclass(frozen=True)
+class Call:
+    request: Request
+    chat: bool
+    stream: bool
+    usage_in_own_chunk: bool
+
+
+def read_call(body: bytes, chat: bool) -> Call:
+    try:
+        fields = from_json(body)
+    except ValueError as error:
+        raise invalid("body", f"is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise invalid("body", "must be a JSON object")
+    fields = _without_nulls(fields)
+    for name, neutral in _NEUTRAL.items():
+        if fields.pop(name, neutral) != neutral:
+            raise invalid(name, "is not supported, except at its default")
+    delivery = parse(_Delivery, _take(fields, _Delivery))
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    wanted, other = ("messages", "prompt") if chat else ("prompt", "messages")
+    if wanted not in fields:
+        raise invalid(wanted, "is required")
+    if other in fields:
+        raise invalid(other, "is not a field of this route")
+    wire_names = _read_chat(fields) if chat else _read_completion(fields)
+    request = parse(Request, fields, wire_names)
+    return Call(request, chat, delivery.stream, delivery.stream_options.include_usage)
+
+
+def _read_completion(fields: dict[str, Any]) -> dict[str, str]:
+    if isinstance(fields["prompt"], list) and len(fields["prompt"]) == 1:
+        fields["prompt"] = fields["prompt"][0]
+    if not isinstance(fields["prompt"], str):
+        raise invalid("prompt", "must be one string")
+    return {}
+
+
+def _read_chat(fields: dict[str, Any]) -> dict[str, str]:
+    wire_names = {"logprobs": "top_logprobs"}
+    if "max_completion_tokens" in fields:
+        limit = fields.pop("max_completion_tokens")
+        if fields.setdefault("max_tokens", limit) != limit:
+            raise invalid("max_completion_tokens", "differs from max_tokens; send only one")
+        wire_names["max_tokens"] = "max_completion_tokens"
+    asked = parse(_ChatLogprobs, _take(fields, _ChatLogprobs))
+    if asked.logprobs:
+        fields["logprobs"] = asked.top_logprobs
+    elif asked.top_logprobs:
+        raise invalid("top_logprobs", "needs `logprobs: true`")
+    if isinstance(fields["messages"], list):
+        fields["messages"] = [_plain_message(message) for message in fields["messages"]]
+    return wire_names
+
+
+def _plain_message(message: Any) -> Any:
+    if not isinstance(message, dict):
+        return message
+    message = _without_nulls(message)
+    if isinstance(parts := message.get("content"), list):
+        message["content"] = "\n".join(map(_text_of, parts))
+    return message
+
+
+def _text_of(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise invalid("messages", "only content parts of type text are supported")
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _take(fields: dict[str, Any], model: type[Strict]) -> dict[str, Any]:
+    return {name: fields.pop(name) for name in model.model_fields if name in fields}

@@ -1,0 +1,135 @@
+"""One checked request, and what it asks of the ledger and of a replica."""
+
+import secrets
+from dataclasses import dataclass, field
+
+from sordino.app.errors import invalid
+from sordino.app.policy import PoolPolicy, TenantPolicy
+from sordino.app.prefixes import block_digests
+from sordino.app.release import Gated, Release, Ungated
+from sordino.app.request import Request
+from sordino.app.shadow import shadow_tally
+from sordino.metering.budget import Admission, Amounts, Claim, History, PromptWork, Settlement
+from sordino.metering.gate import Gate
+from sordino.metering.pace import Pace
+from sordino.replicas.job import BLOCK_TOKENS, Deadlines, Job, Sampling
+
+DEFAULT_MAX_TOKENS = 1024
+LEASE_S = 30
+HISTORY_S = 600
+
+
+def checked_sampling(request: Request, prompt_tokens: int, pool: PoolPolicy) -> Sampling:
+    """Refuses here whatever a replica might, since a paced replica has no way to say so."""
+    room = pool.context_tokens - prompt_tokens
+    if room < 1:
+        raise invalid(
+            "prompt" if request.messages is None else "messages",
+            f"has {prompt_tokens} tokens, and the context holds {pool.context_tokens}, "
+            "answer included",
+            "context_length_exceeded",
+        )
+    if request.max_tokens and request.max_tokens > room:
+        raise invalid(
+            "max_tokens",
+            f"may be {room} at most: the prompt takes {prompt_tokens} of the context's "
+            f"{pool.context_tokens} tokens",
+            "context_length_exceeded",
+        )
+    if request.logprobs is not None and not pool.invariant:
+        raise invalid("logprobs", "withheld, because in this pool they depend on other requests")
+    return Sampling(
+        max_tokens=request.max_tokens or min(DEFAULT_MAX_TOKENS, room),
+        seed=secrets.randbits(63) if request.seed is None else request.seed,
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=max(request.top_k, 0),
+        stop=tuple(request.stop),
+        ignore_eos=request.ignore_eos,
+        logprobs=request.logprobs,
+    )
+
+
+def deadlines_at(pace: Pace, first_due_s: float, prompt_lanes: int) -> Deadlines:
+    return Deadlines(
+        first_due_s=first_due_s,
+        token_s=pace.token_ms / 1000,
+        first_s=pace.first_ms / 1000,
+        prompt_token_s=pace.prompt_token_ms / 1000,
+        prompt_lanes=prompt_lanes,
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Order:
+    """Public facts only: the tenant's own request, and the policy."""
+
+    tenant: TenantPolicy
+    pool: PoolPolicy
+    arrival_s: float
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    scope: bytes
+    request_id: str = field(default_factory=lambda: secrets.token_hex(16))
+
+    def claim(self) -> Claim:
+        microbits, work = self.pool.query_microbits, None
+        if tariff := self.pool.tariff:
+            if self.pool.config.is_gated:
+                microbits = tariff.hold_microbits(self.sampling.max_tokens)
+            work = PromptWork(
+                tokens=len(self.prompt),
+                token_us=round(tariff.pace.prompt_token_ms * 1000),
+                lanes=self.tenant.prompt_lanes,
+                max_wait_s=self.pool.config.max_wait_s,
+                block_tokens=BLOCK_TOKENS,
+                block_digests=block_digests(self.scope, self.prompt, self.tenant.guaranteed_blocks),
+                enforced=self.pool.config.is_gated,
+            )
+        hold = Amounts(1, len(self.prompt) + self.sampling.max_tokens, microbits)
+        return Claim(self.request_id, self.tenant.account, self.tenant.group, hold, LEASE_S, work)
+
+    def job(self, admission: Admission, now_s: float) -> Job:
+        deadlines = None
+        if pace := self.pool.pace:
+            first_due_s = pace.first_due_s(self.arrival_s, len(self.prompt), admission)
+            deadlines = deadlines_at(pace, first_due_s - now_s, self.tenant.party_lanes)
+        return Job(
+            request_id=self.request_id,
+            prompt=self.prompt,
+            sampling=self.sampling,
+            tenant=self.tenant.name,
+            scope=self.scope,
+            party=self.tenant.party,
+            guaranteed_blocks=self.tenant.guaranteed_blocks,
+            deadlines=deadlines,
+        )
+
+    def release(self, admission: Admission) -> Release:
+        gate = self._gate(admission)
+        if gate is None or self.pool.config.shadow:
+            return Ungated(len(self.prompt), self.pool.query_microbits)
+        dither_s = self.pool.config.dither_ms / 1000
+        return Gated(len(self.prompt), admission.expected_cached_tokens, gate, dither_s)
+
+    def settlement(self, admission: Admission, release: Release) -> Settlement:
+        usage = release.usage()
+        history = tally = None
+        # Only a released token shows that the prompt was computed.
+        if self.pool.pace and release.token_ids:
+            blocks = self.tenant.guaranteed_blocks
+            digests = block_digests(self.scope, [*self.prompt, *release.token_ids], blocks)
+            history = History(digests, blocks, HISTORY_S)
+        if isinstance(release, Ungated) and (gate := self._gate(admission)):
+            clock_was_full = admission.delay_s > self.pool.config.max_wait_s
+            tally = shadow_tally(
+                self.tenant.pool, self.pool, gate, release.ready_times_s, clock_was_full
+            )
+        used = Amounts(1, usage.total_tokens, usage.microbits)
+        return Settlement(self.request_id, used, history, tally)
+
+    def _gate(self, admission: Admission) -> Gate | None:
+        if (tariff := self.pool.tariff) is None:
+            return None
+        first_due_s = tariff.pace.first_due_s(self.arrival_s, len(self.prompt), admission)
+        return Gate(tariff, first_due_s, self.sampling.max_tokens)

@@ -1,0 +1,117 @@
+"""What a tenant is told about itself. Neither report reads anything from a replica."""
+
+from dataclasses import asdict
+from typing import Any
+
+from sordino.app.policy import PoolPolicy, TenantPolicy
+from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
+from sordino.replicas.job import BLOCK_TOKENS
+
+
+def isolation_report(tenant: TenantPolicy, pool: PoolPolicy) -> dict[str, Any]:
+    """Has the shape of `sordino.v1.Isolation`."""
+    layers = {
+        "cache_scope": (
+            "tenant",
+            "Only your own requests can hit your cached prefixes; cache_salt divides them "
+            f"further. Others cannot evict you below {tenant.guaranteed_blocks * BLOCK_TOKENS} "
+            "cached tokens on a replica.",
+        ),
+        "prefix_sharing": ("none", "No prefix is shared with another tenant."),
+        "batch_isolation": _batch_isolation(pool),
+        "ordering": _ordering(pool),
+        "pacing": _pacing(tenant, pool),
+        "speculation": ("none", "No tokens are drafted."),
+        "quota": _quota(tenant),
+        "bit_budget": _bit_budget(tenant, pool),
+    }
+    return {
+        "tenant": tenant.name,
+        "pool": tenant.pool,
+        "bounded": pool.config.is_gated,
+        "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
+        **{name: {"mode": mode, "detail": detail} for name, (mode, detail) in layers.items()},
+        "outside_the_bound": _gaps(tenant, pool),
+    }
+
+
+def _batch_isolation(pool: PoolPolicy) -> tuple[str, str]:
+    shared = "Your requests share forward passes with other tenants'. In a check at start-up, "
+    if pool.invariant:
+        return "shared_invariant", shared + "outputs did not depend on the batch."
+    return "shared_variant", shared + "outputs depended on the batch, so logprobs are withheld."
+
+
+def _ordering(pool: PoolPolicy) -> tuple[str, str]:
+    if pool.config.is_gated:
+        return "masked", "The engine's order of work shows only as slips, which are charged."
+    return "visible", "The engine's order of work, and so other tenants' load, shows in timing."
+
+
+def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    if not (pool.pace and pool.config.is_gated):
+        return "shadow" if pool.pace else "none", "Tokens are sent as soon as they are ready."
+    return "paced", (
+        f"The first token is due {pool.pace.first_ms:g} ms after your prompt's turn, plus "
+        f"{pool.pace.prompt_token_ms:g} ms for each prompt token not in your recent history; "
+        f"then one every {pool.pace.token_ms:g} ms. Your prompt lanes: {tenant.prompt_lanes}. "
+        f"Each write is delayed at random by up to {pool.config.dither_ms:g} ms."
+    )
+
+
+def _quota(tenant: TenantPolicy) -> tuple[str, str]:
+    account = tenant.account
+    detail = (
+        f"{account.limits.queries} queries and {account.limits.tokens} tokens, refilled over "
+        f"{account.per_s:.0f} s; {account.slots} requests at once."
+    )
+    if tenant.group:
+        return "tenant_and_group", f"{detail} You also draw on a budget group."
+    return "tenant", detail
+
+
+def _bit_budget(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    bits = tenant.account.limits.microbits / MICROBITS_PER_BIT
+    budget = f"{bits:.12g} bits, refilled over {tenant.account.per_s:.0f} s"
+    if pool.config.is_gated:
+        return "bound", (
+            f"{budget}. It bounds what you can learn about other tenants through the engine; "
+            f"their budgets bound what they can learn about you. A slip costs "
+            f"{pool.config.late_bits} bits, and one for each further look."
+        )
+    if pool.pace:
+        return "not_enforced", f"{budget}. This pool charges none."
+    return "estimate", f"{budget}. Each query costs {pool.config.query_bits:g}, an estimate."
+
+
+def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
+    gaps = [
+        "Contention in the front: the network, the ingress, the Meter and Redis.",
+        "Load that the engine puts on the front, with which it shares a machine.",
+        "The size and number of frames, as seen on the wire by a third party.",
+    ]
+    if not pool.config.is_gated:
+        gaps.append("All timing, and cache eviction as seen in cached_tokens: no gate is applied.")
+    if not pool.invariant:
+        gaps.append("Output values, which can depend on other tenants' requests in the batch.")
+    if tenant.group:
+        gaps.append("The spending of your budget group's other members, which its refusals show.")
+    if pool.shares_machine_with:
+        gaps.append(
+            "Another pool on the same machine: where one of the two is unpaced, its tenants can "
+            "watch the other's load without a bound."
+        )
+    return gaps
+
+
+def budget_report(tenant: TenantPolicy, remaining: Amounts) -> dict[str, Any]:
+    """Has the shape of `sordino.v1.Budget`."""
+    limits = tenant.account.limits
+    return {
+        "queries": {"limit": limits.queries, "remaining": remaining.queries},
+        "tokens": {"limit": limits.tokens, "remaining": remaining.tokens},
+        "bits": {
+            "limit": limits.microbits / MICROBITS_PER_BIT,
+            "remaining": remaining.microbits / MICROBITS_PER_BIT,
+        },
+    }

@@ -1,0 +1,46 @@
+"""The whole service on this machine."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sordino.app.config import Config
+from sordino.app.embedded_redis import ledger_store
+from sordino.app.local_ray import local_ray
+from sordino.app.preflight import prepare
+
+if TYPE_CHECKING:
+    from sordino.app.deploy import Service
+
+
+@contextmanager
+def local_service(
+    config: Config, base: Path, progress: Callable[[str], None]
+) -> Iterator["Service"]:
+    progress(f"Finding the model {config.model}")
+    prepared = prepare(config, base)
+    with local_machine(config, progress) as redis_url:
+        # Imports Ray, which has only now been configured.
+        from sordino.app.deploy import deployed
+
+        with deployed(prepared, redis_url, progress) as service:
+            yield service
+
+
+@contextmanager
+def local_machine(config: Config, progress: Callable[[str], None]) -> Iterator[str]:
+    """Runs the ledger's store and Ray, and yields the store's URL."""
+    # The processes started below inherit the environment, and need only the keys' hashes.
+    names = {tenant.key_env for tenant in config.tenants.values() if tenant.key_env}
+    keys = {name: os.environ.pop(name) for name in names & os.environ.keys()}
+    try:
+        progress("Starting the ledger")
+        with ledger_store(config) as redis_url:
+            progress("Starting Ray")
+            with local_ray(config.state_dir / "logs"):
+                os.environ.update(keys)
+                yield redis_url
+    finally:
+        os.environ.update(keys)

@@ -1,0 +1,83 @@
+"""What a replica must do before it joins its pool, and what the pool keeps of that in Redis."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from redis.asyncio import Redis
+
+from sordino.app.calibration import Target, choose_pace
+from sordino.app.config import PaceConfig, Pool
+from sordino.app.errors import SetupError
+from sordino.metering.ledger import KEY_PREFIX, connect
+from sordino.metering.pace import Pace
+from sordino.replicas.costs import StepCosts
+from sordino.replicas.settings import EngineSettings
+
+
+class Engine(Protocol):
+    @property
+    def hardware(self) -> str: ...
+
+    async def check_invariance(self) -> bool: ...
+
+    async def measure(self, concurrency: int, context_tokens: int) -> StepCosts: ...
+
+
+@dataclass(frozen=True)
+class Findings:
+    invariant: bool
+    pace: Pace | None
+
+
+def engine_settings(pool: Pool, model_dir: str) -> EngineSettings:
+    return EngineSettings(model_dir, **pool.engine.model_dump())
+
+
+def pace_key(settings: EngineSettings, hardware: str) -> str:
+    model_config = (Path(settings.model_dir) / "config.json").read_text()
+    facts = json.dumps([asdict(settings), model_config, hardware], sort_keys=True)
+    return f"{KEY_PREFIX}pace:{hashlib.sha256(facts.encode()).hexdigest()}"
+
+
+async def store_pace(redis: Redis, key: str, pace: Pace, *, replace: bool) -> None:
+    await redis.set(key, json.dumps(asdict(pace)), nx=not replace)
+
+
+@dataclass(frozen=True)
+class Vetting:
+    """Runs inside each replica, before any traffic can disturb the measurements."""
+
+    pool_id: str  # new each time the pool is deployed
+    pool: Pool
+    settings: EngineSettings
+    context_tokens: int
+    redis_url: str = field(repr=False)
+
+    async def __call__(self, engine: Engine) -> Findings:
+        async with connect(self.redis_url) as redis:
+            return Findings(await self._invariance(engine, redis), await self._pace(engine, redis))
+
+    async def _invariance(self, engine: Engine, redis: Redis) -> bool:
+        """The first replica's result is the pool's promise, which later ones must keep."""
+        passed = await engine.check_invariance()
+        key = f"{KEY_PREFIX}invariant:{self.pool_id}"
+        await redis.set(key, int(passed), nx=True)
+        promised = await redis.get(key) == "1"
+        if promised and not passed:
+            raise SetupError("This replica's outputs depend on the batch, and its pool's do not.")
+        return promised
+
+    async def _pace(self, engine: Engine, redis: Redis) -> Pace | None:
+        if isinstance(self.pool.pace, PaceConfig):
+            return Pace(**self.pool.pace.model_dump())
+        if self.pool.pace == "none":
+            return None
+        key = pace_key(self.settings, engine.hardware)
+        while (stored := await redis.get(key)) is None:
+            target = Target().within(self.context_tokens, self.settings)
+            costs = await engine.measure(target.concurrency, target.context_tokens)
+            await store_pace(redis, key, choose_pace(costs, target), replace=False)
+        return Pace(**json.loads(stored))

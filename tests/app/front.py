@@ -1,0 +1,121 @@
+"""The production request path on a virtual clock, between a scripted engine and a recording client.
+
+The ledger here is the model that tests/metering holds the Lua scripts to.
+"""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from sordino.app.config import Config, PaceConfig
+from sordino.app.errors import ApiError
+from sordino.app.path import Plan, RequestPath
+from sordino.app.policy import PoolPolicy, resolve_tenants
+from sordino.app.request import Request
+from sordino.metering.keys import hash_key
+from sordino.metering.pace import Pace
+from sordino.replicas.job import Token
+from tests.metering.ledger_model import LedgerModel
+from tests.virtual_clock import now
+
+PACE = {"first_ms": 2000, "prompt_token_ms": 0, "token_ms": 1000}
+
+
+def make_plan(pool=None, tenants=None, invariant=True, **sections):
+    config = Config.model_validate(
+        {
+            "model": "m",
+            "pools": {"shared": {"pace": PACE, "dither_ms": 0} | (pool or {})},
+            "tenants": {
+                name: {"key_sha256": hash_key(name)} | settings
+                for name, settings in (tenants or {"a": {}}).items()
+            },
+            **sections,
+        }
+    )
+    shared = config.pools["shared"]
+    pace = Pace(**shared.pace.model_dump()) if isinstance(shared.pace, PaceConfig) else None
+    pools = {"shared": PoolPolicy(shared, pace, invariant, context_tokens=4096)}
+    return Plan("m", resolve_tenants(config, {}), pools, b"secret")
+
+
+class ByteEncoder:
+    async def encode(self, request):
+        return list(request.prompt.encode())
+
+
+class ScriptedEngine:
+    """Token n is ready `ready_s(n)` after the job arrives. `ready_s` may raise."""
+
+    def __init__(self, ready_s=lambda n: 0, cached_tokens=0, cancel_takes_s=0):
+        self.jobs = []
+        self.running = 0
+        self._ready_s = ready_s
+        self._cached_tokens = cached_tokens
+        self._cancel_takes_s = cancel_takes_s
+
+    async def generate(self, job):
+        self.jobs.append(job)
+        self.running += 1
+        started = now()
+        try:
+            for n in range(job.sampling.max_tokens):
+                if (wait := started + self._ready_s(n) - now()) > 0:
+                    await asyncio.sleep(wait)
+                finish = "length" if n + 1 == job.sampling.max_tokens else None
+                yield Token(ord("x"), "x" * (n % 2), finish, cached_tokens=self._cached_tokens)
+        finally:
+            self.running -= 1
+            if self._cancel_takes_s:
+                await asyncio.sleep(self._cancel_takes_s)
+
+
+@dataclass
+class Transcript:
+    """Everything that a client can observe of one call."""
+
+    began_at: float | None = None
+    times: list = field(default_factory=list)
+    frames: list = field(default_factory=list)
+    error: dict | None = None
+    ended_at: float | None = None
+
+    async def begin(self):
+        self.began_at = now()
+
+    async def write(self, frame):
+        self.times.append(now())
+        self.frames.append(frame)
+
+    @property
+    def usage(self):
+        return self.error["usage"] if self.error else self.frames[-1].usage
+
+
+class Front:
+    def __init__(self, plan=None, engine=None, ledger_class=LedgerModel):
+        self.plan = plan or make_plan()
+        self.engine = engine or ScriptedEngine()
+        self.ledger = ledger_class(now)
+        self.path = RequestPath(self.plan, ByteEncoder(), self.ledger, {"shared": self.engine})
+
+    async def call(self, max_tokens, tenant="a", prompt="hello", into=None, **fields):
+        transcript = into or Transcript()
+        request = Request(prompt=prompt, max_tokens=max_tokens, **fields)
+        try:
+            await self.path.generate(self.plan.tenants[tenant], request, transcript)
+        except ApiError as error:
+            transcript.error = vars(error)
+        transcript.ended_at = now()
+        return transcript
+
+    async def call_and_leave(self, after_s, max_tokens, **fields):
+        transcript = Transcript()
+        try:
+            async with asyncio.timeout(after_s):
+                await self.call(max_tokens, into=transcript, **fields)
+        except TimeoutError:
+            pass
+        return transcript
+
+    def charged(self, tenant="a"):
+        return self.ledger.charged["tenant", tenant]

@@ -1,0 +1,127 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from sordino.app.config_file import load_config
+from sordino.app.errors import SetupError
+from sordino.app.policy import exposed_neighbours, resolve_tenants
+from sordino.metering.budget import NO_LIMIT, Amounts
+from sordino.metering.keys import hash_key
+
+ROOT = Path(__file__).parents[2]
+MINIMAL = "model: m\ntenants:\n  acme: {key_env: A}\n"
+KEYS = {"A": "key-a", "B": "key-b"}
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        path = tmp_path / "sordino.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(path)
+
+    return load
+
+
+def test_two_fields_give_a_paced_pool_and_a_finite_budget(load, tmp_path):
+    config = load(MINIMAL)
+    acme = resolve_tenants(config, KEYS)["acme"]
+    assert config.pools[acme.pool].is_gated
+    assert acme.account.limits == Amounts(10_000, 5_000_000, 1_024_000_000)
+    assert acme.key_sha256 == hash_key("key-a")
+    assert "key-a" not in repr(acme)
+    assert config.state_dir == tmp_path / ".sordino"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        MINIMAL.replace("\n", "\r\n").encode(),
+        MINIMAL.encode("utf-8-sig"),
+        MINIMAL.encode("utf-16"),
+        "---\n# a note\n" + MINIMAL + "listen:\nredis:\n",
+        MINIMAL.replace("A}", "A, budget: {per: 3600s, tokens: 5_000_000, queries: '10000'}}"),
+        MINIMAL.replace("A}", "A, budget: {per: 60 m}, sensitive: no}"),
+        '{"model": "m", "tenants": {"acme": {"key_env": "A"}}}',
+    ],
+)
+def test_files_as_people_save_them_load_alike(load, saved):
+    assert load(saved).model_dump() == load(MINIMAL).model_dump()
+
+
+def test_names_stay_as_typed_and_anchors_merge(load):
+    config = load(
+        "model: m\npools: {p: {pace: off}}\n"
+        "tenants:\n  007: &base {key_env: A, prompt_lanes: 3}\n  no: {<<: *base, key_env: B}\n"
+    )
+    assert list(config.tenants) == ["007", "no"]
+    assert (config.tenants["no"].prompt_lanes, config.pools["p"].pace) == (3, "none")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "model: is required"),
+        ("- a list", "must be a mapping"),
+        ("model: [", "line 1: not valid YAML"),
+        ("model: caf\xe9".encode("latin-1"), "not UTF-8"),
+        (MINIMAL + "  acme: {key_env: B}", "line 4: not valid YAML: 'acme' is set twice"),
+        (MINIMAL + "lisen: {}", "lisen: is not a setting; did you mean listen?"),
+        (MINIMAL + "pace: none", "pace: does not belong at this level"),
+        (MINIMAL + "pools: {p: {pace: fast}}", "pools.p.pace: must be auto, none, or"),
+        (MINIMAL + "pools: {p: {pace: }}", "pools.p.pace: must be auto, none, or"),
+        (MINIMAL + "pools: {p: {pace: {first_ms: 1}}}", "pools.p.pace.token_ms: is required"),
+        (MINIMAL + "pools: {p: {pace: none, shadow: true}}", "pools.p: shadow tries out a pace"),
+        (MINIMAL + "pools: {p: {replicas: {min: 0}}}", "pools.p.replicas.min"),
+        (MINIMAL + "pools: {p: {}, q: {}}", "tenants.acme.pool: no pool is named 'shared'"),
+        (MINIMAL + "listen: {http_port: 9000}", "grpc_port and http_port must differ"),
+        (MINIMAL + "redis: sk-secret@ledger", "redis: must be a redis://"),
+        (MINIMAL + "  b: {key_env: sk-secret}", "tenants.b.key_env: must be the name of an env"),
+        (MINIMAL + "  b: {key: sk-secret}", "tenants.b.key: is not a setting"),
+        (MINIMAL + "  b: {key_sha256: sk-secret}", "must be 64 hexadecimal digits"),
+        (MINIMAL + "  b:", "tenants.b: needs exactly one of key_env and key_sha256"),
+        (MINIMAL + "  b: {key_env: B, budget: {per: 60}}", "budget.per: needs a number and a unit"),
+        (MINIMAL + "  b: {key_env: B, budget: {bits: -1}}", "tenants.b.budget.bits"),
+        (MINIMAL + "  b: {key_env: B, budget_group: g}", "no budget group is named 'g'"),
+        (MINIMAL + "  b: {key_env: B, sensitive: true}", "tenants.b.sensitive: this version"),
+        (MINIMAL + "  b: {key_env: B, cache_group: g}", "cache_group: is not supported"),
+        (MINIMAL + "  b: {key_env: UNSET}", "the environment variable UNSET is not set"),
+        (MINIMAL + "  b: {key_env: A}", "Tenants acme and b have the same key"),
+        (MINIMAL + "  b: {key_env: B, guaranteed_cache_tokens: 40000}", "7232 more than the cache"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_cause_and_never_its_secrets(load, text, cause):
+    with pytest.raises(SetupError, match=re.escape(cause)) as refusal:
+        resolve_tenants(load(text), KEYS)
+    assert "sk-secret" not in str(refusal.value)
+
+
+def test_a_group_limits_only_what_it_names_and_is_one_party(load):
+    config = load(
+        MINIMAL.replace("A}", "A, budget_group: g, prompt_lanes: 9}")
+        + "  g: {key_env: B, guaranteed_cache_tokens: 768}\nbudget_groups: {g: {bits: 2.5}}"
+    )
+    acme, namesake = resolve_tenants(config, KEYS).values()
+    assert acme.group.limits == Amounts(NO_LIMIT, NO_LIMIT, 2_500_000)
+    assert (acme.party_lanes, acme.party != namesake.party) == (1, True)
+    assert (acme.guaranteed_blocks, namesake.guaranteed_blocks) == (1000, 48)
+
+
+@pytest.mark.parametrize(
+    ("other", "exposed"), [("{}", ()), ("{pace: none}", ("b",)), ("{shadow: true}", ("b",))]
+)
+def test_a_pool_is_exposed_by_a_neighbour_without_a_gate(load, other, exposed):
+    config = load(MINIMAL + f"pools: {{shared: {{}}, b: {other}}}")
+    assert exposed_neighbours(config, "shared") == exposed
+
+
+def test_every_config_in_the_docs_loads(load):
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    examples = [
+        e for page in pages for e in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)
+    ]
+    examples += [path.read_text() for path in (ROOT / "cluster").glob("*.yaml")]
+    assert len(examples) >= 2
+    for example in examples:
+        assert load(example).tenants

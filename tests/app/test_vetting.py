@@ -1,0 +1,99 @@
+from dataclasses import replace
+
+import pytest
+
+from sordino.app.calibration import Target, choose_pace, forecast
+from sordino.app.config import Pool
+from sordino.app.errors import SetupError
+from sordino.app.reports import isolation_report
+from sordino.app.vetting import Vetting, engine_settings
+from sordino.metering.pace import Tariff
+from sordino.replicas.costs import StepCosts
+from sordino.replicas.settings import EngineSettings
+from sordino.v1.inference_pb2 import Isolation
+from tests.app.front import make_plan
+
+COSTS = StepCosts(step_s=0.04, token_s=0.003, sample_s=0.001, key_s=5e-6, pair_s=1e-6)
+SLOWER = replace(COSTS, token_s=0.009)
+
+
+class Engine:
+    def __init__(self, costs=COSTS, hardware="cpu", invariant=True):
+        self.hardware, self._costs, self._invariant = hardware, costs, invariant
+
+    async def check_invariance(self):
+        return self._invariant
+
+    async def measure(self, concurrency, context_tokens):
+        return self._costs
+
+
+@pytest.fixture
+def vetting(tmp_path, redis_url):
+    (tmp_path / "config.json").write_text("{}")
+    return Vetting("first", Pool(), engine_settings(Pool(), str(tmp_path)), 4096, redis_url)
+
+
+async def test_a_pace_is_calibrated_once_for_a_model_hardware_and_settings(vetting, tmp_path):
+    async def pace(vetting, **engine):
+        return (await vetting(Engine(SLOWER, **engine))).pace
+
+    first = (await vetting(Engine())).pace
+    assert await pace(replace(vetting, pool_id="restarted")) == first
+    assert await pace(vetting, hardware="another") != first
+    assert await pace(replace(vetting, settings=replace(vetting.settings, threads=1))) != first
+    (tmp_path / "config.json").write_text('{"layers": 2}')
+    assert await pace(vetting) != first
+
+
+async def test_a_later_replica_that_fails_a_check_the_pool_passed_never_joins(vetting):
+    assert (await vetting(Engine())).invariant
+    with pytest.raises(SetupError, match="depend on the batch"):
+        await vetting(Engine(invariant=False))
+
+
+async def test_a_pool_whose_first_check_failed_promises_nothing_later(vetting):
+    assert not (await vetting(Engine(invariant=False))).invariant
+    assert not (await vetting(Engine())).invariant
+
+
+def test_the_forecast_trades_latency_against_bits():
+    def at(headroom):
+        tariff = Tariff(choose_pace(COSTS, Target(headroom=headroom)))
+        return forecast(COSTS, EngineSettings(""), Target(), tariff, load=0.5)
+
+    tight, default = at(0.5), at(Target.headroom)
+    assert tight.bits_per_token > 0.005 > default.bits_per_token
+    assert tight.median_request_s < default.median_request_s
+
+
+def report(plan, **changes):
+    pool = replace(plan.pools["shared"], **changes)
+    return Isolation(**isolation_report(plan.tenants["a"], pool))
+
+
+@pytest.mark.parametrize(
+    ("pool", "modes"),
+    [
+        ({}, (True, "paced", "masked", "bound")),
+        ({"shadow": True}, (False, "shadow", "visible", "not_enforced")),
+        ({"pace": "none"}, (False, "none", "visible", "estimate")),
+    ],
+)
+def test_the_isolation_report_claims_a_bound_only_behind_the_gate(pool, modes):
+    seen = report(make_plan(pool))
+    assert (seen.bounded, seen.pacing.mode, seen.ordering.mode, seen.bit_budget.mode) == modes
+    assert seen.HasField("pace") == seen.bounded
+
+
+def test_the_isolation_report_names_each_gap_that_applies():
+    grouped = make_plan(tenants={"a": {"budget_group": "g"}}, budget_groups={"g": {}})
+    always = set(report(make_plan()).outside_the_bound)
+    for seen, words in [
+        (report(make_plan(invariant=False)), "Output values"),
+        (report(make_plan(), shares_machine_with=("b",)), "Another pool on the same machine"),
+        (report(make_plan({"pace": "none"})), "All timing"),
+        (report(grouped), "budget group"),
+    ]:
+        (gap,) = set(seen.outside_the_bound) - always
+        assert words in gap

@@ -1,0 +1,45 @@
+"""One running service, with the real model, shared by this folder's tests.
+
+It runs in the test process, so that tests can also look at replicas as an operator would.
+"""
+
+import pytest
+
+from sordino.app.config import Config
+from sordino.app.stack import local_service
+from tests.replicas.models import SMOLLM
+from tests.server import config_of
+
+ROOMY = {"queries": 10**6, "bits": 10**6, "concurrent": 100, "per": "366d"}
+POOLS = {
+    "open": {"pace": "none"},
+    "paced": {"pace": {"first_ms": 800, "prompt_token_ms": 5, "token_ms": 120}, "give_up_s": 30},
+    "hopeless": {"pace": {"first_ms": 0, "prompt_token_ms": 0, "token_ms": 5}},
+}
+TENANTS = {
+    **{f"{pool}-{n}": {"pool": pool, "budget": ROOMY} for pool in POOLS for n in "ab"},
+    **{f"{pool}-single": {"pool": pool, "budget": ROOMY | {"concurrent": 1}} for pool in POOLS},
+    "five": {"pool": "open", "budget": ROOMY | {"queries": 5}},
+    "poor": {"pool": "hopeless", "budget": {"bits": 90, "per": "30d"}},
+    "spent": {"pool": "open", "budget": {"queries": 1, "per": "1d"}},
+    **{f"trial-{n}": {"pool": "open", "budget_group": "trials"} for n in range(3)},
+}
+
+
+@pytest.fixture(scope="package")
+def state_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("state")
+
+
+@pytest.fixture(scope="package")
+def service(state_dir):
+    config = config_of(
+        SMOLLM,
+        TENANTS,
+        pools=POOLS,
+        budget_groups={"trials": {"bits": 2, "per": "30d"}},
+        meter_replicas=2,
+        state_dir=state_dir,
+    )
+    with local_service(Config.model_validate(config), state_dir, print) as service:
+        yield service

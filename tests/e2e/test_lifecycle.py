@@ -1,0 +1,129 @@
+"""Starting and stopping `sordino serve`, with a tiny model."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+import httpx
+import psutil
+import pytest
+from redis import Redis
+
+from sordino.app.embedded_redis import embedded_redis
+from sordino.client import Client, SordinoError
+from tests.server import (
+    PATIENCE_S,
+    config_of,
+    eventually,
+    key_of,
+    serving,
+    sordino,
+    write_config,
+)
+
+STEADY = {"first_ms": 500, "prompt_token_ms": 0, "token_ms": 100}
+
+
+def still_running(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.fixture
+def guard(tmp_path):
+    """An environment with an empty home, in which outside hosts are noted and refused."""
+    (home := tmp_path / "home").mkdir()
+    return {
+        "HOME": str(home),
+        "PYTHONPATH": str(Path(__file__).with_name("guard")),
+        "SORDINO_TEST_HOSTS_LOG": str(tmp_path / "hosts.log"),
+    }
+
+
+def test_the_guard_sees_ray_ask_for_cloud_metadata_when_nothing_stops_it(guard):
+    code = (
+        "from ray._common.usage.usage_lib import get_cluster_config_to_report as ask; import os;"
+        "ask(os.path.expanduser('~/ray_bootstrap_config.yaml'))"
+    )
+    subprocess.run([sys.executable, "-c", code], env=guard, check=True)
+    assert "outside" in Path(guard["SORDINO_TEST_HOSTS_LOG"]).read_text()
+
+
+def test_a_life_from_first_start_through_a_drain_to_a_restart(tiny_model, tmp_path, guard):
+    config = config_of(tiny_model, {"acme": {"budget": {"queries": 3, "per": "300d"}}})
+    config["tenants"]["acme"] |= {"key_env": "ACME_KEY", "key_sha256": None}
+    path, env = write_config(tmp_path, config), guard | {"ACME_KEY": key_of("acme")}
+
+    with serving(path, **env) as server, Client(server.grpc_address, key_of("acme")) as acme:
+        pasted = re.search(r"^curl .*", server.output, re.M)[0]
+        answer = subprocess.run(pasted, shell=True, env=os.environ | env, capture_output=True)
+        assert b'"bounded":true' in answer.stdout
+        pace = acme.isolation().pace
+        assert "another Sordino is using" in sordino("serve", path, **env).stderr
+
+        started = server.descendants()
+        assert not any("ACME_KEY" in process.environ() for process in started)
+        stream = acme.generate("Hello", max_tokens=200, ignore_eos=True)
+        next(stream)
+        os.killpg(server.process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
+        assert list(stream)[-1].usage.completion_tokens == 200
+        assert server.process.wait(PATIENCE_S) == 0
+    assert len(started) > 5
+    assert not still_running(started)
+    assert "Traceback" not in server.output
+
+    with serving(path, **env) as server, Client(server.grpc_address, key_of("acme")) as acme:
+        assert acme.isolation().pace == pace
+        assert acme.budget().tokens.remaining <= 5_000_000 - 200
+        acme.complete("Hello", max_tokens=1)
+        with pytest.raises(SordinoError, match="budget of queries is spent"):
+            acme.complete("Hello", max_tokens=1)
+        started = server.descendants()
+    assert server.process.returncode == 0  # after SIGTERM
+    assert not still_running(started)
+
+    hosts = Path(guard["SORDINO_TEST_HOSTS_LOG"]).read_text()
+    assert "dashboard.py" in hosts  # the process that would ask
+    assert "outside" not in hosts
+
+
+def test_an_interrupted_start_leaves_no_process(tiny_model, tmp_path):
+    path = write_config(tmp_path, config_of(tiny_model, {"acme": {}}))
+    with serving(path, until="Starting pool") as server:
+        started = server.descendants()
+    assert started
+    assert not still_running(started)
+    assert "Traceback" not in server.output
+
+
+def test_an_external_redis_and_a_shadow_pool(tiny_model, tmp_path):
+    hopeless = {"first_ms": 0, "prompt_token_ms": 0, "token_ms": 1}
+    pools = {"shared": {"pace": hopeless, "shadow": True}}
+    with embedded_redis(tmp_path / "external") as url, Redis.from_url(url) as redis:
+        config = config_of(tiny_model, {"acme": {"budget": {"bits": 0}}}, redis=url, pools=pools)
+        with (
+            serving(write_config(tmp_path, config)) as server,
+            Client(server.grpc_address, key_of("acme")) as acme,
+        ):
+            leakage = acme.complete("Hello", max_tokens=5, ignore_eos=True).usage.leakage
+            assert (leakage.bits_charged, leakage.bounded) == (0, False)
+            server.wait_for("Shadow of pool shared: over 1 requests")
+            assert "caused 0 slips" not in server.output
+
+            def health():
+                return httpx.get(f"{server.http_url}/health").status_code
+
+            ledger = psutil.Process(redis.info()["process_id"])
+            ledger.suspend()
+            try:
+                with pytest.raises(SordinoError) as refusal:
+                    acme.complete("Hello", max_tokens=1)
+                assert refusal.value.code == grpc.StatusCode.UNAVAILABLE
+                eventually(lambda: health() == 503)
+            finally:
+                ledger.resume()
+            eventually(lambda: health() == 200)
+            assert acme.complete("Hello", max_tokens=1).finish_reason

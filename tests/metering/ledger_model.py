@@ -1,0 +1,181 @@
+"""The ledger as its manual describes it, sharing no code or representation with the Lua.
+
+It keeps exact balances that refill continuously, where the scripts keep integer debts.
+"""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, field
+from fractions import Fraction
+
+from sordino.metering.budget import Admission, Amounts, Extension, Refusal
+
+BUCKETS = {"queries": "queries", "tokens": "tokens", "microbits": "bits"}
+
+
+@dataclass
+class Bucket:
+    size: int = 0
+    per_second: Fraction = Fraction(0)
+    balance: Fraction = Fraction(0)
+    held: int = 0
+
+    def refill(self, seconds):
+        self.balance = min(self.balance + self.per_second * seconds, self.size - self.held)
+
+    def resize(self, size, per_s):
+        if (size, Fraction(size) / per_s) != (self.size, self.per_second):
+            self.balance = math.floor(self.balance) + size - self.size
+            self.size, self.per_second = size, Fraction(size) / per_s
+
+    def wait(self, amount):
+        if amount == 0 or amount <= self.balance:
+            return 0
+        return math.inf if amount > self.size else (amount - self.balance) / self.per_second
+
+
+@dataclass
+class Books:
+    buckets: dict = field(default_factory=lambda: {name: Bucket() for name in BUCKETS})
+    prompt_clock: Fraction = Fraction(0)
+    history: dict = field(default_factory=dict)
+
+
+@dataclass
+class OpenHold:
+    owners: list
+    amounts: dict
+    lease: int
+    ends: Fraction
+    admission: Admission
+
+
+def refusal(resource, by_group, wait):
+    if wait == math.inf:
+        return Refusal(resource, by_group, None)
+    return Refusal(resource, by_group, math.ceil(wait / 60) * 60 if by_group else float(wait))
+
+
+class LedgerModel:
+    def __init__(self, clock):
+        self.holds = {}
+        self.closed = set()
+        self.charged = defaultdict(Counter)
+        self.tallies = defaultdict(Counter)
+        self._books = defaultdict(Books)
+        self._clock = clock
+        self._now = Fraction(0)
+
+    async def admit(self, claim):
+        if hold := self._open(claim.request_id):
+            return hold.admission
+        if claim.request_id in self.closed:
+            return None
+        accounts = {("tenant", claim.tenant.name): claim.tenant}
+        if claim.group:
+            accounts["group", claim.group.name] = claim.group
+        for owner, account in accounts.items():
+            for name, size in asdict(account.limits).items():
+                self._books[owner].buckets[name].resize(size, int(account.per_s))
+        amounts, work = asdict(claim.hold), claim.prompt
+        own = self._books["tenant", claim.tenant.name]
+        delay = max(0, own.prompt_clock - self._now) if work else 0
+        for owner, account in accounts.items():
+            if refused := self._shortage(owner, account, amounts):
+                return refused
+            if work and work.enforced and delay > work.max_wait_s:
+                return refusal("prompt_clock", False, delay - Fraction(work.max_wait_s))
+        admission = Admission(float(delay), self._take_turn(own, work, delay) if work else 0)
+        for owner in accounts:
+            for name, amount in amounts.items():
+                self._move_to_hold(owner, name, amount)
+        lease = int(claim.lease_s)
+        self.holds[claim.request_id] = OpenHold(
+            list(accounts), amounts, lease, self._now + lease, admission
+        )
+        return admission
+
+    async def extend(self, request_id, microbits):
+        if not (hold := self._open(request_id)):
+            return None
+        hold.ends = self._now + hold.lease
+        more = max(0, microbits - hold.amounts["microbits"])
+        for owner in hold.owners:
+            if wait := self._books[owner].buckets["microbits"].wait(more):
+                by_group = owner[0] == "group"
+                return Extension(hold.amounts["microbits"], refusal("bits", by_group, wait))
+        for owner in hold.owners:
+            self._move_to_hold(owner, "microbits", more)
+        hold.amounts["microbits"] += more
+        return Extension(hold.amounts["microbits"])
+
+    async def settle(self, settlement):
+        if hold := self._open(settlement.request_id):
+            self._close(settlement.request_id, asdict(settlement.used))
+            if history := settlement.history:
+                books = self._books[hold.owners[0]]
+                for depth, digest in enumerate(history.block_digests, 1):
+                    expires = self._now + int(history.lifetime_s) - Fraction(depth, 10**6)
+                    books.history[digest] = expires
+                newest = sorted(books.history.items(), key=lambda item: item[::-1], reverse=True)
+                books.history = dict(newest[: history.max_blocks])
+            if settlement.tally:
+                self.tallies[settlement.tally.name].update(settlement.tally.counts)
+        self.closed.add(settlement.request_id)
+
+    async def expire(self):
+        for request_id in list(self.holds):
+            self._open(request_id)
+
+    async def remaining(self, tenant):
+        self._advance()
+        buckets = self._books["tenant", tenant.name].buckets
+        return Amounts(
+            *(
+                max(0, math.floor(buckets[name].balance) + size - buckets[name].size)
+                for name, size in asdict(tenant.limits).items()
+            )
+        )
+
+    def _advance(self):
+        now = Fraction(round(self._clock() * 10**6), 10**6)
+        for books in self._books.values():
+            for bucket in books.buckets.values():
+                bucket.refill(now - self._now)
+        self._now = now
+
+    def _open(self, request_id):
+        self._advance()
+        if (hold := self.holds.get(request_id)) and hold.ends <= self._now:
+            self._close(request_id, hold.amounts)
+        return self.holds.get(request_id)
+
+    def _close(self, request_id, used):
+        hold = self.holds.pop(request_id)
+        self.closed.add(request_id)
+        for owner in hold.owners:
+            self.charged[owner].update(used)
+            for name, amount in hold.amounts.items():
+                self._move_to_hold(owner, name, -amount)
+                self._books[owner].buckets[name].balance -= used[name]
+
+    def _move_to_hold(self, owner, name, amount):
+        self._books[owner].buckets[name].balance -= amount
+        self._books[owner].buckets[name].held += amount
+
+    def _shortage(self, owner, account, amounts):
+        waits = {n: self._books[owner].buckets[n].wait(amount) for n, amount in amounts.items()}
+        worst = max(waits, key=waits.get)
+        if waits[worst]:
+            return refusal(BUCKETS[worst], owner[0] == "group", waits[worst])
+        if sum(owner in hold.owners for hold in self.holds.values()) >= account.slots:
+            return refusal("slots", owner[0] == "group", 1)
+        return None
+
+    def _take_turn(self, books, work, delay):
+        known = [books.history.get(digest, 0) > self._now for digest in work.block_digests]
+        cached = [*known, False].index(False) * work.block_tokens
+        if delay <= work.max_wait_s:
+            lane_us = math.ceil(Fraction((work.tokens - cached) * work.token_us, work.lanes))
+            books.prompt_clock = self._now + delay + Fraction(lane_us, 10**6)
+        return cached

@@ -1,0 +1,85 @@
+from decimal import Decimal, localcontext
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sordino.metering.budget import Admission
+from sordino.metering.gate import Gate, Verdict, replay
+from sordino.metering.pace import RUNG_MICROBITS, Pace, Tariff
+
+PACE = Pace(first_ms=2000, prompt_token_ms=10, token_ms=250)
+TARIFF = Tariff(PACE)
+
+
+@pytest.mark.parametrize("late_bits", range(1, 65))
+def test_the_prices_at_each_look_satisfy_krafts_inequality(late_bits):
+    tariff = Tariff(PACE, late_bits)
+    with localcontext(prec=60):
+
+        def weight(microbits):
+            return Decimal(2) ** (Decimal(-microbits) / 10**6)
+
+        assert weight(tariff.punctual_microbits) + weight(tariff.slip_microbits) <= 1
+        assert weight(tariff.punctual_microbits - 1) + weight(tariff.slip_microbits) > 1
+        assert 2 * weight(RUNG_MICROBITS) <= 1
+
+
+def test_the_default_prices():
+    assert TARIFF.punctual_microbits == 23
+    assert TARIFF.cover_microbits == 26_000_000
+
+
+def test_the_first_due_time_counts_only_tokens_not_expected_in_the_cache():
+    assert PACE.first_due_s(100, 128, Admission()) == pytest.approx(103.28)
+    assert PACE.first_due_s(100, 128, Admission(5, 112)) == pytest.approx(107.16)
+
+
+def test_punctual_tokens_leave_on_schedule_however_early_they_were_ready():
+    gate = Gate(TARIFF, 3, 4)
+    assert replay(gate, [0, 0, 3.5, 0.1]) == [3, 3.25, 3.5, 3.75]
+    assert (gate.spent_microbits, gate.slips) == (4 * 23, 0)
+
+
+def test_a_late_token_leaves_on_a_rung_and_pays_for_every_look():
+    gate = Gate(TARIFF, 3, 2)
+    assert replay(gate, [3.6, 0]) == [4, 4.5]
+    assert (gate.spent_microbits, gate.slips) == (19_000_023, 1)
+
+
+def test_the_gap_doubles_up_to_eight_times_and_halves_after_sixteen_punctual_tokens():
+    gate, gaps = Gate(TARIFF, 0, 100), []
+    for slips in [True] * 4 + [False] * 64:
+        if slips:
+            gate.look(False)
+        released_at = gate.look_at_s
+        gate.look(True)
+        gaps.append(gate.look_at_s - released_at)
+    assert gaps == [0.5, 1, 2, 2] + [2] * 15 + [1] * 16 + [0.5] * 16 + [0.25] * 17
+
+
+def test_the_last_rung_is_the_first_at_or_past_the_give_up_time():
+    gate = Gate(TARIFF, 0, 1)
+    assert replay(gate, [128.1]) == []
+    assert (gate.look_at_s, gate.spent_microbits) == (128, TARIFF.cover_microbits)
+    assert replay(Gate(TARIFF, 0, 1), [128]) == [128]
+
+
+@given(st.lists(st.booleans()), st.integers(1, 20), st.integers(0, 10**8), st.floats(0.1, 20))
+def test_a_gate_that_may_look_can_always_pay(outcomes, late_bits, held, give_up_s):
+    gate = Gate(Tariff(PACE, late_bits, give_up_s), 0, len(outcomes))
+    for here in outcomes:
+        if not gate.may_look(held) or gate.look(here) is Verdict.GIVE_UP:
+            break
+    assert gate.spent_microbits <= held
+
+
+def test_the_hold_wanted_at_a_slip_is_enough_for_the_rest_of_the_stream():
+    gate = Gate(TARIFF, 0, 10)
+    assert gate.wanted_microbits == TARIFF.hold_microbits(10)
+    gate.look(False)
+    held = gate.wanted_microbits
+    for _ in range(10):
+        assert gate.may_look(held)
+        gate.look(True)
+        assert gate.wanted_microbits <= held

@@ -1,0 +1,168 @@
+"""The Lua scripts, on a real server, give the model's answer to any sequence of calls."""
+
+import asyncio
+from dataclasses import astuple
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    Bundle,
+    RuleBasedStateMachine,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+
+from sordino.metering.budget import (
+    Account,
+    Amounts,
+    Claim,
+    History,
+    LedgerUnavailableError,
+    PromptWork,
+    Settlement,
+)
+from sordino.metering.ledger import Ledger, connect
+from tests.metering.ledger_model import LedgerModel
+
+# A date in 2027, so that the scripts meet numbers as large as real ones.
+TEST_CLOCK = "local now = 1800000000000000 + redis.call('GET', 'test:elapsed_us')"
+
+# Each limit divides its period in microseconds, so the scripts' rounding loses nothing.
+POLICIES = [Amounts(4, 100, 50_000_000), Amounts(5, 200, 25_000_000)]
+TENANTS = ["a", "a:history", "trials"]
+GROUP = Account("trials", Amounts(8, 250, 50_000_000), per_s=1000, slots=4)
+
+digests = st.builds(
+    lambda chain, length: tuple(f"{chain}{depth}" for depth in range(length)),
+    st.sampled_from("xy"),
+    st.integers(0, 4),
+)
+microbits = st.integers(0, 30).map(lambda bits: bits * 1_000_003)
+prompts = st.builds(
+    PromptWork,
+    tokens=st.integers(65, 200),
+    token_us=st.just(50_000),
+    lanes=st.integers(1, 3),
+    max_wait_s=st.just(8),
+    block_tokens=st.just(16),
+    block_digests=digests,
+    enforced=st.booleans(),
+)
+histories = st.builds(History, digests, st.integers(0, 5), st.just(60))
+
+
+def tenant(name, limits):
+    return Account(name, limits, per_s=100, slots=3)
+
+
+def machine_for(redis_url, model_class):
+    class Machine(RuleBasedStateMachine):
+        claims = Bundle("claims")
+
+        def __init__(self):
+            super().__init__()
+            self.runner = asyncio.Runner()
+            self.redis = connect(redis_url)
+            self.ledger = Ledger(self.redis, TEST_CLOCK)
+            self.elapsed_us = self.requests = 0
+            self.model = model_class(lambda: self.elapsed_us / 1e6)
+            self.runner.run(self.redis.flushall())
+            self.wait(0)
+
+        def teardown(self):
+            self.runner.run(self.ledger.close())
+            self.runner.close()
+
+        def both(self, method, *args):
+            try:
+                real = self.runner.run(getattr(self.ledger, method)(*args))
+            except LedgerUnavailableError as error:
+                assert "closed before" in str(error)
+                real = None
+            assert real == self.runner.run(getattr(self.model, method)(*args))
+
+        @rule(
+            target=claims,
+            name=st.sampled_from(TENANTS),
+            limits=st.sampled_from([POLICIES[0]] * 4 + POLICIES),
+            tokens=st.integers(1, 110),
+            bits=microbits,
+            prompt=st.none() | prompts,
+            delayed=st.sampled_from([False] * 5 + [True]),
+        )
+        def admit(self, name, limits, tokens, bits, prompt, delayed):
+            self.requests += 1
+            group = None if name == "a" else GROUP
+            hold = Amounts(1, tokens, bits)
+            claim = Claim(str(self.requests), tenant(name, limits), group, hold, 30, prompt)
+            if not delayed:
+                self.both("admit", claim)
+            return claim
+
+        @rule(claim=claims)
+        def admit_again(self, claim):
+            self.both("admit", claim)
+
+        @rule(claim=claims, more=microbits)
+        def extend(self, claim, more):
+            self.both("extend", claim.request_id, claim.hold.microbits // 2 + more)
+
+        @rule(claim=claims, share=st.floats(0, 1), history=st.none() | histories)
+        def settle(self, claim, share, history):
+            used = Amounts(1, *(int(share * held) for held in astuple(claim.hold)[1:]))
+            self.both("settle", Settlement(claim.request_id, used, history))
+
+        @rule()
+        def expire(self):
+            self.both("expire")
+
+        @rule(us=st.sampled_from([1, 333_333, 7_000_000, 15_000_000, 30_000_000, 70_000_000]))
+        def wait(self, us):
+            self.elapsed_us += us
+            self.runner.run(self.redis.set("test:elapsed_us", self.elapsed_us))
+
+        @rule()
+        def forget_scripts(self):
+            self.runner.run(self.redis.script_flush())
+
+        @invariant()
+        def balances_agree(self):
+            for name in TENANTS:
+                self.both("remaining", tenant(name, POLICIES[0]))
+
+    return Machine
+
+
+def check(machine, **options):
+    run_state_machine_as_test(
+        machine,
+        settings=settings(
+            max_examples=150,
+            stateful_step_count=50,
+            deadline=None,
+            derandomize=True,
+            database=None,
+            suppress_health_check=list(HealthCheck),
+            **options,
+        ),
+    )
+
+
+def test_the_scripts_follow_the_model(redis_url):
+    check(machine_for(redis_url, LedgerModel))
+
+
+def test_a_model_that_refunds_expired_holds_is_caught(redis_url):
+    class Refunding(LedgerModel):
+        def _open(self, request_id):
+            self._advance()
+            if (hold := self.holds.get(request_id)) and hold.ends <= self._now:
+                self._close(request_id, dict.fromkeys(hold.amounts, 0))
+            return self.holds.get(request_id)
+
+    with pytest.raises(AssertionError):
+        check(
+            machine_for(redis_url, Refunding), phases=[Phase.generate], report_multiple_bugs=False
+        )

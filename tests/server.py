@@ -1,0 +1,101 @@
+"""Runs `sordino` as a user does: in a process of its own, from a config file."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import yaml
+
+from sordino.metering.keys import hash_key
+
+SORDINO = str(Path(sys.executable).with_name("sordino"))
+PATIENCE_S = 600  # only so that a hang fails
+
+
+def key_of(tenant):
+    return f"sk-canary-{tenant}"
+
+
+def config_of(model, tenants, **sections):
+    return {
+        "model": model,
+        "listen": {"grpc_port": 0, "http_port": 0},
+        "tenants": {
+            name: {"key_sha256": hash_key(key_of(name))} | settings
+            for name, settings in tenants.items()
+        },
+    } | sections
+
+
+def write_config(folder, config):
+    (path := folder / "sordino.yaml").write_text(yaml.safe_dump(config))
+    return path
+
+
+def sordino(*args, **env):
+    return subprocess.run(
+        [SORDINO, *map(str, args)],
+        capture_output=True,
+        text=True,
+        env=os.environ | env,
+        timeout=PATIENCE_S,
+    )
+
+
+def eventually(condition):
+    give_up_at = time.monotonic() + PATIENCE_S / 4
+    while not (result := condition()):
+        if time.monotonic() > give_up_at:
+            raise AssertionError("the condition never held")
+        time.sleep(0.05)
+    return result
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    log: Path
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    @property
+    def grpc_address(self):
+        return re.search(r"^gRPC +(\S+)", self.output, re.M)[1]
+
+    @property
+    def http_url(self):
+        return re.search(r"^HTTP +(\S+)/v1", self.output, re.M)[1]
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def wait_for(self, words):
+        eventually(lambda: words in self.output or self.process.poll() is not None)
+        assert words in self.output, self.output
+
+
+@contextlib.contextmanager
+def serving(config_path, until="Sordino is ready", **env):
+    log = config_path.with_suffix(".out")
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [SORDINO, "serve", config_path],
+            stdout=output,
+            stderr=output,
+            env=os.environ | env,
+            start_new_session=True,
+        )
+    try:
+        (server := Server(process, log)).wait_for(until)
+        yield server
+    finally:
+        process.terminate()
+        process.wait(PATIENCE_S)
