@@ -112,7 +112,7 @@ class Batch:
         padded = functional.pad(folded, (0, 0, 0, tile.mask.shape[2] - rows))
         result = functional.scaled_dot_product_attention(padded, keys, values, tile.mask)
         unfolded = result[:, :, :rows].unflatten(2, (-1, self._heads_per_key)).transpose(1, 2)
-        return unfolded.reshape(tile.rows.stop - tile.rows.start, -1)
+        return torch.reshape(unfolded, (tile.rows.stop - tile.rows.start, -1))
 
     def _group(self, chunks: list[Chunk], row: int) -> _Group:
         starts = torch.tensor([[chunk.start] for chunk in chunks])

@@ -7,6 +7,10 @@ from typing import NamedTuple
 from sordino.replicas.costs import Work
 from sordino.replicas.job import Job
 
+# As at the gate: a slip doubles a stream's gap, and a run of punctual tokens halves it.
+_WIDEST_GAP = 8
+_PUNCTUAL_RUN = 16
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Party:
@@ -30,6 +34,8 @@ class Request:
     keys: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # hits when it was first scheduled
     charged_tokens: int = 0  # of its pending prefill, on the party's prompt clock
+    gap: int = 1  # between its dues, in units of token_s
+    punctual_run: int = 0
     slipped: bool = False
     beyond_share: bool = False
 
@@ -44,6 +50,20 @@ class Request:
     @property
     def decoding(self) -> bool:
         return len(self.job.prompt) <= self.computed == len(self.tokens) - 1
+
+    def append(self, token: int, now: float) -> None:
+        """Takes a sampled token, and moves the due time on to the next."""
+        self.tokens.append(token)
+        if self.job.deadlines is None:
+            return
+        if now > self.due:
+            self.slipped = True
+            self.gap, self.punctual_run = min(2 * self.gap, _WIDEST_GAP), 0
+        elif (run := self.punctual_run + 1) < _PUNCTUAL_RUN:
+            self.punctual_run = run
+        else:
+            self.gap, self.punctual_run = max(self.gap // 2, 1), 0
+        self.due = self.promised = max(self.due, now) + self.gap * self.job.deadlines.token_s
 
 
 class Span(NamedTuple):

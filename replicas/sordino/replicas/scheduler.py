@@ -103,10 +103,7 @@ class Scheduler:
                 span.request.party.last_turn = self._steps
             self._memory.advance(span.request, span.tokens)
         for request, token in sampled.items():
-            request.tokens.append(token)
-            if deadlines := request.job.deadlines:
-                request.slipped |= now > request.due
-                request.due = request.promised = max(request.due, now) + deadlines.token_s
+            request.append(token, now)
 
     def _check(self, job: Job) -> None:
         if not job.prompt or job.sampling.max_tokens < 1:

@@ -10,6 +10,8 @@ from sordino.replicas.requests import Party, Request
 # Of the time for rows in one token gap, the most that a party is sure of. Were it all, a party
 # could fill the engine while alone and leave no time for a newcomer's prompt.
 _MOST_DECODE_TIME = 1 / 3
+# A party that wants more than all of it will slip anyway, so less is set aside for it.
+_HOPELESS_DECODE_TIME = 1 / 8
 
 
 def mark_shares(parties: Collection[Party], costs: StepCosts, pool_blocks: int) -> None:
@@ -19,11 +21,12 @@ def mark_shares(parties: Collection[Party], costs: StepCosts, pool_blocks: int) 
     time_share = min(_water_level([sum(each) for each in time]), _MOST_DECODE_TIME)
     room_share = _water_level([sum(each) for each in room])
     for party, times, rooms in zip(parties, time, room, strict=True):
+        allowed = time_share if sum(times) <= 1 else min(time_share, _HOPELESS_DECODE_TIME)
         time_used = room_used = 0.0
         for index, request in enumerate(party.requests):
             time_used += times[index]
             room_used += rooms[index]
-            request.beyond_share = index > 0 and (time_used > time_share or room_used > room_share)
+            request.beyond_share = index > 0 and (time_used > allowed or room_used > room_share)
 
 
 def _decode_time(request: Request, costs: StepCosts) -> float:

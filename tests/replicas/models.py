@@ -1,0 +1,123 @@
+"""Checkpoints for tests, and ways to run them in the engine and in transformers."""
+
+import asyncio
+import contextlib
+import json
+import random
+from functools import cache
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from sordino.replicas.job import Job, Sampling
+from sordino.replicas.settings import EngineSettings
+from sordino.replicas.worker import EngineWorker
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+VOCAB_SIZE = 300
+EOS = 256
+
+
+@cache
+def download(name):
+    return snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"])
+
+
+def byte_level_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({piece: n for n, piece in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["</s>"])
+    return tokenizer
+
+
+def sentencepiece_tokenizer():
+    """Built like Llama 2's: a marker for spaces, and bytes for unknown characters."""
+    letters = "▁abcdefghijklmnopqrstuvwxyz"
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "</s>", *letters, "▁w", "▁a"]
+    merges = [("▁", "w"), ("▁", "a")]
+    vocab = {piece: n for n, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
+    spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(spaces)
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    tokenizer.add_special_tokens(["</s>"])
+    return tokenizer
+
+
+def save_tiny(folder, family="llama", shard_size="1GB", **overrides):
+    """A random two-layer model. Its odd widths leave tails in vectorised loops."""
+    if family == "gpt2":
+        shape = {"n_embd": 72, "n_head": 3, "n_layer": 2, "n_inner": 100, "n_positions": 1024}
+    else:
+        shape = {
+            "hidden_size": 72,
+            "intermediate_size": 100,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 6,
+            "num_key_value_heads": 2,
+            "max_position_embeddings": 1024,
+        }
+    ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": EOS, "eos_token_id": EOS}
+    config = transformers.AutoConfig.for_model(family, **(shape | ids | overrides))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # or biases would be 0 and norms 1, and forgetting them would pass
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.15)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def reference_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def reference_greedy(model, prompt, max_tokens):
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=max_tokens
+    )
+    return output[0, len(prompt) :].tolist()
+
+
+def random_prompt(length, seed=0):
+    return tuple(random.Random(seed).choices(range(EOS), k=length))
+
+
+def make_job(prompt, max_tokens=8, scope="a", **sampling):
+    sampling = {"temperature": 0, "ignore_eos": True} | sampling
+    return Job("job", tuple(prompt), Sampling(max_tokens, **sampling), scope, scope.encode(), scope)
+
+
+def start(folder, **settings):
+    return contextlib.closing(EngineWorker(EngineSettings(folder, **{"device": "cpu"} | settings)))
+
+
+async def collect(worker, job):
+    return [token async for token in worker.generate(job)]
+
+
+async def together(worker, jobs):
+    return await asyncio.gather(*(collect(worker, job) for job in jobs))
+
+
+def ids(tokens):
+    return [token.id for token in tokens]
