@@ -39,7 +39,11 @@ def make_plan(pool=None, tenants=None, invariant=True, **sections):
 
 
 class ByteEncoder:
-    async def encode(self, request):
+    takes_s = 0
+
+    async def encode(self, request, party, context_tokens):
+        if self.takes_s:
+            await asyncio.sleep(self.takes_s)
         return list(request.prompt.encode())
 
 
@@ -96,7 +100,8 @@ class Front:
         self.plan = plan or make_plan()
         self.engine = engine or ScriptedEngine()
         self.ledger = ledger_class(now)
-        self.path = RequestPath(self.plan, ByteEncoder(), self.ledger, {"shared": self.engine})
+        self.encoder = ByteEncoder()
+        self.path = RequestPath(self.plan, self.encoder, self.ledger, {"shared": self.engine})
 
     async def call(self, max_tokens, tenant="a", prompt="hello", into=None, **fields):
         transcript = into or Transcript()

@@ -9,10 +9,12 @@ import pytest
 from sordino.app.errors import Kind
 from sordino.app.shadow import describe_shadow
 from sordino.metering.budget import LedgerUnavailableError
+from sordino.replicas.job import Token
 from tests.app.front import PACE, Front, ScriptedEngine, Transcript, make_plan
 from tests.metering.ledger_model import LedgerModel
 from tests.virtual_clock import now, run
 
+REPLICAS_WORDS = "replica-7 ran out of memory on: hello"
 UNPACED = {"pace": "none"}
 COVER = 24_000_000  # a slip, and eight rungs from 1 s to 128 s
 
@@ -29,7 +31,7 @@ def late(token, seconds):
 def fails_at(token):
     def ready_s(n):
         if n == token:
-            raise RuntimeError("replica-7 ran out of memory on: hello")
+            raise RuntimeError(REPLICAS_WORDS)
         return 0
 
     return ScriptedEngine(ready_s)
@@ -57,7 +59,7 @@ def test_a_failing_replica_looks_exactly_like_a_slow_one(caplog):
     assert (failed.error["kind"], failed.error["may_retry"]) == (Kind.UNAVAILABLE, False)
     assert failed.usage.microbits == front.charged()["microbits"] == 46 + COVER
     assert "RuntimeError" in caplog.text
-    assert "out of memory on: hello\n" not in caplog.text
+    assert "replica-7" not in caplog.text
 
 
 def test_an_unpaced_pool_reports_a_failure_at_once_but_not_in_the_replicas_words():
@@ -149,10 +151,62 @@ def test_an_extension_runs_beside_the_gate_and_never_moves_a_look():
     assert call(4, engine=late(1, 3.5), ledger_class=slow_ledger(2.9))[0] == quick
 
 
-def test_a_stream_whose_cover_is_not_restored_in_time_ends_in_place_of_its_next_look():
-    seen, _ = call(4, engine=late(1, 3.5), ledger_class=slow_ledger(3.1))
-    assert (seen.times, seen.ended_at, seen.error["kind"]) == ([2, 4], 6, Kind.EXHAUSTED)
-    assert seen.usage.microbits == 17_000_023
+def test_a_look_is_put_off_by_whole_gaps_and_for_free_until_its_cover_is_restored():
+    seen, _ = call(4, engine=late(1, 3.5), ledger_class=slow_ledger(5.1))
+    assert (seen.times, seen.usage.microbits) == ([2, 4, 10, 12], 17_000_069)
+
+
+def test_a_refused_extension_is_granted_once_another_stream_returns_its_hold():
+    async def scenario():
+        front = Front(make_plan(tenants={"a": {"budget": {"bits": 60}}}), late(1, 3.5))
+        slipping = asyncio.create_task(front.call(4))
+        await asyncio.sleep(2.5)
+        await front.call(1)  # holds its cover until 4.5
+        return await slipping
+
+    assert run(scenario()).times == [2, 4, 6, 8]
+
+
+@pytest.mark.parametrize(("takes_s", "first_at"), [(0.4, 2), (10, 11.5)])
+def test_tokenising_is_hidden_unless_it_is_so_slow_that_it_would_cost_bits(takes_s, first_at):
+    front = Front(engine=ScriptedEngine(lambda n: 1))
+    front.encoder.takes_s = takes_s
+    seen = run(front.call(1))
+    assert (seen.times, seen.usage.slips) == ([first_at], 0)
+
+
+@pytest.mark.parametrize("pool", [None, UNPACED])
+def test_no_more_tokens_are_released_than_were_held(pool):
+    class Endless:
+        async def generate(self, job):
+            for _ in range(9):
+                yield Token(1, "x")
+
+    seen, _ = call(4, make_plan(pool), Endless())
+    assert [frame.finish_reason for frame in seen.frames] == [None, None, None, "length"]
+
+
+def test_an_unpaced_request_gives_up_on_a_replica_that_hangs():
+    seen, _ = call(9, make_plan(UNPACED), ScriptedEngine(lambda n: 100 * n if n < 3 else 10**6))
+    assert (seen.times, seen.ended_at) == ([0, 100, 200], 320)
+    assert seen.error["reason"] == "engine_unavailable"
+
+
+def test_no_request_is_long_enough_to_evict_another_tenants_guarantee():
+    tenants = {"a": {"guaranteed_cache_tokens": 0}, "b": {"guaranteed_cache_tokens": 256}}
+    plan = make_plan({"engine": {"kv_cache_tokens": 1024}}, tenants)
+    assert call(1, plan, prompt="x" * 768)[0].error["reason"] == "context_length_exceeded"
+    assert call(1, plan, prompt="x" * 767)[0].error is None
+    assert call(1, plan, prompt="x" * 1023, tenant="b")[0].error is None
+
+
+def test_looks_stop_when_the_ledger_says_that_the_hold_is_closed():
+    class Forgets(LedgerModel):
+        async def extend(self, *args):
+            return None
+
+    seen, _ = call(200, ledger_class=Forgets)
+    assert (seen.error["reason"], seen.ended_at <= 11) == ("ledger_unavailable", True)
 
 
 def test_a_tenant_out_of_bits_is_told_which_budget_and_when_to_return():
@@ -216,7 +270,7 @@ def test_a_settle_that_fails_is_repeated():
     async def scenario():
         front = Front(ledger_class=DownAtFirst)
         seen = await front.call(4)
-        await asyncio.sleep(10)
+        await asyncio.sleep(15)
         return seen.error, front.charged()["microbits"]
 
     assert run(scenario()) == (None, 92)
@@ -277,3 +331,15 @@ def test_a_shadow_pool_streams_freely_and_tells_the_operator_what_the_gate_would
     (tally,) = front.ledger.tallies.values()
     assert (tally["slips"], tally["microbits"]) == (1, gated.usage.microbits)
     assert "first tokens by 2000 ms and last tokens by 4500 ms" in describe_shadow(tally)
+
+
+def test_a_shadow_counts_a_token_that_never_came_and_a_prompt_clock_that_was_full():
+    pool = {"shadow": True, "pace": PACE | {"prompt_token_ms": 1000}, "max_wait_s": 1}
+    front = Front(make_plan(pool), late(0, 1000))
+
+    async def two_at_once():
+        return await asyncio.gather(front.call_and_leave(9.5, 1), front.call_and_leave(9.5, 1))
+
+    assert [seen.began_at for seen in run(two_at_once())] == [0, 0]
+    (tally,) = front.ledger.tallies.values()
+    assert (tally["requests"], tally["refused"], tally["microbits"]) == (2, 1, 18_000_000)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from uuid import uuid4
 
 import pytest
 
@@ -36,12 +37,14 @@ def vetting(tmp_path, redis_url):
 
 async def test_a_pace_is_calibrated_once_for_a_model_hardware_and_settings(vetting, tmp_path):
     async def pace(vetting, **engine):
-        return (await vetting(Engine(SLOWER, **engine))).pace
+        restarted = replace(vetting, pool_id=uuid4().hex)
+        return (await restarted(Engine(SLOWER, **engine))).pace
 
     first = (await vetting(Engine())).pace
-    assert await pace(replace(vetting, pool_id="restarted")) == first
+    assert (await vetting(Engine(SLOWER, hardware="a later replica's"))).pace == first
+    assert await pace(vetting) == first
     assert await pace(vetting, hardware="another") != first
-    assert await pace(replace(vetting, settings=replace(vetting.settings, threads=1))) != first
+    assert await pace(replace(vetting, settings=replace(vetting.settings, max_rows=32))) != first
     (tmp_path / "config.json").write_text('{"layers": 2}')
     assert await pace(vetting) != first
 

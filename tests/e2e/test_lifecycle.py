@@ -25,8 +25,6 @@ from tests.server import (
     write_config,
 )
 
-STEADY = {"first_ms": 500, "prompt_token_ms": 0, "token_ms": 100}
-
 
 def still_running(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
@@ -103,11 +101,14 @@ def test_an_external_redis_and_a_shadow_pool(tiny_model, tmp_path):
     hopeless = {"first_ms": 0, "prompt_token_ms": 0, "token_ms": 1}
     pools = {"shared": {"pace": hopeless, "shadow": True}}
     with embedded_redis(tmp_path / "external") as url, Redis.from_url(url) as redis:
+        redis.config_set("maxmemory-policy", "allkeys-lru")
         config = config_of(tiny_model, {"acme": {"budget": {"bits": 0}}}, redis=url, pools=pools)
         with (
             serving(write_config(tmp_path, config)) as server,
             Client(server.grpc_address, key_of("acme")) as acme,
         ):
+            assert "Redis may evict any key" in server.output
+            assert "append-only" not in server.output
             leakage = acme.complete("Hello", max_tokens=5, ignore_eos=True).usage.leakage
             assert (leakage.bits_charged, leakage.bounded) == (0, False)
             server.wait_for("Shadow of pool shared: over 1 requests")

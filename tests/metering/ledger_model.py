@@ -53,7 +53,7 @@ class OpenHold:
 def refusal(resource, by_group, wait):
     if wait == math.inf:
         return Refusal(resource, by_group, None)
-    return Refusal(resource, by_group, math.ceil(wait / 60) * 60 if by_group else float(wait))
+    return Refusal(resource, by_group, 60 if by_group else float(wait))
 
 
 class LedgerModel:

@@ -123,7 +123,7 @@ async def test_a_group_counts_as_one_observer_and_gives_a_coarse_retry_time(ledg
     group = Account("trials", Amounts(NO_LIMIT, NO_LIMIT, 35_000_000), per_s=3600)
     members = [replace(ACME, name=f"trial-{n}") for n in range(100)]
     answers = [await spend(ledger, claim(member, group)) for member in members]
-    assert answers == [Admission()] * 3 + [Refusal("bits", True, 540)] * 97
+    assert answers == [Admission()] * 3 + [Refusal("bits", True, 60)] * 97
     assert await ledger.admit(claim(members[-1])) == Admission()
 
 

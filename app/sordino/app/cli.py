@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from sordino.app.calibration import Target
-from sordino.app.commands.console import err
+from sordino.app.console import err
 from sordino.app.errors import SetupError
 
 cli = typer.Typer(

@@ -64,9 +64,13 @@ def exhausted(refusal: Refusal) -> ApiError:
     whose = "budget group's" if refusal.by_group else "tenant's"
     retry_after_s = None
     if refusal.retry_after_s is None:
+        advice = {
+            "tokens": "Lower max_tokens, or ask",
+            "bits": "A paced request holds the price of one late token. Ask",
+        }.get(refusal.resource, "Ask")
         message = (
             f"This request needs more than the {whose} whole budget of {refusal.resource}. "
-            "Lower max_tokens, or ask for a larger budget."
+            f"{advice} for a larger budget."
         )
     else:
         retry_after_s = math.ceil(refusal.retry_after_s)

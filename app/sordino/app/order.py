@@ -1,15 +1,23 @@
 """One checked request, and what it asks of the ledger and of a replica."""
 
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sordino.app.errors import invalid
 from sordino.app.policy import PoolPolicy, TenantPolicy
 from sordino.app.prefixes import block_digests
 from sordino.app.release import Gated, Release, Ungated
 from sordino.app.request import Request
-from sordino.app.shadow import shadow_tally
-from sordino.metering.budget import Admission, Amounts, Claim, History, PromptWork, Settlement
+from sordino.app.shadow import shadow_counts, tally_name
+from sordino.metering.budget import (
+    Admission,
+    Amounts,
+    Claim,
+    History,
+    PromptWork,
+    Settlement,
+    Tally,
+)
 from sordino.metering.gate import Gate
 from sordino.metering.pace import Pace
 from sordino.replicas.job import BLOCK_TOKENS, Deadlines, Job, Sampling
@@ -17,23 +25,25 @@ from sordino.replicas.job import BLOCK_TOKENS, Deadlines, Job, Sampling
 DEFAULT_MAX_TOKENS = 1024
 LEASE_S = 30
 HISTORY_S = 600
+_FRONTS_SHARE_OF_FIRST_MS = 0.25
 
 
-def checked_sampling(request: Request, prompt_tokens: int, pool: PoolPolicy) -> Sampling:
+def checked_sampling(
+    request: Request, prompt_tokens: int, context_tokens: int, pool: PoolPolicy
+) -> Sampling:
     """Refuses here whatever a replica might, since a paced replica has no way to say so."""
-    room = pool.context_tokens - prompt_tokens
+    room = context_tokens - prompt_tokens
     if room < 1:
         raise invalid(
-            "prompt" if request.messages is None else "messages",
-            f"has {prompt_tokens} tokens, and the context holds {pool.context_tokens}, "
-            "answer included",
+            request.text_field,
+            f"has {prompt_tokens} tokens, and the context holds {context_tokens}, answer included",
             "context_length_exceeded",
         )
     if request.max_tokens and request.max_tokens > room:
         raise invalid(
             "max_tokens",
             f"may be {room} at most: the prompt takes {prompt_tokens} of the context's "
-            f"{pool.context_tokens} tokens",
+            f"{context_tokens} tokens",
             "context_length_exceeded",
         )
     if request.logprobs is not None and not pool.invariant:
@@ -89,6 +99,13 @@ class Order:
         hold = Amounts(1, len(self.prompt) + self.sampling.max_tokens, microbits)
         return Claim(self.request_id, self.tenant.account, self.tenant.group, hold, LEASE_S, work)
 
+    def admitted_at(self, now_s: float) -> "Order":
+        """A slow front must not cost the tenant bits, so it moves the schedule instead."""
+        if self.pool.pace is None:
+            return self
+        allowed_s = _FRONTS_SHARE_OF_FIRST_MS * self.pool.pace.first_ms / 1000
+        return replace(self, arrival_s=max(self.arrival_s, now_s - allowed_s))
+
     def job(self, admission: Admission, now_s: float) -> Job:
         deadlines = None
         if pace := self.pool.pace:
@@ -106,13 +123,13 @@ class Order:
         )
 
     def release(self, admission: Admission) -> Release:
+        sizes, config = (len(self.prompt), self.sampling.max_tokens), self.pool.config
         gate = self._gate(admission)
-        if gate is None or self.pool.config.shadow:
-            return Ungated(len(self.prompt), self.pool.query_microbits)
-        dither_s = self.pool.config.dither_ms / 1000
-        return Gated(len(self.prompt), admission.expected_cached_tokens, gate, dither_s)
+        if gate is None or config.shadow:
+            return Ungated(*sizes, self.pool.query_microbits, config.give_up_s)
+        return Gated(*sizes, admission.expected_cached_tokens, gate, config.dither_ms / 1000)
 
-    def settlement(self, admission: Admission, release: Release) -> Settlement:
+    def settlement(self, admission: Admission, release: Release, now_s: float) -> Settlement:
         usage = release.usage()
         history = tally = None
         # Only a released token shows that the prompt was computed.
@@ -122,9 +139,9 @@ class Order:
             history = History(digests, blocks, HISTORY_S)
         if isinstance(release, Ungated) and (gate := self._gate(admission)):
             clock_was_full = admission.delay_s > self.pool.config.max_wait_s
-            tally = shadow_tally(
-                self.tenant.pool, self.pool, gate, release.ready_times_s, clock_was_full
-            )
+            waited_until_s = None if release.is_finished else now_s
+            counts = shadow_counts(gate, release.ready_times_s, waited_until_s, clock_was_full)
+            tally = Tally(tally_name(self.tenant.pool, self.pool), counts)
         used = Amounts(1, usage.total_tokens, usage.microbits)
         return Settlement(self.request_id, used, history, tally)
 

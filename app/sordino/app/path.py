@@ -1,6 +1,7 @@
 """The one request path. Both transports call it, so that no route can miss a control."""
 
 import asyncio
+import contextlib
 from collections.abc import Coroutine, Mapping
 from contextvars import Context
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 
 from sordino.app.errors import ApiError, Kind, exhausted, ledger_unavailable
 from sordino.app.frames import Writer
-from sordino.app.order import LEASE_S, Order, checked_sampling
+from sordino.app.order import Order, checked_sampling
 from sordino.app.policy import PoolPolicy, TenantPolicy
 from sordino.app.prefixes import cache_scope
 from sordino.app.release import Tokens
@@ -27,11 +28,11 @@ from sordino.metering.keys import KeyRing
 from sordino.replicas.job import Job
 
 _SETTLE_WAIT_S = 2
-_SETTLE_RETRY_S = 0.5
+_SETTLE_PAUSES_S = (0.25, 1, 2, 4, 8, 12, 0)
 
 
 class Encoder(Protocol):
-    async def encode(self, request: Request) -> list[int]: ...
+    async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]: ...
 
 
 class Engines(Protocol):
@@ -80,6 +81,7 @@ class RequestPath:
         claim = order.claim()
         hold = Hold(self._meter, claim, asked_at_s=now())
         admission = await self._admit(claim)
+        order = order.admitted_at(now())
         release = order.release(admission)
         tokens = self._engines[tenant.pool].generate(order.job(admission, now()))
         beside = [self._spawn(release.run(tokens, hold)), self._spawn(hold.keep())]
@@ -93,7 +95,7 @@ class RequestPath:
             for task in beside:
                 task.cancel()
             # Waiting lets the caller's next request find its slot free and its history written.
-            settling = self._spawn(self._settle(order.settlement(admission, release)))
+            settling = self._spawn(self._settle(order.settlement(admission, release, now())))
             await asyncio.wait([settling], timeout=_SETTLE_WAIT_S)
 
     async def remaining(self, tenant: TenantPolicy) -> Amounts:
@@ -108,14 +110,17 @@ class RequestPath:
             raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
 
     async def finish_settling(self) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=_SETTLE_WAIT_S)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_SETTLE_WAIT_S):
+                while self._tasks:  # a request that is being cancelled has yet to start its Settle
+                    await asyncio.wait(self._tasks)
 
     async def _check(self, tenant: TenantPolicy, request: Request, arrival_s: float) -> Order:
         self.check_model(request.model)
         pool = self.plan.pools[tenant.pool]
-        prompt = await self._encoder.encode(request)
-        sampling = checked_sampling(request, len(prompt), pool)
+        context_tokens = min(pool.context_tokens, tenant.cache_room_tokens)
+        prompt = await self._encoder.encode(request, tenant.party, context_tokens)
+        sampling = checked_sampling(request, len(prompt), context_tokens, pool)
         scope = cache_scope(self.plan.scope_secret, tenant.name, request.cache_salt)
         return Order(tenant, pool, arrival_s, tuple(prompt), sampling, scope)
 
@@ -133,15 +138,13 @@ class RequestPath:
         return answer
 
     async def _settle(self, settlement: Settlement) -> None:
-        """Tries for as long as a lease lasts; after that the ledger charges the hold in full."""
-        now = asyncio.get_running_loop().time
-        give_up_at_s = now() + LEASE_S
-        while now() < give_up_at_s:
+        """Tries for about as long as a lease lasts. After that, the hold is charged in full."""
+        for pause_s in _SETTLE_PAUSES_S:
             try:
                 await self._meter.settle(settlement)
                 return
             except LedgerUnavailableError:
-                await asyncio.sleep(_SETTLE_RETRY_S)
+                await asyncio.sleep(pause_s)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         # Serve mixes up concurrent calls that share a request context.

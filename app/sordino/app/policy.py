@@ -22,6 +22,7 @@ class TenantPolicy:
     prompt_lanes: int
     party_lanes: int  # the lanes that the scheduler allows the tenant's group, or the tenant
     guaranteed_blocks: int
+    cache_room_tokens: int  # a longer request would eat into other tenants' guarantees
 
     @property
     def party(self) -> str:
@@ -51,6 +52,9 @@ class PoolPolicy:
 
 def resolve_tenants(config: Config, environ: Mapping[str, str]) -> dict[str, TenantPolicy]:
     guaranteed = _guaranteed_blocks(config)
+    unclaimed = {name: p.engine.kv_cache_tokens // BLOCK_TOKENS for name, p in config.pools.items()}
+    for name, blocks in guaranteed.items():
+        unclaimed[config.pool_of(name)] -= blocks
     policies: dict[str, TenantPolicy] = {}
     owners: dict[str, str] = {}
     for name, tenant in config.tenants.items():
@@ -71,6 +75,7 @@ def resolve_tenants(config: Config, environ: Mapping[str, str]) -> dict[str, Ten
             prompt_lanes=tenant.prompt_lanes,
             party_lanes=party_lanes,
             guaranteed_blocks=guaranteed[name],
+            cache_room_tokens=(unclaimed[config.pool_of(name)] + guaranteed[name]) * BLOCK_TOKENS,
         )
     return policies
 

@@ -3,12 +3,16 @@
 import asyncio
 import re
 import secrets
+from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakValueDictionary
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
 from sordino.app.errors import SetupError, invalid
 from sordino.app.request import Message, Request
+
+_THREADS = 64
 
 
 class PromptEncoder:
@@ -23,6 +27,9 @@ class PromptEncoder:
             raise SetupError(f"The model's tokenizer cannot be loaded: {error}") from None
         self._vocab_size = vocab_size
         self._tokenizer = _private_tokenizer(serialised)
+        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        self._threads = ThreadPoolExecutor(_THREADS, "tokenise")
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._literal_tokenizer = _private_tokenizer(serialised)
         self._literal_tokenizer.encode_special_tokens = True
         self._control_ids = {
@@ -35,18 +42,29 @@ class PromptEncoder:
         self._control = re.compile(f"({controls})")
         self._start_of_control = re.compile(f"(?={controls})(.)", re.DOTALL)
 
-    async def encode(self, request: Request) -> list[int]:
-        return await asyncio.to_thread(self._encode, request)
+    async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]:
+        """This work comes before any charge, so a party gets one thread and no hopeless text."""
+        texts = [request.prompt or "", *(message.content for message in request.messages or ())]
+        if sum(map(len, texts)) > context_tokens * self._longest_token:
+            problem = f"is far longer than the context, which holds {context_tokens} tokens"
+            raise invalid(request.text_field, problem, "context_length_exceeded")
+        turn = self._turns.setdefault(party, asyncio.Lock())
+        await turn.acquire()
+        encoding = asyncio.get_running_loop().run_in_executor(self._threads, self._encode, request)
+        # A thread cannot be cancelled, so the turn lasts until it ends, even if the client leaves.
+        encoding.add_done_callback(lambda _: turn.release())
+        return await asyncio.shield(encoding)
 
     def _encode(self, request: Request) -> list[int]:
         if request.messages is None:
-            field, ids = "prompt", _ids(self._tokenizer, request.prompt or "", with_bos=True)
+            ids = _ids(self._tokenizer, request.prompt or "", with_bos=True)
         else:
-            field, ids = "messages", self._encode_chat(request.messages)
+            ids = self._encode_chat(request.messages)
         if not ids:
-            raise invalid(field, "has no tokens")
+            raise invalid(request.text_field, "has no tokens")
         if max(ids) >= self._vocab_size:
-            raise invalid(field, "holds a special token that the model has no embedding for")
+            problem = "holds a special token that the model has no embedding for"
+            raise invalid(request.text_field, problem)
         return ids
 
     def _encode_chat(self, messages: list[Message]) -> list[int]:

@@ -10,7 +10,14 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from sordino.app.errors import ApiError, Kind, exhausted, ledger_unavailable, log_failure
+from sordino.app.errors import (
+    ApiError,
+    Kind,
+    as_api_error,
+    exhausted,
+    ledger_unavailable,
+    log_failure,
+)
 from sordino.app.frames import Frame, Usage
 from sordino.app.outbox import Outbox
 from sordino.metering.driver import Ending, drive
@@ -24,37 +31,53 @@ _secure_random = secrets.SystemRandom()
 
 
 class Release(ABC):
-    def __init__(self, prompt_tokens: int) -> None:
+    def __init__(self, prompt_tokens: int, max_tokens: int) -> None:
         self.outbox = Outbox()
         self.token_ids: list[int] = []  # released, whatever the engine has computed
+        self.is_finished = False
         self._prompt_tokens = prompt_tokens
+        self._max_tokens = max_tokens
 
-    @abstractmethod
     async def run(self, tokens: Tokens, hold: Hold) -> None:
         """Fills the outbox, ending with a last frame or an error."""
+        try:
+            await self._release(tokens, hold)
+        except Exception as error:
+            self.outbox.put(as_api_error(error))
+
+    @abstractmethod
+    async def _release(self, tokens: Tokens, hold: Hold) -> None: ...
 
     @abstractmethod
     def usage(self) -> Usage: ...
 
     def _emit(self, token: Token, not_before_s: float = 0.0) -> bool:
         self.token_ids.append(token.id)
-        is_last = token.finish_reason is not None
-        usage = self.usage() if is_last else None
-        frame = Frame(token.text, token.logprob, token.alternatives, token.finish_reason, usage)
+        finish_reason = token.finish_reason
+        if len(self.token_ids) == self._max_tokens:  # no more is held, whatever the replica says
+            finish_reason = finish_reason or "length"
+        self.is_finished = finish_reason is not None
+        usage = self.usage() if self.is_finished else None
+        frame = Frame(token.text, token.logprob, token.alternatives, finish_reason, usage)
         self.outbox.put(frame, not_before_s)
-        return is_last
+        return self.is_finished
 
 
 class Gated(Release):
     def __init__(
-        self, prompt_tokens: int, expected_cached_tokens: int, gate: Gate, dither_s: float
+        self,
+        prompt_tokens: int,
+        max_tokens: int,
+        expected_cached_tokens: int,
+        gate: Gate,
+        dither_s: float,
     ) -> None:
-        super().__init__(prompt_tokens)
+        super().__init__(prompt_tokens, max_tokens)
         self._expected_cached_tokens = expected_cached_tokens
         self._gate = gate
         self._dither_s = dither_s
 
-    async def run(self, tokens: Tokens, hold: Hold) -> None:
+    async def _release(self, tokens: Tokens, hold: Hold) -> None:
         inbox: deque[Token] = deque()
         receiving = asyncio.create_task(_receive(tokens, inbox))
         try:
@@ -81,17 +104,21 @@ class Gated(Release):
 
 
 class Ungated(Release):
-    def __init__(self, prompt_tokens: int, query_microbits: int) -> None:
-        super().__init__(prompt_tokens)
+    def __init__(
+        self, prompt_tokens: int, max_tokens: int, query_microbits: int, give_up_s: float
+    ) -> None:
+        super().__init__(prompt_tokens, max_tokens)
         self.ready_times_s: list[float] = []  # what a shadow pool's gate is replayed on
         self._query_microbits = query_microbits
+        self._give_up_s = give_up_s
         self._cached_tokens = 0
 
-    async def run(self, tokens: Tokens, hold: Hold) -> None:
+    async def _release(self, tokens: Tokens, hold: Hold) -> None:
         loop = asyncio.get_running_loop()
         try:
-            async with aclosing(tokens):
+            async with aclosing(tokens), asyncio.timeout(self._give_up_s) as patience:
                 async for token in tokens:
+                    patience.reschedule(loop.time() + self._give_up_s)
                     if not hold.is_leased_at(loop.time()):
                         self.outbox.put(ledger_unavailable())
                         return
@@ -128,12 +155,9 @@ async def _receive(tokens: Tokens, inbox: deque[Token]) -> None:
 
 
 def _explain(ending: Ending, hold: Hold) -> ApiError:
-    if ending is Ending.LEASE_ENDED:
-        return ledger_unavailable()
     if ending is Ending.GAVE_UP:
         message = "The next token was not ready by the last time that it could be released."
         return ApiError(Kind.UNAVAILABLE, "gave_up", message, may_retry=False)
-    if hold.refusal:
+    if ending is Ending.OUT_OF_BITS and hold.refusal:
         return exhausted(hold.refusal)
-    message = "The hold on the tenant's budget of bits was not raised in time. Retry in 1 s."
-    return ApiError(Kind.EXHAUSTED, "bits_exhausted", message, resource="bits", retry_after_s=1)
+    return ledger_unavailable()

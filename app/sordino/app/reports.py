@@ -5,6 +5,7 @@ from typing import Any
 
 from sordino.app.policy import PoolPolicy, TenantPolicy
 from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
+from sordino.metering.gate import MAX_SLOWDOWN
 from sordino.replicas.job import BLOCK_TOKENS
 
 
@@ -54,7 +55,8 @@ def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     return "paced", (
         f"The first token is due {pool.pace.first_ms:g} ms after your prompt's turn, plus "
         f"{pool.pace.prompt_token_ms:g} ms for each prompt token not in your recent history; "
-        f"then one every {pool.pace.token_ms:g} ms. Your prompt lanes: {tenant.prompt_lanes}. "
+        f"then one every {pool.pace.token_ms:g} ms, and up to {MAX_SLOWDOWN} times slower for a "
+        f"while after a slip. Your prompt lanes: {tenant.prompt_lanes}. "
         f"Each write is delayed at random by up to {pool.config.dither_ms:g} ms."
     )
 
@@ -75,9 +77,11 @@ def _bit_budget(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     budget = f"{bits:.12g} bits, refilled over {tenant.account.per_s:.0f} s"
     if pool.config.is_gated:
         return "bound", (
-            f"{budget}. It bounds what you can learn about other tenants through the engine; "
-            f"their budgets bound what they can learn about you. A slip costs "
-            f"{pool.config.late_bits} bits, and one for each further look."
+            f"{budget}. It bounds what the times of your tokens tell you about other tenants, "
+            "apart from the gaps listed. The same holds for each tenant of this pool, and those "
+            "who collude add their budgets. It limits a rate, and does not hide a one-bit fact "
+            f"such as whether a neighbour is busy. A slip costs {pool.config.late_bits} bits, and "
+            "one for each further look."
         )
     if pool.pace:
         return "not_enforced", f"{budget}. This pool charges none."
@@ -87,6 +91,8 @@ def _bit_budget(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
 def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
     gaps = [
         "Contention in the front: the network, the ingress, the Meter and Redis.",
+        "The ingress's own work in receiving tokens ahead of the gate, which follows the engine's "
+        "rhythm and may show in how quickly it answers other calls.",
         "Load that the engine puts on the front, with which it shares a machine.",
         "The size and number of frames, as seen on the wire by a third party.",
     ]

@@ -40,6 +40,10 @@ class Request(Strict):
     ignore_eos: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=20)
 
+    @property
+    def text_field(self) -> str:
+        return "prompt" if self.messages is None else "messages"
+
 
 Model = TypeVar("Model", bound=Strict)
 

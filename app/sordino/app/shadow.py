@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from sordino.app.policy import PoolPolicy
-from sordino.metering.budget import MICROBITS_PER_BIT, Tally
-from sordino.metering.gate import Gate, replay
+from sordino.metering.budget import MICROBITS_PER_BIT
+from sordino.metering.gate import Gate, replay, wait_in_vain
 
 
 def tally_name(pool_name: str, pool: PoolPolicy) -> str:
@@ -13,22 +13,22 @@ def tally_name(pool_name: str, pool: PoolPolicy) -> str:
     return f"shadow {pool_name} {pool.tariff}"
 
 
-def shadow_tally(
-    pool_name: str,
-    pool: PoolPolicy,
-    gate: Gate,
-    ready_times_s: Sequence[float],
-    clock_was_full: bool,
-) -> Tally:
-    counts = {"requests": 1}
+def shadow_counts(
+    gate: Gate, ready_times_s: Sequence[float], waited_until_s: float | None, clock_was_full: bool
+) -> dict[str, int]:
+    """`waited_until_s` is when a stream that never got its last token ended."""
     if clock_was_full:
-        return Tally(tally_name(pool_name, pool), counts | {"refused": 1})
+        return {"requests": 1, "refused": 1}
     released_s = replay(gate, ready_times_s)
-    counts |= {
+    gave_up = len(released_s) < len(ready_times_s)
+    if waited_until_s is not None and not gave_up:
+        gave_up = wait_in_vain(gate, waited_until_s)
+    counts = {
+        "requests": 1,
         "tokens": len(released_s),
         "slips": gate.slips,
         "microbits": gate.spent_microbits,
-        "gave_up": int(len(released_s) < len(ready_times_s)),
+        "gave_up": int(gave_up),
     }
     if released_s:
         counts |= {
@@ -36,7 +36,7 @@ def shadow_tally(
             "first_delay_ms": round((released_s[0] - ready_times_s[0]) * 1000),
             "last_delay_ms": round((released_s[-1] - ready_times_s[len(released_s) - 1]) * 1000),
         }
-    return Tally(tally_name(pool_name, pool), counts)
+    return counts
 
 
 def describe_shadow(tally: Mapping[str, int]) -> str:

@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import os
+import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+import psutil
 from redis.asyncio import Redis
 
 from sordino.app.calibration import Target, choose_pace
@@ -33,7 +36,14 @@ class Findings:
 
 
 def engine_settings(pool: Pool, model_dir: str) -> EngineSettings:
-    return EngineSettings(model_dir, **pool.engine.model_dump())
+    # Left to itself, torch would get one thread from Ray.
+    threads = pool.engine.threads or _cores()
+    return EngineSettings(model_dir, **pool.engine.model_dump() | {"threads": threads})
+
+
+def _cores() -> int:
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
 
 
 def pace_key(settings: EngineSettings, hardware: str) -> str:
@@ -57,18 +67,16 @@ class Vetting:
     redis_url: str = field(repr=False)
 
     async def __call__(self, engine: Engine) -> Findings:
+        """The first replica's findings are the pool's promise, which later ones must keep."""
+        key, invariant = f"{KEY_PREFIX}pool:{self.pool_id}", await engine.check_invariance()
         async with connect(self.redis_url) as redis:
-            return Findings(await self._invariance(engine, redis), await self._pace(engine, redis))
-
-    async def _invariance(self, engine: Engine, redis: Redis) -> bool:
-        """The first replica's result is the pool's promise, which later ones must keep."""
-        passed = await engine.check_invariance()
-        key = f"{KEY_PREFIX}invariant:{self.pool_id}"
-        await redis.set(key, int(passed), nx=True)
-        promised = await redis.get(key) == "1"
-        if promised and not passed:
+            while (stored := await redis.get(key)) is None:
+                own = Findings(invariant, await self._pace(engine, redis))
+                await redis.set(key, json.dumps(asdict(own)), nx=True)
+        promise = json.loads(stored)
+        if promise["invariant"] and not invariant:
             raise SetupError("This replica's outputs depend on the batch, and its pool's do not.")
-        return promised
+        return Findings(promise["invariant"], Pace(**promise["pace"]) if promise["pace"] else None)
 
     async def _pace(self, engine: Engine, redis: Redis) -> Pace | None:
         if isinstance(self.pool.pace, PaceConfig):

@@ -28,8 +28,8 @@ async def drive(
 ) -> Ending:
     """Hands each token, and its look's scheduled time, to `release` until that says it was last.
 
-    The only wait is for the clock. So nothing but a look can move a later look, and a
-    cancellation cannot fall between a look and its charge.
+    The only wait is for the clock. So a replica can move a look only through an earlier look, and
+    a cancellation cannot fall between a look and its charge.
     """
     loop = asyncio.get_running_loop()
     while True:
@@ -38,7 +38,10 @@ async def drive(
         if not hold.is_leased_at(loop.time()):
             return Ending.LEASE_ENDED
         if not gate.may_look(hold.microbits):
-            return Ending.OUT_OF_BITS
+            if hold.refusal:
+                return Ending.OUT_OF_BITS
+            gate.put_off()  # the ledger has yet to answer, which is no reason to end the stream
+            continue
         verdict = gate.look(token_is_here=bool(inbox))
         if verdict is Verdict.GIVE_UP:
             return Ending.GAVE_UP

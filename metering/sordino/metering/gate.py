@@ -50,6 +50,10 @@ class Gate:
             or held_microbits - self.spent_microbits >= self._tariff.cover_microbits
         )
 
+    def put_off(self) -> None:
+        """Moves the next token's due time by one gap, without looking."""
+        self._due_s += self._gap_s
+
     def look(self, token_is_here: bool) -> Verdict:
         """Charges for the look due at `look_at_s`, whether or not anything is then sent."""
         if self._rung is None:
@@ -88,6 +92,14 @@ class Gate:
         self._rung = None
         self._tokens_left -= 1
         return Verdict.RELEASE
+
+
+def wait_in_vain(gate: Gate, until_s: float) -> bool:
+    """Takes the looks due by then, for a token that never came. True if the gate gave up."""
+    while gate.look_at_s <= until_s:
+        if gate.look(token_is_here=False) is Verdict.GIVE_UP:
+            return True
+    return False
 
 
 def replay(gate: Gate, ready_times_s: Iterable[float]) -> list[float]:

@@ -1,7 +1,6 @@
 """Budgets in Redis. Every transition is one script in `lua/`."""
 
 import json
-import math
 from dataclasses import asdict
 from importlib.resources import files
 from typing import Any, Self, cast
@@ -29,7 +28,7 @@ REDIS_CLOCK_US = "local time = redis.call('TIME'); local now = time[1] * 1000000
 
 _TIMEOUT_S = 1.5
 _EXPIRE_BATCH = 100
-_GROUP_RETRY_STEP_S = 60
+_GROUP_RETRY_S = 60
 
 
 def connect(url: str) -> Redis:
@@ -152,8 +151,5 @@ def _refusal(bucket: str, by_group: int, wait_us: int) -> Refusal:
     resource = cast(Resource, "bits" if bucket == "microbits" else bucket)
     if wait_us < 0:
         return Refusal(resource, bool(by_group), None)
-    wait_s = wait_us / 1e6
-    if by_group:
-        # An exact time would tell a member how much the others have spent.
-        wait_s = math.ceil(wait_s / _GROUP_RETRY_STEP_S) * _GROUP_RETRY_STEP_S
-    return Refusal(resource, bool(by_group), wait_s)
+    # Any time that followed the shortfall would tell a member how much the others have spent.
+    return Refusal(resource, bool(by_group), _GROUP_RETRY_S if by_group else wait_us / 1e6)

@@ -1,1 +1,7 @@
 """The engine: token ids in, tokens with their text out."""
+
+import os
+
+# Read when torch loads. Threads that spin while they wait take the core from the one that they
+# are waiting for, which made steps 25 times slower whenever the front was busy.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -57,7 +57,7 @@ def test_a_group_is_one_budget_and_its_members_see_only_their_own(service):
         ask(service, "grpc prompt unary", member, "Hi")
     with pytest.raises(SordinoError, match="budget group's budget of bits") as refusal:
         ask(service, "grpc prompt unary", "trial-2", "Hi")
-    assert refusal.value.retry_after_s % 60 == 0
+    assert refusal.value.retry_after_s == 60
     with grpc_client(service, "trial-2") as client:
         assert client.budget().bits.remaining == 1024
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from rich.table import Table
 
 from sordino.app.calibration import Forecast, Target, capacity_per_s, choose_pace, forecast
-from sordino.app.commands.console import describe_pace, out, progress
 from sordino.app.config import Config, Pool
 from sordino.app.config_file import load_config
+from sordino.app.console import describe_pace, out, progress
 from sordino.app.embedded_redis import ledger_store
 from sordino.app.errors import SetupError
 from sordino.app.model_files import find_model

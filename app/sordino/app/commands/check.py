@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from sordino.app.commands.console import describe_pace, out, warn, warn_of_exposed_pools
 from sordino.app.config import PaceConfig, Pool
 from sordino.app.config_file import load_config
+from sordino.app.console import describe_pace, out, warn, warn_of_exposed_pools
 from sordino.app.model_files import find_model, local_folder
 from sordino.app.policy import TenantPolicy, resolve_tenants
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
@@ -32,14 +32,21 @@ def check(path: Path) -> None:
             "leakage": _leakage(pool),
             "budget": _budget(tenant.account),
             "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
-            "cache": f"its own; {tenant.guaranteed_blocks * BLOCK_TOKENS} tokens guaranteed",
+            "cache": f"its own; {tenant.guaranteed_blocks * BLOCK_TOKENS} tokens guaranteed, "
+            f"and room for a request of {tenant.cache_room_tokens}",
             "prompt lanes": "" if pool.pace == "none" else str(tenant.prompt_lanes),
         }
         out.print(f"\nTenant {name}", style="bold")
         for label, value in rows.items():
             if value:
                 out.print(f"  {label:<14}{value}")
-        _warn_of_too_few_bits(tenant, pool)
+        if pool.is_gated:
+            _warn_of_too_few_bits(tenant, pool)
+        if pool.pace != "none" and tenant.prompt_lanes > tenant.party_lanes:
+            warn(f"tenant {name} has more prompt_lanes than its group, so its prompts may slip.")
+    for name, group in config.budget_groups.items():
+        if group.bits is None:
+            warn(f"budget group {name} sets no bits, so its members' bits add up.")
     warn_of_exposed_pools(config)
     out.print(f"\n{path} is valid.")
 
@@ -74,8 +81,6 @@ def _budget(account: Account) -> str:
 
 
 def _warn_of_too_few_bits(tenant: TenantPolicy, pool: Pool) -> None:
-    if not pool.is_gated:
-        return
     if isinstance(pool.pace, PaceConfig):
         pace = Pace(**pool.pace.model_dump())
     else:

@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from sordino.app.commands.console import describe_pace, out, progress
 from sordino.app.config import Config
+from sordino.app.console import describe_pace, out, progress
 from sordino.app.preflight import prepare
 from sordino.app.stack import local_machine
 from sordino.client import AsyncClient, SordinoError

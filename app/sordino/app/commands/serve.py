@@ -7,9 +7,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sordino.app.commands.console import describe_pace, out, progress, warn, warn_of_exposed_pools
 from sordino.app.config import Config
 from sordino.app.config_file import load_config
+from sordino.app.console import describe_pace, out, progress, warn, warn_of_exposed_pools
 from sordino.app.shadow import describe_shadow, tally_name
 from sordino.app.stack import local_service
 from sordino.metering.budget import LedgerUnavailableError

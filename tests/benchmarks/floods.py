@@ -1,0 +1,52 @@
+"""Three ways for one party to crowd an engine while keeping to its due times' rules."""
+
+import asyncio
+
+from sordino.app.prefixes import block_digests, cache_scope
+from sordino.metering.budget import Amounts, Claim, History, Settlement
+from sordino.metering.ledger import Ledger
+
+TRIALS = [f"trial-{n}" for n in range(8)]
+TENANTS = {
+    "evicted": {"guaranteed_cache_tokens": 4096},
+    "streams": {},
+    **{name: {"budget_group": "trials"} for name in TRIALS},
+}
+GROUPS = {"trials": {}}
+
+
+async def repeat(make_call):
+    while True:
+        if (await make_call()).error:
+            await asyncio.sleep(1)
+
+
+def evicted_prompts(users, log):
+    """Long prompts that the ledger expects to be cached, planted there in place of an eviction."""
+    plan = users.service.plan
+    tenant = plan.tenants[f"{users.pool}-evicted"]
+
+    async def plant_and_send():
+        text, ids = users.prompt(1500)
+        blocks = tenant.guaranteed_blocks
+        digests = block_digests(cache_scope(plan.scope_secret, tenant.name, ""), ids, blocks)
+        ledger = Ledger.from_url(users.service.redis_url)
+        await ledger.admit(Claim(digests[-1], tenant.account, None, Amounts(), 30))
+        await ledger.settle(Settlement(digests[-1], Amounts(), History(digests, blocks, 600)))
+        await ledger.close()
+        call = await users.call("evicted", text, 4, log)
+        assert call.usage.cached_tokens > 1400
+        return call
+
+    return [repeat(plant_and_send) for _ in range(2)]
+
+
+def trial_accounts(users, log):
+    return [repeat(lambda name=name: users.call(name, 1000, 4, log)) for name in TRIALS]
+
+
+def many_streams(users, log):
+    return [repeat(lambda: users.call("streams", 16, 256, log)) for _ in range(64)]
+
+
+FLOODS = {"evicted": evicted_prompts, "trials": trial_accounts, "streams": many_streams}

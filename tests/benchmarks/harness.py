@@ -1,0 +1,118 @@
+"""What the live benchmarks share: the real service, synthetic prompts and timed calls."""
+
+import asyncio
+import contextlib
+import json
+import random
+import re
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sordino.app.config import Config
+from sordino.app.stack import local_service
+from sordino.client import AsyncClient, SordinoError
+from tests.server import config_of, key_of
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT_TOKENS, ANSWER_TOKENS = 128, 64
+# Only one of the two has traffic at a time.
+POOLS = {"paced": {"pace": "auto"}, "unpaced": {"pace": "none"}}
+# The benchmarks measure the price, so no budget may cut a run short.
+UNLIMITED = {"queries": 10**9, "tokens": 10**12, "bits": 10**9, "concurrent": 1000}
+
+
+@contextlib.contextmanager
+def running(tenants, **sections):
+    """Each tenant exists in both pools, as `POOL-NAME`."""
+    tenants = {
+        f"{pool}-{name}": {"pool": pool, "budget": UNLIMITED} | settings
+        for pool in POOLS
+        for name, settings in tenants.items()
+    }
+    with tempfile.TemporaryDirectory() as state_dir:
+        config = config_of(MODEL, tenants, pools=POOLS, state_dir=state_dir, **sections)
+        with local_service(Config.model_validate(config), Path(), print) as service:
+            print(service.plan.pools["paced"].pace, flush=True)
+            yield service
+
+
+@dataclass
+class Call:
+    sent_s: float
+    token_times_s: list = field(default_factory=list)
+    ended_s: float | None = None
+    usage: object = None
+    error: SordinoError | None = None
+
+    @property
+    def first_token_s(self):
+        return self.token_times_s[0] - self.sent_s
+
+    @property
+    def total_s(self):
+        return self.ended_s - self.sent_s
+
+
+class Users:
+    """The tenants of one pool. On leaving, it cancels whatever they are still doing."""
+
+    def __init__(self, service, pool):
+        from huggingface_hub import hf_hub_download
+
+        vocab = json.loads(Path(hf_hub_download(MODEL, "vocab.json")).read_text())
+        self.service, self.pool = service, pool
+        self._words = {f" {w[1:]}": n for w, n in vocab.items() if re.fullmatch("Ġ[a-z]{3,}", w)}
+        self._word_list = list(self._words)
+        self._clients = {}
+        self._tasks = []
+
+    def prompt(self, tokens):
+        """Unrelated to any other, and of exactly this many tokens: its text and its ids."""
+        words = random.choices(self._word_list, k=tokens)
+        return "".join(words), [self._words[word] for word in words]
+
+    async def call(self, name, prompt=PROMPT_TOKENS, max_tokens=ANSWER_TOKENS, log=None):
+        if name not in self._clients:
+            key = key_of(f"{self.pool}-{name}")
+            self._clients[name] = AsyncClient(self.service.grpc_address, key)
+        text = prompt if isinstance(prompt, str) else self.prompt(prompt)[0]
+        call = Call(time.monotonic())
+        if log is not None:
+            log.append(call)
+        options = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 0}
+        try:
+            async for response in self._clients[name].generate(text, **options):
+                call.token_times_s.append(time.monotonic())
+                call.usage = response.usage
+        except SordinoError as error:
+            call.error, call.usage = error, error.usage
+        call.ended_s = time.monotonic()
+        return call
+
+    def start(self, work):
+        self._tasks.append(task := asyncio.create_task(work))
+        return task
+
+    async def stop(self):
+        """Returns once the engine is idle."""
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
+            task.cancel()
+        for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+            if isinstance(outcome, Exception):
+                raise outcome
+        while True:
+            stats = await self.service.pools[self.pool].stats.remote()
+            if not stats.running + stats.waiting:
+                return
+            await asyncio.sleep(0.2)
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *exc_info):
+        await self.stop()
+        for client in self._clients.values():
+            await client.close()
