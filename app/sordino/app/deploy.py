@@ -120,9 +120,10 @@ def _application(
     application = quote(name, safe="")
     try:
         handle = serve.run(deployment.bind(*args), name=application, route_prefix=None)
-    except RuntimeError as failure:
-        # Serve's message ends with the replica's traceback, whose last line names the cause.
-        cause = str(failure).strip().splitlines()[-1].split("Error: ", 1)[-1]
+    except RuntimeError:
+        # The status ends with the replica's traceback, whose last line names the cause.
+        (status,) = serve.status().applications[application].deployments.values()
+        cause = status.message.strip().rpartition("\n")[2].split("Error: ", 1)[-1]
         raise SetupError(f"The {name} deployment did not start: {cause}") from None
     try:
         # Replicas route on their own event loop, and this process has none.

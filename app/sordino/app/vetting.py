@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import sys
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -37,8 +37,8 @@ class Findings:
 
 def engine_settings(pool: Pool, model_dir: str) -> EngineSettings:
     # Left to itself, torch would get one thread from Ray.
-    threads = pool.engine.threads or _cores()
-    return EngineSettings(model_dir, **pool.engine.model_dump() | {"threads": threads})
+    settings = EngineSettings(model_dir, **pool.engine.model_dump())
+    return replace(settings, threads=settings.threads or _cores())
 
 
 def _cores() -> int:
@@ -52,8 +52,8 @@ def pace_key(settings: EngineSettings, hardware: str) -> str:
     return f"{KEY_PREFIX}pace:{hashlib.sha256(facts.encode()).hexdigest()}"
 
 
-async def store_pace(redis: Redis, key: str, pace: Pace, *, replace: bool) -> None:
-    await redis.set(key, json.dumps(asdict(pace)), nx=not replace)
+async def store_pace(redis: Redis, key: str, pace: Pace, *, overwrite: bool) -> None:
+    await redis.set(key, json.dumps(asdict(pace)), nx=not overwrite)
 
 
 @dataclass(frozen=True)
@@ -87,5 +87,5 @@ class Vetting:
         while (stored := await redis.get(key)) is None:
             target = Target().within(self.context_tokens, self.settings)
             costs = await engine.measure(target.concurrency, target.context_tokens)
-            await store_pace(redis, key, choose_pace(costs, target), replace=False)
+            await store_pace(redis, key, choose_pace(costs, target), overwrite=False)
         return Pace(**json.loads(stored))

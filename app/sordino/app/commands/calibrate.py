@@ -118,4 +118,4 @@ def _latencies(run: Forecast, base: Forecast) -> list[str]:
 
 async def _store(redis_url: str, key: str, pace: Pace) -> None:
     async with connect(redis_url) as redis:
-        await store_pace(redis, key, pace, replace=True)
+        await store_pace(redis, key, pace, overwrite=True)
