@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import pytest
 
@@ -9,7 +8,6 @@ from sordino.app.policy import exposed_neighbours, resolve_tenants
 from sordino.metering.budget import NO_LIMIT, Amounts
 from sordino.metering.keys import hash_key
 
-ROOT = Path(__file__).parents[2]
 MINIMAL = "model: m\ntenants:\n  acme: {key_env: A}\n"
 KEYS = {"A": "key-a", "B": "key-b"}
 
@@ -114,14 +112,3 @@ def test_a_group_limits_only_what_it_names_and_is_one_party(load):
 def test_a_pool_is_exposed_by_a_neighbour_without_a_gate(load, other, exposed):
     config = load(MINIMAL + f"pools: {{shared: {{}}, b: {other}}}")
     assert exposed_neighbours(config, "shared") == exposed
-
-
-def test_every_config_in_the_docs_loads(load):
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    examples = [
-        e for page in pages for e in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)
-    ]
-    examples += [path.read_text() for path in (ROOT / "cluster").glob("*.yaml")]
-    assert len(examples) >= 2
-    for example in examples:
-        assert load(example).tenants

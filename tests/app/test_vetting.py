@@ -49,7 +49,7 @@ async def test_a_pace_is_calibrated_once_for_a_model_hardware_and_settings(vetti
     assert await pace(vetting) != first
 
 
-async def test_a_later_replica_that_fails_a_check_the_pool_passed_never_joins(vetting):
+async def test_a_later_replica_that_fails_a_check_the_pool_had_passed_never_joins(vetting):
     assert (await vetting(Engine())).invariant
     with pytest.raises(SetupError, match="depend on the batch"):
         await vetting(Engine(invariant=False))
