@@ -1,10 +1,11 @@
 import random
 from pathlib import Path
 
-import numpy as np
 import pytest
+import torch
 
 from sordino.replicas.output import Output
+from sordino.replicas.sampling import Draw, choose
 from sordino.replicas.text import Vocabulary
 from tests.replicas.models import (
     EOS,
@@ -37,9 +38,10 @@ def force(vocabulary, tokens, prompt=None, eos=EOS, **sampling):
     output = Output(job, vocabulary, frozenset([eos]))
     frames = []
     for token in tokens:
-        logits = np.zeros(max(VOCAB_SIZE, token + 1), np.float32)
-        logits[token] = 5
-        frames.append(output.next_token(logits, 0))
+        logits = torch.zeros(1, max(VOCAB_SIZE, token + 1))
+        logits[0, token] = 5
+        (choice,) = choose(logits, [Draw(job.sampling, position=0)])
+        frames.append(output.next_token(choice, 0))
         if frames[-1].finish_reason:
             break
     return frames

@@ -142,7 +142,7 @@ async def test_a_job_that_breaks_a_pass_fails_alone(tiny, monkeypatch, caplog, f
 
     def faulty(runner, chunks, cache):
         logits = run(runner, chunks, cache).copy()
-        for row, chunk in enumerate(chunk for chunk in chunks if chunk.wants_logits):
+        for row, chunk in enumerate(chunk for chunk in chunks if chunk.logits):
             if chunk.end == 10 and fault == "raises":
                 raise ValueError("private" + " words")
             if chunk.end == 10:

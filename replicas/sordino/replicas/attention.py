@@ -13,26 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sordino.replicas.batch import Chunk
 from sordino.replicas.checkpoint import Checkpoint
 from sordino.replicas.job import BLOCK_TOKENS
 
 KEY_STEP = 64
 QUERY_STEP = 4
 _GROUP_KEYS = 8192  # keys gathered at once for decode rows, which bounds scratch memory
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class Chunk:
-    """Consecutive tokens of one sequence, whose earlier tokens are in the cache."""
-
-    tokens: Sequence[int]
-    start: int
-    blocks: Sequence[int]
-    wants_logits: bool  # of its last token
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +71,7 @@ class Batch:
                     chunk.blocks[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in span
                 )
                 last_rows[index] = len(tokens) - 1
-        wanted = [last_rows[i] for i, chunk in enumerate(chunks) if chunk.wants_logits]
+        wanted = [last_rows[i] + n for i, c in enumerate(chunks) for n in range(1 - c.logits, 1)]
         self.tokens, self.positions, self._new_slots, self.logit_rows = (
             torch.tensor(values, dtype=torch.long, device=cache.device)
             for values in (tokens, positions, slots, wanted)

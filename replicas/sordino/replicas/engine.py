@@ -6,24 +6,21 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from sordino.replicas.attention import Chunk
+from sordino.replicas.batch import Chunk
 from sordino.replicas.checkpoint import inspect_checkpoint
 from sordino.replicas.costs import CostEstimate
 from sordino.replicas.job import Job, Token
 from sordino.replicas.output import Output
 from sordino.replicas.requests import Request, Span
 from sordino.replicas.runner import Runner
+from sordino.replicas.sampling import Choice, Draw, choose
 from sordino.replicas.scheduler import InvalidJobError, Scheduler
 from sordino.replicas.settings import EngineSettings
 from sordino.replicas.text import Vocabulary
 
 _log = logging.getLogger(__name__)
-
-_Logits = NDArray[np.float32]
 
 
 class EngineError(RuntimeError):
@@ -52,7 +49,7 @@ class Engine:
         self._outputs: dict[Request, tuple[Ticket, Output]] = {}
         self._outbox: list[tuple[Ticket, Token | Exception]] = []
         # A first pass is slow, and would mislead the cost estimate.
-        self.runner.run([Chunk([0], 0, [0], wants_logits=True)], self._cache)
+        self.runner.run([Chunk([0], 0, [0], logits=1)], self._cache)
 
     def submit(self, ticket: Ticket) -> None:
         try:
@@ -80,18 +77,20 @@ class Engine:
         plan = self.scheduler.plan(started)
         if not plan:
             raise EngineError("the scheduler is stuck")
-        plan, logits = self._run(plan)
+        plan, choices = self._run(plan)
         sampling = [span.request for span in plan if span.samples]
-        results = {r: self._next_token(r, row) for r, row in zip(sampling, logits, strict=True)}
+        results = {r: self._next_token(r, each) for r, each in zip(sampling, choices, strict=True)}
         sampled = {r: result.id for r, result in results.items() if isinstance(result, Token)}
         self.scheduler.apply(plan, sampled, started, time.monotonic())
         for request, result in results.items():
             self._emit(request, result)
 
-    def _run(self, plan: list[Span]) -> tuple[list[Span], list[_Logits]]:
-        """The spans that ran, and their logits. After a failure each span gets a pass alone."""
+    def _run(self, plan: list[Span]) -> tuple[list[Span], list[Choice | None]]:
+        """The spans that ran, and their choices. After a failure each span gets a pass alone."""
         try:
-            return plan, list(self.runner.run([_chunk(span) for span in plan], self._cache))
+            logits = self.runner.run([_chunk(span) for span in plan], self._cache)
+            draws = [Draw(s.request.job.sampling, s.start + s.tokens) for s in plan if s.samples]
+            return plan, choose(logits, draws)
         except Exception as error:
             if len(plan) == 1:
                 request = plan[0].request
@@ -100,10 +99,12 @@ class Engine:
         alone = [self._run([span]) for span in plan]
         return [s for spans, _ in alone for s in spans], [r for _, rows in alone for r in rows]
 
-    def _next_token(self, request: Request, logits: _Logits) -> Token | Exception:
+    def _next_token(self, request: Request, choice: Choice | None) -> Token | Exception:
         ticket, output = self._outputs[request]
         try:
-            return output.next_token(logits, request.cached_tokens or 0)
+            if choice is None:
+                raise FloatingPointError("the model's logits are not finite")
+            return output.next_token(choice, request.cached_tokens or 0)
         except Exception as error:
             return _failure(ticket, error)
 

@@ -2,10 +2,9 @@
 
 import random
 
-import numpy as np
 import torch
 
-from sordino.replicas.attention import Chunk
+from sordino.replicas.batch import Chunk
 from sordino.replicas.blocks import blocks_for
 from sordino.replicas.runner import Runner
 from sordino.replicas.settings import EngineSettings
@@ -24,12 +23,12 @@ def is_invariant(runner: Runner, settings: EngineSettings) -> bool:
     tokens = random.Random(0).choices(range(runner.checkpoint.vocab_size), k=length)
     blocks = range(blocks_for(length))
     cache = runner.new_cache(len(blocks))
-    logits_at: dict[int, np.ndarray] = {}
+    logits_at: dict[int, torch.Tensor] = {}
 
     def logits_agree(spans: list[tuple[int, int]]) -> bool:
-        chunks = [Chunk(tokens[start:end], start, blocks, True) for start, end in spans]
+        chunks = [Chunk(tokens[start:end], start, blocks, 1) for start, end in spans]
         rows = zip(chunks, runner.run(chunks, cache), strict=True)
-        return all(np.array_equal(logits_at.setdefault(c.end, row), row) for c, row in rows)
+        return all(torch.equal(logits_at.setdefault(c.end, row), row) for c, row in rows)
 
     for start in range(0, length, settings.max_step_tokens):
         logits_agree([(start, min(start + settings.max_step_tokens, length))])

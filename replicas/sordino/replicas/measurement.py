@@ -8,12 +8,13 @@ import time
 import numpy as np
 from torch import Tensor
 
-from sordino.replicas.attention import KEY_STEP, Chunk
+from sordino.replicas.attention import KEY_STEP
+from sordino.replicas.batch import Chunk
 from sordino.replicas.blocks import blocks_for
 from sordino.replicas.costs import StepCosts, Work
 from sordino.replicas.job import BLOCK_TOKENS, Sampling
 from sordino.replicas.runner import Runner
-from sordino.replicas.sampling import sample
+from sordino.replicas.sampling import Draw, choose
 from sordino.replicas.settings import EngineSettings
 
 _BUDGET_S = 6.0  # no new round starts after this
@@ -89,7 +90,7 @@ def _chunks(shape: _Shape, runner: Runner, cache: Tensor) -> list[Chunk]:
             source.choices(range(runner.checkpoint.vocab_size), k=tokens),
             start,
             list(itertools.islice(blocks, blocks_for(start + tokens))),
-            wants_logits=True,
+            logits=1,
         )
         for start, tokens in shape
     ]
@@ -97,6 +98,5 @@ def _chunks(shape: _Shape, runner: Runner, cache: Tensor) -> list[Chunk]:
 
 def _time(runner: Runner, chunks: list[Chunk], cache: Tensor) -> float:
     started = time.perf_counter()
-    for logits in runner.run(chunks, cache):
-        sample(logits, Sampling(max_tokens=1), position=0)
+    choose(runner.run(chunks, cache), [Draw(Sampling(max_tokens=1), position=0)] * len(chunks))
     return time.perf_counter() - started

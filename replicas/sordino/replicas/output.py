@@ -1,10 +1,7 @@
-"""Makes a job's next Token from its logits: choice, text, logprobs and finish."""
-
-import numpy as np
-from numpy.typing import NDArray
+"""Makes a job's next Token from what was chosen: its text, logprobs and finish."""
 
 from sordino.replicas.job import FinishReason, Job, Logprob, Token
-from sordino.replicas.sampling import log_softmax, most_likely, sample
+from sordino.replicas.sampling import Choice
 from sordino.replicas.text import Detokenizer, Vocabulary
 
 
@@ -17,16 +14,15 @@ class Output:
         self._position = len(job.prompt)
         self._end = len(job.prompt) + job.sampling.max_tokens
 
-    def next_token(self, logits: NDArray[np.float32], cached_tokens: int) -> Token:
-        token = sample(logits, self._sampling, self._position)
+    def next_token(self, choice: Choice, cached_tokens: int) -> Token:
+        token = choice.token
         self._position += 1
         text, finish_reason = self._text_of(token)
-        if self._sampling.logprobs is None:
+        if not choice.logprobs:
             return Token(token, text, finish_reason, cached_tokens=cached_tokens)
-        logprobs = log_softmax(logits)
         chosen, *alternatives = (
-            Logprob(self._vocabulary.token_bytes(listed), float(logprobs[listed]))
-            for listed in (token, *most_likely(logits, self._sampling.logprobs))
+            Logprob(self._vocabulary.token_bytes(listed), logprob)
+            for listed, logprob in choice.logprobs
         )
         return Token(token, text, finish_reason, chosen, tuple(alternatives), cached_tokens)
 

@@ -4,12 +4,11 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from sordino.replicas.attention import Batch, Chunk, new_cache
+from sordino.replicas.attention import Batch, new_cache
+from sordino.replicas.batch import Chunk
 from sordino.replicas.checkpoint import Checkpoint, UnsupportedModelError
 from sordino.replicas.gpt2 import Gpt2
 from sordino.replicas.llama import Llama
@@ -37,15 +36,15 @@ class Runner:
         return new_cache(self.checkpoint, blocks, self._device, self._dtype)
 
     @torch.inference_mode()
-    def run(self, chunks: Sequence[Chunk], cache: Tensor) -> NDArray[np.float32]:
-        """One forward pass. Returns a row for each chunk that wants logits, in their order."""
+    def run(self, chunks: Sequence[Chunk], cache: Tensor) -> Tensor:
+        """One forward pass. Returns the logits that the chunks ask for, in their order."""
         batch = Batch(chunks, cache, self.checkpoint.heads)
         hidden = self._model.hidden_states(batch)
         if len(batch.logit_rows):
-            return self._model.logits(hidden[batch.logit_rows]).float().cpu().numpy()
+            return self._model.logits(hidden[batch.logit_rows]).float()
         if cache.is_cuda:
             torch.cuda.synchronize(self._device)  # so that the time counts against this step
-        return np.empty((0, self.checkpoint.vocab_size), np.float32)
+        return torch.empty(0, self.checkpoint.vocab_size)
 
 
 def _choose_device(name: str) -> torch.device:

@@ -1,11 +1,41 @@
 """Chooses a token from one row of logits. Rows never meet, so batch mates cannot matter."""
 
 import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from sordino.replicas.job import Sampling
+
+
+class Draw(NamedTuple):
+    sampling: Sampling
+    position: int  # of the token to choose
+
+
+class Choice(NamedTuple):
+    token: int
+    # If asked for: the token's own (id, logprob), then those of the most likely tokens.
+    logprobs: tuple[tuple[int, float], ...] = ()
+
+
+def choose(logits: Tensor, draws: Sequence[Draw]) -> list[Choice | None]:
+    """A choice for each row, or None where its logits are not finite."""
+    return [_choice(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)]
+
+
+def _choice(logits: NDArray[np.float32], draw: Draw) -> Choice | None:
+    try:
+        token = sample(logits, *draw)
+    except FloatingPointError:
+        return None
+    if draw.sampling.logprobs is None:
+        return Choice(token)
+    logprobs, listed = log_softmax(logits), (token, *most_likely(logits, draw.sampling.logprobs))
+    return Choice(token, tuple((each, float(logprobs[each])) for each in listed))
 
 
 def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
