@@ -45,6 +45,7 @@ class Checkpoint:
     head_size: int
     norm_eps: float
     tied_embeddings: bool
+    windows: tuple[int, ...] = ()  # the latest keys that a token sees, in each layer
     rope: Rope | None = None  # None where positions are learned
     qkv_bias: bool = False
     output_bias: bool = False
@@ -93,12 +94,6 @@ def _llama_shape(config: _Config, architecture: str) -> _Config:
     kv_heads = _count(config, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise UnsupportedModelError("num_key_value_heads does not divide num_attention_heads")
-    window = _sliding_window(config, architecture, layers)
-    if window is not None and window < context_tokens:
-        raise UnsupportedModelError(
-            f"a sliding_window ({window}) shorter than the context ({context_tokens}) is not "
-            "supported; lower max_position_embeddings to the window to serve this model"
-        )
     attention_bias = architecture in (LLAMA, QWEN3) and bool(config.get("attention_bias"))
     usual_head_size = 128 if architecture == QWEN3 else hidden_size // heads
     return {
@@ -111,6 +106,7 @@ def _llama_shape(config: _Config, architecture: str) -> _Config:
         "head_size": _count(config, "head_dim", usual_head_size),
         "norm_eps": _number(config, "rms_norm_eps", 1e-6),
         "tied_embeddings": bool(config.get("tie_word_embeddings", False)),
+        "windows": _windows(config, architecture, layers, context_tokens),
         "rope": _rope(config),
         "qkv_bias": attention_bias or architecture == QWEN2,
         "output_bias": attention_bias,
@@ -139,17 +135,23 @@ def _gpt2_shape(config: _Config) -> _Config:
     }
 
 
-def _sliding_window(config: _Config, architecture: str, layers: int) -> int | None:
-    if architecture == LLAMA or config.get("sliding_window", 4096) is None:
-        return None
-    if architecture != MISTRAL:
-        if kinds := config.get("layer_types"):
-            slides = "sliding_attention" in str(kinds)
-        else:
-            slides = config.get("max_window_layers", 28) not in range(layers, 1 << 16)
-        if not (slides and config.get("use_sliding_window")):
-            return None
-    return _count(config, "sliding_window", 4096)
+def _windows(config: _Config, architecture: str, layers: int, context: int) -> tuple[int, ...]:
+    uses_window = architecture == MISTRAL or (
+        architecture != LLAMA and config.get("use_sliding_window")
+    )
+    if not uses_window or config.get("sliding_window", 4096) is None:
+        return (context,) * layers
+    window = min(_count(config, "sliding_window", 4096), context)
+    if architecture == MISTRAL:
+        return (window,) * layers
+    full, sliding = "full_attention", "sliding_attention"
+    first = config.get("max_window_layers", 28)
+    kinds = config.get("layer_types") or [
+        sliding if first in range(layer + 1) else full for layer in range(layers)
+    ]
+    if not isinstance(kinds, list) or kinds.count(full) + kinds.count(sliding) != layers:
+        raise UnsupportedModelError(f"layer_types must give each layer {full} or {sliding}")
+    return tuple(window if kind == sliding else context for kind in kinds)
 
 
 def _rope(config: _Config) -> Rope:

@@ -4,14 +4,14 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from sordino.replicas.batch import Chunk
 from sordino.replicas.checkpoint import inspect_checkpoint
 from sordino.replicas.costs import CostEstimate
-from sordino.replicas.job import Job, Token
+from sordino.replicas.job import BLOCK_TOKENS, Job, Token
 from sordino.replicas.output import Output
 from sordino.replicas.requests import Request, Span
 from sordino.replicas.runner import Runner
@@ -41,10 +41,12 @@ class Engine:
         if settings.threads is not None:
             torch.set_num_threads(settings.threads)
         checkpoint = inspect_checkpoint(settings.model_dir)
-        self.scheduler = Scheduler(settings, secrets.token_bytes(32), CostEstimate())
         self._vocabulary = Vocabulary(checkpoint.tokenizer_file)
-        self.runner = Runner(checkpoint, settings.device)
-        self._cache = self.runner.new_cache(self.scheduler.pool.size)
+        self.runner = Runner(checkpoint, settings)
+        blocks = self.runner.cache_blocks()
+        sized = replace(settings, kv_cache_tokens=blocks * BLOCK_TOKENS)
+        self.scheduler = Scheduler(sized, secrets.token_bytes(32), CostEstimate())
+        self._cache = self.runner.new_cache(blocks)
         self._requests: dict[Ticket, Request] = {}
         self._outputs: dict[Request, tuple[Ticket, Output]] = {}
         self._outbox: list[tuple[Ticket, Token | Exception]] = []

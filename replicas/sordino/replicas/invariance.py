@@ -9,7 +9,7 @@ from sordino.replicas.blocks import blocks_for
 from sordino.replicas.runner import Runner
 from sordino.replicas.settings import EngineSettings
 
-# Short contexts pass falsely. This one is also past 512, where CPU attention splits its keys.
+# Short contexts pass falsely. This one is also past 512, where many attention kernels split keys.
 _CONTEXT_TOKENS = 540
 _DECODE_ROWS = 17
 
@@ -22,7 +22,7 @@ def is_invariant(runner: Runner, settings: EngineSettings) -> bool:
     length = min(_CONTEXT_TOKENS, runner.checkpoint.context_tokens)
     tokens = random.Random(0).choices(range(runner.checkpoint.vocab_size), k=length)
     blocks = range(blocks_for(length))
-    cache = runner.new_cache(len(blocks))
+    cache = runner.new_cache(len(blocks)).zero_()
     logits_at: dict[int, torch.Tensor] = {}
 
     def logits_agree(spans: list[tuple[int, int]]) -> bool:
@@ -32,11 +32,8 @@ def is_invariant(runner: Runner, settings: EngineSettings) -> bool:
 
     for start in range(0, length, settings.max_step_tokens):
         logits_agree([(start, min(start + settings.max_step_tokens, length))])
-    expected = cache[:, :length].clone()
-    return all(
-        logits_agree(spans) and torch.equal(cache[:, :length], expected)
-        for spans in _passes(length)
-    )
+    expected = cache.clone()
+    return all(logits_agree(spans) and torch.equal(cache, expected) for spans in _passes(length))
 
 
 def _passes(length: int) -> list[list[tuple[int, int]]]:

@@ -8,7 +8,6 @@ import time
 import numpy as np
 from torch import Tensor
 
-from sordino.replicas.attention import KEY_STEP
 from sordino.replicas.batch import Chunk
 from sordino.replicas.blocks import blocks_for
 from sordino.replicas.costs import StepCosts, Work
@@ -69,11 +68,9 @@ def _shapes(
     rows = min(concurrency, settings.max_rows, settings.max_step_tokens)
     prompt = min(_PROMPT_TOKENS, settings.max_step_tokens, longest)
     chunk = max(1, prompt // 4)
-    # Real streams differ in length, and each length costs an attention call of its own.
-    spread = [min(max(context + (row % 3 - 1) * KEY_STEP, 1), longest) for row in range(rows)]
     return [
         [(context - 1, 1)],
-        [(length - 1, 1) for length in spread],
+        [(context - 1, 1)] * rows,
         [(0, 1)] * max(rows, 8),
         [(far - 1, 1)] * 4,
         [(0, chunk)],
@@ -84,7 +81,7 @@ def _shapes(
 
 def _chunks(shape: _Shape, runner: Runner, cache: Tensor) -> list[Chunk]:
     source = random.Random(0)
-    blocks = itertools.cycle(range(cache.shape[1] // BLOCK_TOKENS))
+    blocks = itertools.cycle(range(cache.shape[1]))
     return [
         Chunk(
             source.choices(range(runner.checkpoint.vocab_size), k=tokens),

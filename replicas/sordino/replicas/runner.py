@@ -3,48 +3,61 @@
 import platform
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from sordino.replicas.attention import Batch, new_cache
-from sordino.replicas.batch import Chunk
+from sordino.replicas.batch import Batch, Chunk
 from sordino.replicas.checkpoint import Checkpoint, UnsupportedModelError
 from sordino.replicas.gpt2 import Gpt2
-from sordino.replicas.llama import Llama
+from sordino.replicas.cpu.llama import CpuLlama
+from sordino.replicas.cpu.team import Team
+from sordino.replicas.job import BLOCK_TOKENS
+from sordino.replicas.settings import EngineSettings
 from sordino.replicas.weights import Weights
 
 
+class Model(Protocol):
+    def new_cache(self, blocks: int) -> Tensor:
+        """[layer, block, ...], uninitialised. A block's own layout is the model's affair."""
+
+    def logits(self, batch: Batch, cache: Tensor) -> Tensor:
+        """Of the batch's `logit_rows`, in float32. Writes every row's keys and values."""
+
+
 class Runner:
-    def __init__(self, checkpoint: Checkpoint, device: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
         self.checkpoint = checkpoint
-        self._device = _choose_device(device)
-        self._dtype = torch.bfloat16 if self._device.type == "cuda" else torch.float32
-        weights = Weights(checkpoint, self._device, self._dtype)
+        self._settings = settings
+        self._device = _choose_device(settings.device)
+        self._team = Team(settings.threads or torch.get_num_threads())
+        weights = Weights(checkpoint, self._device)
         rope = checkpoint.rope
-        self._model = Llama(checkpoint, weights, rope) if rope else Gpt2(checkpoint, weights)
+        self._model: Model = (
+            CpuLlama(checkpoint, weights, rope, self._team) if rope else Gpt2(checkpoint, weights)
+        )
         weights.check_all_taken()
 
     def describe_hardware(self) -> str:
-        dtype = str(self._dtype).removeprefix("torch.")
         if self._device.type == "cuda":
-            return f"{torch.cuda.get_device_name(self._device)}, {dtype}"
+            return f"{torch.cuda.get_device_name(self._device)}, bfloat16"
         vectors = torch.backends.cpu.get_cpu_capability()
-        return f"{_cpu_name()} ({vectors}), {dtype}, {torch.get_num_threads()} threads"
+        return f"{_cpu_name()} ({vectors}), float32, {self._team.size} threads"
+
+    def cache_blocks(self) -> int:
+        """The size of the KV pool: never less than `kv_cache_tokens`, which tenants rely on."""
+        return self._settings.kv_cache_tokens // BLOCK_TOKENS
 
     def new_cache(self, blocks: int) -> Tensor:
-        return new_cache(self.checkpoint, blocks, self._device, self._dtype)
+        return self._model.new_cache(blocks)
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk], cache: Tensor) -> Tensor:
         """One forward pass. Returns the logits that the chunks ask for, in their order."""
-        batch = Batch(chunks, cache, self.checkpoint.heads)
-        hidden = self._model.hidden_states(batch)
-        if len(batch.logit_rows):
-            return self._model.logits(hidden[batch.logit_rows]).float()
-        if cache.is_cuda:
-            torch.cuda.synchronize(self._device)  # so that the time counts against this step
-        return torch.empty(0, self.checkpoint.vocab_size)
+        shape = self.checkpoint
+        batch = Batch(chunks, shape.vocab_size, shape.context_tokens, cache.shape[1])
+        return self._model.logits(batch, cache)
 
 
 def _choose_device(name: str) -> torch.device:

@@ -10,5 +10,6 @@ class EngineSettings:
     kv_cache_tokens: int = 32_768
     max_rows: int = 64  # requests in one forward pass
     max_step_tokens: int = 256  # tokens in one forward pass
+    gpu_share: float = 1.0  # the part of its GPU's memory that the replica may fill
     threads: int | None = None  # None leaves the count to torch
     low_priority: bool = False  # yield the CPU to a front on the same machine

@@ -12,10 +12,9 @@ _DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self._checkpoint = checkpoint
         self.device = device
-        self.dtype = dtype
         self._unread: dict[str, tuple[safe_open, str]] = {}
         for path in checkpoint.weight_files:
             try:
@@ -25,6 +24,13 @@ class Weights:
             for stored in file.keys():  # noqa: SIM118 (the file is not iterable)
                 name = stored.removeprefix("model.").removeprefix("transformer.")
                 self._unread[name] = (file, stored)
+        narrow = device.type == "cuda" or all(
+            file.get_slice(stored).get_dtype() == "BF16"
+            for name, (file, stored) in self._unread.items()
+            if not name.endswith(_DERIVED)
+        )
+        # On the CPU, nothing is ever rounded.
+        self.dtype = torch.bfloat16 if narrow else torch.float32
 
     def take(self, name: str, *shape: int) -> Tensor:
         if name not in self._unread:

@@ -1,0 +1,209 @@
+"""The Llama family's forward pass as one kernel, which holds no Python lock while it runs."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sordino.replicas.batch import Batch
+from sordino.replicas.checkpoint import Checkpoint, Rope
+from sordino.replicas.cpu.attention import Layout, attend, new_cache, remember
+from sordino.replicas.cpu.lanes import (
+    LANES,
+    Array,
+    Pointer,
+    address,
+    advance,
+    exp,
+    helper,
+    kernel,
+    load,
+    multiply_add,
+    splat,
+    store,
+    total,
+)
+from sordino.replicas.cpu.matmul import Linear, Packed, floats, linear, pack, padded
+from sordino.replicas.cpu.team import Member, Team, claim, claimed, finish
+from sordino.replicas.llama_weights import LayerWeights, read_layer, rope_frequencies
+from sordino.replicas.weights import Weights
+
+
+class _Layers(NamedTuple):
+    """Each field is stacked, layer upon layer."""
+
+    attention_norm: Array
+    qkv: Packed
+    head_norms: Array  # of no heads, where the model has none
+    output: Packed
+    mlp_norm: Array
+    gate_up: Packed
+    down: Packed
+
+
+class _Constants(NamedTuple):
+    eps: float
+    windows: Array
+    frequencies: Array
+    final_norm: Array
+
+
+class _Activations(NamedTuple):
+    hidden: Array
+    change: Array  # the latest block's output, not yet added to `hidden`
+    normed: Array
+    turns: Array  # each row's cosines, then its sines
+    qkv: Array
+    attended: Array
+    gate_up: Array
+    gated: Array
+
+
+class CpuLlama:
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, rope: Rope, team: Team) -> None:
+        self._checkpoint = checkpoint
+        self._team = team
+        hidden = checkpoint.hidden_size
+        self._embedding = weights.take("embed_tokens.weight", checkpoint.vocab_size, hidden)
+        self._head = Linear(team, weights.take_head(self._embedding))
+        self._layers = _stacked(checkpoint, weights)
+        self._constants = _Constants(
+            checkpoint.norm_eps,
+            np.array(checkpoint.windows),
+            rope_frequencies(rope, checkpoint.head_size).numpy(),
+            weights.take("norm.weight", hidden).float().numpy(),
+        )
+
+    def new_cache(self, blocks: int) -> Tensor:
+        shape = self._checkpoint
+        return new_cache(shape.layers, blocks, shape.kv_heads, shape.head_size)
+
+    def logits(self, batch: Batch, cache: Tensor) -> Tensor:
+        shape, rows = self._checkpoint, len(batch.tokens)
+        layout = Layout.of(batch, self._team.size, shape.heads, shape.kv_heads, shape.head_size)
+        state = _Activations(
+            hidden=self._embedding[torch.from_numpy(batch.tokens)].float().numpy(),
+            change=np.zeros((rows, padded(shape.hidden_size)), np.float32),
+            normed=floats(rows, shape.hidden_size),
+            turns=floats(rows, shape.head_size),
+            qkv=floats(rows, self._layers.qkv.bias.shape[1]),
+            attended=floats(rows, shape.heads * shape.head_size),
+            gate_up=floats(rows, self._layers.gate_up.bias.shape[1]),
+            gated=floats(rows, padded(shape.mlp_size)),
+        )
+        self._team.run(_forward, self._layers, self._constants, layout, cache.numpy(), state)
+        return self._head(torch.from_numpy(state.normed[batch.logit_rows]))
+
+
+def _stacked(checkpoint: Checkpoint, weights: Weights) -> _Layers:
+    """Filled a layer at a time, so that the weights are never held twice."""
+    stacks: list[Array] = []
+    for index in range(checkpoint.layers):
+        arrays = _arrays(read_layer(checkpoint, weights, index))
+        stacks = stacks or [
+            torch.from_numpy(each).new_empty(checkpoint.layers, *each.shape).numpy()
+            for each in arrays
+        ]
+        for stack, array in zip(stacks, arrays, strict=True):
+            stack[index] = array
+    attention_norm, head_norms, mlp_norm, *matrices = stacks
+    qkv, output, gate_up, down = map(Packed, matrices[::2], matrices[1::2])
+    return _Layers(attention_norm, qkv, head_norms, output, mlp_norm, gate_up, down)
+
+
+def _arrays(layer: LayerWeights) -> list[Array]:
+    head_norms = torch.empty(0, 0) if layer.head_norms is None else layer.head_norms
+    return [
+        *(norm.float().numpy() for norm in (layer.attention_norm, head_norms, layer.mlp_norm)),
+        *pack(*layer.qkv),
+        *pack(*layer.output),
+        *pack(*layer.gate_up, parts=2),
+        *pack(*layer.down),
+    ]
+
+
+@kernel
+def _forward(
+    member: Member,
+    layers: _Layers,
+    constants: _Constants,
+    layout: Layout,
+    cache: Array,
+    state: _Activations,
+) -> None:
+    rows, eps, scale = len(state.hidden), constants.eps, 1 / math.sqrt(layout.head_size)
+    while claim(member, rows):
+        _turns(
+            layout.positions[claimed(member)], constants.frequencies, state.turns[claimed(member)]
+        )
+    for n in range(len(cache)):
+        _add_and_normalise(member, state, layers.attention_norm[n], eps)
+        linear(member, state.normed, layers.qkv.panels[n], layers.qkv.bias[n], state.qkv)
+        while claim(member, rows):
+            row, heads = claimed(member), layout.heads + cache.shape[2]
+            _rotate(address(state.qkv[row]), heads, state.turns[row], layers.head_norms[n], eps)
+            remember(layout, cache[n], state.qkv, row)
+        attend(member, layout, cache[n], state.qkv, scale, constants.windows[n], state.attended)
+        linear(member, state.attended, layers.output.panels[n], layers.output.bias[n], state.change)
+        _add_and_normalise(member, state, layers.mlp_norm[n], eps)
+        linear(
+            member, state.normed, layers.gate_up.panels[n], layers.gate_up.bias[n], state.gate_up
+        )
+        while claim(member, rows):
+            row = claimed(member)
+            _gate(address(state.gate_up[row]), address(state.gated[row]), state.gated.shape[1])
+        linear(member, state.gated, layers.down.panels[n], layers.down.bias[n], state.change)
+    _add_and_normalise(member, state, constants.final_norm, eps)
+    finish(member)
+
+
+@helper
+def _turns(position: int, frequencies: Array, out: Array) -> None:
+    half = len(frequencies)
+    for n in range(half):
+        angle = np.float32(position) * frequencies[n]
+        out[n], out[half + n] = math.cos(angle), math.sin(angle)
+
+
+@helper
+def _add_and_normalise(member: Member, state: _Activations, weight: Array, eps: float) -> None:
+    while claim(member, len(state.hidden)):
+        row = claimed(member)
+        hidden, change = address(state.hidden[row]), address(state.change[row])
+        for n in range(len(weight)):
+            hidden[n] += change[n]
+        _normalise(hidden, address(weight), len(weight), eps, address(state.normed[row]))
+
+
+@helper
+def _normalise(x: Pointer, weight: Pointer, size: int, eps: float, out: Pointer) -> None:
+    squares = splat(0)
+    for n in range(0, size - size % LANES, LANES):
+        squares = multiply_add(load(x, n), load(x, n), squares)
+    square_sum = total(squares)
+    for n in range(size - size % LANES, size):
+        square_sum += x[n] * x[n]
+    scale = np.float32(1 / math.sqrt(square_sum / size + eps))
+    for n in range(size):
+        out[n] = x[n] * scale * weight[n]
+
+
+@helper
+def _rotate(qkv: Pointer, heads: int, turns: Array, norms: Array, eps: float) -> None:
+    size, half, cos_sin = len(turns), len(turns) // 2, address(turns)
+    for head in range(heads):
+        x = advance(qkv, head * size)
+        if len(norms):
+            _normalise(x, address(norms[head]), size, eps, x)
+        for n in range(half):
+            cos, sin = cos_sin[n], cos_sin[half + n]
+            x[n], x[half + n] = x[n] * cos - x[half + n] * sin, x[half + n] * cos + x[n] * sin
+
+
+@helper
+def _gate(gate_up: Pointer, out: Pointer, size: int) -> None:
+    for n in range(0, size, LANES):
+        gate = load(gate_up, n)
+        store(out, n, gate / (splat(1) + exp(splat(0) - gate)) * load(gate_up, size + n))

@@ -1,0 +1,184 @@
+"""Matrix products in which each result is one chain of multiply-adds, in the order of the inputs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sordino.replicas.cpu.lanes import (
+    LANES,
+    Array,
+    Lanes,
+    Pointer,
+    address,
+    advance,
+    helper,
+    inlined,
+    kernel,
+    load,
+    multiply_add,
+    prefetch,
+    splat,
+    store,
+)
+from sordino.replicas.cpu.team import Member, Team, claim, claimed, finish
+
+Rows = tuple[Pointer, int]  # the first element, and the distance from one row to the next
+
+_TILE_ROWS = 6  # their sums, the weights and one input fill AVX2's sixteen registers
+_TASK_PANELS = 2
+_UNROLL = 4
+_PREFETCH_ROWS = 64
+
+
+class Packed(NamedTuple):
+    """A linear layer, or a stack of them. Outputs are padded with zeros to whole panels."""
+
+    panels: Array  # [panel of LANES outputs, input, output]
+    bias: Array
+
+
+def pack(weight: Tensor, bias: Tensor | None = None, parts: int = 1) -> Packed:
+    """Weights in bfloat16 stay so, which halves what a step reads. Widening them is exact.
+
+    Each of the `parts` of a fused layer is padded alone.
+    """
+
+    def in_panels(outputs: Tensor) -> Tensor:
+        split = outputs.unflatten(0, (parts, -1))
+        return functional.pad(split, (0, 0, 0, -split.shape[1] % LANES)).reshape(
+            -1, LANES, outputs.shape[1]
+        )
+
+    panels = in_panels(weight).transpose(1, 2)
+    if weight.dtype == torch.bfloat16:
+        panels = panels.unflatten(2, (2, -1)).transpose(2, 3).flatten(2).view(torch.int16)
+    bias = torch.zeros(len(weight)) if bias is None else bias.float()
+    return Packed(panels.contiguous().numpy(), in_panels(bias[:, None]).flatten().numpy())
+
+
+def floats(*shape: int) -> Array:
+    """Uninitialised, and aligned to cache lines, which NumPy's own arrays are not."""
+    return torch.empty(shape, dtype=torch.float32).numpy()
+
+
+def padded(width: int) -> int:
+    return width + -width % LANES
+
+
+class Linear:
+    """For use from torch, on [row, input] in float32."""
+
+    def __init__(self, team: Team, weight: Tensor, bias: Tensor | None = None) -> None:
+        self._team = team
+        self._outputs, self._inputs = weight.shape
+        self._layer = pack(weight, bias)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        inputs = rows.float().reshape(len(rows), self._inputs).contiguous().numpy()
+        outputs = floats(len(rows), padded(self._outputs))
+        self._team.run(_linear_alone, inputs, *self._layer, outputs)
+        return torch.from_numpy(outputs[:, : self._outputs])
+
+
+@kernel
+def _linear_alone(member: Member, inputs: Array, panels: Array, bias: Array, out: Array) -> None:
+    linear(member, inputs, panels, bias, out)
+    finish(member)
+
+
+@helper
+def linear(member: Member, inputs: Array, panels: Array, bias: Array, out: Array) -> None:
+    count, depth = panels.shape[:2]
+    while claim(member, (count + _TASK_PANELS - 1) // _TASK_PANELS):
+        first = claimed(member) * _TASK_PANELS
+        for panel in range(first, min(first + _TASK_PANELS, count)):
+            multiply(
+                len(inputs),
+                depth,
+                rows_of(inputs, 0),
+                rows_of(panels[panel], 0),
+                (advance(address(bias), panel * LANES), 0),
+                rows_of(out, panel * LANES),
+            )
+
+
+@inlined
+def rows_of(matrix: Array, column: int) -> Rows:
+    return advance(address(matrix), column), matrix.shape[1]
+
+
+@helper
+def multiply(rows: int, depth: int, a: Rows, b: Rows, start: Rows, out: Rows) -> None:
+    """out = start + a @ b, where a is [rows, depth] and b is [depth, LANES]."""
+    row = 0
+    while row < rows:
+        left = rows - row
+        # Two middling tiles are quicker than a full one and a nearly empty one.
+        size = left if left <= _TILE_ROWS else min(_TILE_ROWS, (left + 1) // 2)
+        operands = (depth, _skip(a, row), b, _skip(start, row), _skip(out, row))
+        # Each constant gets code of its own, with its sums in registers.
+        if size == 6:
+            _tile(6, *operands)
+        elif size == 5:
+            _tile(5, *operands)
+        elif size == 4:
+            _tile(4, *operands)
+        elif size == 3:
+            _tile(3, *operands)
+        elif size == 2:
+            _tile(2, *operands)
+        else:
+            _tile(1, *operands)
+        row += size
+
+
+@inlined
+def _skip(matrix: Rows, rows: int) -> Rows:
+    return advance(matrix[0], rows * matrix[1]), matrix[1]
+
+
+@inlined
+def _tile(rows: int, depth: int, a: Rows, b: Rows, start: Rows, out: Rows) -> None:
+    """Rows past the last repeat it. Their stores are overwritten, so the compiler drops them."""
+    p0, p1, p2, p3, p4, p5 = _starts(start, rows)
+    sums = (load(p0, 0), load(p1, 0), load(p2, 0), load(p3, 0), load(p4, 0), load(p5, 0))
+    inputs = _starts(a, rows)
+    for turn in range(depth // _UNROLL):
+        for ahead in range(0, _UNROLL, 2):
+            prefetch(b[0], (turn * _UNROLL + ahead + _PREFETCH_ROWS) * b[1])
+        for k in range(_UNROLL):
+            sums = _accumulate(sums, inputs, b, turn * _UNROLL + k)
+    for k in range(depth - depth % _UNROLL, depth):
+        sums = _accumulate(sums, inputs, b, k)
+    outputs = _starts(out, rows)
+    for row in range(_TILE_ROWS - 1, -1, -1):
+        store(outputs[row], 0, sums[row])
+
+
+@inlined
+def _starts(matrix: Rows, rows: int) -> tuple[Pointer, ...]:
+    return (
+        matrix[0],
+        _skip(matrix, min(1, rows - 1))[0],
+        _skip(matrix, min(2, rows - 1))[0],
+        _skip(matrix, min(3, rows - 1))[0],
+        _skip(matrix, min(4, rows - 1))[0],
+        _skip(matrix, rows - 1)[0],
+    )
+
+
+@inlined
+def _accumulate(
+    sums: tuple[Lanes, ...], inputs: tuple[Pointer, ...], b: Rows, k: int
+) -> tuple[Lanes, ...]:
+    weights = load(b[0], k * b[1])
+    return (
+        multiply_add(splat(inputs[0][k]), weights, sums[0]),
+        multiply_add(splat(inputs[1][k]), weights, sums[1]),
+        multiply_add(splat(inputs[2][k]), weights, sums[2]),
+        multiply_add(splat(inputs[3][k]), weights, sums[3]),
+        multiply_add(splat(inputs[4][k]), weights, sums[4]),
+        multiply_add(splat(inputs[5][k]), weights, sums[5]),
+    )
