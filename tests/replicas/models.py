@@ -11,7 +11,11 @@ import transformers
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from sordino.replicas.batch import Chunk
+from sordino.replicas.blocks import blocks_for
+from sordino.replicas.checkpoint import inspect_checkpoint
 from sordino.replicas.job import Job, Sampling
+from sordino.replicas.runner import Runner
 from sordino.replicas.settings import EngineSettings
 from sordino.replicas.worker import EngineWorker
 
@@ -56,7 +60,7 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def save_tiny(folder, family="llama", shard_size="1GB", **overrides):
+def save_tiny(folder, family="llama", shard_size="1GB", dtype=torch.float32, **overrides):
     """A random two-layer model. Its odd widths leave tails in vectorised loops."""
     if family == "gpt2":
         shape = {"n_embd": 72, "n_head": 3, "n_layer": 2, "n_inner": 100, "n_positions": 1024}
@@ -69,14 +73,14 @@ def save_tiny(folder, family="llama", shard_size="1GB", **overrides):
             "num_key_value_heads": 2,
             "max_position_embeddings": 1024,
         }
-    ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": EOS, "eos_token_id": EOS}
+    ids = {"vocab_size": VOCAB_SIZE, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(family, **(shape | ids | overrides))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # or biases would be 0 and norms 1, and forgetting them would pass
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.15)
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_level_tokenizer().save(str(folder / "tokenizer.json"))
     return str(folder)
 
@@ -109,6 +113,30 @@ def make_job(prompt, max_tokens=8, scope="a", **sampling):
 
 def start(folder, **settings):
     return contextlib.closing(EngineWorker(EngineSettings(folder, **{"device": "cpu"} | settings)))
+
+
+def load_runner(folder, **settings):
+    settings = EngineSettings(str(folder), **{"device": "cpu"} | settings)
+    return Runner(inspect_checkpoint(str(folder)), settings)
+
+
+def logits_in_chunks(runner, tokens, step, stale=0.0, stranger=0):
+    """Every token's logits, from scattered blocks that held `stale`, behind a stranger's tokens."""
+    count = blocks_for(len(tokens)) + blocks_for(stranger)
+    cache = runner.new_cache(count).fill_(stale)
+    blocks = random.Random(0).sample(range(count), count)
+    own, others = blocks[: blocks_for(len(tokens))], blocks[blocks_for(len(tokens)) :]
+    parts = []
+    for at in range(0, len(tokens), step):
+        mates = [Chunk(random_prompt(stranger, at), 0, others, 0)] if stranger else []
+        part = tokens[at : at + step]
+        parts.append(runner.run([*mates, Chunk(part, at, own, len(part))], cache))
+    return torch.cat(parts).cpu()
+
+
+def reference_logits(folder, tokens):
+    with torch.no_grad():
+        return reference_model(folder)(torch.tensor([tokens])).logits[0]
 
 
 async def collect(worker, job):

@@ -11,7 +11,6 @@ from tests.replicas.models import EOS, VOCAB_SIZE, edit_config, start
 
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
 QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"], "sliding_window": 64}
-GPT2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
 
 
 def test_reads_the_config_and_both_lists_of_eos_ids(editable):
@@ -31,14 +30,23 @@ def test_imports_stay_light(modules, absent):
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.parametrize("kind", ["default", "yarn"])
+def test_inspecting_the_llama_family_stays_light(editable, kind):
+    edit_config(editable, rope_parameters={"rope_type": kind})
+    code = (
+        "import sys; from sordino.replicas.checkpoint import inspect_checkpoint; "
+        "inspect_checkpoint(sys.argv[1]); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, editable], check=True)
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM"),
-        ({"model_type": "mamba", "architectures": None}, "mamba"),
+        ({"transformers_weights": "adapter_model.bin"}, "transformers_weights"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "dynamic"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -47,10 +55,8 @@ def test_imports_stay_light(modules, absent):
         ({"vocab_size": None}, "vocab_size"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
-        (MISTRAL | {"sliding_window": 64}, "sliding_window"),
-        (MISTRAL | {"max_position_embeddings": 8192}, "sliding_window"),
-        (QWEN2 | {"use_sliding_window": True, "max_window_layers": 1}, "sliding_window"),
-        (GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        (MISTRAL | {"sliding_window": 0}, "sliding_window"),
+        (QWEN2 | {"use_sliding_window": True, "layer_types": ["conv"] * 2}, "layer_types"),
     ],
 )
 def test_refuses_a_config_by_name(editable, changes, named):
@@ -65,7 +71,7 @@ def test_refuses_a_config_by_name(editable, changes, named):
 )
 def test_accepts_a_window_that_no_layer_uses(editable, changes):
     edit_config(editable, **QWEN2, **changes)
-    assert inspect_checkpoint(str(editable)).architecture == "Qwen2ForCausalLM"
+    assert inspect_checkpoint(str(editable)).windows == (1024, 1024)
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])

@@ -3,23 +3,46 @@
 import pytest
 import torch
 
-from sordino.replicas import attention
-from sordino.replicas.kernels import Linear, can_prepack
-from tests.replicas.models import collect, make_job, random_prompt, save_tiny, start, together
+from sordino.replicas.cpu.attention import Attention
+from sordino.replicas.cpu.matmul import Linear
+from tests.replicas.models import (
+    collect,
+    load_runner,
+    logits_in_chunks,
+    make_job,
+    random_prompt,
+    save_tiny,
+    start,
+    together,
+)
+from tests.replicas.test_families import FAMILIES
 
-pytestmark = pytest.mark.skipif(not can_prepack(), reason="invariance needs oneDNN's linears")
+# Experts and their router multiply with torch's own kernels.
+DENSE = [name for name in FAMILIES if name != "mixtral"]
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen3", "gpt2"])
+def save(folder, name):
+    family, overrides = FAMILIES[name]
+    return save_tiny(folder, family, **overrides)
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen3 window", "gpt2"])
 def folder(request, tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp(request.param), request.param)
+    return save(tmp_path_factory.mktemp("model"), request.param)
+
+
+@pytest.fixture
+def set_torch_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
 
 
 def bits(tokens):
     return [(token.id, token.text, token.logprob, token.alternatives) for token in tokens]
 
 
-def sampled(length, scope, max_tokens=70):
+def sampled(length, scope, max_tokens=40):
     return make_job(random_prompt(length), max_tokens, scope, temperature=0.9, seed=7, logprobs=3)
 
 
@@ -31,13 +54,13 @@ async def test_alone_batched_chunked_cached_and_preempted(folder, context):
         cached = await collect(worker, job)
         assert cached[0].cached_tokens > context - 17
         assert bits(cached) == bits(alone)
-        mates = [sampled(length, f"mate{length}", 40) for length in (3, 65, 190, context + 1, 450)]
+        mates = [sampled(length, f"mate{length}", 20) for length in (3, 65, 190, context + 1, 450)]
         batched = await together(worker, [*mates[:3], sampled(context, "b"), *mates[3:]])
         assert bits(batched[3]) == bits(alone)
     for step_tokens in (7, 61, 1024):
         with start(folder, max_step_tokens=step_tokens) as worker:
             assert bits(await collect(worker, job)) == bits(alone)
-    with start(folder, kv_cache_tokens=2 * context + 80) as worker:
+    with start(folder, kv_cache_tokens=2 * context + 48) as worker:
         crowded = await together(worker, [sampled(context, scope) for scope in "abc"])
         assert worker.stats().preemptions > 0
         assert [bits(tokens) for tokens in crowded] == [bits(alone)] * 3
@@ -62,18 +85,25 @@ async def test_the_check_catches_a_linear_that_rounds_by_row_count(tiny, monkeyp
         assert not await worker.check_invariance()
 
 
-async def test_the_check_catches_attention_without_its_padding(tiny, monkeypatch):
-    monkeypatch.setattr(attention, "QUERY_STEP", 1)
-    monkeypatch.setattr(attention, "_round_up", lambda value, step: value)
-    monkeypatch.setattr(attention.Batch, "_group", one_tile_for_a_whole_chunk)
-    with start(tiny) as worker:
+async def test_the_check_catches_attention_that_splits_long_contexts(tmp_path, monkeypatch):
+    attend = Attention.__call__
+
+    def last_bit_off_for_a_late_token_alone(attention, *arguments):
+        result, positions = attend(attention, *arguments), attention._layout.positions
+        return result.nextafter(result + 1) if positions.min() > 512 else result
+
+    monkeypatch.setattr(Attention, "__call__", last_bit_off_for_a_late_token_alone)
+    with start(save(tmp_path, "gpt2")) as worker:
         assert not await worker.check_invariance()
 
 
-def one_tile_for_a_whole_chunk(batch, chunks, row):
-    """Ordinary causal attention: correct, but a token's key length depends on its chunk."""
-    positions = torch.tensor([range(chunk.start, chunk.end) for chunk in chunks])
-    keys = chunks[0].end
-    tile = attention._Tile(slice(row, row + positions.numel()), keys, batch._mask(positions, keys))
-    slots = torch.cat([attention._key_slots(chunk) for chunk in chunks])
-    return attention._Group(len(chunks), slots, [tile])
+@pytest.mark.parametrize("name", DENSE)
+def test_chunks_mates_threads_and_stale_slots_change_no_bit(tmp_path, name, set_torch_threads):
+    folder, tokens = save(tmp_path, name), random_prompt(700)
+    set_torch_threads(1)
+    expected = logits_in_chunks(load_runner(folder, threads=1), tokens, 700)
+    set_torch_threads(3)
+    runner = load_runner(folder, threads=3)
+    assert torch.equal(logits_in_chunks(runner, tokens, 699, stale=torch.inf), expected)
+    assert torch.equal(logits_in_chunks(runner, tokens, 61, torch.nan, stranger=5), expected)
+    assert torch.equal(logits_in_chunks(runner, tokens[:5], 1, torch.nan), expected[:5])

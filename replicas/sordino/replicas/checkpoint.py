@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-GPT2 = "GPT2LMHeadModel"
 LLAMA = "LlamaForCausalLM"
 MISTRAL = "MistralForCausalLM"
 QWEN2 = "Qwen2ForCausalLM"
 QWEN3 = "Qwen3ForCausalLM"
-_BY_MODEL_TYPE = {"llama": LLAMA, "mistral": MISTRAL, "qwen2": QWEN2, "qwen3": QWEN3, "gpt2": GPT2}
+_BY_MODEL_TYPE = {"llama": LLAMA, "mistral": MISTRAL, "qwen2": QWEN2, "qwen3": QWEN3}
+_STATIC_ROPE_KINDS = ("default", "linear", "llama3", "yarn", "proportional")
 
 _Config = dict[str, Any]
 
@@ -37,16 +37,17 @@ class Checkpoint:
     eos_ids: frozenset[int]
     weight_files: tuple[Path, ...]
     tokenizer_file: Path
-    layers: int
-    hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    norm_eps: float
-    tied_embeddings: bool
+    # The rest is for the Llama family's tuned forward. Without `rope`, transformers runs the model.
+    rope: Rope | None = None
+    layers: int = 0
+    hidden_size: int = 0
+    mlp_size: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    head_size: int = 0
+    norm_eps: float = 0.0
+    tied_embeddings: bool = False
     windows: tuple[int, ...] = ()  # the latest keys that a token sees, in each layer
-    rope: Rope | None = None  # None where positions are learned
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -55,34 +56,31 @@ class Checkpoint:
 def inspect_checkpoint(model_dir: str) -> Checkpoint:
     folder = Path(model_dir)
     config = _read_json(folder / "config.json")
-    architecture = _architecture(config)
     if config.get("quantization_config"):
         raise UnsupportedModelError("quantised checkpoints (quantization_config) are not supported")
-    shape = _gpt2_shape(config) if architecture == GPT2 else _llama_shape(config, architecture)
+    if config.get("transformers_weights"):
+        raise UnsupportedModelError("weights under another name (transformers_weights) are refused")
+    if architecture := _BY_MODEL_TYPE.get(str(config.get("model_type"))):
+        shape = _llama_shape(config, architecture)
+    else:
+        # Imported late, since it brings in torch and transformers.
+        from sordino.replicas.adapted.config import inspect_config
+
+        shape = inspect_config(folder, str(config.get("model_type")))._asdict()
+    if (named := config.get("architectures")) and named != [shape["architecture"]]:
+        raise UnsupportedModelError(
+            f"architecture {named} is not supported: of its model_type, "
+            f"the engine runs only {shape['architecture']}"
+        )
     tokenizer_file = folder / "tokenizer.json"
     if not tokenizer_file.is_file():
         raise UnsupportedModelError(f"{folder} has no tokenizer.json")
     return Checkpoint(
-        architecture=architecture,
-        vocab_size=_count(config, "vocab_size"),
         eos_ids=_eos_ids(folder, config),
         weight_files=_weight_files(folder),
         tokenizer_file=tokenizer_file,
         **shape,
     )
-
-
-def _architecture(config: _Config) -> str:
-    model_type = str(config.get("model_type"))
-    expected = _BY_MODEL_TYPE.get(model_type)
-    named = config.get("architectures") or [expected or model_type]
-    if expected is None or named != [expected]:
-        name = ", ".join(map(str, named)) if isinstance(named, list) else named
-        raise UnsupportedModelError(
-            f"architecture {name} (model_type {model_type}) is not supported; "
-            f"the engine serves {', '.join(_BY_MODEL_TYPE.values())}"
-        )
-    return expected
 
 
 def _llama_shape(config: _Config, architecture: str) -> _Config:
@@ -97,7 +95,9 @@ def _llama_shape(config: _Config, architecture: str) -> _Config:
     attention_bias = architecture in (LLAMA, QWEN3) and bool(config.get("attention_bias"))
     usual_head_size = 128 if architecture == QWEN3 else hidden_size // heads
     return {
+        "architecture": architecture,
         "context_tokens": context_tokens,
+        "vocab_size": _count(config, "vocab_size"),
         "layers": layers,
         "hidden_size": hidden_size,
         "mlp_size": _count(config, "intermediate_size"),
@@ -111,27 +111,6 @@ def _llama_shape(config: _Config, architecture: str) -> _Config:
         "qkv_bias": attention_bias or architecture == QWEN2,
         "output_bias": attention_bias,
         "mlp_bias": architecture == LLAMA and bool(config.get("mlp_bias")),
-    }
-
-
-def _gpt2_shape(config: _Config) -> _Config:
-    _require(config, "activation_function", "gelu_new", "gelu_pytorch_tanh")
-    _require(config, "scale_attn_weights", True)
-    _require(config, "scale_attn_by_inverse_layer_idx", False)
-    _require(config, "add_cross_attention", False)
-    hidden_size, heads = _count(config, "n_embd"), _count(config, "n_head")
-    if hidden_size % heads:
-        raise UnsupportedModelError("n_head does not divide n_embd")
-    return {
-        "context_tokens": _count(config, "n_positions"),
-        "layers": _count(config, "n_layer"),
-        "hidden_size": hidden_size,
-        "mlp_size": _count(config, "n_inner", 4 * hidden_size),
-        "heads": heads,
-        "kv_heads": heads,
-        "head_size": hidden_size // heads,
-        "norm_eps": _number(config, "layer_norm_epsilon", 1e-5),
-        "tied_embeddings": bool(config.get("tie_word_embeddings", True)),
     }
 
 
@@ -154,7 +133,8 @@ def _windows(config: _Config, architecture: str, layers: int, context: int) -> t
     return tuple(window if kind == sliding else context for kind in kinds)
 
 
-def _rope(config: _Config) -> Rope:
+def _rope(config: _Config) -> Rope | None:
+    """None for a kind that is left to transformers."""
     # transformers 5 writes rope_parameters; earlier versions wrote rope_scaling and rope_theta.
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(scaling, dict) or any(isinstance(v, dict) for v in scaling.values()):
@@ -176,9 +156,16 @@ def _rope(config: _Config) -> Rope:
             _number(scaling, "high_freq_factor"),
             _count(merged, "original_max_position_embeddings"),
         )
-    raise UnsupportedModelError(
-        f"RoPE scaling {kind!r} is not supported; the engine serves default, linear and llama3"
-    )
+    check_rope_kind(kind)
+    return None
+
+
+def check_rope_kind(kind: object) -> None:
+    if kind not in _STATIC_ROPE_KINDS:
+        raise UnsupportedModelError(
+            f"RoPE scaling {kind!r} is not supported; the engine serves the kinds that do not "
+            f"change with a sequence's length: {', '.join(_STATIC_ROPE_KINDS)}"
+        )
 
 
 def _eos_ids(folder: Path, config: _Config) -> frozenset[int]:

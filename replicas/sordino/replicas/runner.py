@@ -10,7 +10,6 @@ from torch import Tensor
 
 from sordino.replicas.batch import Batch, Chunk
 from sordino.replicas.checkpoint import Checkpoint, UnsupportedModelError
-from sordino.replicas.gpt2 import Gpt2
 from sordino.replicas.cpu.llama import CpuLlama
 from sordino.replicas.cpu.team import Team
 from sordino.replicas.job import BLOCK_TOKENS
@@ -32,12 +31,7 @@ class Runner:
         self._settings = settings
         self._device = _choose_device(settings.device)
         self._team = Team(settings.threads or torch.get_num_threads())
-        weights = Weights(checkpoint, self._device)
-        rope = checkpoint.rope
-        self._model: Model = (
-            CpuLlama(checkpoint, weights, rope, self._team) if rope else Gpt2(checkpoint, weights)
-        )
-        weights.check_all_taken()
+        self._model = _load_on_cpu(checkpoint, self._team)
 
     def describe_hardware(self) -> str:
         if self._device.type == "cuda":
@@ -58,6 +52,19 @@ class Runner:
         shape = self.checkpoint
         batch = Batch(chunks, shape.vocab_size, shape.context_tokens, cache.shape[1])
         return self._model.logits(batch, cache)
+
+
+def _load_on_cpu(checkpoint: Checkpoint, team: Team) -> Model:
+    if checkpoint.rope is None:
+        # Imported late: the Llama family does without transformers' memory and start-up time.
+        from sordino.replicas.adapted.cpu import CpuKernels
+        from sordino.replicas.adapted.model import AdaptedModel
+
+        return AdaptedModel(checkpoint, CpuKernels(team))
+    weights = Weights(checkpoint, torch.device("cpu"))
+    model = CpuLlama(checkpoint, weights, checkpoint.rope, team)
+    weights.check_all_taken()
+    return model
 
 
 def _choose_device(name: str) -> torch.device:

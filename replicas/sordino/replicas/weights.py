@@ -1,5 +1,7 @@
 """Hands out a checkpoint's tensors by name, holding each to the shape that its config implies."""
 
+from pathlib import Path
+
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -8,7 +10,7 @@ from sordino.replicas.checkpoint import Checkpoint, UnsupportedModelError
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # Older exports saved these, though they follow from the config.
-_DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
+DERIVED = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
 
 
 class Weights:
@@ -17,17 +19,14 @@ class Weights:
         self.device = device
         self._unread: dict[str, tuple[safe_open, str]] = {}
         for path in checkpoint.weight_files:
-            try:
-                file = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise UnsupportedModelError(f"{path} is damaged: {error}") from None
+            file = open_tensors(path)
             for stored in file.keys():  # noqa: SIM118 (the file is not iterable)
-                name = stored.removeprefix("model.").removeprefix("transformer.")
+                name = stored.removeprefix("model.")
                 self._unread[name] = (file, stored)
         narrow = device.type == "cuda" or all(
             file.get_slice(stored).get_dtype() == "BF16"
             for name, (file, stored) in self._unread.items()
-            if not name.endswith(_DERIVED)
+            if not name.endswith(DERIVED)
         )
         # On the CPU, nothing is ever rounded.
         self.dtype = torch.bfloat16 if narrow else torch.float32
@@ -45,8 +44,7 @@ class Weights:
             )
         # A copy, so that the file may change or go away under a running engine.
         tensor = tensor.to(self.device, self.dtype, copy=True)
-        if not tensor.sum(dtype=torch.float32).isfinite():
-            raise UnsupportedModelError(f"{name} is damaged: it holds NaN or infinity")
+        check_finite(name, tensor)
         return tensor
 
     def take_head(self, embedding: Tensor) -> Tensor:
@@ -57,5 +55,17 @@ class Weights:
     def check_all_taken(self) -> None:
         """A tensor left over means that the checkpoint computes something that we do not."""
         for name in self._unread:
-            if not name.endswith(_DERIVED):
+            if not name.endswith(DERIVED):
                 raise UnsupportedModelError(f"the weights hold {name}, which config.json does not")
+
+
+def open_tensors(path: Path) -> safe_open:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise UnsupportedModelError(f"{path} is damaged: {error}") from None
+
+
+def check_finite(name: str, tensor: Tensor) -> None:
+    if not tensor.sum(dtype=torch.float32).isfinite():
+        raise UnsupportedModelError(f"{name} is damaged: it holds NaN or infinity")
