@@ -11,7 +11,7 @@ from torch import Tensor
 from sordino.replicas.batch import Chunk
 from sordino.replicas.blocks import blocks_for
 from sordino.replicas.costs import StepCosts, Work
-from sordino.replicas.job import BLOCK_TOKENS, Sampling
+from sordino.replicas.job import Sampling
 from sordino.replicas.runner import Runner
 from sordino.replicas.sampling import Draw, choose
 from sordino.replicas.settings import EngineSettings
@@ -32,7 +32,7 @@ def measure_costs(
     shapes = _shapes(runner, settings, concurrency, context_tokens)
     most = max(sum(blocks_for(start + tokens) for start, tokens in shape) for shape in shapes)
     # The time of a pass does not depend on what its context holds, so none is prefilled.
-    cache = runner.new_cache(min(most, settings.kv_cache_tokens // BLOCK_TOKENS)).fill_(0.01)
+    cache = runner.new_cache(min(most, runner.scratch_blocks())).fill_(0.01)
     passes = [_chunks(shape, runner, cache) for shape in shapes]
     timings: list[list[float]] = [[] for _ in passes]
     stop_at = time.monotonic() + _BUDGET_S

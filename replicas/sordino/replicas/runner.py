@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
@@ -12,9 +13,13 @@ from sordino.replicas.batch import Batch, Chunk
 from sordino.replicas.checkpoint import Checkpoint, UnsupportedModelError
 from sordino.replicas.cpu.llama import CpuLlama
 from sordino.replicas.cpu.team import Team
-from sordino.replicas.job import BLOCK_TOKENS
+from sordino.replicas.cuda import memory
+from sordino.replicas.job import BLOCK_TOKENS, Sampling
+from sordino.replicas.sampling import Draw, choose
 from sordino.replicas.settings import EngineSettings
 from sordino.replicas.weights import Weights
+
+_GPU_SCRATCH_BLOCKS = 512
 
 
 class Model(Protocol):
@@ -31,7 +36,10 @@ class Runner:
         self._settings = settings
         self._device = _choose_device(settings.device)
         self._team = Team(settings.threads or torch.get_num_threads())
-        self._model = _load_on_cpu(checkpoint, self._team)
+        if self._device.type == "cuda":
+            self._model = _load_on_cuda(checkpoint, settings, self._device)
+        else:
+            self._model = _load_on_cpu(checkpoint, self._team)
 
     def describe_hardware(self) -> str:
         if self._device.type == "cuda":
@@ -41,17 +49,41 @@ class Runner:
 
     def cache_blocks(self) -> int:
         """The size of the KV pool: never less than `kv_cache_tokens`, which tenants rely on."""
-        return self._settings.kv_cache_tokens // BLOCK_TOKENS
+        if self._device.type != "cuda":
+            return self._settings.kv_cache_tokens // BLOCK_TOKENS
+        block_bytes = self.new_cache(1).nbytes
+        with self._on_device():
+            measured = memory.measure(self._largest_step)
+        return memory.pool_blocks(measured, self._settings, block_bytes, _GPU_SCRATCH_BLOCKS)
+
+    def scratch_blocks(self) -> int:
+        """The most that a calibration may hold beside the pool."""
+        return _GPU_SCRATCH_BLOCKS if self._device.type == "cuda" else self.cache_blocks()
 
     def new_cache(self, blocks: int) -> Tensor:
-        return self._model.new_cache(blocks)
+        with self._on_device():
+            return self._model.new_cache(blocks)
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk], cache: Tensor) -> Tensor:
         """One forward pass. Returns the logits that the chunks ask for, in their order."""
         shape = self.checkpoint
         batch = Batch(chunks, shape.vocab_size, shape.context_tokens, cache.shape[1])
-        return self._model.logits(batch, cache)
+        with self._on_device():
+            return self._model.logits(batch, cache)
+
+    def _on_device(self) -> torch.cuda.device:
+        """Triton and graphs use the thread's current GPU. An index of -1 selects nothing."""
+        return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
+
+    def _largest_step(self) -> None:
+        """As many rows as a step may have, each sampled in the dearest way."""
+        rows = self._settings.max_step_tokens
+        length = min(rows, BLOCK_TOKENS, self.checkpoint.context_tokens)
+        chunks = [Chunk([0] * length, 0, [n], length) for n in range(-(-rows // length))]
+        cache = self.new_cache(len(chunks))
+        logits = self.run(chunks, cache)
+        choose(logits, [Draw(Sampling(1, top_p=0.5, logprobs=1), position=0)] * len(logits))
 
 
 def _load_on_cpu(checkpoint: Checkpoint, team: Team) -> Model:
@@ -65,6 +97,29 @@ def _load_on_cpu(checkpoint: Checkpoint, team: Team) -> Model:
     model = CpuLlama(checkpoint, weights, checkpoint.rope, team)
     weights.check_all_taken()
     return model
+
+
+def _load_on_cuda(checkpoint: Checkpoint, settings: EngineSettings, device: torch.device) -> Model:
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise UnsupportedModelError("the GPU lacks bfloat16: it needs compute capability 8.0")
+    if not find_spec("triton"):
+        raise UnsupportedModelError("the GPU's kernels need Triton, which is not installed")
+    from sordino.replicas.cuda.graphs import Graphed, record
+    from sordino.replicas.cuda.llama import CudaLlama
+
+    try:
+        with torch.cuda.device(device):
+            if checkpoint.rope is None:
+                from sordino.replicas.adapted.cuda import CudaKernels
+                from sordino.replicas.adapted.model import AdaptedModel
+
+                return AdaptedModel(checkpoint, CudaKernels(device, torch.bfloat16))
+            weights = Weights(checkpoint, device)
+            model = CudaLlama(checkpoint, weights, checkpoint.rope)
+    except torch.OutOfMemoryError:
+        raise UnsupportedModelError("the weights do not fit in the GPU's free memory") from None
+    weights.check_all_taken()
+    return Graphed(model, settings.max_rows, record)
 
 
 def _choose_device(name: str) -> torch.device:

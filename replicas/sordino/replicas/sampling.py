@@ -1,6 +1,7 @@
 """Chooses a token from one row of logits. Rows never meet, so batch mates cannot matter."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sordino.replicas.cuda.sampling import Rule, draw_tokens
 from sordino.replicas.job import Sampling
 
 
@@ -24,7 +26,38 @@ class Choice(NamedTuple):
 
 def choose(logits: Tensor, draws: Sequence[Draw]) -> list[Choice | None]:
     """A choice for each row, or None where its logits are not finite."""
-    return [_choice(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)]
+    if not logits.is_cpu:
+        return choose_on_device(logits, draws)
+    return [_choice(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
+
+
+def choose_on_device(logits: Tensor, draws: Sequence[Draw]) -> list[Choice | None]:
+    """The same choices, up to rounding, with one transfer from the device."""
+    if not draws:
+        return []
+    vocab_size = logits.shape[1]
+    rules = [
+        Rule(
+            each.temperature,
+            each.top_k if 0 < each.top_k < vocab_size else vocab_size,
+            each.top_p,
+            _uniform(each.seed, position),
+        )
+        for each, position in draws
+    ]
+    counts = [draw.sampling.logprobs for draw in draws]
+    listed = max((count for count in counts if count is not None), default=None)
+    rows = draw_tokens(logits, rules, listed).tolist()
+    return [_read_choice(row, count) for row, count in zip(rows, counts, strict=True)]
+
+
+def _read_choice(row: list[float], alternatives: int | None) -> Choice | None:
+    if math.isnan(row[0]):
+        return None
+    if alternatives is None:
+        return Choice(int(row[0]))
+    ids, logprobs = row[: len(row) // 2], row[len(row) // 2 :]
+    return Choice(int(row[0]), tuple(zip(map(int, ids), logprobs, strict=True))[: 1 + alternatives])
 
 
 def _choice(logits: NDArray[np.float32], draw: Draw) -> Choice | None:

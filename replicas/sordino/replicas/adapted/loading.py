@@ -15,8 +15,7 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 def load_stock(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
     _refuse_quantised(checkpoint)
     logging.disable_progress_bar()
-    model: Any
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.weight_files[0].parent,
         dtype=dtype,
         local_files_only=True,
@@ -28,6 +27,7 @@ def load_stock(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype)
         ignore_mismatched_sizes=True,  # refused below, by name
         output_loading_info=True,
     )
+    model, report = loaded
     for name in sorted(report["missing_keys"]):
         raise UnsupportedModelError(f"the weights lack {name}, which config.json calls for")
     for name, *_ in sorted(report["mismatched_keys"]):
