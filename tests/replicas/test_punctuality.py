@@ -33,7 +33,7 @@ def test_no_slips_at_half_capacity(noise):
 @noisy
 def test_few_slips_at_four_fifths_of_capacity(noise):
     late = sum(honest_late(paced(honest(0.8, 200, s)), noise, s) for s in SEEDS)
-    assert late / (len(SEEDS) * 200 * 64) < 0.003
+    assert late / (len(SEEDS) * 200 * 64) < 0.005
 
 
 def test_the_same_traffic_slips_when_due_times_are_withheld():

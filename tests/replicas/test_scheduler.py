@@ -26,7 +26,7 @@ class Driver:
         plan = self.scheduler.plan(self.now)
         assert plan
         started, self.now = self.now, self.now + COSTS.work_s(work_of(plan))
-        sampled = {span.request: 0 for span in plan if span.samples}
+        sampled = {span.request: [0] for span in plan if span.samples}
         self.scheduler.apply(plan, sampled, started, self.now)
         for request in sampled:
             if request.generated == request.job.sampling.max_tokens:

@@ -92,7 +92,8 @@ async def test_closing_a_stream_frees_its_blocks(tiny):
 
 async def test_blocks_add_up_after_500_random_cancellations(tiny):
     source = random.Random(0)
-    with start(tiny, kv_cache_tokens=1024, max_step_tokens=48) as worker:
+    shared = {"speculation": True, "public_prefixes": (random_prompt(40),)}
+    with start(tiny, kv_cache_tokens=1024, max_step_tokens=48, **shared) as worker:
         expected = ids(await collect(worker, make_job(PROMPT)))
         tasks = []
         for _ in range(500):
@@ -141,7 +142,7 @@ async def test_a_job_that_breaks_a_pass_fails_alone(tiny, monkeypatch, caplog, f
     run = Runner.run
 
     def faulty(runner, chunks, cache):
-        logits = run(runner, chunks, cache).copy()
+        logits = run(runner, chunks, cache).clone()
         for row, chunk in enumerate(chunk for chunk in chunks if chunk.logits):
             if chunk.end == 10 and fault == "raises":
                 raise ValueError("private" + " words")

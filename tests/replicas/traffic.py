@@ -3,20 +3,20 @@
 import itertools
 import random
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache
 
+from sordino.app.calibration import Target, choose_pace
 from sordino.replicas.costs import StepCosts
 from sordino.replicas.job import Deadlines, Job, Sampling
 from sordino.replicas.settings import EngineSettings
 from sordino.replicas.simulation import simulate
 
 # SmolLM2-135M on two AMD EPYC cores, as `measure(16, 256)` gave them.
-COSTS = StepCosts(step_s=0.046, token_s=0.0021, sample_s=0.0024, key_s=7.4e-6, pair_s=1.3e-6)
+COSTS = StepCosts(step_s=0.0135, token_s=0.0019, sample_s=0.0009, key_s=2.5e-6, pair_s=0.7e-6)
 SETTINGS = EngineSettings("simulated")
-FIRST_S = 4 * COSTS.prefill_s(128)
-PROMPT_TOKEN_S = 2.5 * COSTS.prefill_s(128) / 128
-TOKEN_S = 1.7 * COSTS.decode_s(16, 256)
+PACE = choose_pace(COSTS, Target())
+FIRST_S, PROMPT_TOKEN_S, TOKEN_S = (ms / 1000 for ms in astuple(PACE))
 TRANSIT_S = 0.01  # each way
 
 _numbers = itertools.count()

@@ -6,12 +6,20 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sordino.replicas.job import BLOCK_TOKENS
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+class Owner(NamedTuple):
+    """Who computed a block. It stays theirs, whoever else in a cache group reads it."""
+
+    tenant: str
+    guaranteed: int
 
 
 @dataclass(slots=True)
@@ -27,13 +35,14 @@ class _Shelf:
 
 class BlockPool:
     def __init__(self, size: int, secret: bytes, model: str) -> None:
-        self.size = size
+        self.size = size  # pinned blocks are extra, and numbered from here
         self._secret = secret
         self._model = self._hash(model.encode(errors="surrogateescape"))
         self._free = list(reversed(range(size)))
         self._users: dict[int, int] = {}  # of each block in use
         self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._published: dict[int, tuple[bytes, Owner]] = {}
+        self._public: dict[bytes, bytes] = {}  # keys, by their parent's key and their tokens
         self._shelves: dict[str, _Shelf] = {}  # only of tenants that have cached blocks
         self._owner_of: dict[int, str] = {}  # of each cached block
         self._releases = 0
@@ -48,14 +57,32 @@ class BlockPool:
 
     @property
     def used(self) -> int:
-        return len(self._users)
+        return len(self._users) - self.pinned
+
+    @property
+    def pinned(self) -> int:
+        return len(self._public)
+
+    def pin(self, tokens: Sequence[int]) -> tuple[list[int], int]:
+        """Makes the whole blocks of a prefix everyone's, for good. Call it before any job.
+
+        Returns them, and how many at their start were pinned already. The caller computes the rest.
+        """
+        keys: list[bytes] = []
+        before = self.pinned
+        for _ in range(len(tokens) // BLOCK_TOKENS):
+            content = self._next_content(keys, tokens)
+            if content not in self._public:
+                block, key = self.size + self.pinned, self._hash(b"public" + content)
+                self._public[content], self._block_of[key], self._users[block] = key, block, 1
+            keys.append(self._public[content])
+        return self.match(keys), len(keys) - (self.pinned - before)
 
     def extend_keys(self, keys: list[bytes], scope: bytes, tokens: Sequence[int]) -> None:
         """Appends the keys of the whole blocks of `tokens` that `keys` does not cover yet."""
-        for index in range(len(keys), len(tokens) // BLOCK_TOKENS):
-            parent = keys[-1] if keys else self._hash(b"scope" + self._model + scope)
-            block = array("q", tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
-            keys.append(self._hash(b"block" + parent + block.tobytes()))
+        for _ in range(len(keys), len(tokens) // BLOCK_TOKENS):
+            content = self._next_content(keys, tokens)
+            keys.append(self._public.get(content) or self._hash(b"scoped" + content + scope))
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the longest known prefix. Looking changes nothing."""
@@ -93,25 +120,26 @@ class BlockPool:
         self._users.update(dict.fromkeys(blocks, 1))
         return blocks
 
-    def publish(self, block: int, key: bytes) -> int:
+    def publish(self, block: int, key: bytes, owner: Owner) -> int:
         """Makes a full block findable. Returns the block to use: its twin, if it has one."""
         twin = self._block_of.setdefault(key, block)
         if twin == block:
-            self._key_of[block] = key
+            self._published[block] = (key, owner)
         else:
             self.share([twin])
             del self._users[block]
             self._free.append(block)
         return twin
 
-    def release(self, blocks: Sequence[int], tenant: str, guaranteed: int) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         # Tails go on the shelf first and so leave first: a block is useless without its parents.
         for block in reversed(blocks):
             self._users[block] -= 1
             if self._users[block]:
                 continue
             del self._users[block]
-            if block in self._key_of:
+            if block in self._published:
+                _, (tenant, guaranteed) = self._published[block]
                 self._releases += 1
                 shelf = self._shelves.setdefault(tenant, _Shelf())
                 shelf.guaranteed = guaranteed
@@ -132,7 +160,7 @@ class BlockPool:
             *_, owner = heapq.heappop(queue)
             block = next(iter(self._shelves[owner].blocks))
             self._unshelve(block)
-            del self._block_of[self._key_of.pop(block)]
+            del self._block_of[self._published.pop(block)[0]]
             self._free.append(block)
             if owner in self._shelves:
                 heapq.heappush(queue, rank(owner))
@@ -142,6 +170,12 @@ class BlockPool:
         del self._shelves[owner].blocks[block]
         if not self._shelves[owner].blocks:
             del self._shelves[owner]
+
+    def _next_content(self, keys: list[bytes], tokens: Sequence[int]) -> bytes:
+        """Always of one length, so that nothing can be mistaken for the scope after it."""
+        start = len(keys) * BLOCK_TOKENS
+        parent = keys[-1] if keys else self._model
+        return parent + array("q", tokens[start : start + BLOCK_TOKENS]).tobytes()
 
     def _hash(self, message: bytes) -> bytes:
         return hashlib.blake2b(message, key=self._secret, digest_size=32).digest()

@@ -8,15 +8,15 @@ from typing import NamedTuple
 class Work(NamedTuple):
     """What a step does, in the units that StepCosts prices, field for field."""
 
-    steps: int
+    passes: int
     tokens: int
     samples: int
     keys: int
     pairs: float
 
     @classmethod
-    def of(cls, chunks: Iterable[tuple[int, int, bool]]) -> "Work":
-        """One step over chunks, each given as (start, tokens, whether it samples)."""
+    def of(cls, chunks: Iterable[tuple[int, int, int]], passes: int = 1) -> "Work":
+        """One step over chunks, each given as (start, tokens, how many of them sample)."""
         tokens = samples = keys = 0
         pairs = 0.0
         for start, count, sampled in chunks:
@@ -24,7 +24,7 @@ class Work(NamedTuple):
             samples += sampled
             keys += start + count
             pairs += count * (start + count / 2)
-        return cls(1, tokens, samples, keys, pairs)
+        return cls(passes, tokens, samples, keys, pairs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +48,10 @@ class StepCosts:
         per_token_s = self.token_s + self.pair_s * (start + tokens / 2)
         return self.sample_s + self.key_s * (start + tokens) + tokens * per_token_s
 
+    def guess_s(self, context_tokens: int) -> float:
+        """What a guessed token adds to a stream's row."""
+        return self.token_s + self.sample_s + self.pair_s * context_tokens
+
     def tokens_within(self, start: int, seconds: float, most: int) -> int:
         """The longest chunk, of at most `most` tokens, that adds at most `seconds` to a step."""
         if self.chunk_s(start, most) <= seconds:
@@ -69,7 +73,7 @@ class StepCosts:
 
 
 # A small model on a small CPU. Only the proportions matter: the first step sets the scale.
-_GUESS = StepCosts(step_s=0.04, token_s=0.003, sample_s=0.001, key_s=5e-6, pair_s=1e-6)
+_GUESS = StepCosts(step_s=0.014, token_s=0.002, sample_s=0.001, key_s=3e-6, pair_s=1e-6)
 _SCALE_RATE = 0.05
 _SHAPE_RATE = 0.05
 _MAX_SURPRISE = 2.0  # one stall must not wreck the estimate

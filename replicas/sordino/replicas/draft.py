@@ -8,6 +8,7 @@ from sordino.replicas.memory import Memory
 from sordino.replicas.prompt_clock import charge_prompt
 from sordino.replicas.requests import Request, Span
 from sordino.replicas.settings import EngineSettings
+from sordino.replicas.speculation import MOST_GUESSES
 
 
 class Draft:
@@ -23,6 +24,7 @@ class Draft:
         self._rows_left = settings.max_rows
         self._tokens_left = settings.max_step_tokens
         self._admitting = True
+        self._compartments: set[str | None] = set()  # each costs a pass
 
     @property
     def full(self) -> bool:
@@ -37,10 +39,36 @@ class Draft:
             return None
         span = Span(request, request.computed, tokens, tokens == request.pending)
         self.spans[request] = span
-        self.duration_s += self.costs.chunk_s(span.start, tokens)
+        self.duration_s += self._new_pass_s(request) + self.costs.chunk_s(span.start, tokens)
+        self._compartments.add(request.compartment)
         self._rows_left -= 1
         self._tokens_left -= tokens
         return span
+
+    def add_guesses(self, limit_s: float = math.inf) -> None:
+        """Adds those that are likely to save more time than they take. Call it last."""
+        # A right guess spares its stream a row, and the row's part of a pass.
+        part_of_pass_s = self.costs.step_s * len(self._compartments) / max(1, len(self.spans))
+        for request, span in self.spans.items():
+            if not (request.lookup and request.decoding) or request.beyond_share:
+                continue
+            guess_s = self.costs.guess_s(span.start)
+            saved_s = part_of_pass_s + self.costs.chunk_s(span.start, 1)
+            wanted = request.job.sampling.max_tokens - request.generated - 1
+            count = sum(
+                request.lookup.hit_rate**n * saved_s > guess_s
+                and self.duration_s + n * guess_s <= limit_s
+                for n in range(1, min(MOST_GUESSES, wanted, self._tokens_left) + 1)
+            )
+            guesses = request.lookup.guesses(count)
+            guesses = guesses[: self._memory.room_for_guesses(request, len(guesses))]
+            self.spans[request] = span._replace(guesses=guesses)
+            self.duration_s += len(guesses) * guess_s
+            self._tokens_left -= len(guesses)
+
+    def _new_pass_s(self, request: Request) -> float:
+        is_paid = not self._compartments or request.compartment in self._compartments
+        return 0.0 if is_paid else self.costs.step_s
 
     def _resume(self, request: Request, limit_s: float) -> int:
         tokens = self._affordable(request, request.computed, limit_s)
@@ -64,5 +92,7 @@ class Draft:
 
     def _affordable(self, request: Request, start: int, limit_s: float) -> int:
         most = min(len(request.tokens) - start, self._tokens_left)
-        tokens = self.costs.tokens_within(start, limit_s - self.duration_s, most)
+        tokens = self.costs.tokens_within(
+            start, limit_s - self.duration_s - self._new_pass_s(request), most
+        )
         return tokens if self.spans else max(tokens, 1)  # however tight the limit, make progress

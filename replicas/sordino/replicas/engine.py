@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import torch
 
@@ -13,11 +14,12 @@ from sordino.replicas.checkpoint import inspect_checkpoint
 from sordino.replicas.costs import CostEstimate
 from sordino.replicas.job import BLOCK_TOKENS, Job, Token
 from sordino.replicas.output import Output
-from sordino.replicas.requests import Request, Span
+from sordino.replicas.requests import Request, Span, passes_of
 from sordino.replicas.runner import Runner
 from sordino.replicas.sampling import Choice, Draw, choose
 from sordino.replicas.scheduler import InvalidJobError, Scheduler
 from sordino.replicas.settings import EngineSettings
+from sordino.replicas.speculation import verified
 from sordino.replicas.text import Vocabulary
 
 _log = logging.getLogger(__name__)
@@ -42,9 +44,12 @@ class Engine:
             torch.set_num_threads(settings.threads)
         checkpoint = inspect_checkpoint(settings.model_dir)
         self._vocabulary = Vocabulary(checkpoint.tokenizer_file)
-        self.runner = Runner(checkpoint, settings)
+        # Room for the public prefixes, even if they have nothing in common.
+        public_blocks = sum(len(prefix) // BLOCK_TOKENS for prefix in settings.public_prefixes)
+        least_tokens = settings.kv_cache_tokens + public_blocks * BLOCK_TOKENS
+        self.runner = Runner(checkpoint, replace(settings, kv_cache_tokens=least_tokens))
         blocks = self.runner.cache_blocks()
-        sized = replace(settings, kv_cache_tokens=blocks * BLOCK_TOKENS)
+        sized = replace(settings, kv_cache_tokens=(blocks - public_blocks) * BLOCK_TOKENS)
         self.scheduler = Scheduler(sized, secrets.token_bytes(32), CostEstimate())
         self._cache = self.runner.new_cache(blocks)
         self._requests: dict[Ticket, Request] = {}
@@ -52,6 +57,8 @@ class Engine:
         self._outbox: list[tuple[Ticket, Token | Exception]] = []
         # A first pass is slow, and would mislead the cost estimate.
         self.runner.run([Chunk([0], 0, [0], logits=1)], self._cache)
+        for prefix in settings.public_prefixes:
+            self._pin(prefix, settings.max_step_tokens)
 
     def submit(self, ticket: Ticket) -> None:
         try:
@@ -79,42 +86,55 @@ class Engine:
         plan = self.scheduler.plan(started)
         if not plan:
             raise EngineError("the scheduler is stuck")
-        plan, choices = self._run(plan)
-        sampling = [span.request for span in plan if span.samples]
-        results = {r: self._next_token(r, each) for r, each in zip(sampling, choices, strict=True)}
-        sampled = {r: result.id for r, result in results.items() if isinstance(result, Token)}
-        self.scheduler.apply(plan, sampled, started, time.monotonic())
-        for request, result in results.items():
-            self._emit(request, result)
+        results = {span: tokens for each in passes_of(plan) for span, tokens in self._run(each)}
+        sampled = {
+            span.request: [token.id for token in tokens if isinstance(token, Token)]
+            for span, tokens in results.items()
+        }
+        self.scheduler.apply(list(results), sampled, started, time.monotonic())
+        for span, tokens in results.items():
+            for token in tokens:
+                self._emit(span.request, token)
 
-    def _run(self, plan: list[Span]) -> tuple[list[Span], list[Choice | None]]:
-        """The spans that ran, and their choices. After a failure each span gets a pass alone."""
+    def _run(self, spans: list[Span]) -> list[tuple[Span, list[Token | Exception]]]:
+        """The spans that ran, and what they gave. After a failure each span gets a pass alone."""
         try:
-            logits = self.runner.run([_chunk(span) for span in plan], self._cache)
-            draws = [Draw(s.request.job.sampling, s.start + s.tokens) for s in plan if s.samples]
-            return plan, choose(logits, draws)
+            logits = self.runner.run([_chunk(span) for span in spans], self._cache)
+            choices = iter(choose(logits, [draw for span in spans for draw in _draws(span)]))
         except Exception as error:
-            if len(plan) == 1:
-                request = plan[0].request
-                self._emit(request, _failure(self._outputs[request][0], error))
-                return [], []
-        alone = [self._run([span]) for span in plan]
-        return [s for spans, _ in alone for s in spans], [r for _, rows in alone for r in rows]
+            if len(spans) > 1:
+                return [result for span in spans for result in self._run([span])]
+            request = spans[0].request
+            self._emit(request, _failure(self._outputs[request][0], error))
+            return []
+        return [(span, self._tokens(span, list(islice(choices, span.draws)))) for span in spans]
 
-    def _next_token(self, request: Request, choice: Choice | None) -> Token | Exception:
-        ticket, output = self._outputs[request]
+    def _tokens(self, span: Span, choices: list[Choice | None]) -> list[Token | Exception]:
+        ticket, output = self._outputs[span.request]
+        tokens: list[Token] = []
         try:
-            if choice is None:
-                raise FloatingPointError("the model's logits are not finite")
-            return output.next_token(choice, request.cached_tokens or 0)
+            for choice in choices[: verified(span.guesses, [c and c.token for c in choices])]:
+                if choice is None:
+                    raise FloatingPointError("the model's logits are not finite")
+                tokens.append(output.next_token(choice, span.request.cached_tokens or 0))
+                if tokens[-1].finish_reason:
+                    break
         except Exception as error:
-            return _failure(ticket, error)
+            return [*tokens, _failure(ticket, error)]
+        return [*tokens]
 
     def _emit(self, request: Request, result: Token | Exception) -> None:
         ticket, _ = self._outputs[request]
         self._outbox.append((ticket, result))
         if isinstance(result, Exception) or result.finish_reason:
             self.cancel(ticket)
+
+    def _pin(self, prefix: tuple[int, ...], step_tokens: int) -> None:
+        blocks, computed = self.scheduler.pool.pin(prefix)
+        whole = prefix[: len(blocks) * BLOCK_TOKENS]
+        for start in range(computed * BLOCK_TOKENS, len(whole), step_tokens):
+            chunk = Chunk(whole[start : start + step_tokens], start, blocks, logits=0)
+            self.runner.run([chunk], self._cache)
 
     def _check(self, job: Job) -> None:
         checkpoint, sampling = self.runner.checkpoint, job.sampling
@@ -128,7 +148,12 @@ class Engine:
 
 def _chunk(span: Span) -> Chunk:
     tokens = span.request.tokens[span.start : span.start + span.tokens]
-    return Chunk(tokens, span.start, span.request.blocks, span.samples)
+    return Chunk([*tokens, *span.guesses], span.start, span.request.blocks, span.draws)
+
+
+def _draws(span: Span) -> list[Draw]:
+    first = span.start + span.tokens
+    return [Draw(span.request.job.sampling, first + n) for n in range(span.draws)]
 
 
 def _failure(ticket: Ticket, cause: Exception) -> EngineError:

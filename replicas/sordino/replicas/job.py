@@ -36,11 +36,12 @@ class Job:
     request_id: str
     prompt: tuple[int, ...] = field(repr=False)
     sampling: Sampling
-    tenant: str  # owns the job's blocks
+    tenant: str  # owns the blocks that the job computes
     scope: bytes = field(repr=False)  # jobs share cached blocks only if their scopes are equal
     party: str  # gets one fair share: the tenant's budget group, or else the tenant
     guaranteed_blocks: int = 0  # the tenant's cached blocks that other tenants cannot evict
     deadlines: Deadlines | None = None  # None in an unpaced pool
+    sensitive: bool = False  # its passes hold no other tenant's rows, and it is never drafted for
 
 
 @dataclass(frozen=True, slots=True, repr=False)

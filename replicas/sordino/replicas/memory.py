@@ -7,7 +7,7 @@ oldest. Once it is alone, guarantees give way too.
 
 from collections.abc import Container
 
-from sordino.replicas.blocks import BlockPool, blocks_for
+from sordino.replicas.blocks import BlockPool, Owner, blocks_for
 from sordino.replicas.job import BLOCK_TOKENS
 from sordino.replicas.requests import Request
 
@@ -52,16 +52,26 @@ class Memory:
         request.blocks += self.pool.allocate(request.job.tenant, 1)
         return True
 
+    def room_for_guesses(self, request: Request, count: int) -> int:
+        """How many fit after its tokens. Guesses pre-empt nobody, and leave everyone a spare."""
+        lacking = blocks_for(len(request.tokens) + count) - len(request.blocks)
+        if lacking > 0 and self._has(request, lacking + len(self.holders), []):
+            request.blocks += self.pool.allocate(request.job.tenant, lacking)
+        return min(count, len(request.blocks) * BLOCK_TOKENS - len(request.tokens))
+
     def advance(self, request: Request, tokens: int) -> None:
         """Counts tokens as computed, and offers the blocks that they fill to the cache."""
+        owner = Owner(request.job.tenant, request.job.guaranteed_blocks)
         full_before = request.computed // BLOCK_TOKENS
         request.computed += tokens
         for index in range(full_before, request.computed // BLOCK_TOKENS):
             self.pool.extend_keys(request.keys, request.job.scope, request.tokens)
-            request.blocks[index] = self.pool.publish(request.blocks[index], request.keys[index])
+            request.blocks[index] = self.pool.publish(
+                request.blocks[index], request.keys[index], owner
+            )
 
     def release(self, request: Request) -> None:
-        self.pool.release(request.blocks, request.job.tenant, request.job.guaranteed_blocks)
+        self.pool.release(request.blocks)
         request.blocks = []
         request.computed = 0
         self.holders.pop(request, None)

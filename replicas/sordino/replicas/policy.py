@@ -38,6 +38,7 @@ def fill_unpaced(draft: Draft, requests: list[Request], max_rows: int) -> None:
     for request in requests:
         if request.blocks and request not in draft.spans and not draft.full:
             draft.add(request)
+    draft.add_guesses()
 
 
 def fill_paced(draft: Draft, requests: list[Request], pace: Deadlines) -> None:
@@ -46,6 +47,7 @@ def fill_paced(draft: Draft, requests: list[Request], pace: Deadlines) -> None:
     step.serve([request for request in requests if not request.beyond_share])
     step.leave_slack()
     step.serve([request for request in requests if request.beyond_share])
+    step.guess()
 
 
 def _rank(
@@ -112,6 +114,9 @@ class _PacedStep:
     def leave_slack(self) -> None:
         """From here on, nothing may eat into the slack of those served so far."""
         self._limit_s = self._stream_limit_s = self._relaxed_limit_s
+
+    def guess(self) -> None:
+        self._draft.add_guesses(self._relaxed_limit_s)
 
     def _time_left_s(self, request: Request) -> float:
         return (request.promised - self._draft.now - _TRANSIT_S) / _NOISE

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from sordino.replicas.costs import Work
 from sordino.replicas.job import Job
+from sordino.replicas.speculation import Lookup
 
 # As at the gate: a slip doubles a stream's gap, and a run of punctual tokens halves it.
 _WIDEST_GAP = 8
@@ -38,6 +39,12 @@ class Request:
     punctual_run: int = 0
     slipped: bool = False
     beyond_share: bool = False
+    lookup: Lookup | None = None  # where its next tokens may be guessed
+
+    @property
+    def compartment(self) -> str | None:
+        """Requests share a pass only if this is equal."""
+        return self.job.tenant if self.job.sensitive else None
 
     @property
     def pending(self) -> int:
@@ -54,6 +61,8 @@ class Request:
     def append(self, token: int, now: float) -> None:
         """Takes a sampled token, and moves the due time on to the next."""
         self.tokens.append(token)
+        if self.lookup:
+            self.lookup.append(token)
         if self.job.deadlines is None:
             return
         if now > self.due:
@@ -73,7 +82,20 @@ class Span(NamedTuple):
     start: int
     tokens: int
     samples: bool
+    guesses: tuple[int, ...] = ()  # computed after its tokens, and each samples too
+
+    @property
+    def draws(self) -> int:
+        return self.samples + len(self.guesses)
+
+
+def passes_of(plan: list[Span]) -> list[list[Span]]:
+    passes: dict[str | None, list[Span]] = {}
+    for span in plan:
+        passes.setdefault(span.request.compartment, []).append(span)
+    return list(passes.values())
 
 
 def work_of(plan: list[Span]) -> Work:
-    return Work.of((span.start, span.tokens, span.samples) for span in plan)
+    chunks = ((span.start, span.tokens + len(span.guesses), span.draws) for span in plan)
+    return Work.of(chunks, len(passes_of(plan)))

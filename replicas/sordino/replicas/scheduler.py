@@ -5,7 +5,7 @@ span that catches up samples the next token.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sordino.replicas.blocks import BlockPool, blocks_for
@@ -18,6 +18,7 @@ from sordino.replicas.prompt_clock import charge_prompt
 from sordino.replicas.requests import Party, Request, Span, work_of
 from sordino.replicas.settings import EngineSettings
 from sordino.replicas.shares import mark_shares
+from sordino.replicas.speculation import Lookup
 
 
 class InvalidJobError(ValueError):
@@ -31,7 +32,9 @@ class EngineStats:
     free_blocks: int
     cached_blocks: int
     used_blocks: int
-    preemptions: int  # since the start
+    preemptions: int  # this and the next two since the start
+    guesses: int
+    right_guesses: int
 
 
 class Scheduler:
@@ -48,6 +51,7 @@ class Scheduler:
         self._parties: dict[str, Party] = {}
         self._arrivals = 0
         self._steps = 0
+        self._guesses = self._right_guesses = 0
 
     @property
     def idle(self) -> bool:
@@ -56,8 +60,8 @@ class Scheduler:
     def stats(self) -> EngineStats:
         running, pool = len(self._memory.holders), self.pool
         waiting = len(self._requests) - running
-        preemptions = self._memory.preemptions
-        return EngineStats(running, waiting, pool.free, pool.cached, pool.used, preemptions)
+        totals = self._memory.preemptions, self._guesses, self._right_guesses
+        return EngineStats(running, waiting, pool.free, pool.cached, pool.used, *totals)
 
     def add(self, job: Job, received: float) -> Request:
         self._check(job)
@@ -65,6 +69,8 @@ class Scheduler:
         due = received + job.deadlines.first_due_s if job.deadlines else math.inf
         self._arrivals += 1
         request = Request(job, party, self._arrivals, list(job.prompt), due, promised=due)
+        if self._settings.speculation and not job.sensitive:
+            request.lookup = Lookup(job.prompt)
         self._requests[request] = party.requests[request] = None
         uncached = len(job.prompt) - len(self._memory.hits(request)) * BLOCK_TOKENS
         charge_prompt(request, uncached, received)
@@ -93,17 +99,22 @@ class Scheduler:
                 return list(draft.spans.values())
 
     def apply(
-        self, plan: list[Span], sampled: Mapping[Request, int], started: float, now: float
+        self, plan: list[Span], sampled: Mapping[Request, Sequence[int]], started: float, now: float
     ) -> None:
         """Records that a plan ran from `started` until `now`, and the tokens that it gave."""
         self._steps += 1
         self.estimate.observe(work_of(plan), now - started)
         for span in plan:
-            if not span.request.decoding:
-                span.request.party.last_turn = self._steps
-            self._memory.advance(span.request, span.tokens)
-        for request, token in sampled.items():
-            request.append(token, now)
+            request, tokens = span.request, sampled.get(span.request, ())
+            if not request.decoding:
+                request.party.last_turn = self._steps
+            for token in tokens:
+                request.append(token, now)
+            # A wrong guess's keys and values are never counted, and the next step overwrites them.
+            right_guesses = max(0, len(tokens) - 1)
+            self._memory.advance(request, span.tokens + right_guesses)
+            self._guesses += len(span.guesses)
+            self._right_guesses += right_guesses
 
     def _check(self, job: Job) -> None:
         if not job.prompt or job.sampling.max_tokens < 1:

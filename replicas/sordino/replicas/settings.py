@@ -1,6 +1,6 @@
 """What an operator can set about an engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,3 +13,6 @@ class EngineSettings:
     gpu_share: float = 1.0  # the part of its GPU's memory that the replica may fill
     threads: int | None = None  # None leaves the count to torch
     low_priority: bool = False  # yield the CPU to a front on the same machine
+    speculation: bool = False
+    # Computed at start and pinned for every scope, in blocks beyond `kv_cache_tokens`.
+    public_prefixes: tuple[tuple[int, ...], ...] = field(default=(), repr=False)

@@ -1,7 +1,7 @@
 """Decides which requests lie beyond their party's fair share of decode time and of blocks."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from sordino.replicas.costs import StepCosts
 from sordino.replicas.job import BLOCK_TOKENS
@@ -16,7 +16,7 @@ _HOPELESS_DECODE_TIME = 1 / 8
 
 def mark_shares(parties: Collection[Party], costs: StepCosts, pool_blocks: int) -> None:
     """Max-min fairness in each resource. A party's oldest request is always within its share."""
-    time = [[_decode_time(request, costs) for request in party.requests] for party in parties]
+    time = [list(_decode_times(party, costs)) for party in parties]
     room = [[_room(request, pool_blocks) for request in party.requests] for party in parties]
     time_share = min(_water_level([sum(each) for each in time]), _MOST_DECODE_TIME)
     room_share = _water_level([sum(each) for each in room])
@@ -29,12 +29,16 @@ def mark_shares(parties: Collection[Party], costs: StepCosts, pool_blocks: int) 
             request.beyond_share = index > 0 and (time_used > allowed or room_used > room_share)
 
 
-def _decode_time(request: Request, costs: StepCosts) -> float:
-    """A row's part of one token gap. A long context weighs more."""
-    deadlines = request.job.deadlines
-    if deadlines is None:
-        return 0.0
-    return costs.chunk_s(len(request.tokens), 1) / max(deadlines.token_s - costs.step_s, 1e-9)
+def _decode_times(party: Party, costs: StepCosts) -> Iterator[float]:
+    """Each row's part of one token gap. A long context weighs more, and so does a pass alone."""
+    compartments: set[str | None] = {None}
+    for request in party.requests:
+        row_s = costs.chunk_s(len(request.tokens), 1)
+        if request.compartment not in compartments:
+            compartments.add(request.compartment)
+            row_s += costs.step_s
+        deadlines = request.job.deadlines
+        yield row_s / max(deadlines.token_s - costs.step_s, 1e-9) if deadlines else 0.0
 
 
 def _room(request: Request, pool_blocks: int) -> float:

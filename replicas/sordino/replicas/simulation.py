@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from sordino.replicas.costs import CostEstimate, StepCosts
 from sordino.replicas.job import Job
@@ -20,9 +21,9 @@ def simulate(
     """When each token was ready, by request id. Every job runs to its `max_tokens`.
 
     Each step takes what `costs` says, times a fresh `noise()`. Jobs with equal scopes and prompts
-    share blocks, as they would in the engine.
+    share blocks, as they would in the engine. Nothing is guessed, since there is no text.
     """
-    scheduler = Scheduler(settings, b"simulation", CostEstimate(costs))
+    scheduler = Scheduler(replace(settings, speculation=False), b"simulation", CostEstimate(costs))
     coming = deque(sorted(arrivals, key=lambda arrival: arrival[0]))
     ready: dict[str, list[float]] = {job.request_id: [] for _, job in arrivals}
     now = coming[0][0] if coming else 0.0
@@ -36,7 +37,7 @@ def simulate(
         if not plan:
             raise RuntimeError("the scheduler is stuck")
         started, now = now, now + costs.work_s(work_of(plan)) * noise()
-        sampled = {span.request: 0 for span in plan if span.samples}
+        sampled = {span.request: [0] for span in plan if span.samples}
         scheduler.apply(plan, sampled, started, now)
         for request in sampled:
             ready[request.job.request_id].append(now)

@@ -37,6 +37,9 @@ class Vocabulary:
         # SentencePiece drops the space that starts a text. Decoding after a word keeps it.
         self.anchor: list[int] = self.tokenizer.encode("a", add_special_tokens=False).ids
 
+    def longest_token_bytes(self) -> int:
+        return max(len(self.token_bytes(token)) for token in self.tokenizer.get_vocab().values())
+
     def token_bytes(self, token: int) -> bytes:
         piece: str | None = self.tokenizer.id_to_token(token)
         if piece is None:  # models pad their vocabulary beyond the tokenizer's

@@ -96,7 +96,7 @@ class Attention:
         inputs = qkv.float().reshape(rows, (heads + 2 * cache.shape[1]) * layout.head_size)
         out = floats(rows, heads * layout.head_size)
         self._team.run(_alone, layout, cache, inputs.contiguous().numpy(), scale, window, out)
-        return torch.from_numpy(out).unflatten(1, (heads, -1))
+        return torch.from_numpy(out).view(rows, heads, -1)
 
 
 @kernel

@@ -10,7 +10,7 @@ import operator
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
@@ -21,7 +21,9 @@ from numba.extending import intrinsic, models, overload, register_model
 LANES = 16
 
 # Numba's typing and LLVM's builder have no static types.
-Lanes = Pointer = Array = Any
+Lanes: TypeAlias = Any
+Pointer: TypeAlias = Any
+Array: TypeAlias = Any
 Kernel = Callable[..., Any]
 
 _SOURCES_DIGEST = zlib.crc32(

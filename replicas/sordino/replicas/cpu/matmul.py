@@ -1,4 +1,4 @@
-"""Matrix products in which each result is one chain of multiply-adds, in the order of the inputs."""
+"""Matrix products in which each result is one chain of multiply-adds, taken in order."""
 
 from typing import NamedTuple
 

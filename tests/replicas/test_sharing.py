@@ -1,0 +1,104 @@
+"""Public prefixes, cache groups and sensitive tenants, in the engine."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from sordino.replicas.requests import work_of
+from sordino.replicas.runner import Runner
+from tests.replicas import traffic
+from tests.replicas.models import collect, make_job, random_prompt, start, together
+from tests.replicas.test_scheduler import Driver
+
+PUBLIC = random_prompt(70)
+OWN = random_prompt(40, seed=1)
+
+
+async def hits(worker, prompt, scope):
+    return (await collect(worker, make_job(prompt, 1, scope)))[0].cached_tokens
+
+
+async def test_everyone_hits_a_public_prefix_and_nobody_what_another_put_after_it(tiny):
+    with start(tiny, public_prefixes=(PUBLIC,)) as worker:
+        assert [await hits(worker, PUBLIC + OWN, scope) for scope in "aab"] == [64, 96, 64]
+        assert await hits(worker, PUBLIC[:40] + OWN, "c") == 32
+        assert await hits(worker, OWN + PUBLIC, "c") == 0
+
+
+async def test_a_public_prefix_changes_no_bit_and_outlasts_any_flood(tiny):
+    branch = PUBLIC[:35] + OWN
+    jobs = [make_job(prompt, logprobs=2) for prompt in (PUBLIC + OWN, branch, PUBLIC[:64])]
+    with start(tiny) as worker:
+        expected = [[t.logprob for t in await collect(worker, job)] for job in jobs]
+    settings = {"kv_cache_tokens": 128, "max_step_tokens": 24}
+    with start(tiny, public_prefixes=(PUBLIC, branch, OWN[:5]), **settings) as worker:
+        await together(worker, [make_job(random_prompt(120, n + 2), 8, "flood") for n in range(4)])
+        answers = [await collect(worker, job) for job in jobs]
+        assert [[token.logprob for token in tokens] for tokens in answers] == expected
+        assert [tokens[0].cached_tokens for tokens in answers] == [64, 64, 48]
+        assert await hits(worker, PUBLIC + OWN[::-1], "b") == 64
+        stats = worker.stats()
+        assert (stats.used_blocks, stats.free_blocks + stats.cached_blocks) == (0, 8)
+
+
+@pytest.mark.parametrize(("guaranteed", "kept"), [(0, 0), (8, 128)])
+def test_a_group_mate_who_reads_a_block_does_not_take_it_out_of_its_owners_share(guaranteed, kept):
+    driver = Driver(blocks=32)
+    mine = traffic.job("a", 129, 1, guaranteed_blocks=guaranteed, scope=b"group")
+    driver.finish(mine)
+    assert driver.finish(replace(mine, tenant="mate", guaranteed_blocks=0)) == [128]
+    driver.finish(*(traffic.job("flood", 60, 100) for _ in range(12)))
+    assert driver.finish(mine) == [kept]
+
+
+@pytest.mark.parametrize("is_paced", [False, True])
+@pytest.mark.parametrize("sensitive", [False, True])
+async def test_no_pass_mixes_a_sensitive_tenants_rows_with_anothers(
+    tiny, monkeypatch, sensitive, is_paced
+):
+    """Each job's blocks start with its own first token, which names its tenant."""
+    passes, owner_of, run = [], {}, Runner.run
+
+    def recording(runner, chunks, cache):
+        owner_of.update({c.blocks[0]: c.tokens[0] for c in chunks if c.start == 0})
+        passes.append([(owner_of[chunk.blocks[0]], chunk.logits) for chunk in chunks])
+        return run(runner, chunks, cache)
+
+    source = random.Random(0)
+    jobs = [
+        replace(
+            make_job((tenant, n, *[7, 8, 9] * source.randint(1, 40)), 60, str(tenant)),
+            sensitive=sensitive and tenant < 2,
+        )
+        for n in range(3)
+        for tenant in range(4)
+    ]
+    if is_paced:
+        jobs = [job for _, job in traffic.paced([(0.0, job) for job in jobs], lanes=100)]
+    with start(tiny, speculation=True) as worker:
+        monkeypatch.setattr(Runner, "run", recording)
+        assert [len(tokens) for tokens in await together(worker, jobs)] == [60] * 12
+    company = [{tenant for tenant, _ in rows} for rows in passes]
+    assert any(len(tenants) > 1 for tenants in company if tenants & {0, 1}) != sensitive
+    assert any({2, 3} <= tenants for tenants in company)
+    assert any([tenant for tenant, _ in rows].count(0) > 1 for rows in passes)
+
+
+def test_a_step_is_planned_with_the_cost_of_each_pass():
+    driver = Driver(blocks=64)
+    for tenant in "aabcd":
+        driver.add(traffic.job(tenant, 8, sensitive=tenant < "c"))
+    work = work_of(driver.step())
+    assert work.passes == 3
+
+    def planned_tokens(sensitive):
+        driver = Driver(blocks=256)
+        jobs = [traffic.job(str(n), 16, sensitive=sensitive) for n in range(16)]
+        for _, job in traffic.paced([(0.0, job) for job in jobs]):
+            driver.add(job)
+        planned = work_of(driver.step())
+        assert driver.now <= traffic.FIRST_S / 4
+        return planned.tokens
+
+    assert planned_tokens(sensitive=True) < planned_tokens(sensitive=False)
