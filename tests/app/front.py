@@ -20,7 +20,7 @@ from tests.virtual_clock import now
 PACE = {"first_ms": 2000, "prompt_token_ms": 0, "token_ms": 1000}
 
 
-def make_plan(pool=None, tenants=None, invariant=True, **sections):
+def make_plan(pool=None, tenants=None, invariant=True, longest_token_bytes=1, **sections):
     config = Config.model_validate(
         {
             "model": "m",
@@ -34,8 +34,9 @@ def make_plan(pool=None, tenants=None, invariant=True, **sections):
     )
     shared = config.pools["shared"]
     pace = Pace(**shared.pace.model_dump()) if isinstance(shared.pace, PaceConfig) else None
-    pools = {"shared": PoolPolicy(shared, pace, invariant, context_tokens=4096)}
-    return Plan("m", resolve_tenants(config, {}), pools, b"secret")
+    public = tuple(tuple(text.encode()) for text in shared.public_prefixes)
+    pools = {"shared": PoolPolicy(shared, pace, invariant, 4096, public_prefixes=public)}
+    return Plan("m", resolve_tenants(config, {}), pools, b"secret", longest_token_bytes)
 
 
 class ByteEncoder:
@@ -44,7 +45,7 @@ class ByteEncoder:
     async def encode(self, request, party, context_tokens):
         if self.takes_s:
             await asyncio.sleep(self.takes_s)
-        return list(request.prompt.encode())
+        return list((request.prompt or request.messages[0].content).encode())
 
 
 class ScriptedEngine:

@@ -9,6 +9,7 @@ from sordino.metering.budget import NO_LIMIT, Amounts
 from sordino.metering.keys import hash_key
 
 MINIMAL = "model: m\ntenants:\n  acme: {key_env: A}\n"
+SENSITIVE = MINIMAL + "  b: {key_env: B, sensitive: true}\n"
 KEYS = {"A": "key-a", "B": "key-b"}
 
 
@@ -82,8 +83,13 @@ def test_names_stay_as_typed_and_anchors_merge(load):
         (MINIMAL + "  b: {key_env: B, budget: {per: 60}}", "budget.per: needs a number and a unit"),
         (MINIMAL + "  b: {key_env: B, budget: {bits: -1}}", "tenants.b.budget.bits"),
         (MINIMAL + "  b: {key_env: B, budget_group: g}", "no budget group is named 'g'"),
-        (MINIMAL + "  b: {key_env: B, sensitive: true}", "tenants.b.sensitive: this version"),
-        (MINIMAL + "  b: {key_env: B, cache_group: g}", "cache_group: is not supported"),
+        (MINIMAL + "  b: {key_env: B, sensitive: true, cache_group: g}", "tenants.b: a sensitive"),
+        (SENSITIVE + "pools: {shared: {pace: none}}", "b.sensitive: needs a paced pool, or one of"),
+        (SENSITIVE + "pools: {shared: {shadow: true}}", "b.sensitive: needs a paced pool"),
+        (SENSITIVE + "pools: {shared: {}, q: {pace: none}}", "b.sensitive: pool q has no enforced"),
+        (MINIMAL + "pools: {shared: {speculation: eagle}}", "speculation: Input should be 'none'"),
+        (MINIMAL + "pools: {shared: {public_prefixes: Be brief}}", "public_prefixes: Input should"),
+        (MINIMAL + "templates: {}", "templates: is not supported"),
         (MINIMAL + "  b: {key_env: UNSET}", "the environment variable UNSET is not set"),
         (MINIMAL + "  b: {key_env: A}", "Tenants acme and b have the same key"),
         (MINIMAL + "  b: {key_env: B, guaranteed_cache_tokens: 40000}", "7232 more than the cache"),
@@ -93,6 +99,12 @@ def test_a_bad_config_is_refused_with_its_cause_and_never_its_secrets(load, text
     with pytest.raises(SetupError, match=re.escape(cause)) as refusal:
         resolve_tenants(load(text), KEYS)
     assert "sk-secret" not in str(refusal.value)
+
+
+def test_a_sensitive_tenant_may_have_a_paced_pool_or_an_unpaced_one_to_itself(load):
+    alone = SENSITIVE.replace("true}", "true, pool: own}") + "pools: {shared: , own: {pace: none}}"
+    for text in (SENSITIVE, alone):
+        assert resolve_tenants(load(text), KEYS)["b"].sensitive
 
 
 def test_a_group_limits_only_what_it_names_and_is_one_party(load):

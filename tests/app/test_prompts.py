@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from dataclasses import replace
 
 import pytest
 from transformers import AutoTokenizer
@@ -8,6 +9,7 @@ from sordino.app.errors import ApiError
 from sordino.app.prefixes import block_digests, cache_scope
 from sordino.app.prompts import PromptEncoder
 from sordino.app.request import Request
+from tests.app.front import make_plan
 from tests.replicas.models import DISTILGPT2, SMOLLM, download
 
 
@@ -87,8 +89,10 @@ async def test_a_party_gets_one_thread_even_if_it_keeps_leaving(encoder, monkeyp
 
 def test_no_salt_makes_one_tenants_scope_anothers():
     pairs = [("a", ""), ("a", "b"), ("ab", ""), ("", "ab"), ("a", '", "b'), ('a", "', "b")]
-    assert len({cache_scope(b"secret", *pair) for pair in pairs}) == len(pairs)
-    assert cache_scope(b"secret", "a", "b") == cache_scope(b"secret", "a", "b")
+    tenant = make_plan().tenants["a"]
+    scopes = {cache_scope(b"secret", replace(tenant, name=name), salt) for name, salt in pairs}
+    assert len(scopes) == len(pairs)
+    assert cache_scope(b"secret", tenant, "b") == cache_scope(b"secret", tenant, "b")
 
 
 def test_a_digest_covers_its_scope_and_every_earlier_token():

@@ -33,11 +33,13 @@ def test_check_prints_each_tenants_effective_policy():
 
 def test_check_warns_of_an_unpaced_neighbour_and_of_too_few_bits(tmp_path):
     pools = {"shared": {}, "[bold]open": {"pace": "none"}}
-    config = config_of("some/model", {"a": {"budget": {"bits": 60}}}, pools=pools)
+    tenants = {"a": {"budget": {"bits": 60}}, "b": {"pool": "[bold]open", "cache_group": "g"}}
+    config = config_of("some/model", tenants, pools=pools)
     result = sordino("check", write_config(tmp_path, config))
     assert result.returncode == 0
     assert "pool [bold]open is unpaced and shares this machine with shared" in result.stderr
     assert "tenant a can run 2 at once, not 16" in result.stderr
+    assert "cache group g is unpaced: its members can test" in result.stderr
 
 
 @pytest.mark.parametrize("command", ["check", "serve", "calibrate"])

@@ -52,13 +52,14 @@ def test_the_guard_sees_ray_ask_for_cloud_metadata_when_nothing_stops_it(guard):
 
 def test_a_life_from_first_start_through_a_drain_to_a_restart(tiny_model, tmp_path, guard):
     config = config_of(tiny_model, {"acme": {"budget": {"queries": 3, "per": "300d"}}})
-    config["tenants"]["acme"] |= {"key_env": "ACME_KEY", "key_sha256": None}
+    config["tenants"]["acme"] |= {"key_env": "ACME_KEY", "key_sha256": None, "sensitive": True}
     path, env = write_config(tmp_path, config), guard | {"ACME_KEY": key_of("acme")}
 
     with serving(path, **env) as server, Client(server.grpc_address, key_of("acme")) as acme:
         pasted = re.search(r"^curl .*", server.output, re.M)[0]
         answer = subprocess.run(pasted, shell=True, env=os.environ | env, capture_output=True)
         assert b'"bounded":true' in answer.stdout
+        assert b'"obfuscation":' in answer.stdout
         pace = acme.isolation().pace
         assert "another Sordino is using" in sordino("serve", path, **env).stderr
 
@@ -67,7 +68,9 @@ def test_a_life_from_first_start_through_a_drain_to_a_restart(tiny_model, tmp_pa
         stream = acme.generate("Hello", max_tokens=200, ignore_eos=True)
         next(stream)
         os.killpg(server.process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
-        assert list(stream)[-1].usage.completion_tokens == 200
+        rest = list(stream)
+        assert rest[-1].usage.completion_tokens == 200
+        assert len({response.ByteSize() for response in rest}) == 1
         assert server.process.wait(PATIENCE_S) == 0
     assert len(started) > 5
     assert not still_running(started)

@@ -26,7 +26,7 @@ class Target:
 
     concurrency: int = 16
     context_tokens: int = 256
-    headroom: float = 1.7
+    headroom: float = 1.3
 
     @property
     def prompt_tokens(self) -> int:
@@ -55,9 +55,9 @@ def choose_pace(costs: StepCosts, target: Target) -> Pace:
     # The floors leave time for admission and the hop to a replica, however quick the engine is.
     return Pace(
         # Time for the step in progress and for a few other tenants' prompts that came just before.
-        first_ms=math.ceil(max(2.2 * target.headroom * prefill_ms, 100)),
+        first_ms=math.ceil(max(2.8 * target.headroom * prefill_ms, 100)),
         # One tenant's lane may take well under half of the engine.
-        prompt_token_ms=math.ceil(1300 * target.headroom * prefill_ms / target.prompt_tokens)
+        prompt_token_ms=math.ceil(1700 * target.headroom * prefill_ms / target.prompt_tokens)
         / 1000,
         token_ms=math.ceil(max(target.headroom * decode_ms, 10)),
     )

@@ -1,6 +1,7 @@
 """The config's schema. docs/configuration.md describes each field."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -82,6 +83,7 @@ class Engine(Section):
     kv_cache_tokens: int = Field(default=32_768, ge=8 * BLOCK_TOKENS)
     max_rows: int = Field(default=64, ge=1)
     max_step_tokens: int = Field(default=256, ge=BLOCK_TOKENS)
+    gpus: float | None = Field(default=None, ge=0.01, le=1)  # for each replica
     threads: int | None = Field(default=None, ge=1)
     low_priority: bool = True
 
@@ -96,7 +98,13 @@ class Pool(Section):
     query_bits: Bits = 1
     replicas: Replicas = Replicas()
     engine: Engine = Engine()
-    speculation: Literal["none"] = "none"
+    speculation: Literal["none", "ngram"] = "none"
+    public_prefixes: list[Annotated[str, Field(min_length=1)]] = []
+
+    @field_validator("speculation", mode="before")
+    @classmethod
+    def _off_is_none(cls, word: object) -> object:
+        return {"off": "none"}.get(str(word).lower(), str(word).lower())
 
     @field_validator("pace", mode="wrap")
     @classmethod
@@ -144,14 +152,14 @@ class Tenant(Section):
     budget_group: Name | None = None
     prompt_lanes: Lanes = 1
     guaranteed_cache_tokens: Count | None = None
+    cache_group: Name | None = None
     sensitive: bool = False
 
-    @field_validator("sensitive")
-    @classmethod
-    def _no_promise_without_the_control(cls, sensitive: bool) -> bool:
-        if sensitive:
-            raise ValueError("this version cannot give a tenant passes of its own")
-        return sensitive
+    @model_validator(mode="after")
+    def _sensitive_shares_no_cache(self) -> Self:
+        if self.sensitive and self.cache_group:
+            raise ValueError("a sensitive tenant cannot be in a cache_group")
+        return self
 
     @model_validator(mode="after")
     def _one_key(self) -> Self:
@@ -192,6 +200,18 @@ class Config(Section):
                 )
             if (group := tenant.budget_group) and group not in self.budget_groups:
                 raise ValueError(f"tenants.{name}.budget_group: no budget group is named {group!r}")
+        return self
+
+    @model_validator(mode="after")
+    def _sensitive_tenants_have_no_unmetered_neighbour(self) -> Self:
+        sizes = Counter(map(self.pool_of, self.tenants))
+        for name, tenant in self.tenants.items():
+            pool = self.pool_of(name)
+            if tenant.sensitive and not self.pools[pool].is_gated and sizes[pool] > 1:
+                raise ValueError(
+                    f"tenants.{name}.sensitive: needs a paced pool, or one of its own; "
+                    f"{pool!r} has other tenants and no enforced pace"
+                )
         return self
 
     def pool_of(self, tenant: str) -> str:

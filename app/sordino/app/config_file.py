@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from sordino.app.config import Config, Section
 from sordino.app.errors import SetupError
 
-_UNSUPPORTED = {"cache_group", "public_prefixes", "service_keys", "templates"}
+_UNSUPPORTED = {"service_keys", "templates"}
 
 
 class _Loader(yaml.SafeLoader):

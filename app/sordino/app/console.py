@@ -26,13 +26,23 @@ def describe_pace(pace: Pace) -> str:
     )
 
 
-def warn_of_exposed_pools(config: Config) -> None:
+def warn_of_open_channels(config: Config) -> None:
     for name, pool in config.pools.items():
         if not pool.is_gated and (others := exposed_neighbours(config, name)):
             warn(
                 f"pool {name} is unpaced and shares this machine with {', '.join(others)}. "
                 "Its tenants can watch the load there without a bound."
             )
+    members: dict[str, list[str]] = {}
+    for name, tenant in config.tenants.items():
+        if tenant.cache_group:
+            members.setdefault(tenant.cache_group, []).append(name)
+    for group, names in members.items():
+        pools = {config.pool_of(name) for name in names}
+        if len(pools) > 1:
+            warn(f"cache group {group} spans several pools, and no cache is shared between them.")
+        if not all(config.pools[pool].is_gated for pool in pools):
+            warn(f"cache group {group} is unpaced: its members can test for each other's prompts.")
 
 
 def warn(message: str) -> None:

@@ -1,10 +1,10 @@
 """Puts the Meter, the pools and the ingress on a running Ray, and takes them off in order."""
 
-import math
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -12,8 +12,8 @@ import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from sordino.app.config import Config
 from sordino.app.errors import SetupError
+from sordino.app.gpus import gpu_shares
 from sordino.app.ingress import Ingress
 from sordino.app.path import Plan
 from sordino.app.policy import PoolPolicy, exposed_neighbours
@@ -22,6 +22,7 @@ from sordino.app.preflight import Prepared
 from sordino.app.vetting import Findings, Vetting, engine_settings
 from sordino.metering.deployment import MeterReplica
 from sordino.replicas.deployment import Replica
+from sordino.replicas.text import Vocabulary
 
 Handle = DeploymentHandle[Any]
 Progress = Callable[[str], None]
@@ -62,9 +63,11 @@ def deployed(prepared: Prepared, redis_url: str, progress: Progress) -> Iterator
                 findings.invariant,
                 prepared.context_tokens(name),
                 exposed_neighbours(config, name),
+                prepared.public_prefixes[name],
             )
         progress("Starting the ingress")
-        plan = Plan(config.model, prepared.tenants, pools, secrets.token_bytes(32))
+        longest = Vocabulary(Path(prepared.model.folder, "tokenizer.json")).longest_token_bytes()
+        plan = Plan(config.model, prepared.tenants, pools, secrets.token_bytes(32), longest)
         running.enter_context(
             _application(
                 "ingress",
@@ -86,23 +89,20 @@ def deployed(prepared: Prepared, redis_url: str, progress: Progress) -> Iterator
 @contextmanager
 def _pool(prepared: Prepared, name: str, redis_url: str) -> Iterator[Handle]:
     pool = prepared.config.pools[name]
-    settings = engine_settings(pool, prepared.model.folder)
+    gpus = gpu_shares(prepared.config, ray.cluster_resources().get("GPU", 0))[name]
+    settings = replace(
+        engine_settings(pool, prepared.model.folder),
+        gpu_share=gpus or 1.0,
+        public_prefixes=prepared.public_prefixes[name],
+    )
     vet = Vetting(secrets.token_hex(16), pool, settings, prepared.context_tokens(name), redis_url)
     size: dict[str, Any] = {"num_replicas": pool.replicas.min}
     if pool.replicas.most > pool.replicas.min:
         scaling = {"min_replicas": pool.replicas.min, "max_replicas": pool.replicas.most}
         busy = max(1, pool.engine.max_rows // 4)
         size = {"autoscaling_config": scaling | {"target_ongoing_requests": busy}}
-    gpus = 0 if pool.engine.device == "cpu" else _gpu_share(prepared.config)
     with _application(f"pool-{name}", Replica, [settings, vet], gpus=gpus, **size) as handle:
         yield handle
-
-
-def _gpu_share(config: Config) -> float:
-    """The largest share of one GPU with which every replica finds a place."""
-    gpus = ray.cluster_resources().get("GPU", 0)
-    replicas = sum(p.replicas.most for p in config.pools.values() if p.engine.device != "cpu")
-    return math.floor(100 / math.ceil(replicas / gpus)) / 100 if gpus else 0
 
 
 @contextmanager

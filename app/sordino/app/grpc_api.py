@@ -14,6 +14,7 @@ from grpc_status import rpc_status
 
 from sordino.app.errors import ApiError, Kind, as_api_error, invalid
 from sordino.app.frames import Collector, Frame, Usage
+from sordino.app.padding import Padding
 from sordino.app.path import RequestPath
 from sordino.app.policy import TenantPolicy
 from sordino.app.reports import budget_report, isolation_report
@@ -44,12 +45,14 @@ class InferenceService:
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         async with self._call(context) as tenant:
-            await self._path.generate(tenant, _request(request), _StreamWriter(context))
+            parsed = _request(request)
+            writer = _StreamWriter(context, self._path.padding(tenant, parsed))
+            await self._path.generate(tenant, parsed, writer)
 
     async def Complete(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with self._call(context) as tenant:
-            await self._path.generate(tenant, _request(request), collector := Collector())
-            return _response(collector.frames)
+            await self._path.generate(tenant, parsed := _request(request), collector := Collector())
+            return _response(collector.frames, self._path.padding(tenant, parsed))
 
     async def GetBudget(self, _: pb.GetBudgetRequest, context: Context) -> pb.Budget:
         async with self._call(context) as tenant:
@@ -71,14 +74,15 @@ class InferenceService:
 
 
 class _StreamWriter:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, padding: Padding | None) -> None:
         self._context = context
+        self._padding = padding
 
     async def begin(self) -> None:
         await self._context.send_initial_metadata(())
 
     async def write(self, frame: Frame) -> None:
-        await self._context.write(_response([frame]))
+        await self._context.write(_response([frame], self._padding))
 
 
 def _request(request: pb.GenerateRequest) -> Request:
@@ -94,9 +98,9 @@ def _request(request: pb.GenerateRequest) -> Request:
     return parse(Request, fields, _WIRE_NAMES)
 
 
-def _response(frames: Sequence[Frame]) -> pb.GenerateResponse:
+def _response(frames: Sequence[Frame], padding: Padding | None) -> pb.GenerateResponse:
     last = frames[-1]
-    return pb.GenerateResponse(
+    response = pb.GenerateResponse(
         text="".join(frame.text for frame in frames),
         finish_reason=last.finish_reason or "",
         usage=_usage(last.usage) if last.usage else None,
@@ -108,6 +112,9 @@ def _response(frames: Sequence[Frame]) -> pb.GenerateResponse:
             if frame.logprob
         ],
     )
+    if padding:
+        padding.fill_proto(response, len(frames))
+    return response
 
 
 def _logprob(logprob: Logprob) -> pb.Logprob:

@@ -1,14 +1,13 @@
 """The HTTP routes, as an ASGI adapter over the request path."""
 
 import asyncio
-import json
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from sordino.app.errors import ApiError, Kind, as_api_error, ledger_unavailable
@@ -58,14 +57,18 @@ class HttpApi:
             response = JSONResponse(error_body(error), error_status(error), error_headers(error))
         await response(scope, receive, send)
 
-    async def _generate(self, request: Request, send: Send, chat: bool) -> Json | None:
+    async def _generate(self, request: Request, send: Send, chat: bool) -> None:
         tenant = self._path.authenticate(request.headers)
         call = read_call(await _read_body(request), chat)
-        reply = Reply(call, self._path.plan.model)
+        reply = Reply(call, self._path.plan.model, self._path.padding(tenant, call.request))
         if not call.stream:
             collector = Collector()
             await _while_connected(request, self._path.generate(tenant, call.request, collector))
-            return reply.body(collector.frames)
+            text = reply.serialised(reply.body(collector.frames), len(collector.frames))
+            await Response(text, media_type="application/json")(
+                request.scope, request.receive, send
+            )
+            return
         events = _EventStream(send, reply)
         try:
             await _while_connected(request, self._path.generate(tenant, call.request, events))
@@ -76,7 +79,6 @@ class HttpApi:
                 raise
             await events.send_events([error_body(as_api_error(failure))])
         await events.end()
-        return None
 
     async def _models(self, request: Request, _: Send) -> Json:
         self._path.authenticate(request.headers)
@@ -119,8 +121,7 @@ class _EventStream:
         await self.send_events(self._reply.chunks(frame))
 
     async def send_events(self, events: list[Json]) -> None:
-        # JSON escapes every kind of line break, so a model's text cannot end an event.
-        body = "".join(f"data: {json.dumps(e, separators=(',', ':'))}\n\n" for e in events)
+        body = "".join(f"data: {self._reply.serialised(event)}\n\n" for event in events)
         await self._send({"type": "http.response.body", "body": body.encode(), "more_body": True})
 
     async def end(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from sordino.app.errors import ApiError, Kind
 from sordino.app.frames import Frame, Usage
 from sordino.app.openai_requests import Call
+from sordino.app.padding import Padding, compact_json
 from sordino.replicas.job import Logprob
 
 Json = dict[str, Any]
@@ -26,8 +27,9 @@ _STATUS_AND_TYPE = {
 
 
 class Reply:
-    def __init__(self, call: Call, model: str) -> None:
+    def __init__(self, call: Call, model: str, padding: Padding | None = None) -> None:
         self._call = call
+        self._padding = padding
         kind = "chat.completion.chunk" if call.stream else "chat.completion"
         self._head = {
             "id": ("chatcmpl-" if call.chat else "cmpl-") + secrets.token_hex(12),
@@ -37,6 +39,11 @@ class Reply:
         }
         self._frames_sent = 0
         self._characters_sent = 0
+
+    def serialised(self, body: Json, frames: int = 1) -> str:
+        if self._padding:
+            body = self._padding.filled_json(body, frames, len(compact_json(self._head)))
+        return compact_json(body)
 
     def body(self, frames: Sequence[Frame]) -> Json:
         """A whole answer, or the next chunk of a stream."""

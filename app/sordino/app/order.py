@@ -1,11 +1,13 @@
 """One checked request, and what it asks of the ledger and of a replica."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from sordino.app.errors import invalid
 from sordino.app.policy import PoolPolicy, TenantPolicy
-from sordino.app.prefixes import block_digests
+from sordino.app.prefixes import block_digests, public_blocks
 from sordino.app.release import Gated, Release, Ungated
 from sordino.app.request import Request
 from sordino.app.shadow import shadow_counts, tally_name
@@ -82,18 +84,23 @@ class Order:
     scope: bytes
     request_id: str = field(default_factory=lambda: secrets.token_hex(16))
 
+    @cached_property
+    def _public_blocks(self) -> int:
+        """They cost no time and take no room in the history, so the ledger never sees them."""
+        return public_blocks(self.pool.public_prefixes, self.prompt)
+
     def claim(self) -> Claim:
         microbits, work = self.pool.query_microbits, None
         if tariff := self.pool.tariff:
             if self.pool.config.is_gated:
                 microbits = tariff.hold_microbits(self.sampling.max_tokens)
             work = PromptWork(
-                tokens=len(self.prompt),
+                tokens=len(self.prompt) - self._public_blocks * BLOCK_TOKENS,
                 token_us=round(tariff.pace.prompt_token_ms * 1000),
                 lanes=self.tenant.prompt_lanes,
                 max_wait_s=self.pool.config.max_wait_s,
                 block_tokens=BLOCK_TOKENS,
-                block_digests=block_digests(self.scope, self.prompt, self.tenant.guaranteed_blocks),
+                block_digests=self._digests(self.prompt),
                 enforced=self.pool.config.is_gated,
             )
         hold = Amounts(1, len(self.prompt) + self.sampling.max_tokens, microbits)
@@ -109,7 +116,7 @@ class Order:
     def job(self, admission: Admission, now_s: float) -> Job:
         deadlines = None
         if pace := self.pool.pace:
-            first_due_s = pace.first_due_s(self.arrival_s, len(self.prompt), admission)
+            first_due_s = self._first_due_s(pace, admission)
             deadlines = deadlines_at(pace, first_due_s - now_s, self.tenant.party_lanes)
         return Job(
             request_id=self.request_id,
@@ -120,6 +127,7 @@ class Order:
             party=self.tenant.party,
             guaranteed_blocks=self.tenant.guaranteed_blocks,
             deadlines=deadlines,
+            sensitive=self.tenant.sensitive,
         )
 
     def release(self, admission: Admission) -> Release:
@@ -127,16 +135,16 @@ class Order:
         gate = self._gate(admission)
         if gate is None or config.shadow:
             return Ungated(*sizes, self.pool.query_microbits, config.give_up_s)
-        return Gated(*sizes, admission.expected_cached_tokens, gate, config.dither_ms / 1000)
+        expected_cached = self._public_blocks * BLOCK_TOKENS + admission.expected_cached_tokens
+        return Gated(*sizes, expected_cached, gate, config.dither_ms / 1000)
 
     def settlement(self, admission: Admission, release: Release, now_s: float) -> Settlement:
         usage = release.usage()
         history = tally = None
         # Only a released token shows that the prompt was computed.
         if self.pool.pace and release.token_ids:
-            blocks = self.tenant.guaranteed_blocks
-            digests = block_digests(self.scope, [*self.prompt, *release.token_ids], blocks)
-            history = History(digests, blocks, HISTORY_S)
+            digests = self._digests([*self.prompt, *release.token_ids])
+            history = History(digests, self.tenant.guaranteed_blocks, HISTORY_S)
         if isinstance(release, Ungated) and (gate := self._gate(admission)):
             clock_was_full = admission.delay_s > self.pool.config.max_wait_s
             waited_until_s = None if release.is_finished else now_s
@@ -148,5 +156,12 @@ class Order:
     def _gate(self, admission: Admission) -> Gate | None:
         if (tariff := self.pool.tariff) is None:
             return None
-        first_due_s = tariff.pace.first_due_s(self.arrival_s, len(self.prompt), admission)
+        first_due_s = self._first_due_s(tariff.pace, admission)
         return Gate(tariff, first_due_s, self.sampling.max_tokens)
+
+    def _first_due_s(self, pace: Pace, admission: Admission) -> float:
+        own_tokens = len(self.prompt) - self._public_blocks * BLOCK_TOKENS
+        return pace.first_due_s(self.arrival_s, own_tokens, admission)
+
+    def _digests(self, tokens: Sequence[int]) -> tuple[str, ...]:
+        return block_digests(self.scope, tokens, self.tenant.guaranteed_blocks, self._public_blocks)

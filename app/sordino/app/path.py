@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from sordino.app.errors import ApiError, Kind, exhausted, ledger_unavailable
 from sordino.app.frames import Writer
 from sordino.app.order import Order, checked_sampling
+from sordino.app.padding import Padding
 from sordino.app.policy import PoolPolicy, TenantPolicy
 from sordino.app.prefixes import cache_scope
 from sordino.app.release import Tokens
@@ -48,6 +49,7 @@ class Plan:
     pools: Mapping[str, PoolPolicy]
     # New at each start, so that no prefix history outlives the caches that it describes.
     scope_secret: bytes = field(repr=False)
+    longest_token_bytes: int
 
 
 class RequestPath:
@@ -104,6 +106,9 @@ class RequestPath:
         except LedgerUnavailableError:
             raise ledger_unavailable() from None
 
+    def padding(self, tenant: TenantPolicy, request: Request) -> Padding | None:
+        return Padding.of(request, self.plan.longest_token_bytes) if tenant.sensitive else None
+
     def check_model(self, model: str | None) -> None:
         if model and model != self.plan.model:
             message = f"model: this server has only {self.plan.model}"
@@ -121,7 +126,7 @@ class RequestPath:
         context_tokens = min(pool.context_tokens, tenant.cache_room_tokens)
         prompt = await self._encoder.encode(request, tenant.party, context_tokens)
         sampling = checked_sampling(request, len(prompt), context_tokens, pool)
-        scope = cache_scope(self.plan.scope_secret, tenant.name, request.cache_salt)
+        scope = cache_scope(self.plan.scope_secret, tenant, request.cache_salt)
         return Order(tenant, pool, arrival_s, tuple(prompt), sampling, scope)
 
     async def _admit(self, claim: Claim) -> Admission:

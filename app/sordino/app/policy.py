@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sordino.app.config import BudgetGroup, Config, Pool, TenantBudget
 from sordino.app.errors import SetupError
@@ -23,6 +23,8 @@ class TenantPolicy:
     party_lanes: int  # the lanes that the scheduler allows the tenant's group, or the tenant
     guaranteed_blocks: int
     cache_room_tokens: int  # a longer request would eat into other tenants' guarantees
+    cache_group: str | None = None
+    sensitive: bool = False
 
     @property
     def party(self) -> str:
@@ -38,6 +40,7 @@ class PoolPolicy:
     invariant: bool  # whether the first replica's outputs were independent of batching
     context_tokens: int
     shares_machine_with: tuple[str, ...] = ()  # other pools, where either side is not gated
+    public_prefixes: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
 
     @property
     def tariff(self) -> Tariff | None:
@@ -61,6 +64,8 @@ def resolve_tenants(config: Config, environ: Mapping[str, str]) -> dict[str, Ten
         key_sha256 = (tenant.key_sha256 or _hash_from_env(name, tenant.key_env, environ)).lower()
         if (owner := owners.setdefault(key_sha256, name)) != name:
             raise SetupError(f"Tenants {owner} and {name} have the same key. Give each its own.")
+        if tenant.sensitive:
+            _refuse_unpaced_neighbours(config, name)
         group, party_lanes = None, tenant.prompt_lanes
         if tenant.budget_group:
             group_config = config.budget_groups[tenant.budget_group]
@@ -76,6 +81,8 @@ def resolve_tenants(config: Config, environ: Mapping[str, str]) -> dict[str, Ten
             party_lanes=party_lanes,
             guaranteed_blocks=guaranteed[name],
             cache_room_tokens=(unclaimed[config.pool_of(name)] + guaranteed[name]) * BLOCK_TOKENS,
+            cache_group=tenant.cache_group,
+            sensitive=tenant.sensitive,
         )
     return policies
 
@@ -87,6 +94,15 @@ def exposed_neighbours(config: Config, pool: str) -> tuple[str, ...]:
         for name, other in config.pools.items()
         if name != pool and not (other.is_gated and config.pools[pool].is_gated)
     )
+
+
+def _refuse_unpaced_neighbours(config: Config, tenant: str) -> None:
+    for name in exposed_neighbours(config, config.pool_of(tenant)):
+        if not config.pools[name].is_gated:
+            raise SetupError(
+                f"tenants.{tenant}.sensitive: pool {name} has no enforced pace and runs on the "
+                "same machine, so its tenants could watch this one without a bound."
+            )
 
 
 def _hash_from_env(tenant: str, variable: str | None, environ: Mapping[str, str]) -> str:

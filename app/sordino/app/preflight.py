@@ -1,13 +1,15 @@
 """Everything that can be refused before a process is started."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from sordino.app.config import Config
+from sordino.app.errors import ApiError, SetupError
 from sordino.app.model_files import Model, find_model
 from sordino.app.policy import TenantPolicy, resolve_tenants
 from sordino.app.ports import free_ports
+from sordino.app.prompts import PromptEncoder
 from sordino.replicas.job import BLOCK_TOKENS
 
 
@@ -16,6 +18,7 @@ class Prepared:
     config: Config
     tenants: dict[str, TenantPolicy]
     model: Model
+    public_prefixes: dict[str, tuple[tuple[int, ...], ...]] = field(repr=False)  # by pool
 
     def context_tokens(self, pool: str) -> int:
         return context_tokens(self.model, self.config.pools[pool].engine.kv_cache_tokens)
@@ -29,4 +32,24 @@ def prepare(config: Config, base: Path) -> Prepared:
     """`base` is the folder that a relative model folder is counted from."""
     tenants = resolve_tenants(config, os.environ)
     config = config.model_copy(update={"listen": free_ports(config.listen)})
-    return Prepared(config, tenants, find_model(config.model, base))
+    model = find_model(config.model, base)
+    return Prepared(config, tenants, model, tokenised_prefixes(config, model))
+
+
+def tokenised_prefixes(config: Config, model: Model) -> dict[str, tuple[tuple[int, ...], ...]]:
+    prefixes: dict[str, tuple[tuple[int, ...], ...]] = dict.fromkeys(config.pools, ())
+    if not any(pool.public_prefixes for pool in config.pools.values()):
+        return prefixes
+    encoder = PromptEncoder(model.folder, model.vocab_size)
+    for name, pool in config.pools.items():
+        context = context_tokens(model, pool.engine.kv_cache_tokens)
+        for index, text in enumerate(pool.public_prefixes):
+            where = f"pools.{name}.public_prefixes.{index}"
+            try:
+                forms = encoder.public_forms(text)
+            except ApiError as error:
+                raise SetupError(f"{where}: {error.message.removeprefix('prompt: ')}") from None
+            if (longest := max(map(len, forms))) >= context:
+                raise SetupError(f"{where}: has {longest} tokens, and the context holds {context}.")
+            prefixes[name] += tuple(map(tuple, forms))
+    return prefixes

@@ -1,6 +1,7 @@
 """Turns a request's text into token ids."""
 
 import asyncio
+import contextlib
 import re
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,8 @@ from weakref import WeakValueDictionary
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
-from sordino.app.errors import SetupError, invalid
+from sordino.app.errors import ApiError, SetupError, invalid
+from sordino.app.prefixes import common_length
 from sordino.app.request import Message, Request
 
 _THREADS = 64
@@ -54,6 +56,17 @@ class PromptEncoder:
         # A thread cannot be cancelled, so the turn lasts until it ends, even if the client leaves.
         encoding.add_done_callback(lambda _: turn.release())
         return await asyncio.shield(encoding)
+
+    def public_forms(self, text: str) -> list[list[int]]:
+        """How a raw prompt with this text starts, and how a chat with this system message does."""
+        forms = [self._encode(Request(prompt=text))]
+        with contextlib.suppress(ApiError):  # the model has no chats, or no system messages
+            system = Message(role="system", content=text)
+            one, other = (
+                self._encode_chat([system, Message(role="user", content=word)]) for word in "a1"
+            )
+            forms.append(one[: common_length(one, other)])
+        return forms
 
     def _encode(self, request: Request) -> list[int]:
         if request.messages is None:

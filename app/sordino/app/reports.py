@@ -12,17 +12,13 @@ from sordino.replicas.job import BLOCK_TOKENS
 def isolation_report(tenant: TenantPolicy, pool: PoolPolicy) -> dict[str, Any]:
     """Has the shape of `sordino.v1.Isolation`."""
     layers = {
-        "cache_scope": (
-            "tenant",
-            "Only your own requests can hit your cached prefixes; cache_salt divides them "
-            f"further. Others cannot evict you below {tenant.guaranteed_blocks * BLOCK_TOKENS} "
-            "cached tokens on a replica.",
-        ),
-        "prefix_sharing": ("none", "No prefix is shared with another tenant."),
-        "batch_isolation": _batch_isolation(pool),
+        "cache_scope": _cache_scope(tenant, pool),
+        "prefix_sharing": _prefix_sharing(tenant, pool),
+        "batch_isolation": _batch_isolation(tenant, pool),
         "ordering": _ordering(pool),
         "pacing": _pacing(tenant, pool),
-        "speculation": ("none", "No tokens are drafted."),
+        "speculation": _speculation(tenant, pool),
+        "frames": _frames(tenant),
         "quota": _quota(tenant),
         "bit_budget": _bit_budget(tenant, pool),
     }
@@ -36,11 +32,55 @@ def isolation_report(tenant: TenantPolicy, pool: PoolPolicy) -> dict[str, Any]:
     }
 
 
-def _batch_isolation(pool: PoolPolicy) -> tuple[str, str]:
-    shared = "Your requests share forward passes with other tenants'. In a check at start-up, "
+def _cache_scope(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    rest = (
+        "cache_salt divides them further. Others cannot evict what you computed below "
+        f"{tenant.guaranteed_blocks * BLOCK_TOKENS} cached tokens on a replica."
+    )
+    if tenant.cache_group:
+        return "cache_group", f"Only your cache group can hit your cached prefixes; {rest}"
+    return "tenant", f"Only your own requests can hit your cached prefixes; {rest}"
+
+
+def _prefix_sharing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    public = "The operator's public prefixes are always cached for everyone, so a hit says nothing."
+    if not tenant.cache_group:
+        if pool.config.public_prefixes:
+            return "public", public
+        return "none", "No prefix is shared with another tenant."
+    group = "Members of your cache group reuse each other's prefixes, and "
+    if pool.config.is_gated:
+        group += "the gate masks those hits."
+    else:
+        group += "can test for each other's prompts."
+    if pool.config.public_prefixes:
+        return "public_and_group", f"{public} {group}"
+    return "group", group
+
+
+def _batch_isolation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    mode, passes = "shared", "Your requests share forward passes with other tenants'."
+    if tenant.sensitive:
+        mode, passes = "own", "Your forward passes hold no other tenant's rows."
+    checked = f"{passes} In a check at start-up, outputs"
     if pool.invariant:
-        return "shared_invariant", shared + "outputs did not depend on the batch."
-    return "shared_variant", shared + "outputs depended on the batch, so logprobs are withheld."
+        return f"{mode}_invariant", f"{checked} did not depend on the batch or its chunking."
+    return f"{mode}_variant", f"{checked} depended on the batch or its chunking: no logprobs."
+
+
+def _speculation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    if tenant.sensitive or pool.config.speculation == "none":
+        return "none", "No tokens are drafted for you."
+    drafted = "Tokens are drafted from your request's own text, and verified."
+    if pool.config.is_gated:
+        return "ngram_masked", f"{drafted} The gate hides the bursts."
+    return "ngram_visible", f"{drafted} They come in bursts, which show where the text repeats."
+
+
+def _frames(tenant: TenantPolicy) -> tuple[str, str]:
+    if tenant.sensitive:
+        return "padded", "The frames of a response are padded to one size."
+    return "plain", "A frame's size follows the length of its token."
 
 
 def _ordering(pool: PoolPolicy) -> tuple[str, str]:
@@ -94,8 +134,11 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         "The ingress's own work in receiving tokens ahead of the gate, which follows the engine's "
         "rhythm and may show in how quickly it answers other calls.",
         "Load that the engine puts on the front, with which it shares a machine.",
-        "The size and number of frames, as seen on the wire by a third party.",
     ]
+    on_the_wire = "number and times" if tenant.sensitive else "sizes, number and times"
+    gaps.append(f"The {on_the_wire} of frames, and each request's size, as seen on the wire.")
+    if tenant.cache_group and not pool.config.is_gated:
+        gaps.append("Your prompts, which members of your cache group can test for.")
     if not pool.config.is_gated:
         gaps.append("All timing, and cache eviction as seen in cached_tokens: no gate is applied.")
     if not pool.invariant:

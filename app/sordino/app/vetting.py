@@ -37,7 +37,8 @@ class Findings:
 
 def engine_settings(pool: Pool, model_dir: str) -> EngineSettings:
     # Left to itself, torch would get one thread from Ray.
-    settings = EngineSettings(model_dir, **pool.engine.model_dump())
+    options = pool.engine.model_dump(exclude={"gpus"})
+    settings = EngineSettings(model_dir, speculation=pool.speculation == "ngram", **options)
     return replace(settings, threads=settings.threads or _cores())
 
 
@@ -48,6 +49,8 @@ def _cores() -> int:
 
 def pace_key(settings: EngineSettings, hardware: str) -> str:
     model_config = (Path(settings.model_dir) / "config.json").read_text()
+    # None of these changes what a step costs.
+    settings = replace(settings, gpu_share=1.0, speculation=False, public_prefixes=())
     facts = json.dumps([asdict(settings), model_config, hardware], sort_keys=True)
     return f"{KEY_PREFIX}pace:{hashlib.sha256(facts.encode()).hexdigest()}"
 

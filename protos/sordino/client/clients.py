@@ -26,6 +26,10 @@ class Options(TypedDict, total=False):
     logprobs: int
 
 
+# A long answer with logprobs or padding can pass gRPC's default of 4 MiB.
+_CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1),)
+
+
 def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     model, cache_salt = options.pop("model", ""), options.pop("cache_salt", "")
     if isinstance(stop := options.get("stop"), str):
@@ -43,7 +47,7 @@ class Client:
     """`target` is `host:port`. Failed calls raise `SordinoError`."""
 
     def __init__(self, target: str, key: str) -> None:
-        self._channel = grpc.insecure_channel(target)
+        self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
         self._stub = InferenceServiceStub(self._channel)
         self._metadata = (("authorization", f"Bearer {key}"),)
 
@@ -88,7 +92,7 @@ class AsyncClient:
     """`Client` for asyncio. Make it inside the loop that will use it."""
 
     def __init__(self, target: str, key: str) -> None:
-        self._channel = grpc.aio.insecure_channel(target)
+        self._channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
         self._stub = InferenceServiceStub(self._channel)
         self._metadata = (("authorization", f"Bearer {key}"),)
 

@@ -152,10 +152,13 @@ class GenerateResponse(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    PADDING_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """May be empty while text is held back for a stop string or a split character."""
     finish_reason: _builtins.str
     """"stop" or "length" on the last response, else empty."""
+    padding: _builtins.bytes
+    """For a sensitive tenant: random bytes that bring every response of a stream to one size."""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     @_builtins.property
@@ -167,10 +170,11 @@ class GenerateResponse(_message.Message):
         finish_reason: _builtins.str = ...,
         usage: Global___Usage | None = ...,
         logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
+        padding: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "text", b"text", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "padding", b"padding", "text", b"text", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -236,7 +240,9 @@ class Usage(_message.Message):
     completion_tokens: _builtins.int
     total_tokens: _builtins.int
     cached_tokens: _builtins.int
-    """True hits in an unpaced pool. In a paced one, the hits that the tenant's own history predicts."""
+    """True hits in an unpaced pool. In a paced one, those that public prefixes and the tenant's own
+    history predict.
+    """
     @_builtins.property
     def leakage(self) -> Global___Leakage: ...
     def __init__(
@@ -446,6 +452,7 @@ class Isolation(_message.Message):
     QUOTA_FIELD_NUMBER: _builtins.int
     BIT_BUDGET_FIELD_NUMBER: _builtins.int
     OUTSIDE_THE_BOUND_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     pool: _builtins.str
     bounded: _builtins.bool
@@ -472,6 +479,8 @@ class Isolation(_message.Message):
     def bit_budget(self) -> Global___Isolation.Layer: ...
     @_builtins.property
     def outside_the_bound(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def frames(self) -> Global___Isolation.Layer: ...
     def __init__(
         self,
         *,
@@ -488,10 +497,11 @@ class Isolation(_message.Message):
         quota: Global___Isolation.Layer | None = ...,
         bit_budget: Global___Isolation.Layer | None = ...,
         outside_the_bound: _abc.Iterable[_builtins.str] | None = ...,
+        frames: Global___Isolation.Layer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "frames", b"frames", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "frames", b"frames", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

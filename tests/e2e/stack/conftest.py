@@ -11,14 +11,20 @@ from tests.replicas.models import SMOLLM
 from tests.server import config_of
 
 ROOMY = {"queries": 10**6, "bits": 10**6, "concurrent": 100, "per": "366d"}
+PUBLIC_PREFIX = "You answer questions for a ferry company, briefly and politely. " * 3 + "Begin."
 POOLS = {
-    "open": {"pace": "none"},
-    "paced": {"pace": {"first_ms": 800, "prompt_token_ms": 5, "token_ms": 120}, "give_up_s": 30},
+    "open": {"pace": "none", "speculation": "ngram", "public_prefixes": [PUBLIC_PREFIX]},
+    "paced": {
+        "pace": {"first_ms": 800, "prompt_token_ms": 5, "token_ms": 120},
+        "give_up_s": 30,
+        "public_prefixes": [PUBLIC_PREFIX],
+    },
     "hopeless": {"pace": {"first_ms": 0, "prompt_token_ms": 0, "token_ms": 5}},
 }
 TENANTS = {
     **{f"{pool}-{n}": {"pool": pool, "budget": ROOMY} for pool in POOLS for n in "ab"},
     **{f"{pool}-single": {"pool": pool, "budget": ROOMY | {"concurrent": 1}} for pool in POOLS},
+    **{name: {"pool": "open", "cache_group": "in-house"} for name in ("sales", "support")},
     "five": {"pool": "open", "budget": ROOMY | {"queries": 5}},
     "poor": {"pool": "hopeless", "budget": {"bits": 90, "per": "30d"}},
     "spent": {"pool": "open", "budget": {"queries": 1, "per": "1d"}},

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from sordino.app.config import PaceConfig, Pool
 from sordino.app.config_file import load_config
-from sordino.app.console import describe_pace, out, warn, warn_of_exposed_pools
+from sordino.app.console import describe_pace, out, warn, warn_of_open_channels
 from sordino.app.model_files import find_model, local_folder
 from sordino.app.policy import TenantPolicy, resolve_tenants
+from sordino.app.preflight import tokenised_prefixes
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
 from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.job import BLOCK_TOKENS
@@ -17,7 +18,7 @@ def check(path: Path) -> None:
     config = load_config(path)
     tenants = resolve_tenants(config, os.environ)
     if local_folder(config.model, path.parent):
-        find_model(config.model, path.parent)
+        tokenised_prefixes(config, find_model(config.model, path.parent))
         out.print(f"Model: {config.model} (a folder)")
     else:
         out.print(f"Model: {config.model} (a hub name, checked when the server starts)")
@@ -32,8 +33,10 @@ def check(path: Path) -> None:
             "leakage": _leakage(pool),
             "budget": _budget(tenant.account),
             "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
-            "cache": f"its own; {tenant.guaranteed_blocks * BLOCK_TOKENS} tokens guaranteed, "
-            f"and room for a request of {tenant.cache_room_tokens}",
+            "cache": _cache(tenant),
+            "public": f"prefixes: {len(pool.public_prefixes)}" if pool.public_prefixes else "",
+            "speculation": "ngram" if pool.speculation == "ngram" and not tenant.sensitive else "",
+            "sensitive": "passes of its own, no speculation, padded frames" * tenant.sensitive,
             "prompt lanes": "" if pool.pace == "none" else str(tenant.prompt_lanes),
         }
         out.print(f"\nTenant {name}", style="bold")
@@ -47,7 +50,7 @@ def check(path: Path) -> None:
     for name, group in config.budget_groups.items():
         if group.bits is None:
             warn(f"budget group {name} sets no bits, so its members' bits add up.")
-    warn_of_exposed_pools(config)
+    warn_of_open_channels(config)
     out.print(f"\n{path} is valid.")
 
 
@@ -55,6 +58,14 @@ def _pace(pool: Pool) -> str:
     if isinstance(pool.pace, PaceConfig):
         return describe_pace(Pace(**pool.pace.model_dump()))
     return "auto (calibrated once, then stored)" if pool.pace == "auto" else "none"
+
+
+def _cache(tenant: TenantPolicy) -> str:
+    scope = f"shared in group {tenant.cache_group}" if tenant.cache_group else "its own"
+    return (
+        f"{scope}; {tenant.guaranteed_blocks * BLOCK_TOKENS} tokens guaranteed, "
+        f"and room for a request of {tenant.cache_room_tokens}"
+    )
 
 
 def _leakage(pool: Pool) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from sordino.app.config import Config
 from sordino.app.config_file import load_config
-from sordino.app.console import describe_pace, out, progress, warn, warn_of_exposed_pools
+from sordino.app.console import describe_pace, out, progress, warn, warn_of_open_channels
 from sordino.app.shadow import describe_shadow, tally_name
 from sordino.app.stack import local_service
 from sordino.metering.budget import LedgerUnavailableError
@@ -23,7 +23,7 @@ _REPORT_EVERY_S = 5
 
 def serve(path: Path) -> None:
     config = load_config(path)
-    warn_of_exposed_pools(config)
+    warn_of_open_channels(config)
     with local_service(config, path.parent, progress) as service:
         try:
             _announce(config, service)
