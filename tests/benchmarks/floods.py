@@ -5,6 +5,7 @@ import asyncio
 from sordino.app.prefixes import block_digests, cache_scope
 from sordino.metering.budget import Amounts, Claim, History, Settlement
 from sordino.metering.ledger import Ledger
+from tests.benchmarks.harness import Words
 
 TRIALS = [f"trial-{n}" for n in range(8)]
 TENANTS = {
@@ -27,9 +28,9 @@ def evicted_prompts(users, log):
     tenant = plan.tenants[f"{users.pool}-evicted"]
 
     async def plant_and_send():
-        text, ids = users.prompt(1500)
+        text, ids = Words().prompt(1500)
         blocks = tenant.guaranteed_blocks
-        digests = block_digests(cache_scope(plan.scope_secret, tenant.name, ""), ids, blocks)
+        digests = block_digests(cache_scope(plan.scope_secret, tenant, ""), ids, blocks)
         ledger = Ledger.from_url(users.service.redis_url)
         await ledger.admit(Claim(digests[-1], tenant.account, None, Amounts(), 30))
         await ledger.settle(Settlement(digests[-1], Amounts(), History(digests, blocks, 600)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import random
 import re
@@ -10,12 +11,15 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import aiohttp
+
 from sordino.app.config import Config
 from sordino.app.stack import local_service
 from sordino.client import AsyncClient, SordinoError
+from tests.replicas.models import SMOLLM, download
 from tests.server import config_of, key_of
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = SMOLLM
 PROMPT_TOKENS, ANSWER_TOKENS = 128, 64
 # Only one of the two has traffic at a time.
 POOLS = {"paced": {"pace": "auto"}, "unpaced": {"pace": "none"}}
@@ -24,18 +28,68 @@ UNLIMITED = {"queries": 10**9, "tokens": 10**12, "bits": 10**9, "concurrent": 10
 
 
 @contextlib.contextmanager
-def running(tenants, **sections):
-    """Each tenant exists in both pools, as `POOL-NAME`."""
+def running(tenants, pools=POOLS, **sections):
+    """Each tenant exists in every pool, as `POOL-NAME`."""
     tenants = {
         f"{pool}-{name}": {"pool": pool, "budget": UNLIMITED} | settings
-        for pool in POOLS
+        for pool in pools
         for name, settings in tenants.items()
     }
     with tempfile.TemporaryDirectory() as state_dir:
-        config = config_of(MODEL, tenants, pools=POOLS, state_dir=state_dir, **sections)
+        config = config_of(MODEL, tenants, pools=pools, state_dir=state_dir, **sections)
         with local_service(Config.model_validate(config), Path(), print) as service:
-            print(service.plan.pools["paced"].pace, flush=True)
+            print({name: pool.pace for name, pool in service.plan.pools.items()}, flush=True)
             yield service
+
+
+@functools.cache
+class Words:
+    def __init__(self):
+        vocab = json.loads(Path(download(MODEL), "vocab.json").read_text())
+        self._ids = {f" {w[1:]}": n for w, n in vocab.items() if re.fullmatch("Ġ[a-z]{3,}", w)}
+        self._words = list(self._ids)
+
+    def prompt(self, tokens):
+        """Unrelated to any other, and of exactly this many tokens: its text and its ids."""
+        words = random.choices(self._words, k=tokens)
+        return "".join(words), [self._ids[word] for word in words]
+
+
+@dataclass
+class Endpoint:
+    """An OpenAI-compatible server. Answers are streamed, greedy and never cut short."""
+
+    url: str
+    key: str = "unused"
+
+    @classmethod
+    def of(cls, service, tenant):
+        return cls(f"{service.http_url}/v1", key_of(tenant))
+
+    async def complete(self, prompt, max_tokens=ANSWER_TOKENS, **options):
+        """Its seconds and its usage. A list is a chat."""
+        route, field = ("", "prompt") if isinstance(prompt, str) else ("/chat", "messages")
+        body = {"model": MODEL, field: prompt, "max_tokens": max_tokens, "ignore_eos": True}
+        body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+        async with aiohttp.ClientSession(raise_for_status=True) as session:
+            started_s = time.monotonic()
+            response = await session.post(
+                f"{self.url}{route}/completions",
+                json=body | options,
+                headers={"authorization": f"Bearer {self.key}"},
+            )
+            events = (await response.read()).split(b"\n\n")
+            seconds = time.monotonic() - started_s
+        usage = json.loads(events[-3].removeprefix(b"data:"))["usage"]
+        assert usage["completion_tokens"] == max_tokens
+        return seconds, usage
+
+    async def tokens_per_s(self, prompts, **options):
+        """Sends them all at once, as a static batch would take them."""
+        started_s = time.monotonic()
+        answers = await asyncio.gather(*(self.complete(prompt, **options) for prompt in prompts))
+        tokens = sum(usage["completion_tokens"] for _, usage in answers)
+        return tokens / (time.monotonic() - started_s)
 
 
 @dataclass
@@ -59,25 +113,15 @@ class Users:
     """The tenants of one pool. On leaving, it cancels whatever they are still doing."""
 
     def __init__(self, service, pool):
-        from huggingface_hub import hf_hub_download
-
-        vocab = json.loads(Path(hf_hub_download(MODEL, "vocab.json")).read_text())
         self.service, self.pool = service, pool
-        self._words = {f" {w[1:]}": n for w, n in vocab.items() if re.fullmatch("Ġ[a-z]{3,}", w)}
-        self._word_list = list(self._words)
         self._clients = {}
         self._tasks = []
-
-    def prompt(self, tokens):
-        """Unrelated to any other, and of exactly this many tokens: its text and its ids."""
-        words = random.choices(self._word_list, k=tokens)
-        return "".join(words), [self._words[word] for word in words]
 
     async def call(self, name, prompt=PROMPT_TOKENS, max_tokens=ANSWER_TOKENS, log=None):
         if name not in self._clients:
             key = key_of(f"{self.pool}-{name}")
             self._clients[name] = AsyncClient(self.service.grpc_address, key)
-        text = prompt if isinstance(prompt, str) else self.prompt(prompt)[0]
+        text = prompt if isinstance(prompt, str) else Words().prompt(prompt)[0]
         call = Call(time.monotonic())
         if log is not None:
             log.append(call)
