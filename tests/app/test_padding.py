@@ -88,7 +88,7 @@ async def test_a_sensitive_tenants_frames_have_one_size(call, options):
             ]
             return set().union(*(lengths for lengths, _ in answers)), [text for _, text in answers]
 
-        for stream, max_tokens in [(True, 7), (True, 1), (False, 2)]:
+        for stream, max_tokens in [(True, 7), (True, 1), (False, 1 if options else 3)]:
             padded, padded_texts = await sizes("quiet", stream, max_tokens)
             plain, plain_texts = await sizes("plain", stream, max_tokens)
             assert len(padded) == 1 and len(plain) > 3
@@ -98,7 +98,7 @@ async def test_a_sensitive_tenants_frames_have_one_size(call, options):
 @pytest.mark.parametrize("room", [200, 16_100, 16_200, 17_000])
 def test_the_length_prefix_of_the_padding_never_changes_a_frames_size(room):
     def size(text_bytes):
-        Padding(room, 0, 0).fill_proto(response := pb.GenerateResponse(text="x" * text_bytes), 1)
+        Padding(0, room, 0).fill_proto(response := pb.GenerateResponse(text="x" * text_bytes), 1)
         return response.ByteSize()
 
     assert len({size(text_bytes) for text_bytes in range(room + 1)}) == 1

@@ -48,6 +48,17 @@ def test_a_group_shares_a_scope_but_a_paced_member_is_told_of_its_own_history_al
     assert cached == [0, 64, 0, 0]
 
 
+def test_a_cache_group_pools_its_members_shares():
+    groups = {"a": ("g", 32), "b": ("g", 64), "c": ("h", 16), "d": (None, 48), "e": (None, 0)}
+    plan = make_plan(
+        tenants={
+            name: {"cache_group": group, "guaranteed_cache_tokens": tokens}
+            for name, (group, tokens) in groups.items()
+        }
+    )
+    assert [tenant.cache_share_blocks for tenant in plan.tenants.values()] == [6, 6, 1, 3, 0]
+
+
 def test_the_gate_hides_bursts():
     def times(pool, ready_s):
         async def call():

@@ -45,6 +45,8 @@ async def test_a_pace_is_calibrated_once_for_a_model_hardware_and_settings(vetti
     assert await pace(vetting) == first
     assert await pace(vetting, hardware="another") != first
     assert await pace(replace(vetting, settings=replace(vetting.settings, max_rows=32))) != first
+    assert await pace(replace(vetting, passes=2)) != first
+    assert await pace(replace(vetting, settings=replace(vetting.settings, gpu_share=0.5))) == first
     (tmp_path / "config.json").write_text('{"layers": 2}')
     assert await pace(vetting) != first
 
@@ -58,6 +60,18 @@ async def test_a_later_replica_that_fails_a_check_the_pool_had_passed_never_join
 async def test_a_pool_whose_first_check_failed_promises_nothing_later(vetting):
     assert not (await vetting(Engine(invariant=False))).invariant
     assert not (await vetting(Engine())).invariant
+
+
+def test_a_pace_leaves_time_for_each_sensitive_tenants_pass():
+    """With costs like a GPU's, where a pass is dear and a row nearly free."""
+    costs = StepCosts(step_s=0.01, token_s=3e-5, sample_s=3e-5, key_s=5e-8, pair_s=1e-9)
+    target = Target(passes=2)
+
+    def bits_per_token(calibrated_for):
+        tariff = Tariff(choose_pace(costs, calibrated_for))
+        return forecast(costs, EngineSettings(""), target, tariff, load=0.3).bits_per_token
+
+    assert bits_per_token(target) < 0.005 < bits_per_token(Target())
 
 
 def test_the_forecast_trades_latency_against_bits():

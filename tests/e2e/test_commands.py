@@ -39,7 +39,7 @@ def test_check_warns_of_an_unpaced_neighbour_and_of_too_few_bits(tmp_path):
     assert result.returncode == 0
     assert "pool [bold]open is unpaced and shares this machine with shared" in result.stderr
     assert "tenant a can run 2 at once, not 16" in result.stderr
-    assert "cache group g is unpaced: its members can test" in result.stderr
+    assert "cache group g can test for each other's prompts, without a bound" in result.stderr
 
 
 @pytest.mark.parametrize("command", ["check", "serve", "calibrate"])

@@ -121,3 +121,9 @@ def test_refuses_unusable_values(editable, norm, named):
 def test_refuses_an_absent_device(tiny):
     with pytest.raises(UnsupportedModelError, match="cuda:99"):
         start(tiny, device="cuda:99")
+
+
+def test_an_odd_head_size_is_refused(editable):
+    edit_config(editable, head_dim=13)
+    with pytest.raises(UnsupportedModelError, match="head_dim must be even"):
+        inspect_checkpoint(str(editable))

@@ -43,13 +43,24 @@ async def test_a_public_prefix_changes_no_bit_and_outlasts_any_flood(tiny):
 
 
 @pytest.mark.parametrize(("guaranteed", "kept"), [(0, 0), (8, 128)])
-def test_a_group_mate_who_reads_a_block_does_not_take_it_out_of_its_owners_share(guaranteed, kept):
+def test_a_groups_share_covers_a_prefix_that_two_members_computed(guaranteed, kept):
     driver = Driver(blocks=32)
-    mine = traffic.job("a", 129, 1, guaranteed_blocks=guaranteed, scope=b"group")
-    driver.finish(mine)
-    assert driver.finish(replace(mine, tenant="mate", guaranteed_blocks=0)) == [128]
-    driver.finish(*(traffic.job("flood", 60, 100) for _ in range(12)))
-    assert driver.finish(mine) == [kept]
+    whole = traffic.job("a", 129, 1, guaranteed_blocks=guaranteed, scope=b"g", cache_group="g")
+    mates = replace(whole, tenant="mate", prompt=whole.prompt[:33])
+    assert [driver.finish(job) for job in (mates, whole, mates)] == [[0], [32], [32]]
+    driver.finish(*(traffic.job("g", 60, 100) for _ in range(12)))
+    assert driver.finish(whole) == [kept]
+
+
+def test_a_public_prefix_takes_nothing_of_a_partys_share_of_blocks():
+    def beyond_share(pinned):
+        driver, job = Driver(blocks=64), traffic.job("a", 330)
+        driver.scheduler.pool.pin(job.prompt[:pinned])
+        requests = [driver.add(job) for _ in range(8)]
+        driver.step()
+        return any(request.beyond_share for request in requests)
+
+    assert beyond_share(pinned=0) and not beyond_share(pinned=320)
 
 
 @pytest.mark.parametrize("is_paced", [False, True])

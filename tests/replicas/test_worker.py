@@ -174,6 +174,15 @@ async def test_a_dead_engine_fails_its_jobs_and_its_health_check(tiny, monkeypat
             worker.check_health()
 
 
+async def test_a_fault_that_breaks_every_pass_fails_the_health_check(tiny, monkeypatch):
+    with start(tiny) as worker:
+        monkeypatch.setattr(Runner, "run", lambda *_: 1 / 0)
+        with pytest.raises(EngineError):
+            await collect(worker, make_job(PROMPT))
+        with pytest.raises(EngineError, match="died of ZeroDivisionError"):
+            worker.check_health()
+
+
 async def test_close_ends_unfinished_jobs(tiny):
     with start(tiny) as worker:
         stream = worker.generate(make_job(PROMPT, 900))

@@ -27,6 +27,7 @@ class Target:
     concurrency: int = 16
     context_tokens: int = 256
     headroom: float = 1.3
+    passes: int = 1  # that a step may need
 
     @property
     def prompt_tokens(self) -> int:
@@ -51,11 +52,12 @@ class Forecast:
 
 def choose_pace(costs: StepCosts, target: Target) -> Pace:
     prefill_ms = 1000 * costs.prefill_s(target.prompt_tokens)
-    decode_ms = 1000 * costs.decode_s(target.concurrency, target.context_tokens)
+    more_passes_s = (min(target.passes, target.concurrency) - 1) * costs.step_s
+    decode_ms = 1000 * (costs.decode_s(target.concurrency, target.context_tokens) + more_passes_s)
     # The floors leave time for admission and the hop to a replica, however quick the engine is.
     return Pace(
         # Time for the step in progress and for a few other tenants' prompts that came just before.
-        first_ms=math.ceil(max(2.8 * target.headroom * prefill_ms, 100)),
+        first_ms=math.ceil(max(2.8 * target.headroom * (prefill_ms + 1000 * more_passes_s), 100)),
         # One tenant's lane may take well under half of the engine.
         prompt_token_ms=math.ceil(1700 * target.headroom * prefill_ms / target.prompt_tokens)
         / 1000,
@@ -110,5 +112,5 @@ def _traffic(
             first_due_s = pace.first_due_s(0, target.prompt_tokens, Admission(start_s - now_s))
             deadlines = deadlines_at(pace, first_due_s, prompt_lanes=1)
         name, prompt = str(tenant), (number,) * target.prompt_tokens
-        sampling = Sampling(target.answer_tokens)
-        yield now_s, Job(str(number), prompt, sampling, name, name.encode(), name, 0, deadlines)
+        job = Job(str(number), prompt, Sampling(target.answer_tokens), name, name.encode(), name)
+        yield now_s, replace(job, deadlines=deadlines, sensitive=tenant < target.passes - 1)

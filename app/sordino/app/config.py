@@ -217,3 +217,8 @@ class Config(Section):
     def pool_of(self, tenant: str) -> str:
         default = next(iter(self.pools)) if len(self.pools) == 1 else "shared"
         return self.tenants[tenant].pool or default
+
+    def passes(self, pool: str) -> int:
+        """In a step: one for each sensitive tenant, and one for all the others."""
+        tenants = {name: t for name, t in self.tenants.items() if self.pool_of(name) == pool}
+        return len({name if tenant.sensitive else None for name, tenant in tenants.items()}) or 1

@@ -41,8 +41,9 @@ def warn_of_open_channels(config: Config) -> None:
         pools = {config.pool_of(name) for name in names}
         if len(pools) > 1:
             warn(f"cache group {group} spans several pools, and no cache is shared between them.")
-        if not all(config.pools[pool].is_gated for pool in pools):
-            warn(f"cache group {group} is unpaced: its members can test for each other's prompts.")
+        is_gated = all(config.pools[pool].is_gated for pool in pools)
+        price = "at the price of a slip for each miss" if is_gated else "without a bound"
+        warn(f"members of cache group {group} can test for each other's prompts, {price}.")
 
 
 def warn(message: str) -> None:

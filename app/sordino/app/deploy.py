@@ -95,7 +95,8 @@ def _pool(prepared: Prepared, name: str, redis_url: str) -> Iterator[Handle]:
         gpu_share=gpus or 1.0,
         public_prefixes=prepared.public_prefixes[name],
     )
-    vet = Vetting(secrets.token_hex(16), pool, settings, prepared.context_tokens(name), redis_url)
+    context_tokens, passes = prepared.context_tokens(name), prepared.config.passes(name)
+    vet = Vetting(secrets.token_hex(16), pool, settings, context_tokens, redis_url, passes)
     size: dict[str, Any] = {"num_replicas": pool.replicas.min}
     if pool.replicas.most > pool.replicas.min:
         scaling = {"min_replicas": pool.replicas.min, "max_replicas": pool.replicas.most}

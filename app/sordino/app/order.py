@@ -125,9 +125,10 @@ class Order:
             tenant=self.tenant.name,
             scope=self.scope,
             party=self.tenant.party,
-            guaranteed_blocks=self.tenant.guaranteed_blocks,
+            guaranteed_blocks=self.tenant.cache_share_blocks,
             deadlines=deadlines,
             sensitive=self.tenant.sensitive,
+            cache_group=self.tenant.cache_group,
         )
 
     def release(self, admission: Admission) -> Release:

@@ -22,23 +22,23 @@ _JSON_LISTED_BYTE = len("255,")
 
 @dataclass(frozen=True)
 class Padding:
-    text_bytes: int
     token_bytes: int
+    held_bytes: int  # text of earlier tokens that a frame may carry
     logprobs: int  # entries in a frame
 
     @classmethod
     def of(cls, request: Request, longest_token_bytes: int) -> Self:
         held = max((len(stop.encode()) for stop in request.stop), default=0)
         return cls(
-            text_bytes=longest_token_bytes + held + _SPLIT_CHARACTERS_BYTES,
             token_bytes=longest_token_bytes,
+            held_bytes=held + _SPLIT_CHARACTERS_BYTES,
             logprobs=0 if request.logprobs is None else request.logprobs + 1,
         )
 
     def fill_proto(self, response: pb.GenerateResponse, frames: int) -> None:
         logprobs = self.logprobs * (_PROTO_LOGPROB_BYTES + self.token_bytes)
         used = response.ByteSize()
-        room = _room(used, frames * (_PROTO_FRAME_BYTES + self.text_bytes + logprobs))
+        room = _room(used, _PROTO_FRAME_BYTES + self._text_bytes(frames) + logprobs)
         # The field's length is a varint, which must be equally long whatever is left.
         least = 128
         while least + room >= least * 128:
@@ -48,10 +48,13 @@ class Padding:
     def filled_json(self, body: dict[str, Any], frames: int, head_bytes: int) -> dict[str, Any]:
         token = self.token_bytes * (_JSON_ESCAPE + _JSON_LISTED_BYTE)
         logprobs = self.logprobs * (_JSON_LOGPROB_BYTES + token)
-        frame = _JSON_FRAME_BYTES + _JSON_ESCAPE * self.text_bytes + logprobs
+        text = _JSON_ESCAPE * self._text_bytes(frames)
         used = len(compact_json(body))
-        left = _room(used, head_bytes + frames * frame) - used
-        return body | {"obfuscation": secrets.token_urlsafe(left)[:left]}
+        left = _room(used, head_bytes + _JSON_FRAME_BYTES + text + logprobs) - used
+        return body | {"obfuscation": secrets.token_urlsafe(left * 3 // 4 + 1)[:left]}
+
+    def _text_bytes(self, frames: int) -> int:
+        return frames * self.token_bytes + self.held_bytes
 
 
 def compact_json(body: dict[str, Any]) -> str:
@@ -60,5 +63,8 @@ def compact_json(body: dict[str, Any]) -> str:
 
 
 def _room(used: int, usual: int) -> int:
-    """Only a long run of bytes that never form a character needs more than the usual."""
+    """More than the usual is for a long run of broken characters, or a unary call's logprobs.
+
+    The worst case of all those would be tens of megabytes, and stall every tenant's stream.
+    """
     return usual * max(1, -(-used // usual))

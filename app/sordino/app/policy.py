@@ -1,6 +1,7 @@
 """Each tenant's effective policy: the config with its defaults and references worked out."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ class TenantPolicy:
     prompt_lanes: int
     party_lanes: int  # the lanes that the scheduler allows the tenant's group, or the tenant
     guaranteed_blocks: int
+    cache_share_blocks: int  # its guarantee, or the sum of its cache group's
     cache_room_tokens: int  # a longer request would eat into other tenants' guarantees
     cache_group: str | None = None
     sensitive: bool = False
@@ -56,7 +58,9 @@ class PoolPolicy:
 def resolve_tenants(config: Config, environ: Mapping[str, str]) -> dict[str, TenantPolicy]:
     guaranteed = _guaranteed_blocks(config)
     unclaimed = {name: p.engine.kv_cache_tokens // BLOCK_TOKENS for name, p in config.pools.items()}
+    pooled: Counter[tuple[str, str | None]] = Counter()
     for name, blocks in guaranteed.items():
+        pooled[config.pool_of(name), config.tenants[name].cache_group] += blocks
         unclaimed[config.pool_of(name)] -= blocks
     policies: dict[str, TenantPolicy] = {}
     owners: dict[str, str] = {}
@@ -80,6 +84,9 @@ def resolve_tenants(config: Config, environ: Mapping[str, str]) -> dict[str, Ten
             prompt_lanes=tenant.prompt_lanes,
             party_lanes=party_lanes,
             guaranteed_blocks=guaranteed[name],
+            cache_share_blocks=pooled[config.pool_of(name), tenant.cache_group]
+            if tenant.cache_group
+            else guaranteed[name],
             cache_room_tokens=(unclaimed[config.pool_of(name)] + guaranteed[name]) * BLOCK_TOKENS,
             cache_group=tenant.cache_group,
             sensitive=tenant.sensitive,

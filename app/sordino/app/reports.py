@@ -33,13 +33,16 @@ def isolation_report(tenant: TenantPolicy, pool: PoolPolicy) -> dict[str, Any]:
 
 
 def _cache_scope(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
-    rest = (
-        "cache_salt divides them further. Others cannot evict what you computed below "
-        f"{tenant.guaranteed_blocks * BLOCK_TOKENS} cached tokens on a replica."
-    )
+    kept = f"below {tenant.cache_share_blocks * BLOCK_TOKENS} cached tokens on a replica."
     if tenant.cache_group:
-        return "cache_group", f"Only your cache group can hit your cached prefixes; {rest}"
-    return "tenant", f"Only your own requests can hit your cached prefixes; {rest}"
+        return "cache_group", (
+            "Only your cache group can hit your cached prefixes; cache_salt divides them further. "
+            f"Its members can evict each other, but outsiders cannot evict the group {kept}"
+        )
+    return "tenant", (
+        "Only your own requests can hit your cached prefixes; cache_salt divides them further. "
+        f"Others cannot evict you {kept}"
+    )
 
 
 def _prefix_sharing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
@@ -48,11 +51,8 @@ def _prefix_sharing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
         if pool.config.public_prefixes:
             return "public", public
         return "none", "No prefix is shared with another tenant."
-    group = "Members of your cache group reuse each other's prefixes, and "
-    if pool.config.is_gated:
-        group += "the gate masks those hits."
-    else:
-        group += "can test for each other's prompts."
+    group = "Members of your cache group reuse each other's prefixes, and can test for them"
+    group += ": a miss can be made to slip, and is then charged." if pool.config.is_gated else "."
     if pool.config.public_prefixes:
         return "public_and_group", f"{public} {group}"
     return "group", group
@@ -94,7 +94,8 @@ def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
         return "shadow" if pool.pace else "none", "Tokens are sent as soon as they are ready."
     return "paced", (
         f"The first token is due {pool.pace.first_ms:g} ms after your prompt's turn, plus "
-        f"{pool.pace.prompt_token_ms:g} ms for each prompt token not in your recent history; "
+        f"{pool.pace.prompt_token_ms:g} ms for each prompt token not in a public prefix or "
+        "your recent history; "
         f"then one every {pool.pace.token_ms:g} ms, and up to {MAX_SLOWDOWN} times slower for a "
         f"while after a slip. Your prompt lanes: {tenant.prompt_lanes}. "
         f"Each write is delayed at random by up to {pool.config.dither_ms:g} ms."

@@ -47,11 +47,11 @@ def _cores() -> int:
     return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
 
 
-def pace_key(settings: EngineSettings, hardware: str) -> str:
+def pace_key(settings: EngineSettings, hardware: str, passes: int) -> str:
     model_config = (Path(settings.model_dir) / "config.json").read_text()
     # None of these changes what a step costs.
     settings = replace(settings, gpu_share=1.0, speculation=False, public_prefixes=())
-    facts = json.dumps([asdict(settings), model_config, hardware], sort_keys=True)
+    facts = json.dumps([asdict(settings), model_config, hardware, passes], sort_keys=True)
     return f"{KEY_PREFIX}pace:{hashlib.sha256(facts.encode()).hexdigest()}"
 
 
@@ -68,6 +68,7 @@ class Vetting:
     settings: EngineSettings
     context_tokens: int
     redis_url: str = field(repr=False)
+    passes: int = 1
 
     async def __call__(self, engine: Engine) -> Findings:
         """The first replica's findings are the pool's promise, which later ones must keep."""
@@ -86,9 +87,9 @@ class Vetting:
             return Pace(**self.pool.pace.model_dump())
         if self.pool.pace == "none":
             return None
-        key = pace_key(self.settings, engine.hardware)
+        key = pace_key(self.settings, engine.hardware, self.passes)
         while (stored := await redis.get(key)) is None:
-            target = Target().within(self.context_tokens, self.settings)
+            target = Target(passes=self.passes).within(self.context_tokens, self.settings)
             costs = await engine.measure(target.concurrency, target.context_tokens)
             await store_pace(redis, key, choose_pace(costs, target), overwrite=False)
         return Pace(**json.loads(stored))

@@ -1,4 +1,7 @@
-"""The pool of KV blocks: which are free, which are in use, and which wait in the prefix cache."""
+"""The pool of KV blocks: which are free, which are in use, and which wait in the prefix cache.
+
+A cache group counts here as one tenant.
+"""
 
 import hashlib
 import heapq
@@ -6,20 +9,12 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from sordino.replicas.job import BLOCK_TOKENS
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
-
-
-class Owner(NamedTuple):
-    """Who computed a block. It stays theirs, whoever else in a cache group reads it."""
-
-    tenant: str
-    guaranteed: int
 
 
 @dataclass(slots=True)
@@ -41,7 +36,7 @@ class BlockPool:
         self._free = list(reversed(range(size)))
         self._users: dict[int, int] = {}  # of each block in use
         self._block_of: dict[bytes, int] = {}
-        self._published: dict[int, tuple[bytes, Owner]] = {}
+        self._key_of: dict[int, bytes] = {}
         self._public: dict[bytes, bytes] = {}  # keys, by their parent's key and their tokens
         self._shelves: dict[str, _Shelf] = {}  # only of tenants that have cached blocks
         self._owner_of: dict[int, str] = {}  # of each cached block
@@ -77,6 +72,9 @@ class BlockPool:
                 self._public[content], self._block_of[key], self._users[block] = key, block, 1
             keys.append(self._public[content])
         return self.match(keys), len(keys) - (self.pinned - before)
+
+    def is_pinned(self, block: int) -> bool:
+        return block >= self.size
 
     def extend_keys(self, keys: list[bytes], scope: bytes, tokens: Sequence[int]) -> None:
         """Appends the keys of the whole blocks of `tokens` that `keys` does not cover yet."""
@@ -120,26 +118,25 @@ class BlockPool:
         self._users.update(dict.fromkeys(blocks, 1))
         return blocks
 
-    def publish(self, block: int, key: bytes, owner: Owner) -> int:
+    def publish(self, block: int, key: bytes) -> int:
         """Makes a full block findable. Returns the block to use: its twin, if it has one."""
         twin = self._block_of.setdefault(key, block)
         if twin == block:
-            self._published[block] = (key, owner)
+            self._key_of[block] = key
         else:
             self.share([twin])
             del self._users[block]
             self._free.append(block)
         return twin
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], tenant: str, guaranteed: int) -> None:
         # Tails go on the shelf first and so leave first: a block is useless without its parents.
         for block in reversed(blocks):
             self._users[block] -= 1
             if self._users[block]:
                 continue
             del self._users[block]
-            if block in self._published:
-                _, (tenant, guaranteed) = self._published[block]
+            if block in self._key_of:
                 self._releases += 1
                 shelf = self._shelves.setdefault(tenant, _Shelf())
                 shelf.guaranteed = guaranteed
@@ -160,7 +157,7 @@ class BlockPool:
             *_, owner = heapq.heappop(queue)
             block = next(iter(self._shelves[owner].blocks))
             self._unshelve(block)
-            del self._block_of[self._published.pop(block)[0]]
+            del self._block_of[self._key_of.pop(block)]
             self._free.append(block)
             if owner in self._shelves:
                 heapq.heappush(queue, rank(owner))

@@ -94,6 +94,9 @@ def _llama_shape(config: _Config, architecture: str) -> _Config:
         raise UnsupportedModelError("num_key_value_heads does not divide num_attention_heads")
     attention_bias = architecture in (LLAMA, QWEN3) and bool(config.get("attention_bias"))
     usual_head_size = 128 if architecture == QWEN3 else hidden_size // heads
+    head_size = _count(config, "head_dim", usual_head_size)
+    if head_size % 2:
+        raise UnsupportedModelError("head_dim must be even, since RoPE turns pairs")
     return {
         "architecture": architecture,
         "context_tokens": context_tokens,
@@ -103,7 +106,7 @@ def _llama_shape(config: _Config, architecture: str) -> _Config:
         "mlp_size": _count(config, "intermediate_size"),
         "heads": heads,
         "kv_heads": kv_heads,
-        "head_size": _count(config, "head_dim", usual_head_size),
+        "head_size": head_size,
         "norm_eps": _number(config, "rms_norm_eps", 1e-6),
         "tied_embeddings": bool(config.get("tie_word_embeddings", False)),
         "windows": _windows(config, architecture, layers, context_tokens),

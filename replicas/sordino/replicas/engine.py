@@ -44,19 +44,18 @@ class Engine:
             torch.set_num_threads(settings.threads)
         checkpoint = inspect_checkpoint(settings.model_dir)
         self._vocabulary = Vocabulary(checkpoint.tokenizer_file)
-        # Room for the public prefixes, even if they have nothing in common.
-        public_blocks = sum(len(prefix) // BLOCK_TOKENS for prefix in settings.public_prefixes)
-        least_tokens = settings.kv_cache_tokens + public_blocks * BLOCK_TOKENS
+        # Room for the public prefixes, even if they have nothing in common, and for `_try_a_pass`.
+        extra = sum(len(prefix) // BLOCK_TOKENS for prefix in settings.public_prefixes) + 1
+        least_tokens = settings.kv_cache_tokens + extra * BLOCK_TOKENS
         self.runner = Runner(checkpoint, replace(settings, kv_cache_tokens=least_tokens))
         blocks = self.runner.cache_blocks()
-        sized = replace(settings, kv_cache_tokens=(blocks - public_blocks) * BLOCK_TOKENS)
+        sized = replace(settings, kv_cache_tokens=(blocks - extra) * BLOCK_TOKENS)
         self.scheduler = Scheduler(sized, secrets.token_bytes(32), CostEstimate())
         self._cache = self.runner.new_cache(blocks)
         self._requests: dict[Ticket, Request] = {}
         self._outputs: dict[Request, tuple[Ticket, Output]] = {}
         self._outbox: list[tuple[Ticket, Token | Exception]] = []
-        # A first pass is slow, and would mislead the cost estimate.
-        self.runner.run([Chunk([0], 0, [0], logits=1)], self._cache)
+        self._try_a_pass()  # the first is slow, and would mislead the cost estimate
         for prefix in settings.public_prefixes:
             self._pin(prefix, settings.max_step_tokens)
 
@@ -106,6 +105,8 @@ class Engine:
                 return [result for span in spans for result in self._run([span])]
             request = spans[0].request
             self._emit(request, _failure(self._outputs[request][0], error))
+            # Some faults of a GPU last for good. Then the engine must die, so that it is replaced.
+            self._try_a_pass()
             return []
         return [(span, self._tokens(span, list(islice(choices, span.draws)))) for span in spans]
 
@@ -128,6 +129,10 @@ class Engine:
         self._outbox.append((ticket, result))
         if isinstance(result, Exception) or result.finish_reason:
             self.cancel(ticket)
+
+    def _try_a_pass(self) -> None:
+        spare_block = self._cache.shape[1] - 1
+        self.runner.run([Chunk([0], 0, [spare_block], logits=1)], self._cache).cpu()
 
     def _pin(self, prefix: tuple[int, ...], step_tokens: int) -> None:
         blocks, computed = self.scheduler.pool.pin(prefix)

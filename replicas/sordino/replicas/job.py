@@ -36,12 +36,18 @@ class Job:
     request_id: str
     prompt: tuple[int, ...] = field(repr=False)
     sampling: Sampling
-    tenant: str  # owns the blocks that the job computes
+    tenant: str
     scope: bytes = field(repr=False)  # jobs share cached blocks only if their scopes are equal
     party: str  # gets one fair share: the tenant's budget group, or else the tenant
-    guaranteed_blocks: int = 0  # the tenant's cached blocks that other tenants cannot evict
+    guaranteed_blocks: int = 0  # its owner's cached blocks that other owners cannot evict
     deadlines: Deadlines | None = None  # None in an unpaced pool
     sensitive: bool = False  # its passes hold no other tenant's rows, and it is never drafted for
+    cache_group: str | None = None
+
+    @property
+    def owner(self) -> str:
+        """Of its blocks. A group has one, since a member's block is useless without its parents."""
+        return f"group:{self.cache_group}" if self.cache_group else f"tenant:{self.tenant}"
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -7,7 +7,7 @@ oldest. Once it is alone, guarantees give way too.
 
 from collections.abc import Container
 
-from sordino.replicas.blocks import BlockPool, Owner, blocks_for
+from sordino.replicas.blocks import BlockPool, blocks_for
 from sordino.replicas.job import BLOCK_TOKENS
 from sordino.replicas.requests import Request
 
@@ -33,7 +33,7 @@ class Memory:
                 return False
             self._preempt(victim)
         self.pool.share(hits)
-        request.blocks = hits + self.pool.allocate(request.job.tenant, needed)
+        request.blocks = hits + self.pool.allocate(request.job.owner, needed)
         request.computed = len(hits) * BLOCK_TOKENS
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
@@ -49,35 +49,32 @@ class Memory:
             if victim is None or _seniority(victim) <= _seniority(request):
                 return False
             self._preempt(victim)
-        request.blocks += self.pool.allocate(request.job.tenant, 1)
+        request.blocks += self.pool.allocate(request.job.owner, 1)
         return True
 
     def room_for_guesses(self, request: Request, count: int) -> int:
         """How many fit after its tokens. Guesses pre-empt nobody, and leave everyone a spare."""
         lacking = blocks_for(len(request.tokens) + count) - len(request.blocks)
         if lacking > 0 and self._has(request, lacking + len(self.holders), []):
-            request.blocks += self.pool.allocate(request.job.tenant, lacking)
+            request.blocks += self.pool.allocate(request.job.owner, lacking)
         return min(count, len(request.blocks) * BLOCK_TOKENS - len(request.tokens))
 
     def advance(self, request: Request, tokens: int) -> None:
         """Counts tokens as computed, and offers the blocks that they fill to the cache."""
-        owner = Owner(request.job.tenant, request.job.guaranteed_blocks)
         full_before = request.computed // BLOCK_TOKENS
         request.computed += tokens
         for index in range(full_before, request.computed // BLOCK_TOKENS):
             self.pool.extend_keys(request.keys, request.job.scope, request.tokens)
-            request.blocks[index] = self.pool.publish(
-                request.blocks[index], request.keys[index], owner
-            )
+            request.blocks[index] = self.pool.publish(request.blocks[index], request.keys[index])
 
     def release(self, request: Request) -> None:
-        self.pool.release(request.blocks)
+        self.pool.release(request.blocks, request.job.owner, request.job.guaranteed_blocks)
         request.blocks = []
         request.computed = 0
         self.holders.pop(request, None)
 
     def _has(self, request: Request, count: int, hits: list[int]) -> bool:
-        return self.pool.free >= count or self.pool.available(request.job.tenant, hits) >= count
+        return self.pool.free >= count or self.pool.available(request.job.owner, hits) >= count
 
     def _most_junior(self, planned: Container[Request]) -> Request | None:
         return max((r for r in self.holders if r not in planned), key=_seniority, default=None)

@@ -34,6 +34,7 @@ class Request:
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # hits when it was first scheduled
+    public_blocks: int = 0  # at its start, which take no room in the pool
     charged_tokens: int = 0  # of its pending prefill, on the party's prompt clock
     gap: int = 1  # between its dues, in units of token_s
     punctual_run: int = 0

@@ -72,8 +72,9 @@ class Scheduler:
         if self._settings.speculation and not job.sensitive:
             request.lookup = Lookup(job.prompt)
         self._requests[request] = party.requests[request] = None
-        uncached = len(job.prompt) - len(self._memory.hits(request)) * BLOCK_TOKENS
-        charge_prompt(request, uncached, received)
+        hits = self._memory.hits(request)
+        request.public_blocks = sum(map(self.pool.is_pinned, hits))
+        charge_prompt(request, len(job.prompt) - len(hits) * BLOCK_TOKENS, received)
         return request
 
     def remove(self, request: Request) -> None:

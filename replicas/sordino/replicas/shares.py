@@ -43,7 +43,7 @@ def _decode_times(party: Party, costs: StepCosts) -> Iterator[float]:
 
 def _room(request: Request, pool_blocks: int) -> float:
     """Its part of the pool, counting the block that it will need next."""
-    return (len(request.tokens) // BLOCK_TOKENS + 2) / pool_blocks
+    return (len(request.tokens) // BLOCK_TOKENS - request.public_blocks + 2) / pool_blocks
 
 
 def _water_level(demands: list[float]) -> float:

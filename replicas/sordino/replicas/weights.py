@@ -26,7 +26,7 @@ class Weights:
         narrow = device.type == "cuda" or all(
             file.get_slice(stored).get_dtype() == "BF16"
             for name, (file, stored) in self._unread.items()
-            if not name.endswith(DERIVED)
+            if len(file.get_slice(stored).get_shape()) == 2 and not name.endswith(DERIVED)
         )
         # On the CPU, nothing is ever rounded.
         self.dtype = torch.bfloat16 if narrow else torch.float32
@@ -43,7 +43,8 @@ class Weights:
                 f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
             )
         # A copy, so that the file may change or go away under a running engine.
-        tensor = tensor.to(self.device, self.dtype, copy=True)
+        is_cpu_vector = self.device.type == "cpu" and tensor.ndim == 1
+        tensor = tensor.to(self.device, torch.float32 if is_cpu_vector else self.dtype, copy=True)
         check_finite(name, tensor)
         return tensor
 

@@ -28,7 +28,8 @@ _LOADS = (0.3, 0.5, 0.8)
 
 def calibrate(path: Path, pool_name: str | None, target: Target, dry_run: bool) -> None:
     config = load_config(path)
-    pool = _choose_pool(config, pool_name)
+    pool_name = _choose_pool(config, pool_name)
+    pool, target = config.pools[pool_name], replace(target, passes=config.passes(pool_name))
     model = find_model(config.model, path.parent)
     settings = engine_settings(pool, model.folder)
     fitting = target.within(context_tokens(model, settings.kv_cache_tokens), settings)
@@ -45,16 +46,16 @@ def calibrate(path: Path, pool_name: str | None, target: Target, dry_run: bool) 
         pace = choose_pace(costs, target)
         out.print(f"\nHeadroom {target.headroom:g} gives pace: {describe_pace(pace)}")
         if not dry_run:
-            asyncio.run(_store(redis_url, pace_key(settings, hardware), pace))
+            asyncio.run(_store(redis_url, pace_key(settings, hardware, target.passes), pace))
             out.print("Stored. `pace: auto` uses it from the next start.")
 
 
-def _choose_pool(config: Config, name: str | None) -> Pool:
+def _choose_pool(config: Config, name: str | None) -> str:
     if name is None and len(config.pools) == 1:
         name = next(iter(config.pools))
-    if name not in config.pools:
+    if name is None or name not in config.pools:
         raise SetupError(f"Name one of the config's pools with --pool: {', '.join(config.pools)}.")
-    return config.pools[name]
+    return name
 
 
 def _measure(settings: EngineSettings, target: Target) -> tuple[StepCosts, str]:

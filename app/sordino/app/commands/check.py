@@ -63,7 +63,7 @@ def _pace(pool: Pool) -> str:
 def _cache(tenant: TenantPolicy) -> str:
     scope = f"shared in group {tenant.cache_group}" if tenant.cache_group else "its own"
     return (
-        f"{scope}; {tenant.guaranteed_blocks * BLOCK_TOKENS} tokens guaranteed, "
+        f"{scope}; {tenant.cache_share_blocks * BLOCK_TOKENS} tokens guaranteed, "
         f"and room for a request of {tenant.cache_room_tokens}"
     )
 

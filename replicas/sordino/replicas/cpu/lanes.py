@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
@@ -29,6 +29,8 @@ Kernel = Callable[..., Any]
 _SOURCES_DIGEST = zlib.crc32(
     b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
 )
+# Only x86 can lack it. Left to choose, LLVM might fuse in one tile and not in another.
+_HAS_FMA = binding.get_host_cpu_features().get("fma", True)
 _F32, _I32 = ir.FloatType(), ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
 
@@ -142,7 +144,9 @@ def splat(_: Any, value: Any) -> Any:
 @primitive
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
-        return call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *args)
+        if _HAS_FMA:
+            return call(builder, f"llvm.fma.v{LANES}f32", _FLOATS, *args)
+        return builder.fadd(builder.fmul(*args[:2]), args[2])
 
     return _lanes(_lanes, _lanes, _lanes), emit
 
