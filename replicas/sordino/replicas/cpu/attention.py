@@ -28,7 +28,7 @@ from sordino.replicas.cpu.lanes import (
     store,
     total,
 )
-from sordino.replicas.cpu.matmul import floats, multiply, padded, rows_of
+from sordino.replicas.cpu.matmul import aligned, multiply, padded, rows_of
 from sordino.replicas.cpu.team import Member, Team, claim, claimed, finish
 from sordino.replicas.job import BLOCK_TOKENS
 
@@ -42,7 +42,7 @@ if BLOCK_TOKENS != LANES:
 def new_cache(layers: int, blocks: int, kv_heads: int, head_size: int) -> Tensor:
     """A block's keys are [feature, token] and its values [token, feature], as products need."""
     shape = (layers, blocks, kv_heads, 2, BLOCK_TOKENS * padded(head_size))
-    return torch.empty(shape, dtype=torch.float32)
+    return torch.from_numpy(aligned(*shape))
 
 
 class Layout(NamedTuple):
@@ -74,9 +74,9 @@ class Layout(NamedTuple):
             batch.chunk_of_row,
             batch.block_table,
             np.array(runs, np.int64),
-            floats(threads, rows, padded(head_size)),
-            floats(threads, rows, padded(int(batch.positions.max()) + 1)),
-            floats(threads, rows, LANES),
+            aligned(threads, rows, padded(head_size)),
+            aligned(threads, rows, padded(int(batch.positions.max()) + 1)),
+            aligned(threads, rows, LANES),
             np.zeros(LANES, np.float32),
         )
 
@@ -94,7 +94,7 @@ class Attention:
         layout, cache = self._layout, self._cache[layer]
         rows, heads = len(layout.positions), layout.heads
         inputs = qkv.float().reshape(rows, (heads + 2 * cache.shape[1]) * layout.head_size)
-        out = floats(rows, heads * layout.head_size)
+        out = aligned(rows, heads * layout.head_size)
         self._team.run(_alone, layout, cache, inputs.contiguous().numpy(), scale, window, out)
         return torch.from_numpy(out).view(rows, heads, -1)
 

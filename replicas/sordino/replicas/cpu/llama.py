@@ -25,7 +25,7 @@ from sordino.replicas.cpu.lanes import (
     store,
     total,
 )
-from sordino.replicas.cpu.matmul import Linear, Packed, floats, linear, pack, padded
+from sordino.replicas.cpu.matmul import Linear, Packed, aligned, linear, pack, padded, weight_rows
 from sordino.replicas.cpu.team import Member, Team, claim, claimed, finish
 from sordino.replicas.llama_weights import LayerWeights, read_layer, rope_frequencies
 from sordino.replicas.weights import Weights
@@ -66,8 +66,10 @@ class CpuLlama:
         self._checkpoint = checkpoint
         self._team = team
         hidden = checkpoint.hidden_size
-        self._embedding = weights.take("embed_tokens.weight", checkpoint.vocab_size, hidden)
-        self._head = Linear(team, weights.take_head(self._embedding))
+        embedding = weights.take("embed_tokens.weight", checkpoint.vocab_size, hidden)
+        head = weights.take_head(embedding)
+        self._head = Linear(team, head)
+        self._embedding = self._head.packed if head is embedding else pack(embedding)
         self._layers = _stacked(checkpoint, weights)
         self._constants = _Constants(
             checkpoint.norm_eps,
@@ -84,14 +86,14 @@ class CpuLlama:
         shape, rows = self._checkpoint, len(batch.tokens)
         layout = Layout.of(batch, self._team.size, shape.heads, shape.kv_heads, shape.head_size)
         state = _Activations(
-            hidden=self._embedding[torch.from_numpy(batch.tokens)].float().numpy(),
+            hidden=weight_rows(self._embedding, batch.tokens),
             change=np.zeros((rows, padded(shape.hidden_size)), np.float32),
-            normed=floats(rows, shape.hidden_size),
-            turns=floats(rows, shape.head_size),
-            qkv=floats(rows, self._layers.qkv.bias.shape[1]),
-            attended=floats(rows, shape.heads * shape.head_size),
-            gate_up=floats(rows, self._layers.gate_up.bias.shape[1]),
-            gated=floats(rows, padded(shape.mlp_size)),
+            normed=aligned(rows, shape.hidden_size),
+            turns=aligned(rows, shape.head_size),
+            qkv=aligned(rows, self._layers.qkv.bias.shape[1]),
+            attended=aligned(rows, shape.heads * shape.head_size),
+            gate_up=aligned(rows, self._layers.gate_up.bias.shape[1]),
+            gated=aligned(rows, padded(shape.mlp_size)),
         )
         self._team.run(_forward, self._layers, self._constants, layout, cache.numpy(), state)
         return self._head(torch.from_numpy(state.normed[batch.logit_rows]))
@@ -102,10 +104,7 @@ def _stacked(checkpoint: Checkpoint, weights: Weights) -> _Layers:
     stacks: list[Array] = []
     for index in range(checkpoint.layers):
         arrays = _arrays(read_layer(checkpoint, weights, index))
-        stacks = stacks or [
-            torch.from_numpy(each).new_empty(checkpoint.layers, *each.shape).numpy()
-            for each in arrays
-        ]
+        stacks = stacks or [aligned(checkpoint.layers, *a.shape, dtype=a.dtype) for a in arrays]
         for stack, array in zip(stacks, arrays, strict=True):
             stack[index] = array
     attention_norm, head_norms, mlp_norm, *matrices = stacks

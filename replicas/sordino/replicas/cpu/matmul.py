@@ -1,8 +1,11 @@
 """Matrix products in which each result is one chain of multiply-adds, taken in order."""
 
+import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,7 +30,8 @@ from sordino.replicas.cpu.team import Member, Team, claim, claimed, finish
 Rows = tuple[Pointer, int]  # the first element, and the distance from one row to the next
 
 _TILE_ROWS = 6  # their sums, the weights and one input fill AVX2's sixteen registers
-_TASK_PANELS = 2
+_TASK_PANELS = 4
+_LINE_BYTES = 64
 _UNROLL = 4
 _PREFETCH_ROWS = 64
 
@@ -55,12 +59,26 @@ def pack(weight: Tensor, bias: Tensor | None = None, parts: int = 1) -> Packed:
     if weight.dtype == torch.bfloat16:
         panels = panels.unflatten(2, (2, -1)).transpose(2, 3).flatten(2).view(torch.int16)
     bias = torch.zeros(len(weight)) if bias is None else bias.float()
-    return Packed(panels.contiguous().numpy(), in_panels(bias[:, None]).flatten().numpy())
+    packed = aligned(*panels.shape, dtype=panels.numpy().dtype)
+    packed[:] = panels.numpy()
+    return Packed(packed, in_panels(bias[:, None]).flatten().numpy())
 
 
-def floats(*shape: int) -> Array:
-    """Uninitialised, and aligned to cache lines, which NumPy's own arrays are not."""
-    return torch.empty(shape, dtype=torch.float32).numpy()
+def weight_rows(layer: Packed, outputs: Array) -> Array:
+    """Rows of the matrix that was packed, in float32."""
+    panel, lane = np.divmod(outputs, LANES)
+    if layer.panels.dtype == np.float32:
+        return np.ascontiguousarray(layer.panels[panel, :, lane])
+    halves = layer.panels[panel, :, lane % (LANES // 2) * 2 + lane // (LANES // 2)]
+    return (halves.astype(np.int32, order="C") << 16).view(np.float32)
+
+
+def aligned(*shape: int, dtype: DTypeLike = np.float32) -> Array:
+    """Uninitialised, and starting on a cache line. NumPy asks for huge pages; torch does not."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _LINE_BYTES
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def padded(width: int) -> int:
@@ -73,12 +91,12 @@ class Linear:
     def __init__(self, team: Team, weight: Tensor, bias: Tensor | None = None) -> None:
         self._team = team
         self._outputs, self._inputs = weight.shape
-        self._layer = pack(weight, bias)
+        self.packed = pack(weight, bias)
 
     def __call__(self, rows: Tensor) -> Tensor:
         inputs = rows.float().reshape(len(rows), self._inputs).contiguous().numpy()
-        outputs = floats(len(rows), padded(self._outputs))
-        self._team.run(_linear_alone, inputs, *self._layer, outputs)
+        outputs = aligned(len(rows), padded(self._outputs))
+        self._team.run(_linear_alone, inputs, *self.packed, outputs)
         return torch.from_numpy(outputs[:, : self._outputs])
 
 
@@ -117,7 +135,9 @@ def multiply(rows: int, depth: int, a: Rows, b: Rows, start: Rows, out: Rows) ->
         left = rows - row
         # Two middling tiles are quicker than a full one and a nearly empty one.
         size = left if left <= _TILE_ROWS else min(_TILE_ROWS, (left + 1) // 2)
-        operands = (depth, _skip(a, row), b, _skip(start, row), _skip(out, row))
+        # The first tile waits for memory. Later ones fetch the next panel while they work.
+        fetch = advance(b[0], (depth if row else _PREFETCH_ROWS) * b[1])
+        operands = (depth, _skip(a, row), b, fetch, _skip(start, row), _skip(out, row))
         # Each constant gets code of its own, with its sums in registers.
         if size == 6:
             _tile(6, *operands)
@@ -140,14 +160,14 @@ def _skip(matrix: Rows, rows: int) -> Rows:
 
 
 @inlined
-def _tile(rows: int, depth: int, a: Rows, b: Rows, start: Rows, out: Rows) -> None:
+def _tile(rows: int, depth: int, a: Rows, b: Rows, fetch: Pointer, start: Rows, out: Rows) -> None:
     """Rows past the last repeat it. Their stores are overwritten, so the compiler drops them."""
     p0, p1, p2, p3, p4, p5 = _starts(start, rows)
     sums = (load(p0, 0), load(p1, 0), load(p2, 0), load(p3, 0), load(p4, 0), load(p5, 0))
     inputs = _starts(a, rows)
     for turn in range(depth // _UNROLL):
         for ahead in range(0, _UNROLL, 2):
-            prefetch(b[0], (turn * _UNROLL + ahead + _PREFETCH_ROWS) * b[1])
+            prefetch(fetch, (turn * _UNROLL + ahead) * b[1])
         for k in range(_UNROLL):
             sums = _accumulate(sums, inputs, b, turn * _UNROLL + k)
     for k in range(depth - depth % _UNROLL, depth):
