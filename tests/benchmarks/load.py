@@ -16,7 +16,8 @@ from tests.benchmarks.harness import ANSWER_TOKENS, Users, running
 
 HONEST = [f"honest-{n}" for n in range(8)]
 WIDE = [f"wide-{n}" for n in range(8)]
-SATURATING_CLIENTS = 48
+# Enough to keep the engine busy even while slipped streams wait in the gate at their widest gap.
+SATURATING_CLIENTS = 128
 WARM_UP_S = 45
 FLOOD_LOAD = 0.3
 
@@ -32,7 +33,7 @@ async def saturated_tokens_per_s(service, pool, seconds):
                 return users.call(name, max_tokens=tokens, log=log)
 
             users.start(floods.repeat(call))
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(0.1)
         await asyncio.sleep(WARM_UP_S)
         opened_s = time.monotonic()
         await asyncio.sleep(seconds)
@@ -77,9 +78,12 @@ async def measure(service, args):
         print(name, json.dumps(result), flush=True)
         args.json.write_text(json.dumps(results, indent=1) + "\n")
 
-    for pool in ("unpaced", "paced"):
-        record(f"saturated {pool}", await saturated_tokens_per_s(service, pool, args.seconds))
-    capacity = results["saturated unpaced"] / ANSWER_TOKENS
+    # In this order, a steady drift in the machine's speed cancels.
+    rates = {"unpaced": [], "paced": []}
+    for pool in ("unpaced", "paced", "paced", "unpaced"):
+        rates[pool].append(await saturated_tokens_per_s(service, pool, args.seconds / 2))
+        record(f"saturated {pool}", rates[pool])
+    capacity = statistics.mean(rates["unpaced"]) / ANSWER_TOKENS
     for load in args.loads:
         for pool in ("unpaced", "paced"):
             result = await honest_traffic(service, pool, load * capacity, args.seconds)
@@ -93,7 +97,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("json", type=Path, help="where to write the results")
     parser.add_argument("--seconds", type=float, default=150, help="for each measurement")
-    parser.add_argument("--loads", type=float, nargs="*", default=[0.5, 0.8, 0.3, 0.95])
+    parser.add_argument("--loads", type=float, nargs="*", default=[0.5, 0.3, 0.65, 0.8])
     parser.add_argument("--floods", nargs="*", choices=floods.FLOODS, default=floods.FLOODS)
     args = parser.parse_args()
     tenants = {name: {} for name in HONEST} | {name: {"prompt_lanes": 4} for name in WIDE}

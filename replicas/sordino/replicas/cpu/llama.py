@@ -59,6 +59,7 @@ class _Activations(NamedTuple):
     attended: Array
     gate_up: Array
     gated: Array
+    scratch: Array
 
 
 class CpuLlama:
@@ -85,6 +86,7 @@ class CpuLlama:
     def logits(self, batch: Batch, cache: Tensor) -> Tensor:
         shape, rows = self._checkpoint, len(batch.tokens)
         layout = Layout.of(batch, self._team.size, shape.heads, shape.kv_heads, shape.head_size)
+        deepest = max(shape.hidden_size, shape.mlp_size, shape.heads * shape.head_size)
         state = _Activations(
             hidden=weight_rows(self._embedding, batch.tokens),
             change=np.zeros((rows, padded(shape.hidden_size)), np.float32),
@@ -94,6 +96,7 @@ class CpuLlama:
             attended=aligned(rows, shape.heads * shape.head_size),
             gate_up=aligned(rows, self._layers.gate_up.bias.shape[1]),
             gated=aligned(rows, padded(shape.mlp_size)),
+            scratch=aligned(self._team.size, deepest, LANES),
         )
         self._team.run(_forward, self._layers, self._constants, layout, cache.numpy(), state)
         return self._head(torch.from_numpy(state.normed[batch.logit_rows]))
@@ -139,23 +142,28 @@ def _forward(
         )
     for n in range(len(cache)):
         _add_and_normalise(member, state, layers.attention_norm[n], eps)
-        linear(member, state.normed, layers.qkv.panels[n], layers.qkv.bias[n], state.qkv)
+        _project(member, state.normed, layers.qkv, n, state.qkv, state)
         while claim(member, rows):
             row, heads = claimed(member), layout.heads + cache.shape[2]
             _rotate(address(state.qkv[row]), heads, state.turns[row], layers.head_norms[n], eps)
             remember(layout, cache[n], state.qkv, row)
         attend(member, layout, cache[n], state.qkv, scale, constants.windows[n], state.attended)
-        linear(member, state.attended, layers.output.panels[n], layers.output.bias[n], state.change)
+        _project(member, state.attended, layers.output, n, state.change, state)
         _add_and_normalise(member, state, layers.mlp_norm[n], eps)
-        linear(
-            member, state.normed, layers.gate_up.panels[n], layers.gate_up.bias[n], state.gate_up
-        )
+        _project(member, state.normed, layers.gate_up, n, state.gate_up, state)
         while claim(member, rows):
             row = claimed(member)
             _gate(address(state.gate_up[row]), address(state.gated[row]), state.gated.shape[1])
-        linear(member, state.gated, layers.down.panels[n], layers.down.bias[n], state.change)
+        _project(member, state.gated, layers.down, n, state.change, state)
     _add_and_normalise(member, state, constants.final_norm, eps)
     finish(member)
+
+
+@helper
+def _project(
+    member: Member, inputs: Array, stack: Packed, layer: int, out: Array, state: _Activations
+) -> None:
+    linear(member, inputs, stack.panels[layer], stack.bias[layer], out, state.scratch)
 
 
 @helper

@@ -31,6 +31,7 @@ Rows = tuple[Pointer, int]  # the first element, and the distance from one row t
 
 _TILE_ROWS = 6  # their sums, the weights and one input fill AVX2's sixteen registers
 _TASK_PANELS = 4
+_WIDEN_ONCE_ROWS = 48  # from here on, that is quicker than widening in every tile
 _LINE_BYTES = 64
 _UNROLL = 4
 _PREFETCH_ROWS = 64
@@ -96,30 +97,36 @@ class Linear:
     def __call__(self, rows: Tensor) -> Tensor:
         inputs = rows.float().reshape(len(rows), self._inputs).contiguous().numpy()
         outputs = aligned(len(rows), padded(self._outputs))
-        self._team.run(_linear_alone, inputs, *self.packed, outputs)
+        scratch = aligned(self._team.size, self._inputs, LANES)
+        self._team.run(_linear_alone, inputs, self.packed, outputs, scratch)
         return torch.from_numpy(outputs[:, : self._outputs])
 
 
 @kernel
-def _linear_alone(member: Member, inputs: Array, panels: Array, bias: Array, out: Array) -> None:
-    linear(member, inputs, panels, bias, out)
+def _linear_alone(member: Member, inputs: Array, layer: Packed, out: Array, scratch: Array) -> None:
+    linear(member, inputs, layer.panels, layer.bias, out, scratch)
     finish(member)
 
 
 @helper
-def linear(member: Member, inputs: Array, panels: Array, bias: Array, out: Array) -> None:
-    count, depth = panels.shape[:2]
+def linear(
+    member: Member, inputs: Array, panels: Array, bias: Array, out: Array, scratch: Array
+) -> None:
+    """`scratch` has room for a panel in float32 for each thread."""
+    rows, (count, depth) = len(inputs), panels.shape[:2]
     while claim(member, (count + _TASK_PANELS - 1) // _TASK_PANELS):
         first = claimed(member) * _TASK_PANELS
         for panel in range(first, min(first + _TASK_PANELS, count)):
-            multiply(
-                len(inputs),
-                depth,
-                rows_of(inputs, 0),
-                rows_of(panels[panel], 0),
-                (advance(address(bias), panel * LANES), 0),
-                rows_of(out, panel * LANES),
-            )
+            weights, start = rows_of(panels[panel], 0), (advance(address(bias), panel * LANES), 0)
+            results = rows_of(out, panel * LANES)
+            if rows < _WIDEN_ONCE_ROWS:
+                multiply(rows, depth, rows_of(inputs, 0), weights, start, results)
+                continue
+            wide = rows_of(scratch[member[1]], 0)
+            for at in range(0, depth * LANES, LANES):
+                prefetch(weights[0], at + _PREFETCH_ROWS * LANES)
+                store(wide[0], at, load(weights[0], at))
+            multiply(rows, depth, rows_of(inputs, 0), wide, start, results)
 
 
 @inlined
