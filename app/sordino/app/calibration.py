@@ -24,9 +24,9 @@ _STEP_NOISE = 0.3
 class Target:
     """The load that a pace is chosen for."""
 
-    concurrency: int = 16
+    concurrency: int = 8
     context_tokens: int = 256
-    headroom: float = 1.3
+    headroom: float = 1.6
     passes: int = 1  # that a step may need
 
     @property
@@ -57,9 +57,9 @@ def choose_pace(costs: StepCosts, target: Target) -> Pace:
     # The floors leave time for admission and the hop to a replica, however quick the engine is.
     return Pace(
         # Time for the step in progress and for a few other tenants' prompts that came just before.
-        first_ms=math.ceil(max(2.8 * target.headroom * (prefill_ms + 1000 * more_passes_s), 100)),
-        # One tenant's lane may take well under half of the engine.
-        prompt_token_ms=math.ceil(1700 * target.headroom * prefill_ms / target.prompt_tokens)
+        first_ms=math.ceil(max(1.9 * target.headroom * (prefill_ms + 1000 * more_passes_s), 100)),
+        # One tenant's lane may take half of the engine.
+        prompt_token_ms=math.ceil(1250 * target.headroom * prefill_ms / target.prompt_tokens)
         / 1000,
         token_ms=math.ceil(max(target.headroom * decode_ms, 10)),
     )

@@ -22,7 +22,7 @@ from sordino.replicas.checkpoint import UnsupportedModelError
 from sordino.replicas.costs import StepCosts
 from sordino.replicas.settings import EngineSettings
 
-_HEADROOMS = (0.8, Target.headroom, 2.0, 3.0)
+_HEADROOMS = (1.0, Target.headroom, 2.5, 4.0)
 _LOADS = (0.3, 0.5, 0.8)
 
 
