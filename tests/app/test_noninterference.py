@@ -76,7 +76,7 @@ def observe(pool, calls):
 def test_the_transcript_is_the_same_whatever_the_neighbours_do_unless_a_token_slips(seed):
     own = observers_calls(seed)
     outcomes = set()
-    for headroom, loads in ((Target.headroom, (0.2, 0.5, 0.8)), (0.7, (0.1, 1.2))):
+    for headroom, loads in ((Target.headroom, (0.2, 0.5, 0.8)), (0.8, (0.1, 1.5))):
         pool = {"pace": asdict(choose_pace(COSTS, Target(headroom=headroom)))}
         alone = observe(pool, own)
         assert not any(transcript.usage.slips for transcript in alone)

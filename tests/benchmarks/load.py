@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from tests.benchmarks import floods
-from tests.benchmarks.harness import ANSWER_TOKENS, Users, running
+from tests.benchmarks.harness import ANSWER_TOKENS, PROMPT_TOKENS, Users, running
 
 HONEST = [f"honest-{n}" for n in range(8)]
 WIDE = [f"wide-{n}" for n in range(8)]
@@ -22,8 +22,12 @@ WARM_UP_S = 45
 FLOOD_LOAD = 0.3
 
 
-async def saturated_tokens_per_s(service, pool, seconds):
-    """Answer lengths vary around the usual one, or all the clients would move in one wave."""
+async def saturated_requests_per_s(service, pool, seconds):
+    """Answer lengths vary around the usual one, or all the clients would move in one wave.
+
+    Prompt tokens count too, when the first token comes, so that a window rich in prompts and one
+    rich in answers weigh alike.
+    """
     log, rng = [], random.Random(0)
     async with Users(service, pool) as users:
         for name in WIDE * (SATURATING_CLIENTS // len(WIDE)):
@@ -37,7 +41,13 @@ async def saturated_tokens_per_s(service, pool, seconds):
         await asyncio.sleep(WARM_UP_S)
         opened_s = time.monotonic()
         await asyncio.sleep(seconds)
-        return sum(at_s > opened_s for call in log for at_s in call.token_times_s) / seconds
+        tokens = sum(
+            1 + PROMPT_TOKENS * (index == 0)
+            for call in log
+            for index, at_s in enumerate(call.token_times_s)
+            if at_s > opened_s
+        )
+        return tokens / (PROMPT_TOKENS + ANSWER_TOKENS) / seconds
 
 
 async def honest_traffic(service, pool, per_s, seconds, flood=None):
@@ -81,12 +91,14 @@ async def measure(service, args):
     # In this order, a steady drift in the machine's speed cancels.
     rates = {"unpaced": [], "paced": []}
     for pool in ("unpaced", "paced", "paced", "unpaced"):
-        rates[pool].append(await saturated_tokens_per_s(service, pool, args.seconds / 2))
+        rates[pool].append(await saturated_requests_per_s(service, pool, args.seconds * 0.6))
         record(f"saturated {pool}", rates[pool])
-    capacity = statistics.mean(rates["unpaced"]) / ANSWER_TOKENS
+    capacity = statistics.mean(rates["unpaced"])
     for load in args.loads:
+        # The target is set at half load, where slips are rare and so need a longer look.
+        seconds = args.seconds * (2 if load == 0.5 else 0.75)
         for pool in ("unpaced", "paced"):
-            result = await honest_traffic(service, pool, load * capacity, args.seconds)
+            result = await honest_traffic(service, pool, load * capacity, seconds)
             record(f"load {load} {pool}", result)
     for name in args.floods:
         per_s, flood = FLOOD_LOAD * capacity, floods.FLOODS[name]
@@ -96,7 +108,7 @@ async def measure(service, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("json", type=Path, help="where to write the results")
-    parser.add_argument("--seconds", type=float, default=150, help="for each measurement")
+    parser.add_argument("--seconds", type=float, default=120, help="the scale of each measurement")
     parser.add_argument("--loads", type=float, nargs="*", default=[0.5, 0.3, 0.65, 0.8])
     parser.add_argument("--floods", nargs="*", choices=floods.FLOODS, default=floods.FLOODS)
     args = parser.parse_args()

@@ -26,7 +26,7 @@ class Target:
 
     concurrency: int = 8
     context_tokens: int = 256
-    headroom: float = 1.6
+    headroom: float = 1.8
     passes: int = 1  # that a step may need
 
     @property
@@ -57,9 +57,9 @@ def choose_pace(costs: StepCosts, target: Target) -> Pace:
     # The floors leave time for admission and the hop to a replica, however quick the engine is.
     return Pace(
         # Time for the step in progress and for a few other tenants' prompts that came just before.
-        first_ms=math.ceil(max(1.9 * target.headroom * (prefill_ms + 1000 * more_passes_s), 100)),
+        first_ms=math.ceil(max(1.75 * target.headroom * (prefill_ms + 1000 * more_passes_s), 100)),
         # One tenant's lane may take half of the engine.
-        prompt_token_ms=math.ceil(1250 * target.headroom * prefill_ms / target.prompt_tokens)
+        prompt_token_ms=math.ceil(1130 * target.headroom * prefill_ms / target.prompt_tokens)
         / 1000,
         token_ms=math.ceil(max(target.headroom * decode_ms, 10)),
     )

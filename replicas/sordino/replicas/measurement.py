@@ -16,8 +16,8 @@ from sordino.replicas.runner import Runner
 from sordino.replicas.sampling import Draw, choose
 from sordino.replicas.settings import EngineSettings
 
-_BUDGET_S = 6.0  # no new round starts after this
-_MIN_ROUNDS, _MAX_ROUNDS = 3, 9
+_BUDGET_S = 15.0  # no new round starts after this; a shared machine's speed drifts over seconds
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 25
 _LONG_CONTEXT_TOKENS = 1024
 _PROMPT_TOKENS = 128
 

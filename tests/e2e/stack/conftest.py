@@ -15,8 +15,8 @@ PUBLIC_PREFIX = "You answer questions for a ferry company, briefly and politely.
 POOLS = {
     "open": {"pace": "none", "speculation": "ngram", "public_prefixes": [PUBLIC_PREFIX]},
     "paced": {
-        "pace": {"first_ms": 800, "prompt_token_ms": 5, "token_ms": 120},
-        "give_up_s": 30,
+        "pace": {"first_ms": 400, "prompt_token_ms": 3, "token_ms": 50},
+        "give_up_s": 12,
         "public_prefixes": [PUBLIC_PREFIX],
     },
     "hopeless": {"pace": {"first_ms": 0, "prompt_token_ms": 0, "token_ms": 5}},

@@ -90,7 +90,7 @@ def grpc_stream(service, tenant):
 @contextlib.contextmanager
 def grpc_deadline(service, tenant):
     with grpc_client(service, tenant) as client:
-        stream = client.generate("Hi", timeout_s=8, **ENDLESS)
+        stream = client.generate("Hi", timeout_s=4, **ENDLESS)
         next(stream)
         yield
         with pytest.raises(SordinoError, match="DEADLINE_EXCEEDED"):
