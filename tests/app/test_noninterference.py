@@ -1,10 +1,9 @@
 """The real scheduler, with different neighbours, behind the real request path."""
 
 import asyncio
+import itertools
 import random
 from dataclasses import asdict
-
-import pytest
 
 from sordino.app.calibration import Target, capacity_per_s, choose_pace
 from sordino.replicas.costs import StepCosts
@@ -72,11 +71,11 @@ def observe(pool, calls):
     return run(play(SimulatedEngine(recorder.arrivals)))
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_the_transcript_is_the_same_whatever_the_neighbours_do_unless_a_token_slips(seed):
-    own = observers_calls(seed)
+def test_the_transcript_is_the_same_whatever_the_neighbours_do_unless_a_token_slips():
+    paces = ((Target.headroom, (0.2, 0.5, 0.8)), (0.8, (0.1, 1.5)))
     outcomes = set()
-    for headroom, loads in ((Target.headroom, (0.2, 0.5, 0.8)), (0.8, (0.1, 1.5))):
+    for seed, (headroom, loads) in itertools.product(range(5), paces):
+        own = observers_calls(seed)
         pool = {"pace": asdict(choose_pace(COSTS, Target(headroom=headroom)))}
         alone = observe(pool, own)
         assert not any(transcript.usage.slips for transcript in alone)

@@ -75,7 +75,9 @@ def test_what_cannot_be_found(tiny_model, tmp_path, sections, cause):
 def test_an_architecture_that_cannot_be_served_is_refused_by_name(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     edit_config(model, architectures=["MambaForCausalLM"], model_type="mamba")
-    assert "Mamba" in refusal("serve", write_config(tmp_path, config_of("model", {"a": {}})))
+    assert "mamba is not supported" in refusal(
+        "serve", write_config(tmp_path, config_of("model", {"a": {}}))
+    )
 
 
 def test_weights_that_fail_inside_a_replica(tiny_model, tmp_path):

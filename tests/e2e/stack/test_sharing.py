@@ -33,12 +33,12 @@ def test_a_public_prefix_hits_from_the_first_call_and_what_follows_stays_private
 
 
 def test_a_cache_group_shares_hits_among_its_members_alone(service):
-    def cached(tenant, **options):
-        return ask(service, "http chat unary", tenant, PRIVATE, **options).cached_tokens
+    def cached(tenant, salt="of this test"):
+        return ask(service, "http chat unary", tenant, PRIVATE, cache_salt=salt).cached_tokens
 
     assert cached("sales") == 0
     assert cached("support") >= 48
-    assert cached("support", cache_salt="an end user") == 0
+    assert cached("support", "an end user") == 0
     assert cached("open-b") == 0
 
 
