@@ -89,13 +89,17 @@ class Order:
         """They cost no time and take no room in the history, so the ledger never sees them."""
         return public_blocks(self.pool.public_prefixes, self.prompt)
 
+    @property
+    def _own_tokens(self) -> int:
+        return len(self.prompt) - self._public_blocks * BLOCK_TOKENS
+
     def claim(self) -> Claim:
         microbits, work = self.pool.query_microbits, None
         if tariff := self.pool.tariff:
             if self.pool.config.is_gated:
                 microbits = tariff.hold_microbits(self.sampling.max_tokens)
             work = PromptWork(
-                tokens=len(self.prompt) - self._public_blocks * BLOCK_TOKENS,
+                tokens=self._own_tokens,
                 token_us=round(tariff.pace.prompt_token_ms * 1000),
                 lanes=self.tenant.prompt_lanes,
                 max_wait_s=self.pool.config.max_wait_s,
@@ -161,8 +165,7 @@ class Order:
         return Gate(tariff, first_due_s, self.sampling.max_tokens)
 
     def _first_due_s(self, pace: Pace, admission: Admission) -> float:
-        own_tokens = len(self.prompt) - self._public_blocks * BLOCK_TOKENS
-        return pace.first_due_s(self.arrival_s, own_tokens, admission)
+        return pace.first_due_s(self.arrival_s, self._own_tokens, admission)
 
     def _digests(self, tokens: Sequence[int]) -> tuple[str, ...]:
         return block_digests(self.scope, tokens, self.tenant.guaranteed_blocks, self._public_blocks)
