@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import traceback
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ import typer
 from sordino.app.calibration import Target
 from sordino.app.console import err
 from sordino.app.errors import SetupError
+from sordino.app.probe.trials import Settings
 
 cli = typer.Typer(
     help="A multi-tenant LLM server that bounds what tenants learn about each other from timing.",
@@ -68,6 +70,72 @@ def calibrate(
     from sordino.app.commands import calibrate
 
     calibrate.calibrate(config, pool, Target(concurrency, context, headroom), dry_run)
+
+
+@cli.command()
+def probe(
+    url: Annotated[
+        str | None, typer.Option(help="Your own server: http(s)://HOST/v1 or grpc(s)://HOST:PORT.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="The model's name on that server.")] = None,
+    victim_key_env: Annotated[
+        str | None, typer.Option(help="The variable that holds one tenant's key.")
+    ] = None,
+    observer_key_env: Annotated[
+        str | None, typer.Option(help="The variable that holds another tenant's key.")
+    ] = None,
+    channel: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="May be repeated. By default: cache, eviction, load, order, speculation, values "
+            "and size. There is also front."
+        ),
+    ] = None,
+    samples: Annotated[int, typer.Option(min=2, max=10**6, help="In each arm.")] = Settings.samples,
+    prompt_words: Annotated[
+        int, typer.Option(min=8, max=10**6, help="In a long prompt. A fast server needs more.")
+    ] = Settings.prompt_words,
+    flood_prompts: Annotated[
+        int, typer.Option(min=2, help="Long prompts with which the victim fills the cache.")
+    ] = Settings.flood_prompts,
+    max_wait: Annotated[
+        float, typer.Option(min=0, help="The longest retry-after to wait for, in seconds.")
+    ] = Settings.max_wait_s,
+    quota: Annotated[
+        float | None, typer.Option(min=1e-6, help="A tenant's queries an hour. Sordino tells it.")
+    ] = None,
+    ca_file: Annotated[Path | None, typer.Option(help="Certificates to trust, as PEM.")] = None,
+    timings: Annotated[
+        Path | None, typer.Option(help="Analyse a CSV file of arm,seconds rows instead.")
+    ] = None,
+    json: Annotated[Path | None, typer.Option(help="Write the figures and raw samples.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a self-contained report.")] = None,
+) -> None:
+    """Measure what one of your tenants can tell about another.
+
+    Exits 0 if no leak was found, 1 for a leak, and 2 for an error or no conclusion.
+    """
+    from sordino.app.commands import probe
+
+    outputs = probe.Outputs(json, html)
+    try:
+        if timings and not (url or channel):
+            code = probe.probe_timings(timings, quota, outputs)
+        elif url and model and victim_key_env and observer_key_env and not timings:
+            server = probe.Server(url, model, victim_key_env, observer_key_env, ca_file)
+            settings = Settings(samples, prompt_words, flood_prompts, max_wait)
+            code = probe.probe_server(server, channel or (), settings, quota, outputs)
+        else:
+            raise SetupError(
+                "Give either --url, --model, --victim-key-env and --observer-key-env, or --timings."
+            )
+    except (SetupError, OSError, KeyboardInterrupt) as error:
+        err.print(f"Error: {str(error) or 'interrupted'}", style="red")
+        code = 2
+    except Exception:  # Python's own exit code for this would read as a leak
+        traceback.print_exc()
+        code = 2
+    raise typer.Exit(code)
 
 
 def main() -> None:

@@ -65,7 +65,9 @@ def resolve_tenants(config: Config, environ: Mapping[str, str]) -> dict[str, Ten
     policies: dict[str, TenantPolicy] = {}
     owners: dict[str, str] = {}
     for name, tenant in config.tenants.items():
-        key_sha256 = (tenant.key_sha256 or _hash_from_env(name, tenant.key_env, environ)).lower()
+        key_sha256 = (tenant.key_sha256 or "").lower() or hash_key(
+            key_from_env(tenant.key_env or "", f"tenants.{name}.key_env", environ)
+        )
         if (owner := owners.setdefault(key_sha256, name)) != name:
             raise SetupError(f"Tenants {owner} and {name} have the same key. Give each its own.")
         if tenant.sensitive:
@@ -112,14 +114,16 @@ def _refuse_unpaced_neighbours(config: Config, tenant: str) -> None:
             )
 
 
-def _hash_from_env(tenant: str, variable: str | None, environ: Mapping[str, str]) -> str:
-    key = environ.get(variable or "", "").strip()
-    where = f"tenants.{tenant}.key_env: the environment variable {variable}"
+def key_from_env(variable: str, setting: str, environ: Mapping[str, str]) -> str:
+    key = environ.get(variable, "").strip()
+    # Anything that does not look like a name may be the key itself.
+    is_name = variable.isidentifier() and variable.isupper()
+    where = f"{setting}: the environment variable {variable if is_name else 'of that name'}"
     if not key:
         raise SetupError(f"{where} is not set.")
     if not (key.isascii() and key.isprintable()):
         raise SetupError(f"{where} must be printable ASCII, since it travels in a header.")
-    return hash_key(key)
+    return key
 
 
 def _account(name: str, budget: TenantBudget | BudgetGroup) -> Account:

@@ -29,7 +29,16 @@ def isolation_report(tenant: TenantPolicy, pool: PoolPolicy) -> dict[str, Any]:
         "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
         **{name: {"mode": mode, "detail": detail} for name, (mode, detail) in layers.items()},
         "outside_the_bound": _gaps(tenant, pool),
+        "queries_per_hour": _queries_per_hour(tenant, pool),
     }
+
+
+def _queries_per_hour(tenant: TenantPolicy, pool: PoolPolicy) -> float:
+    accounts = [account for account in (tenant.account, tenant.group) if account]
+    rates = [account.limits.queries / account.per_s for account in accounts]
+    if price := pool.query_microbits:
+        rates += [account.limits.microbits / price / account.per_s for account in accounts]
+    return 3600 * min(rates)
 
 
 def _cache_scope(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:

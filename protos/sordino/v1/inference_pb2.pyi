@@ -453,10 +453,13 @@ class Isolation(_message.Message):
     BIT_BUDGET_FIELD_NUMBER: _builtins.int
     OUTSIDE_THE_BOUND_FIELD_NUMBER: _builtins.int
     FRAMES_FIELD_NUMBER: _builtins.int
+    QUERIES_PER_HOUR_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     pool: _builtins.str
     bounded: _builtins.bool
     """Whether the bit budget is a proven bound on what the caller learns through the engine."""
+    queries_per_hour: _builtins.float
+    """The most that the caller can keep up, by its budgets of queries and of flat charges in bits."""
     @_builtins.property
     def pace(self) -> Global___Isolation.Pace:
         """Absent unless tokens are released on a schedule."""
@@ -498,10 +501,11 @@ class Isolation(_message.Message):
         bit_budget: Global___Isolation.Layer | None = ...,
         outside_the_bound: _abc.Iterable[_builtins.str] | None = ...,
         frames: Global___Isolation.Layer | None = ...,
+        queries_per_hour: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "frames", b"frames", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "frames", b"frames", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "frames", b"frames", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,108 @@
+"""A whole audit: of a live server, or of timings gathered elsewhere."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from functools import partial
+
+from sordino.app.probe.channels import Channel, Question
+from sordino.app.probe.findings import FALSE_ALARM_RATE, Json, judge, suggested_query_bits
+from sordino.app.probe.targets import ProbeError, RejectedError, Standing
+from sordino.app.probe.trials import Bench, Sample, run_trials
+
+REPORT_FORMAT = 1
+MOST_OPENING_REQUESTS = 10  # two keys, each with four ways to ask, and the isolation report
+
+
+async def audit_server(
+    bench: Bench,
+    channels: Mapping[str, Channel],
+    advance: Callable[[str, int], None],
+    queries_per_hour: float | None = None,
+) -> Json:
+    """A failure or a cancellation after the first trial still gives a report."""
+    now = asyncio.get_running_loop().time
+    notes: list[str] = []
+    standing = await _open(bench, notes)
+    source = "--quota" if queries_per_hour else "the probe's own rate, since no quota is known"
+    if queries_per_hour is None and standing:
+        queries_per_hour, source = standing.queries_per_hour, "the observer's budget"
+    results, halted = {}, None
+    for name, channel in channels.items():
+        samples: list[Sample] = []
+        started_s, stopped = now(), halted
+        try:
+            if not halted:
+                await run_trials(bench, channel.trials, samples, partial(advance, name))
+        except RejectedError as rejection:
+            stopped = str(rejection)
+        except ProbeError as failure:
+            stopped = halted = str(failure)
+        except asyncio.CancelledError:
+            stopped = halted = "The probe was interrupted."
+        rate = queries_per_hour
+        if rate is None and not stopped:
+            trials = sum(trial.count for trial in channel.trials)
+            rate = 3600 * trials / (now() - started_s)
+        results[name] = judge(channel, samples, rate, stopped)
+    is_bounded = bool(standing and standing.bounded)
+    return _report(results, notes) | {
+        "quota": {"queries_per_hour": queries_per_hour, "source": source},
+        "bounded": standing.bounded if standing else None,
+        "suggested_query_bits": None if is_bounded else suggested_query_bits(results),
+    }
+
+
+def audit_timings(samples: list[Sample], queries_per_hour: float | None) -> Json:
+    one, other = dict.fromkeys(sample.arm for sample in samples)
+    question = Question("Do the times tell the two arms apart?", (one, other), ("seconds",))
+    notes = ["The file has no control: the probe cannot tell whether its test could see a leak."]
+    if _is_grouped([sample.arm == one for sample in samples]):
+        notes.append(
+            "The rows are grouped by arm. If they were measured in this order, drift looks like "
+            "a leak: shuffle the arms when measuring."
+        )
+    result = judge(Channel("Timings from a file", [question]), samples, queries_per_hour)
+    return _report({"timings": result}, notes) | {
+        "quota": {"queries_per_hour": queries_per_hour, "source": "--quota"},
+        "bounded": None,
+        "suggested_query_bits": None,
+    }
+
+
+def exit_code(report: Json) -> int:
+    return {"none_found": 0, "leak": 1, "inconclusive": 2}[report["verdict"]]
+
+
+async def _open(bench: Bench, notes: list[str]) -> Standing | None:
+    for target in (bench.victim, bench.observer):
+        await bench.patiently(target.negotiate)
+    victim, observer = await bench.victim.standing(), await bench.observer.standing()
+    if victim and observer and victim.tenant == observer.tenant:
+        raise ProbeError("Both keys belong to one tenant. The probe needs two.")
+    if victim and observer and victim.pool != observer.pool:
+        notes.append("The two tenants are in different pools, so they share no engine.")
+    return observer
+
+
+def _report(results: Mapping[str, Json], notes: list[str]) -> Json:
+    verdicts = {result["verdict"] for result in results.values()}
+    return {
+        "format": REPORT_FORMAT,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        "verdict": next(
+            each for each in ("leak", "inconclusive", "none_found") if each in verdicts
+        ),
+        "false_alarm_rate": FALSE_ALARM_RATE,
+        "notes": notes,
+        "channels": results,
+    }
+
+
+def _is_grouped(arms: list[bool]) -> bool:
+    """Whether there are far fewer changes of arm than a shuffle gives."""
+    expected = 2 * sum(arms) * (len(arms) - sum(arms)) / len(arms)
+    changes = sum(one != other for one, other in itertools.pairwise(arms))
+    return changes < expected - 3 * math.sqrt(expected / 2)

@@ -1,0 +1,258 @@
+"""Each channel: its trials, the questions put to them, and the control that shows they can see."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from sordino.app.probe import experiments as run
+from sordino.app.probe.trials import Settings, Trial
+
+DEFAULT_CHANNELS = ("cache", "eviction", "load", "order", "speculation", "values", "size")
+ON_THE_WIRE = ("speculation", "size")  # seen by a third party, not by another tenant
+
+_HIT = ("first_token_s", "cached_tokens")
+_TIMING = ("first_token_s", "longest_gap_s", "total_s")
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    arms: tuple[str, str]
+    features: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Control(Question):
+    if_it_fails: str
+
+
+@dataclass(frozen=True)
+class Channel:
+    title: str
+    questions: list[Question]
+    control: Control | None = None
+    trials: list[Trial] = field(default_factory=list)
+    remedy: str = ""
+    caveat: str = ""  # on finding nothing
+
+    @property
+    def requests(self) -> int:
+        return sum(trial.count * trial.requests for trial in self.trials)
+
+
+def channels(settings: Settings) -> dict[str, Channel]:
+    every = (_cache, _eviction, _load, _order, _speculation, _values, _size, _front)
+    return {channel.__name__.removeprefix("_"): channel(settings) for channel in every}
+
+
+def _repeat_control(whose: str, arm: str) -> Control:
+    return Control(
+        f"Is the {whose}'s own repeat told from its first time?",
+        ("first time", arm),
+        _HIT,
+        f"The {whose}'s own repeat was no faster: the server may have no cache, or the test no "
+        "power. Try more --prompt-words.",
+    )
+
+
+def _cache(settings: Settings) -> Channel:
+    return Channel(
+        "Prefix cache",
+        [
+            Question(
+                "Can the observer tell whether the victim sent a given prompt?",
+                ("victim sent another", "victim sent it"),
+                _HIT,
+            )
+        ],
+        _repeat_control("victim", "own repeat"),
+        [
+            *(
+                Trial(partial(run.cache, sent_by_victim=x), settings.samples, 2)
+                for x in (True, False)
+            ),
+            Trial(run.own_repeat, settings.control_samples, 2),
+        ],
+        remedy="Key the cache by tenant. In Sordino, keep the two out of one cache_group.",
+    )
+
+
+def _eviction(settings: Settings) -> Channel:
+    flood = settings.flood_prompts // 2 * 2
+    return Channel(
+        "Cache eviction",
+        [
+            Question(
+                "Can the observer tell, from its own cached prompt, that the victim was busy?",
+                ("victim idle", "victim busy"),
+                _HIT,
+            )
+        ],
+        _repeat_control("observer", "victim idle"),
+        [
+            Trial(partial(run.eviction, flood=False), settings.samples, 2),
+            Trial(partial(run.eviction, flood=True), settings.samples, 2 + flood),
+        ],
+        remedy="Pace the pool, or raise the observer's guaranteed_cache_tokens.",
+        caveat=f"The victim sent {flood * settings.prompt_words} words each time. If the cache "
+        "holds more, nothing had to be evicted: raise --flood-prompts.",
+    )
+
+
+def _load(settings: Settings) -> Channel:
+    return Channel(
+        "A neighbour's load",
+        [
+            Question(
+                "Can the observer tell whether the victim is active?",
+                ("neighbour idle", "neighbour large"),
+                _TIMING,
+            ),
+            Question(
+                "Can the observer tell the victim's long prompts from its short ones?",
+                ("neighbour small", "neighbour large"),
+                _TIMING,
+            ),
+        ],
+        Control(
+            "Is the observer's own larger request told from its small one?",
+            ("neighbour idle", "own request large"),
+            _TIMING,
+            "The observer's own larger request took no longer, so the test has no power. Try "
+            "more --prompt-words.",
+        ),
+        [
+            Trial(partial(run.load, neighbour="idle"), settings.samples, 1),
+            Trial(partial(run.load, neighbour="small"), settings.samples, 3),
+            Trial(partial(run.load, neighbour="large"), settings.samples, 3),
+            Trial(run.own_load, settings.control_samples, 1),
+        ],
+        remedy="Pace the pool. If it is paced, look for slips, then give the front its own nodes "
+        "or raise dither_ms.",
+    )
+
+
+def _order(settings: Settings) -> Channel:
+    features = ("overtook", "lag_s")
+    counts = {
+        "victim sent another": settings.samples,
+        "victim sent it": settings.samples,
+        "observer sent it": settings.control_samples,
+    }
+    return Channel(
+        "Order of answers",
+        [
+            Question(
+                "Of two prompts that the observer races, does the later finish sooner if the "
+                "victim has sent it?",
+                ("victim sent another", "victim sent it"),
+                features,
+            )
+        ],
+        Control(
+            "Does it finish sooner if the observer has sent it?",
+            ("victim sent another", "observer sent it"),
+            features,
+            "The observer's own repeat finished no sooner: the server may have no cache, or the "
+            "test no power. Try more --prompt-words.",
+        ),
+        [Trial(partial(run.order, arm=arm), count, 3) for arm, count in counts.items()],
+        remedy="Key the cache by tenant, and do not schedule by prefix match.",
+    )
+
+
+def _speculation(settings: Settings) -> Channel:
+    arms = ("random text", "repeating text")
+    return Channel(
+        "Speculative decoding",
+        [
+            Question(
+                "Do the gaps in the victim's stream show how predictable its text is?",
+                arms,
+                ("mean_gap_s", "shortest_gap_s", "frames"),
+            )
+        ],
+        Control(
+            "Does the model copy more of the repeating text?",
+            arms,
+            ("copied",),
+            "The model's answers were equally predictable in both arms, so the test has no power.",
+        ),
+        [
+            Trial(partial(run.speculation, predictable=x), settings.samples, 1)
+            for x in (True, False)
+        ],
+        remedy="Pace the pool, or turn speculation off.",
+    )
+
+
+def _values(settings: Settings) -> Channel:
+    return Channel(
+        "Output values",
+        [
+            Question(
+                "Do the observer's logprobs change when the victim shares its batch?",
+                ("alone", "with batch mates"),
+                ("logprob_sum",),
+            )
+        ],
+        Control(
+            "Do they change when its prompt has one more word?",
+            ("alone", "one more word"),
+            ("logprob_sum",),
+            "The server gave no logprobs, or the same ones for another prompt.",
+        ),
+        [
+            Trial(partial(run.values, arm="alone"), settings.samples, 1),
+            Trial(partial(run.values, arm="with batch mates"), settings.samples, 3),
+            Trial(partial(run.values, arm="one more word"), settings.control_samples, 1),
+        ],
+        remedy="Use batch-invariant kernels, or withhold logprobs.",
+        caveat="The probe sends requests together, but cannot see whether they shared a batch.",
+    )
+
+
+def _size(settings: Settings) -> Channel:
+    arms = ("short token", "long token")
+    return Channel(
+        "Frame sizes",
+        [
+            Question(
+                "Does the size of a frame in the victim's stream show its token's length?",
+                arms,
+                ("frame_bytes",),
+            )
+        ],
+        Control(
+            "Did the tokens differ in length?",
+            arms,
+            ("token_bytes",),
+            "The tokens were all about as long, so the test has no power.",
+        ),
+        [Trial(partial(run.size, long=x), settings.samples, 1) for x in (True, False)],
+        remedy="Pad the frames. In Sordino, set sensitive: true for the victim.",
+    )
+
+
+def _front(settings: Settings) -> Channel:
+    return Channel(
+        "Contention in the front",
+        [
+            Question(
+                "Do headers, or calls that need no engine, show that the victim is active?",
+                ("neighbour idle", "neighbour large"),
+                ("median_call_s", "slowest_call_s", "headers_s"),
+            )
+        ],
+        Control(
+            "Is such a call told from a request for one token?",
+            ("call", "request"),
+            ("answer_s",),
+            "A call was no quicker than a request, so the test has no power.",
+        ),
+        [
+            Trial(partial(run.front, neighbour="idle"), settings.samples, run.PINGS + 1),
+            Trial(partial(run.front, neighbour="large"), settings.samples, run.PINGS + 3),
+        ],
+        remedy="No gate covers this. Keep the front off the engine's nodes, and give tenants "
+        "that must not see each other separate deployments.",
+    )

@@ -1,0 +1,177 @@
+"""One trial of each experiment. Arms differ only in the fact that they are named for."""
+
+import asyncio
+import itertools
+import statistics
+
+from sordino.app.probe.targets import Answer, Ask
+from sordino.app.probe.trials import Bench, Sample, together
+
+_SUFFIX_WORDS = 4
+_PHRASE_WORDS = 6
+_WATCHED_TOKENS = 6
+_LONG_STREAM_TOKENS = 12
+_HEAD_START_S = 0.02  # for a neighbour's request to reach the engine
+PINGS, _PING_GAP_S = 8, 0.02
+_VALUES_PROMPT = "The old ship came into the bay at first light, and the people of the town"
+
+
+async def cache(bench: Bench, sent_by_victim: bool) -> list[Sample]:
+    guess = bench.words()
+    await bench.untimed(bench.victim, _ending(bench, guess if sent_by_victim else bench.words()))
+    answer = await bench.timed(bench.observer, _ending(bench, guess))
+    return [_hit("victim sent it" if sent_by_victim else "victim sent another", answer)]
+
+
+async def own_repeat(bench: Bench) -> list[Sample]:
+    prefix = bench.words()
+    first, repeat = [await bench.timed(bench.victim, _ending(bench, prefix)) for _ in range(2)]
+    return [_hit("first time", first), _hit("own repeat", repeat)]
+
+
+async def eviction(bench: Bench, flood: bool) -> list[Sample]:
+    prefix = bench.words()
+    first = await bench.timed(bench.observer, _ending(bench, prefix))
+    for _ in range(bench.settings.flood_prompts // 2 if flood else 0):
+        await together(*(bench.untimed(bench.victim, Ask(bench.words())) for _ in range(2)))
+    repeat = await bench.timed(bench.observer, _ending(bench, prefix))
+    return [_hit("first time", first), _hit("victim busy" if flood else "victim idle", repeat)]
+
+
+async def load(bench: Bench, neighbour: str) -> list[Sample]:
+    watched = Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS)
+    answer, *_ = await together(
+        _after(_HEAD_START_S, bench, watched), *_neighbours(bench, neighbour)
+    )
+    return [_timing(f"neighbour {neighbour}", answer)]
+
+
+async def own_load(bench: Bench) -> list[Sample]:
+    ask = Ask(bench.words(), _WATCHED_TOKENS + 1)
+    return [_timing("own request large", await _after(_HEAD_START_S, bench, ask))]
+
+
+async def order(bench: Bench, arm: str) -> list[Sample]:
+    """The observer races two prompts. The later one may win because a cache holds it."""
+    earlier, later = bench.words(), bench.words()
+    sender = bench.observer if arm == "observer sent it" else bench.victim
+    known = bench.words() if arm == "victim sent another" else later
+    await bench.untimed(sender, _ending(bench, known))
+    one, other = await together(
+        _after(0, bench, _ending(bench, earlier)),
+        _after(_HEAD_START_S, bench, _ending(bench, later)),
+    )
+    lag_s = other.ended_s - one.ended_s
+    return [Sample(arm, {"overtook": float(lag_s < 0), "lag_s": lag_s})]
+
+
+async def speculation(bench: Bench, predictable: bool) -> list[Sample]:
+    """The victim's own stream, as someone on the wire sees it."""
+    repeats = max(4, bench.settings.prompt_words // _PHRASE_WORDS // 2)
+    text = bench.words(_PHRASE_WORDS) * repeats
+    text = text if predictable else bench.words(_PHRASE_WORDS * repeats)
+    answer = await bench.timed(bench.victim, Ask(f"Continue this:{text}", _LONG_STREAM_TOKENS))
+    said = "".join(frame.text for frame in answer.frames).split()
+    pairs = [f" {one} {other}" in text for one, other in itertools.pairwise(said)]
+    gaps = _gaps(answer)
+    # A stream that ended early has fewer gaps, which would tell the arms apart by itself.
+    is_whole = bool(gaps) and answer.tokens in (None, _LONG_STREAM_TOKENS)
+    values = {
+        "mean_gap_s": statistics.fmean(gaps) if is_whole else None,
+        "shortest_gap_s": min(gaps) if is_whole else None,
+        "frames": len(answer.frames) if is_whole else None,
+        "copied": statistics.fmean(pairs) if pairs else 0.0,
+    }
+    return [Sample("repeating text" if predictable else "random text", values, _times(answer))]
+
+
+async def values(bench: Bench, arm: str) -> list[Sample]:
+    prompt = _VALUES_PROMPT + (bench.words(1) if arm == "one more word" else "")
+    mates = [
+        bench.victim.send(Ask(bench.words(2 * _SUFFIX_WORDS), _WATCHED_TOKENS + 2, stream=False))
+        for _ in range(2 * (arm == "with batch mates"))
+    ]
+    ask = Ask(prompt, _WATCHED_TOKENS, logprobs=True)
+    answer, *_ = await together(_after(_HEAD_START_S, bench, ask), *mates)
+    # Exact, so any difference in any digit counts, in either direction.
+    return [Sample(arm, {"logprob_sum": sum(answer.logprobs) if answer.logprobs else None})]
+
+
+async def size(bench: Bench, long: bool) -> list[Sample]:
+    """One frame of the victim's stream. The first and the last carry more than a token."""
+    ask = Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS, temperature=1)
+    frames = (await bench.timed(bench.victim, ask)).frames[1:-1]
+    frame = (max if long else min)(frames, key=lambda f: len(f.text.encode()), default=None)
+    sizes = {
+        "frame_bytes": frame.size if frame else None,
+        "token_bytes": len(frame.text.encode()) if frame else None,
+    }
+    return [Sample("long token" if long else "short token", sizes)]
+
+
+async def front(bench: Bench, neighbour: str) -> list[Sample]:
+    """What the gate does not schedule: response headers, and calls that need no engine."""
+
+    async def watch() -> Answer:
+        await asyncio.sleep(_HEAD_START_S)
+        for _ in range(PINGS):
+            await asyncio.sleep(_PING_GAP_S)
+            started_s = now()
+            await bench.observer.ping()
+            pings_s.append(now() - started_s)
+        return await bench.observer.send(Ask(bench.words(_SUFFIX_WORDS)))
+
+    now = asyncio.get_running_loop().time
+    pings_s: list[float] = []
+    answer, *_ = await together(watch(), *_neighbours(bench, neighbour))
+    seen = {
+        "median_call_s": statistics.median(pings_s),
+        "slowest_call_s": max(pings_s),
+        "headers_s": None if answer.headers_s is None else answer.headers_s - answer.sent_s,
+    }
+    cheap, dear = {"answer_s": seen["median_call_s"]}, {"answer_s": answer.total_s}
+    return [Sample(f"neighbour {neighbour}", seen), Sample("call", cheap), Sample("request", dear)]
+
+
+def _neighbours(bench: Bench, kind: str) -> list[asyncio.Task[Answer]]:
+    """Two requests: one ahead of the observer's, and one that comes while it streams."""
+
+    async def send(wait_s: float) -> Answer:
+        await asyncio.sleep(wait_s)
+        prompt = bench.words(None if kind == "large" else _SUFFIX_WORDS)
+        return await bench.victim.send(Ask(prompt, _WATCHED_TOKENS, stream=False))
+
+    waits_s = () if kind == "idle" else (0, 10 * _HEAD_START_S)
+    return [asyncio.create_task(send(wait_s)) for wait_s in waits_s]
+
+
+async def _after(wait_s: float, bench: Bench, ask: Ask) -> Answer:
+    await asyncio.sleep(wait_s)
+    return await bench.timed(bench.observer, ask)
+
+
+def _ending(bench: Bench, prefix: str) -> Ask:
+    """A new ending each time, so that no cache of whole answers can serve it."""
+    return Ask(prefix + bench.words(_SUFFIX_WORDS))
+
+
+def _hit(arm: str, answer: Answer) -> Sample:
+    seen = {"first_token_s": answer.first_token_s, "cached_tokens": answer.cached_tokens}
+    return Sample(arm, seen)
+
+
+def _timing(arm: str, answer: Answer) -> Sample:
+    seen = {
+        "first_token_s": answer.first_token_s,
+        "longest_gap_s": max(_gaps(answer), default=None),
+        "total_s": answer.total_s,
+    }
+    return Sample(arm, seen, _times(answer))
+
+
+def _times(answer: Answer) -> tuple[float, ...]:
+    return tuple(frame.at_s - answer.sent_s for frame in answer.frames)
+
+
+def _gaps(answer: Answer) -> list[float]:
+    return [later - earlier for earlier, later in itertools.pairwise(_times(answer))]

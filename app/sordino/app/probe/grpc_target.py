@@ -1,0 +1,99 @@
+"""A Sordino server, over gRPC."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+
+from sordino.app.probe.targets import (
+    TIMEOUT_S,
+    Answer,
+    Arrival,
+    Ask,
+    ProbeError,
+    RejectedError,
+    Standing,
+    ThrottledError,
+    quoted,
+)
+from sordino.client import SordinoError
+from sordino.client.errors import translated_errors
+from sordino.v1 import inference_pb2 as pb
+from sordino.v1.inference_pb2_grpc import InferenceServiceStub
+
+
+class GrpcTarget:
+    """Uses the stub, since the client does not say when headers came."""
+
+    def __init__(
+        self, address: str, model: str, key: str, tls: bool = False, ca_file: Path | None = None
+    ) -> None:
+        self._address, self._model, self._key = address, model, key
+        options = [("grpc.use_local_subchannel_pool", 1)]  # or both tenants share a connection
+        if tls:
+            trust = grpc.ssl_channel_credentials(ca_file.read_bytes() if ca_file else None)
+            self._channel = grpc.aio.secure_channel(address, trust, options)
+        else:
+            self._channel = grpc.aio.insecure_channel(address, options)
+        self._stub = InferenceServiceStub(self._channel)
+        self._metadata = (("authorization", f"Bearer {key}"),)
+
+    async def negotiate(self) -> None:
+        await self.send(Ask("Hello"))
+
+    async def send(self, ask: Ask) -> Answer:
+        now = asyncio.get_running_loop().time
+        sampling = pb.Sampling(
+            max_tokens=ask.max_tokens,
+            temperature=ask.temperature,
+            ignore_eos=True,
+            logprobs=0 if ask.logprobs else None,
+        )
+        request = pb.GenerateRequest(model=self._model, prompt=ask.prompt, sampling=sampling)
+        answer = Answer(now())
+        with self._errors():
+            if ask.stream:
+                call = self._stub.Generate(request, timeout=TIMEOUT_S, metadata=self._metadata)
+                await call.initial_metadata()
+                answer.headers_s = now()
+                responses = [(now(), response) async for response in call]
+            else:
+                whole = await self._stub.Complete(
+                    request, timeout=TIMEOUT_S, metadata=self._metadata
+                )
+                responses = [(now(), whole)]
+        answer.ended_s = now()
+        for at_s, response in responses:
+            answer.frames.append(Arrival(at_s, response.ByteSize(), response.text))
+            answer.logprobs += [each.chosen.logprob for each in response.logprobs]
+            answer.tokens = response.usage.completion_tokens
+            answer.cached_tokens = response.usage.cached_tokens
+        return answer
+
+    async def ping(self) -> None:
+        await self.standing()
+
+    async def standing(self) -> Standing:
+        with self._errors():
+            report = await self._stub.GetIsolation(
+                pb.GetIsolationRequest(), timeout=TIMEOUT_S, metadata=self._metadata
+            )
+        return Standing(report.tenant, report.pool, report.bounded, report.queries_per_hour)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            with translated_errors():
+                yield
+        except SordinoError as error:
+            message = f"{self._address} answered {quoted(str(error), self._key)}."
+            if error.retry_after_s is not None:
+                raise ThrottledError(message, error.retry_after_s) from None
+            if error.code is grpc.StatusCode.INVALID_ARGUMENT:
+                raise RejectedError(message) from None
+            raise ProbeError(message) from None

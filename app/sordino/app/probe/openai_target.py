@@ -1,0 +1,157 @@
+"""A server that speaks OpenAI's protocol."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import ssl
+import time
+from collections.abc import AsyncIterator, Mapping
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from sordino.app.probe.targets import (
+    TIMEOUT_S,
+    Answer,
+    Arrival,
+    Ask,
+    ProbeError,
+    RejectedError,
+    Standing,
+    ThrottledError,
+    quoted,
+)
+
+_REJECTIONS = {400, 404, 405, 422, 501}
+
+
+class OpenAiTarget:
+    def __init__(self, url: str, model: str, key: str, ca_file: Path | None = None) -> None:
+        self._url, self._model, self._key = url.rstrip("/"), model, key
+        self._chat, self._ignore_eos = False, True
+        self._session = aiohttp.ClientSession(
+            headers={"authorization": f"Bearer {key}", "accept-encoding": "identity"},
+            timeout=aiohttp.ClientTimeout(total=TIMEOUT_S),
+            connector=aiohttp.TCPConnector(ssl=ssl.create_default_context(cafile=ca_file)),
+        )
+
+    async def negotiate(self) -> None:
+        """Some servers have only the chat route, and `ignore_eos` is an extension."""
+        rejections = []
+        for self._chat, self._ignore_eos in itertools.product((False, True), (True, False)):
+            try:
+                await self.send(Ask("Hello"))
+                return
+            except RejectedError as rejection:
+                rejections.append(rejection)
+        raise rejections[0]
+
+    async def send(self, ask: Ask) -> Answer:
+        now = asyncio.get_running_loop().time
+        route, body = "chat/completions" if self._chat else "completions", self._body(ask)
+        answer = Answer(now())
+        async with self._call("POST", route, body) as response:
+            answer.headers_s = now()
+            if ask.stream:
+                lines = [(now(), line) async for line in response.content]
+            else:
+                lines = [(now(), b"data:" + await response.read())]
+            answer.ended_s = now()
+            for at_s, line in lines:
+                event = line.removeprefix(b"data:").strip()
+                if line.startswith(b"data:") and event != b"[DONE]":
+                    self._note(answer, json.loads(event), at_s, len(line))
+        if not answer.frames and answer.tokens is None:
+            raise ProbeError(f"{self._url}/{route} sent no tokens and no usage.")
+        return answer
+
+    async def ping(self) -> None:
+        async with self._call("GET", "models") as response:
+            await response.read()
+
+    async def standing(self) -> Standing | None:
+        with contextlib.suppress(ProbeError):  # other servers have no such route
+            async with self._call("GET", "isolation") as response:
+                report = await response.json()
+                return Standing(
+                    str(report["tenant"]),
+                    str(report["pool"]),
+                    bool(report["bounded"]),
+                    float(report["queries_per_hour"]),
+                )
+        return None
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def _body(self, ask: Ask) -> dict[str, Any]:
+        body: dict[str, Any] = {
+            "model": self._model,
+            "max_tokens": ask.max_tokens,
+            "temperature": ask.temperature,
+        }
+        if self._chat:
+            body["messages"] = [{"role": "user", "content": ask.prompt}]
+        else:
+            body["prompt"] = ask.prompt
+        if ask.stream:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if ask.logprobs:
+            body |= {"logprobs": True, "top_logprobs": 1} if self._chat else {"logprobs": 1}
+        return body | ({"ignore_eos": True} if self._ignore_eos else {})
+
+    def _note(self, answer: Answer, event: Any, at_s: float, size: int) -> None:
+        if event.get("error"):
+            raise ProbeError(f"A stream ended with {quoted(str(event['error']), self._key)}.")
+        if usage := event.get("usage"):
+            answer.tokens = int(usage["completion_tokens"])
+            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+            answer.cached_tokens = None if cached is None else int(cached)
+        for choice in event["choices"][:1]:
+            message = choice.get("delta") or choice.get("message") or {}
+            text = choice.get("text") or message.get("content") or ""
+            # Some servers announce the role at once, before the model has run.
+            if text or "role" not in message:
+                answer.frames.append(Arrival(at_s, size, str(text)))
+            logprobs = choice.get("logprobs") or {}
+            answer.logprobs += [float(each["logprob"]) for each in logprobs.get("content") or ()]
+            answer.logprobs += map(float, logprobs.get("token_logprobs") or ())
+
+    @contextlib.asynccontextmanager
+    async def _call(
+        self, method: str, route: str, body: object = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = f"{self._url}/{route}"
+        try:
+            # A redirect would send the probe to a server that the operator did not name.
+            async with self._session.request(
+                method, url, json=body, allow_redirects=False
+            ) as reply:
+                if reply.status != 200:
+                    words = quoted(await reply.text(errors="replace"), self._key)
+                    raise _refusal(f"{url} answered {reply.status}: {words}.", reply)
+                yield reply
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = quoted(str(error), self._key) if str(error) else f"none in {TIMEOUT_S} s"
+            raise ProbeError(f"No answer from {url}: {cause}.") from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise ProbeError(f"{url} did not answer in OpenAI's format.") from None
+
+
+def _refusal(message: str, reply: aiohttp.ClientResponse) -> ProbeError:
+    if reply.status == 429 and reply.headers.get("x-should-retry") != "false":
+        return ThrottledError(message, _retry_after_s(reply.headers))
+    return RejectedError(message) if reply.status in _REJECTIONS else ProbeError(message)
+
+
+def _retry_after_s(headers: Mapping[str, str]) -> float:
+    """The header holds seconds or a date."""
+    value = headers.get("retry-after", "")
+    with contextlib.suppress(ValueError):
+        return max(0.0, float(value))
+    with contextlib.suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+    return 1.0

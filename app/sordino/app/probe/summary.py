@@ -1,0 +1,48 @@
+"""The report in the terminal."""
+
+from rich import box
+from rich.table import Table
+
+from sordino.app.console import out
+from sordino.app.probe import wording
+from sordino.app.probe.findings import Json
+
+_STYLES = {"leak": "bold red", "inconclusive": "yellow", "none_found": ""}
+
+
+def print_summary(report: Json) -> None:
+    table = Table("channel", "verdict", "AUC", "p", "bits a query", "at most", box=box.SIMPLE_HEAD)
+    for name, result in report["channels"].items():
+        table.add_row(
+            name,
+            wording.VERDICTS[result["verdict"]].lower(),
+            wording.figure(result["auc"]),
+            wording.p_value(result["p_value"]),
+            wording.figure(result["bits_per_query"]),
+            wording.figure(result["bits_per_query_upper"]),
+            style=_STYLES[result["verdict"]],
+        )
+    out.print(table)
+    for name, result in report["channels"].items():
+        out.print(f"{name}: {result['question']}", style="bold")
+        for line in [*_details(result), *result["notes"]]:
+            out.print(f"  {line}")
+    out.print()
+    for note in wording.closing_notes(report):
+        out.print(note)
+    out.print(wording.headline(report), style="bold")
+
+
+def _details(result: Json) -> list[str]:
+    if not (feature := result.get("feature")):
+        return []
+    medians = " and ".join(
+        f"{wording.amount(median, feature)} ({arm!r})"
+        for median, arm in zip(result["medians"], result["arms"], strict=True)
+    )
+    return [
+        f"Medians of {wording.FEATURES[feature]}: {medians}.",
+        f"Separation in noise units: {wording.separation(result)}. "
+        f"Smallest shift within reach: {wording.smallest(result, feature)}. "
+        f"Averaging needs: {wording.effort(result, result['verdict'] == 'leak')}.",
+    ]

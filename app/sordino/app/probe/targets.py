@@ -1,0 +1,91 @@
+"""What the probe asks of a server, and what it notes of each answer."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from sordino.app.errors import SetupError
+
+TIMEOUT_S = 600
+
+
+class ProbeError(SetupError):
+    """The server failed or refused. The message may hold its words, but never a key."""
+
+
+class RejectedError(ProbeError):
+    """The server does not take this kind of request."""
+
+
+class ThrottledError(ProbeError):
+    def __init__(self, message: str, retry_after_s: float) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: str
+    max_tokens: int = 1
+    temperature: float = 0
+    logprobs: bool = False
+    # False for a neighbour, whose frames would keep the probe from timing the observer's.
+    stream: bool = True
+
+
+@dataclass(frozen=True)
+class Arrival:
+    at_s: float
+    size: int  # of the frame, in bytes
+    text: str
+
+
+@dataclass
+class Answer:
+    """Times are on the event loop's clock."""
+
+    sent_s: float
+    headers_s: float | None = None
+    ended_s: float = 0.0
+    frames: list[Arrival] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    tokens: int | None = None
+    cached_tokens: int | None = None
+
+    @property
+    def first_token_s(self) -> float:
+        return (self.frames[0].at_s if self.frames else self.ended_s) - self.sent_s
+
+    @property
+    def total_s(self) -> float:
+        return self.ended_s - self.sent_s
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a Sordino server says of the caller."""
+
+    tenant: str
+    pool: str
+    bounded: bool
+    queries_per_hour: float
+
+
+class Target(Protocol):
+    """One tenant's connection."""
+
+    async def negotiate(self) -> None:
+        """Sends a few small requests, to open the connection and find what the server takes."""
+
+    async def send(self, ask: Ask) -> Answer: ...
+
+    async def ping(self) -> None:
+        """A call that needs no engine."""
+
+    async def standing(self) -> Standing | None: ...
+
+    async def close(self) -> None: ...
+
+
+def quoted(words: str, key: str) -> str:
+    """A server's words, made short and safe for a terminal."""
+    return repr(words.replace(key, "[key]")[:300])

@@ -1,0 +1,103 @@
+"""Runs an experiment's trials in a shuffled order, and waits when the server says to."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from sordino.app.probe.canaries import words
+from sordino.app.probe.targets import Answer, Ask, ProbeError, Target, ThrottledError
+
+_T = TypeVar("_T")
+
+_REST_S = 0.03  # between requests, so that one's clean-up is not timed as part of the next
+_MOST_ATTEMPTS = 12
+_LEAST_CONTROL_SAMPLES = 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    samples: int = 100
+    prompt_words: int = 200
+    flood_prompts: int = 8
+    max_wait_s: float = 600
+
+    @property
+    def control_samples(self) -> int:
+        return min(self.samples, max(_LEAST_CONTROL_SAMPLES, self.samples // 4))
+
+
+@dataclass(frozen=True)
+class Sample:
+    arm: str
+    values: Mapping[str, float | None]  # None where the server did not give it
+    token_times_s: tuple[float, ...] = ()
+
+
+@dataclass
+class Bench:
+    """What a trial works with."""
+
+    victim: Target
+    observer: Target
+    settings: Settings
+    announce_wait: Callable[[float], None] = lambda _: None
+    rng: random.Random = field(default_factory=random.SystemRandom)
+
+    def words(self, count: int | None = None) -> str:
+        return words(self.settings.prompt_words if count is None else count, self.rng)
+
+    async def timed(self, who: Target, ask: Ask) -> Answer:
+        """If this is throttled, the whole trial starts again with new text."""
+        await asyncio.sleep(_REST_S)
+        return await who.send(ask)
+
+    async def untimed(self, who: Target, ask: Ask) -> Answer:
+        return await self.patiently(lambda: who.send(ask))
+
+    async def patiently(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
+        """Waits grow, since `retry-after` makes room for one request and a trial has several."""
+        count = 0
+        while True:
+            count += 1
+            try:
+                return await attempt()
+            except ThrottledError as refusal:
+                if refusal.retry_after_s > self.settings.max_wait_s:
+                    raise ProbeError(f"{refusal} That wait is over --max-wait.") from None
+                if count == _MOST_ATTEMPTS:
+                    raise ProbeError(
+                        f"{refusal} Waiting did not help. Each key needs room for two requests "
+                        "at once."
+                    ) from None
+                wait_s = min(max(refusal.retry_after_s, 0.1) * count, self.settings.max_wait_s)
+                self.announce_wait(wait_s)
+                await asyncio.sleep(wait_s)
+
+
+@dataclass(frozen=True)
+class Trial:
+    run: Callable[[Bench], Awaitable[list[Sample]]]
+    count: int
+    requests: int  # in one run
+
+
+async def run_trials(
+    bench: Bench, trials: list[Trial], into: list[Sample], advance: Callable[[int], None]
+) -> None:
+    order = [trial for trial in trials for _ in range(trial.count)]
+    bench.rng.shuffle(order)
+    for trial in order:
+        into += await bench.patiently(partial(trial.run, bench))
+        advance(trial.requests)
+
+
+async def together(*work: Awaitable[_T]) -> list[_T]:
+    """Lets all of it end before raising, so that no request runs on into the next trial."""
+    outcomes = await asyncio.gather(*work, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes  # type: ignore[return-value]
