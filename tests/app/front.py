@@ -4,39 +4,66 @@ The ledger here is the model that tests/metering holds the Lua scripts to.
 """
 
 import asyncio
+import contextlib
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
-from sordino.app.config import Config, PaceConfig
+from sordino.app.config import Config, Listen, PaceConfig
 from sordino.app.errors import ApiError
+from sordino.app.listeners import Listeners
 from sordino.app.path import Plan, RequestPath
-from sordino.app.policy import PoolPolicy, resolve_tenants
+from sordino.app.policy import PoolPolicy
+from sordino.app.ports import Addresses, free_ports
 from sordino.app.request import Request
+from sordino.app.telemetry.tracing import Tracing
+from sordino.app.telemetry.witness import Witness
+from sordino.app.tenancy.access import Access
+from sordino.app.tenancy.admin_api import AdminService
+from sordino.app.tenancy.roster import Roster, Rules
+from sordino.metering.directory import Directory
+from sordino.metering.driver import sleep_until
+from sordino.metering.keyring import LogKey
 from sordino.metering.keys import hash_key
+from sordino.metering.ledger import Ledger
 from sordino.metering.pace import Pace
+from sordino.metering.store import Scripts
 from sordino.replicas.job import Token
 from tests.metering.ledger_model import LedgerModel
 from tests.virtual_clock import now
 
 PACE = {"first_ms": 2000, "prompt_token_ms": 0, "token_ms": 1000}
+LOG_KEY = LogKey.new()
+
+
+@dataclass(frozen=True)
+class PlanWithRules(Plan):
+    rules: Rules = None
+
+    @property
+    def tenants(self):
+        return self.rules.tenants
+
+
+def make_config(pool=None, tenants=None, **sections):
+    """Each tenant's key is its name."""
+    return {
+        "model": "m",
+        "pools": {"shared": {"pace": PACE, "dither_ms": 0} | (pool or {})},
+        "tenants": {
+            name: {"key_sha256": hash_key(name)} | settings
+            for name, settings in (tenants or {"a": {}}).items()
+        },
+        **sections,
+    }
 
 
 def make_plan(pool=None, tenants=None, invariant=True, longest_token_bytes=1, **sections):
-    config = Config.model_validate(
-        {
-            "model": "m",
-            "pools": {"shared": {"pace": PACE, "dither_ms": 0} | (pool or {})},
-            "tenants": {
-                name: {"key_sha256": hash_key(name)} | settings
-                for name, settings in (tenants or {"a": {}}).items()
-            },
-            **sections,
-        }
-    )
+    config = Config.model_validate(make_config(pool, tenants, **sections))
     shared = config.pools["shared"]
     pace = Pace(**shared.pace.model_dump()) if isinstance(shared.pace, PaceConfig) else None
     public = tuple(tuple(text.encode()) for text in shared.public_prefixes)
     pools = {"shared": PoolPolicy(shared, pace, invariant, 4096, public_prefixes=public)}
-    return Plan("m", resolve_tenants(config, {}), pools, b"secret", longest_token_bytes)
+    return PlanWithRules("m", pools, b"secret", longest_token_bytes, rules=Rules.of(config, {}))
 
 
 class ByteEncoder:
@@ -97,22 +124,44 @@ class Transcript:
 
 
 class Front:
-    def __init__(self, plan=None, engine=None, ledger_class=LedgerModel):
+    """With `redis`, it has the real ledger and directory, and needs the real clock."""
+
+    def __init__(self, plan=None, engine=None, ledger_class=LedgerModel, redis=None, exporter=None):
         self.plan = plan or make_plan()
         self.engine = engine or ScriptedEngine()
-        self.ledger = ledger_class(now)
+        self.ledger = Ledger(redis) if redis else ledger_class(now)
         self.encoder = ByteEncoder()
-        self.path = RequestPath(self.plan, self.encoder, self.ledger, {"shared": self.engine})
+        no_changes = SimpleNamespace(run=lambda *_: asyncio.sleep(0, []))
+        self.roster = Roster(self.plan.rules, Directory(Scripts(redis) if redis else no_changes))
+        self.witness = Witness("m", LOG_KEY, Tracing("ingress", exporter))
+        engines, access = {"shared": self.engine}, Access(self.roster)
+        self.path = RequestPath(
+            self.plan, access, self.encoder, self.ledger, engines, self.witness, sleep_until
+        )
 
-    async def call(self, max_tokens, tenant="a", prompt="hello", into=None, **fields):
+    async def call(self, max_tokens, tenant="a", prompt="hello", into=None, headers=(), **fields):
         transcript = into or Transcript()
         request = Request(prompt=prompt, max_tokens=max_tokens, **fields)
         try:
-            await self.path.generate(self.plan.tenants[tenant], request, transcript)
+            async with self.path.call(
+                {"authorization": f"Bearer {tenant}", **dict(headers)}
+            ) as call:
+                await self.path.generate(call, request, transcript)
         except ApiError as error:
             transcript.error = vars(error)
         transcript.ended_at = now()
         return transcript
+
+    @contextlib.asynccontextmanager
+    async def listening(self, **settings):
+        listen = free_ports(Listen(grpc_port=0, http_port=0, **settings))
+        admin = AdminService(self.path.access, self.ledger)
+        listeners = Listeners(self.path, admin, self.witness.metrics.scrape, listen, drain_s=1)
+        await listeners.start()
+        try:
+            yield Addresses.of(listen)
+        finally:
+            await listeners.drain()
 
     async def call_and_leave(self, after_s, max_tokens, **fields):
         transcript = Transcript()

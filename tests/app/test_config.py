@@ -4,7 +4,8 @@ import pytest
 
 from sordino.app.config_file import load_config
 from sordino.app.errors import SetupError
-from sordino.app.policy import exposed_neighbours, resolve_tenants
+from sordino.app.layout import Layout
+from sordino.app.preflight import checked_rules
 from sordino.metering.budget import NO_LIMIT, Amounts
 from sordino.metering.keys import hash_key
 
@@ -13,8 +14,15 @@ SENSITIVE = MINIMAL + "  b: {key_env: B, sensitive: true}\n"
 KEYS = {"A": "key-a", "B": "key-b"}
 
 
+def resolve_tenants(config):
+    return checked_rules(Layout(config)).tenants
+
+
 @pytest.fixture
-def load(tmp_path):
+def load(tmp_path, monkeypatch):
+    for name, key in KEYS.items():
+        monkeypatch.setenv(name, key)
+
     def load(text):
         path = tmp_path / "sordino.yaml"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -25,11 +33,11 @@ def load(tmp_path):
 
 def test_two_fields_give_a_paced_pool_and_a_finite_budget(load, tmp_path):
     config = load(MINIMAL)
-    acme = resolve_tenants(config, KEYS)["acme"]
+    acme = resolve_tenants(config)["acme"]
     assert config.pools[acme.pool].is_gated
     assert acme.account.limits == Amounts(10_000, 5_000_000, 1_024_000_000)
-    assert acme.key_sha256 == hash_key("key-a")
-    assert "key-a" not in repr(acme)
+    assert list((rules := checked_rules(Layout(config))).keys) == [hash_key("key-a")]
+    assert "key-a" not in repr(rules)
     assert config.state_dir == tmp_path / ".sordino"
 
 
@@ -89,22 +97,33 @@ def test_names_stay_as_typed_and_anchors_merge(load):
         (SENSITIVE + "pools: {shared: {}, q: {pace: none}}", "b.sensitive: pool q has no enforced"),
         (MINIMAL + "pools: {shared: {speculation: eagle}}", "speculation: Input should be 'none'"),
         (MINIMAL + "pools: {shared: {public_prefixes: Be brief}}", "public_prefixes: Input should"),
-        (MINIMAL + "templates: {}", "templates: is not supported"),
+        (MINIMAL + "format: 2", "format: this release reads only format 1, not 2"),
+        (MINIMAL + "redis: redis+sentinel://:sk-secret@one,two", "redis: must be a redis://"),
+        (MINIMAL + "front_nodes: a b", "front_nodes: must be a label's value"),
+        (MINIMAL + "listen: {metrics_port: 8000}", "metrics_port must differ"),
+        (MINIMAL + "admin: {key_env: A}", "tenants.acme and admin have the same key"),
+        (MINIMAL + "service_keys: {s: {key_env: B, templates: [t]}}", "no template is named 't'"),
+        (MINIMAL + "templates: {t: {pool: dedicated}}", "only a tenant in this file"),
+        (MINIMAL + "templates: {t: {budget_grup: g}}", "did you mean budget_group?"),
+        (MINIMAL + "pools: {p: {pace: none}}\ntemplates: {t: {sensitive: true}}", "t.sensitive"),
+        (MINIMAL + "  b: {key_env: B, dedicated: {pace: none}}", "`pool: dedicated`, which is not"),
+        (MINIMAL + "  b: {key_env: B, pool: 'dedicated:acme'}", "no pool is named"),
+        (MINIMAL + "pools: {shared: {max_exposure_bits: 1000}}", "add up to 1024 bits an hour"),
         (MINIMAL + "  b: {key_env: UNSET}", "the environment variable UNSET is not set"),
-        (MINIMAL + "  b: {key_env: A}", "Tenants acme and b have the same key"),
+        (MINIMAL + "  b: {key_env: A}", "tenants.acme and tenants.b have the same key"),
         (MINIMAL + "  b: {key_env: B, guaranteed_cache_tokens: 40000}", "7232 more than the cache"),
     ],
 )
 def test_a_bad_config_is_refused_with_its_cause_and_never_its_secrets(load, text, cause):
     with pytest.raises(SetupError, match=re.escape(cause)) as refusal:
-        resolve_tenants(load(text), KEYS)
+        resolve_tenants(load(text))
     assert "sk-secret" not in str(refusal.value)
 
 
 def test_a_sensitive_tenant_may_have_a_paced_pool_or_an_unpaced_one_to_itself(load):
     alone = SENSITIVE.replace("true}", "true, pool: own}") + "pools: {shared: , own: {pace: none}}"
     for text in (SENSITIVE, alone):
-        assert resolve_tenants(load(text), KEYS)["b"].sensitive
+        assert resolve_tenants(load(text))["b"].sensitive
 
 
 def test_a_group_limits_only_what_it_names_and_is_one_party(load):
@@ -112,7 +131,7 @@ def test_a_group_limits_only_what_it_names_and_is_one_party(load):
         MINIMAL.replace("A}", "A, budget_group: g, prompt_lanes: 9}")
         + "  g: {key_env: B, guaranteed_cache_tokens: 768}\nbudget_groups: {g: {bits: 2.5}}"
     )
-    acme, namesake = resolve_tenants(config, KEYS).values()
+    acme, namesake = resolve_tenants(config).values()
     assert acme.group.limits == Amounts(NO_LIMIT, NO_LIMIT, 2_500_000)
     assert (acme.party_lanes, acme.party != namesake.party) == (1, True)
     assert (acme.guaranteed_blocks, namesake.guaranteed_blocks) == (1000, 48)
@@ -123,4 +142,33 @@ def test_a_group_limits_only_what_it_names_and_is_one_party(load):
 )
 def test_a_pool_is_exposed_by_a_neighbour_without_a_gate(load, other, exposed):
     config = load(MINIMAL + f"pools: {{shared: {{}}, b: {other}}}")
-    assert exposed_neighbours(config, "shared") == exposed
+    assert Layout(config).exposed_neighbours("shared") == exposed
+
+
+def test_a_dedicated_tenant_has_a_pool_from_the_pattern_and_its_own_settings(load):
+    config = load(
+        MINIMAL + "  b: {key_env: B, pool: dedicated, dedicated: {replicas: {min: 0, max: 3}}}\n"
+        "pools: {main: {}, dedicated: {pace: none, replicas: {max: 9}}}"
+    )
+    own = config.pools[config.pool_of("b")]
+    assert (list(config.pools), config.pool_of("acme")) == (["main", "dedicated:b"], "main")
+    assert (own.pace, own.query_bits, own.replicas.min, own.replicas.most) == ("none", 0, 0, 3)
+    alone = load(MINIMAL.replace("A}", "A, pool: dedicated}"))
+    assert [pool.is_gated for pool in alone.pools.values()] == [True]
+    assert list(load(MINIMAL).pools) == ["shared"]
+
+
+def test_pools_are_apart_only_if_their_nodes_differ_and_share_no_host(load):
+    config = load(
+        SENSITIVE + "front_nodes: front\npools: {shared: {nodes: one}, q: {pace: none, nodes: two}}"
+    )
+    apart = Layout(config, {"one": {"h1"}, "two": {"h2"}, "front": {"h3"}})
+    assert checked_rules(apart).tenants["b"].sensitive
+    assert not apart.is_beside_the_front("shared")
+    for together in (
+        Layout(config, {"one": {"h1"}, "two": {"h1", "h2"}, "front": {"h1"}}),
+        Layout(config.on_one_machine()),
+    ):
+        assert together.is_beside_the_front("shared")
+        with pytest.raises(SetupError, match="pool q has no enforced pace"):
+            checked_rules(together)

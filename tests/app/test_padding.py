@@ -1,15 +1,11 @@
 """Frame sizes on both transports, through the real listeners."""
 
-import contextlib
 import json
 
 import httpx
 import pytest
 
-from sordino.app.config import Listen
-from sordino.app.listeners import Listeners
 from sordino.app.padding import Padding
-from sordino.app.ports import free_ports
 from sordino.client import AsyncClient
 from sordino.replicas.job import Logprob, Token
 from sordino.v1 import inference_pb2 as pb
@@ -35,21 +31,14 @@ class Awkward:
             yield Token(n, text, None, logprob, (logprob,) * job.sampling.logprobs)
 
 
-@contextlib.asynccontextmanager
-async def listening():
+def listening():
     pool = {"pace": {"first_ms": 1, "prompt_token_ms": 0, "token_ms": 1}}
     plan = make_plan(pool, {"quiet": {"sensitive": True}, "plain": {}}, longest_token_bytes=LONGEST)
-    listen = free_ports(Listen(grpc_port=0, http_port=0))
-    listeners = Listeners(Front(plan, Awkward()).path, listen, drain_s=1)
-    await listeners.start()
-    try:
-        yield listen
-    finally:
-        await listeners.drain()
+    return Front(plan, Awkward()).listening()
 
 
 async def over_grpc(listen, tenant, stream, options):
-    async with AsyncClient(f"127.0.0.1:{listen.grpc_port}", tenant) as client:
+    async with AsyncClient(listen.grpc_address, tenant) as client:
         if stream:
             responses = [response async for response in client.generate("hi", **options)]
         else:
@@ -63,7 +52,7 @@ async def over_http(listen, tenant, stream, options, chat=False):
         body["messages"] = [{"role": "user", "content": "hi"}]
         if "logprobs" in options:
             body |= {"logprobs": True, "top_logprobs": options["logprobs"]}
-    url = f"http://127.0.0.1:{listen.http_port}/v1/{'chat/' * chat}completions"
+    url = f"{listen.http_url}/v1/{'chat/' * chat}completions"
     async with httpx.AsyncClient(headers={"authorization": f"Bearer {tenant}"}) as client:
         response = await client.post(url, json=body if chat else body | {"prompt": "hi"})
     events = response.raise_for_status().content.split(b"\n\n")[: -2 if stream else None]

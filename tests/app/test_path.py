@@ -241,7 +241,7 @@ def test_tokens_stop_before_a_lease_that_cannot_be_renewed_ends(pool):
 
 
 @pytest.mark.parametrize("client_leaves", [False, True])
-def test_an_admission_whose_answer_never_arrives_is_given_back(client_leaves):
+def test_an_admission_whose_answer_never_arrives_is_settled(client_leaves):
     class LosesAnswers(LedgerModel):
         async def admit(self, claim):
             await super().admit(claim)
@@ -256,7 +256,7 @@ def test_an_admission_whose_answer_never_arrives_is_given_back(client_leaves):
 
     front = run(scenario())
     assert len(front.ledger.closed) == 1
-    assert front.charged().total() == 0
+    assert +front.charged() == ({"queries": 1, "tokens": 5} if client_leaves else {})
     assert not front.engine.jobs
 
 

@@ -1,5 +1,8 @@
 """Public prefixes, cache groups and sensitive tenants, as the front sees them."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 from sordino.app.config import Config
@@ -9,7 +12,7 @@ from sordino.app.model_files import find_model
 from sordino.app.preflight import tokenised_prefixes
 from sordino.app.reports import isolation_report
 from tests.app.front import PACE, Front, ScriptedEngine, make_plan
-from tests.replicas.models import DISTILGPT2, SMOLLM, download
+from tests.replicas.models import DISTILGPT2, SMOLLM, download, save_tiny
 from tests.server import config_of
 from tests.virtual_clock import run
 
@@ -120,3 +123,16 @@ def test_gpus_are_divided_so_that_every_replica_has_a_place():
         gpu_shares(config_with(pools), 0)
     with pytest.raises(SetupError, match=r"pools\.p: no GPU is left"):
         gpu_shares(config_with(pools | {"q": {"engine": {"gpus": 1}}}), 1)
+
+
+def test_a_node_gets_the_model_that_was_deployed_or_none(tmp_path):
+    pinned = f"{SMOLLM}@{Path(download(SMOLLM)).name}"
+    assert find_model(pinned, tmp_path, on_cluster=True).folder_here(True) == download(SMOLLM)
+    assert config_with({"p": {}}, pinned).model_name == SMOLLM
+    model = find_model(save_tiny(tmp_path), tmp_path, on_cluster=True)
+    assert model.folder_here(True) == str(tmp_path)
+    with (tmp_path / "model.safetensors").open("r+b") as weights:
+        weights.seek(-100, os.SEEK_END)
+        weights.write(b"retrained")
+    with pytest.raises(SetupError, match="not the one that was deployed"):
+        model.folder_here(True)

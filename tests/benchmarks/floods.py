@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sordino.app.prefixes import block_digests, cache_scope
+from sordino.app.prefixes import block_digests
 from sordino.metering.budget import Amounts, Claim, History, Settlement
 from sordino.metering.ledger import Ledger
 from tests.benchmarks.harness import Words
@@ -25,12 +25,12 @@ async def repeat(make_call):
 def evicted_prompts(users, log):
     """Long prompts that the ledger expects to be cached, planted there in place of an eviction."""
     plan = users.service.plan
-    tenant = plan.tenants[f"{users.pool}-evicted"]
+    tenant = users.service.rules.tenants[f"{users.pool}-evicted"]
 
     async def plant_and_send():
         text, ids = Words().prompt(1500)
         blocks = tenant.guaranteed_blocks
-        digests = block_digests(cache_scope(plan.scope_secret, tenant, ""), ids, blocks)
+        digests = block_digests(plan.scope(tenant, ""), ids, blocks)
         ledger = Ledger.from_url(users.service.redis_url)
         await ledger.admit(Claim(digests[-1], tenant.account, None, Amounts(), 30))
         await ledger.settle(Settlement(digests[-1], Amounts(), History(digests, blocks, 600)))

@@ -26,7 +26,9 @@ TENANTS = {
 }
 # Each run's pool, what it changes for the victim and for the observer, and its channels.
 RUNS = {
-    "paced": ("paced", {}, {}, [*DEFAULT_CHANNELS, "front"]),
+    "paced": ("paced", {}, {}, [*DEFAULT_CHANNELS[1:], "front"]),
+    # Without a guaranteed share, a paced victim's own repeat is no sooner, and the control fails.
+    "paced-cache": ("paced", {"guaranteed_cache_tokens": 64}, {}, ["cache"]),
     "sensitive": ("paced", {"sensitive": True}, {}, ["size"]),
     "unpaced": ("unpaced", {}, {}, [*DEFAULT_CHANNELS, "front"]),
     "grouped": ("unpaced", {"cache_group": "all"}, {"cache_group": "all"}, ["cache", "order"]),
@@ -54,7 +56,7 @@ def main():
     args.folder.mkdir(exist_ok=True)
     if args.peer:
         channels = args.channel or [*DEFAULT_CHANNELS, "front"]
-        probe(args.folder / "peer", args.peer, "one", "two", channels, args.samples)
+        probe(args.folder / "peer", args.peer, "sk-victim", "sk-observer", channels, args.samples)
         return
     for name in args.runs or RUNS:
         pool, victim, observer, channels = RUNS[name]

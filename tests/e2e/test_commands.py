@@ -37,7 +37,7 @@ def test_check_warns_of_an_unpaced_neighbour_and_of_too_few_bits(tmp_path):
     config = config_of("some/model", tenants, pools=pools)
     result = sordino("check", write_config(tmp_path, config))
     assert result.returncode == 0
-    assert "pool [bold]open is unpaced and shares this machine with shared" in result.stderr
+    assert "pool [bold]open is unpaced and may share a machine with shared" in result.stderr
     assert "tenant a can run 2 at once, not 16" in result.stderr
     assert "cache group g can test for each other's prompts, without a bound" in result.stderr
 

@@ -121,7 +121,10 @@ class LedgerModel:
                 books.history = dict(newest[: history.max_blocks])
             if settlement.tally:
                 self.tallies[settlement.tally.name].update(settlement.tally.counts)
+            bits = self._books[hold.owners[0]].buckets["microbits"]
+            return max(0, math.floor(bits.balance) + bits.held)
         self.closed.add(settlement.request_id)
+        return None
 
     async def expire(self):
         for request_id in list(self.holds):

@@ -88,6 +88,7 @@ def test_a_small_shift_is_found_under_a_large_drift():
     values = np.linspace(0, 60, 400) + rng.normal(0, 1, 400) + arms
     assert stats.mannwhitneyu(values[arms], values[~arms]).pvalue > 0.01
     assert corrected_p(values, arms) < 1e-6
+    assert 0.5 < contrast(values, arms).separation < 1.5
 
 
 def test_the_smallest_shift_is_found_about_four_times_in_five():

@@ -21,7 +21,8 @@ from sordino.metering.budget import (
     Settlement,
     Tally,
 )
-from sordino.metering.ledger import Ledger, connect
+from sordino.metering.ledger import Ledger
+from sordino.metering.store import connect
 from tests.metering.test_ledger_against_model import TEST_CLOCK
 
 ACME = Account("acme", Amounts(5, 1000, 100_000_000), per_s=3600, slots=100)
@@ -185,3 +186,20 @@ async def test_spending_survives_the_embedded_server_being_killed(tmp_path):
                 "port": "0",
                 "appendfsync": "always",
             }
+
+
+async def test_a_tenants_load_rises_at_once_and_falls_after_two_minutes(ledger, redis):
+    roomy = replace(ACME, limits=Amounts(NO_LIMIT, NO_LIMIT, NO_LIMIT))
+    burst = [claim(roomy) for _ in range(9)]
+    assert [(await ledger.admit(each)).load for each in burst] == list(range(1, 10))
+    for each in burst:
+        await ledger.settle(Settlement(each.request_id, HOLD))
+    loads = []
+    for _ in range(3):
+        await wait(redis, 50)
+        loads.append((await spend(ledger, claim(roomy))).load)
+    await wait(redis, 15)
+    assert [*loads, (await ledger.statement(roomy)).load] == [9, 9, 9, 1]
+    work = PromptWork(100, 50_000, lanes=2, max_wait_s=60, block_tokens=16, lane_streams=4)
+    waiting = [(await ledger.admit(claim(roomy, prompt=work))).load for _ in range(3)]
+    assert waiting == [1, 2 + 2 * 4, 3 + 2 * 4]

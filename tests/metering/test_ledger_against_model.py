@@ -23,7 +23,8 @@ from sordino.metering.budget import (
     PromptWork,
     Settlement,
 )
-from sordino.metering.ledger import Ledger, connect
+from sordino.metering.ledger import Ledger
+from sordino.metering.store import connect
 from tests.metering.ledger_model import LedgerModel
 
 # A date in 2027, so that the scripts meet numbers as large as real ones.

@@ -10,7 +10,7 @@ from tests.virtual_clock import now, run
 
 def test_a_meter_that_never_answers_is_unavailable_within_two_seconds():
     configure_ray()
-    from sordino.metering.deployment import MeterClient
+    from sordino.metering.client import MeterClient
 
     silent = SimpleNamespace(admit=SimpleNamespace(remote=lambda claim: asyncio.sleep(10**6)))
 

@@ -1,4 +1,4 @@
-"""The `sordino` command. Each subcommand is imported on use, so that the others start quickly."""
+"""The `sordino` command. Slow imports wait until their subcommand runs."""
 
 import signal
 import sys
@@ -9,9 +9,12 @@ from typing import Annotated
 import typer
 
 from sordino.app.calibration import Target
+from sordino.app.commands import key, log, tenant
+from sordino.app.commands.desk import JsonOption
 from sordino.app.console import err
 from sordino.app.errors import SetupError
 from sordino.app.probe.trials import Settings
+from sordino.metering.keyring import KeyringError
 
 cli = typer.Typer(
     help="A multi-tenant LLM server that bounds what tenants learn about each other from timing.",
@@ -19,6 +22,9 @@ cli = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+for name, commands in (("tenant", tenant.cli), ("key", key.cli), ("log", log.cli)):
+    cli.add_typer(commands, name=name)
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML config file.")]
 
@@ -41,6 +47,35 @@ def serve(config: ConfigPath) -> None:
     from sordino.app.commands import serve
 
     serve.serve(config)
+
+
+@cli.command()
+def deploy(
+    config: ConfigPath,
+    address: Annotated[
+        str,
+        typer.Option(help="The Ray cluster's head, as HOST:PORT. Run this on one of its nodes."),
+    ] = "auto",
+) -> None:
+    """Put the service on a running Ray cluster, or update it. Needs an external Redis."""
+    from sordino.app.commands import deploy
+
+    deploy.deploy(config, address)
+
+
+@cli.command()
+def status(
+    path: Annotated[Path | None, typer.Argument(metavar="CONFIG", show_default=False)] = None,
+    config: Annotated[Path | None, typer.Option(help="The same as CONFIG.")] = None,
+    tenant: Annotated[list[str] | None, typer.Option(help="Show only these tenants.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Show the pools and replicas, and each tenant's placement, load and budget."""
+    from sordino.app.commands import status
+
+    if not (path := path or config):
+        raise SetupError("Name the config: sordino status CONFIG.")
+    status.status(path, json, tenant or [])
 
 
 @cli.command()
@@ -144,6 +179,6 @@ def main() -> None:
         signal.signal(stop, signal.default_int_handler)
     try:
         cli()
-    except SetupError as error:
+    except (SetupError, KeyringError) as error:
         err.print(f"Error: {error}", style="red")
         sys.exit(1)

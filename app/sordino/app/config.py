@@ -1,7 +1,6 @@
 """The config's schema. docs/configuration.md describes each field."""
 
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -14,26 +13,30 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from redis.connection import parse_url
 
+from sordino.app.config_rules import check_references, check_sensitive
+from sordino.metering.store import read_url
 from sordino.replicas.job import BLOCK_TOKENS
+
+DEDICATED = "dedicated"
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-def _seconds(duration: object) -> float:
+def seconds(duration: object) -> float:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", str(duration))
     if not match:
         raise ValueError("needs a number and a unit (s, m, h or d), such as 1h")
     return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 
-Duration = Annotated[float, BeforeValidator(_seconds), Field(ge=1, le=366 * 86_400)]
+Duration = Annotated[float, BeforeValidator(seconds), Field(ge=1, le=366 * 86_400)]
 Count = Annotated[int, Field(ge=0, le=10**15)]
 Bits = Annotated[float, Field(ge=0, le=10**9)]
 Lanes = Annotated[int, Field(ge=1, le=10**6)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Port = Annotated[int, Field(ge=0, le=65_535)]
+Nodes = Annotated[str, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$")]
 
 
 class Section(BaseModel):
@@ -45,15 +48,26 @@ class Section(BaseModel):
         return {} if fields is None else fields
 
 
+class Tls(Section):
+    cert_file: Path
+    key_file: Path
+    client_ca_file: Path | None = None
+
+
 class Listen(Section):
     host: Name = "127.0.0.1"
     grpc_port: Port = 9000
     http_port: Port = 8000
+    tls: Tls | None = None
+    metrics_host: Name = "127.0.0.1"
+    metrics_port: Port | None = None
 
     @model_validator(mode="after")
     def _ports_differ(self) -> Self:
         if self.grpc_port == self.http_port != 0:
             raise ValueError("grpc_port and http_port must differ")
+        if self.metrics_port and self.metrics_port in (self.grpc_port, self.http_port):
+            raise ValueError("metrics_port must differ from the ports that tenants reach")
         return self
 
 
@@ -64,8 +78,11 @@ class PaceConfig(Section):
 
 
 class Replicas(Section):
-    min: int = Field(default=1, ge=1)
-    max: int | None = None
+    min: int = Field(default=1, ge=0)
+    max: int | None = Field(default=None, ge=1)
+    target_streams: int = Field(default=8, ge=1)
+    grow_after: Duration = 5
+    shrink_after: Duration = 300
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -75,7 +92,7 @@ class Replicas(Section):
 
     @property
     def most(self) -> int:
-        return self.max or self.min
+        return self.max or self.min or 1
 
 
 class Engine(Section):
@@ -97,6 +114,8 @@ class Pool(Section):
     max_wait_s: float = Field(default=60, ge=0, le=3600)
     query_bits: Bits = 1
     replicas: Replicas = Replicas()
+    nodes: Nodes | None = None
+    max_exposure_bits: Bits | None = None
     engine: Engine = Engine()
     speculation: Literal["none", "ngram"] = "none"
     public_prefixes: list[Annotated[str, Field(min_length=1)]] = []
@@ -115,12 +134,6 @@ class Pool(Section):
         if pace is None or word is None:
             raise ValueError("must be auto, none, or {first_ms, prompt_token_ms, token_ms}")
         return word
-
-    @model_validator(mode="after")
-    def _shadow_needs_a_pace(self) -> Self:
-        if self.shadow and self.pace == "none":
-            raise ValueError("shadow tries out a pace, so pace cannot be none")
-        return self
 
     @property
     def is_gated(self) -> bool:
@@ -142,16 +155,34 @@ class BudgetGroup(Section):
     per: Duration = 3600
     concurrent: Count | None = None
     prompt_lanes: Lanes = 1
+    member_share: float | None = Field(default=None, gt=0, le=1)
 
 
-class Tenant(Section):
+class Log(Section):
+    retain: Duration = 30 * 86_400
+    max_records: int = Field(default=200_000, ge=1)
+
+
+class Credential(Section):
     key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
     key_sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
+
+    @model_validator(mode="after")
+    def _one_key(self) -> Self:
+        if (self.key_env is None) == (self.key_sha256 is None):
+            raise ValueError("needs exactly one of key_env and key_sha256")
+        return self
+
+
+class ServiceKey(Credential):
+    templates: list[Name] = Field(min_length=1)
+
+
+class Template(Section):
     pool: Name | None = None
     budget: TenantBudget = TenantBudget()
     budget_group: Name | None = None
     prompt_lanes: Lanes = 1
-    guaranteed_cache_tokens: Count | None = None
     cache_group: Name | None = None
     sensitive: bool = False
 
@@ -161,64 +192,135 @@ class Tenant(Section):
             raise ValueError("a sensitive tenant cannot be in a cache_group")
         return self
 
+
+class Tenant(Template, Credential):
+    guaranteed_cache_tokens: Count | None = None
+    dedicated: Pool | None = None
+
     @model_validator(mode="after")
-    def _one_key(self) -> Self:
-        if (self.key_env is None) == (self.key_sha256 is None):
-            raise ValueError("needs exactly one of key_env and key_sha256")
+    def _dedicated_settings_need_the_pool(self) -> Self:
+        if self.dedicated and self.pool != DEDICATED:
+            raise ValueError(
+                "`dedicated` holds the settings of `pool: dedicated`, which is not set"
+            )
         return self
 
 
 class Config(Section):
+    """Once loaded, `pools` has a pool for each dedicated tenant in place of their pattern."""
+
+    format: int = 1
     model: str = Field(min_length=1)
-    tenants: dict[Name, Tenant] = Field(min_length=1)
+    tenants: dict[Name, Tenant]
     listen: Listen = Listen()
     redis: str | None = Field(default=None, repr=False)
     state_dir: Path = Path(".sordino")
+    secrets_file: Path | None = None
     pools: dict[Name, Pool] = Field(default={"shared": Pool()}, min_length=1)
     budget_groups: dict[Name, BudgetGroup] = {}
+    templates: dict[Name, Template] = {}
+    service_keys: dict[Name, ServiceKey] = {}
+    admin: Credential | None = None
+    log: Log = Log()
+    ingress_replicas: int = Field(default=1, ge=1)
     meter_replicas: int = Field(default=1, ge=1)
+    front_nodes: Nodes | None = None
     drain_s: float = Field(default=30, ge=0, le=3600)
+    lease_s: float = Field(default=30, ge=6, le=300)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _templates_can_stand_for_tenants(cls, fields: object) -> object:
+        if isinstance(fields, dict) and fields.get("templates") and not fields.get("tenants"):
+            return fields | {"tenants": {}}
+        return fields
+
+    @field_validator("format")
+    @classmethod
+    def _is_known(cls, number: int) -> int:
+        if number != 1:
+            raise ValueError(f"this release reads only format 1, not {number}")
+        return number
 
     @field_validator("redis")
     @classmethod
     def _is_a_redis_url(cls, url: str | None) -> str | None:
         try:
             if url is not None:
-                parse_url(url)
+                read_url(url)
         except ValueError:
             # The library's words may quote a password.
-            raise ValueError("must be a redis://, rediss:// or unix:// URL") from None
+            raise ValueError(
+                "must be a redis://, rediss://, unix://, redis+sentinel://HOSTS/SERVICE or "
+                "rediss+sentinel:// URL"
+            ) from None
         return url
 
     @model_validator(mode="after")
-    def _references_resolve(self) -> Self:
-        for name, tenant in self.tenants.items():
-            if (pool := self.pool_of(name)) not in self.pools:
-                raise ValueError(
-                    f"tenants.{name}.pool: no pool is named {pool!r}; "
-                    f"the pools are {', '.join(self.pools)}"
-                )
-            if (group := tenant.budget_group) and group not in self.budget_groups:
-                raise ValueError(f"tenants.{name}.budget_group: no budget group is named {group!r}")
+    def _holds_together(self) -> Self:
+        self._make_dedicated_pools()
+        check_references(self)
+        check_sensitive(self)
         return self
 
-    @model_validator(mode="after")
-    def _sensitive_tenants_have_no_unmetered_neighbour(self) -> Self:
-        sizes = Counter(map(self.pool_of, self.tenants))
+    def _make_dedicated_pools(self) -> None:
+        pattern = self.pools.pop(DEDICATED, Pool())
+        if taken := [name for name in self.pools if is_dedicated(name)]:
+            raise ValueError(f"pools.{taken[0]}: such names are kept for dedicated tenants")
+        named = {tenant.pool for tenant in self.tenants.values()}
+        if named == {DEDICATED} and not (self.templates or "pools" in self.model_fields_set):
+            self.pools.clear()
         for name, tenant in self.tenants.items():
-            pool = self.pool_of(name)
-            if tenant.sensitive and not self.pools[pool].is_gated and sizes[pool] > 1:
-                raise ValueError(
-                    f"tenants.{name}.sensitive: needs a paced pool, or one of its own; "
-                    f"{pool!r} has other tenants and no enforced pace"
+            if tenant.pool == DEDICATED:
+                own = tenant.dedicated or Pool()
+                stated = {f: getattr(p, f) for p in (pattern, own) for f in p.model_fields_set}
+                self.pools[self.pool_of(name)] = Pool().model_copy(
+                    update={"query_bits": 0} | stated
                 )
-        return self
+
+    @property
+    def model_name(self) -> str:
+        """As callers give it: without a hub model's revision."""
+        return re.sub(r"^([\w.-]+/[\w.-]+)@.+$", r"\1", self.model)
+
+    @property
+    def secrets_path(self) -> Path:
+        return self.secrets_file or self.state_dir / "secrets.json"
+
+    @property
+    def credentials(self) -> dict[str, Credential]:
+        """By their place in the config."""
+        found: dict[str, Credential] = {f"tenants.{n}": each for n, each in self.tenants.items()}
+        found |= {f"service_keys.{name}": each for name, each in self.service_keys.items()}
+        return found | ({"admin": self.admin} if self.admin else {})
+
+    @property
+    def default_pool(self) -> str:
+        shared = [name for name in self.pools if not is_dedicated(name)]
+        return shared[0] if len(shared) == 1 else "shared"
 
     def pool_of(self, tenant: str) -> str:
-        default = next(iter(self.pools)) if len(self.pools) == 1 else "shared"
-        return self.tenants[tenant].pool or default
+        pool = self.tenants[tenant].pool
+        return f"{DEDICATED}:{tenant}" if pool == DEDICATED else pool or self.default_pool
+
+    def residents(self, pool: str) -> dict[str, Template]:
+        """Its tenants and its templates, by their place in the config."""
+        tenants = {f"tenants.{n}": t for n, t in self.tenants.items() if self.pool_of(n) == pool}
+        return tenants | {
+            f"templates.{name}": template
+            for name, template in self.templates.items()
+            if (template.pool or self.default_pool) == pool
+        }
 
     def passes(self, pool: str) -> int:
-        """In a step: one for each sensitive tenant, and one for all the others."""
-        tenants = {name: t for name, t in self.tenants.items() if self.pool_of(name) == pool}
-        return len({name if tenant.sensitive else None for name, tenant in tenants.items()}) or 1
+        """In a step: one for each sensitive tenant or template, and one for all the others."""
+        residents = self.residents(pool).items()
+        return len({name if each.sensitive else None for name, each in residents}) or 1
+
+    def on_one_machine(self) -> "Config":
+        pools = {name: pool.model_copy(update={"nodes": None}) for name, pool in self.pools.items()}
+        return self.model_copy(update={"pools": pools, "front_nodes": None, "ingress_replicas": 1})
+
+
+def is_dedicated(pool: str) -> bool:
+    return pool.startswith(f"{DEDICATED}:")

@@ -9,10 +9,8 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from sordino.app.config import Config, Section
+from sordino.app.config import Config, Credential, Section
 from sordino.app.errors import SetupError
-
-_UNSUPPORTED = {"service_keys", "templates"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -36,7 +34,6 @@ class _Loader(yaml.SafeLoader):
 
 
 def load_config(path: Path) -> Config:
-    """`state_dir` is anchored at the file: starting from another folder must not refill budgets."""
     try:
         fields = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
@@ -46,14 +43,25 @@ def load_config(path: Path) -> Config:
         raise SetupError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
         raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return read_config(fields, path.absolute().parent, str(path))
+
+
+def read_config(fields: object, base: Path, source: str) -> Config:
+    """Paths are anchored at `base`: starting from another folder must not refill budgets."""
+
+    def anchored(section: Section, *names: str) -> dict[str, Any]:
+        return {name: base / p.expanduser() for name in names if (p := getattr(section, name))}
+
     try:
         config = Config.model_validate(fields)
     except ValidationError as invalid:
         problems = "".join(f"\n  {_describe(error)}" for error in invalid.errors())
-        raise SetupError(f"{path} is not a valid config:{problems}") from None
-    return config.model_copy(
-        update={"state_dir": path.absolute().parent / config.state_dir.expanduser()}
-    )
+        raise SetupError(f"{source} is not a valid config:{problems}") from None
+    changes = anchored(config, "state_dir", "secrets_file")
+    if tls := config.listen.tls:
+        tls = tls.model_copy(update=anchored(tls, "cert_file", "key_file", "client_ca_file"))
+        changes["listen"] = config.listen.model_copy(update={"tls": tls})
+    return config.model_copy(update=changes)
 
 
 def _describe(error: ErrorDetails) -> str:
@@ -68,6 +76,8 @@ def _describe(error: ErrorDetails) -> str:
             problem = "must be a mapping of `name: value` lines"
         case "string_pattern_mismatch" if where.endswith("key_env"):
             problem = "must be the name of an environment variable, not the key itself"
+        case "string_pattern_mismatch" if where.endswith("nodes"):
+            problem = "must be a label's value: up to 63 letters, digits, dots and dashes"
         case "string_pattern_mismatch":
             problem = "must be 64 hexadecimal digits"
         case _:
@@ -76,9 +86,8 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def _unknown_setting(name: str) -> str:
-    if name in _UNSUPPORTED:
-        return "is not supported by this version"
-    known = {field for section in Section.__subclasses__() for field in section.model_fields}
+    sections = [*Section.__subclasses__(), *Credential.__subclasses__()]
+    known = {field for section in sections for field in section.model_fields}
     if name in known:
         return "does not belong at this level; check its indentation"
     close = difflib.get_close_matches(name.lower(), known, n=1)

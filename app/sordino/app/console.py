@@ -1,11 +1,12 @@
 """The terminal. Markup is off, since names and model output must stay text."""
 
 import time
+from collections.abc import Mapping, Sequence
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
-from sordino.app.config import Config
-from sordino.app.policy import exposed_neighbours
+from sordino.app.layout import Layout
 from sordino.metering.pace import Pace
 
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -18,6 +19,16 @@ def progress(step: str) -> None:
     err.print(f"[{time.monotonic() - _STARTED_S:4.0f} s] {step}", style="dim")
 
 
+def print_table(rows: Sequence[Mapping[str, object]], *columns: str) -> None:
+    """Never wraps or cuts a cell, so that ids can be copied."""
+    cells = [[name.replace("_", " ") for name in columns]]
+    cells += [["" if row.get(name) is None else str(row[name]) for name in columns] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for number, line in enumerate(cells if rows else ()):
+        text = "  ".join(map(set_cell_size, line, widths)).rstrip()
+        out.print(text, style=None if number else "dim")
+
+
 def describe_pace(pace: Pace) -> str:
     """As it would be written in a config."""
     return (
@@ -26,11 +37,12 @@ def describe_pace(pace: Pace) -> str:
     )
 
 
-def warn_of_open_channels(config: Config) -> None:
+def warn_of_open_channels(layout: Layout) -> None:
+    config = layout.config
     for name, pool in config.pools.items():
-        if not pool.is_gated and (others := exposed_neighbours(config, name)):
+        if not pool.is_gated and (others := layout.exposed_neighbours(name)):
             warn(
-                f"pool {name} is unpaced and shares this machine with {', '.join(others)}. "
+                f"pool {name} is unpaced and may share a machine with {', '.join(others)}. "
                 "Its tenants can watch the load there without a bound."
             )
     members: dict[str, list[str]] = {}

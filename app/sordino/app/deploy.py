@@ -1,12 +1,12 @@
-"""Puts the Meter, the pools and the ingress on a running Ray, and takes them off in order."""
+"""Puts the application on a running Ray, and waits until it serves."""
 
+import asyncio
 import secrets
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote
 
 import ray
 from ray import serve
@@ -14,122 +14,110 @@ from ray.serve.handle import DeploymentHandle
 
 from sordino.app.errors import SetupError
 from sordino.app.gpus import gpu_shares
-from sordino.app.ingress import Ingress
+from sordino.app.hosting.application import APPLICATION, Assembly, Site, assemble
 from sordino.app.path import Plan
-from sordino.app.policy import PoolPolicy, exposed_neighbours
-from sordino.app.ports import address
+from sordino.app.ports import Addresses
 from sordino.app.preflight import Prepared
-from sordino.app.vetting import Findings, Vetting, engine_settings
-from sordino.metering.deployment import MeterReplica
-from sordino.replicas.deployment import Replica
-from sordino.replicas.text import Vocabulary
+from sordino.app.tenancy.exposure import check_ceilings
+from sordino.app.tenancy.roster import Rules
+from sordino.metering.directory import Directory
+from sordino.metering.keyring import ensure_keyring
+from sordino.metering.store import Scripts, connect
 
 Handle = DeploymentHandle[Any]
 Progress = Callable[[str], None]
 
-# The ledger and the scheduler do the limiting. Serve's own queue is first come, first served.
-_NEVER_QUEUE = 1_000_000
-_SETTLING_S = 10
-
 
 @dataclass(frozen=True)
 class Service:
-    grpc_address: str
-    http_url: str
+    ingresses: list[Addresses]
     plan: Plan
+    rules: Rules
     pools: dict[str, Handle]
     redis_url: str = field(repr=False)
+
+    @property
+    def grpc_address(self) -> str:
+        return self.ingresses[0].grpc_address
+
+    @property
+    def http_url(self) -> str:
+        return self.ingresses[0].http_url
 
 
 @contextmanager
 def deployed(prepared: Prepared, redis_url: str, progress: Progress) -> Iterator[Service]:
-    config = prepared.config
-    # Last in, first out: the ingress drains while the pools and the Meter still answer.
-    with ExitStack() as running:
-        progress("Starting the Meter")
-        meter = running.enter_context(
-            _application("meter", MeterReplica, [redis_url], num_replicas=config.meter_replicas)
-        )
-        handles, pools = {}, {}
-        # One at a time, so that nothing else is loading while an engine is measured.
-        for name, pool in config.pools.items():
-            calibrating = ", and calibrating unless a pace is stored" * (pool.pace == "auto")
-            progress(f"Starting pool {name}: loading and checking the model{calibrating}")
-            handles[name] = running.enter_context(_pool(prepared, name, redis_url))
-            findings: Findings = handles[name].findings.remote().result()
-            pools[name] = PoolPolicy(
-                pool,
-                findings.pace,
-                findings.invariant,
-                prepared.context_tokens(name),
-                exposed_neighbours(config, name),
-                prepared.public_prefixes[name],
-            )
-        progress("Starting the ingress")
-        longest = Vocabulary(Path(prepared.model.folder, "tokenizer.json")).longest_token_bytes()
-        plan = Plan(config.model, prepared.tenants, pools, secrets.token_bytes(32), longest)
-        running.enter_context(
-            _application(
-                "ingress",
-                Ingress,
-                [plan, prepared.model, config.listen, config.drain_s, meter, handles],
-                graceful_shutdown_timeout_s=config.drain_s + _SETTLING_S,
-            )
-        )
-        host = config.listen.host
-        yield Service(
-            address(host, config.listen.grpc_port),
-            f"http://{address(host, config.listen.http_port)}",
-            plan,
-            handles,
-            redis_url,
-        )
-
-
-@contextmanager
-def _pool(prepared: Prepared, name: str, redis_url: str) -> Iterator[Handle]:
-    pool = prepared.config.pools[name]
-    gpus = gpu_shares(prepared.config, ray.cluster_resources().get("GPU", 0))[name]
-    settings = replace(
-        engine_settings(pool, prepared.model.folder),
-        gpu_share=gpus or 1.0,
-        public_prefixes=prepared.public_prefixes[name],
-    )
-    context_tokens, passes = prepared.context_tokens(name), prepared.config.passes(name)
-    vet = Vetting(secrets.token_hex(16), pool, settings, context_tokens, redis_url, passes)
-    size: dict[str, Any] = {"num_replicas": pool.replicas.min}
-    if pool.replicas.most > pool.replicas.min:
-        scaling = {"min_replicas": pool.replicas.min, "max_replicas": pool.replicas.most}
-        busy = max(1, pool.engine.max_rows // 4)
-        size = {"autoscaling_config": scaling | {"target_ongoing_requests": busy}}
-    with _application(f"pool-{name}", Replica, [settings, vet], gpus=gpus, **size) as handle:
-        yield handle
-
-
-@contextmanager
-def _application(
-    name: str, replica_class: type, args: list[Any], gpus: float = 0, **options: Any
-) -> Iterator[Handle]:
-    deployment = serve.deployment(replica_class).options(
-        ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
-        max_ongoing_requests=_NEVER_QUEUE,
-        max_constructor_retry_count=1,
-        graceful_shutdown_wait_loop_s=0.1,
-        logging_config={"enable_access_log": False},
-        **options,
-    )
-    application = quote(name, safe="")
+    """On this machine's own Ray, for as long as the block lasts."""
+    gpus = gpu_shares(prepared.config, ray.cluster_resources().get("GPU", 0))
+    assembly = checked_assembly(prepared, Site(redis_url, secrets.token_hex(16), gpus, {}))
+    for name, pool in prepared.config.pools.items():
+        calibrating = ", and calibrating unless a pace is stored" * (pool.pace == "auto")
+        progress(f"Starting pool {name}: loading and checking the model{calibrating}")
+    service = run(assembly, redis_url)
     try:
-        handle = serve.run(deployment.bind(*args), name=application, route_prefix=None)
-    except RuntimeError:
-        # The status ends with the replica's traceback, whose last line names the cause.
-        (status,) = serve.status().applications[application].deployments.values()
-        cause = status.message.strip().rpartition("\n")[2].split("Error: ", 1)[-1]
-        raise SetupError(f"The {name} deployment did not start: {cause}") from None
-    try:
-        # Replicas route on their own event loop, and this process has none.
-        if not handle.is_initialized:
-            handle._init(_run_router_in_separate_loop=True)
-        yield handle
+        yield service
     finally:
-        serve.delete(application)
+        # First, while the pools and the Meter still answer.
+        with suppress(Exception):
+            _handle(assembly.ingress).broadcast("drain").results()
+        serve.delete(APPLICATION)
+
+
+def checked_assembly(prepared: Prepared, site: Site) -> Assembly:
+    async def check_with_the_directory() -> None:
+        async with connect(site.redis_url) as redis:
+            await (directory := Directory(Scripts(redis))).refresh()
+        check_ceilings(prepared.rules, directory)
+
+    if prepared.rules.ceilings:
+        asyncio.run(check_with_the_directory())
+    ensure_keyring(prepared.config.secrets_path)
+    return assemble(prepared, site)
+
+
+def run(assembly: Assembly, redis_url: str) -> Service:
+    try:
+        serve.run(assembly.application, name=APPLICATION, route_prefix=None)
+    except RuntimeError:
+        raise SetupError(_why_it_failed()) from None
+    ingress, blueprint = _handle(assembly.ingress), assembly.blueprint
+    while True:
+        answers = ingress.broadcast("describe").results(return_exceptions=True)
+        adopted = [a for a in answers if isinstance(a, tuple) and a[0] == blueprint.id]
+        if len(adopted) == blueprint.prepared.config.ingress_replicas:
+            pools = {name: _handle(each) for name, (each, _) in blueprint.pools.items()}
+            return Service(
+                [addresses for *_, addresses in adopted],
+                adopted[0][1],
+                blueprint.prepared.rules,
+                pools,
+                redis_url,
+            )
+        if failed_deployments():
+            raise SetupError(_why_it_failed())
+        time.sleep(0.2)
+
+
+def _handle(deployment: str) -> Handle:
+    handle = serve.get_deployment_handle(deployment, APPLICATION)
+    # Replicas route on their own event loop, and this process has none.
+    if not handle.is_initialized:
+        handle._init(_run_router_in_separate_loop=True)
+    return handle
+
+
+def failed_deployments() -> dict[str, str]:
+    """With Serve's message for each."""
+    application = serve.status().applications.get(APPLICATION)
+    deployments = application.deployments.items() if application else ()
+    return {
+        name: each.message for name, each in deployments if each.status.value == "DEPLOY_FAILED"
+    }
+
+
+def _why_it_failed() -> str:
+    for name, message in failed_deployments().items():
+        # It ends with the replica's traceback, whose last line names the cause.
+        cause = message.strip().rpartition("\n")[2].split("Error: ", 1)[-1]
+        return f"The {name} deployment did not start: {cause}"
+    return f"The application did not start: {serve.status().applications[APPLICATION].message}"

@@ -3,10 +3,12 @@
 import logging
 import math
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 
 from sordino.app.frames import Usage
-from sordino.metering.budget import Refusal
+from sordino.metering.budget import LedgerUnavailableError, Refusal
 
 logger = logging.getLogger("ray.serve")
 
@@ -21,6 +23,7 @@ class Kind(Enum):
     NOT_FOUND = auto()
     UNAUTHENTICATED = auto()
     FORBIDDEN = auto()
+    CONFLICT = auto()
     EXHAUSTED = auto()
     UNAVAILABLE = auto()
     INTERNAL = auto()
@@ -51,6 +54,10 @@ class ApiError(Exception):
         self.usage: Usage | None = None  # set once the request has been admitted
 
 
+class ClientGoneError(Exception):
+    pass
+
+
 def invalid(field: str, problem: str, reason: str = "invalid_field") -> ApiError:
     return ApiError(Kind.INVALID, reason, f"{field}: {problem}", field=field)
 
@@ -58,6 +65,15 @@ def invalid(field: str, problem: str, reason: str = "invalid_field") -> ApiError
 def ledger_unavailable() -> ApiError:
     message = "The budget ledger cannot be reached, and nothing is served without it."
     return ApiError(Kind.UNAVAILABLE, "ledger_unavailable", message)
+
+
+@contextmanager
+def ledger_errors() -> Iterator[None]:
+    """The ledger's own words may name a host."""
+    try:
+        yield
+    except LedgerUnavailableError:
+        raise ledger_unavailable() from None
 
 
 def exhausted(refusal: Refusal) -> ApiError:

@@ -1,15 +1,23 @@
-"""Divides a machine's GPUs among the replicas of its pools."""
+"""How much of a GPU each pool's replicas reserve."""
 
 import math
 
-from sordino.app.config import Config
+from sordino.app.config import Config, Pool
 from sordino.app.errors import SetupError
 
 _WHOLE = 100  # shares are whole hundredths
 
 
+def cluster_gpu_share(pool: Pool, its_nodes_have_gpus: bool) -> float:
+    """It does not follow the cluster's size, which would restart the pool whenever that changed."""
+    uses_one = pool.engine.device == "cuda" or (
+        pool.engine.device == "auto" and its_nodes_have_gpus
+    )
+    return pool.engine.gpus or float(uses_one)
+
+
 def gpu_shares(config: Config, gpus: float) -> dict[str, float]:
-    """For each pool, the part of one GPU that a replica gets. It is 0 on the CPU."""
+    """On one machine: for each pool, the part of one GPU that a replica gets. 0 is the CPU."""
     shares = dict.fromkeys(config.pools, 0.0)
     free = [_WHOLE] * int(gpus)
     pools = {name: pool for name, pool in config.pools.items() if pool.engine.device != "cpu"}

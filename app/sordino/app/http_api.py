@@ -10,14 +10,25 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from sordino.app.errors import ApiError, Kind, as_api_error, ledger_unavailable
+from sordino.app.errors import (
+    ApiError,
+    ClientGoneError,
+    Kind,
+    as_api_error,
+    invalid,
+    ledger_unavailable,
+)
 from sordino.app.frames import Collector, Frame
 from sordino.app.openai_replies import Json, Reply, error_body, error_headers, error_status
-from sordino.app.openai_requests import read_call
+from sordino.app.openai_requests import read_body
 from sordino.app.outbox import ReaderBlockedError
 from sordino.app.path import RequestPath
-from sordino.app.reports import budget_report, isolation_report
 from sordino.app.request import MAX_REQUEST_BYTES
+from sordino.app.request import Request as Generation
+from sordino.app.telemetry.witness import Call
+from sordino.app.tenancy.access import single_headers
+
+_BODY_TIMEOUT_S = 30
 
 # Returns the JSON to send, or None if it has answered already.
 Route = Callable[[Request, Send], Awaitable[Json | None]]
@@ -27,12 +38,7 @@ class HttpApi:
     def __init__(self, path: RequestPath, is_healthy: Callable[[], bool]) -> None:
         self._path = path
         self._is_healthy = is_healthy
-        self._model = {
-            "id": path.plan.model,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "sordino",
-        }
+        self._started = int(time.time())
         self._routes: dict[str, Route] = {
             "POST /v1/completions": partial(self._generate, chat=False),
             "POST /v1/chat/completions": partial(self._generate, chat=True),
@@ -50,29 +56,34 @@ class HttpApi:
             if body is None:
                 return
             response = JSONResponse(body)
-        except (ClientDisconnect, ReaderBlockedError):
+        except (ClientGoneError, ReaderBlockedError):
             return
         except Exception as failure:
             error = as_api_error(failure)
-            response = JSONResponse(error_body(error), error_status(error), error_headers(error))
+            headers = error_headers(error) | scope.get("sordino.headers", {})
+            response = JSONResponse(error_body(error), error_status(error), headers)
         await response(scope, receive, send)
 
     async def _generate(self, request: Request, send: Send, chat: bool) -> None:
-        tenant = self._path.authenticate(request.headers)
-        call = read_call(await _read_body(request), chat)
-        reply = Reply(call, self._path.plan.model, self._path.padding(tenant, call.request))
-        if not call.stream:
+        async with self._path.call(_headers(request)) as call:
+            headers = request.scope["sordino.headers"] = {"x-request-id": call.request_id}
+            body = read_body(await _read_body(request), chat)
+            reply = Reply(body, self._path.plan.model, self._path.padding(call, body.request))
+            if body.stream:
+                await self._stream(request, call, body.request, _EventStream(send, reply, headers))
+                return
             collector = Collector()
-            await _while_connected(request, self._path.generate(tenant, call.request, collector))
-            text = reply.serialised(reply.body(collector.frames), len(collector.frames))
-            await Response(text, media_type="application/json")(
-                request.scope, request.receive, send
-            )
-            return
-        events = _EventStream(send, reply)
+            await _while_connected(request, self._path.generate(call, body.request, collector))
+        text = reply.serialised(reply.body(collector.frames), len(collector.frames))
+        response = Response(text, headers=headers, media_type="application/json")
+        await response(request.scope, request.receive, send)
+
+    async def _stream(
+        self, request: Request, call: Call, parsed: Generation, events: "_EventStream"
+    ) -> None:
         try:
-            await _while_connected(request, self._path.generate(tenant, call.request, events))
-        except (ClientDisconnect, ReaderBlockedError):
+            await _while_connected(request, self._path.generate(call, parsed, events))
+        except (ClientGoneError, ReaderBlockedError):
             raise
         except Exception as failure:
             if not events.has_begun:
@@ -81,16 +92,15 @@ class HttpApi:
         await events.end()
 
     async def _models(self, request: Request, _: Send) -> Json:
-        self._path.authenticate(request.headers)
-        return {"object": "list", "data": [self._model]}
+        await self._path.access.identify(_headers(request))
+        model = {"id": self._path.plan.model, "object": "model", "owned_by": "sordino"}
+        return {"object": "list", "data": [model | {"created": self._started}]}
 
     async def _budget(self, request: Request, _: Send) -> Json:
-        tenant = self._path.authenticate(request.headers)
-        return budget_report(tenant, await self._path.remaining(tenant))
+        return await self._path.budget(_headers(request))
 
     async def _isolation(self, request: Request, _: Send) -> Json:
-        tenant = self._path.authenticate(request.headers)
-        return isolation_report(tenant, self._path.plan.pools[tenant.pool])
+        return await self._path.isolation(_headers(request))
 
     async def _health(self, _request: Request, _: Send) -> Json:
         if not self._is_healthy():
@@ -103,8 +113,9 @@ class HttpApi:
 
 
 class _EventStream:
-    def __init__(self, send: Send, reply: Reply) -> None:
+    def __init__(self, send: Send, reply: Reply, headers: dict[str, str]) -> None:
         self.has_begun = False
+        self._headers = headers
         self._send = send
         self._reply = reply
 
@@ -114,6 +125,7 @@ class _EventStream:
             (b"content-type", b"text/event-stream"),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
+            *((name.encode(), value.encode()) for name, value in self._headers.items()),
         ]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
@@ -128,13 +140,23 @@ class _EventStream:
         await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 
+def _headers(request: Request) -> dict[str, str]:
+    return single_headers(request.headers.items())
+
+
 async def _read_body(request: Request) -> bytes:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_REQUEST_BYTES:
-            message = f"body: is larger than {MAX_REQUEST_BYTES} bytes"
-            raise ApiError(Kind.TOO_LARGE, "body_too_large", message, field="body")
+    try:
+        async with asyncio.timeout(_BODY_TIMEOUT_S):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_REQUEST_BYTES:
+                    message = f"body: is larger than {MAX_REQUEST_BYTES} bytes"
+                    raise ApiError(Kind.TOO_LARGE, "body_too_large", message, field="body")
+    except TimeoutError:
+        raise invalid("body", f"did not arrive within {_BODY_TIMEOUT_S} s") from None
+    except ClientDisconnect:
+        raise ClientGoneError from None
     return bytes(body)
 
 
@@ -145,7 +167,9 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, None]) ->
     try:
         await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
-            raise ClientDisconnect
+            working.cancel()
+            await asyncio.wait([working])  # so that the call ends after its work does
+            raise ClientGoneError
         working.result()
     finally:
         working.cancel()

@@ -5,13 +5,16 @@ either would add a hop that all tenants share after the gate.
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
 import uvicorn
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from sordino.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
+from starlette.types import ASGIApp
 
 from sordino.app.config import Listen
 from sordino.app.grpc_api import SERVICE_NAME, InferenceService
@@ -19,17 +22,42 @@ from sordino.app.http_api import HttpApi
 from sordino.app.path import RequestPath
 from sordino.app.ports import address, bind
 from sordino.app.request import MAX_REQUEST_BYTES
+from sordino.app.telemetry.metrics import operator_api
+from sordino.app.tenancy.admin_api import ADMIN_SERVICE_NAME, AdminService
+from sordino.app.tls import grpc_credentials, uvicorn_options
 from sordino.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 
 
 class _HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, drain_s: float, **options: Any) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            # Longer than clients keep an idle connection, so they never race its closing.
+            timeout_keep_alive=120,
+            timeout_graceful_shutdown=round(drain_s),
+            **options,
+        )
+        super().__init__(config)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the process's signals are Ray's
 
 
 class Listeners:
-    def __init__(self, path: RequestPath, listen: Listen, drain_s: float) -> None:
+    def __init__(
+        self,
+        path: RequestPath,
+        admin: AdminService,
+        scrape: Callable[[], bytes],
+        listen: Listen,
+        drain_s: float,
+    ) -> None:
         self._listen = listen
         self._drain_s = drain_s
         self._healthy = False
@@ -41,30 +69,26 @@ class Listeners:
             ]
         )
         add_InferenceServiceServicer_to_server(InferenceService(path), self._grpc)  # type: ignore[arg-type]
+        add_AdminServiceServicer_to_server(admin, self._grpc)  # type: ignore[arg-type]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        reflection.enable_server_reflection(
-            [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc
-        )
-        self._http = _HttpServer(
-            uvicorn.Config(
-                HttpApi(path, lambda: self._healthy),
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                access_log=False,
-                server_header=False,
-                # Longer than clients keep an idle connection, so they never race its closing.
-                timeout_keep_alive=120,
-                timeout_graceful_shutdown=round(drain_s),
-            )
-        )
+        services = [SERVICE_NAME, ADMIN_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(services, self._grpc)
+        api = HttpApi(path, lambda: self._healthy)
+        self._http = {"http_port": _HttpServer(api, drain_s, **uvicorn_options(listen.tls))}
+        if listen.metrics_port is not None:
+            self._http["metrics_port"] = _HttpServer(operator_api(scrape, lambda: self._healthy), 1)
 
     async def start(self) -> None:
         await self.set_healthy(True)
-        self._serving_http = asyncio.create_task(
-            self._http.serve([bind(self._listen, "http_port")])
-        )
-        self._grpc.add_insecure_port(address(self._listen.host, self._listen.grpc_port))
+        self._serving_http = [
+            asyncio.create_task(server.serve([bind(self._listen, setting)]))
+            for setting, server in self._http.items()
+        ]
+        grpc_address = address(self._listen.host, self._listen.grpc_port)
+        if tls := self._listen.tls:
+            self._grpc.add_secure_port(grpc_address, grpc_credentials(tls))
+        else:
+            self._grpc.add_insecure_port(grpc_address)
         await self._grpc.start()
 
     async def set_healthy(self, healthy: bool) -> None:
@@ -78,5 +102,6 @@ class Listeners:
     async def drain(self) -> None:
         """Takes no new call, and cancels those still running after `drain_s`."""
         await self._health.enter_graceful_shutdown()
-        self._http.should_exit = True
-        await asyncio.gather(self._grpc.stop(self._drain_s), self._serving_http)
+        for server in self._http.values():
+            server.should_exit = True
+        await asyncio.gather(self._grpc.stop(self._drain_s), *self._serving_http)

@@ -14,8 +14,14 @@ from pathlib import Path
 
 import psutil
 
+REPLICA_ENVIRONMENT = {
+    # Handles over gRPC, and user code on the replica's own loop: a fifth of the CPU a token.
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    "TOKENIZERS_PARALLELISM": "false",
+}
 # Ray reads these when it is imported.
-_RAY_ENVIRONMENT = {
+_RAY_ENVIRONMENT = REPLICA_ENVIRONMENT | {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds loopback, on Linux too
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -23,10 +29,6 @@ _RAY_ENVIRONMENT = {
     "RAY_worker_niceness": "0",
     # Each replica opens a port on all interfaces that accepts pickles; only the token guards it.
     "RAY_AUTH_MODE": "token",
-    # Handles over gRPC, and user code on the replica's own loop: a fifth of the CPU a token.
-    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
-    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
-    "TOKENIZERS_PARALLELISM": "false",
 }
 _GRACE_S = 5
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from sordino.app.errors import ApiError, Kind
 from sordino.app.frames import Frame, Usage
-from sordino.app.openai_requests import Call
+from sordino.app.openai_requests import Body
 from sordino.app.padding import Padding, compact_json
 from sordino.replicas.job import Logprob
 
@@ -20,6 +20,7 @@ _STATUS_AND_TYPE = {
     Kind.NOT_FOUND: (404, "invalid_request_error"),
     Kind.UNAUTHENTICATED: (401, "authentication_error"),
     Kind.FORBIDDEN: (403, "permission_error"),
+    Kind.CONFLICT: (409, "invalid_request_error"),
     Kind.EXHAUSTED: (429, "rate_limit_error"),
     Kind.UNAVAILABLE: (503, "server_error"),
     Kind.INTERNAL: (500, "server_error"),
@@ -27,7 +28,7 @@ _STATUS_AND_TYPE = {
 
 
 class Reply:
-    def __init__(self, call: Call, model: str, padding: Padding | None = None) -> None:
+    def __init__(self, call: Body, model: str, padding: Padding | None = None) -> None:
         self._call = call
         self._padding = padding
         kind = "chat.completion.chunk" if call.stream else "chat.completion"

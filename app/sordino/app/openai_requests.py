@@ -38,14 +38,14 @@ class _ChatLogprobs(Strict):
 
 
 @dataclass(frozen=True)
-class Call:
+class Body:
     request: Request
     chat: bool
     stream: bool
     usage_in_own_chunk: bool
 
 
-def read_call(body: bytes, chat: bool) -> Call:
+def read_body(body: bytes, chat: bool) -> Body:
     try:
         fields = from_json(body)
     except ValueError as error:
@@ -66,7 +66,7 @@ def read_call(body: bytes, chat: bool) -> Call:
         raise invalid(other, "is not a field of this route")
     wire_names = _read_chat(fields) if chat else _read_completion(fields)
     request = parse(Request, fields, wire_names)
-    return Call(request, chat, delivery.stream, delivery.stream_options.include_usage)
+    return Body(request, chat, delivery.stream, delivery.stream_options.include_usage)
 
 
 def _read_completion(fields: dict[str, Any]) -> dict[str, str]:

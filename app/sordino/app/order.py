@@ -2,12 +2,12 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sordino.app.errors import invalid
 from sordino.app.policy import PoolPolicy, TenantPolicy
-from sordino.app.prefixes import block_digests, public_blocks
+from sordino.app.prefixes import block_digests, conversation, public_blocks
 from sordino.app.release import Gated, Release, Ungated
 from sordino.app.request import Request
 from sordino.app.shadow import shadow_counts, tally_name
@@ -23,9 +23,9 @@ from sordino.metering.budget import (
 from sordino.metering.gate import Gate
 from sordino.metering.pace import Pace
 from sordino.replicas.job import BLOCK_TOKENS, Deadlines, Job, Sampling
+from sordino.replicas.routing import Route
 
 DEFAULT_MAX_TOKENS = 1024
-LEASE_S = 30
 HISTORY_S = 600
 _FRONTS_SHARE_OF_FIRST_MS = 0.25
 
@@ -82,7 +82,8 @@ class Order:
     prompt: tuple[int, ...]
     sampling: Sampling
     scope: bytes
-    request_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    request: Request
+    request_id: str
 
     @cached_property
     def _public_blocks(self) -> int:
@@ -93,7 +94,7 @@ class Order:
     def _own_tokens(self) -> int:
         return len(self.prompt) - self._public_blocks * BLOCK_TOKENS
 
-    def claim(self) -> Claim:
+    def claim(self, lease_s: float) -> Claim:
         microbits, work = self.pool.query_microbits, None
         if tariff := self.pool.tariff:
             if self.pool.config.is_gated:
@@ -106,9 +107,11 @@ class Order:
                 block_tokens=BLOCK_TOKENS,
                 block_digests=self._digests(self.prompt),
                 enforced=self.pool.config.is_gated,
+                # A calibrated pace lets one lane take half of a replica.
+                lane_streams=self.pool.config.replicas.target_streams // 2,
             )
         hold = Amounts(1, len(self.prompt) + self.sampling.max_tokens, microbits)
-        return Claim(self.request_id, self.tenant.account, self.tenant.group, hold, LEASE_S, work)
+        return Claim(self.request_id, self.tenant.account, self.tenant.group, hold, lease_s, work)
 
     def admitted_at(self, now_s: float) -> "Order":
         """A slow front must not cost the tenant bits, so it moves the schedule instead."""
@@ -117,7 +120,7 @@ class Order:
         allowed_s = _FRONTS_SHARE_OF_FIRST_MS * self.pool.pace.first_ms / 1000
         return replace(self, arrival_s=max(self.arrival_s, now_s - allowed_s))
 
-    def job(self, admission: Admission, now_s: float) -> Job:
+    def job(self, admission: Admission, now_s: float, trace: str) -> Job:
         deadlines = None
         if pace := self.pool.pace:
             first_due_s = self._first_due_s(pace, admission)
@@ -133,22 +136,28 @@ class Order:
             deadlines=deadlines,
             sensitive=self.tenant.sensitive,
             cache_group=self.tenant.cache_group,
+            trace=trace,
+            route=Route(
+                conversation(self.scope, self.request, self.prompt[-self._own_tokens :]),
+                admission.load,
+                self.pool.config.replicas.target_streams,
+            ),
         )
 
-    def release(self, admission: Admission) -> Release:
+    def release(self, admission: Admission, route: Route) -> Release:
         sizes, config = (len(self.prompt), self.sampling.max_tokens), self.pool.config
         gate = self._gate(admission)
         if gate is None or config.shadow:
             return Ungated(*sizes, self.pool.query_microbits, config.give_up_s)
         expected_cached = self._public_blocks * BLOCK_TOKENS + admission.expected_cached_tokens
-        return Gated(*sizes, expected_cached, gate, config.dither_ms / 1000)
+        return Gated(*sizes, expected_cached, gate, config.dither_ms / 1000, route)
 
     def settlement(self, admission: Admission, release: Release, now_s: float) -> Settlement:
         usage = release.usage()
         history = tally = None
         # Only a released token shows that the prompt was computed.
-        if self.pool.pace and release.token_ids:
-            digests = self._digests([*self.prompt, *release.token_ids])
+        if self.pool.pace and release.tokens:
+            digests = self._digests([*self.prompt, *(token.id for token in release.tokens)])
             history = History(digests, self.tenant.guaranteed_blocks, HISTORY_S)
         if isinstance(release, Ungated) and (gate := self._gate(admission)):
             clock_was_full = admission.delay_s > self.pool.config.max_wait_s
@@ -156,7 +165,7 @@ class Order:
             counts = shadow_counts(gate, release.ready_times_s, waited_until_s, clock_was_full)
             tally = Tally(tally_name(self.tenant.pool, self.pool), counts)
         used = Amounts(1, usage.total_tokens, usage.microbits)
-        return Settlement(self.request_id, used, history, tally)
+        return Settlement(self.request_id, used, history, tally, causes=release.causes())
 
     def _gate(self, admission: Admission) -> Gate | None:
         if (tariff := self.pool.tariff) is None:

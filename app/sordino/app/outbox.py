@@ -1,12 +1,14 @@
 """Released frames on their way to a client. Looks never wait for it."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from sordino.app.errors import ApiError, Kind
 from sordino.app.frames import Frame, Writer
-from sordino.metering.driver import sleep_until
 
 BLOCKED_READER_S = 30
+
+SleepUntil = Callable[[float], Awaitable[None]]
 
 
 class Outbox:
@@ -17,7 +19,7 @@ class Outbox:
     def put(self, item: Frame | ApiError, not_before_s: float = 0.0) -> None:
         self._queue.put_nowait((item, not_before_s))
 
-    async def deliver(self, writer: Writer) -> None:
+    async def deliver(self, writer: Writer, sleep_until: SleepUntil) -> None:
         """Writes in order up to the last frame, or raises the error that ends the stream."""
         while True:
             item, not_before_s = await self._queue.get()

@@ -3,20 +3,21 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any
 
-from sordino.app.config import BudgetGroup, Config, Pool, TenantBudget
+from sordino.app.config import BudgetGroup, Config, Pool, Template, TenantBudget
 from sordino.app.errors import SetupError
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account, Amounts
-from sordino.metering.keys import hash_key
 from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.job import BLOCK_TOKENS
+
+DEFAULT_TEMPLATE = ""  # for a config that has none
 
 
 @dataclass(frozen=True)
 class TenantPolicy:
     name: str
-    key_sha256: str
     pool: str
     account: Account
     group: Account | None
@@ -27,6 +28,9 @@ class TenantPolicy:
     cache_room_tokens: int  # a longer request would eat into other tenants' guarantees
     cache_group: str | None = None
     sensitive: bool = False
+    template: str | None = None  # set if it was made at run time
+    generation: str = ""
+    granted_microbits: int = 0
 
     @property
     def party(self) -> str:
@@ -42,6 +46,8 @@ class PoolPolicy:
     invariant: bool  # whether the first replica's outputs were independent of batching
     context_tokens: int
     shares_machine_with: tuple[str, ...] = ()  # other pools, where either side is not gated
+    shares_machine_with_front: bool = True
+    id: str = ""  # new whenever its replicas are all replaced
     public_prefixes: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
 
     @property
@@ -55,78 +61,83 @@ class PoolPolicy:
         return 0 if self.pace else math.ceil(self.config.query_bits * MICROBITS_PER_BIT)
 
 
-def resolve_tenants(config: Config, environ: Mapping[str, str]) -> dict[str, TenantPolicy]:
-    guaranteed = _guaranteed_blocks(config)
-    unclaimed = {name: p.engine.kv_cache_tokens // BLOCK_TOKENS for name, p in config.pools.items()}
-    pooled: Counter[tuple[str, str | None]] = Counter()
-    for name, blocks in guaranteed.items():
-        pooled[config.pool_of(name), config.tenants[name].cache_group] += blocks
-        unclaimed[config.pool_of(name)] -= blocks
-    policies: dict[str, TenantPolicy] = {}
-    owners: dict[str, str] = {}
-    for name, tenant in config.tenants.items():
-        key_sha256 = (tenant.key_sha256 or "").lower() or hash_key(
-            key_from_env(tenant.key_env or "", f"tenants.{name}.key_env", environ)
-        )
-        if (owner := owners.setdefault(key_sha256, name)) != name:
-            raise SetupError(f"Tenants {owner} and {name} have the same key. Give each its own.")
-        if tenant.sensitive:
-            _refuse_unpaced_neighbours(config, name)
-        group, party_lanes = None, tenant.prompt_lanes
-        if tenant.budget_group:
-            group_config = config.budget_groups[tenant.budget_group]
-            group = _account(tenant.budget_group, group_config)
-            party_lanes = group_config.prompt_lanes
-        policies[name] = TenantPolicy(
+@dataclass(frozen=True)
+class Mould:
+    """Makes the policy of each tenant that has these settings."""
+
+    settings: Template
+    group: BudgetGroup | None
+    pool: str
+    cache_share_blocks: int
+    cache_room_tokens: int
+
+    def tenant(self, name: str, overrides: Mapping[str, Any] | None = None) -> TenantPolicy:
+        settings, overrides = self.settings, dict(overrides or {})
+        lanes = overrides.pop("prompt_lanes", settings.prompt_lanes)
+        account, group = account_of(name, settings.budget.model_copy(update=overrides)), None
+        if self.group and settings.budget_group:
+            group = account_of(settings.budget_group, self.group)
+            account = _within_share(account, group, self.group.member_share)
+        return TenantPolicy(
             name=name,
-            key_sha256=key_sha256,
-            pool=config.pool_of(name),
-            account=_account(name, tenant.budget),
+            pool=self.pool,
+            account=account,
             group=group,
-            prompt_lanes=tenant.prompt_lanes,
-            party_lanes=party_lanes,
-            guaranteed_blocks=guaranteed[name],
-            cache_share_blocks=pooled[config.pool_of(name), tenant.cache_group]
-            if tenant.cache_group
-            else guaranteed[name],
-            cache_room_tokens=(unclaimed[config.pool_of(name)] + guaranteed[name]) * BLOCK_TOKENS,
-            cache_group=tenant.cache_group,
-            sensitive=tenant.sensitive,
+            prompt_lanes=lanes,
+            party_lanes=self.group.prompt_lanes if self.group else lanes,
+            guaranteed_blocks=0,
+            cache_share_blocks=self.cache_share_blocks,
+            cache_room_tokens=self.cache_room_tokens,
+            cache_group=settings.cache_group,
+            sensitive=settings.sensitive,
         )
-    return policies
 
 
-def exposed_neighbours(config: Config, pool: str) -> tuple[str, ...]:
-    """The pools that can watch this one unmetered, or be watched by it, on a single machine."""
-    return tuple(
-        name
-        for name, other in config.pools.items()
-        if name != pool and not (other.is_gated and config.pools[pool].is_gated)
-    )
+def resolve_tenants(config: Config) -> dict[str, TenantPolicy]:
+    shares = _CacheShares(config)
+    return {
+        name: replace(
+            shares.mould(tenant, config.pool_of(name), shares.blocks[name]).tenant(name),
+            guaranteed_blocks=shares.blocks[name],
+        )
+        for name, tenant in config.tenants.items()
+    }
 
 
-def _refuse_unpaced_neighbours(config: Config, tenant: str) -> None:
-    for name in exposed_neighbours(config, config.pool_of(tenant)):
-        if not config.pools[name].is_gated:
-            raise SetupError(
-                f"tenants.{tenant}.sensitive: pool {name} has no enforced pace and runs on the "
-                "same machine, so its tenants could watch this one without a bound."
-            )
+def resolve_templates(config: Config) -> dict[str, Mould]:
+    shares, templates = _CacheShares(config), dict(config.templates)
+    pool = config.pools.get(config.default_pool)
+    is_private = any(each.sensitive for each in config.residents(config.default_pool).values())
+    if pool and (pool.is_gated or not is_private):
+        templates[DEFAULT_TEMPLATE] = Template()
+    return {
+        name: shares.mould(template, template.pool or config.default_pool, 0)
+        for name, template in templates.items()
+    }
 
 
-def key_from_env(variable: str, setting: str, environ: Mapping[str, str]) -> str:
-    key = environ.get(variable, "").strip()
-    # Anything that does not look like a name may be the key itself.
-    is_name = variable.isidentifier() and variable.isupper()
-    where = f"{setting}: the environment variable {variable if is_name else 'of that name'}"
-    if not key:
-        raise SetupError(f"{where} is not set.")
-    if not (key.isascii() and key.isprintable()):
-        raise SetupError(f"{where} must be printable ASCII, since it travels in a header.")
-    return key
+class _CacheShares:
+    def __init__(self, config: Config) -> None:
+        self.blocks = _guaranteed_blocks(config)
+        self._config = config
+        self._claimed: Counter[str] = Counter()
+        self._pooled: Counter[tuple[str, str | None]] = Counter()
+        for name, blocks in self.blocks.items():
+            self._claimed[config.pool_of(name)] += blocks
+            self._pooled[config.pool_of(name), config.tenants[name].cache_group] += blocks
+
+    def mould(self, settings: Template, pool: str, own_blocks: int) -> Mould:
+        blocks = self._config.pools[pool].engine.kv_cache_tokens // BLOCK_TOKENS
+        return Mould(
+            settings,
+            self._config.budget_groups.get(settings.budget_group or ""),
+            pool,
+            self._pooled[pool, settings.cache_group] if settings.cache_group else own_blocks,
+            (blocks - self._claimed[pool] + own_blocks) * BLOCK_TOKENS,
+        )
 
 
-def _account(name: str, budget: TenantBudget | BudgetGroup) -> Account:
+def account_of(name: str, budget: TenantBudget | BudgetGroup) -> Account:
     def limit(amount: float | None, unit: int = 1) -> int:
         return NO_LIMIT if amount is None else int(amount * unit)
 
@@ -134,6 +145,19 @@ def _account(name: str, budget: TenantBudget | BudgetGroup) -> Account:
         limit(budget.queries), limit(budget.tokens), limit(budget.bits, MICROBITS_PER_BIT)
     )
     return Account(name, limits, budget.per, limit(budget.concurrent))
+
+
+def _within_share(own: Account, group: Account, share: float | None) -> Account:
+    """Neither a member's bucket nor its refill may pass that share of the group's."""
+    if share is None:
+        return own
+    part = share * min(1, own.per_s / group.per_s)
+    limits = (
+        mine if whole == NO_LIMIT else min(mine, math.floor(round(whole * part, 6)))
+        for mine, whole in zip(astuple(own.limits), astuple(group.limits), strict=True)
+    )
+    slots = min(own.slots, max(1, math.floor(round(group.slots * share, 6))))
+    return replace(own, limits=Amounts(*limits), slots=slots)
 
 
 def _guaranteed_blocks(config: Config) -> dict[str, int]:

@@ -7,13 +7,27 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 from sordino.app.policy import TenantPolicy
+from sordino.app.request import Request
 from sordino.replicas.job import BLOCK_TOKENS
+
+_OPENING_TOKENS = 2 * BLOCK_TOKENS
 
 
 def cache_scope(secret: bytes, tenant: TenantPolicy, cache_salt: str) -> bytes:
     """The authenticated tenant, or its group, is always part of it: a salt can only narrow it."""
-    owner = ["group", tenant.cache_group] if tenant.cache_group else ["tenant", tenant.name]
+    own = ["tenant", tenant.name, tenant.generation]
+    owner = ["group", tenant.cache_group] if tenant.cache_group else own
     return hmac.digest(secret, json.dumps([*owner, cache_salt]).encode(), "sha256")
+
+
+def conversation(scope: bytes, request: Request, own_tokens: Sequence[int]) -> str:
+    """Names a request by the opening that later turns repeat."""
+    opening: object = own_tokens[:_OPENING_TOKENS]
+    if request.messages:
+        roles = [message.role for message in request.messages]
+        first_turn = roles.index("user") + 1 if "user" in roles else 1
+        opening = [message.content for message in request.messages[:first_turn]]
+    return hmac.digest(scope, json.dumps(opening).encode(), "sha256").hex()
 
 
 def public_blocks(prefixes: Iterable[Sequence[int]], prompt: Sequence[int]) -> int:

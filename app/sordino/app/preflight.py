@@ -1,24 +1,31 @@
 """Everything that can be refused before a process is started."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sordino.app.config import Config
 from sordino.app.errors import ApiError, SetupError
+from sordino.app.layout import Layout
 from sordino.app.model_files import Model, find_model
-from sordino.app.policy import TenantPolicy, resolve_tenants
 from sordino.app.ports import free_ports
 from sordino.app.prompts import PromptEncoder
+from sordino.app.tenancy.exposure import check_ceilings
+from sordino.app.tenancy.roster import Rules
+from sordino.app.tls import check_certificates
 from sordino.replicas.job import BLOCK_TOKENS
 
 
 @dataclass(frozen=True)
 class Prepared:
-    config: Config
-    tenants: dict[str, TenantPolicy]
+    layout: Layout
+    rules: Rules
     model: Model
     public_prefixes: dict[str, tuple[tuple[int, ...], ...]] = field(repr=False)  # by pool
+
+    @property
+    def config(self) -> Config:
+        return self.layout.config
 
     def context_tokens(self, pool: str) -> int:
         return context_tokens(self.model, self.config.pools[pool].engine.kv_cache_tokens)
@@ -29,11 +36,27 @@ def context_tokens(model: Model, kv_cache_tokens: int) -> int:
 
 
 def prepare(config: Config, base: Path) -> Prepared:
-    """`base` is the folder that a relative model folder is counted from."""
-    tenants = resolve_tenants(config, os.environ)
-    config = config.model_copy(update={"listen": free_ports(config.listen)})
+    """For this machine alone. `base` is the folder that a relative model folder is counted from."""
+    layout = Layout(config.on_one_machine())
+    rules = checked_rules(layout)
+    check_certificates(config.listen.tls)
+    config = layout.config.model_copy(update={"listen": free_ports(config.listen)})
     model = find_model(config.model, base)
-    return Prepared(config, tenants, model, tokenised_prefixes(config, model))
+    return Prepared(Layout(config), rules, model, tokenised_prefixes(config, model))
+
+
+def prepare_for_cluster(layout: Layout, base: Path) -> Prepared:
+    rules, model = checked_rules(layout), find_model(layout.config.model, base, on_cluster=True)
+    prefixes = tokenised_prefixes(layout.config, model)
+    # Where this user's copy of a hub model lies is nothing to the nodes.
+    return Prepared(layout, rules, replace(model, folder="") if model.hub_name else model, prefixes)
+
+
+def checked_rules(layout: Layout) -> Rules:
+    rules = Rules.of(layout.config, os.environ)
+    layout.refuse_exposed_sensitive_tenants()
+    check_ceilings(rules)
+    return rules
 
 
 def tokenised_prefixes(config: Config, model: Model) -> dict[str, tuple[tuple[int, ...], ...]]:

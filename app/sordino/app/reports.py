@@ -9,7 +9,12 @@ from sordino.metering.gate import MAX_SLOWDOWN
 from sordino.replicas.job import BLOCK_TOKENS
 
 
-def isolation_report(tenant: TenantPolicy, pool: PoolPolicy) -> dict[str, Any]:
+def isolation_report(
+    tenant: TenantPolicy,
+    pool: PoolPolicy,
+    ceiling_bits: float | None = None,
+    granted_microbits: int = 0,
+) -> dict[str, Any]:
     """Has the shape of `sordino.v1.Isolation`."""
     layers = {
         "cache_scope": _cache_scope(tenant, pool),
@@ -21,6 +26,7 @@ def isolation_report(tenant: TenantPolicy, pool: PoolPolicy) -> dict[str, Any]:
         "frames": _frames(tenant),
         "quota": _quota(tenant),
         "bit_budget": _bit_budget(tenant, pool),
+        "ceiling": _ceiling(pool, ceiling_bits, granted_microbits),
     }
     return {
         "tenant": tenant.name,
@@ -29,6 +35,9 @@ def isolation_report(tenant: TenantPolicy, pool: PoolPolicy) -> dict[str, Any]:
         "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
         **{name: {"mode": mode, "detail": detail} for name, (mode, detail) in layers.items()},
         "outside_the_bound": _gaps(tenant, pool),
+        "max_exposure_bits": ceiling_bits,
+        "granted_bits": tenant.granted_microbits / MICROBITS_PER_BIT,
+        "all_granted_bits": granted_microbits / MICROBITS_PER_BIT,
         "queries_per_hour": _queries_per_hour(tenant, pool),
     }
 
@@ -71,10 +80,10 @@ def _batch_isolation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     mode, passes = "shared", "Your requests share forward passes with other tenants'."
     if tenant.sensitive:
         mode, passes = "own", "Your forward passes hold no other tenant's rows."
-    checked = f"{passes} In a check at start-up, outputs"
+    check = "the start-up check that outputs do not depend on the batch or its chunking"
     if pool.invariant:
-        return f"{mode}_invariant", f"{checked} did not depend on the batch or its chunking."
-    return f"{mode}_variant", f"{checked} depended on the batch or its chunking: no logprobs."
+        return f"{mode}_invariant", f"{passes} The pool has passed {check}."
+    return f"{mode}_variant", f"{passes} The pool has not passed {check}: no logprobs."
 
 
 def _speculation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
@@ -103,8 +112,8 @@ def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
         return "shadow" if pool.pace else "none", "Tokens are sent as soon as they are ready."
     return "paced", (
         f"The first token is due {pool.pace.first_ms:g} ms after your prompt's turn, plus "
-        f"{pool.pace.prompt_token_ms:g} ms for each prompt token not in a public prefix or "
-        "your recent history; "
+        f"{pool.pace.prompt_token_ms:g} ms for each prompt token not in a public prefix"
+        f"{' or your recent history' if tenant.guaranteed_blocks else ''}; "
         f"then one every {pool.pace.token_ms:g} ms, and up to {MAX_SLOWDOWN} times slower for a "
         f"while after a slip. Your prompt lanes: {tenant.prompt_lanes}. "
         f"Each write is delayed at random by up to {pool.config.dither_ms:g} ms."
@@ -125,6 +134,8 @@ def _quota(tenant: TenantPolicy) -> tuple[str, str]:
 def _bit_budget(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     bits = tenant.account.limits.microbits / MICROBITS_PER_BIT
     budget = f"{bits:.12g} bits, refilled over {tenant.account.per_s:.0f} s"
+    if tenant.granted_microbits:
+        budget += f", plus {tenant.granted_microbits / MICROBITS_PER_BIT:.12g} granted so far"
     if pool.config.is_gated:
         return "bound", (
             f"{budget}. It bounds what the times of your tokens tell you about other tenants, "
@@ -138,13 +149,24 @@ def _bit_budget(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     return "estimate", f"{budget}. Each query costs {pool.config.query_bits:g}, an estimate."
 
 
+def _ceiling(pool: PoolPolicy, bits: float | None, granted_microbits: int) -> tuple[str, str]:
+    if bits is None:
+        return "none", "Nothing caps the sum of the budgets of this pool's tenants."
+    return "bound" if pool.config.is_gated else "estimate", (
+        f"All of this pool's tenants together can be charged {bits:.12g} bits at once and "
+        f"{bits:.12g} more each hour, plus the operator's grants: "
+        f"{granted_microbits / MICROBITS_PER_BIT:.12g} so far."
+    )
+
+
 def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
     gaps = [
         "Contention in the front: the network, the ingress, the Meter and Redis.",
         "The ingress's own work in receiving tokens ahead of the gate, which follows the engine's "
         "rhythm and may show in how quickly it answers other calls.",
-        "Load that the engine puts on the front, with which it shares a machine.",
     ]
+    if pool.shares_machine_with_front:
+        gaps.append("Load that the engine puts on the front, with which it may share a machine.")
     on_the_wire = "number and times" if tenant.sensitive else "sizes, number and times"
     gaps.append(f"The {on_the_wire} of frames, and each request's size, as seen on the wire.")
     if tenant.cache_group and not pool.config.is_gated:
@@ -157,8 +179,8 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         gaps.append("The spending of your budget group's other members, which its refusals show.")
     if pool.shares_machine_with:
         gaps.append(
-            "Another pool on the same machine: where one of the two is unpaced, its tenants can "
-            "watch the other's load without a bound."
+            "Another pool on the same machine, as far as the config tells: where one of the two "
+            "is unpaced, its tenants can watch the other's load without a bound."
         )
     return gaps
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sordino.app.config import Config
+from sordino.app.console import warn_of_open_channels
 from sordino.app.embedded_redis import ledger_store
 from sordino.app.local_ray import local_ray
 from sordino.app.preflight import prepare
@@ -21,6 +22,7 @@ def local_service(
 ) -> Iterator["Service"]:
     progress(f"Finding the model {config.model}")
     prepared = prepare(config, base)
+    warn_of_open_channels(prepared.layout)
     with local_machine(config, progress) as redis_url:
         # Imports Ray, which has only now been configured.
         from sordino.app.deploy import deployed
@@ -33,7 +35,7 @@ def local_service(
 def local_machine(config: Config, progress: Callable[[str], None]) -> Iterator[str]:
     """Runs the ledger's store and Ray, and yields the store's URL."""
     # The processes started below inherit the environment, and need only the keys' hashes.
-    names = {tenant.key_env for tenant in config.tenants.values() if tenant.key_env}
+    names = {each.key_env for each in config.credentials.values() if each.key_env}
     keys = {name: os.environ.pop(name) for name in names & os.environ.keys()}
     try:
         progress("Starting the ledger")

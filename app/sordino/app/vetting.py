@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
@@ -12,10 +14,10 @@ import psutil
 from redis.asyncio import Redis
 
 from sordino.app.calibration import Target, choose_pace
-from sordino.app.config import PaceConfig, Pool
+from sordino.app.config import Pool
 from sordino.app.errors import SetupError
-from sordino.metering.ledger import KEY_PREFIX, connect
 from sordino.metering.pace import Pace
+from sordino.metering.store import KEY_PREFIX, connect
 from sordino.replicas.costs import StepCosts
 from sordino.replicas.settings import EngineSettings
 
@@ -32,7 +34,16 @@ class Engine(Protocol):
 @dataclass(frozen=True)
 class Findings:
     invariant: bool
-    pace: Pace | None
+    pace: Pace | None  # if it is calibrated
+
+    @classmethod
+    def parse(cls, stored: str | bytes) -> "Findings":
+        fields = json.loads(stored)
+        return cls(fields["invariant"], Pace(**fields["pace"]) if fields["pace"] else None)
+
+
+def findings_key(pool_id: str) -> str:
+    return f"{KEY_PREFIX}pool:{pool_id}"
 
 
 def engine_settings(pool: Pool, model_dir: str) -> EngineSettings:
@@ -63,33 +74,36 @@ async def store_pace(redis: Redis, key: str, pace: Pace, *, overwrite: bool) -> 
 class Vetting:
     """Runs inside each replica, before any traffic can disturb the measurements."""
 
-    pool_id: str  # new each time the pool is deployed
+    pool_id: str  # new whenever the pool's replicas are all replaced
     pool: Pool
     settings: EngineSettings
     context_tokens: int
     redis_url: str = field(repr=False)
     passes: int = 1
+    quiet: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # around a measurement
 
     async def __call__(self, engine: Engine) -> Findings:
         """The first replica's findings are the pool's promise, which later ones must keep."""
-        key, invariant = f"{KEY_PREFIX}pool:{self.pool_id}", await engine.check_invariance()
+        key, invariant = findings_key(self.pool_id), await engine.check_invariance()
         async with connect(self.redis_url) as redis:
             while (stored := await redis.get(key)) is None:
                 own = Findings(invariant, await self._pace(engine, redis))
                 await redis.set(key, json.dumps(asdict(own)), nx=True)
-        promise = json.loads(stored)
-        if promise["invariant"] and not invariant:
+        promise = Findings.parse(stored)
+        if promise.invariant and not invariant:
             raise SetupError("This replica's outputs depend on the batch, and its pool's do not.")
-        return Findings(promise["invariant"], Pace(**promise["pace"]) if promise["pace"] else None)
+        return promise
 
     async def _pace(self, engine: Engine, redis: Redis) -> Pace | None:
-        if isinstance(self.pool.pace, PaceConfig):
-            return Pace(**self.pool.pace.model_dump())
-        if self.pool.pace == "none":
+        if self.pool.pace != "auto":
             return None
         key = pace_key(self.settings, engine.hardware, self.passes)
         while (stored := await redis.get(key)) is None:
-            target = Target(passes=self.passes).within(self.context_tokens, self.settings)
-            costs = await engine.measure(target.concurrency, target.context_tokens)
-            await store_pace(redis, key, choose_pace(costs, target), overwrite=False)
+            async with self.quiet():
+                if not await redis.exists(key):  # another replica may have had its turn first
+                    await store_pace(redis, key, await self._calibrate(engine), overwrite=False)
         return Pace(**json.loads(stored))
+
+    async def _calibrate(self, engine: Engine) -> Pace:
+        target = Target(passes=self.passes).within(self.context_tokens, self.settings)
+        return choose_pace(await engine.measure(target.concurrency, target.context_tokens), target)

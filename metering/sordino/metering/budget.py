@@ -42,6 +42,7 @@ class PromptWork:
     block_tokens: int
     block_digests: tuple[str, ...] = field(default=(), repr=False)
     enforced: bool = True  # a shadow pool only notes that it would have refused
+    lane_streams: int = 0  # what a busy lane adds to the tenant's load
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +53,15 @@ class Claim:
     hold: Amounts
     lease_s: float
     prompt: PromptWork | None = None
+    facts: str = "{}"  # JSON for the log, kept with the hold in case it expires
+    trace: str = ""  # a W3C traceparent
 
 
 @dataclass(frozen=True, slots=True)
 class Admission:
     delay_s: float = 0.0  # how far the tenant's prompt clock was ahead
     expected_cached_tokens: int = 0
+    load: int = field(default=1, compare=False)  # the tenant's recent peak, in streams
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +100,20 @@ class Settlement:
     used: Amounts
     history: History | None = None
     tally: Tally | None = None
+    outcome: str = '{"event": "abandoned"}'  # JSON for the log
+    causes: dict[str, int] = field(default_factory=dict)  # of the micro-bits used
+    trace: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Statement:
+    """An account as its operator sees it."""
+
+    remaining: Amounts
+    microbits_unspent: int  # before holds
+    running: int
+    load: int
+    prompt_delay_s: float
 
 
 class Meter(Protocol):
@@ -106,7 +124,8 @@ class Meter(Protocol):
     async def extend(self, request_id: str, microbits: int) -> Extension | None:
         """Raises a hold to an absolute total and renews its lease. None: the hold is closed."""
 
-    async def settle(self, settlement: Settlement) -> None: ...
+    async def settle(self, settlement: Settlement) -> int | None:
+        """The tenant's unspent micro-bits. None: the hold was closed already."""
 
     async def remaining(self, tenant: Account) -> Amounts: ...
 

@@ -26,16 +26,13 @@ _MOST_RESIDUALS = 500
 class Contrast:
     counts: tuple[int, int]
     medians: tuple[float, float]
+    shift: float  # between the medians, less any drift
     noise: float  # a robust standard deviation within an arm
     auc: float  # at least 0.5: the medians give the direction
     p_value: float  # of the best test, not yet corrected
     tests: int
     information: Information
     residuals: Samples
-
-    @property
-    def shift(self) -> float:
-        return abs(self.medians[1] - self.medians[0])
 
     @property
     def separation(self) -> float | None:
@@ -76,6 +73,7 @@ def contrast(values: Samples, in_second_arm: NDArray[np.bool_]) -> Contrast:
     return Contrast(
         counts=(len(one), len(other)),
         medians=(float(np.median(arms[0][0])), float(np.median(arms[0][1]))),
+        shift=float(abs(np.median(one) - np.median(other))),
         noise=_spread(residuals) or float(residuals.std()),
         auc=float(max(auc, 1 - auc)),
         p_value=min(p_values),

@@ -30,6 +30,10 @@ class Gate:
         self._punctual_run = 0
 
     @property
+    def due_s(self) -> float:
+        return self._due_s
+
+    @property
     def look_at_s(self) -> float:
         if self._rung is None:
             return self._due_s

@@ -1,17 +1,19 @@
 """API keys, which the server knows by their hashes alone."""
 
 import hashlib
-from collections.abc import Mapping
+import secrets
+
+ISSUED_PREFIX = "sk-sordino-"
+
+
+def new_key() -> str:
+    return ISSUED_PREFIX + secrets.token_hex(32)
 
 
 def hash_key(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-class KeyRing:
-    def __init__(self, tenant_by_hash: Mapping[str, str]) -> None:
-        self._tenant_by_hash = dict(tenant_by_hash)
-
-    def tenant_of(self, key: str) -> str | None:
-        # The look-up's timing can tell of a hash at most, which does not help to find a key.
-        return self._tenant_by_hash.get(hash_key(key))
+def key_id(key_sha256: str) -> str:
+    """Names a key in commands and in the log."""
+    return key_sha256[:16]

@@ -1,15 +1,10 @@
 """Budgets in Redis. Every transition is one script in `lua/`."""
 
-import json
+from collections import Counter
 from dataclasses import asdict
-from importlib.resources import files
-from typing import Any, Self, cast
-from urllib.parse import quote
+from typing import Any, Literal, Self, cast
 
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.asyncio import Redis
 
 from sordino.metering.budget import (
     Account,
@@ -21,28 +16,14 @@ from sordino.metering.budget import (
     Refusal,
     Resource,
     Settlement,
+    Statement,
 )
+from sordino.metering.store import REDIS_CLOCK_US, Scripts, connect, redis_key, unavailable_on_error
 
-KEY_PREFIX = "sordino:1:"  # the number is the format of everything under it
-REDIS_CLOCK_US = "local time = redis.call('TIME'); local now = time[1] * 1000000 + time[2]"
+Kind = Literal["tenant", "group"]
 
-_TIMEOUT_S = 1.5
 _EXPIRE_BATCH = 100
 _GROUP_RETRY_S = 60
-
-
-def connect(url: str) -> Redis:
-    # One immediate retry gets past a connection that went stale; scripts are safe to repeat.
-    pool = BlockingConnectionPool.from_url(
-        url,
-        max_connections=64,
-        timeout=_TIMEOUT_S,
-        socket_timeout=_TIMEOUT_S,
-        socket_connect_timeout=_TIMEOUT_S,
-        retry=Retry(NoBackoff(), 1),
-        decode_responses=True,
-    )
-    return Redis.from_pool(pool)
 
 
 class Ledger:
@@ -50,18 +31,7 @@ class Ledger:
 
     def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
         self._redis = redis
-        lua = files(__package__) / "lua"
-        prelude = "\n".join(
-            [
-                clock,
-                f"local PREFIX, args = '{KEY_PREFIX}', cjson.decode(ARGV[1])",
-                (lua / "common.lua").read_text(),
-            ]
-        )
-        self._scripts = {
-            name: redis.register_script(prelude + (lua / f"{name}.lua").read_text())
-            for name in ("admit", "extend", "settle", "expire", "remaining")
-        }
+        self._run = Scripts(redis, clock).run
 
     @classmethod
     def from_url(cls, url: str) -> Self:
@@ -71,20 +41,21 @@ class Ledger:
         await self._redis.aclose()
 
     async def admit(self, claim: Claim) -> Admission | Refusal:
-        accounts = [_policy("tenant", claim.tenant)]
+        accounts = [account_policy("tenant", claim.tenant)]
         if claim.group:
-            accounts.append(_policy("group", claim.group))
+            accounts.append(account_policy("group", claim.group))
         args = {
             "id": claim.request_id,
             "accounts": accounts,
             "hold": asdict(claim.hold),
             "lease_us": _us(claim.lease_s),
+            "facts": claim.facts,
         }
         if claim.prompt:
             args["prompt"] = asdict(claim.prompt) | {"max_wait_us": _us(claim.prompt.max_wait_s)}
         match await self._run("admit", args):
-            case ["admitted", delay_us, cached_tokens]:
-                return Admission(delay_us / 1e6, cached_tokens)
+            case ["admitted", delay_us, cached_tokens, load]:
+                return Admission(delay_us / 1e6, cached_tokens, load)
             case ["refused", *reason]:
                 return _refusal(*reason)
         raise LedgerUnavailableError("the request was closed before its admission arrived")
@@ -97,50 +68,56 @@ class Ledger:
                 return Extension(total, _refusal(*reason))
         return None
 
-    async def settle(self, settlement: Settlement) -> None:
-        args = {"id": settlement.request_id, "used": asdict(settlement.used)}
+    async def settle(self, settlement: Settlement) -> int | None:
+        args = {
+            "id": settlement.request_id,
+            "used": asdict(settlement.used),
+            "outcome": settlement.outcome,
+            "causes": settlement.causes,
+        }
         if history := settlement.history:
             args["history"] = asdict(history) | {"lifetime_us": _us(history.lifetime_s)}
         if tally := settlement.tally:
-            args["tally"] = {"key": _key("tally", tally.name), "counts": tally.counts}
-        await self._run("settle", args)
+            args["tally"] = {"key": redis_key("tally", tally.name), "counts": tally.counts}
+        return cast(int | None, await self._run("settle", args))
 
     async def expire(self) -> None:
         while await self._run("expire", {"batch": _EXPIRE_BATCH}) == _EXPIRE_BATCH:
             pass
 
     async def remaining(self, tenant: Account) -> Amounts:
-        return Amounts(*await self._run("remaining", _policy("tenant", tenant)))
+        return (await self.statement(tenant)).remaining
+
+    async def statement(self, account: Account, kind: Kind = "tenant") -> Statement:
+        *balances, unspent, running, load, delay_us = await self._run(
+            "statement", account_policy(kind, account)
+        )
+        return Statement(Amounts(*balances), unspent, running, load, delay_us / 1e6)
+
+    async def causes(self, tenant: str) -> Counter[str]:
+        """The micro-bits charged in this hour and the 23 before it, by cause."""
+        totals: Counter[str] = Counter()
+        for flat in await self._run("causes", {"key": redis_key("tenant", tenant)}):
+            totals.update(dict(zip(flat[::2], map(int, flat[1::2]), strict=True)))
+        return totals
 
     async def ping(self) -> None:
         # A script, since a server may answer PING and still refuse those.
         await self._run("expire", {"batch": 0})
 
     async def tally(self, name: str) -> dict[str, int]:
-        try:
-            counts = await self._redis.hgetall(_key("tally", name))
-        except RedisError as error:
-            raise LedgerUnavailableError(str(error)) from None
+        with unavailable_on_error():
+            counts = await self._redis.hgetall(redis_key("tally", name))
         return {str(counter): int(count) for counter, count in counts.items()}
-
-    async def _run(self, script: str, args: dict[str, Any]) -> Any:
-        try:
-            return await self._scripts[script](args=[json.dumps(args)])
-        except RedisError as error:
-            raise LedgerUnavailableError(str(error)) from None
 
 
 def _us(seconds: float) -> int:
     return round(seconds * 1e6)
 
 
-def _key(kind: str, name: str) -> str:
-    return f"{KEY_PREFIX}{kind}:{quote(name, safe='')}"
-
-
-def _policy(kind: str, account: Account) -> dict[str, Any]:
+def account_policy(kind: Kind, account: Account) -> dict[str, Any]:
     return {
-        "key": _key(kind, account.name),
+        "key": redis_key(kind, account.name),
         "limits": asdict(account.limits),
         "per_us": _us(account.per_s),
         "slots": account.slots,

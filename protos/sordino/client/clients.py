@@ -1,7 +1,9 @@
 """The two clients. They differ only in how they wait."""
 
+import copy
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import Self, TypedDict, Unpack
+from urllib.parse import quote
 
 import grpc
 
@@ -43,13 +45,33 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     return request
 
 
-class Client:
-    """`target` is `host:port`. Failed calls raise `SordinoError`."""
+class _Caller:
+    def __init__(self, key: str) -> None:
+        self._metadata: tuple[tuple[str, str], ...] = (("authorization", f"Bearer {key}"),)
 
-    def __init__(self, target: str, key: str) -> None:
-        self._channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+    def for_tenant(self, tenant: str) -> Self:
+        """With a service key: a client that acts for that tenant, over the same channel."""
+        acting = copy.copy(self)
+        acting._metadata = (self._metadata[0], ("sordino-tenant", quote(tenant, safe="")))
+        return acting
+
+
+class Client(_Caller):
+    """`target` is `host:port`. Failed calls raise `SordinoError`.
+
+    For TLS, pass `grpc.ssl_channel_credentials(...)`.
+    """
+
+    def __init__(
+        self, target: str, key: str, credentials: grpc.ChannelCredentials | None = None
+    ) -> None:
+        super().__init__(key)
+        self._channel = (
+            grpc.secure_channel(target, credentials, _CHANNEL_OPTIONS)
+            if credentials
+            else grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+        )
         self._stub = InferenceServiceStub(self._channel)
-        self._metadata = (("authorization", f"Bearer {key}"),)
 
     def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
@@ -88,13 +110,19 @@ class Client:
         self.close()
 
 
-class AsyncClient:
+class AsyncClient(_Caller):
     """`Client` for asyncio. Make it inside the loop that will use it."""
 
-    def __init__(self, target: str, key: str) -> None:
-        self._channel = grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+    def __init__(
+        self, target: str, key: str, credentials: grpc.ChannelCredentials | None = None
+    ) -> None:
+        super().__init__(key)
+        self._channel = (
+            grpc.aio.secure_channel(target, credentials, _CHANNEL_OPTIONS)
+            if credentials
+            else grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+        )
         self._stub = InferenceServiceStub(self._channel)
-        self._metadata = (("authorization", f"Bearer {key}"),)
 
     async def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]

@@ -454,12 +454,21 @@ class Isolation(_message.Message):
     OUTSIDE_THE_BOUND_FIELD_NUMBER: _builtins.int
     FRAMES_FIELD_NUMBER: _builtins.int
     QUERIES_PER_HOUR_FIELD_NUMBER: _builtins.int
+    CEILING_FIELD_NUMBER: _builtins.int
+    MAX_EXPOSURE_BITS_FIELD_NUMBER: _builtins.int
+    GRANTED_BITS_FIELD_NUMBER: _builtins.int
+    ALL_GRANTED_BITS_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     pool: _builtins.str
     bounded: _builtins.bool
     """Whether the bit budget is a proven bound on what the caller learns through the engine."""
     queries_per_hour: _builtins.float
     """The most that the caller can keep up, by its budgets of queries and of flat charges in bits."""
+    max_exposure_bits: _builtins.float
+    """What all of the pool's tenants together can be charged at once, and again each hour."""
+    granted_bits: _builtins.float
+    """What the operator has granted so far beyond the budgets: to the caller, and to all tenants."""
+    all_granted_bits: _builtins.float
     @_builtins.property
     def pace(self) -> Global___Isolation.Pace:
         """Absent unless tokens are released on a schedule."""
@@ -484,6 +493,8 @@ class Isolation(_message.Message):
     def outside_the_bound(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def frames(self) -> Global___Isolation.Layer: ...
+    @_builtins.property
+    def ceiling(self) -> Global___Isolation.Layer: ...
     def __init__(
         self,
         *,
@@ -502,11 +513,17 @@ class Isolation(_message.Message):
         outside_the_bound: _abc.Iterable[_builtins.str] | None = ...,
         frames: Global___Isolation.Layer | None = ...,
         queries_per_hour: _builtins.float = ...,
+        ceiling: Global___Isolation.Layer | None = ...,
+        max_exposure_bits: _builtins.float | None = ...,
+        granted_bits: _builtins.float = ...,
+        all_granted_bits: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "frames", b"frames", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "frames", b"frames", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "granted_bits", b"granted_bits", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__max_exposure_bits: _TypeAlias = _typing.Literal["max_exposure_bits"]  # noqa: Y015
+    _WhichOneofArgType__max_exposure_bits: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_exposure_bits) -> _WhichOneofReturnType__max_exposure_bits | None: ...
 
 Global___Isolation: _TypeAlias = Isolation  # noqa: Y015

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class InferenceServiceStub:
-    """Every call carries the metadata `authorization: Bearer KEY`.
+    """Every call carries the metadata `authorization: Bearer KEY`. A service key goes with
+    `sordino-tenant: ID`, where the id is percent-encoded UTF-8.
 
     Errors carry google.rpc details: ErrorInfo always, BadRequest for a bad field, QuotaFailure and
     RetryInfo for a spent budget, and a Usage if the request had been admitted.
@@ -61,7 +62,8 @@ class InferenceServiceStub:
 
 
 class InferenceServiceServicer:
-    """Every call carries the metadata `authorization: Bearer KEY`.
+    """Every call carries the metadata `authorization: Bearer KEY`. A service key goes with
+    `sordino-tenant: ID`, where the id is percent-encoded UTF-8.
 
     Errors carry google.rpc details: ErrorInfo always, BadRequest for a bad field, QuotaFailure and
     RetryInfo for a spent budget, and a Usage if the request had been admitted.
@@ -125,7 +127,8 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService:
-    """Every call carries the metadata `authorization: Bearer KEY`.
+    """Every call carries the metadata `authorization: Bearer KEY`. A service key goes with
+    `sordino-tenant: ID`, where the id is percent-encoded UTF-8.
 
     Errors carry google.rpc details: ErrorInfo always, BadRequest for a bad field, QuotaFailure and
     RetryInfo for a spent budget, and a Usage if the request had been admitted.

@@ -27,7 +27,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """Every call carries the metadata `authorization: Bearer KEY`.
+    """Every call carries the metadata `authorization: Bearer KEY`. A service key goes with
+    `sordino-tenant: ID`, where the id is percent-encoded UTF-8.
 
     Errors carry google.rpc details: ErrorInfo always, BadRequest for a bad field, QuotaFailure and
     RetryInfo for a spent budget, and a Usage if the request had been admitted.
@@ -46,7 +47,8 @@ class InferenceServiceStub:
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """Every call carries the metadata `authorization: Bearer KEY`.
+    """Every call carries the metadata `authorization: Bearer KEY`. A service key goes with
+    `sordino-tenant: ID`, where the id is percent-encoded UTF-8.
 
     Errors carry google.rpc details: ErrorInfo always, BadRequest for a bad field, QuotaFailure and
     RetryInfo for a spent budget, and a Usage if the request had been admitted.
@@ -61,7 +63,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     GetIsolation: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetIsolationRequest, _inference_pb2.Isolation]  # type: ignore[assignment]
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Every call carries the metadata `authorization: Bearer KEY`.
+    """Every call carries the metadata `authorization: Bearer KEY`. A service key goes with
+    `sordino-tenant: ID`, where the id is percent-encoded UTF-8.
 
     Errors carry google.rpc details: ErrorInfo always, BadRequest for a bad field, QuotaFailure and
     RetryInfo for a spent budget, and a Usage if the request had been admitted.

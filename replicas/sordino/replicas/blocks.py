@@ -145,6 +145,18 @@ class BlockPool:
             else:
                 self._free.append(block)
 
+    def purge(self, tenant: str) -> list[int]:
+        """Frees its cached blocks, and returns them. Blocks in use are left."""
+        blocks = list(self._shelves.get(tenant, _Shelf()).blocks)
+        for block in blocks:
+            self._forget(block)
+        return blocks
+
+    def _forget(self, block: int) -> None:
+        self._unshelve(block)
+        del self._block_of[self._key_of.pop(block)]
+        self._free.append(block)
+
     def _evict(self, tenant: str, count: int) -> None:
         def rank(owner: str) -> tuple[int, int, str]:
             shelf = self._shelves[owner]
@@ -155,10 +167,7 @@ class BlockPool:
         heapq.heapify(queue)
         for _ in range(count):
             *_, owner = heapq.heappop(queue)
-            block = next(iter(self._shelves[owner].blocks))
-            self._unshelve(block)
-            del self._block_of[self._key_of.pop(block)]
-            self._free.append(block)
+            self._forget(next(iter(self._shelves[owner].blocks)))
             if owner in self._shelves:
                 heapq.heappush(queue, rank(owner))
 

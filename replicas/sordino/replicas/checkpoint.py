@@ -53,7 +53,7 @@ class Checkpoint:
     mlp_bias: bool = False
 
 
-def inspect_checkpoint(model_dir: str) -> Checkpoint:
+def inspect_checkpoint(model_dir: str, weights: bool = True) -> Checkpoint:
     folder = Path(model_dir)
     config = _read_json(folder / "config.json")
     if config.get("quantization_config"):
@@ -77,7 +77,7 @@ def inspect_checkpoint(model_dir: str) -> Checkpoint:
         raise UnsupportedModelError(f"{folder} has no tokenizer.json")
     return Checkpoint(
         eos_ids=_eos_ids(folder, config),
-        weight_files=_weight_files(folder),
+        weight_files=_weight_files(folder) if weights else (),
         tokenizer_file=tokenizer_file,
         **shape,
     )

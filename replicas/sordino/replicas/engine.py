@@ -12,7 +12,7 @@ import torch
 from sordino.replicas.batch import Chunk
 from sordino.replicas.checkpoint import inspect_checkpoint
 from sordino.replicas.costs import CostEstimate
-from sordino.replicas.job import BLOCK_TOKENS, Job, Token
+from sordino.replicas.job import BLOCK_TOKENS, Job, Step, Token
 from sordino.replicas.output import Output
 from sordino.replicas.requests import Request, Span, passes_of
 from sordino.replicas.runner import Runner
@@ -90,10 +90,21 @@ class Engine:
             span.request: [token.id for token in tokens if isinstance(token, Token)]
             for span, tokens in results.items()
         }
-        self.scheduler.apply(list(results), sampled, started, time.monotonic())
+        prompt_tokens = sum(span.tokens for span in plan if not span.request.decoding)
+        self.scheduler.apply(list(results), sampled, started, ended := time.monotonic())
+        whole = ended - started, len(plan), prompt_tokens, self.scheduler.stats().waiting
+        sharing = {span.request.job.tenant for span in plan if not span.request.compartment}
         for span, tokens in results.items():
-            for token in tokens:
+            others = 0 if span.request.compartment else len(sharing) - 1
+            for n, token in enumerate(tokens):
+                if isinstance(token, Token):
+                    token = replace(token, step=Step(*whole, others, drafted=n > 0))
                 self._emit(span.request, token)
+
+    def purge(self, owner: str) -> int:
+        blocks = self.scheduler.pool.purge(owner)
+        self._cache[:, blocks] = 0
+        return len(blocks)
 
     def _run(self, spans: list[Span]) -> list[tuple[Span, list[Token | Exception]]]:
         """The spans that ran, and what they gave. After a failure each span gets a pass alone."""
@@ -145,7 +156,9 @@ class Engine:
         checkpoint, sampling = self.runner.checkpoint, job.sampling
         if len(job.prompt) + sampling.max_tokens > checkpoint.context_tokens:
             raise InvalidJobError("the prompt and max_tokens exceed the model's context")
-        if not all(type(t) is int and 0 <= t < checkpoint.vocab_size for t in job.prompt):
+        if not all(
+            type(t) is int and 0 <= t < checkpoint.vocab_size for t in job.prompt + job.produced
+        ):
             raise InvalidJobError("the prompt holds a token id outside the vocabulary")
         if not (sampling.temperature >= 0 and 0 <= sampling.top_p <= 1):
             raise InvalidJobError("temperature must be at least 0, and top_p between 0 and 1")

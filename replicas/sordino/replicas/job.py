@@ -1,7 +1,9 @@
 """The plain values that cross between the front and a replica."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from sordino.replicas.routing import Route
 
 BLOCK_TOKENS = 16
 
@@ -43,11 +45,29 @@ class Job:
     deadlines: Deadlines | None = None  # None in an unpaced pool
     sensitive: bool = False  # its passes hold no other tenant's rows, and it is never drafted for
     cache_group: str | None = None
+    produced: tuple[int, ...] = field(default=(), repr=False)  # by a replica that then failed
+    trace: str = ""  # a W3C traceparent
+    route: Route = field(default_factory=Route, compare=False, repr=False)
 
     @property
     def owner(self) -> str:
         """Of its blocks. A group has one, since a member's block is useless without its parents."""
-        return f"group:{self.cache_group}" if self.cache_group else f"tenant:{self.tenant}"
+        return cache_owner(self.tenant, self.cache_group)
+
+
+def cache_owner(tenant: str, cache_group: str | None) -> str:
+    return f"group:{cache_group}" if cache_group else f"tenant:{tenant}"
+
+
+class Step(NamedTuple):
+    """What the replica was doing when it made a token. For the operator alone."""
+
+    seconds: float
+    rows: int
+    prompt_tokens: int
+    waiting: int  # jobs that had no blocks
+    other_tenants: int  # in the token's own pass
+    drafted: bool  # the token came from a right guess
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -64,3 +84,4 @@ class Token:
     logprob: Logprob | None = None
     alternatives: tuple[Logprob, ...] = ()
     cached_tokens: int = 0  # true hits; a paced pool must not pass them on
+    step: Step | None = field(default=None, compare=False)

@@ -13,6 +13,9 @@ class Output:
         self._text = Detokenizer(vocabulary, job.prompt, job.sampling.stop)
         self._position = len(job.prompt)
         self._end = len(job.prompt) + job.sampling.max_tokens
+        for token in job.produced:  # so that the same text is held back
+            self._position += 1
+            self._text_of(token)
 
     def next_token(self, choice: Choice, cached_tokens: int) -> Token:
         token = choice.token

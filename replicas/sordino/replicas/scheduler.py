@@ -68,13 +68,14 @@ class Scheduler:
         party = self._parties.setdefault(job.party, Party(last_turn=self._steps))
         due = received + job.deadlines.first_due_s if job.deadlines else math.inf
         self._arrivals += 1
-        request = Request(job, party, self._arrivals, list(job.prompt), due, promised=due)
+        tokens = [*job.prompt, *job.produced]
+        request = Request(job, party, self._arrivals, tokens, due, promised=due)
         if self._settings.speculation and not job.sensitive:
-            request.lookup = Lookup(job.prompt)
+            request.lookup = Lookup(tuple(tokens))
         self._requests[request] = party.requests[request] = None
         hits = self._memory.hits(request)
         request.public_blocks = sum(map(self.pool.is_pinned, hits))
-        charge_prompt(request, len(job.prompt) - len(hits) * BLOCK_TOKENS, received)
+        charge_prompt(request, len(tokens) - len(hits) * BLOCK_TOKENS, received)
         return request
 
     def remove(self, request: Request) -> None:
@@ -118,7 +119,7 @@ class Scheduler:
             self._right_guesses += right_guesses
 
     def _check(self, job: Job) -> None:
-        if not job.prompt or job.sampling.max_tokens < 1:
+        if not job.prompt or job.sampling.max_tokens <= len(job.produced):
             raise InvalidJobError("a job needs a prompt and max_tokens of at least 1")
         if job.deadlines and job.deadlines.prompt_lanes < 1:
             raise InvalidJobError("prompt_lanes must be at least 1")

@@ -81,6 +81,10 @@ class EngineWorker:
 
         return await self._call(measure_and_seed)
 
+    async def purge(self, owner: str) -> int:
+        """Erases an owner's cached blocks, and counts them."""
+        return await self._call(lambda engine: engine.purge(owner))
+
     def stats(self) -> EngineStats:
         """As they were between the latest two steps."""
         return self._stats

@@ -64,7 +64,7 @@ def test_hours_follow_the_quota_and_query_bits_the_leak():
     result = clean["channels"]["cache"]
     assert result["hours_needed"] == result["queries_needed"] / 50
     assert result["queries_needed"] > 20 > leaky["channels"]["cache"]["queries_needed"]
-    assert leaky["suggested_query_bits"] == 1 > 0.4 > clean["suggested_query_bits"]
+    assert leaky["suggested_query_bits"] == 6 > 5.4 > clean["suggested_query_bits"]
 
 
 class Throttling(Server):
@@ -110,3 +110,15 @@ def test_a_failure_keeps_what_was_measured(failure, verdicts):
     assert [each["verdict"] for each in results.values()] == verdicts
     assert results["values"]["samples"]
     assert results["values"]["notes"] == [str(failure) or "The probe was interrupted."]
+
+
+def test_load_is_found_through_a_dither_in_whole_milliseconds():
+    class Ticking(Server):
+        async def pause(self, seconds):
+            is_busy = len({tenant for tenant, _ in self.running}) > 1
+            dither_ms = self.rng.randrange(10) + self.rng.gauss(0.3 * is_busy, 0.1)
+            await asyncio.sleep(round(seconds, 3) + dither_ms / 1000)
+
+    activity, _ = audit(Ticking(), "load")["channels"]["load"]["experiments"]
+    found = {name for name, each in activity["features"].items() if each["p_value"] < 0.001}
+    assert found == {"gap_cosine", "gap_sine"}

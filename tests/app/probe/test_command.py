@@ -115,7 +115,7 @@ def mock():
             body = json.loads(self.rfile.read(int(self.headers["content-length"])))
             server.paths.append(self.path)
             if reply := server.script.get(len(server.paths)):
-                return self.reply(*reply)
+                return None if reply == "hang up" else self.reply(*reply)
             if self.path != "/v1/chat/completions" or "ignore_eos" in body:
                 return self.reply(400, "no")
             deltas = [{"role": "assistant"}, *({"content": "x" * n} for n in (1, 1, 9, 1))]
@@ -143,12 +143,13 @@ def mock():
 
 def test_another_server_is_probed_in_the_way_that_it_accepts(mock):
     mock.script[12] = (429, "slow down", [("retry-after", "0.2")])
+    mock.script[15] = "hang up"
     result = probe(*mock.args, "--samples", 10)
     assert result.exit_code == 1, result.output
     assert "Sending 20 requests" in result.output
     assert "size: 20 of 20 requests" in result.output
     assert "waiting 0.2 s" in result.output
-    assert len(mock.paths) == 2 * 4 + 20 + 1
+    assert len(mock.paths) == 2 * 4 + 20 + 2
 
 
 def test_retry_after_may_be_a_date():

@@ -16,7 +16,6 @@ POOLS = {
     "open": {"pace": "none", "speculation": "ngram", "public_prefixes": [PUBLIC_PREFIX]},
     "paced": {
         "pace": {"first_ms": 400, "prompt_token_ms": 3, "token_ms": 50},
-        "give_up_s": 12,
         "public_prefixes": [PUBLIC_PREFIX],
     },
     "hopeless": {"pace": {"first_ms": 0, "prompt_token_ms": 0, "token_ms": 5}},

@@ -16,8 +16,8 @@ from sordino.app.errors import SetupError
 from sordino.app.model_files import find_model
 from sordino.app.preflight import context_tokens
 from sordino.app.vetting import engine_settings, pace_key, store_pace
-from sordino.metering.ledger import connect
 from sordino.metering.pace import Pace, Tariff
+from sordino.metering.store import connect
 from sordino.replicas.checkpoint import UnsupportedModelError
 from sordino.replicas.costs import StepCosts
 from sordino.replicas.settings import EngineSettings

@@ -1,14 +1,15 @@
 """`sordino check`: what a config would do, worked out without the network."""
 
-import os
 from pathlib import Path
 
 from sordino.app.config import PaceConfig, Pool
 from sordino.app.config_file import load_config
 from sordino.app.console import describe_pace, out, warn, warn_of_open_channels
+from sordino.app.layout import Layout
 from sordino.app.model_files import find_model, local_folder
-from sordino.app.policy import TenantPolicy, resolve_tenants
-from sordino.app.preflight import tokenised_prefixes
+from sordino.app.policy import TenantPolicy
+from sordino.app.preflight import checked_rules, tokenised_prefixes
+from sordino.app.tenancy.exposure import exposure_bits
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
 from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.job import BLOCK_TOKENS
@@ -16,42 +17,54 @@ from sordino.replicas.job import BLOCK_TOKENS
 
 def check(path: Path) -> None:
     config = load_config(path)
-    tenants = resolve_tenants(config, os.environ)
+    rules = checked_rules(layout := Layout(config))
     if local_folder(config.model, path.parent):
         tokenised_prefixes(config, find_model(config.model, path.parent))
         out.print(f"Model: {config.model} (a folder)")
     else:
         out.print(f"Model: {config.model} (a hub name, checked when the server starts)")
     out.print("Ledger: " + ("external Redis" if config.redis else f"embedded, {config.state_dir}"))
-    for name, tenant in tenants.items():
-        pool = config.pools[tenant.pool]
+    for name, tenant in rules.tenants.items():
         key_env = config.tenants[name].key_env
-        rows = {
-            "key": f"${key_env}" if key_env else "by its SHA-256",
-            "pool": tenant.pool,
-            "pace": _pace(pool),
-            "leakage": _leakage(pool),
-            "budget": _budget(tenant.account),
-            "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
-            "cache": _cache(tenant),
-            "public": f"prefixes: {len(pool.public_prefixes)}" if pool.public_prefixes else "",
-            "speculation": "ngram" if pool.speculation == "ngram" and not tenant.sensitive else "",
-            "sensitive": "passes of its own, no speculation, padded frames" * tenant.sensitive,
-            "prompt lanes": "" if pool.pace == "none" else str(tenant.prompt_lanes),
-        }
-        out.print(f"\nTenant {name}", style="bold")
-        for label, value in rows.items():
-            if value:
-                out.print(f"  {label:<14}{value}")
-        if pool.is_gated:
-            _warn_of_too_few_bits(tenant, pool)
-        if pool.pace != "none" and tenant.prompt_lanes > tenant.party_lanes:
-            warn(f"tenant {name} has more prompt_lanes than its group, so its prompts may slip.")
+        key = f"${key_env}" if key_env else "by its SHA-256"
+        _describe(f"Tenant {name}", tenant, config.pools[tenant.pool], key)
+    for name in config.templates:
+        tenant = rules.templates[name].tenant(f"of template {name}")
+        services = [each for each, key in config.service_keys.items() if name in key.templates]
+        key = ", or ".join(["made at run time", *(f"service key {each}" for each in services)])
+        _describe(f"Template {name}", tenant, config.pools[tenant.pool], key)
+    for name, ceiling in rules.ceilings.items():
+        bits = exposure_bits(rules, name)
+        out.print(f"\nPool {name}: the budgets in this file take {bits:g} of {ceiling:g} bits.")
     for name, group in config.budget_groups.items():
         if group.bits is None:
             warn(f"budget group {name} sets no bits, so its members' bits add up.")
-    warn_of_open_channels(config)
+    warn_of_open_channels(layout)
     out.print(f"\n{path} is valid.")
+
+
+def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
+    rows = {
+        "key": key,
+        "pool": tenant.pool,
+        "pace": _pace(pool),
+        "leakage": _leakage(pool),
+        "budget": _budget(tenant.account),
+        "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
+        "cache": _cache(tenant),
+        "public": f"prefixes: {len(pool.public_prefixes)}" if pool.public_prefixes else "",
+        "speculation": "ngram" if pool.speculation == "ngram" and not tenant.sensitive else "",
+        "sensitive": "passes of its own, no speculation, padded frames" * tenant.sensitive,
+        "prompt lanes": "" if pool.pace == "none" else str(tenant.prompt_lanes),
+    }
+    out.print(f"\n{title}", style="bold")
+    for label, value in rows.items():
+        if value:
+            out.print(f"  {label:<14}{value}")
+    if pool.is_gated:
+        _warn_of_too_few_bits(tenant, pool)
+    if pool.pace != "none" and tenant.prompt_lanes > tenant.party_lanes:
+        warn(f"tenant {tenant.name} has more prompt_lanes than its group, so its prompts may slip.")
 
 
 def _pace(pool: Pool) -> str:

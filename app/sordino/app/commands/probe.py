@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 from rich.progress import MofNCompleteColumn, Progress
 
 from sordino.app.console import err, progress
+from sordino.app.credentials import key_from_env
 from sordino.app.errors import SetupError
-from sordino.app.policy import key_from_env
 from sordino.app.probe import page
 from sordino.app.probe.audit import MOST_OPENING_REQUESTS, audit_server, audit_timings, exit_code
 from sordino.app.probe.channels import DEFAULT_CHANNELS, Channel, channels

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from sordino.app.config import Config
 from sordino.app.config_file import load_config
-from sordino.app.console import describe_pace, out, progress, warn, warn_of_open_channels
+from sordino.app.console import describe_pace, out, progress, warn
 from sordino.app.shadow import describe_shadow, tally_name
 from sordino.app.stack import local_service
 from sordino.metering.budget import LedgerUnavailableError
@@ -23,7 +23,6 @@ _REPORT_EVERY_S = 5
 
 def serve(path: Path) -> None:
     config = load_config(path)
-    warn_of_open_channels(config)
     with local_service(config, path.parent, progress) as service:
         try:
             _announce(config, service)
@@ -33,16 +32,21 @@ def serve(path: Path) -> None:
     progress("Stopped")
 
 
-def _announce(config: Config, service: "Service") -> None:
+def announce_pools(service: "Service") -> None:
     for name, pool in service.plan.pools.items():
         pace = describe_pace(pool.pace) if pool.pace else "none"
         out.print(f"Pool {name}: pace {pace}" + ", in shadow" * pool.config.shadow)
-        if not pool.invariant:
+        if pool.config.replicas.min and not pool.invariant:
             warn(f"outputs in pool {name} depend on the batch, so it withholds logprobs.")
-    key_env = next(iter(config.tenants.values())).key_env or "YOUR_KEY"
-    body = {"model": config.model, "prompt": "The capital of France is", "max_tokens": 8}
+
+
+def _announce(config: Config, service: "Service") -> None:
+    announce_pools(service)
+    key_env = next((t.key_env for t in config.tenants.values() if t.key_env), "YOUR_KEY")
+    metrics = f"Metrics  {url}\n" if (url := service.ingresses[0].metrics_url) else ""
+    body = {"model": config.model_name, "prompt": "The capital of France is", "max_tokens": 8}
     out.print(
-        f"\ngRPC  {service.grpc_address}\nHTTP  {service.http_url}/v1\n\n"
+        f"\ngRPC  {service.grpc_address}\nHTTP  {service.http_url}/v1\n{metrics}\n"
         f'curl {service.http_url}/v1/completions -H "authorization: Bearer ${key_env}" '
         f"-H 'content-type: application/json' -d {shlex.quote(json.dumps(body))}\n\n"
         "Sordino is ready. Ctrl-C stops it."

@@ -10,7 +10,7 @@ DEFAULT_CHANNELS = ("cache", "eviction", "load", "order", "speculation", "values
 ON_THE_WIRE = ("speculation", "size")  # seen by a third party, not by another tenant
 
 _HIT = ("first_token_s", "cached_tokens")
-_TIMING = ("first_token_s", "longest_gap_s", "total_s")
+_TIMING = ("first_token_s", "longest_gap_s", "total_s", "gap_cosine", "gap_sine")
 
 
 @dataclass(frozen=True)

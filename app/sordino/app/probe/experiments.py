@@ -2,16 +2,22 @@
 
 import asyncio
 import itertools
+import math
 import statistics
+from collections.abc import Awaitable
+from dataclasses import replace
 
 from sordino.app.probe.targets import Answer, Ask
-from sordino.app.probe.trials import Bench, Sample, together
+from sordino.app.probe.trials import REST_S, Bench, Sample, together
 
 _SUFFIX_WORDS = 4
 _PHRASE_WORDS = 6
 _WATCHED_TOKENS = 6
 _LONG_STREAM_TOKENS = 12
-_HEAD_START_S = 0.02  # for a neighbour's request to reach the engine
+# The observer sends after a rest. A neighbour sends just before it, so that the two overlap however
+# fast the server is, and again while a slower one still streams.
+_JUST_BEFORE_S, _MIDWAY_S = REST_S - 0.005, 0.2
+_RACE_GAP_S = 0.02
 PINGS, _PING_GAP_S = 8, 0.02
 _VALUES_PROMPT = "The old ship came into the bay at first light, and the people of the town"
 
@@ -32,8 +38,13 @@ async def own_repeat(bench: Bench) -> list[Sample]:
 async def eviction(bench: Bench, flood: bool) -> list[Sample]:
     prefix = bench.words()
     first = await bench.timed(bench.observer, _ending(bench, prefix))
-    for _ in range(bench.settings.flood_prompts // 2 if flood else 0):
-        await together(*(bench.untimed(bench.victim, Ask(bench.words())) for _ in range(2)))
+    started_s = asyncio.get_running_loop().time()
+    if flood:
+        for _ in range(bench.settings.flood_prompts // 2):
+            await together(*(bench.untimed(bench.victim, Ask(bench.words())) for _ in range(2)))
+        bench.flood_s = asyncio.get_running_loop().time() - started_s
+    else:  # as long, or an entry's lifetime or an idle connection's would look like a leak
+        await asyncio.sleep(bench.flood_s)
     repeat = await bench.timed(bench.observer, _ending(bench, prefix))
     return [_hit("first time", first), _hit("victim busy" if flood else "victim idle", repeat)]
 
@@ -41,14 +52,14 @@ async def eviction(bench: Bench, flood: bool) -> list[Sample]:
 async def load(bench: Bench, neighbour: str) -> list[Sample]:
     watched = Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS)
     answer, *_ = await together(
-        _after(_HEAD_START_S, bench, watched), *_neighbours(bench, neighbour)
+        bench.timed(bench.observer, watched), *_neighbours(bench, neighbour)
     )
     return [_timing(f"neighbour {neighbour}", answer)]
 
 
 async def own_load(bench: Bench) -> list[Sample]:
-    ask = Ask(bench.words(), _WATCHED_TOKENS + 1)
-    return [_timing("own request large", await _after(_HEAD_START_S, bench, ask))]
+    ask = Ask(bench.words(), _WATCHED_TOKENS)
+    return [_timing("own request large", await bench.timed(bench.observer, ask))]
 
 
 async def order(bench: Bench, arm: str) -> list[Sample]:
@@ -59,7 +70,7 @@ async def order(bench: Bench, arm: str) -> list[Sample]:
     await bench.untimed(sender, _ending(bench, known))
     one, other = await together(
         _after(0, bench, _ending(bench, earlier)),
-        _after(_HEAD_START_S, bench, _ending(bench, later)),
+        _after(_RACE_GAP_S, bench, _ending(bench, later)),
     )
     lag_s = other.ended_s - one.ended_s
     return [Sample(arm, {"overtook": float(lag_s < 0), "lag_s": lag_s})]
@@ -88,11 +99,11 @@ async def speculation(bench: Bench, predictable: bool) -> list[Sample]:
 async def values(bench: Bench, arm: str) -> list[Sample]:
     prompt = _VALUES_PROMPT + (bench.words(1) if arm == "one more word" else "")
     mates = [
-        bench.victim.send(Ask(bench.words(2 * _SUFFIX_WORDS), _WATCHED_TOKENS + 2, stream=False))
+        _neighbour(bench, _JUST_BEFORE_S, Ask(bench.words(2 * _SUFFIX_WORDS), _WATCHED_TOKENS + 2))
         for _ in range(2 * (arm == "with batch mates"))
     ]
     ask = Ask(prompt, _WATCHED_TOKENS, logprobs=True)
-    answer, *_ = await together(_after(_HEAD_START_S, bench, ask), *mates)
+    answer, *_ = await together(bench.timed(bench.observer, ask), *mates)
     # Exact, so any difference in any digit counts, in either direction.
     return [Sample(arm, {"logprob_sum": sum(answer.logprobs) if answer.logprobs else None})]
 
@@ -113,7 +124,7 @@ async def front(bench: Bench, neighbour: str) -> list[Sample]:
     """What the gate does not schedule: response headers, and calls that need no engine."""
 
     async def watch() -> Answer:
-        await asyncio.sleep(_HEAD_START_S)
+        await asyncio.sleep(REST_S)
         for _ in range(PINGS):
             await asyncio.sleep(_PING_GAP_S)
             started_s = now()
@@ -133,16 +144,15 @@ async def front(bench: Bench, neighbour: str) -> list[Sample]:
     return [Sample(f"neighbour {neighbour}", seen), Sample("call", cheap), Sample("request", dear)]
 
 
-def _neighbours(bench: Bench, kind: str) -> list[asyncio.Task[Answer]]:
-    """Two requests: one ahead of the observer's, and one that comes while it streams."""
+def _neighbours(bench: Bench, kind: str) -> list[Awaitable[Answer]]:
+    count = None if kind == "large" else _SUFFIX_WORDS
+    waits_s = () if kind == "idle" else (_JUST_BEFORE_S, _MIDWAY_S)
+    return [_neighbour(bench, each, Ask(bench.words(count), _WATCHED_TOKENS)) for each in waits_s]
 
-    async def send(wait_s: float) -> Answer:
-        await asyncio.sleep(wait_s)
-        prompt = bench.words(None if kind == "large" else _SUFFIX_WORDS)
-        return await bench.victim.send(Ask(prompt, _WATCHED_TOKENS, stream=False))
 
-    waits_s = () if kind == "idle" else (0, 10 * _HEAD_START_S)
-    return [asyncio.create_task(send(wait_s)) for wait_s in waits_s]
+async def _neighbour(bench: Bench, wait_s: float, ask: Ask) -> Answer:
+    await asyncio.sleep(wait_s)
+    return await bench.victim.send(replace(ask, stream=False))
 
 
 async def _after(wait_s: float, bench: Bench, ask: Ask) -> Answer:
@@ -161,10 +171,14 @@ def _hit(arm: str, answer: Answer) -> Sample:
 
 
 def _timing(arm: str, answer: Answer) -> Sample:
+    # A server whose timers tick in milliseconds cannot dither what lies between two ticks.
+    turns = [2 * math.pi * gap_s * 1000 for gap_s in _gaps(answer)]
     seen = {
         "first_token_s": answer.first_token_s,
         "longest_gap_s": max(_gaps(answer), default=None),
         "total_s": answer.total_s,
+        "gap_cosine": statistics.fmean(map(math.cos, turns)) if turns else None,
+        "gap_sine": statistics.fmean(map(math.sin, turns)) if turns else None,
     }
     return Sample(arm, seen, _times(answer))
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sordino.app.probe.channels import ON_THE_WIRE, Channel, Question
-from sordino.app.probe.trials import Sample
+from sordino.app.probe.channels import DEFAULT_CHANNELS, ON_THE_WIRE, Channel, Question, channels
+from sordino.app.probe.trials import Sample, Settings
 from sordino.metering.contrast import Contrast, contrast
 
 Json = dict[str, Any]
@@ -58,16 +58,17 @@ def judge(
     }
 
 
-def suggested_query_bits(results: Mapping[str, Json]) -> float | None:
-    """Each experiment asks a one-bit question, and one query may answer several."""
-    uppers = [
-        experiment["bits_per_query_upper"]
-        for name, result in results.items()
-        if name not in ON_THE_WIRE and result["verdict"] != "inconclusive"
-        for experiment in result["experiments"]
-        if experiment["bits_per_query_upper"] is not None
-    ]
-    return math.ceil(10 * sum(uppers)) / 10 if uppers else None
+def suggested_query_bits(results: Mapping[str, Json]) -> float:
+    """Each question is worth a bit at most, and one query may answer several."""
+    bits = 0.0
+    for name, channel in channels(Settings()).items():
+        if name in DEFAULT_CHANNELS and name not in ON_THE_WIRE:
+            result = results.get(name)
+            if result and result["verdict"] != "inconclusive":
+                bits += sum(each["bits_per_query_upper"] or 1 for each in result["experiments"])
+            else:
+                bits += len(channel.questions)
+    return math.ceil(10 * bits) / 10
 
 
 def _contrasts(question: Question, samples: Sequence[Sample]) -> dict[str, Contrast]:

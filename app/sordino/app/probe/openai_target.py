@@ -6,10 +6,10 @@ import itertools
 import json
 import ssl
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 
@@ -26,6 +26,14 @@ from sordino.app.probe.targets import (
 )
 
 _REJECTIONS = {400, 404, 405, 422, 501}
+_STALE_CONNECTIONS = 3
+
+
+_T = TypeVar("_T")
+
+
+class _ClosedError(ProbeError):
+    pass
 
 
 class OpenAiTarget:
@@ -50,6 +58,12 @@ class OpenAiTarget:
         raise rejections[0]
 
     async def send(self, ask: Ask) -> Answer:
+        return await _on_a_live_connection(lambda: self._send(ask))
+
+    async def ping(self) -> None:
+        await _on_a_live_connection(self._ping)
+
+    async def _send(self, ask: Ask) -> Answer:
         now = asyncio.get_running_loop().time
         route, body = "chat/completions" if self._chat else "completions", self._body(ask)
         answer = Answer(now())
@@ -68,7 +82,7 @@ class OpenAiTarget:
             raise ProbeError(f"{self._url}/{route} sent no tokens and no usage.")
         return answer
 
-    async def ping(self) -> None:
+    async def _ping(self) -> None:
         async with self._call("GET", "models") as response:
             await response.read()
 
@@ -124,7 +138,7 @@ class OpenAiTarget:
     async def _call(
         self, method: str, route: str, body: object = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"{self._url}/{route}"
+        url, reply = f"{self._url}/{route}", None
         try:
             # A redirect would send the probe to a server that the operator did not name.
             async with self._session.request(
@@ -136,9 +150,19 @@ class OpenAiTarget:
                 yield reply
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = quoted(str(error), self._key) if str(error) else f"none in {TIMEOUT_S} s"
-            raise ProbeError(f"No answer from {url}: {cause}.") from None
+            was_closed = reply is None and isinstance(error, aiohttp.ClientConnectionError)
+            kind = _ClosedError if was_closed else ProbeError
+            raise kind(f"No answer from {url}: {cause}.") from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise ProbeError(f"{url} did not answer in OpenAI's format.") from None
+
+
+async def _on_a_live_connection(attempt: Callable[[], Awaitable[_T]]) -> _T:
+    """Some servers close a connection that they said they would keep."""
+    for _ in range(_STALE_CONNECTIONS):
+        with contextlib.suppress(_ClosedError):
+            return await attempt()
+    return await attempt()
 
 
 def _refusal(message: str, reply: aiohttp.ClientResponse) -> ProbeError:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from importlib.resources import files
 
 import numpy as np
@@ -29,8 +30,9 @@ def render(report: Json) -> str:
 
 def _overlay(samples: list[Json], experiment: Json) -> str:
     features = list(experiment["features"])
-    figure = Figure(figsize=(9.6, 2.3), layout="constrained")
-    panels = figure.subplots(1, max(2, len(features)), squeeze=False)[0]
+    rows = math.ceil(len(features) / 3)
+    figure = Figure(figsize=(9.6, 2.3 * rows), layout="constrained")
+    panels = figure.subplots(rows, 2 if len(features) < 3 else 3, squeeze=False).flatten()
     for axes, feature in zip(panels, features, strict=False):
         draw_arms(axes, samples, experiment["arms"], feature)
     for unused in panels[len(features) :]:

@@ -12,7 +12,7 @@ from sordino.app.probe.targets import Answer, Ask, ProbeError, Target, Throttled
 
 _T = TypeVar("_T")
 
-_REST_S = 0.03  # between requests, so that one's clean-up is not timed as part of the next
+REST_S = 0.03  # between requests, so that one's clean-up is not timed as part of the next
 _MOST_ATTEMPTS = 12
 _LEAST_CONTROL_SAMPLES = 20
 
@@ -45,13 +45,14 @@ class Bench:
     settings: Settings
     announce_wait: Callable[[float], None] = lambda _: None
     rng: random.Random = field(default_factory=random.SystemRandom)
+    flood_s: float = 0  # how long the victim's last flood took
 
     def words(self, count: int | None = None) -> str:
         return words(self.settings.prompt_words if count is None else count, self.rng)
 
     async def timed(self, who: Target, ask: Ask) -> Answer:
         """If this is throttled, the whole trial starts again with new text."""
-        await asyncio.sleep(_REST_S)
+        await asyncio.sleep(REST_S)
         return await who.send(ask)
 
     async def untimed(self, who: Target, ask: Ask) -> Answer:

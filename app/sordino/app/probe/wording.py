@@ -10,6 +10,8 @@ FEATURES = {
     "mean_gap_s": "mean gap between tokens",
     "shortest_gap_s": "shortest gap between tokens",
     "total_s": "total time",
+    "gap_cosine": "gaps' place within a ms, cosine",
+    "gap_sine": "gaps' place within a ms, sine",
     "frames": "number of frames",
     "copied": "share of the answer copied from the prompt",
     "overtook": "later request finished first",
@@ -100,7 +102,7 @@ def closing_notes(report: Json) -> list[str]:
     if (bits := report["suggested_query_bits"]) is not None:
         notes.append(
             f"For an unpaced pool, this suggests query_bits: {bits:g}, the sum of the upper bounds "
-            "of the questions that a tenant can ask. It is an estimate: a query may reveal more "
-            "about questions that were not asked here."
+            "of the probe's six questions about a neighbour, with a whole bit for each that was "
+            "not settled here. It is an estimate: a query may reveal more about other questions."
         )
     return notes

@@ -1,7 +1,7 @@
 -- Holds everything that a request may use, or nothing.
 
 local repeated = open_hold(args.id)
-if repeated then return {'admitted', repeated.delay_us, repeated.cached_tokens} end
+if repeated then return {'admitted', repeated.delay_us, repeated.cached_tokens, repeated.load} end
 if redis.call('EXISTS', hold_key(args.id)) == 1 then return {'closed'} end
 
 local function expected_cached_tokens(tenant_key, prompt)
@@ -51,6 +51,10 @@ if prompt and not clock_is_full then
   tenant.prompt_clock = now + delay_us + math.ceil(work_us / prompt.lanes)
 end
 
+local streams = tenant.slots_used + 1
+local busy_lanes = delay_us > 0 and math.min(prompt.lanes, streams) or 0
+local load = recent_load(tenant, streams + busy_lanes * (prompt and prompt.lane_streams or 0))
+
 for i, policy in ipairs(args.accounts) do
   local account = accounts[i]
   for _, r in ipairs(RESOURCES) do account[r .. ':held'] = account[r .. ':held'] + args.hold[r] end
@@ -61,5 +65,6 @@ end
 local hold = args.hold
 hold.tenant, hold.group = args.accounts[1].key, args.accounts[2] and args.accounts[2].key
 hold.lease_us, hold.delay_us, hold.cached_tokens = args.lease_us, delay_us, cached_tokens
+hold.load, hold.facts = load, args.facts
 renew(args.id, hold)
-return {'admitted', delay_us, cached_tokens}
+return {'admitted', delay_us, cached_tokens, load}

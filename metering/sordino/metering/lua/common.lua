@@ -1,12 +1,20 @@
--- Precedes every script. `now` (microseconds), `PREFIX` and `args` are already defined.
+-- Precedes every script. `now` (microseconds), `FORMAT`, `PREFIX` and `args` are already defined.
 --
 -- A bucket stores what was spent and has not yet drained away, never a balance. So no restart
--- or change of limits can refill it, and balance plus holds can never pass its size.
+-- or change of limits can refill it, and only a grant, which is negative spending, can lift its
+-- balance plus holds above its size.
+
+local stored_format = redis.call('GET', 'sordino:format')
+if stored_format and stored_format ~= FORMAT then
+  return redis.error_reply('The ledger is in format ' .. stored_format .. ', not ' .. FORMAT)
+end
 
 local RESOURCES = {'queries', 'tokens', 'microbits'}
 local LEASES = PREFIX .. 'leases'
 -- Longer than any call can stay in flight, so a late repeat finds its hold closed.
 local TOMBSTONE_S = 600
+local HOUR_US, CAUSE_HOURS = 3600000000, 24
+local LOAD_WINDOW_US = 60000000
 
 local function read_hash(key)
   local flat, hash = redis.call('HGETALL', key), {}
@@ -28,7 +36,7 @@ local function drain(account, r)
   local limit, elapsed = account[r .. ':limit'], math.max(0, now - account[r .. ':since'])
   local drained = math.floor(elapsed * limit / account.per_us)
   if drained >= account[r .. ':spent'] then
-    account[r .. ':spent'] = 0
+    account[r .. ':spent'] = math.min(0, account[r .. ':spent'])
     account[r .. ':since'] = math.max(now, account[r .. ':since'])
   elseif drained > 0 then
     account[r .. ':spent'] = account[r .. ':spent'] - drained
@@ -75,6 +83,32 @@ local function wait_for(account, r, amount)
   return math.max(1, account[r .. ':since'] + refill_us - now)
 end
 
+-- The peak of this window and the last, so that a tenant's replicas do not change with each request.
+local function recent_load(account, load)
+  local age_us = now - (account.load_since or 0)
+  if age_us >= LOAD_WINDOW_US then
+    account.load_before = age_us < 2 * LOAD_WINDOW_US and account.load or 0
+    account.load, account.load_since = 0, now
+  end
+  account.load = math.max(account.load, load)
+  return math.max(account.load, account.load_before)
+end
+
+local function causes_key(tenant_key, hours_ago)
+  return tenant_key .. ':causes:' .. (math.floor(now / HOUR_US) - hours_ago)
+end
+
+-- Queues a record for the signed log. `parts` is JSON objects, with commas between them.
+local function record(tenant_key, parts)
+  local count = tenant_key and redis.call('HINCRBY', PREFIX .. 'log:counts', tenant_key, 1) or 0
+  redis.call('RPUSH', PREFIX .. 'log:unsealed', string.format('[%.0f,%.0f,', now, count) .. parts .. ']')
+end
+
+-- False if a call with this id has run already.
+local function is_first_run(id)
+  return redis.call('SET', PREFIX .. 'done:' .. id, 1, 'NX', 'EX', TOMBSTONE_S)
+end
+
 local function hold_key(id) return PREFIX .. 'hold:' .. id end
 
 local function account_keys(hold) return {hold.tenant, hold.group} end
@@ -86,7 +120,15 @@ local function bury(id)
   redis.call('ZREM', LEASES, id)
 end
 
-local function close(id, hold, used)
+-- The only place that charges, so no charge lacks its record.
+local function close(id, hold, used, outcome, causes)
+  local charge = '{"charged":{"queries":%.0f,"tokens":%.0f,"microbits":%.0f}}'
+  charge = string.format(charge, used.queries, used.tokens, used.microbits)
+  record(hold.tenant, table.concat({hold.facts or '{}', outcome, charge}, ','))
+  for cause, microbits in pairs(causes) do
+    redis.call('HINCRBY', causes_key(hold.tenant, 0), cause, microbits)
+    redis.call('EXPIRE', causes_key(hold.tenant, 0), CAUSE_HOURS * 3600)
+  end
   for _, key in ipairs(account_keys(hold)) do
     local account = load_account(key)
     for _, r in ipairs(RESOURCES) do
@@ -105,7 +147,7 @@ local function open_hold(id)
   local hold = read_hash(hold_key(id))
   if not hold.tenant then return nil end
   if hold.lease_ends > now then return hold end
-  close(id, hold, hold)
+  close(id, hold, hold, '{"event":"expired"}', {expired = hold.microbits})
   return nil
 end
 

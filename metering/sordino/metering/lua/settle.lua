@@ -4,9 +4,9 @@ local hold = open_hold(args.id)
 if not hold then
   -- An Admit that its caller gave up on may still be on its way.
   bury(args.id)
-  return 0
+  return false
 end
-close(args.id, hold, args.used)
+close(args.id, hold, args.used, args.outcome, args.causes)
 
 local history = args.history
 if history then
@@ -23,4 +23,5 @@ end
 if args.tally then
   for name, count in pairs(args.tally.counts) do redis.call('HINCRBY', args.tally.key, name, count) end
 end
-return 1
+local tenant = load_account(hold.tenant)
+return math.max(0, tenant['microbits:limit'] - tenant['microbits:spent'])

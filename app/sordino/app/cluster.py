@@ -1,0 +1,80 @@
+"""The application for a Ray cluster: `sordino.app.cluster:build` is the builder to name."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.serve import Application
+
+from sordino.app.config import Config
+from sordino.app.config_file import load_config, read_config
+from sordino.app.console import warn, warn_of_open_channels
+from sordino.app.deploy import checked_assembly
+from sordino.app.embedded_redis import check_external, external_url
+from sordino.app.errors import SetupError
+from sordino.app.gpus import cluster_gpu_share
+from sordino.app.hosting.application import Assembly, Site
+from sordino.app.layout import NODE_LABEL, Layout
+from sordino.app.local_ray import REPLICA_ENVIRONMENT
+from sordino.app.preflight import prepare_for_cluster
+from sordino.metering.store import KEY_PREFIX, connect
+
+Node = dict[str, Any]
+
+_START_ATTEMPTS = 3
+
+
+def build(args: dict[str, Any]) -> Application:
+    """Takes `config`: the config itself, or the path of its file on the head node."""
+    if set(args) != {"config"}:
+        raise SetupError("The builder takes one argument, config: a config, or its file's path.")
+    if isinstance(args["config"], str):
+        path = Path(args["config"])
+        return assemble_for_cluster(load_config(path), path.absolute().parent).application
+    config = read_config(args["config"], Path.cwd(), "args.config")
+    return assemble_for_cluster(config, Path.cwd()).application
+
+
+def assemble_for_cluster(config: Config, base: Path, failed: Sequence[str] = ()) -> Assembly:
+    check_external(redis_url := external_url(config))
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    hosts = defaultdict(set)
+    for node in nodes:
+        hosts[node["Labels"].get(NODE_LABEL, "")].add(node["NodeManagerHostname"])
+    layout = Layout(config, {label: frozenset(each) for label, each in hosts.items()})
+    prepared = prepare_for_cluster(layout, base)
+    warn_of_open_channels(layout)
+    gpus = {}
+    for name, pool in config.pools.items():
+        own = _labelled(nodes, pool.nodes, f"pool {name}", 1)
+        if not own and pool.engine.device == "auto" and pool.engine.gpus is None:
+            raise SetupError(
+                f"pools.{name}.engine.device: set cpu or cuda, since no node shows which."
+            )
+        gpus[name] = cluster_gpu_share(pool, any(node["Resources"].get("GPU") for node in own))
+    _labelled(nodes, config.front_nodes, "the ingress", config.ingress_replicas)
+    epoch = ray.get_runtime_context().get_session_name()
+    failures = asyncio.run(_count_failures(redis_url, failed))
+    site = Site(redis_url, epoch, gpus, REPLICA_ENVIRONMENT, _START_ATTEMPTS, failures)
+    return checked_assembly(prepared, site)
+
+
+async def _count_failures(redis_url: str, deployments: Sequence[str]) -> dict[str, str]:
+    async with connect(redis_url) as redis:
+        for name in deployments:
+            await redis.hincrby(f"{KEY_PREFIX}failures", name, 1)
+        counts = await redis.hgetall(f"{KEY_PREFIX}failures")
+    return {str(name): str(count) for name, count in counts.items()}
+
+
+def _labelled(nodes: list[Node], label: str | None, user: str, needed: int) -> list[Node]:
+    found = [node for node in nodes if label in (None, node["Labels"].get(NODE_LABEL))]
+    if len(found) < needed:
+        kind = f" labelled {NODE_LABEL}={label}" if label else ""
+        warn(
+            f"{user} needs {needed} nodes{kind}, and there are {len(found)}. It will wait for them."
+        )
+    return found

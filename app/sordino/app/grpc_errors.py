@@ -1,0 +1,75 @@
+"""Errors as gRPC statuses, with `google.rpc` details."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Any
+
+import grpc
+from google.protobuf import any_pb2
+from google.protobuf.message import Message
+from google.rpc import error_details_pb2 as details_pb
+from google.rpc import status_pb2
+from grpc_status import rpc_status
+
+from sordino.app.errors import ApiError, Kind, as_api_error
+from sordino.app.frames import Usage
+from sordino.app.tenancy.access import single_headers
+from sordino.v1 import inference_pb2 as pb
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_CODES = {
+    Kind.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
+    Kind.TOO_LARGE: grpc.StatusCode.INVALID_ARGUMENT,
+    Kind.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    Kind.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
+    Kind.FORBIDDEN: grpc.StatusCode.PERMISSION_DENIED,
+    Kind.CONFLICT: grpc.StatusCode.ALREADY_EXISTS,
+    Kind.EXHAUSTED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Kind.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    Kind.INTERNAL: grpc.StatusCode.INTERNAL,
+}
+
+
+@asynccontextmanager
+async def answering(context: Context) -> AsyncIterator[dict[str, str]]:
+    """Yields the call's metadata, and ends the call with the status of any error."""
+    try:
+        yield single_headers((name, str(v)) for name, v in context.invocation_metadata() or ())
+    except Exception as error:
+        if context.done():
+            raise  # the client has gone, and gRPC is only saying so
+        await context.abort_with_status(rpc_status.to_status(_status(as_api_error(error))))
+
+
+def usage_message(usage: Usage) -> pb.Usage:
+    return pb.Usage(
+        prompt_tokens=usage.prompt_tokens,
+        completion_tokens=usage.completion_tokens,
+        total_tokens=usage.total_tokens,
+        cached_tokens=usage.cached_tokens,
+        leakage=pb.Leakage(
+            bits_charged=usage.bits_charged, slips=usage.slips, bounded=usage.bounded
+        ),
+    )
+
+
+def _status(error: ApiError) -> status_pb2.Status:
+    details: list[Message] = [details_pb.ErrorInfo(reason=error.reason.upper(), domain="sordino")]
+    if error.field:
+        violation = {"field": error.field, "description": error.message}
+        details.append(details_pb.BadRequest(field_violations=[violation]))
+    if error.resource:
+        violation = {"subject": error.resource, "description": error.message}
+        details.append(details_pb.QuotaFailure(violations=[violation]))
+    if error.retry_after_s is not None:
+        details.append(details_pb.RetryInfo(retry_delay=timedelta(seconds=error.retry_after_s)))
+    if error.usage:
+        details.append(usage_message(error.usage))
+    status = status_pb2.Status(code=_CODES[error.kind].value[0], message=error.message)
+    for detail in details:
+        packed = any_pb2.Any()
+        packed.Pack(detail)
+        status.details.append(packed)
+    return status

@@ -1,0 +1,1 @@
+"""The service as Ray Serve deployments. Everything here imports Ray."""

@@ -1,0 +1,74 @@
+"""The Meter as a Ray Serve deployment."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from pathlib import Path
+
+from sordino.app.errors import log_failure
+from sordino.app.telemetry.tracing import Tracing, configured_exporter
+from sordino.metering.budget import (
+    MICROBITS_PER_BIT,
+    Admission,
+    Claim,
+    LedgerUnavailableError,
+    Refusal,
+    Settlement,
+)
+from sordino.metering.keyring import load_keyring
+from sordino.metering.ledger import Ledger
+from sordino.metering.log import Log, Retention
+from sordino.metering.store import connect
+
+_SWEEP_EVERY_S = 1.0
+
+
+def repeating(every_s: float, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+    async def repeat() -> None:
+        while True:
+            try:
+                with contextlib.suppress(LedgerUnavailableError):
+                    await work()
+            except Exception as error:
+                log_failure("A background task failed", error)
+            await asyncio.sleep(every_s)
+
+    return asyncio.create_task(repeat(), context=Context())
+
+
+class MeterReplica(Ledger):
+    """Keeps no state outside Redis, so any number may run."""
+
+    def __init__(self, redis_url: str, secrets_file: Path, retention: Retention) -> None:
+        super().__init__(redis := connect(redis_url))
+        load_keyring(secrets_file)
+        self._tracing = Tracing("meter", configured_exporter())
+        log = Log(redis)
+        self._chores = [
+            repeating(_SWEEP_EVERY_S, self.expire),
+            # The file is read each time, so that a rotation needs no restart.
+            repeating(
+                _SWEEP_EVERY_S, lambda: log.seal(load_keyring(secrets_file).current, retention)
+            ),
+        ]
+
+    async def admit(self, claim: Claim) -> Admission | Refusal:
+        held = {"sordino.bits.held": claim.hold.microbits / MICROBITS_PER_BIT}
+        with self._tracing.under(claim.trace, "meter admit", held) as span:
+            answer = await super().admit(claim)
+            if isinstance(answer, Refusal):
+                span.set_attribute("sordino.refused_for", answer.resource)
+            else:
+                span.set_attribute("sordino.prompt_clock_ms", 1000 * answer.delay_s)
+            return answer
+
+    async def settle(self, settlement: Settlement) -> int | None:
+        charged = {"sordino.bits.charged": settlement.used.microbits / MICROBITS_PER_BIT}
+        with self._tracing.under(settlement.trace, "meter settle", charged):
+            return await super().settle(settlement)
+
+    async def __del__(self) -> None:
+        """Serve awaits this when it stops the replica."""
+        if hasattr(self, "_tracing"):
+            await asyncio.to_thread(self._tracing.close)

@@ -1,0 +1,1 @@
+"""What the operator sees of each request: traces, metrics, flags and the signed log."""

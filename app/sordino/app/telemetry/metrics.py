@@ -1,0 +1,129 @@
+"""One ingress's metrics, and the operator's port that serves them."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    disable_created_metrics,
+    generate_latest,
+)
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from sordino.app.policy import TenantPolicy
+from sordino.app.release import Release
+from sordino.app.telemetry.spans import engine_attributes
+from sordino.metering.budget import MICROBITS_PER_BIT
+
+MOST_NAMED_TENANTS = 100
+
+_WHO = ("pool", "tenant", "template")
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class Metrics:
+    """Only the config's first tenants are named. Those made at run time count under a template."""
+
+    def __init__(self) -> None:
+        disable_created_metrics()
+        self._registry = registry = CollectorRegistry()
+        self.named: frozenset[str] = frozenset()
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(name, about, labels, "sordino", registry=registry)
+
+        def gauge(name: str, about: str, *labels: str) -> Gauge:
+            return Gauge(name, about, labels, "sordino", registry=registry)
+
+        def histogram(name: str, about: str, buckets: Iterable[float], *labels: str) -> Histogram:
+            return Histogram(name, about, labels, "sordino", registry=registry, buckets=[*buckets])
+
+        self._requests = counter("requests", "Authenticated requests.", *_WHO, "outcome")
+        self._errors = counter("errors", "Refused and failed requests.", "pool", "reason")
+        self._tokens = counter("tokens", "Tokens charged.", *_WHO, "kind")
+        self._bits = counter("bits_charged", "Bits charged.", *_WHO, "cause")
+        self._slips = counter("slips", "Tokens that missed their due time.", *_WHO)
+        self._flags = counter("flags", "Times that a tenant was flagged.", *_WHO, "flag")
+        self._cached = counter("cached_tokens", "Prompt tokens cached.", "pool", "kind")
+        self._drafts = counter("drafts_accepted", "Tokens from right guesses.", "pool")
+        self._slack = histogram(
+            "least_slack_seconds", "A request's least time to spare.", (0, *_SECONDS), "pool"
+        )
+        self._first_token = histogram(
+            "first_token_seconds", "From arrival to the first token.", _SECONDS, "pool", "stage"
+        )
+        self._mates = histogram(
+            "batch_other_tenants",
+            "The most in a request's passes.",
+            (0, 1, 2, 4, 8, 16, 64),
+            "pool",
+        )
+        self.bits_left = gauge("bits_left_ratio", "Unspent bits, of the bucket.", "pool", "tenant")
+        self.group_bits_left = gauge("group_bits_left_ratio", "The same, for a group.", "group")
+        self.replicas = gauge("pool_replicas", "Replicas that report.", "pool")
+        self.streams = gauge("pool_streams", "The demand on them.", "pool")
+        self.unsealed = gauge("log_unsealed_records", "Records that wait for a signature.")
+        self.ledger_up = gauge("ledger_up", "1 while the ledger answers.")
+
+    def expect(self, tenants: Iterable[TenantPolicy]) -> None:
+        """Series start at zero, or Prometheus would miss the first increase of each."""
+        tenants = list(tenants)
+        configured = [tenant.name for tenant in tenants if tenant.template is None]
+        self.named = frozenset(configured[:MOST_NAMED_TENANTS])
+        for who in {self._who(tenant) for tenant in tenants}:
+            self._slips.labels(*who)
+            for flag in ("prefix_search", "fast_burn"):
+                self._flags.labels(*who, flag)
+
+    def count(self, tenant: TenantPolicy | None, outcome: str, reason: str | None) -> None:
+        self._requests.labels(*(who := self._who(tenant)), outcome).inc()
+        if reason:
+            self._errors.labels(who[0], reason).inc()
+
+    def count_flag(self, tenant: TenantPolicy, flag: str) -> None:
+        self._flags.labels(*self._who(tenant), flag).inc()
+
+    def count_release(self, tenant: TenantPolicy, release: Release, arrival_s: float) -> None:
+        who, pool, usage = self._who(tenant), tenant.pool, release.usage()
+        self._tokens.labels(*who, "prompt").inc(usage.prompt_tokens)
+        self._tokens.labels(*who, "completion").inc(usage.completion_tokens)
+        self._slips.labels(*who).inc(usage.slips)
+        for cause, microbits in release.causes().items():
+            self._bits.labels(*who, cause).inc(microbits / MICROBITS_PER_BIT)
+        if not release.tokens:
+            return
+        engine = engine_attributes(release.tokens)
+        self._cached.labels(pool, "true").inc(engine["sordino.cache.true_tokens"])
+        self._cached.labels(pool, "reported").inc(usage.cached_tokens)
+        self._drafts.labels(pool).inc(engine["sordino.drafts_accepted"])
+        self._mates.labels(pool).observe(engine["sordino.batch.other_tenants"])
+        self._first_token.labels(pool, "ready").observe(release.ready_times_s[0] - arrival_s)
+        self._first_token.labels(pool, "released").observe(release.release_times_s[0] - arrival_s)
+        if release.slacks_s:
+            self._slack.labels(pool).observe(min(release.slacks_s))
+
+    def scrape(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _who(self, tenant: TenantPolicy | None) -> tuple[str, str, str]:
+        if tenant is None:
+            return "", "", ""
+        return tenant.pool, tenant.name if tenant.name in self.named else "", tenant.template or ""
+
+
+def operator_api(scrape: Callable[[], bytes], is_healthy: Callable[[], bool]) -> Starlette:
+    async def metrics(_: Request) -> Response:
+        return Response(await asyncio.to_thread(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def health(_: Request) -> Response:
+        """Here too, for probes that cannot show a client certificate."""
+        return Response(status_code=200 if is_healthy() else 503)
+
+    return Starlette(routes=[Route("/metrics", metrics), Route("/health", health)])

@@ -1,0 +1,99 @@
+"""OpenTelemetry, set up from the standard `OTEL_*` variables.
+
+Nothing is made global or current: Ray would then add spans of its own, with its errors' text.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from opentelemetry.trace import Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from sordino.app.errors import SetupError
+
+_W3C = TraceContextTextMapPropagator()
+# The exporter's thread shares the interpreter with the gate, so it works in small pieces.
+_EXPORT_BATCH = 32
+
+
+class Tracing:
+    def __init__(self, component: str, exporter: SpanExporter | None) -> None:
+        self._provider = None
+        self._tracer: trace.Tracer = trace.NoOpTracer()
+        if exporter is None:
+            return
+        resource = Resource.create({"sordino.component": component})
+        if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
+            resource = resource.merge(Resource({SERVICE_NAME: "sordino"}))
+        # The default would let a caller's `traceparent` hide its requests. Past the ingress, a
+        # span is only started under one that was sampled.
+        is_set = component == "ingress" and "OTEL_TRACES_SAMPLER" in os.environ
+        self._provider = TracerProvider(None if is_set else ALWAYS_ON, resource)
+        batch = None if "OTEL_BSP_MAX_EXPORT_BATCH_SIZE" in os.environ else _EXPORT_BATCH
+        self._provider.add_span_processor(BatchSpanProcessor(exporter, max_export_batch_size=batch))
+        self._tracer = self._provider.get_tracer("sordino")
+
+    def start(self, name: str, traceparent: str) -> Span:
+        parent = _W3C.extract({"traceparent": traceparent}, Context())
+        return self._tracer.start_span(name, parent, SpanKind.SERVER)
+
+    @contextmanager
+    def under(self, traceparent: str, name: str, attributes: Mapping[str, Any]) -> Iterator[Span]:
+        span = self.start(name, traceparent) if traceparent else trace.INVALID_SPAN
+        span.set_attributes(attributes)
+        try:
+            yield span
+        except Exception as error:
+            mark_failed(span, type(error).__name__)  # never its text, which may quote a prompt
+            raise
+        finally:
+            span.end()
+
+    def close(self) -> None:
+        if self._provider:
+            self._provider.shutdown()
+
+
+def traceparent(span: Span) -> str:
+    carrier: dict[str, str] = {}
+    if span.is_recording():
+        _W3C.inject(carrier, trace.set_span_in_context(span, Context()))
+    return carrier.get("traceparent", "")
+
+
+def mark_failed(span: Span, kind: str) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(StatusCode.ERROR)
+
+
+def configured_exporter() -> SpanExporter | None:
+    """None unless the environment names a collector: nothing is sent anywhere by default."""
+
+    def setting(name: str) -> str:
+        own, common = f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"
+        return (os.environ.get(own) or os.environ.get(common, "")).strip()
+
+    kind = os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if setting("ENDPOINT") else "none")
+    if kind == "none":
+        return None
+    protocol = setting("PROTOCOL") or "grpc"
+    if kind == "otlp" and protocol == "grpc":
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+        return over_grpc.OTLPSpanExporter()
+    if kind == "otlp" and protocol == "http/protobuf":
+        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+        return over_http.OTLPSpanExporter()
+    raise SetupError(
+        "OTEL_TRACES_EXPORTER must be otlp or none, and OTEL_EXPORTER_OTLP_PROTOCOL grpc or "
+        "http/protobuf."
+    )

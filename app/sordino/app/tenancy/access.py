@@ -1,0 +1,101 @@
+"""From a call's headers to the tenant that it may act as."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from urllib.parse import unquote_to_bytes
+
+from sordino.app.credentials import Holder
+from sordino.app.errors import ApiError, Kind, invalid, ledger_errors
+from sordino.app.policy import TenantPolicy
+from sordino.app.tenancy.roster import Roster
+from sordino.app.tenancy.tenants import TenantAdmin, check_name
+from sordino.metering.keys import ISSUED_PREFIX, hash_key, key_id
+
+TENANT_HEADER = "sordino-tenant"
+
+_STALE_S = 1.5  # so that no change is ignored for 2 s, even while Redis is away
+
+
+@dataclass(frozen=True)
+class Caller:
+    key_id: str
+    holder: Holder
+
+
+class SuspendedError(ApiError):
+    def __init__(self, tenant: str) -> None:
+        message = "The tenant has been suspended or removed."
+        super().__init__(Kind.FORBIDDEN, "tenant_suspended", message)
+        self.tenant = tenant
+
+
+def single_headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """A proxy in front might believe the other of two."""
+    found: dict[str, str] = {}
+    for name, value in headers:
+        if name in found and name in ("authorization", TENANT_HEADER):
+            raise invalid(name, "was sent twice")
+        found[name] = value
+    return found
+
+
+class Access:
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+
+    async def identify(self, headers: Mapping[str, str]) -> Caller:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not (key := key.strip()):
+            message = "No API key was sent. Send `authorization: Bearer KEY`."
+            raise ApiError(Kind.UNAUTHENTICATED, "missing_api_key", message)
+        # A look-up's timing can tell of a hash at most, which does not help to find a key.
+        sha256, directory = hash_key(key), self.roster.directory
+        may_be_new = key.startswith(ISSUED_PREFIX) and key_id(sha256) not in directory.keys
+        if may_be_new or asyncio.get_running_loop().time() - directory.read_at_s > _STALE_S:
+            with ledger_errors():
+                await directory.refresh()
+        if (holder := self.roster.holder(sha256)) is None:
+            message = "The API key is not valid, or has expired or been revoked."
+            raise ApiError(Kind.UNAUTHENTICATED, "invalid_api_key", message)
+        return Caller(key_id(sha256), holder)
+
+    async def tenant(self, caller: Caller, headers: Mapping[str, str]) -> TenantPolicy:
+        name = caller.holder.name
+        if caller.holder.role == "admin":
+            raise _forbidden("admin_key", "The admin key opens only the admin service.")
+        if caller.holder.role == "service":
+            name = await self._acted_for(caller, headers)
+        elif TENANT_HEADER in headers:
+            message = "A tenant's key names its tenant, and may not be sent with `sordino-tenant`."
+            raise _forbidden("tenant_header_refused", message)
+        entry = self.roster.entry(name)
+        policy = self.roster.policy(name, entry) if entry else None
+        if not (entry and policy and entry.state == "active"):
+            raise SuspendedError(name)
+        return policy
+
+    def is_current(self, tenant: TenantPolicy) -> bool:
+        entry = self.roster.entry(tenant.name)
+        return bool(entry and entry.state == "active" and entry.generation == tenant.generation)
+
+    async def _acted_for(self, caller: Caller, headers: Mapping[str, str]) -> str:
+        if TENANT_HEADER not in headers:
+            raise invalid(TENANT_HEADER, "is required with a service key")
+        try:  # HTTP's headers come as Latin-1, which gives the bytes back
+            name = unquote_to_bytes(headers[TENANT_HEADER].encode("latin-1")).decode()
+        except UnicodeError:
+            raise invalid(TENANT_HEADER, "must be UTF-8, percent-encoded") from None
+        check_name(name, TENANT_HEADER)
+        templates = self.roster.rules.services[caller.holder.name]
+        if self.roster.entry(name) is None:
+            with ledger_errors():
+                await TenantAdmin(self.roster, f"key {caller.key_id}").ensure(name, templates)
+        entry = self.roster.entry(name)
+        if name in self.roster.rules.tenants or not entry or entry.template not in templates:
+            raise _forbidden("tenant_not_allowed", "This key may not act for that tenant.")
+        return name
+
+
+def _forbidden(reason: str, message: str) -> ApiError:
+    return ApiError(Kind.FORBIDDEN, reason, message)

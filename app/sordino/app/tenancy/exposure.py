@@ -1,0 +1,68 @@
+"""The sum of the budgets of a pool's observers, and its ceiling."""
+
+import json
+import time
+from collections import Counter
+
+from sordino.app.errors import SetupError
+from sordino.app.policy import TenantPolicy
+from sordino.app.tenancy.roster import Roster, Rules
+from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
+from sordino.metering.directory import Directory
+
+# Whoever takes over a budget starts with a full bucket, so the old one counts for this long yet.
+HOUR_S = 3600
+
+
+def own_bits(tenant: TenantPolicy) -> float:
+    """What it adds to its pool's sum. A group that limits bits counts in place of its members."""
+    return 0 if _limiting_group(tenant) else _hourly_bits(tenant.account)
+
+
+def exposure_bits(rules: Rules, pool: str, directory: Directory | None = None) -> float:
+    tenants = [tenant for tenant in rules.tenants.values() if tenant.pool == pool]
+    moulds = {name: mould for name, mould in rules.templates.items() if mould.pool == pool}
+    members = [*tenants, *(mould.tenant("") for mould in moulds.values())]
+    bits = sum(map(_hourly_bits, set(filter(None, map(_limiting_group, members)))))
+    bits += sum(map(own_bits, tenants))
+    if directory is None:
+        return bits
+    taken_over = [entry for name in rules.tenants if (entry := directory.tenants.get(name))]
+    shapes = directory.shapes - Counter(
+        (entry.template or "", entry.overrides)
+        for entry in taken_over
+        if entry.template is not None and entry.state != "removed"
+    )
+    for (template, overrides), count in shapes.items():
+        if template in moulds:
+            bits += count * own_bits(moulds[template].tenant("", json.loads(overrides)))
+    now_s = time.time()
+    retiring = (each for entries in directory.retiring.values() for each in entries)
+    return bits + sum(b for where, b, until_s in retiring if where == pool and until_s > now_s)
+
+
+def ceiling_bits(roster: Roster, pool: str) -> float | None:
+    """The ceiling, or the sum if a sign-up raced a new config and took it higher."""
+    if (ceiling := roster.rules.ceilings.get(pool)) is None:
+        return None
+    return max(ceiling, exposure_bits(roster.rules, pool, roster.directory))
+
+
+def check_ceilings(rules: Rules, directory: Directory | None = None) -> None:
+    for pool, ceiling in rules.ceilings.items():
+        if (bits := exposure_bits(rules, pool, directory)) > ceiling:
+            whose = "its tenants, with those made at run time," if directory else "its tenants"
+            raise SetupError(
+                f"pools.{pool}.max_exposure_bits: the budgets of {whose} add up to {bits:.12g} "
+                f"bits an hour, which is over {ceiling:.12g}. Lower them, or put the tenants in a "
+                "budget group that sets bits."
+            )
+
+
+def _limiting_group(tenant: TenantPolicy) -> Account | None:
+    return tenant.group if tenant.group and tenant.group.limits.microbits != NO_LIMIT else None
+
+
+def _hourly_bits(account: Account) -> float:
+    """The larger of its bucket and an hour's refill."""
+    return account.limits.microbits / MICROBITS_PER_BIT * max(1, HOUR_S / account.per_s)

@@ -1,0 +1,132 @@
+"""An operator's changes to keys."""
+
+import re
+import time
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any
+
+from sordino.app.credentials import Holder
+from sordino.app.errors import ApiError, Kind, invalid
+from sordino.app.tenancy.roster import Roster
+from sordino.app.tenancy.tenants import existing
+from sordino.metering.directory import Change, KeyEntry
+from sordino.metering.keys import hash_key, key_id, new_key
+
+DEFAULT_GRACE_S = 3600
+
+View = dict[str, Any]  # has the shape of `sordino.v1.Key`
+
+
+@dataclass(frozen=True)
+class KeyAdmin:
+    roster: Roster
+    actor: str
+
+    async def create(self, tenant: str, service: str, expires_in_s: float | None) -> View:
+        def decide() -> Change:
+            holder = Holder("tenant", tenant) if tenant else Holder("service", service)
+            return self._change("key_create", self._issue(key, holder, expires_in_s))
+
+        if bool(tenant) == bool(service):
+            raise invalid("tenant", "name either a tenant or a service key")
+        key = new_key()
+        await self.roster.directory.commit(decide)
+        return self._shown_once(key)
+
+    async def rotate(self, old_id: str, grace_s: float, expires_in_s: float | None) -> View:
+        def decide() -> Change:
+            old = self._find(old_id)
+            if (holder := self.roster.holder(old.sha256)) is None or holder.role == "admin":
+                raise invalid(
+                    "id", "only a tenant's or a service's key that still works can rotate"
+                )
+            ends_s = min(time.time() + grace_s, old.expires_s or float("inf"))
+            new = self._issue(key, holder, expires_in_s)
+            return self._change("key_rotate", replace(old, expires_s=ends_s), new)
+
+        _check_seconds("grace", grace_s)
+        key = new_key()
+        await self.roster.directory.commit(decide)
+        return self._shown_once(key)
+
+    async def revoke(self, old_id: str) -> View:
+        await self.roster.directory.commit(
+            lambda: self._change("key_revoke", replace(self._find(old_id), revoked=True))
+        )
+        return self._view(self._find(old_id))
+
+    def listing(self, tenant: str = "", after: str = "", most: int | None = None) -> list[View]:
+        if tenant:
+            existing(self.roster, tenant)
+        keys = self._configured() | self.roster.directory.keys
+        ids = sorted(
+            each for each, key in keys.items() if each > after and tenant in ("", key.tenant)
+        )
+        return [self._view(keys[each]) for each in ids[:most]]
+
+    def _issue(self, key: str, holder: Holder, expires_in_s: float | None) -> KeyEntry:
+        _check_seconds("expires_in", expires_in_s or 0)
+        now_s = time.time()
+        expires_s = None if expires_in_s is None else now_s + expires_in_s
+        entry = KeyEntry(hash_key(key), created_s=now_s, expires_s=expires_s)
+        if holder.role == "tenant":
+            generation = existing(self.roster, holder.name).generation
+            return replace(entry, tenant=holder.name, generation=generation)
+        if holder.name not in self.roster.rules.services:
+            raise invalid("service", "is not among the config's service_keys")
+        return replace(entry, service=holder.name, generation="")
+
+    def _configured(self) -> dict[str, KeyEntry]:
+        return {
+            key_id(sha256): KeyEntry(
+                sha256,
+                tenant=holder.name if holder.role == "tenant" else None,
+                service=holder.name if holder.role == "service" else None,
+            )
+            for sha256, holder in self.roster.rules.keys.items()
+        }
+
+    def _find(self, wanted: str) -> KeyEntry:
+        if not re.fullmatch("[0-9a-f]{16}", wanted):  # and so not quoted: it may be the key
+            raise invalid("id", "must be a key's id, 16 hexadecimal digits, and not the key")
+        if key := self.roster.directory.keys.get(wanted) or self._configured().get(wanted):
+            return key
+        message = f"No key has the id {wanted}. A key from `key_env` needs its variable set here."
+        raise ApiError(Kind.NOT_FOUND, "key_not_found", message)
+
+    def _change(self, action: str, *keys: KeyEntry) -> Change:
+        entries = {key_id(key.sha256): key for key in keys}
+        details = [{"id": each, "expires": _time(key.expires_s)} for each, key in entries.items()]
+        record = {"action": action, "actor": self.actor}
+        record_details = {"keys": details, "service": keys[0].service}
+        return Change(record | {"details": record_details}, keys[0].tenant, keys=entries)
+
+    def _shown_once(self, key: str) -> View:
+        return self._view(self._find(key_id(hash_key(key)))) | {"key": key}
+
+    def _view(self, key: KeyEntry) -> View:
+        state = "active" if key.is_live(time.time()) else "expired"
+        if key.generation is not None and self.roster.issued_to(key) is None:
+            tenant = self.roster.directory.tenants.get(key.tenant or "")
+            state = "revoked" if tenant and tenant.generation != key.generation else "orphaned"
+        return {
+            "id": key_id(key.sha256),
+            "tenant": key.tenant,
+            "service": key.service,
+            "state": "revoked" if key.revoked else state,
+            "source": "config" if key.generation is None else "runtime",
+            "created": _time(key.created_s),
+            "expires": _time(key.expires_s),
+        }
+
+
+def _check_seconds(field: str, seconds: float) -> None:
+    if not 0 <= seconds <= 3660 * 86_400:
+        raise invalid(field, "must be from 0 to ten years")
+
+
+def _time(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")

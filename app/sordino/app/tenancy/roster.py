@@ -1,0 +1,86 @@
+"""Every tenant and key: the config's, joined with those made at run time.
+
+The config wins on the settings of a tenant that it names. The directory wins on suspension,
+revocation and expiry.
+"""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from sordino.app.config import Config
+from sordino.app.credentials import Holder, configured_keys
+from sordino.app.policy import Mould, TenantPolicy, resolve_templates, resolve_tenants
+from sordino.metering.directory import Directory, KeyEntry, TenantEntry
+from sordino.metering.keys import key_id
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the config says about tenants."""
+
+    tenants: Mapping[str, TenantPolicy]
+    templates: Mapping[str, Mould]
+    services: Mapping[str, list[str]]  # the templates that each reaches
+    keys: Mapping[str, Holder]  # by hash
+    ceilings: Mapping[str, float]  # by pool
+
+    @classmethod
+    def of(cls, config: Config, environ: Mapping[str, str], keys_required: bool = True) -> Self:
+        ceilings = {name: pool.max_exposure_bits for name, pool in config.pools.items()}
+        return cls(
+            resolve_tenants(config),
+            resolve_templates(config),
+            {name: key.templates for name, key in config.service_keys.items()},
+            configured_keys(config, environ, keys_required),
+            {name: bits for name, bits in ceilings.items() if bits is not None},
+        )
+
+
+@dataclass
+class Roster:
+    rules: Rules
+    directory: Directory
+
+    def entry(self, name: str) -> TenantEntry | None:
+        """None if there is no such tenant."""
+        entry = self.directory.tenants.get(name, TenantEntry())
+        if name in self.rules.tenants:
+            is_removed = entry.state == "removed"
+            return replace(entry, state="active", template=None) if is_removed else entry
+        return None if entry.template is None or entry.state == "removed" else entry
+
+    def policy(self, name: str, entry: TenantEntry) -> TenantPolicy | None:
+        """None if the config no longer has its template."""
+        if (policy := self.rules.tenants.get(name)) is None:
+            if entry.template is None or entry.template not in self.rules.templates:
+                return None
+            made = self.rules.templates[entry.template].tenant(name, json.loads(entry.overrides))
+            policy = replace(made, template=entry.template)
+        return replace(
+            policy, generation=entry.generation, granted_microbits=entry.granted_microbits
+        )
+
+    def names(self) -> list[str]:
+        made = self.directory.tenants.items()
+        present = (name for name, e in made if e.template is not None and e.state != "removed")
+        return sorted({*self.rules.tenants, *present})
+
+    def holder(self, key_sha256: str) -> Holder | None:
+        """Whose the key is, if it may be used now."""
+        entry = self.directory.keys.get(key_id(key_sha256))
+        if entry and not (entry.sha256 == key_sha256 and entry.is_live(time.time())):
+            return None
+        return self.rules.keys.get(key_sha256) or (self.issued_to(entry) if entry else None)
+
+    def issued_to(self, key: KeyEntry) -> Holder | None:
+        """None for a key that only the config could vouch for, or whose holder is gone."""
+        if key.generation is None:
+            return None
+        if key.service is not None:
+            return Holder("service", key.service) if key.service in self.rules.services else None
+        tenant = self.entry(key.tenant or "")
+        is_same = tenant is not None and tenant.generation == key.generation
+        return Holder("tenant", key.tenant or "") if is_same else None

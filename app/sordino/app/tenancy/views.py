@@ -1,0 +1,48 @@
+"""A tenant as its operator sees it, in the shape of `sordino.v1.Tenant`."""
+
+from typing import Any
+
+from sordino.app.tenancy.roster import Roster
+from sordino.app.tenancy.tenants import existing
+from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
+from sordino.metering.ledger import Ledger
+
+
+def tenant_summary(roster: Roster, name: str) -> dict[str, Any]:
+    entry = existing(roster, name)
+    is_configured = name in roster.rules.tenants
+    view = {
+        "name": name,
+        "state": entry.state,
+        "source": "config" if is_configured else "runtime",
+        "template": None if is_configured else entry.template,
+        "granted_bits": entry.granted_microbits / MICROBITS_PER_BIT,
+    }
+    if (tenant := roster.policy(name, entry)) is None:
+        return view | {"state": "orphaned"}
+    account = tenant.account
+    limits = {"per_s": account.per_s, "concurrent": account.slots}
+    return view | {
+        "pool": tenant.pool,
+        "budget_group": tenant.group.name if tenant.group else None,
+        "settings": amounts(account.limits) | limits | {"prompt_lanes": tenant.prompt_lanes},
+    }
+
+
+async def tenant_details(roster: Roster, ledger: Ledger, name: str) -> dict[str, Any]:
+    view = tenant_summary(roster, name)
+    if tenant := roster.policy(name, existing(roster, name)):
+        view["remaining"] = amounts(await ledger.remaining(tenant.account))
+        if tenant.group:
+            statement = await ledger.statement(tenant.group, "group")
+            view["group_remaining"] = amounts(statement.remaining)
+    causes = (+await ledger.causes(name)).most_common()
+    return view | {"bits_by_cause": {cause: n / MICROBITS_PER_BIT for cause, n in causes}}
+
+
+def amounts(each: Amounts) -> dict[str, float]:
+    return {
+        "queries": each.queries,
+        "tokens": each.tokens,
+        "bits": each.microbits / MICROBITS_PER_BIT,
+    }

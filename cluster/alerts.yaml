@@ -1,0 +1,48 @@
+# Prometheus alerting rules. docs/telemetry.md has a runbook for each.
+groups:
+  - name: sordino
+    rules:
+      - alert: SordinoTenantLowOnBits
+        # A request needs about 26 bits to start, so a quarter of a bucket still serves.
+        expr: >-
+          min by (pool, tenant) (sordino_bits_left_ratio) < 0.25
+          or min by (pool, tenant) (predict_linear(sordino_bits_left_ratio[5m], 600)) < 0
+        labels: {severity: warning}
+        annotations:
+          summary: Tenant {{ $labels.tenant }} is about to run out of bits.
+          runbook: docs/telemetry.md#a-tenant-or-a-group-is-low-on-bits
+      - alert: SordinoGroupLowOnBits
+        expr: min by (group) (sordino_group_bits_left_ratio) < 0.25
+        labels: {severity: warning}
+        annotations:
+          summary: Budget group {{ $labels.group }} is about to run out of bits.
+          runbook: docs/telemetry.md#a-tenant-or-a-group-is-low-on-bits
+      - alert: SordinoPoolSlipping
+        expr: >-
+          sum by (pool) (rate(sordino_slips_total[5m]))
+          / sum by (pool) (rate(sordino_requests_total[5m])) > 0.02
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Tokens in pool {{ $labels.pool }} miss their due times.
+          runbook: docs/telemetry.md#a-pool-is-slipping
+      - alert: SordinoTenantFlagged
+        expr: sum by (pool, tenant, template, flag) (increase(sordino_flags_total[10m])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: A tenant's traffic looks like probing ({{ $labels.flag }}).
+          runbook: docs/telemetry.md#a-tenant-is-flagged
+      - alert: SordinoLedgerDown
+        expr: min(sordino_ledger_up) == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: An ingress cannot reach the ledger, and serves nothing.
+          runbook: docs/telemetry.md#the-ledger-is-down
+      - alert: SordinoLogNotSigned
+        expr: min(sordino_log_unsealed_records) > 1000
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Records wait for a signature.
+          runbook: docs/telemetry.md#the-log-is-not-being-signed

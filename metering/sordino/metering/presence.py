@@ -1,0 +1,55 @@
+"""What each running replica says about itself, for `sordino status` and the metrics."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+from redis.asyncio import Redis
+
+from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.store import KEY_PREFIX, redis_key, unavailable_on_error
+
+_EVERY_S = 1.5
+
+
+class Board:
+    """Notices that lapse unless they are posted again."""
+
+    def __init__(self, redis: Redis, name: str, lifetime_s: float) -> None:
+        self._redis = redis
+        self._key = f"{KEY_PREFIX}{name}"
+        self._lifetime_s = lifetime_s
+
+    async def post(self, name: str, notice: dict[str, Any]) -> None:
+        with unavailable_on_error():
+            now_s, _ = await self._redis.time()
+            async with self._redis.pipeline() as together:
+                together.set(self._notice_key(name), json.dumps(notice), ex=round(self._lifetime_s))
+                together.zadd(self._key, {name: now_s})
+                together.zremrangebyscore(self._key, "-inf", now_s - self._lifetime_s)
+                await together.execute()
+
+    async def read(self) -> dict[str, dict[str, Any]]:
+        with unavailable_on_error():
+            names = [str(name) for name in await self._redis.zrange(self._key, 0, -1)]
+            notices = await self._redis.mget(map(self._notice_key, names)) if names else []
+        return {name: json.loads(n) for name, n in zip(names, notices, strict=True) if n}
+
+    async def keep_posting(self, name: str, notice: Callable[[], dict[str, Any]]) -> None:
+        while True:
+            with contextlib.suppress(LedgerUnavailableError):
+                await self.post(name, notice())
+            await asyncio.sleep(_EVERY_S)
+
+    def _notice_key(self, name: str) -> str:
+        return redis_key(self._key.removeprefix(KEY_PREFIX), name)
+
+
+def live_board(redis: Redis) -> Board:
+    return Board(redis, "live", lifetime_s=5)
+
+
+def flag_board(redis: Redis) -> Board:
+    return Board(redis, "flag", lifetime_s=3600)

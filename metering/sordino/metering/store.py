@@ -1,0 +1,121 @@
+"""Reaches Redis, checks the format of what it holds, and runs the scripts in `lua/`."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.connection import parse_url
+from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
+from redis.backoff import NoBackoff
+from redis.commands.core import AsyncScript
+from redis.exceptions import RedisError
+
+from sordino.metering.budget import LedgerUnavailableError
+
+FORMAT = "1"
+KEY_PREFIX = f"sordino:{FORMAT}:"
+REDIS_CLOCK_US = "local time = redis.call('TIME'); local now = time[1] * 1000000 + time[2]"
+
+_TIMEOUT_S = 1.5
+_SENTINEL_TIMEOUT_S = 0.4  # so that one dead sentinel leaves time to ask the next
+_SENTINEL_PORT = 26379
+
+
+class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
+    pass
+
+
+def connect(url: str) -> Redis:
+    """Connects on first use. docs/configuration.md has the forms of the URL."""
+    options, sentinels, service = read_url(url)
+    for name in ("password", "sentinel_password"):
+        if variable := options.pop(f"{name}_env", None):
+            if not (password := os.environ.get(variable, "").strip()):
+                raise LedgerUnavailableError(f"the variable that {name}_env names is not set here")
+            options[name] = password
+    common = {
+        "max_connections": 64,
+        "timeout": _TIMEOUT_S,
+        "socket_timeout": _TIMEOUT_S,
+        "socket_connect_timeout": _TIMEOUT_S,
+        # One immediate retry gets past a connection that went stale; scripts are safe to repeat.
+        "retry": Retry(NoBackoff(), 1),
+        "decode_responses": True,
+    }
+    if not sentinels:
+        return Redis.from_pool(BlockingConnectionPool(**common | options))  # type: ignore[arg-type]
+    watchers = {name: value for name, value in options.items() if name.startswith("ssl")} | {
+        "password": options.pop("sentinel_password", None),
+        "socket_timeout": _SENTINEL_TIMEOUT_S,
+        "socket_connect_timeout": _SENTINEL_TIMEOUT_S,
+    }
+    manager = Sentinel(sentinels, sentinel_kwargs=watchers)
+    pool = _BlockingSentinelPool(service, manager, **common | options)  # type: ignore[no-untyped-call]
+    return Redis.from_pool(pool)
+
+
+def read_url(url: str) -> tuple[dict[str, Any], list[tuple[str, int]], str]:
+    """The connection's options, and with Sentinel its addresses and the service's name."""
+    parts = urlsplit(url)
+    if not parts.scheme.endswith("+sentinel"):
+        return dict(parse_url(url)), [], ""
+    credentials, at, hosts = parts.netloc.rpartition("@")
+    service, _, database = parts.path.strip("/").partition("/")
+    scheme = parts.scheme.removesuffix("+sentinel")
+    options: dict[str, Any] = dict(
+        parse_url(f"{scheme}://{credentials}{at}master/{database}?{parts.query}")
+    )
+    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+    if not (service and options.pop("host", None) and all(each.hostname for each in addresses)):
+        raise ValueError("a Sentinel URL needs hosts and a service's name")
+    options["ssl"] = options.pop("connection_class", None) is not None
+    return options, [(str(a.hostname), a.port or _SENTINEL_PORT) for a in addresses], service
+
+
+async def check_format(redis: Redis) -> None:
+    """Marks an empty store with this release's format, and refuses any other."""
+    with unavailable_on_error():
+        await redis.set("sordino:format", FORMAT, nx=True)
+        stored = await redis.get("sordino:format")
+    if stored != FORMAT:
+        raise LedgerUnavailableError(
+            f"it holds format {stored!r}, and this release reads only format {FORMAT}. "
+            "Run the release that wrote it"
+        )
+
+
+def redis_key(kind: str, name: str) -> str:
+    return f"{KEY_PREFIX}{kind}:{quote(name, safe='')}"
+
+
+@contextmanager
+def unavailable_on_error() -> Iterator[None]:
+    try:
+        yield
+    except (RedisError, OSError) as error:
+        raise LedgerUnavailableError(str(error)) from None
+
+
+class Scripts:
+    """`clock` is the Lua that defines `now`, in microseconds."""
+
+    def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
+        lua = files(__package__) / "lua"
+        sources = {path.name.removesuffix(".lua"): path.read_text() for path in lua.iterdir()}
+        names = f"local FORMAT, PREFIX, args = '{FORMAT}', '{KEY_PREFIX}', cjson.decode(ARGV[1])"
+        prelude = "\n".join([clock, names, sources.pop("common")])
+        self._scripts: dict[str, AsyncScript] = {
+            name: redis.register_script(prelude + source) for name, source in sources.items()
+        }
+
+    async def run(self, script: str, args: dict[str, Any]) -> Any:
+        # Lua takes JSON's null for a value, and only a missing field for nil.
+        present = {name: value for name, value in args.items() if value is not None}
+        with unavailable_on_error():
+            return await self._scripts[script](args=[json.dumps(present)])

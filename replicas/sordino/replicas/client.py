@@ -1,0 +1,76 @@
+"""The client that calls a pool's Ray Serve deployment."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
+
+from sordino.replicas.failover import resuming
+from sordino.replicas.job import Job, Token
+from sordino.replicas.routing import Route
+
+_STRANDED_S = 0.5
+_SILENT_S = 3
+_BROADCAST_TIMEOUT_S = 10
+
+
+class PoolClient:
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        self._handle = handle
+        self._generate = handle.options(method_name="generate", stream=True)
+        self._routes: defaultdict[str, set[Route]] = defaultdict(set)
+
+    async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
+        alike = job.route.alike = self._routes[job.route.conversation]
+        alike.add(job.route)
+        try:
+            async with aclosing(resuming(self._attempt, job)) as tokens:
+                async for token in tokens:
+                    yield token
+        finally:
+            alike.remove(job.route)
+            if not alike:
+                del self._routes[job.route.conversation]
+
+    async def ask_all(self, method: str, *args: object) -> list[Any]:
+        """The answers of the replicas that gave one."""
+        with contextlib.suppress(Exception):  # Serve raises when there are none
+            asked = self._handle.broadcast(method, *args)
+            answers = await asked.results_async(
+                timeout_s=_BROADCAST_TIMEOUT_S, return_exceptions=True
+            )
+            return [answer for answer in answers if not isinstance(answer, BaseException)]
+        return []
+
+    async def _attempt(self, job: Job) -> AsyncGenerator[Token, None]:
+        loop, route = asyncio.get_running_loop(), job.route
+        route.was_replaced, heard_s = None, loop.time()
+        response: DeploymentResponseGenerator[Token] = self._generate.remote(job)  # type: ignore[assignment]
+
+        watching: asyncio.TimerHandle
+
+        def watch() -> None:
+            """A node that vanishes closes no connection. A draining replica goes on sending."""
+            nonlocal watching
+            watching = loop.call_later(1, watch)
+            if route.was_replaced is None:
+                route.disrupted = True
+            elif loop.time() - heard_s > _SILENT_S and route.was_replaced():
+                response.cancel()
+
+        watching = loop.call_later(_STRANDED_S, watch)
+        try:
+            async for token in response:
+                heard_s = loop.time()
+                yield token
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise ConnectionError("the call was cancelled under us") from None
+        finally:
+            watching.cancel()
+            response.cancel()

@@ -1,0 +1,64 @@
+"""One cluster of three nodes, shared by this folder's tests, which run in order."""
+
+import pytest
+
+from sordino.metering.keys import hash_key
+from tests.e2e.cluster.nodes import collector, has_only_loopback, ray_cluster
+from tests.server import config_of, key_of
+from tests.valkey import free_port, valkey
+
+ROOMY = {"queries": 10**6, "tokens": 10**9, "bits": 10**6, "concurrent": 100, "per": "366d"}
+ELASTIC = {"min": 1, "max": 3, "target_streams": 2, "grow_after": "1s", "shrink_after": "4s"}
+ENGINE = {"gpus": 0.25, "threads": 1, "kv_cache_tokens": 8192, "low_priority": False}
+GPU_PACE = {"first_ms": 60, "prompt_token_ms": 0.1, "token_ms": 20}
+
+
+def cluster_config(model, redis):
+    own = {"pace": "none", "replicas": ELASTIC, "engine": ENGINE, "nodes": "gpu"}
+    tenants = {
+        **{name: {"pool": "open", "budget": ROOMY} for name in ("chatty", "doomed", "counted")},
+        "steady": {"pool": "paced", "budget": ROOMY},
+        "narrow": {"pool": "paced", "budget": ROOMY},
+        "alone": {"pool": "dedicated", "dedicated": own, "budget": ROOMY},
+        "two": {"pool": "open", "budget": ROOMY | {"queries": 2}},
+    }
+    return config_of(
+        model,
+        tenants,
+        redis=redis,
+        listen={"grpc_port": 0, "http_port": 0, "metrics_port": 0},
+        pools={
+            "open": own | {"replicas": {"min": 2, "target_streams": 2}},
+            "paced": own | {"pace": GPU_PACE, "dither_ms": 2},
+        },
+        budget_groups={"trials": {"bits": 10**5}},
+        templates={"trial": {"pool": "open", "budget_group": "trials"}},
+        service_keys={
+            "backend": {"key_sha256": hash_key(key_of("backend")), "templates": ["trial"]}
+        },
+        front_nodes="front",
+        ingress_replicas=2,
+        meter_replicas=2,
+        lease_s=8,
+        drain_s=5,
+    )
+
+
+@pytest.fixture(scope="package")
+def cluster(tiny_model, tmp_path_factory):
+    if not has_only_loopback():
+        pytest.skip("needs a network namespace with loopback alone: see docs/deployment.md")
+    folder, port = tmp_path_factory.mktemp("cluster"), free_port()
+    with (
+        valkey(folder, port, "appendonly yes", "requirepass sk-canary-redis"),
+        collector() as (endpoint, spans),
+        ray_cluster(
+            folder,
+            [("gpu", 2), ("front", 0), ("front", 1)],
+            OTEL_EXPORTER_OTLP_ENDPOINT=endpoint,
+            OTEL_BSP_SCHEDULE_DELAY="300",
+        ) as cluster,
+    ):
+        cluster.spans = spans
+        cluster.deploy(cluster_config(tiny_model, f"redis://:sk-canary-redis@127.0.0.1:{port}/0"))
+        yield cluster

@@ -1,0 +1,169 @@
+"""Several Ray nodes on this machine, and Sordino deployed onto them as an operator would."""
+
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import psutil
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
+
+from sordino.app.commands.desk import at_desk
+from sordino.app.commands.status import read_status
+from sordino.client import Client
+from tests.server import PATIENCE_S, eventually, key_of, write_config
+from tests.valkey import free_port
+
+BIN = Path(sys.executable).parent
+
+# In a process of its own, since Ray reads its settings when it is imported.
+_NODES = """
+import json, sys
+from ray.cluster_utils import Cluster
+
+port, dashboard, nodes = json.loads(sys.argv[1])
+cluster = Cluster()
+head = {"gcs_server_port": port, "include_dashboard": True, "dashboard_port": dashboard}
+for label, gpus in nodes:
+    cluster.add_node(
+        num_cpus=0, num_gpus=gpus, labels={"sordino/nodes": label}, dashboard_agent_listen_port=0,
+        **({} if cluster.head_node else head),
+    )
+print("all started", flush=True)
+sys.stdin.read()
+"""
+
+
+def has_only_loopback():
+    """A Ray that Sordino did not start may bind every interface, and report to its makers."""
+    return {name for name, stats in psutil.net_if_stats().items() if stats.isup} == {"lo"}
+
+
+@contextlib.contextmanager
+def collector():
+    """An OTLP receiver. Yields its URL, and the list that it fills with (component, span)."""
+
+    class Receiver(otlp_grpc.TraceServiceServicer):
+        def Export(self, request, context):
+            for each in request.resource_spans:
+                resource = {a.key: a.value.string_value for a in each.resource.attributes}
+                for scope in each.scope_spans:
+                    spans.extend((resource.get("sordino.component"), s) for s in scope.spans)
+            return otlp.ExportTraceServiceResponse()
+
+    spans, server = [], grpc.server(ThreadPoolExecutor(1))
+    otlp_grpc.add_TraceServiceServicer_to_server(Receiver(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        yield f"http://127.0.0.1:{port}", spans
+    finally:
+        server.stop(None)
+
+
+@dataclass
+class Cluster:
+    folder: Path
+    ray_folder: Path
+    address: str
+    dashboard: str
+    env: dict
+    parent: psutil.Process
+
+    @property
+    def config_path(self):
+        return self.folder / "sordino.yaml"
+
+    def run(self, program, *args):
+        command = [BIN / program, *map(str, args)]
+        result = subprocess.run(
+            command, env=self.env, capture_output=True, text=True, timeout=PATIENCE_S
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def deploy(self, config):
+        self.config = config
+        return self.run(
+            "sordino", "deploy", write_config(self.folder, config), "--address", self.address
+        )
+
+    def ask(self, *args):
+        return json.loads(self.run("sordino", *args, "--config", self.config_path, "--json"))
+
+    def status(self):
+        return at_desk(self.config_path, lambda desk: read_status(desk, []))
+
+    def replicas(self, pool):
+        """Those that are alive: a killed one's last notice lasts a few seconds."""
+        found = self.status()["pools"][pool]["replicas"]
+        return {name: each for name, each in found.items() if psutil.pid_exists(each["pid"])}
+
+    def ingresses(self):
+        return [
+            each for each in self.status()["ingresses"].values() if psutil.pid_exists(each["pid"])
+        ]
+
+    def client(self, tenant, ingress=0, kind=Client):
+        return kind(self.ingresses()[ingress]["grpc_address"], key_of(tenant))
+
+    def processes(self, title):
+        found = []
+        for process in self.parent.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if title in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+
+@contextlib.contextmanager
+def ray_cluster(folder, nodes, **env):
+    """`nodes` gives each one's label and its logical GPUs. The first is the head."""
+    assert has_only_loopback()
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    inherited = {name: v for name, v in os.environ.items() if not name.startswith("RAY_")}
+    env = (
+        inherited
+        | env
+        | {
+            "HOME": str(folder),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_worker_niceness": "0",
+        }
+    )
+    port, dashboard = free_port(), free_port()
+    with (
+        tempfile.TemporaryDirectory(prefix="ray-") as temp,
+        (folder / "nodes.log").open("w") as log,
+    ):
+        env["RAY_TMPDIR"] = temp
+        command = [sys.executable, "-c", _NODES, json.dumps([port, dashboard, nodes])]
+        parent = psutil.Popen(command, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        try:
+            eventually(lambda: "all started" in Path(log.name).read_text() or parent.poll())
+            assert parent.poll() is None, Path(log.name).read_text()
+            yield Cluster(
+                folder,
+                Path(temp, "ray"),
+                f"127.0.0.1:{port}",
+                f"http://127.0.0.1:{dashboard}",
+                env,
+                parent,
+            )
+        finally:
+            everything = [parent, *parent.children(recursive=True)] if parent.poll() is None else []
+            for process in everything:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(everything, timeout=2)

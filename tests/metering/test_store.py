@@ -1,0 +1,97 @@
+import asyncio
+import contextlib
+
+import pytest
+from redis import Redis
+
+from sordino.app.embedded_redis import check_external
+from sordino.app.errors import SetupError
+from sordino.metering.budget import Admission, LedgerUnavailableError, Refusal
+from sordino.metering.ledger import Ledger
+from sordino.metering.store import connect
+from tests.certificates import issue
+from tests.metering.test_ledger import claim, spend
+from tests.server import eventually
+from tests.valkey import WITH_TLS, free_port, valkey
+
+needs_tls = pytest.mark.skipif(not WITH_TLS, reason="needs redis-server on the PATH")
+
+
+def tls_settings(pki, port):
+    files = {"cert": "server.pem", "key": "server.key", "ca-cert": "ca.pem"}
+    return [
+        *(f"tls-{kind}-file {pki / name}" for kind, name in files.items()),
+        *("port 0", f"tls-port {port}", "tls-auth-clients no", "tls-replication yes"),
+    ]
+
+
+@needs_tls
+def test_a_password_and_tls(tmp_path, monkeypatch):
+    pki, port = issue(tmp_path, "server"), free_port()
+    monkeypatch.setenv("LEDGER_PASSWORD", "sk-p@ss")
+    server, trust = f"127.0.0.1:{port}/0", f"ssl_ca_certs={pki / 'ca.pem'}"
+    with valkey(tmp_path, port, "requirepass sk-p@ss", *tls_settings(pki, port)):
+        check_external(f"rediss://:sk-p%40ss@{server}?{trust}")
+        check_external(f"rediss://{server}?{trust}&password_env=LEDGER_PASSWORD")
+        for url, cause in {
+            f"rediss://:sk-wrong@{server}?{trust}": "invalid username-password",
+            f"rediss://:sk-p%40ss@{server}": "certificate verify failed",
+            f"rediss://{server}?{trust}&password_env=UNSET": "password_env names is not set",
+            f"rediss://{server}?pasword=sk-wrong": "option that is not known",
+        }.items():
+            with pytest.raises(SetupError, match=cause) as refusal:
+                check_external(url)
+            assert "sk-" not in str(refusal.value)
+
+
+@needs_tls
+async def test_spending_survives_a_sentinel_failover(tmp_path):
+    pki = issue(tmp_path, "server")
+    first, second, watcher, absent = (free_port() for _ in range(4))
+    secured = ["requirepass pw", "masterauth pw", "repl-diskless-sync-delay 0"]
+    watch = [f"monitor ledger 127.0.0.1 {first} 1", "down-after-milliseconds ledger 500"]
+    watch = [f"sentinel {line}" for line in (*watch, "auth-pass ledger pw")]
+    url = f"rediss+sentinel://:pw@127.0.0.1:{absent},127.0.0.1:{watcher}/ledger/0"
+    url += f"?ssl_ca_certs={pki / 'ca.pem'}&sentinel_password=other"
+    options = {"password": "pw", "ssl": True, "ssl_ca_certs": pki / "ca.pem"}
+    with contextlib.ExitStack() as stack:
+
+        def start(port, *lines, flags=()):
+            lines = (*lines, *tls_settings(pki, port))
+            return stack.enter_context(valkey(tmp_path, port, *lines, flags=flags))
+
+        master = start(first, *secured)
+        start(second, *secured, f"replicaof 127.0.0.1 {first}")
+        copy = stack.enter_context(Redis("127.0.0.1", second, **options))
+        eventually(lambda: copy.info()["master_link_status"] == "up")
+        start(watcher, *watch, "requirepass other", flags=["--sentinel"])
+        ledger = Ledger.from_url(url)
+        answers = await asyncio.gather(*(spend(ledger, claim()) for _ in range(100)))
+        assert sum(isinstance(answer, Admission) for answer in answers) == 5
+        eventually(lambda: copy.hget("sordino:1:tenant:acme", "queries:spent") == b"5")
+        sentinel = stack.enter_context(
+            Redis("127.0.0.1", watcher, **options | {"password": "other"})
+        )
+        eventually(lambda: [r for r in sentinel.sentinel_slaves("ledger") if r["flags"] == "slave"])
+        master.kill()
+        async with asyncio.timeout(120):
+            while True:
+                with contextlib.suppress(LedgerUnavailableError):
+                    assert isinstance(await ledger.admit(claim()), Refusal)
+                    break
+                await asyncio.sleep(0.1)
+        assert copy.info()["role"] == "master"
+        await ledger.close()
+
+
+async def test_an_unknown_format_is_refused_at_the_start_and_by_every_script(redis_url):
+    async with connect(redis_url) as redis:
+        await asyncio.to_thread(check_external, redis_url)
+        assert await redis.getset("sordino:format", "2") == "1"
+        with pytest.raises(
+            SetupError, match="holds format '2', and this release reads only format 1"
+        ):
+            await asyncio.to_thread(check_external, redis_url)
+        with pytest.raises(LedgerUnavailableError, match="in format 2"):
+            await Ledger(redis).admit(claim())
+        assert await redis.keys() == ["sordino:format"]
