@@ -17,7 +17,7 @@ def test_every_config_in_the_docs_loads(tmp_path):
     assert load_config(ROOT / "cluster" / "sordino.yaml").tenants
     for _, example in found(r"```yaml\n(.*?)```"):
         (path := tmp_path / "example.yaml").write_text(example)
-        assert load_config(path).tenants
+        assert load_config(path).pools
 
 
 def test_every_test_that_the_docs_cite_exists():

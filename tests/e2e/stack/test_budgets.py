@@ -19,7 +19,7 @@ ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
 async def test_a_quota_of_five_serves_five_of_fifty_over_two_meters(service):
     from ray import serve
 
-    (meter,) = serve.status().applications["meter"].deployments.values()
+    meter = serve.status().applications["sordino"].deployments["meter"]
     assert meter.replica_states == {"RUNNING": 2}
 
     async def over_grpc():
