@@ -43,7 +43,7 @@ def tiny_service(model):
                 "paced": {"pace": PACE, "engine": ENGINE | {"kv_cache_tokens": 2**18}},
                 "unpaced": {"pace": "none", "engine": ENGINE},
             },
-            templates={"trial": {"pool": "unpaced"}},
+            templates={"trial": {"pool": "unpaced", "budget": {"queries": 100, "per": "366d"}}},
             service_keys={"b": {"key_sha256": hash_key(key_of("b")), "templates": ["trial"]}},
             state_dir=state_dir,
         )
@@ -175,7 +175,7 @@ async def tenants(service, _model):
     async with AsyncClient(service.grpc_address, key_of("b")) as backend:
         print("a whole request, with 10 tenants:", await median_ms(names[:10] * 30))
         print(f"ingress memory before: {ingress.memory_info().rss / 1e6:.1f} MB")
-        for round_ in range(3):
+        for round_ in range(5):
             with cpu_of("sordino:ingress") as used:
                 hits = await asyncio.gather(*map(visit, names[10:]))
             print(
@@ -186,7 +186,7 @@ async def tenants(service, _model):
         print("a whole request, with 5,000:", await median_ms(names[:10] * 30))
         sample = names[10::50]
         budgets = [await backend.for_tenant(name).budget() for name in sample]
-        print("least queries left:", min(each.queries.remaining for each in budgets))
+        print("queries left of 100:", {each.queries.remaining for each in budgets})
         repeats = [(await visit(name), await visit(name))[1] for name in sample]
         print(f"own repeats that hit: {repeats.count(32)} of {len(sample)}")
 
