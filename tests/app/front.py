@@ -62,7 +62,12 @@ def make_plan(pool=None, tenants=None, invariant=True, longest_token_bytes=1, **
     shared = config.pools["shared"]
     pace = Pace(**shared.pace.model_dump()) if isinstance(shared.pace, PaceConfig) else None
     public = tuple(tuple(text.encode()) for text in shared.public_prefixes)
-    pools = {"shared": PoolPolicy(shared, pace, invariant, 4096, public_prefixes=public)}
+    cache = "salted" if shared.upstream else None
+    pools = {
+        "shared": PoolPolicy(
+            shared, pace, invariant, 4096, public_prefixes=public, upstream_cache=cache
+        )
+    }
     return PlanWithRules("m", pools, b"secret", longest_token_bytes, rules=Rules.of(config, {}))
 
 
@@ -126,11 +131,19 @@ class Transcript:
 class Front:
     """With `redis`, it has the real ledger and directory, and needs the real clock."""
 
-    def __init__(self, plan=None, engine=None, ledger_class=LedgerModel, redis=None, exporter=None):
+    def __init__(
+        self,
+        plan=None,
+        engine=None,
+        ledger_class=LedgerModel,
+        redis=None,
+        exporter=None,
+        encoder=None,
+    ):
         self.plan = plan or make_plan()
         self.engine = engine or ScriptedEngine()
         self.ledger = Ledger(redis) if redis else ledger_class(now)
-        self.encoder = ByteEncoder()
+        self.encoder = encoder or ByteEncoder()
         no_changes = SimpleNamespace(run=lambda *_: asyncio.sleep(0, []))
         self.roster = Roster(self.plan.rules, Directory(Scripts(redis) if redis else no_changes))
         self.witness = Witness("m", LOG_KEY, Tracing("ingress", exporter))

@@ -11,6 +11,7 @@ from sordino.metering.keys import hash_key
 
 MINIMAL = "model: m\ntenants:\n  acme: {key_env: A}\n"
 SENSITIVE = MINIMAL + "  b: {key_env: B, sensitive: true}\n"
+UPSTREAM = MINIMAL + "pools: {shared: {upstream: {urls: ['http://h:1']}"
 KEYS = {"A": "key-a", "B": "key-b"}
 
 
@@ -97,6 +98,11 @@ def test_names_stay_as_typed_and_anchors_merge(load):
         (SENSITIVE + "pools: {shared: {}, q: {pace: none}}", "b.sensitive: pool q has no enforced"),
         (MINIMAL + "pools: {shared: {speculation: eagle}}", "speculation: Input should be 'none'"),
         (MINIMAL + "pools: {shared: {public_prefixes: Be brief}}", "public_prefixes: Input should"),
+        (UPSTREAM.replace("//", "//me:sk-secret@") + "}}", "with no password"),
+        (UPSTREAM + ", speculation: ngram}}", "speculation: does not apply to an upstream"),
+        (UPSTREAM + ", replicas: {max: 2}}}", "replicas.max: does not apply"),
+        (UPSTREAM + "}, q: {upstream: {urls: ['http://h:1/v1/']}}}", "shared has one of them too"),
+        (UPSTREAM.replace("A}", "A, sensitive: true}") + "}}", "with `exclusive: true`"),
         (MINIMAL + "format: 2", "format: this release reads only format 1, not 2"),
         (MINIMAL + "redis: redis+sentinel://:sk-secret@one,two", "redis: must be a redis://"),
         (MINIMAL + "front_nodes: a b", "front_nodes: must be a label's value"),

@@ -50,7 +50,7 @@ def assemble_for_cluster(config: Config, base: Path, failed: Sequence[str] = ())
     gpus = {}
     for name, pool in config.pools.items():
         own = _labelled(nodes, pool.nodes, f"pool {name}", 1)
-        if not own and pool.engine.device == "auto" and pool.engine.gpus is None:
+        if not (own or pool.upstream) and pool.engine.device == "auto" and pool.engine.gpus is None:
             raise SetupError(
                 f"pools.{name}.engine.device: set cpu or cuda, since no node shows which."
             )

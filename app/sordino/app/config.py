@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from sordino.app.config_rules import check_references, check_sensitive
+from sordino.app.config_rules import check_references, check_sensitive, check_upstreams
 from sordino.metering.store import read_url
 from sordino.replicas.job import BLOCK_TOKENS
 
@@ -105,6 +105,23 @@ class Engine(Section):
     low_priority: bool = True
 
 
+class Upstream(Section):
+    urls: list[str] = Field(min_length=1)
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    model: Name | None = None
+    exclusive: bool = False
+    prefix_cache: bool = True
+    context_tokens: int | None = Field(default=None, ge=4 * BLOCK_TOKENS)
+    stall_s: float = Field(default=30, gt=0, le=3600)
+
+    @field_validator("urls")
+    @classmethod
+    def _are_plain_urls(cls, urls: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url) for url in urls):
+            raise ValueError("must look like http://HOST:PORT/v1, with no password or query")
+        return [url.rstrip("/") + "/v1" * (url.rstrip("/").count("/") == 2) for url in urls]
+
+
 class Pool(Section):
     pace: PaceConfig | Literal["auto", "none"] = "auto"
     shadow: bool = False
@@ -117,6 +134,7 @@ class Pool(Section):
     nodes: Nodes | None = None
     max_exposure_bits: Bits | None = None
     engine: Engine = Engine()
+    upstream: Upstream | None = None
     speculation: Literal["none", "ngram"] = "none"
     public_prefixes: list[Annotated[str, Field(min_length=1)]] = []
 
@@ -138,6 +156,18 @@ class Pool(Section):
     @property
     def is_gated(self) -> bool:
         return self.pace != "none" and not self.shadow
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whoever reaches an upstream directly is an observer that nobody meters."""
+        return self.is_gated and (self.upstream is None or self.upstream.exclusive)
+
+    @property
+    def size(self) -> Replicas:
+        """An upstream pool has one replica for each URL."""
+        if self.upstream is None:
+            return self.replicas
+        return self.replicas.model_copy(update={"min": len(self.upstream.urls)})
 
 
 class TenantBudget(Section):
@@ -261,6 +291,7 @@ class Config(Section):
         self._make_dedicated_pools()
         check_references(self)
         check_sensitive(self)
+        check_upstreams(self)
         return self
 
     def _make_dedicated_pools(self) -> None:
@@ -282,6 +313,10 @@ class Config(Section):
     def model_name(self) -> str:
         """As callers give it: without a hub model's revision."""
         return re.sub(r"^([\w.-]+/[\w.-]+)@.+$", r"\1", self.model)
+
+    @property
+    def runs_an_engine(self) -> bool:
+        return any(pool.upstream is None for pool in self.pools.values())
 
     @property
     def secrets_path(self) -> Path:

@@ -45,5 +45,30 @@ def check_sensitive(config: "Config") -> None:
                 )
 
 
+def check_upstreams(config: "Config") -> None:
+    owners: dict[str, str] = {}
+    for name, pool in config.pools.items():
+        if pool.upstream is None:
+            continue
+        stated = pool.model_fields_set & {"speculation", "public_prefixes"}
+        stated |= {
+            f"replicas.{each}" for each in pool.replicas.model_fields_set - {"target_streams"}
+        }
+        stated |= {f"engine.{each}" for each in pool.engine.model_fields_set - {"kv_cache_tokens"}}
+        if stated:
+            raise ValueError(f"pools.{name}.{min(stated)}: does not apply to an upstream")
+        for url in pool.upstream.urls:
+            if (owner := owners.setdefault(url, name)) != name:
+                raise ValueError(f"pools.{name}.upstream.urls: pool {owner} has one of them too")
+        residents = config.residents(name)
+        for where, settings in residents.items():
+            is_alone = len(residents) == 1 and where.startswith("tenants.")
+            if settings.sensitive and not (is_alone and pool.upstream.exclusive):
+                raise ValueError(
+                    f"{where}.sensitive: an upstream mixes tenants in its passes, so this one "
+                    "needs a pool to itself, with `exclusive: true`"
+                )
+
+
 def _all_settings(config: "Config") -> list["Template"]:
     return [*config.tenants.values(), *config.templates.values()]

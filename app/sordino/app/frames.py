@@ -1,7 +1,8 @@
 """All that a tenant is sent about a request."""
 
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, field
+from typing import Literal, Protocol
 
 from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.replicas.job import FinishReason, Logprob
@@ -16,6 +17,10 @@ class Usage:
     slips: int
     bounded: bool
 
+    def __add__(self, other: "Usage") -> "Usage":
+        counts = zip(astuple(self)[:-1], astuple(other)[:-1], strict=True)
+        return Usage(*map(sum, counts), self.bounded and other.bounded)  # type: ignore[call-arg, arg-type]
+
     @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
@@ -26,14 +31,36 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A piece of one. The first piece has the id and the name."""
+
+    id: str = ""
+    name: str = ""
+    arguments: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Frame:
     """One released token. The last has `finish_reason` and `usage`."""
 
     text: str = field(repr=False)
     logprob: Logprob | None = None
     alternatives: tuple[Logprob, ...] = ()
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
     usage: Usage | None = None
+    tool_call: ToolCall | None = None
+    index: int = 0  # of its choice
+
+
+def by_choice(frames: Sequence[Frame]) -> list[list[Frame]]:
+    indexes = sorted({frame.index for frame in frames})
+    return [[frame for frame in frames if frame.index == index] for index in indexes]
+
+
+def joined_call(frames: Sequence[Frame]) -> ToolCall | None:
+    pieces = [frame.tool_call for frame in frames if frame.tool_call]
+    arguments = "".join(piece.arguments for piece in pieces)
+    return ToolCall(pieces[0].id, pieces[0].name, arguments) if pieces else None
 
 
 class Writer(Protocol):

@@ -13,14 +13,18 @@ def cluster_gpu_share(pool: Pool, its_nodes_have_gpus: bool) -> float:
     uses_one = pool.engine.device == "cuda" or (
         pool.engine.device == "auto" and its_nodes_have_gpus
     )
-    return pool.engine.gpus or float(uses_one)
+    return pool.engine.gpus or float(uses_one and not pool.upstream)
 
 
 def gpu_shares(config: Config, gpus: float) -> dict[str, float]:
     """On one machine: for each pool, the part of one GPU that a replica gets. 0 is the CPU."""
     shares = dict.fromkeys(config.pools, 0.0)
     free = [_WHOLE] * int(gpus)
-    pools = {name: pool for name, pool in config.pools.items() if pool.engine.device != "cpu"}
+    pools = {
+        name: pool
+        for name, pool in config.pools.items()
+        if pool.engine.device != "cpu" and not pool.upstream
+    }
     for name, pool in pools.items():
         if pool.engine.gpus is None:
             continue

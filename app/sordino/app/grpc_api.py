@@ -1,9 +1,14 @@
 """`sordino.v1.InferenceService`, as an adapter over the request path."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
 
+from pydantic_core import from_json
+
+from sordino.app.choices import generate_choices
 from sordino.app.errors import invalid
-from sordino.app.frames import Collector, Frame
+from sordino.app.frames import Collector, Frame, by_choice, joined_call
 from sordino.app.grpc_errors import Context, answering, usage_message
 from sordino.app.padding import Padding
 from sordino.app.path import RequestPath
@@ -24,12 +29,14 @@ class InferenceService:
         async with answering(context) as headers, self._path.call(headers) as call:
             parsed = _request(request)
             writer = _StreamWriter(context, call.request_id, self._path.padding(call, parsed))
-            await self._path.generate(call, parsed, writer)
+            await generate_choices(self._path, call, parsed, writer)
 
     async def Complete(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with answering(context) as headers, self._path.call(headers) as call:
             await context.send_initial_metadata((("x-request-id", call.request_id),))
-            await self._path.generate(call, parsed := _request(request), collector := Collector())
+            await generate_choices(
+                self._path, call, parsed := _request(request), collector := Collector()
+            )
             return _response(collector.frames, self._path.padding(call, parsed))
 
     async def GetBudget(self, _: pb.GetBudgetRequest, context: Context) -> pb.Budget:
@@ -55,24 +62,67 @@ class _StreamWriter:
 
 
 def _request(request: pb.GenerateRequest) -> Request:
-    if bool(request.prompt) == bool(request.messages):
-        raise invalid("prompt", "send exactly one of prompt and messages")
-    fields = {field.name: value for field, value in request.sampling.ListFields()} | {
+    if sum(map(bool, (request.prompt, request.prompt_token_ids, request.messages))) != 1:
+        raise invalid("prompt", "send exactly one of prompt, prompt_token_ids and messages")
+    fields: dict[str, Any] = {field.name: value for field, value in request.sampling.ListFields()}
+    fields |= {
         "stop": list(request.sampling.stop),
         "model": request.model,
         "cache_salt": request.cache_salt,
         "prompt": request.prompt or None,
-        "messages": [{"role": m.role, "content": m.content} for m in request.messages] or None,
+        "prompt_token_ids": list(request.prompt_token_ids) or None,
+        "messages": [_message(message) for message in request.messages] or None,
+        "tools": [_tool(tool) for tool in request.tools],
     }
+    if choice := request.tool_choice:
+        is_mode = choice in ("auto", "none", "required")
+        fields["tool_choice"] = choice if is_mode else {"function": {"name": choice}}
+    if (wanted := request.response_format).type or wanted.json_schema:
+        fields["response_format"] = {"type": wanted.type or "json_schema"}
+        if wanted.json_schema:
+            schema = _json(wanted.json_schema, "response_format.json_schema")
+            fields["response_format"]["json_schema"] = {"schema": schema}
     return parse(Request, fields, _WIRE_NAMES)
 
 
+def _message(message: pb.Message) -> dict[str, Any]:
+    calls = [
+        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.tool_calls
+    ]
+    names = {"name": message.name or None, "tool_call_id": message.tool_call_id or None}
+    return {"role": message.role, "content": message.content, "tool_calls": calls} | names
+
+
+def _tool(tool: pb.Tool) -> dict[str, Any]:
+    schema = {"parameters": _json(tool.parameters, "tools.parameters")} if tool.parameters else {}
+    return {"function": {"name": tool.name, "description": tool.description} | schema}
+
+
+def _json(text: str, field: str) -> Any:
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        raise invalid(field, f"is not valid JSON: {error}") from None
+
+
 def _response(frames: Sequence[Frame], padding: Padding | None) -> pb.GenerateResponse:
-    last = frames[-1]
-    response = pb.GenerateResponse(
+    response, *others = map(_choice, by_choice(frames))
+    response.other_choices.extend(others)
+    if usage := frames[-1].usage:
+        response.usage.CopyFrom(usage_message(usage))
+    if padding:
+        padding.fill_proto(response, len(frames))
+    return response
+
+
+def _choice(frames: Sequence[Frame]) -> pb.GenerateResponse:
+    call = joined_call(frames)
+    return pb.GenerateResponse(
+        index=frames[0].index,
         text="".join(frame.text for frame in frames),
-        finish_reason=last.finish_reason or "",
-        usage=usage_message(last.usage) if last.usage else None,
+        finish_reason=frames[-1].finish_reason or "",
+        tool_calls=[pb.ToolCall(**asdict(call))] if call else [],
         logprobs=[
             pb.TokenLogprobs(
                 chosen=_logprob(frame.logprob), alternatives=map(_logprob, frame.alternatives)
@@ -81,9 +131,6 @@ def _response(frames: Sequence[Frame], padding: Padding | None) -> pb.GenerateRe
             if frame.logprob
         ],
     )
-    if padding:
-        padding.fill_proto(response, len(frames))
-    return response
 
 
 def _logprob(logprob: Logprob) -> pb.Logprob:

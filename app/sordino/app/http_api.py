@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from sordino.app.choices import generate_choices
 from sordino.app.errors import (
     ApiError,
     ClientGoneError,
@@ -19,7 +20,14 @@ from sordino.app.errors import (
     ledger_unavailable,
 )
 from sordino.app.frames import Collector, Frame
-from sordino.app.openai_replies import Json, Reply, error_body, error_headers, error_status
+from sordino.app.openai_replies import (
+    Json,
+    Reply,
+    error_body,
+    error_headers,
+    error_status,
+    rate_limit_headers,
+)
 from sordino.app.openai_requests import read_body
 from sordino.app.outbox import ReaderBlockedError
 from sordino.app.path import RequestPath
@@ -60,29 +68,32 @@ class HttpApi:
             return
         except Exception as failure:
             error = as_api_error(failure)
-            headers = error_headers(error) | scope.get("sordino.headers", {})
+            call = scope.get("sordino.call")
+            headers = error_headers(error) | (_reply_headers(call) if call else {})
             response = JSONResponse(error_body(error), error_status(error), headers)
         await response(scope, receive, send)
 
     async def _generate(self, request: Request, send: Send, chat: bool) -> None:
         async with self._path.call(_headers(request)) as call:
-            headers = request.scope["sordino.headers"] = {"x-request-id": call.request_id}
+            request.scope["sordino.call"] = call
             body = read_body(await _read_body(request), chat)
             reply = Reply(body, self._path.plan.model, self._path.padding(call, body.request))
             if body.stream:
-                await self._stream(request, call, body.request, _EventStream(send, reply, headers))
+                await self._stream(request, call, body.request, _EventStream(send, reply, call))
                 return
             collector = Collector()
-            await _while_connected(request, self._path.generate(call, body.request, collector))
+            await _while_connected(
+                request, generate_choices(self._path, call, body.request, collector)
+            )
         text = reply.serialised(reply.body(collector.frames), len(collector.frames))
-        response = Response(text, headers=headers, media_type="application/json")
+        response = Response(text, headers=_reply_headers(call), media_type="application/json")
         await response(request.scope, request.receive, send)
 
     async def _stream(
         self, request: Request, call: Call, parsed: Generation, events: "_EventStream"
     ) -> None:
         try:
-            await _while_connected(request, self._path.generate(call, parsed, events))
+            await _while_connected(request, generate_choices(self._path, call, parsed, events))
         except (ClientGoneError, ReaderBlockedError):
             raise
         except Exception as failure:
@@ -113,9 +124,9 @@ class HttpApi:
 
 
 class _EventStream:
-    def __init__(self, send: Send, reply: Reply, headers: dict[str, str]) -> None:
+    def __init__(self, send: Send, reply: Reply, call: Call) -> None:
         self.has_begun = False
-        self._headers = headers
+        self._call = call
         self._send = send
         self._reply = reply
 
@@ -125,12 +136,15 @@ class _EventStream:
             (b"content-type", b"text/event-stream"),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
-            *((name.encode(), value.encode()) for name, value in self._headers.items()),
+            *(
+                (name.encode(), value.encode())
+                for name, value in _reply_headers(self._call).items()
+            ),
         ]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def write(self, frame: Frame) -> None:
-        await self.send_events(self._reply.chunks(frame))
+        await self.send_events(self._reply.chunks(frame, len(self._call.order.prompt)))
 
     async def send_events(self, events: list[Json]) -> None:
         body = "".join(f"data: {self._reply.serialised(event)}\n\n" for event in events)
@@ -138,6 +152,11 @@ class _EventStream:
 
     async def end(self) -> None:
         await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+def _reply_headers(call: Call) -> dict[str, str]:
+    limits = rate_limit_headers(call.tenant.account, call.remaining)
+    return {"x-request-id": call.request_id} | limits
 
 
 def _headers(request: Request) -> dict[str, str]:

@@ -2,13 +2,18 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
 
 from sordino.app.errors import SetupError
-from sordino.replicas.checkpoint import Checkpoint, UnsupportedModelError, inspect_checkpoint
+from sordino.replicas.checkpoint import (
+    UnsupportedModelError,
+    inspect_checkpoint,
+    inspect_for_upstream,
+)
 
 # No pickles, no code, and none of the other formats that repositories keep in subfolders.
 _WANTED, _WEIGHTS = ["*.json", "*.txt", "*.jinja"], ["model*.safetensors"]
@@ -21,8 +26,10 @@ class Model:
     folder: str
     context_tokens: int
     vocab_size: int
+    eos_ids: tuple[int, ...]
     id: str  # a hub model's commit, or a digest of a folder
     hub_name: str | None = None  # set if each node must get its own copy
+    is_run_here: bool = True  # False if upstreams run it, and only its tokenizer is needed
 
     def folder_here(self, weights: bool) -> str:
         """For use on any node of a cluster."""
@@ -30,9 +37,8 @@ class Model:
             return _download(self.hub_name, weights, self.id)
         if not Path(self.folder).is_dir():
             raise SetupError(f"model: there is no folder {self.folder} on this node.")
-        if not Path(self.folder).match(f"snapshots/{self.id}") and (
-            _folder_id(_inspect(self.folder, self.folder, weights=True)) != self.id
-        ):
+        is_snapshot = Path(self.folder).match(f"snapshots/{self.id}")
+        if not is_snapshot and _inspect(self.folder, self.folder, self.is_run_here).id != self.id:
             raise SetupError(f"model: {self.folder} on this node is not the one that was deployed.")
         return self.folder
 
@@ -47,38 +53,39 @@ def local_folder(name: str, base: Path) -> Path | None:
     return None
 
 
-def find_model(name: str, base: Path, on_cluster: bool = False) -> Model:
+def find_model(name: str, base: Path, on_cluster: bool = False, is_run_here: bool = True) -> Model:
     """On a cluster, only the replicas download a hub model's weights."""
     if local := local_folder(name, base):
-        folder, checkpoint = str(local), _inspect(name, str(local), weights=True)
-        return Model(
-            folder, checkpoint.context_tokens, checkpoint.vocab_size, _folder_id(checkpoint)
-        )
+        return _inspect(name, str(local), is_run_here)
     name, _, revision = name.partition("@")
-    folder = _download(name, not on_cluster, revision or None)
-    checkpoint = _inspect(name, folder, weights=not on_cluster)
-    sizes = checkpoint.context_tokens, checkpoint.vocab_size
-    return Model(folder, *sizes, Path(folder).name, name if on_cluster else None)
+    folder = _download(name, is_run_here and not on_cluster, revision or None)
+    model = _inspect(name, folder, is_run_here, weights=not on_cluster)
+    return replace(model, id=Path(folder).name, hub_name=name if on_cluster else None)
 
 
-def _inspect(name: str, folder: str, weights: bool) -> Checkpoint:
+def _inspect(name: str, folder: str, is_run_here: bool, weights: bool = True) -> Model:
     try:
-        return inspect_checkpoint(folder, weights)
+        if is_run_here:
+            found = inspect_checkpoint(folder, weights)
+            context, vocab, ends = found.context_tokens, found.vocab_size, found.eos_ids
+        else:
+            context, vocab, ends = inspect_for_upstream(folder)
     except UnsupportedModelError as error:
         raise SetupError(f"model: {name} cannot be served: {error}") from None
+    digest = _digest(Path(folder), found.weight_files if is_run_here else ())
+    return Model(folder, context, vocab, tuple(sorted(ends)), digest, is_run_here=is_run_here)
 
 
-def _folder_id(checkpoint: Checkpoint) -> str:
+def _digest(folder: Path, weight_files: Iterable[Path]) -> str:
     """Reads samples of the weights: all of them could take minutes."""
-    folder, digest = checkpoint.tokenizer_file.parent, hashlib.sha256()
-    for path in (folder / "config.json", checkpoint.tokenizer_file):
-        digest.update(path.read_bytes())
-    for path in filter(Path.is_file, checkpoint.weight_files):
+    digest = hashlib.sha256()
+    for name in ("config.json", "tokenizer.json"):
+        digest.update((folder / name).read_bytes())
+    for path in filter(Path.is_file, weight_files):
         with path.open("rb") as file:
             for n in range(_SAMPLES):
-                digest.update(
-                    os.pread(file.fileno(), _SAMPLE_BYTES, n * path.stat().st_size // _SAMPLES)
-                )
+                offset = n * path.stat().st_size // _SAMPLES
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
     return digest.hexdigest()
 
 

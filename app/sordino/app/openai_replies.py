@@ -1,14 +1,17 @@
 """Frames and errors in OpenAI's shapes."""
 
+import math
 import secrets
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from sordino.app.errors import ApiError, Kind
-from sordino.app.frames import Frame, Usage
+from sordino.app.frames import Frame, ToolCall, Usage, by_choice, joined_call
 from sordino.app.openai_requests import Body
 from sordino.app.padding import Padding, compact_json
+from sordino.metering.budget import Account, Amounts
 from sordino.replicas.job import Logprob
 
 Json = dict[str, Any]
@@ -38,8 +41,8 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self._frames_sent = 0
-        self._characters_sent = 0
+        self._frames_sent: Counter[int] = Counter()  # these two by choice
+        self._characters_sent: Counter[int] = Counter()
 
     def serialised(self, body: Json, frames: int = 1) -> str:
         if self._padding:
@@ -48,25 +51,36 @@ class Reply:
 
     def body(self, frames: Sequence[Frame]) -> Json:
         """A whole answer, or the next chunk of a stream."""
-        choice = {"index": 0, "finish_reason": frames[-1].finish_reason} | (
-            self._chat_choice(frames) if self._call.chat else self._text_choice(frames)
-        )
-        self._frames_sent += len(frames)
-        body: Json = self._head | {"choices": [choice]}
+        body: Json = self._head | {"choices": [self._choice(each) for each in by_choice(frames)]}
         if usage := frames[-1].usage:
             body["usage"] = _usage(usage)
         return body
 
-    def chunks(self, frame: Frame) -> list[Json]:
-        """Usage is sent once, since clients add up every chunk's."""
+    def chunks(self, frame: Frame, prompt_tokens: int) -> list[Json]:
+        """Unless asked, usage is sent once, since clients add up every chunk's."""
         chunk = self.body([frame])
-        if frame.usage and self._call.usage_in_own_chunk:
-            return [chunk, self._head | {"choices": [], "usage": chunk.pop("usage")}]
-        return [chunk]
+        last = (
+            [self._head | {"choices": [], "usage": chunk.pop("usage")}]
+            if frame.usage and self._call.usage_in_own_chunk
+            else []
+        )
+        if self._call.counts_in_each_chunk:
+            sent, read = self._frames_sent.total(), prompt_tokens * self._call.request.n
+            counts = {"prompt_tokens": read, "completion_tokens": sent, "total_tokens": read + sent}
+            chunk.setdefault("usage", counts)
+        return [chunk, *last]
+
+    def _choice(self, frames: Sequence[Frame]) -> Json:
+        last = frames[-1]
+        content = self._chat_choice(frames) if self._call.chat else self._text_choice(frames)
+        self._frames_sent[last.index] += len(frames)
+        return {"index": last.index, "finish_reason": last.finish_reason} | content
 
     def _chat_choice(self, frames: Sequence[Frame]) -> Json:
-        message = {} if self._frames_sent else {"role": "assistant"}
+        message: Json = {} if self._frames_sent[frames[0].index] else {"role": "assistant"}
         message["content"] = "".join(frame.text for frame in frames)
+        if call := joined_call(frames):
+            message |= {"content": None, "tool_calls": [_tool_call(call, self._call.stream)]}
         logprobs = [
             _chat_logprob(frame.logprob)
             | {"top_logprobs": [_chat_logprob(other) for other in frame.alternatives]}
@@ -85,12 +99,25 @@ class Reply:
                 logprobs["tokens"].append(_text(frame.logprob))
                 logprobs["token_logprobs"].append(_value(frame.logprob))
                 logprobs["top_logprobs"].append({_text(o): _value(o) for o in frame.alternatives})
-                logprobs["text_offset"].append(self._characters_sent)
-            self._characters_sent += len(frame.text)
+                logprobs["text_offset"].append(self._characters_sent[frame.index])
+            self._characters_sent[frame.index] += len(frame.text)
         return {
             "text": "".join(frame.text for frame in frames),
             "logprobs": logprobs if logprobs["tokens"] else None,
         }
+
+
+def rate_limit_headers(account: Account, remaining: Amounts | None) -> dict[str, str]:
+    """The tenant's own buckets. A reset is when one would be full again."""
+    headers = {}
+    for name, bucket in (("requests", "queries"), ("tokens", "tokens")):
+        limit = headers[f"x-ratelimit-limit-{name}"] = getattr(account.limits, bucket)
+        if remaining and limit:
+            left = headers[f"x-ratelimit-remaining-{name}"] = getattr(remaining, bucket)
+            headers[f"x-ratelimit-reset-{name}"] = (
+                f"{math.ceil((1 - left / limit) * account.per_s)}s"
+            )
+    return {name: str(value) for name, value in headers.items()}
 
 
 def error_status(error: ApiError) -> int:
@@ -132,6 +159,14 @@ def _usage(usage: Usage) -> Json:
             "bounded": usage.bounded,
         },
     }
+
+
+def _tool_call(call: ToolCall, stream: bool) -> Json:
+    fields: Json = {"index": 0} if stream else {}
+    if call.name:
+        function = {"name": call.name, "arguments": call.arguments}
+        return fields | {"id": call.id, "type": "function", "function": function}
+    return fields | {"function": {"arguments": call.arguments}}
 
 
 def _chat_logprob(logprob: Logprob) -> Json:

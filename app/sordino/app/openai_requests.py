@@ -10,26 +10,30 @@ from sordino.app.request import Request, Strict, parse
 
 # What clients send by habit. At these values the features that Sordino lacks do nothing.
 _NEUTRAL: dict[str, object] = {
-    "n": 1,
     "best_of": 1,
     "echo": False,
+    "suffix": "",
     "store": False,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
+    "metadata": {},
+    "modalities": ["text"],
+    "service_tier": "auto",
     "logit_bias": {},
-    "tools": [],
-    "response_format": {"type": "text"},
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "skip_special_tokens": True,
 }
 
 
 class _StreamOptions(Strict):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class _Delivery(Strict):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     user: str = ""  # a label for the caller's own records
+    parallel_tool_calls: bool = True  # an answer has one call at most, which suits either
 
 
 class _ChatLogprobs(Strict):
@@ -43,6 +47,7 @@ class Body:
     chat: bool
     stream: bool
     usage_in_own_chunk: bool
+    counts_in_each_chunk: bool
 
 
 def read_body(body: bytes, chat: bool) -> Body:
@@ -62,19 +67,29 @@ def read_body(body: bytes, chat: bool) -> Body:
     wanted, other = ("messages", "prompt") if chat else ("prompt", "messages")
     if wanted not in fields:
         raise invalid(wanted, "is required")
-    if other in fields:
-        raise invalid(other, "is not a field of this route")
+    for name in (other, "prompt_token_ids"):
+        if name in fields:
+            raise invalid(name, "is not a field of this route")
     wire_names = _read_chat(fields) if chat else _read_completion(fields)
     request = parse(Request, fields, wire_names)
-    return Body(request, chat, delivery.stream, delivery.stream_options.include_usage)
+    options = delivery.stream_options
+    return Body(
+        request, chat, delivery.stream, options.include_usage, options.continuous_usage_stats
+    )
 
 
 def _read_completion(fields: dict[str, Any]) -> dict[str, str]:
-    if isinstance(fields["prompt"], list) and len(fields["prompt"]) == 1:
-        fields["prompt"] = fields["prompt"][0]
-    if not isinstance(fields["prompt"], str):
-        raise invalid("prompt", "must be one string")
-    return {}
+    match prompt := fields.pop("prompt"):
+        case [str() | list() as only]:
+            prompt = only
+    match prompt:
+        case str():
+            fields["prompt"] = prompt
+        case [int(), *_]:
+            fields["prompt_token_ids"] = prompt
+        case _:
+            raise invalid("prompt", "must be one string, or one list of token ids")
+    return {"prompt_token_ids": "prompt"}
 
 
 def _read_chat(fields: dict[str, Any]) -> dict[str, str]:
@@ -98,6 +113,8 @@ def _plain_message(message: Any) -> Any:
     if not isinstance(message, dict):
         return message
     message = _without_nulls(message)
+    if message.get("annotations") == []:  # clients send an answer back as they got it
+        del message["annotations"]
     if isinstance(parts := message.get("content"), list):
         message["content"] = "\n".join(map(_text_of, parts))
     return message
@@ -111,7 +128,15 @@ def _text_of(part: Any) -> str:
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+    """At any depth, except inside a schema, where a null has a meaning."""
+
+    def cleaned(name: str, value: Any) -> Any:
+        if isinstance(value, list) and name in ("tools", "tool_calls"):
+            return [cleaned("", each) for each in value]
+        is_plain = isinstance(value, dict) and name not in ("schema", "parameters")
+        return _without_nulls(value) if is_plain else value
+
+    return {name: cleaned(name, value) for name, value in fields.items() if value is not None}
 
 
 def _take(fields: dict[str, Any], model: type[Strict]) -> dict[str, Any]:

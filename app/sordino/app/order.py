@@ -11,6 +11,7 @@ from sordino.app.prefixes import block_digests, conversation, public_blocks
 from sordino.app.release import Gated, Release, Ungated
 from sordino.app.request import Request
 from sordino.app.shadow import shadow_counts, tally_name
+from sordino.app.shaping import Shape
 from sordino.metering.budget import (
     Admission,
     Amounts,
@@ -31,7 +32,7 @@ _FRONTS_SHARE_OF_FIRST_MS = 0.25
 
 
 def checked_sampling(
-    request: Request, prompt_tokens: int, context_tokens: int, pool: PoolPolicy
+    request: Request, prompt_tokens: int, context_tokens: int, pool: PoolPolicy, shape: Shape
 ) -> Sampling:
     """Refuses here whatever a replica might, since a paced replica has no way to say so."""
     room = context_tokens - prompt_tokens
@@ -50,6 +51,8 @@ def checked_sampling(
         )
     if request.logprobs is not None and not pool.invariant:
         raise invalid("logprobs", "withheld, because in this pool they depend on other requests")
+    if pool.config.upstream:
+        _check_for_upstream(request, pool)
     return Sampling(
         max_tokens=request.max_tokens or min(DEFAULT_MAX_TOKENS, room),
         seed=secrets.randbits(63) if request.seed is None else request.seed,
@@ -59,7 +62,25 @@ def checked_sampling(
         stop=tuple(request.stop),
         ignore_eos=request.ignore_eos,
         logprobs=request.logprobs,
+        frequency_penalty=request.frequency_penalty,
+        presence_penalty=request.presence_penalty,
+        grammar=shape.grammar,
+        json_schema=shape.json_schema,
     )
+
+
+def _check_for_upstream(request: Request, pool: PoolPolicy) -> None:
+    if request.logprobs is not None:
+        raise invalid("logprobs", "an upstream pool gives none, since it cuts tokens anew")
+    if request.tool_choice not in (None, "auto", "none"):
+        raise invalid("tool_choice", "an upstream pool cannot force a call")
+    if any(function.strict for function in request.may_call):
+        raise invalid("tools", "an upstream pool cannot enforce `strict`")
+    if request.response_format and request.response_format.type != "text":
+        if request.may_call:
+            raise invalid("response_format", "in an upstream pool, cannot go with tools")
+        if not pool.follows_schemas:
+            raise invalid("response_format", "this pool's upstream does not enforce schemas")
 
 
 def deadlines_at(pace: Pace, first_due_s: float, prompt_lanes: int) -> Deadlines:
@@ -84,6 +105,7 @@ class Order:
     scope: bytes
     request: Request
     request_id: str
+    shape: Shape
 
     @cached_property
     def _public_blocks(self) -> int:
@@ -150,7 +172,9 @@ class Order:
         if gate is None or config.shadow:
             return Ungated(*sizes, self.pool.query_microbits, config.give_up_s)
         expected_cached = self._public_blocks * BLOCK_TOKENS + admission.expected_cached_tokens
-        return Gated(*sizes, expected_cached, gate, config.dither_ms / 1000, route)
+        return Gated(
+            *sizes, expected_cached, gate, config.dither_ms / 1000, route, config.is_bounded
+        )
 
     def settlement(self, admission: Admission, release: Release, now_s: float) -> Settlement:
         usage = release.usage()
@@ -177,4 +201,6 @@ class Order:
         return pace.first_due_s(self.arrival_s, self._own_tokens, admission)
 
     def _digests(self, tokens: Sequence[int]) -> tuple[str, ...]:
+        if self.pool.upstream_cache == "off":
+            return ()
         return block_digests(self.scope, tokens, self.tenant.guaranteed_blocks, self._public_blocks)

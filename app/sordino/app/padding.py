@@ -14,6 +14,7 @@ from sordino.app.request import Request
 from sordino.v1 import inference_pb2 as pb
 
 _SPLIT_CHARACTERS_BYTES = 64  # text held back while token after token ends inside a character
+_CALL_HEAD_BYTES = 256  # text that might have been a call's start, or a call's id and name
 _PROTO_FRAME_BYTES, _PROTO_LOGPROB_BYTES = 96, 24  # all but the text
 _JSON_FRAME_BYTES, _JSON_LOGPROB_BYTES = 448, 72
 _JSON_ESCAPE = len(r"\u0000")  # the most that one byte can become
@@ -29,6 +30,7 @@ class Padding:
     @classmethod
     def of(cls, request: Request, longest_token_bytes: int) -> Self:
         held = max((len(stop.encode()) for stop in request.stop), default=0)
+        held += _CALL_HEAD_BYTES * bool(request.may_call)
         return cls(
             token_bytes=longest_token_bytes,
             held_bytes=held + _SPLIT_CHARACTERS_BYTES,

@@ -17,9 +17,11 @@ from sordino.app.prefixes import cache_scope
 from sordino.app.release import Release, Tokens
 from sordino.app.reports import budget_report, isolation_report
 from sordino.app.request import Request
+from sordino.app.shaping import Shape
 from sordino.app.telemetry.witness import Call, Witness
 from sordino.app.tenancy.access import Access, SuspendedError
 from sordino.app.tenancy.exposure import ceiling_bits
+from sordino.app.tool_calls import CallReader
 from sordino.metering.budget import (
     Admission,
     Amounts,
@@ -38,6 +40,8 @@ _SETTLE_PAUSES_S = (0.25, 1, 2, 4, 8, 12, 0)
 
 class Encoder(Protocol):
     async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]: ...
+
+    async def shape(self, request: Request, party: str) -> Shape: ...
 
 
 class Engines(Protocol):
@@ -104,7 +108,8 @@ class RequestPath:
         job = order.job(admission, now(), call.traceparent)
         release = order.release(admission, job.route)
         beside = [self._spawn(release.run(engines.generate(job), hold)), self._spawn(hold.keep())]
-        call.admitted(release, job.route)
+        call.admitted(admission, release, job.route)
+        writer = CallReader(writer, order.shape.calls) if order.shape.calls else writer
         self._running[release] = call.tenant
         if not self.access.is_current(call.tenant):
             release.outbox.put(SuspendedError(call.tenant.name))
@@ -156,13 +161,15 @@ class RequestPath:
         if request.model and request.model != plan.model:
             message = f"model: this server has only {plan.model}"
             raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
+        request.check()
         pool = plan.pools[tenant.pool]
         context_tokens = min(pool.context_tokens, tenant.cache_room_tokens)
         prompt = await self._encoder.encode(request, tenant.party, context_tokens)
-        sampling = checked_sampling(request, len(prompt), context_tokens, pool)
+        shape = await self._encoder.shape(request, tenant.party) if request.is_shaped else Shape()
+        sampling = checked_sampling(request, len(prompt), context_tokens, pool, shape)
         scope = plan.scope(tenant, request.cache_salt)
         return Order(
-            tenant, pool, arrival_s, tuple(prompt), sampling, scope, request, call.request_id
+            tenant, pool, arrival_s, tuple(prompt), sampling, scope, request, call.request_id, shape
         )
 
     async def _admit(self, claim: Claim, prompt_tokens: int) -> Admission:

@@ -10,7 +10,7 @@ from sordino.app.config import BudgetGroup, Config, Pool, Template, TenantBudget
 from sordino.app.errors import SetupError
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account, Amounts
 from sordino.metering.pace import Pace, Tariff
-from sordino.replicas.job import BLOCK_TOKENS
+from sordino.replicas.job import BLOCK_TOKENS, Cache
 
 DEFAULT_TEMPLATE = ""  # for a config that has none
 
@@ -49,6 +49,8 @@ class PoolPolicy:
     shares_machine_with_front: bool = True
     id: str = ""  # new whenever its replicas are all replaced
     public_prefixes: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    upstream_cache: Cache | None = None
+    follows_schemas: bool = True
 
     @property
     def tariff(self) -> Tariff | None:
@@ -108,7 +110,7 @@ def resolve_templates(config: Config) -> dict[str, Mould]:
     shares, templates = _CacheShares(config), dict(config.templates)
     pool = config.pools.get(config.default_pool)
     is_private = any(each.sensitive for each in config.residents(config.default_pool).values())
-    if pool and (pool.is_gated or not is_private):
+    if pool and ((pool.is_gated and not pool.upstream) or not is_private):
         templates[DEFAULT_TEMPLATE] = Template()
     return {
         name: shares.mould(template, template.pool or config.default_pool, 0)

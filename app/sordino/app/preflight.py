@@ -28,7 +28,9 @@ class Prepared:
         return self.layout.config
 
     def context_tokens(self, pool: str) -> int:
-        return context_tokens(self.model, self.config.pools[pool].engine.kv_cache_tokens)
+        settings = self.config.pools[pool]
+        most = context_tokens(self.model, settings.engine.kv_cache_tokens)
+        return min(most, (settings.upstream and settings.upstream.context_tokens) or most)
 
 
 def context_tokens(model: Model, kv_cache_tokens: int) -> int:
@@ -41,12 +43,15 @@ def prepare(config: Config, base: Path) -> Prepared:
     rules = checked_rules(layout)
     check_certificates(config.listen.tls)
     config = layout.config.model_copy(update={"listen": free_ports(config.listen)})
-    model = find_model(config.model, base)
+    model = find_model(config.model, base, is_run_here=config.runs_an_engine)
     return Prepared(Layout(config), rules, model, tokenised_prefixes(config, model))
 
 
 def prepare_for_cluster(layout: Layout, base: Path) -> Prepared:
-    rules, model = checked_rules(layout), find_model(layout.config.model, base, on_cluster=True)
+    rules, model = (
+        checked_rules(layout),
+        find_model(layout.config.model, base, True, layout.config.runs_an_engine),
+    )
     prefixes = tokenised_prefixes(layout.config, model)
     # Where this user's copy of a hub model lies is nothing to the nodes.
     return Prepared(layout, rules, replace(model, folder="") if model.hub_name else model, prefixes)

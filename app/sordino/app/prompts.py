@@ -1,10 +1,15 @@
-"""Turns a request's text into token ids."""
+"""Turns a request's text into token ids, and its schemas into a grammar."""
 
 import asyncio
 import contextlib
+import json
 import re
 import secrets
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from jinja2 import TemplateError
@@ -12,13 +17,18 @@ from tokenizers import Tokenizer
 
 from sordino.app.errors import ApiError, SetupError, invalid
 from sordino.app.prefixes import common_length
-from sordino.app.request import Message, Request
+from sordino.app.request import Message, Request, Tool
+from sordino.app.shaping import Shape, shape_of
+from sordino.app.tool_calls import CallFormat, find_call_format
+from sordino.replicas.grammar import Grammars
+
+_T = TypeVar("_T")
 
 _THREADS = 64
 
 
 class PromptEncoder:
-    def __init__(self, model_dir: str, vocab_size: int) -> None:
+    def __init__(self, model_dir: str, vocab_size: int, eos_ids: Collection[int] = ()) -> None:
         # Imported here because it loads torch, which the command line does not need.
         from transformers import AutoTokenizer
 
@@ -43,19 +53,33 @@ class PromptEncoder:
         controls = "|".join(map(re.escape, longest_first)) or "(?!)"
         self._control = re.compile(f"({controls})")
         self._start_of_control = re.compile(f"(?={controls})(.)", re.DOTALL)
+        self._grammars = cache(
+            lambda: Grammars(Path(model_dir, "tokenizer.json"), vocab_size, eos_ids)
+        )
+        self._call_format: CallFormat | None = None
+        with contextlib.suppress(ApiError):  # the template knows no tools, or there is none
+            ends = [end for each in eos_ids if (end := self._tokenizer.id_to_token(each))]
+            self._call_format = find_call_format(self._apply_template, ends, self._visible)
 
     async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]:
         """This work comes before any charge, so a party gets one thread and no hopeless text."""
-        texts = [request.prompt or "", *(message.content for message in request.messages or ())]
-        if sum(map(len, texts)) > context_tokens * self._longest_token:
+        if request.characters > context_tokens * self._longest_token:
             problem = f"is far longer than the context, which holds {context_tokens} tokens"
             raise invalid(request.text_field, problem, "context_length_exceeded")
+        return await self._in_turn(party, lambda: self._encode(request))
+
+    async def shape(self, request: Request, party: str) -> Shape:
+        return await self._in_turn(
+            party, lambda: shape_of(request, self._grammars(), self._call_format)
+        )
+
+    async def _in_turn(self, party: str, work: Callable[[], _T]) -> _T:
         turn = self._turns.setdefault(party, asyncio.Lock())
         await turn.acquire()
-        encoding = asyncio.get_running_loop().run_in_executor(self._threads, self._encode, request)
+        working = asyncio.get_running_loop().run_in_executor(self._threads, work)
         # A thread cannot be cancelled, so the turn lasts until it ends, even if the client leaves.
-        encoding.add_done_callback(lambda _: turn.release())
-        return await asyncio.shield(encoding)
+        working.add_done_callback(lambda _: turn.release())
+        return await asyncio.shield(working)
 
     def public_forms(self, text: str) -> list[list[int]]:
         """How a raw prompt with this text starts, and how a chat with this system message does."""
@@ -69,21 +93,23 @@ class PromptEncoder:
         return forms
 
     def _encode(self, request: Request) -> list[int]:
-        if request.messages is None:
+        if request.prompt_token_ids:
+            ids = request.prompt_token_ids
+        elif request.messages is None:
             ids = _ids(self._tokenizer, request.prompt or "", with_bos=True)
         else:
-            ids = self._encode_chat(request.messages)
+            ids = self._encode_chat(request.messages, request.tools)
         if not ids:
             raise invalid(request.text_field, "has no tokens")
         if max(ids) >= self._vocab_size:
-            problem = "holds a special token that the model has no embedding for"
+            problem = "holds a token that the model has no embedding for"
             raise invalid(request.text_field, problem)
         return ids
 
-    def _encode_chat(self, messages: list[Message]) -> list[int]:
+    def _encode_chat(self, messages: list[Message], tools: Sequence[Tool] = ()) -> list[int]:
         """A control token typed in a message stays text: it cannot close a turn or open one."""
         breaker = secrets.token_hex(16)
-        rendered = self._render(messages, breaker)
+        rendered = self._render(messages, tools, breaker)
         if breaker not in rendered:
             return _ids(self._tokenizer, rendered)
         ids: list[int] = []
@@ -94,26 +120,54 @@ class PromptEncoder:
                 ids += _ids(self._literal_tokenizer, piece.replace(breaker, ""))
         return ids
 
-    def _render(self, messages: list[Message], breaker: str) -> str:
+    def _render(self, messages: list[Message], tools: Sequence[Tool], breaker: str) -> str:
+        def broken(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {broken(name): broken(each) for name, each in value.items()}
+            if isinstance(value, list):
+                return [broken(each) for each in value]
+            is_text = isinstance(value, str)
+            return self._start_of_control.sub(rf"\g<1>{breaker}", value) if is_text else value
+
+        has_calls = any(each.tool_calls or each.role == "tool" for each in messages)
+        if (tools or has_calls) and self._call_format is None:
+            field = "tools" if tools else "messages"
+            raise invalid(field, "this model's chat template has no tool calls with JSON arguments")
+        described = [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools]
+        chat = broken([_template_message(message) for message in messages])
+        return self._apply_template(chat, broken(described), add_generation_prompt=True)
+
+    def _apply_template(
+        self, chat: list[Any], tools: list[Any], add_generation_prompt: bool
+    ) -> str:
         if not self._templates.chat_template:
             raise invalid("messages", "this model has no chat template; send a prompt")
-        chat = [
-            {
-                "role": "system" if message.role == "developer" else message.role,
-                "content": self._start_of_control.sub(rf"\g<1>{breaker}", message.content),
-            }
-            for message in messages
-        ]
+        # A call must open the answer, so a model that can think first is told not to.
+        options: dict[str, Any] = {"tools": tools, "enable_thinking": False} if tools else {}
         try:
             return str(
                 self._templates.apply_chat_template(
-                    chat, add_generation_prompt=True, tokenize=False
+                    chat, add_generation_prompt=add_generation_prompt, tokenize=False, **options
                 )
             )
-        except TemplateError:
+        except (TemplateError, TypeError):
             # The template's own words may quote the messages.
             problem = "the model's chat template refuses these roles or their order"
             raise invalid("messages", problem) from None
+
+    def _visible(self, text: str) -> str:
+        return self._control.sub("", text)
+
+
+def _template_message(message: Message) -> dict[str, Any]:
+    fields = message.model_dump(exclude_none=True, exclude={"tool_calls"})
+    if message.role == "developer":
+        fields["role"] = "system"
+    for call in message.tool_calls:
+        function = {"name": call.function.name, "arguments": json.loads(call.function.arguments)}
+        described = {"id": call.id, "type": "function", "function": function}
+        fields.setdefault("tool_calls", []).append(described)
+    return fields
 
 
 def _private_tokenizer(serialised: str) -> Tokenizer:

@@ -95,12 +95,14 @@ class Gated(Release):
         gate: Gate,
         dither_s: float,
         route: Route,
+        bounded: bool,
     ) -> None:
         super().__init__(prompt_tokens, max_tokens)
         self._expected_cached_tokens = expected_cached_tokens
         self._gate = gate
         self._dither_s = dither_s
         self._route = route
+        self._bounded = bounded
         self._slips: list[Slip] = []
         # As they stood when the next token's looks were still to come.
         self._due_s, self._spent_microbits = gate.due_s, 0
@@ -122,7 +124,7 @@ class Gated(Release):
             self._expected_cached_tokens,
             self._gate.spent_microbits,
             self._gate.slips,
-            bounded=True,
+            self._bounded,
         )
 
     def slips(self) -> list[Slip]:
@@ -146,7 +148,12 @@ class Gated(Release):
         cause = "overload"
         if self._route.disrupted:
             cause = "replica_failure"
-        elif token and not self.tokens and token.cached_tokens < self._expected_cached_tokens:
+        elif (
+            token
+            and not self.tokens
+            and token.step
+            and token.cached_tokens < self._expected_cached_tokens
+        ):
             cause = "cold_cache"
         microbits = self._gate.spent_microbits - self._spent_microbits
         return Slip(len(self.tokens), cause, microbits, token.step if token else None)

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from sordino.app.policy import PoolPolicy, TenantPolicy
+from sordino.app.upstream_reports import upstream_gaps, upstream_layers
 from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
 from sordino.metering.gate import MAX_SLOWDOWN
 from sordino.replicas.job import BLOCK_TOKENS
@@ -28,13 +29,15 @@ def isolation_report(
         "bit_budget": _bit_budget(tenant, pool),
         "ceiling": _ceiling(pool, ceiling_bits, granted_microbits),
     }
+    if pool.upstream_cache:
+        layers |= upstream_layers(pool)
     return {
         "tenant": tenant.name,
         "pool": tenant.pool,
-        "bounded": pool.config.is_gated,
+        "bounded": pool.config.is_bounded,
         "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
         **{name: {"mode": mode, "detail": detail} for name, (mode, detail) in layers.items()},
-        "outside_the_bound": _gaps(tenant, pool),
+        "outside_the_bound": _gaps(tenant, pool) + upstream_gaps(pool),
         "max_exposure_bits": ceiling_bits,
         "granted_bits": tenant.granted_microbits / MICROBITS_PER_BIT,
         "all_granted_bits": granted_microbits / MICROBITS_PER_BIT,
@@ -110,10 +113,11 @@ def _ordering(pool: PoolPolicy) -> tuple[str, str]:
 def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     if not (pool.pace and pool.config.is_gated):
         return "shadow" if pool.pace else "none", "Tokens are sent as soon as they are ready."
+    has_history = tenant.guaranteed_blocks and pool.upstream_cache != "off"
     return "paced", (
         f"The first token is due {pool.pace.first_ms:g} ms after your prompt's turn, plus "
         f"{pool.pace.prompt_token_ms:g} ms for each prompt token not in a public prefix"
-        f"{' or your recent history' if tenant.guaranteed_blocks else ''}; "
+        f"{' or your recent history' if has_history else ''}; "
         f"then one every {pool.pace.token_ms:g} ms, and up to {MAX_SLOWDOWN} times slower for a "
         f"while after a slip. Your prompt lanes: {tenant.prompt_lanes}. "
         f"Each write is delayed at random by up to {pool.config.dither_ms:g} ms."
@@ -152,7 +156,7 @@ def _bit_budget(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
 def _ceiling(pool: PoolPolicy, bits: float | None, granted_microbits: int) -> tuple[str, str]:
     if bits is None:
         return "none", "Nothing caps the sum of the budgets of this pool's tenants."
-    return "bound" if pool.config.is_gated else "estimate", (
+    return "bound" if pool.config.is_bounded else "estimate", (
         f"All of this pool's tenants together can be charged {bits:.12g} bits at once and "
         f"{bits:.12g} more each hour, plus the operator's grants: "
         f"{granted_microbits / MICROBITS_PER_BIT:.12g} so far."

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import from_json
 
 from sordino.app.errors import invalid
 
 MAX_REQUEST_BYTES = 4 * 1024 * 1024
 _MAX_FIELD_NAME = 64
+_MAX_SCHEMA_BYTES = 64 * 1024
 
 
 class Strict(BaseModel):
@@ -17,16 +19,83 @@ class Strict(BaseModel):
     )
 
 
+FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        return isinstance(from_json(text), dict)
+    except ValueError:
+        return False
+
+
+class Called(Strict):
+    name: FunctionName
+    arguments: str = Field(repr=False)
+
+    @field_validator("arguments")
+    @classmethod
+    def _is_an_object(cls, arguments: str) -> str:
+        if not is_json_object(arguments):
+            raise ValueError("must be a JSON object, as text")
+        return arguments
+
+
+class PastCall(Strict):
+    id: str
+    type: Literal["function"] = "function"
+    function: Called
+    index: int = 0  # left over from a stream
+
+
 class Message(Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str = Field(repr=False)
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = Field(default="", repr=False)
+    name: str | None = Field(default=None, repr=False)
+    tool_calls: list[PastCall] = []
+    tool_call_id: str | None = None
+
+
+class Function(Strict):
+    name: FunctionName
+    description: str = Field(default="", repr=False)
+    parameters: dict[str, Any] = Field(
+        default={"type": "object", "additionalProperties": False}, repr=False
+    )
+    strict: bool | None = None  # the schema is enforced either way
+
+
+class Tool(Strict):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedSchema(Strict):
+    name: str = ""
+    description: str | None = Field(default=None, repr=False)
+    strict: bool | None = None
+    definition: dict[str, Any] = Field(alias="schema", repr=False)
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @property
+    def wanted(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
 
 
 class Request(Strict):
-    """Has exactly one of `prompt` and `messages`."""
+    """Has exactly one of `prompt`, `prompt_token_ids` and `messages`."""
 
     model: str | None = None
     prompt: str | None = Field(default=None, min_length=1, repr=False)
+    prompt_token_ids: list[Annotated[int, Field(ge=0)]] | None = Field(
+        default=None, min_length=1, repr=False
+    )
     messages: list[Message] | None = Field(default=None, min_length=1, max_length=4096)
     cache_salt: str = Field(default="", max_length=1024, repr=False)
     max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
@@ -39,10 +108,67 @@ class Request(Strict):
     )
     ignore_eos: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=20)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    n: int = Field(default=1, ge=1, le=8)
+    response_format: ResponseFormat | None = None
+    tools: list[Tool] = Field(default=[], max_length=128)
+    tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+
+    @property
+    def may_call(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, Tool):
+            return [each for each in functions if each.name == self.tool_choice.function.name]
+        return [] if self.tool_choice == "none" else functions
+
+    @property
+    def is_shaped(self) -> bool:
+        return bool(self.may_call or (self.response_format and self.response_format.type != "text"))
+
+    @property
+    def characters(self) -> int:
+        texts = [self.prompt]
+        for message in self.messages or ():
+            texts += [message.content, message.name, message.tool_call_id]
+            texts += [
+                text for call in message.tool_calls for text in (call.id, call.function.arguments)
+            ]
+        return sum(len(text or "") for text in texts)
+
+    def check(self) -> None:
+        """What no single field shows."""
+        functions = [[each.function.description, each.function.parameters] for each in self.tools]
+        schema = self.response_format and self.response_format.wanted
+        for field, value in (("tools", functions), ("response_format", schema)):
+            if _is_larger(value, _MAX_SCHEMA_BYTES):
+                raise invalid(field, f"has more than {_MAX_SCHEMA_BYTES} bytes")
+        if schema is not None and self.stop:
+            raise invalid("stop", "cannot go with response_format, whose answer it would break")
+        if self.tools and self.messages is None:
+            raise invalid("tools", "need a chat")
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise invalid("tools", "two have the same name")
+        if self.tool_choice not in (None, "auto", "none") and not self.may_call:
+            raise invalid("tool_choice", "asks for a tool that is not among tools")
+        wanted = self.response_format
+        if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
+            raise invalid("response_format.json_schema", "goes with type json_schema, and only so")
 
     @property
     def text_field(self) -> str:
         return "prompt" if self.messages is None else "messages"
+
+
+def _is_larger(value: object, most_bytes: int) -> bool:
+    """As JSON, roughly. It stops at the limit, since it runs beside the gate."""
+    waiting = [value]
+    while waiting and most_bytes >= 0:
+        each = waiting.pop()
+        most_bytes -= 2 + (len(each) if isinstance(each, str | list | dict) else 0)
+        if most_bytes >= 0 and isinstance(each, list | dict):
+            waiting += [*each, *each.values()] if isinstance(each, dict) else each
+    return most_bytes < 0
 
 
 Model = TypeVar("Model", bound=Strict)
@@ -59,5 +185,5 @@ def parse(model: type[Model], fields: Any, wire_names: Mapping[str, str] | None 
         "extra_forbidden": "is not a supported field",
         "missing": "is required",
         "model_type": "must be an object",
-    }.get(error["type"], error["msg"])
+    }.get(error["type"], error["msg"].removeprefix("Value error, "))
     raise invalid(".".join([(wire_names or {}).get(head, head), *rest]), problem)

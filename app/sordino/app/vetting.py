@@ -19,6 +19,7 @@ from sordino.app.errors import SetupError
 from sordino.metering.pace import Pace
 from sordino.metering.store import KEY_PREFIX, connect
 from sordino.replicas.costs import StepCosts
+from sordino.replicas.job import Cache
 from sordino.replicas.settings import EngineSettings
 
 
@@ -35,11 +36,13 @@ class Engine(Protocol):
 class Findings:
     invariant: bool
     pace: Pace | None  # if it is calibrated
+    upstream_cache: Cache | None = None
+    follows_schemas: bool = True
 
     @classmethod
     def parse(cls, stored: str | bytes) -> "Findings":
         fields = json.loads(stored)
-        return cls(fields["invariant"], Pace(**fields["pace"]) if fields["pace"] else None)
+        return cls(**fields | {"pace": Pace(**fields["pace"]) if fields["pace"] else None})
 
 
 def findings_key(pool_id: str) -> str:
@@ -82,16 +85,24 @@ class Vetting:
     passes: int = 1
     quiet: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # around a measurement
 
-    async def __call__(self, engine: Engine) -> Findings:
+    async def __call__(
+        self, engine: Engine, cache: Cache | None = None, follows_schemas: bool = True
+    ) -> Findings:
         """The first replica's findings are the pool's promise, which later ones must keep."""
         key, invariant = findings_key(self.pool_id), await engine.check_invariance()
         async with connect(self.redis_url) as redis:
             while (stored := await redis.get(key)) is None:
-                own = Findings(invariant, await self._pace(engine, redis))
+                own = Findings(invariant, await self._pace(engine, redis), cache, follows_schemas)
                 await redis.set(key, json.dumps(asdict(own)), nx=True)
         promise = Findings.parse(stored)
         if promise.invariant and not invariant:
             raise SetupError("This replica's outputs depend on the batch, and its pool's do not.")
+        if (
+            cache == "shared" != promise.upstream_cache
+        ) or follows_schemas < promise.follows_schemas:
+            raise SetupError(
+                "This upstream ignores the cache salt or schemas, and its pool's do not."
+            )
         return promise
 
     async def _pace(self, engine: Engine, redis: Redis) -> Pace | None:

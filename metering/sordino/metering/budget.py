@@ -62,6 +62,7 @@ class Admission:
     delay_s: float = 0.0  # how far the tenant's prompt clock was ahead
     expected_cached_tokens: int = 0
     load: int = field(default=1, compare=False)  # the tenant's recent peak, in streams
+    remaining: Amounts = field(default=Amounts(), compare=False)  # the tenant's, net of this hold
 
 
 @dataclass(frozen=True, slots=True)

@@ -54,8 +54,8 @@ class Ledger:
         if claim.prompt:
             args["prompt"] = asdict(claim.prompt) | {"max_wait_us": _us(claim.prompt.max_wait_s)}
         match await self._run("admit", args):
-            case ["admitted", delay_us, cached_tokens, load]:
-                return Admission(delay_us / 1e6, cached_tokens, load)
+            case ["admitted", delay_us, cached_tokens, load, *remaining]:
+                return Admission(delay_us / 1e6, cached_tokens, load, Amounts(*remaining))
             case ["refused", *reason]:
                 return _refusal(*reason)
         raise LedgerUnavailableError("the request was closed before its admission arrived")

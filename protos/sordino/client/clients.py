@@ -1,8 +1,9 @@
 """The two clients. They differ only in how they wait."""
 
 import copy
+import json
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from typing import Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 from urllib.parse import quote
 
 import grpc
@@ -11,8 +12,8 @@ from sordino.client.errors import translated_errors
 from sordino.v1 import inference_pb2 as pb
 from sordino.v1.inference_pb2_grpc import InferenceServiceStub
 
-# A prompt as raw text, or a chat as mappings with `role` and `content`.
-Prompt = str | Sequence[Mapping[str, str]]
+# A prompt as raw text, as token ids, or as a chat: mappings with the fields of `Message`.
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 class Options(TypedDict, total=False):
@@ -26,6 +27,12 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str]
     ignore_eos: bool
     logprobs: int
+    frequency_penalty: float
+    presence_penalty: float
+    n: int
+    json_schema: Mapping[str, Any]  # {"type": "object"} asks for any object
+    tools: Sequence[Mapping[str, Any]]  # each with a name, a description and parameters
+    tool_choice: str
 
 
 # A long answer with logprobs or padding can pass gRPC's default of 4 MiB.
@@ -37,11 +44,18 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     if isinstance(stop := options.get("stop"), str):
         options["stop"] = [stop]
     request = pb.GenerateRequest(model=model, cache_salt=cache_salt)
+    request.tool_choice = options.pop("tool_choice", "")
+    if (schema := options.pop("json_schema", None)) is not None:
+        request.response_format.json_schema = json.dumps(schema)
+    for tool in options.pop("tools", ()):
+        parameters = json.dumps(tool["parameters"]) if "parameters" in tool else ""
+        request.tools.add(**{**tool, "parameters": parameters})
     request.sampling.CopyFrom(pb.Sampling(**options))  # type: ignore[misc]
     if isinstance(prompt, str):
         request.prompt = prompt
     else:
-        request.messages.extend(pb.Message(**message) for message in prompt)
+        request.prompt_token_ids.extend(each for each in prompt if isinstance(each, int))
+        request.messages.extend(pb.Message(**each) for each in prompt if not isinstance(each, int))
     return request
 
 

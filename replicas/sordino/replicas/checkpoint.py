@@ -228,3 +228,14 @@ def _count(config: _Config, key: str, default: int | None = None) -> int:
     if value != int(value):
         raise UnsupportedModelError(f"config.json needs a whole number for {key}")
     return int(value)
+
+
+def inspect_for_upstream(model_dir: str) -> tuple[int, int, frozenset[int]]:
+    """The context, the vocabulary's size and the end-of-text ids of a model of any kind."""
+    folder = Path(model_dir)
+    config = _read_json(folder / "config.json")
+    if not (folder / "tokenizer.json").is_file():
+        raise UnsupportedModelError(f"{folder} has no tokenizer.json")
+    config |= config.get("text_config") or {}
+    context_tokens = _count(config, "max_position_embeddings", config.get("n_positions"))
+    return context_tokens, _count(config, "vocab_size"), _eos_ids(folder, config)

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from sordino.replicas.batch import Chunk
 from sordino.replicas.checkpoint import inspect_checkpoint
 from sordino.replicas.costs import CostEstimate
+from sordino.replicas.grammar import Grammars
 from sordino.replicas.job import BLOCK_TOKENS, Job, Step, Token
 from sordino.replicas.output import Output
 from sordino.replicas.requests import Request, Span, passes_of
@@ -20,6 +22,7 @@ from sordino.replicas.sampling import Choice, Draw, choose
 from sordino.replicas.scheduler import InvalidJobError, Scheduler
 from sordino.replicas.settings import EngineSettings
 from sordino.replicas.speculation import verified
+from sordino.replicas.steering import Steerings
 from sordino.replicas.text import Vocabulary
 
 _log = logging.getLogger(__name__)
@@ -52,6 +55,8 @@ class Engine:
         sized = replace(settings, kv_cache_tokens=(blocks - extra) * BLOCK_TOKENS)
         self.scheduler = Scheduler(sized, secrets.token_bytes(32), CostEstimate())
         self._cache = self.runner.new_cache(blocks)
+        shape = checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_ids
+        self._steerings = Steerings(cache(lambda: Grammars(*shape)))
         self._requests: dict[Ticket, Request] = {}
         self._outputs: dict[Request, tuple[Ticket, Output]] = {}
         self._outbox: list[tuple[Ticket, Token | Exception]] = []
@@ -70,10 +75,12 @@ class Engine:
         else:
             self._requests[ticket] = request
             self._outputs[request] = (ticket, output)
+            self._steerings.add(request, ticket.job)
 
     def cancel(self, ticket: Ticket) -> None:
         if request := self._requests.pop(ticket, None):
             del self._outputs[request]
+            self._steerings.remove(request, ticket.job)
             self.scheduler.remove(request)
 
     def take_results(self) -> list[tuple[Ticket, Token | Exception]]:
@@ -81,9 +88,11 @@ class Engine:
         return results
 
     def step(self) -> None:
-        started = time.monotonic()
-        plan = self.scheduler.plan(started)
+        unready = self._steerings.unready()
+        plan = self.scheduler.plan(started := time.monotonic(), unready)
         if not plan:
+            if unready:
+                return
             raise EngineError("the scheduler is stuck")
         results = {span: tokens for each in passes_of(plan) for span, tokens in self._run(each)}
         sampled = {
@@ -110,6 +119,9 @@ class Engine:
         """The spans that ran, and what they gave. After a failure each span gets a pass alone."""
         try:
             logits = self.runner.run([_chunk(span) for span in spans], self._cache)
+            for row, request in enumerate(s.request for s in spans for _ in range(s.draws)):
+                if steering := self._steerings.get(request):
+                    steering.apply(logits[row])
             choices = iter(choose(logits, [draw for span in spans for draw in _draws(span)]))
         except Exception as error:
             if len(spans) > 1:
@@ -129,8 +141,13 @@ class Engine:
                 if choice is None:
                     raise FloatingPointError("the model's logits are not finite")
                 tokens.append(output.next_token(choice, span.request.cached_tokens or 0))
+                steering = self._steerings.get(span.request)
+                if steering and steering.has_failed:
+                    tokens[-1] = replace(tokens[-1], finish_reason="length")
                 if tokens[-1].finish_reason:
                     break
+                if steering:
+                    steering.advance([choice.token])
         except Exception as error:
             return [*tokens, _failure(ticket, error)]
         return [*tokens]

@@ -8,6 +8,8 @@ from sordino.replicas.routing import Route
 BLOCK_TOKENS = 16
 
 FinishReason = Literal["stop", "length"]
+# An upstream's. salted: hits stay within a salt. off: there are none. shared: neither was shown.
+Cache = Literal["salted", "off", "shared"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,14 @@ class Sampling:
     stop: tuple[str, ...] = field(default=(), repr=False)
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to list beside each token; None reports nothing
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    grammar: str = field(default="", repr=False)  # llguidance's
+    json_schema: str = field(default="", repr=False)  # for an upstream, which takes no grammar
+
+    @property
+    def is_steered(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.grammar)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ span that catches up samples the next token.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from sordino.replicas.blocks import BlockPool, blocks_for
@@ -70,7 +70,7 @@ class Scheduler:
         self._arrivals += 1
         tokens = [*job.prompt, *job.produced]
         request = Request(job, party, self._arrivals, tokens, due, promised=due)
-        if self._settings.speculation and not job.sensitive:
+        if self._settings.speculation and not (job.sensitive or job.sampling.is_steered):
             request.lookup = Lookup(tuple(tokens))
         self._requests[request] = party.requests[request] = None
         hits = self._memory.hits(request)
@@ -85,12 +85,13 @@ class Scheduler:
         if not request.party.requests:
             del self._parties[request.job.party]
 
-    def plan(self, now: float) -> list[Span]:
-        """The next step, which is empty only when idle. Apply it before any other call."""
+    def plan(self, now: float, unready: Container[object] = ()) -> list[Span]:
+        """The next step, empty only if idle or some are unready. Apply it before any other call."""
         costs = self.estimate.costs
         mark_shares(self._parties.values(), costs, self.pool.size)
-        paced = [request for request in self._requests if request.job.deadlines]
-        unpaced = [request for request in self._requests if not request.job.deadlines]
+        ready = [request for request in self._requests if request not in unready]
+        paced = [request for request in ready if request.job.deadlines]
+        unpaced = [request for request in ready if not request.job.deadlines]
         while True:
             draft = Draft(self._settings, self._memory, costs, now)
             if paced and (pace := paced[0].job.deadlines):  # a pool has one pace

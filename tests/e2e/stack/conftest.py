@@ -9,6 +9,7 @@ from sordino.app.config import Config
 from sordino.app.stack import local_service
 from tests.replicas.models import SMOLLM
 from tests.server import config_of
+from tests.upstream import upstream_server
 
 ROOMY = {"queries": 10**6, "bits": 10**6, "concurrent": 100, "per": "366d"}
 PUBLIC_PREFIX = "You answer questions for a ferry company, briefly and politely. " * 3 + "Begin."
@@ -37,11 +38,18 @@ def state_dir(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def service(state_dir):
+def upstreams():
+    with upstream_server() as one, upstream_server() as other:
+        yield one, other
+
+
+@pytest.fixture(scope="package")
+def service(state_dir, upstreams):
+    upstream = {"urls": [each.url for each in upstreams], "exclusive": True}
     config = config_of(
         SMOLLM,
-        TENANTS,
-        pools=POOLS,
+        TENANTS | {"relayed": {"pool": "relayed"}},
+        pools=POOLS | {"relayed": {"pace": POOLS["paced"]["pace"], "upstream": upstream}},
         budget_groups={"trials": {"bits": 2, "per": "30d"}},
         meter_replicas=2,
         state_dir=state_dir,

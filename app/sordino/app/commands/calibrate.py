@@ -30,6 +30,8 @@ def calibrate(path: Path, pool_name: str | None, target: Target, dry_run: bool) 
     config = load_config(path)
     pool_name = _choose_pool(config, pool_name)
     pool, target = config.pools[pool_name], replace(target, passes=config.passes(pool_name))
+    if pool.upstream:
+        raise SetupError(f"Pool {pool_name} has an upstream. State its pace, or leave it auto.")
     model = find_model(config.model, path.parent)
     settings = engine_settings(pool, model.folder)
     fitting = target.within(context_tokens(model, settings.kv_cache_tokens), settings)

@@ -19,7 +19,9 @@ def check(path: Path) -> None:
     config = load_config(path)
     rules = checked_rules(layout := Layout(config))
     if local_folder(config.model, path.parent):
-        tokenised_prefixes(config, find_model(config.model, path.parent))
+        tokenised_prefixes(
+            config, find_model(config.model, path.parent, False, config.runs_an_engine)
+        )
         out.print(f"Model: {config.model} (a folder)")
     else:
         out.print(f"Model: {config.model} (a hub name, checked when the server starts)")
@@ -51,7 +53,8 @@ def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
         "leakage": _leakage(pool),
         "budget": _budget(tenant.account),
         "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
-        "cache": _cache(tenant),
+        "upstream": ", ".join(pool.upstream.urls) if pool.upstream else "",
+        "cache": "the upstream's, checked at the start" if pool.upstream else _cache(tenant),
         "public": f"prefixes: {len(pool.public_prefixes)}" if pool.public_prefixes else "",
         "speculation": "ngram" if pool.speculation == "ngram" and not tenant.sensitive else "",
         "sensitive": "passes of its own, no speculation, padded frames" * tenant.sensitive,
@@ -82,6 +85,8 @@ def _cache(tenant: TenantPolicy) -> str:
 
 
 def _leakage(pool: Pool) -> str:
+    if pool.is_gated and not pool.is_bounded:
+        return "gated and charged, but not bounded: its upstream is not declared exclusive"
     if pool.is_gated:
         return f"bounded by the budget of bits; a slip costs {pool.late_bits}"
     if pool.shadow:

@@ -36,8 +36,14 @@ def announce_pools(service: "Service") -> None:
     for name, pool in service.plan.pools.items():
         pace = describe_pace(pool.pace) if pool.pace else "none"
         out.print(f"Pool {name}: pace {pace}" + ", in shadow" * pool.config.shadow)
+        if pool.upstream_cache == "shared":
+            warn(
+                f"the upstream of pool {name} did not show that it honours cache_salt, so tenants "
+                "may be able to test for each other's prompts. For llama.cpp, set "
+                "prefix_cache: false."
+            )
         if pool.config.replicas.min and not pool.invariant:
-            warn(f"outputs in pool {name} depend on the batch, so it withholds logprobs.")
+            warn(f"outputs in pool {name} may depend on the batch, so it withholds logprobs.")
 
 
 def _announce(config: Config, service: "Service") -> None:

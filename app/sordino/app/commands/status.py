@@ -63,8 +63,8 @@ def _pool(pool: Pool, replicas: Json) -> Json:
     is_full = streams > len(replicas) * pool.replicas.target_streams
     return {
         "paced": pool.is_gated,
-        "min": pool.replicas.min,
-        "max": pool.replicas.most,
+        "min": pool.size.min,
+        "max": pool.size.most,
         "target_streams": pool.replicas.target_streams,
         "streams": streams,
         # A paced pool keeps up for as long as it has slack, however many streams wait their turn.

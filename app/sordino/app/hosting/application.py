@@ -57,13 +57,13 @@ def assemble(prepared: Prepared, site: Site) -> Assembly:
         deployment = f"pool-{quote(name, safe='')}-{model}"
         recipe = _recipe(prepared, name, site)
         pools[name] = deployment, (pool_id := parts.fingerprint(recipe, pool.nodes))
-        options = _size(pool.replicas) | {
+        options = _size(pool.size) | {
             "request_router_config": RequestRouterConfig(
                 request_router_class="sordino.replicas.router:TenantRouter"  # type: ignore[arg-type]
             ),
             "graceful_shutdown_timeout_s": max(config.drain_s, 1),
-            # A new replica may need the very GPU that an old one holds.
-            "max_surge_percent": 0 if recipe.gpus else 100,
+            # A new replica may need the very GPU, or the rank, that an old one holds.
+            "max_surge_percent": 0 if recipe.gpus or pool.upstream else 100,
         }
         made = parts.deployment(Replica, deployment, pool_id, pool.nodes, recipe.gpus, **options)
         bound.append(made.bind(recipe, pool_id))
@@ -136,13 +136,17 @@ class _Parts:
 
 def _recipe(prepared: Prepared, name: str, site: Site) -> Recipe:
     pool = prepared.config.pools[name]
-    is_calibrated = pool.pace == "auto"
+    is_calibrated, upstream = pool.pace == "auto", pool.upstream
+    if upstream:
+        model = upstream.model or prepared.config.model_name
+        upstream = upstream.model_copy(update={"model": model, "exclusive": False})
     return Recipe(
         name,
         Pool(
             pace="auto" if is_calibrated else "none",
             engine=pool.engine,
             speculation=pool.speculation,
+            upstream=upstream,
         ),
         prepared.model,
         site.gpus[name],

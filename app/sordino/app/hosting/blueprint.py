@@ -55,7 +55,7 @@ class PoolClients:
                 self._clients[name] = PoolClient(handle)
             pool = prepared.config.pools[name]
             if pool.replicas.min:
-                findings = await self._findings(self._clients[name], pool_id, pool.replicas.min)
+                findings = await self._findings(self._clients[name], pool_id, pool.size.min)
             else:
                 findings = await self._findings_so_far(name, pool_id)
             stated = Pace(**pool.pace.model_dump()) if isinstance(pool.pace, PaceConfig) else None
@@ -68,6 +68,8 @@ class PoolClients:
                 prepared.layout.is_beside_the_front(name),
                 pool_id,
                 prepared.public_prefixes[name],
+                findings.upstream_cache,
+                findings.follows_schemas,
             )
         return policies
 

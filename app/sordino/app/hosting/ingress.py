@@ -72,7 +72,9 @@ class Ingress:
         self._redis, self._meter = connect(footing.redis_url), MeterClient(meter)
         await check_format(self._redis)
         folder = await asyncio.to_thread(footing.model.folder_here, weights=False)
-        self._encoder = await asyncio.to_thread(PromptEncoder, folder, footing.model.vocab_size)
+        self._encoder = await asyncio.to_thread(
+            PromptEncoder, folder, footing.model.vocab_size, footing.model.eos_ids
+        )
         self._longest_token = Vocabulary(Path(folder, "tokenizer.json")).longest_token_bytes()
         self._pools = PoolClients(self._redis)
         self._log, self._flags = Log(self._redis), flag_board(self._redis)

@@ -11,12 +11,14 @@ from contextlib import aclosing, asynccontextmanager
 from contextvars import Context
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 from ray import serve
 
-from sordino.app.config import Pool
+from sordino.app.config import Pool, Upstream
+from sordino.app.credentials import key_from_env
+from sordino.app.errors import SetupError
 from sordino.app.model_files import Model
 from sordino.app.telemetry.spans import engine_attributes
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
@@ -26,6 +28,12 @@ from sordino.metering.store import connect
 from sordino.replicas.job import Job, Token
 from sordino.replicas.scaling import Demand
 from sordino.replicas.scheduler import EngineStats
+from sordino.replicas.text import Vocabulary
+from sordino.replicas.upstream.relay import Relay
+from sordino.replicas.upstream.server import Address, Server, UpstreamError
+
+if TYPE_CHECKING:
+    from sordino.replicas.worker import EngineWorker
 
 _QUIET_PERCENT, _QUIET_PATIENCE_S = 25, 60
 _REPORTED_TENANTS = 200
@@ -49,19 +57,24 @@ class Replica:
     """It is vetted before any traffic reaches it. If that fails, it never joins."""
 
     async def __init__(self, recipe: Recipe, pool_id: str) -> None:  # type: ignore[misc]  # Serve awaits it
-        # Imported here so that only replicas load torch.
-        from sordino.replicas.worker import EngineWorker
-
-        folder = await asyncio.to_thread(recipe.model.folder_here, weights=True)
+        folder = await asyncio.to_thread(recipe.model.folder_here, not recipe.pool.upstream)
         settings = replace(
             engine_settings(recipe.pool, folder),
             gpu_share=recipe.gpus or 1.0,
             public_prefixes=recipe.public_prefixes,
         )
-        self._worker = await asyncio.to_thread(EngineWorker, settings)
         sizes = recipe.context_tokens, recipe.redis_url, recipe.passes
         vet = Vetting(pool_id, recipe.pool, settings, *sizes, _quiet_machine)
-        self._findings = pool_id, await vet(self._worker)
+        self._worker: EngineWorker | Relay
+        if recipe.pool.upstream:
+            self._worker, findings = await _vetted_relay(recipe, recipe.pool.upstream, folder, vet)
+        else:
+            # Imported here so that only engines load torch.
+            from sordino.replicas import worker
+
+            self._worker = await asyncio.to_thread(worker.EngineWorker, settings)
+            findings = await vet(self._worker)
+        self._findings = pool_id, findings
         self._id, self._pool = serve.get_replica_context().replica_id.unique_id, recipe.name
         self._demand = Demand()
         self._tracing = Tracing("replica", configured_exporter())
@@ -115,6 +128,27 @@ class Replica:
             "tenants": dict(self._demand.by_tenant(now_s).most_common(_REPORTED_TENANTS)),
             "engine": asdict(self._worker.stats()),
         }
+
+
+async def _vetted_relay(
+    recipe: Recipe, upstream: Upstream, folder: str, vet: Vetting
+) -> tuple[Relay, Findings]:
+    """Serve gives each replica a rank, which its replacement inherits. That picks its URL."""
+    url = upstream.urls[serve.get_replica_context().rank.rank % len(upstream.urls)]
+    variable, setting = upstream.api_key_env, f"pools.{recipe.name}.upstream"
+    key = key_from_env(variable, f"{setting}.api_key_env", os.environ) if variable else None
+    address = Address(url, upstream.model or "", upstream.stall_s, upstream.prefix_cache, key)
+    vocabulary, end_id = (
+        Vocabulary(Path(folder, "tokenizer.json")),
+        min(recipe.model.eos_ids, default=0),
+    )
+    relay = Relay(Server(address), vocabulary, end_id, recipe.context_tokens)
+    try:
+        return relay, await vet(
+            relay, await relay.checks.cache(), await relay.checks.follows_schemas()
+        )
+    except UpstreamError as error:
+        raise SetupError(f"{setting}: {url} cannot be used: {error}.") from None
 
 
 @asynccontextmanager

@@ -7,8 +7,10 @@ from sordino.app.request import Request
 
 def prompt_form(request: Request) -> bytes:
     if request.messages is None:
-        return text_form(request.prompt or "")
-    return json.dumps([[message.role, message.content] for message in request.messages]).encode()
+        return json.dumps(request.prompt_token_ids or request.prompt).encode()
+    return json.dumps(
+        [message.model_dump(exclude_defaults=True) for message in request.messages]
+    ).encode()
 
 
 def text_form(text: str) -> bytes:

@@ -20,7 +20,7 @@ from sordino.app.telemetry.journal import Journal
 from sordino.app.telemetry.metrics import Metrics
 from sordino.app.telemetry.tracing import Tracing, mark_failed, traceparent
 from sordino.app.tenancy.access import Caller, SuspendedError
-from sordino.metering.budget import MICROBITS_PER_BIT, Claim, Settlement
+from sordino.metering.budget import MICROBITS_PER_BIT, Admission, Amounts, Claim, Settlement
 from sordino.metering.keyring import LogKey
 from sordino.metering.records import Record
 from sordino.replicas.routing import Route
@@ -39,6 +39,7 @@ class Call:
         self.outcome = "cancelled"  # unless something else becomes of it
         self.reason: str | None = None
         self.release: Release | None = None
+        self.remaining: Amounts | None = None
         self.facts: Record = {
             "request_id": self.request_id,
             "key_id": caller.key_id,
@@ -73,8 +74,8 @@ class Call:
             spans.describe_order(self.span, order, self._model)
         return replace(claim, facts=json.dumps(self.facts), trace=self.traceparent)
 
-    def admitted(self, release: Release, route: Route) -> None:
-        self.release, self.route = release, route
+    def admitted(self, admission: Admission, release: Release, route: Route) -> None:
+        self.remaining, self.release, self.route = admission.remaining, release, route
 
     def settling(self, settlement: Settlement) -> Settlement:
         tokens = self.release.tokens if self.release else []

@@ -1,7 +1,13 @@
 -- Holds everything that a request may use, or nothing.
 
+local function admitted(hold, tenant)
+  local answer = {'admitted', hold.delay_us, hold.cached_tokens, hold.load}
+  for _, r in ipairs(RESOURCES) do table.insert(answer, math.max(0, balance(tenant, r))) end
+  return answer
+end
+
 local repeated = open_hold(args.id)
-if repeated then return {'admitted', repeated.delay_us, repeated.cached_tokens, repeated.load} end
+if repeated then return admitted(repeated, load_account(repeated.tenant)) end
 if redis.call('EXISTS', hold_key(args.id)) == 1 then return {'closed'} end
 
 local function expected_cached_tokens(tenant_key, prompt)
@@ -67,4 +73,4 @@ hold.tenant, hold.group = args.accounts[1].key, args.accounts[2] and args.accoun
 hold.lease_us, hold.delay_us, hold.cached_tokens = args.lease_us, delay_us, cached_tokens
 hold.load, hold.facts = load, args.facts
 renew(args.id, hold)
-return {'admitted', delay_us, cached_tokens, load}
+return admitted(hold, tenant)

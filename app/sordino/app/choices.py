@@ -1,0 +1,68 @@
+"""`n` answers to one request. Each is admitted, gated, charged and logged as a request."""
+
+import asyncio
+from dataclasses import replace
+
+from sordino.app.errors import ApiError, invalid
+from sordino.app.frames import Frame, Usage, Writer
+from sordino.app.path import RequestPath
+from sordino.app.request import Request
+from sordino.app.telemetry.witness import Call
+
+
+async def generate_choices(path: RequestPath, call: Call, request: Request, writer: Writer) -> None:
+    """If one choice fails, the rest are cancelled, and its error carries the usage of all."""
+
+    async def choice(index: int) -> None:
+        seed = None if request.seed is None else (request.seed + index) % 2**64
+        own, branch = request.model_copy(update={"seed": seed}), _Branch(merge, index)
+        if index == 0:
+            await path.generate(call, own, branch)
+            return
+        async with path.call(call.headers) as other:
+            merge.calls.append(other)
+            await path.generate(other, own, branch)
+
+    if request.n == 1:
+        await path.generate(call, request, writer)
+        return
+    accounts = filter(None, (call.tenant.account, call.tenant.group))
+    if request.n > (most := min(min(each.slots, each.limits.queries) for each in accounts)):
+        raise invalid("n", f"may be {max(most, 1)} at most: each choice takes a query and a slot")
+    merge = _Merge(writer, request.n, call)
+    try:
+        async with asyncio.TaskGroup() as choices:
+            for index in range(request.n):
+                choices.create_task(choice(index))
+    except ExceptionGroup as failures:
+        if isinstance(first := failures.exceptions[0], ApiError):
+            first.usage = merge.usage()
+        raise first from None
+
+
+class _Merge:
+    def __init__(self, writer: Writer, count: int, first: Call) -> None:
+        self.writer, self.calls, self.unfinished = writer, [first], count
+        self.admitted = asyncio.Barrier(count)
+        self.writing = asyncio.Lock()
+
+    def usage(self) -> Usage | None:
+        usages = [call.release.usage() for call in self.calls if call.release]
+        return sum(usages[1:], usages[0]) if usages else None
+
+
+class _Branch:
+    def __init__(self, merge: _Merge, index: int) -> None:
+        self._merge, self._index = merge, index
+
+    async def begin(self) -> None:
+        """Headers wait for every admission, so that a refusal is still a plain one."""
+        if await self._merge.admitted.wait() == 0:
+            await self._merge.writer.begin()
+        await self._merge.admitted.wait()
+
+    async def write(self, frame: Frame) -> None:
+        async with self._merge.writing:
+            self._merge.unfinished -= frame.finish_reason is not None
+            usage = None if self._merge.unfinished else self._merge.usage()
+            await self._merge.writer.write(replace(frame, index=self._index, usage=usage))

@@ -1,0 +1,92 @@
+"""Penalties and grammars: what a request changes in its own logits."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import numpy as np
+import torch
+from llguidance import LLMatcher
+from torch import Tensor
+
+from sordino.replicas.grammar import Grammars
+from sordino.replicas.job import Job
+
+_USUAL_MASK_S = 0.001  # a step waits this long for masks, and then goes without their jobs
+
+
+class Steering:
+    """One job's. Its masks are made on its party's thread, so a costly one holds up nobody else."""
+
+    def __init__(
+        self, job: Job, grammars: Callable[[], Grammars], thread: ThreadPoolExecutor
+    ) -> None:
+        self.has_failed = False  # the grammar passed its limits, and the answer was cut short
+        self.mask: Future[Tensor] | None = None  # of the tokens that may not come next
+        self._sampling, self._grammars, self._thread = job.sampling, grammars, thread
+        self._counts: Counter[int] = Counter()
+        self._matcher: LLMatcher | None = None
+        self.advance(job.produced)
+
+    def advance(self, tokens: Iterable[int]) -> None:
+        self._counts.update(tokens := list(tokens))
+        if self._sampling.grammar:
+            self.mask = self._thread.submit(self._next_mask, tokens)
+
+    @torch.inference_mode()
+    def apply(self, logits: Tensor) -> None:
+        frequency, presence = self._sampling.frequency_penalty, self._sampling.presence_penalty
+        if self._counts and (frequency or presence):
+            penalties = [presence + frequency * count for count in self._counts.values()]
+            logits[list(self._counts)] -= logits.new_tensor(penalties)
+        if self.mask:
+            logits.masked_fill_(self.mask.result().to(logits.device)[: len(logits)], -torch.inf)
+
+    def _next_mask(self, tokens: list[int]) -> Tensor:
+        grammars = self._grammars()
+        self._matcher = self._matcher or grammars.matcher(self._sampling.grammar)
+        self._matcher.consume_tokens(tokens)
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(bits, bitorder="little")
+        if self._matcher.is_error():
+            self.has_failed = True
+            allowed[:] = 0
+            allowed[grammars.tokenizer.eos_token] = 1
+        return torch.from_numpy(allowed == 0)
+
+
+class Steerings:
+    """Those of an engine's jobs, by any key."""
+
+    def __init__(self, grammars: Callable[[], Grammars]) -> None:
+        self._grammars = grammars
+        self._of: dict[object, Steering] = {}
+        self._threads: dict[str, ThreadPoolExecutor] = {}
+        self._users: Counter[str] = Counter()
+        self._drained: dict[str, Future[None]] = {}
+
+    def get(self, key: object) -> Steering | None:
+        return self._of.get(key)
+
+    def add(self, key: object, job: Job) -> None:
+        if job.sampling.is_steered:
+            thread = self._threads.setdefault(job.party, ThreadPoolExecutor(1, "grammar"))
+            self._users[job.party] += 1
+            self._drained.pop(job.party, None)
+            self._of[key] = Steering(job, self._grammars, thread)
+
+    def remove(self, key: object, job: Job) -> None:
+        if steering := self._of.pop(key, None):
+            if steering.mask:
+                steering.mask.cancel()
+            self._users[job.party] -= 1
+            if not self._users[job.party]:
+                self._drained[job.party] = self._threads[job.party].submit(lambda: None)
+        # A thread outlives its party's last mask, or cancelling would get the party a second one.
+        for party in [party for party, marker in self._drained.items() if marker.done()]:
+            del self._drained[party], self._users[party]
+            self._threads.pop(party).shutdown(wait=False)
+
+    def unready(self) -> set[object]:
+        masks = {each.mask: key for key, each in self._of.items() if each.mask}
+        return {masks[mask] for mask in wait(masks, _USUAL_MASK_S).not_done} if masks else set()

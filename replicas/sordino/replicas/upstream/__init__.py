@@ -1,0 +1,1 @@
+"""Another engine in place of ours, reached over OpenAI's completions route."""
