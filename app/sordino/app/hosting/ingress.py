@@ -6,8 +6,7 @@ import gc
 import os
 import socket
 import sys
-from collections.abc import Coroutine, Sequence
-from contextvars import Context
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,12 +17,12 @@ from ray.serve.handle import DeploymentHandle
 from sordino.app.config import Listen
 from sordino.app.errors import SetupError
 from sordino.app.hosting.blueprint import Blueprint, PoolClients
-from sordino.app.hosting.meter import repeating
 from sordino.app.listeners import Listeners
 from sordino.app.model_files import Model
 from sordino.app.path import Plan, RequestPath
 from sordino.app.ports import Addresses, free_ports
 from sordino.app.prompts import PromptEncoder
+from sordino.app.tasks import repeating, spawn
 from sordino.app.telemetry.gauges import Gauges
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
 from sordino.app.telemetry.witness import Witness
@@ -92,7 +91,7 @@ class Ingress:
         """
         if self._adopting:
             self._adopting.cancel()
-        self._adopting = self._spawn(self._adopt(Blueprint.unpack(packed)))
+        self._adopting = spawn(self._tasks, self._adopt(Blueprint.unpack(packed)))
         await asyncio.wait([self._adopting], timeout=_ADOPTION_PATIENCE_S)
         await self.check_health()
 
@@ -123,7 +122,7 @@ class Ingress:
 
     async def _adopt(self, blueprint: Blueprint) -> None:
         plan = await self._plan(blueprint)
-        self._starting = self._starting or self._spawn(self._start(blueprint, plan))
+        self._starting = self._starting or spawn(self._tasks, self._start(blueprint, plan))
         await asyncio.shield(self._starting)
         self._switch_to(blueprint, plan)
         self._witness.journal.add({"event": "configured", "config_sha256": blueprint.id})
@@ -179,7 +178,7 @@ class Ingress:
         witness, live = self._witness, live_board(self._redis)
         own_id = serve.get_replica_context().replica_id.unique_id
         notice = asdict(self._addresses) | {"host": socket.gethostname(), "pid": os.getpid()}
-        self._spawn(live.keep_posting(own_id, lambda: notice))
+        spawn(self._tasks, live.keep_posting(own_id, lambda: notice))
         self._tasks |= {
             repeating(0.5, self._roster.directory.refresh),
             repeating(0.5, lambda: witness.journal.flush(self._log, self._flags)),
@@ -221,16 +220,10 @@ class Ingress:
             self._path.end_streams(name)
         tenant = self._roster.policy(name, old) if is_gone or has_moved else None
         if tenant and old.state != "removed":
-            self._spawn(self._purge(tenant.pool, cache_owner(name, tenant.cache_group)))
+            spawn(self._tasks, self._purge(tenant.pool, cache_owner(name, tenant.cache_group)))
 
     async def _purge(self, pool: str, owner: str) -> None:
         """Twice, since the blocks of a stream are free only once its ingress has ended it."""
         for wait_s in (0, _STREAMS_END_S):
             await asyncio.sleep(wait_s)
             await self._pools.by_name()[pool].ask_all("purge", owner)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        # Serve mixes up concurrent calls that share a request context.
-        self._tasks.add(task := asyncio.create_task(work, context=Context()))
-        task.add_done_callback(self._tasks.discard)
-        return task

@@ -1,18 +1,14 @@
 """The Meter as a Ray Serve deployment."""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable
-from contextvars import Context
 from pathlib import Path
 
-from sordino.app.errors import log_failure
+from sordino.app.tasks import repeating
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
 from sordino.metering.budget import (
     MICROBITS_PER_BIT,
     Admission,
     Claim,
-    LedgerUnavailableError,
     Refusal,
     Settlement,
 )
@@ -22,19 +18,6 @@ from sordino.metering.log import Log, Retention
 from sordino.metering.store import connect
 
 _SWEEP_EVERY_S = 1.0
-
-
-def repeating(every_s: float, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
-    async def repeat() -> None:
-        while True:
-            try:
-                with contextlib.suppress(LedgerUnavailableError):
-                    await work()
-            except Exception as error:
-                log_failure("A background task failed", error)
-            await asyncio.sleep(every_s)
-
-    return asyncio.create_task(repeat(), context=Context())
 
 
 class MeterReplica(Ledger):

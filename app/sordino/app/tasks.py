@@ -1,0 +1,35 @@
+"""Background tasks.
+
+Each gets a context of its own, since Serve mixes up concurrent calls that share a request's.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import Context
+from typing import Any, TypeVar
+
+from sordino.app.errors import log_failure
+from sordino.metering.budget import LedgerUnavailableError
+
+T = TypeVar("T")
+
+
+def spawn(tasks: set[asyncio.Task[Any]], work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """`tasks` holds it until it ends: the loop keeps only a weak reference."""
+    tasks.add(task := asyncio.create_task(work, context=Context()))
+    task.add_done_callback(tasks.discard)
+    return task
+
+
+def repeating(every_s: float, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
+    async def repeat() -> None:
+        while True:
+            try:
+                with contextlib.suppress(LedgerUnavailableError):
+                    await work()
+            except Exception as error:
+                log_failure("A background task failed", error)
+            await asyncio.sleep(every_s)
+
+    return asyncio.create_task(repeat(), context=Context())
