@@ -14,8 +14,10 @@ import pytest
 from langchain_openai import ChatOpenAI, OpenAI
 from pydantic import BaseModel, Field
 
+from sordino.app.frames import Collector, Frame, joined_call
 from sordino.app.prompts import PromptEncoder
 from sordino.app.request import Request
+from sordino.app.tool_calls import CallReader, CallSyntax
 from sordino.client import AsyncClient, SordinoError
 from tests.app.front import Front, make_plan
 from tests.replicas.models import EOS, VOCAB_SIZE, byte_level_tokenizer, save_tiny, start
@@ -76,6 +78,7 @@ def engine(tmp_path_factory):
 @pytest.fixture
 async def served(engine):
     tenants = {"a": {"budget": {"concurrent": 100}}, "two": {"budget": {"concurrent": 2}}}
+    tenants["few"] = {"budget": {"tokens": 20}}
     front = Front(make_plan({"pace": "none"}, tenants), engine[0], encoder=engine[1])
     async with front.listening() as at, AsyncClient(at.grpc_address, "a") as grpc:
         front.url, front.grpc = f"{at.http_url}/v1", grpc
@@ -105,6 +108,7 @@ async def test_a_hundred_sampled_answers_all_validate(served):
         ({"type": "integer", "minimum": 2, "maximum": 1}, "allows no value"),
         ({"enum": [f"canary{n}" for n in range(9999)]}, "more than 65536 bytes"),
         ({"type": "array", "minItems": 10**9}, None),
+        ({"type": "array", "minItems": 10**9, "items": {"const": 1}}, None),
     ],
 )
 async def test_a_schema_that_cannot_be_enforced_is_refused_before_any_charge(
@@ -139,6 +143,17 @@ async def test_a_call_is_written_as_the_template_writes_it_and_read_back(engine,
         assert len(seen.frames) == seen.usage.completion_tokens
         names.add(pieces[0].name)
     assert names == {"find", "list"}
+
+
+@pytest.mark.parametrize("after", ["", "}\n</call>\n", '}\n</call><call>\n{"name": "f", "a": {}}'])
+async def test_arguments_end_with_their_object_whatever_an_upstream_adds(after):
+    arguments, seen = r'{"a": {"b": "}\"{\\"}}', Collector()
+    reader = CallReader(seen, CallSyntax("<call>", {"<call>f ": "f"}))
+    for character in f"<call>f {arguments}{after}":
+        await reader.write(Frame(character))
+    await reader.write(Frame("", finish_reason="stop"))
+    assert joined_call(seen.frames).arguments == arguments
+    assert seen.frames[-1].finish_reason == "tool_calls"
 
 
 async def test_a_tool_loop_through_the_sdk_and_over_grpc(served):
@@ -218,6 +233,9 @@ async def test_several_choices_are_several_requests(served):
     two = served.sdk.with_options(api_key="two").completions
     with pytest.raises(openai.BadRequestError, match="n: may be 2 at most"):
         await two.create(**options, **extra, n=3)
+    with pytest.raises(openai.BadRequestError, match="n: may be 2 at most"):
+        await served.sdk.with_options(api_key="few").completions.create(**options, **extra, n=3)
+    assert served.charged("few").total() == 0
     async with await two.create(prompt="a", max_tokens=4000, stream=True, **extra):
         with pytest.raises(openai.RateLimitError, match="slots") as refusal:
             await two.create(**options, **extra, n=2, stream=True)

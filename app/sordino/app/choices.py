@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import replace
 
-from sordino.app.errors import ApiError, invalid
+from sordino.app.errors import ApiError
 from sordino.app.frames import Frame, Usage, Writer
 from sordino.app.path import RequestPath
 from sordino.app.request import Request
@@ -26,9 +26,6 @@ async def generate_choices(path: RequestPath, call: Call, request: Request, writ
     if request.n == 1:
         await path.generate(call, request, writer)
         return
-    accounts = filter(None, (call.tenant.account, call.tenant.group))
-    if request.n > (most := min(min(each.slots, each.limits.queries) for each in accounts)):
-        raise invalid("n", f"may be {max(most, 1)} at most: each choice takes a query and a slot")
     merge = _Merge(writer, request.n, call)
     try:
         async with asyncio.TaskGroup() as choices:

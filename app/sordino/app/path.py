@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 from sordino.app.errors import ApiError, Kind, exhausted, ledger_errors, ledger_unavailable
 from sordino.app.frames import Writer
-from sordino.app.order import Order, checked_sampling
+from sordino.app.order import Order
+from sordino.app.order_checks import check_choices, checked_sampling
 from sordino.app.outbox import SleepUntil
 from sordino.app.padding import Padding
 from sordino.app.policy import PoolPolicy, TenantPolicy
@@ -102,6 +103,7 @@ class RequestPath:
         engines = self.engines[call.tenant.pool]
         order = await self._check(call, request, arrival_s)
         claim = call.claiming(order, order.claim(self.plan.lease_s))
+        check_choices(request.n, claim)
         hold = Hold(self._meter, claim, asked_at_s=now())
         admission = await self._admit(claim, len(order.prompt))
         order = order.admitted_at(now())

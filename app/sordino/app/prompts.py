@@ -7,13 +7,13 @@ import re
 import secrets
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
+from tokenizers.models import BPE, Unigram
 
 from sordino.app.errors import ApiError, SetupError, invalid
 from sordino.app.prefixes import common_length
@@ -33,7 +33,7 @@ class PromptEncoder:
         from transformers import AutoTokenizer
 
         try:
-            self._templates = AutoTokenizer.from_pretrained(model_dir)
+            self._templates = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=False)
             serialised = self._templates.backend_tokenizer.to_str()
         except Exception as error:
             raise SetupError(f"The model's tokenizer cannot be loaded: {error}") from None
@@ -53,9 +53,7 @@ class PromptEncoder:
         controls = "|".join(map(re.escape, longest_first)) or "(?!)"
         self._control = re.compile(f"({controls})")
         self._start_of_control = re.compile(f"(?={controls})(.)", re.DOTALL)
-        self._grammars = cache(
-            lambda: Grammars(Path(model_dir, "tokenizer.json"), vocab_size, eos_ids)
-        )
+        self._grammars = Grammars.of(Path(model_dir, "tokenizer.json"), vocab_size, eos_ids)
         self._call_format: CallFormat | None = None
         with contextlib.suppress(ApiError):  # the template knows no tools, or there is none
             ends = [end for each in eos_ids if (end := self._tokenizer.id_to_token(each))]
@@ -70,7 +68,7 @@ class PromptEncoder:
 
     async def shape(self, request: Request, party: str) -> Shape:
         return await self._in_turn(
-            party, lambda: shape_of(request, self._grammars(), self._call_format)
+            party, lambda: shape_of(request, self._grammars, self._call_format)
         )
 
     async def _in_turn(self, party: str, work: Callable[[], _T]) -> _T:
@@ -150,7 +148,7 @@ class PromptEncoder:
                     chat, add_generation_prompt=add_generation_prompt, tokenize=False, **options
                 )
             )
-        except (TemplateError, TypeError):
+        except (TemplateError, TypeError, ValueError):
             # The template's own words may quote the messages.
             problem = "the model's chat template refuses these roles or their order"
             raise invalid("messages", problem) from None
@@ -175,7 +173,7 @@ def _private_tokenizer(serialised: str) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     # BPE and Unigram remember words, so one tenant's rare word would be quicker for the next.
-    if hasattr(tokenizer.model, "_resize_cache"):
+    if isinstance(tokenizer.model, BPE | Unigram):
         tokenizer.model._resize_cache(0)
     return tokenizer
 

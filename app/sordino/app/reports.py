@@ -18,7 +18,7 @@ def isolation_report(
 ) -> dict[str, Any]:
     """Has the shape of `sordino.v1.Isolation`."""
     layers = {
-        "cache_scope": _cache_scope(tenant, pool),
+        "cache_scope": _cache_scope(tenant),
         "prefix_sharing": _prefix_sharing(tenant, pool),
         "batch_isolation": _batch_isolation(tenant, pool),
         "ordering": _ordering(pool),
@@ -53,7 +53,7 @@ def _queries_per_hour(tenant: TenantPolicy, pool: PoolPolicy) -> float:
     return 3600 * min(rates)
 
 
-def _cache_scope(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+def _cache_scope(tenant: TenantPolicy) -> tuple[str, str]:
     kept = f"below {tenant.cache_share_blocks * BLOCK_TOKENS} cached tokens on a replica."
     if tenant.cache_group:
         return "cache_group", (
@@ -177,7 +177,7 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         gaps.append("Your prompts, which members of your cache group can test for.")
     if not pool.config.is_gated:
         gaps.append("All timing, and cache eviction as seen in cached_tokens: no gate is applied.")
-    if not pool.invariant:
+    if pool.config.upstream or not pool.invariant:
         gaps.append("Output values, which can depend on other tenants' requests in the batch.")
     if tenant.group:
         gaps.append("The spending of your budget group's other members, which its refusals show.")

@@ -15,6 +15,8 @@ from sordino.replicas.grammar import Grammars
 
 # They replace a schema's own. Free white space lets a small model pad an answer for ever.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Else text that a grammar forces is worked out ahead, and a short pattern can force gigabytes.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,10 @@ class Shape:
     calls: CallSyntax | None = None
 
 
-def shape_of(request: Request, grammars: Grammars, call_format: CallFormat | None) -> Shape:
+def shape_of(request: Request, grammars: Grammars | None, call_format: CallFormat | None) -> Shape:
     field = "tools" if request.may_call else "response_format"
+    if grammars is None:
+        raise invalid(field, "cannot be enforced with this model's tokenizer")
     if request.ignore_eos:
         raise invalid("ignore_eos", f"cannot go with {field}, whose answer must end")
     schema = request.response_format.wanted if request.response_format else None
@@ -35,7 +39,7 @@ def shape_of(request: Request, grammars: Grammars, call_format: CallFormat | Non
         calls = call_format.syntax([function.name for function in request.may_call])
         rules = _with_calls(rules, request, grammars, call_format, calls)
     grammar = "\n".join(f"{name}: {rule}" for name, rule in ({"start": "answer"} | rules).items())
-    grammar = LLMatcher.grammar_from_lark(grammar)
+    grammar = LLMatcher.grammar_from_lark(f"{_NO_FORCING}\n{grammar}")
     (matcher := grammars.matcher(grammar)).compute_bitmask()
     if matcher.is_error():
         raise invalid(field, _safe_words(matcher.get_error()))
@@ -49,9 +53,9 @@ def _with_calls(
     for name, function in zip(names, request.may_call, strict=True):
         head, tail = form.before_name + function.name + form.before_arguments, form.after_arguments
         rules[name] = f"{_literal(head, grammars)} {name}_arguments {_literal(tail, grammars)}"
-        rules[f"{name}_arguments"] = f"%json {_schema(function.parameters)}"
+        rules[f"{name}_arguments"] = f"%json {_schema(function.parameters | {'type': 'object'})}"
     if request.tool_choice in (None, "auto"):
-        if "answer" in rules and calls.opening.startswith("{"):
+        if "answer" in rules and calls.opening.startswith(("{", "[")):
             raise invalid("response_format", "with this model, its JSON could be taken for a call")
         # Free text may not begin as a call does, or a call could escape its schema.
         opening = "".join(f"\\x{{{ord(c):x}}}" for c in calls.opening) or "\\x00"

@@ -19,7 +19,6 @@ class CallSyntax:
 
     opening: str
     heads: dict[str, str]  # the text before each function's arguments, and its name
-    tail: str
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,7 @@ class CallFormat:
     def syntax(self, names: Iterable[str]) -> CallSyntax:
         before, between = self.visible(self.before_name), self.visible(self.before_arguments)
         heads = {before + name + between: name for name in names}
-        return CallSyntax(
-            before.lstrip().partition("\n")[0], heads, self.visible(self.after_arguments)
-        )
+        return CallSyntax(before.lstrip().partition("\n")[0], heads)
 
 
 def find_call_format(
@@ -75,6 +72,8 @@ class CallReader:
         self._held = ""
         self._sent: list[str] = []
         self._is_call: bool | None = None  # None while the text could still be either
+        self._depth = 0
+        self._in_string = self._escaped = self._closed = False
 
     async def begin(self) -> None:
         await self._writer.begin()
@@ -91,7 +90,7 @@ class CallReader:
                 self._is_call = False
         if self._is_call:
             reason = frame.finish_reason
-            call = replace(call, arguments=self._arguments(is_last=reason is not None))
+            call = replace(call, arguments=self._arguments())
             self._sent.append(call.arguments)
             if reason == "stop":  # a stop string, or an upstream, may have left them broken
                 reason = "tool_calls" if is_json_object("".join(self._sent)) else "length"
@@ -102,10 +101,18 @@ class CallReader:
             frame, self._held = replace(frame, text=self._held), ""
         await self._writer.write(frame)
 
-    def _arguments(self, is_last: bool) -> str:
-        tail = self._syntax.tail
-        if is_last:
-            return self._held.removesuffix(tail)
-        safe = max(0, len(self._held) - len(tail))
-        arguments, self._held = self._held[:safe], self._held[safe:]
-        return arguments
+    def _arguments(self) -> str:
+        """Up to the end of their object. What follows is the template's, or another call."""
+        text, self._held = self._held, ""
+        for at, character in enumerate(text):
+            if self._closed:
+                return text[:at]
+            if self._escaped:
+                self._escaped = False
+            elif self._in_string:
+                self._in_string, self._escaped = character != '"', character == "\\"
+            else:
+                self._in_string = character == '"'
+                self._depth += (character == "{") - (character == "}")
+                self._closed = character == "}" and not self._depth
+        return text

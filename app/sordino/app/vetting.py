@@ -95,11 +95,11 @@ class Vetting:
                 own = Findings(invariant, await self._pace(engine, redis), cache, follows_schemas)
                 await redis.set(key, json.dumps(asdict(own)), nx=True)
         promise = Findings.parse(stored)
-        if promise.invariant and not invariant:
+        # An upstream may pass by luck, and its values are outside the bound anyway.
+        if promise.invariant and not invariant and not self.pool.upstream:
             raise SetupError("This replica's outputs depend on the batch, and its pool's do not.")
-        if (
-            cache == "shared" != promise.upstream_cache
-        ) or follows_schemas < promise.follows_schemas:
+        loses_salt = cache == "shared" and promise.upstream_cache != "shared"
+        if loses_salt or (promise.follows_schemas and not follows_schemas):
             raise SetupError(
                 "This upstream ignores the cache salt or schemas, and its pool's do not."
             )

@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import islice
 
 import torch
@@ -56,7 +55,7 @@ class Engine:
         self.scheduler = Scheduler(sized, secrets.token_bytes(32), CostEstimate())
         self._cache = self.runner.new_cache(blocks)
         shape = checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_ids
-        self._steerings = Steerings(cache(lambda: Grammars(*shape)))
+        self._steerings = Steerings(Grammars.of(*shape))
         self._requests: dict[Ticket, Request] = {}
         self._outputs: dict[Request, tuple[Ticket, Output]] = {}
         self._outbox: list[tuple[Ticket, Token | Exception]] = []

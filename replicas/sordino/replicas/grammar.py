@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import Self
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -14,6 +15,14 @@ class Grammars:
         self.tokenizer = LLTokenizer(
             tokenizer_file.read_text(encoding="utf-8"), vocab_size, sorted(eos_ids) or None
         )
+
+    @classmethod
+    def of(cls, tokenizer_file: Path, vocab_size: int, eos_ids: Collection[int]) -> Self | None:
+        """None for a tokenizer that llguidance cannot read. It keeps the GIL, so call it early."""
+        try:
+            return cls(tokenizer_file, vocab_size, eos_ids)
+        except ValueError:
+            return None
 
     def matcher(self, grammar: str) -> LLMatcher:
         """Never raises: the matcher is left in an error state. It logs nothing of the grammar."""

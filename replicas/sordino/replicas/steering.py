@@ -1,7 +1,7 @@
 """Penalties and grammars: what a request changes in its own logits."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
@@ -18,9 +18,7 @@ _USUAL_MASK_S = 0.001  # a step waits this long for masks, and then goes without
 class Steering:
     """One job's. Its masks are made on its party's thread, so a costly one holds up nobody else."""
 
-    def __init__(
-        self, job: Job, grammars: Callable[[], Grammars], thread: ThreadPoolExecutor
-    ) -> None:
+    def __init__(self, job: Job, grammars: Grammars | None, thread: ThreadPoolExecutor) -> None:
         self.has_failed = False  # the grammar passed its limits, and the answer was cut short
         self.mask: Future[Tensor] | None = None  # of the tokens that may not come next
         self._sampling, self._grammars, self._thread = job.sampling, grammars, thread
@@ -30,8 +28,8 @@ class Steering:
 
     def advance(self, tokens: Iterable[int]) -> None:
         self._counts.update(tokens := list(tokens))
-        if self._sampling.grammar:
-            self.mask = self._thread.submit(self._next_mask, tokens)
+        if self._sampling.grammar and self._grammars:
+            self.mask = self._thread.submit(self._next_mask, self._grammars, tokens)
 
     @torch.inference_mode()
     def apply(self, logits: Tensor) -> None:
@@ -42,10 +40,10 @@ class Steering:
         if self.mask:
             logits.masked_fill_(self.mask.result().to(logits.device)[: len(logits)], -torch.inf)
 
-    def _next_mask(self, tokens: list[int]) -> Tensor:
-        grammars = self._grammars()
+    def _next_mask(self, grammars: Grammars, tokens: list[int]) -> Tensor:
         self._matcher = self._matcher or grammars.matcher(self._sampling.grammar)
-        self._matcher.consume_tokens(tokens)
+        for token in tokens:  # one at a time, since the call keeps the GIL
+            self._matcher.consume_token(token)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, bitorder="little")
         if self._matcher.is_error():
@@ -58,7 +56,7 @@ class Steering:
 class Steerings:
     """Those of an engine's jobs, by any key."""
 
-    def __init__(self, grammars: Callable[[], Grammars]) -> None:
+    def __init__(self, grammars: Grammars | None) -> None:
         self._grammars = grammars
         self._of: dict[object, Steering] = {}
         self._threads: dict[str, ThreadPoolExecutor] = {}

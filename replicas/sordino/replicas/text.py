@@ -37,6 +37,9 @@ class Vocabulary:
         # SentencePiece drops the space that starts a text. Decoding after a word keeps it.
         self.anchor: list[int] = self.tokenizer.encode("a", add_special_tokens=False).ids
 
+    def ordinary_ids(self) -> list[int]:
+        return sorted(set(self.tokenizer.get_vocab().values()) - self.special_ids)
+
     def longest_token_bytes(self) -> int:
         return max(len(self.token_bytes(token)) for token in self.tokenizer.get_vocab().values())
 

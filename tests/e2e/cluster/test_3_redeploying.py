@@ -86,10 +86,10 @@ def test_a_dedicated_pool_wakes_from_zero_and_goes_back(cluster):
 
 
 def test_another_model_by_serve_deploy_and_a_rollback_refill_nothing_and_mix_nothing(cluster):
-    def stream():
+    def stream(client):
         """Its text, and the code that it ended with."""
         text = ""
-        with cluster.client("steady") as client:
+        with client:
             try:
                 for response in client.generate("Hi", **LONG):
                     text += response.text
@@ -123,7 +123,7 @@ def test_another_model_by_serve_deploy_and_a_rollback_refill_nothing_and_mix_not
     (path := cluster.folder / "serve.yaml").write_text(yaml.safe_dump(serve_config))
     old = {each["pid"] for each in cluster.ingresses()}
     with ThreadPoolExecutor(1) as threads:
-        running = threads.submit(stream)
+        running = threads.submit(stream, cluster.client("steady"))
         cluster.run("serve", "deploy", path, "--address", cluster.dashboard)
         eventually(lambda: (now := {each["pid"] for each in cluster.ingresses()}) and not now & old)
         text, code = running.result()
@@ -131,7 +131,7 @@ def test_another_model_by_serve_deploy_and_a_rollback_refill_nothing_and_mix_not
         opening, queries = opening_and_queries_left()
         assert (whole.startswith(opening[:8]), queries) == (False, 0)
 
-        running = threads.submit(stream)
+        running = threads.submit(stream, cluster.client("steady"))
         cluster.deploy(first)
         text, code = running.result()
         assert (text[:8], code) == (opening[:8], grpc.StatusCode.UNAVAILABLE)

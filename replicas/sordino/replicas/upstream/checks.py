@@ -12,7 +12,7 @@ from sordino.replicas.job import Cache, Sampling
 from sordino.replicas.upstream.server import Server, UpstreamError, text_of
 
 _GREEDY = Sampling(1, temperature=0, ignore_eos=True)
-_PROMPT_TOKENS, _ROUNDS, _STREAM_TOKENS = 256, 3, 24
+_PROMPT_TOKENS, _ROUNDS, _STREAM_TOKENS = 256, 5, 24
 _SCHEMA = {
     "type": "object",
     "properties": {"k": {"const": 7}},
@@ -44,7 +44,8 @@ class Checks:
         cold_s, repeat_s, crossed_s = (
             statistics.median(each.seconds for each in arm) for arm in (cold, repeat, crossed)
         )
-        is_quicker = repeat_s < cold_s / 2
+        slowest_repeat_s = max(each.seconds for each in repeat)
+        is_quicker = repeat_s < cold_s / 2 and all(slowest_repeat_s < each.seconds for each in cold)
         if any(each.cached_tokens for each in crossed) or (
             is_quicker and crossed_s < (cold_s + repeat_s) / 2
         ):

@@ -13,8 +13,7 @@ class Cutter:
 
     def __init__(self, vocabulary: Vocabulary, end_id: int) -> None:
         self._vocabulary, self._end_id = vocabulary, end_id
-        ids = set(vocabulary.tokenizer.get_vocab().values()) - vocabulary.special_ids
-        self._ids = {vocabulary.token_bytes(token): token for token in sorted(ids)}
+        self._ids = {vocabulary.token_bytes(token): token for token in vocabulary.ordinary_ids()}
         self._longer = {piece[:n] for piece in self._ids for n in range(1, len(piece))}
         self._longest = max(map(len, self._ids))
 

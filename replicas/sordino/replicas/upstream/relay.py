@@ -19,9 +19,10 @@ class Relay:
     ) -> None:
         self.hardware = f"{server.address.url} {server.address.model}"
         self._server, self._cutter, self._running = server, Cutter(vocabulary, end_id), 0
-        ordinary = set(vocabulary.tokenizer.get_vocab().values()) - vocabulary.special_ids
         # Whole characters only: some servers refuse to go on from a broken one.
-        whole = sorted(token for token in ordinary if vocabulary.token_bytes(token).isascii())
+        whole = [
+            token for token in vocabulary.ordinary_ids() if vocabulary.token_bytes(token).isascii()
+        ]
         self.checks = Checks(server, whole, context_tokens)
 
     async def generate(self, job: Job) -> AsyncGenerator[Token, None]:

@@ -1,6 +1,7 @@
 """One OpenAI-compatible server. Of all that it sends, only text and why it ended go on."""
 
 import asyncio
+import hmac
 import json
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
@@ -71,6 +72,8 @@ class Server:
 
     def _body(self, prompt: tuple[int, ...], sampling: Sampling, salt: bytes) -> dict[str, Any]:
         """Every setting is stated, since each server has defaults of its own."""
+        # The scope also keys the ledger's digests of prefixes, so it stays out of upstream logs.
+        salt = hmac.digest(salt, b"upstream", "sha256")
         body: dict[str, Any] = {
             "model": self.address.model,
             "prompt": prompt,
