@@ -102,8 +102,8 @@ class Ledger:
         return totals
 
     async def ping(self) -> None:
-        # A script, since a server may answer PING and still refuse those.
-        await self._run("expire", {"batch": 0})
+        # A server may answer PING and still refuse scripts, or writes.
+        await self._run("ping", {})
 
     async def tally(self, name: str) -> dict[str, int]:
         with unavailable_on_error():

@@ -14,7 +14,7 @@ from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
 from redis.commands.core import AsyncScript
-from redis.exceptions import RedisError
+from redis.exceptions import ReadOnlyError, RedisError
 
 from sordino.metering.budget import LedgerUnavailableError
 
@@ -46,6 +46,7 @@ def connect(url: str) -> Redis:
         "socket_connect_timeout": _TIMEOUT_S,
         # One immediate retry gets past a connection that went stale; scripts are safe to repeat.
         "retry": Retry(NoBackoff(), 1),
+        "retry_on_error": [ReadOnlyError],  # a demoted master keeps its connections open
         "decode_responses": True,
     }
     if not sentinels:
