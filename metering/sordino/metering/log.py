@@ -76,7 +76,8 @@ class Log:
         """Signs what is queued, and drops what is past retention."""
         while True:
             with unavailable_on_error():
-                async with self._redis.pipeline() as together:
+                # No MULTI, which a full Redis may refuse. The script notices a head that has moved.
+                async with self._redis.pipeline(transaction=False) as together:
                     together.get(_HEAD)
                     together.lrange(_UNSEALED, 0, _SEAL_BATCH - 1)
                     stored_head, queued = await together.execute()

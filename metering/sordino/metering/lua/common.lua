@@ -16,6 +16,9 @@ local TOMBSTONE_S = 600
 local HOUR_US, CAUSE_HOURS = 3600000000, 24
 local LOAD_WINDOW_US = 60000000
 
+-- For arguments that must be integers: Redis 7.2.0 to 7.2.4 would pass 100000000 as 1e+8.
+local function integer(number) return string.format('%.0f', number) end
+
 local function read_hash(key)
   local flat, hash = redis.call('HGETALL', key), {}
   for i = 1, #flat, 2 do hash[flat[i]] = tonumber(flat[i + 1]) or flat[i + 1] end
@@ -126,7 +129,7 @@ local function close(id, hold, used, outcome, causes)
   charge = string.format(charge, used.queries, used.tokens, used.microbits)
   record(hold.tenant, table.concat({hold.facts or '{}', outcome, charge}, ','))
   for cause, microbits in pairs(causes) do
-    redis.call('HINCRBY', causes_key(hold.tenant, 0), cause, microbits)
+    redis.call('HINCRBY', causes_key(hold.tenant, 0), cause, integer(microbits))
     redis.call('EXPIRE', causes_key(hold.tenant, 0), CAUSE_HOURS * 3600)
   end
   for _, key in ipairs(account_keys(hold)) do

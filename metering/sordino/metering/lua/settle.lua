@@ -16,12 +16,14 @@ if history then
     redis.call('ZADD', key, now + history.lifetime_us - i, digest)
   end
   redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
-  redis.call('ZREMRANGEBYRANK', key, 0, -history.max_blocks - 1)
-  redis.call('PEXPIRE', key, math.ceil(history.lifetime_us / 1000))
+  redis.call('ZREMRANGEBYRANK', key, 0, integer(-history.max_blocks - 1))
+  redis.call('PEXPIRE', key, integer(math.ceil(history.lifetime_us / 1000)))
 end
 
 if args.tally then
-  for name, count in pairs(args.tally.counts) do redis.call('HINCRBY', args.tally.key, name, count) end
+  for name, count in pairs(args.tally.counts) do
+    redis.call('HINCRBY', args.tally.key, name, integer(count))
+  end
 end
 local tenant = load_account(hold.tenant)
 return math.max(0, tenant['microbits:limit'] - tenant['microbits:spent'])
