@@ -1,20 +1,60 @@
 import asyncio
 import contextlib
+import socket
+from dataclasses import replace
 
 import pytest
 from redis import Redis
 
-from sordino.app.embedded_redis import check_external
+from sordino.app.embedded_redis import embedded_redis
 from sordino.app.errors import SetupError
-from sordino.metering.budget import Admission, LedgerUnavailableError, Refusal
+from sordino.app.ledger_store import check_external
+from sordino.metering.budget import (
+    Admission,
+    History,
+    LedgerUnavailableError,
+    Refusal,
+    Settlement,
+    Tally,
+)
+from sordino.metering.keyring import LogKey
 from sordino.metering.ledger import Ledger
-from sordino.metering.store import connect
+from sordino.metering.log import Log, Retention
+from sordino.metering.store import REDIS_CLOCK_US, connect
 from tests.certificates import issue
-from tests.metering.test_ledger import claim, spend
+from tests.metering.test_ledger import HOLD, claim, spend
 from tests.server import eventually
 from tests.valkey import WITH_TLS, free_port, valkey
 
 needs_tls = pytest.mark.skipif(not WITH_TLS, reason="needs redis-server on the PATH")
+
+# Scripts see a `redis.call` that writes round numbers as Redis 7.2.0 to 7.2.4 do.
+WITH_EXPONENTS = """
+local real = redis
+local redis = {call = function(...)
+  local words = {...}
+  for i, word in ipairs(words) do
+    if type(word) == 'number' and word ~= 0 and word % 1e8 == 0 then
+      words[i] = string.format('%.0fe+8', word / 1e8)
+    end
+  end
+  return real.call(unpack(words))
+end}
+"""
+
+
+@pytest.fixture
+def own_url(tmp_path):
+    """For tests that change the server's settings."""
+    with embedded_redis(tmp_path / "own") as url:
+        yield url
+
+
+@pytest.fixture
+def demote():
+    with socket.socket() as absent_master:
+        absent_master.bind(("127.0.0.1", 0))
+        yield "REPLICAOF", *absent_master.getsockname()
 
 
 def tls_settings(pki, port):
@@ -95,3 +135,60 @@ async def test_an_unknown_format_is_refused_at_the_start_and_by_every_script(red
         with pytest.raises(LedgerUnavailableError, match="in format 2"):
             await Ledger(redis).admit(claim())
         assert await redis.keys() == ["sordino:format"]
+
+
+@pytest.mark.parametrize("cause", ["maxmemory", "good replicas", "read only"])
+async def test_a_ping_stores_nothing_and_fails_while_writes_are_refused(own_url, demote, cause):
+    commands = {
+        "maxmemory": ("CONFIG", "SET", "maxmemory", 1),
+        "good replicas": ("CONFIG", "SET", "min-replicas-to-write", 1),
+        "read only": demote,
+    }
+    async with connect(own_url) as redis:
+        await Ledger(redis).ping()
+        assert await redis.keys() == []
+        await redis.execute_command(*commands[cause])
+        with pytest.raises(LedgerUnavailableError, match=cause):
+            await Ledger(redis).ping()
+
+
+async def test_a_connection_leaves_a_demoted_master(own_url, redis_url, demote, tmp_path):
+    (name := tmp_path / "master").symlink_to(own_url.removeprefix("unix://"))
+    async with connect(f"unix://{name}") as redis:
+        await redis.execute_command(*demote)
+        name.unlink()
+        name.symlink_to(redis_url.removeprefix("unix://"))
+        assert await Ledger(redis).admit(claim()) == Admission()
+
+
+async def test_a_full_redis_still_trims_its_log(own_url):
+    async with connect(own_url) as redis:
+        log, key = Log(redis), LogKey.new()
+        await log.note([{"event": "refused"}] * 10)
+        await log.seal(key, Retention(10**9, max_records=10))
+        await log.note([{"event": "refused"}])
+        await redis.config_set("maxmemory", 1)
+        await log.seal(key, Retention(10**9, max_records=2))
+        assert (await redis.xlen("sordino:1:log"), await log.unsealed()) == (2, 0)
+
+
+async def test_round_numbers_reach_commands_as_integers(redis_url):
+    async with connect(redis_url) as redis:
+        prelude, large = REDIS_CLOCK_US + WITH_EXPONENTS, 10**8
+        ledger, request = Ledger(redis, prelude), claim(hold=replace(HOLD, microbits=large))
+        await ledger.admit(request)
+        history = History(("a",), max_blocks=large - 1, lifetime_s=large / 1000)
+        counts = {"overload": large}
+        await ledger.settle(
+            Settlement(request.request_id, request.hold, history, Tally("t", counts), causes=counts)
+        )
+        assert await ledger.causes("acme") == await ledger.tally("t") == counts
+        await Log(redis, prelude).seal(LogKey.new(), Retention(10**9, max_records=large))
+
+
+@pytest.mark.parametrize("policy", ["noeviction", "volatile-lru", "allkeys-lru"])
+def test_any_eviction_is_warned_of(own_url, policy, capsys):
+    with Redis.from_url(own_url) as redis:
+        redis.config_set("maxmemory-policy", policy)
+    check_external(own_url)
+    assert ("may evict" in capsys.readouterr().err) == (policy != "noeviction")

@@ -13,11 +13,11 @@ from sordino.app.config import Config
 from sordino.app.config_file import load_config, read_config
 from sordino.app.console import warn, warn_of_open_channels
 from sordino.app.deploy import checked_assembly
-from sordino.app.embedded_redis import check_external, external_url
 from sordino.app.errors import SetupError
 from sordino.app.gpus import cluster_gpu_share
 from sordino.app.hosting.application import Assembly, Site
 from sordino.app.layout import NODE_LABEL, Layout
+from sordino.app.ledger_store import check_external, external_url
 from sordino.app.local_ray import REPLICA_ENVIRONMENT
 from sordino.app.preflight import prepare_for_cluster
 from sordino.metering.store import KEY_PREFIX, connect

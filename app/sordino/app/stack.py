@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from sordino.app.config import Config
 from sordino.app.console import warn_of_open_channels
-from sordino.app.embedded_redis import ledger_store
+from sordino.app.ledger_store import ledger_store
 from sordino.app.local_ray import local_ray
 from sordino.app.preflight import prepare
 

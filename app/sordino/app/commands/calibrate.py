@@ -11,8 +11,8 @@ from sordino.app.calibration import Forecast, Target, capacity_per_s, choose_pac
 from sordino.app.config import Config, Pool
 from sordino.app.config_file import load_config
 from sordino.app.console import describe_pace, out, progress
-from sordino.app.embedded_redis import ledger_store
 from sordino.app.errors import SetupError
+from sordino.app.ledger_store import ledger_store
 from sordino.app.model_files import find_model
 from sordino.app.preflight import context_tokens
 from sordino.app.vetting import engine_settings, pace_key, store_pace

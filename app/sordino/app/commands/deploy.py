@@ -7,8 +7,8 @@ from pathlib import Path
 from sordino.app.commands.serve import announce_pools
 from sordino.app.config_file import load_config
 from sordino.app.console import out, progress, warn
-from sordino.app.embedded_redis import external_url
 from sordino.app.errors import SetupError
+from sordino.app.ledger_store import external_url
 
 
 def deploy(path: Path, address: str) -> None:

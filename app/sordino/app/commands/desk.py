@@ -15,8 +15,8 @@ from redis.asyncio import Redis
 
 from sordino.app.config import Config, seconds
 from sordino.app.config_file import load_config
-from sordino.app.embedded_redis import any_ledger_store
 from sordino.app.errors import ApiError, SetupError
+from sordino.app.ledger_store import any_ledger_store
 from sordino.app.tenancy.roster import Roster, Rules
 from sordino.metering.budget import LedgerUnavailableError
 from sordino.metering.directory import Directory
