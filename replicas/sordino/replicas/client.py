@@ -60,7 +60,7 @@ class PoolClient:
             if route.was_replaced is None:
                 route.disrupted = True
             elif loop.time() - heard_s > _SILENT_S and route.was_replaced():
-                response.cancel()
+                _cancel(response)
 
         watching = loop.call_later(_STRANDED_S, watch)
         try:
@@ -73,4 +73,12 @@ class PoolClient:
             raise ConnectionError("the call was cancelled under us") from None
         finally:
             watching.cancel()
-            response.cancel()
+            _cancel(response)
+
+
+def _cancel(response: DeploymentResponseGenerator[Token]) -> None:
+    """Serve's own `cancel` misses a call that has been routed but not yet read from."""
+    routed = response._replica_result_future
+    if routed.done() and not routed.cancelled() and routed.exception() is None:
+        response._replica_result = routed.result()
+    response.cancel()
