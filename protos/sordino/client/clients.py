@@ -106,13 +106,17 @@ class Client(_Caller):
         with translated_errors():
             return self._stub.Complete(request, timeout=timeout_s, metadata=self._metadata)
 
-    def budget(self) -> pb.Budget:
+    def budget(self, *, timeout_s: float | None = None) -> pb.Budget:
         with translated_errors():
-            return self._stub.GetBudget(pb.GetBudgetRequest(), metadata=self._metadata)
+            return self._stub.GetBudget(
+                pb.GetBudgetRequest(), timeout=timeout_s, metadata=self._metadata
+            )
 
-    def isolation(self) -> pb.Isolation:
+    def isolation(self, *, timeout_s: float | None = None) -> pb.Isolation:
         with translated_errors():
-            return self._stub.GetIsolation(pb.GetIsolationRequest(), metadata=self._metadata)
+            return self._stub.GetIsolation(
+                pb.GetIsolationRequest(), timeout=timeout_s, metadata=self._metadata
+            )
 
     def close(self) -> None:
         self._channel.close()
@@ -157,13 +161,17 @@ class AsyncClient(_Caller):
         with translated_errors():
             return await self._stub.Complete(request, timeout=timeout_s, metadata=self._metadata)
 
-    async def budget(self) -> pb.Budget:
+    async def budget(self, *, timeout_s: float | None = None) -> pb.Budget:
         with translated_errors():
-            return await self._stub.GetBudget(pb.GetBudgetRequest(), metadata=self._metadata)
+            return await self._stub.GetBudget(
+                pb.GetBudgetRequest(), timeout=timeout_s, metadata=self._metadata
+            )
 
-    async def isolation(self) -> pb.Isolation:
+    async def isolation(self, *, timeout_s: float | None = None) -> pb.Isolation:
         with translated_errors():
-            return await self._stub.GetIsolation(pb.GetIsolationRequest(), metadata=self._metadata)
+            return await self._stub.GetIsolation(
+                pb.GetIsolationRequest(), timeout=timeout_s, metadata=self._metadata
+            )
 
     async def close(self) -> None:
         await self._channel.close()

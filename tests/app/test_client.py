@@ -1,0 +1,22 @@
+import asyncio
+
+import grpc
+import pytest
+
+from sordino.client import AsyncClient, Client, SordinoError
+from tests.app.front import Front
+
+
+@pytest.mark.parametrize("method", ["budget", "isolation"])
+async def test_a_report_that_never_comes_times_out(method):
+    front = Front()
+    front.path.access.identify = lambda headers: asyncio.Event().wait()
+    async with front.listening() as addresses, AsyncClient(addresses.grpc_address, "a") as client:
+        with pytest.raises(SordinoError) as awaited:
+            await getattr(client, method)(timeout_s=0.01)
+        with (
+            Client(addresses.grpc_address, "a") as blocking,
+            pytest.raises(SordinoError) as blocked,
+        ):
+            await asyncio.to_thread(getattr(blocking, method), timeout_s=0.01)
+    assert awaited.value.code == blocked.value.code == grpc.StatusCode.DEADLINE_EXCEEDED
