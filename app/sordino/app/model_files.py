@@ -17,7 +17,7 @@ from sordino.replicas.checkpoint import (
 
 # No pickles, no code, and none of the other formats that repositories keep in subfolders.
 _WANTED, _WEIGHTS = ["*.json", "*.txt", "*.jinja"], ["model*.safetensors"]
-_UNWANTED = ["*/*"]
+_UNWANTED = ["*/*.json", "*/*.txt", "*/*.safetensors"]  # additional_chat_templates/ is wanted
 _SAMPLES, _SAMPLE_BYTES = 64, 16_384
 
 
@@ -45,8 +45,9 @@ class Model:
 
 def local_folder(name: str, base: Path) -> Path | None:
     """The folder that `name` means, or None if it names a model on the hub."""
-    folder = base / Path(name).expanduser()
-    if folder.is_dir():
+    # Unlike Path's methods, these raise for no name.
+    folder = base / os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(folder):  # noqa: PTH112
         return folder.resolve()
     if name.startswith(("/", ".", "~")):
         raise SetupError(f"model: there is no folder {folder}.")
