@@ -45,12 +45,12 @@ def warn_of_open_channels(layout: Layout) -> None:
                 f"pool {name} is unpaced and may share a machine with {', '.join(others)}. "
                 "Its tenants can watch the load there without a bound."
             )
-    members: dict[str, list[str]] = {}
-    for name, tenant in config.tenants.items():
-        if tenant.cache_group:
-            members.setdefault(tenant.cache_group, []).append(name)
-    for group, names in members.items():
-        pools = {config.pool_of(name) for name in names}
+    group_pools: dict[str, set[str]] = {}
+    for name in config.pools:
+        for resident in config.residents(name).values():
+            if resident.cache_group:
+                group_pools.setdefault(resident.cache_group, set()).add(name)
+    for group, pools in group_pools.items():
         if len(pools) > 1:
             warn(f"cache group {group} spans several pools, and no cache is shared between them.")
         is_gated = all(config.pools[pool].is_gated for pool in pools)

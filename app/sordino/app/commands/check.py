@@ -35,6 +35,11 @@ def check(path: Path) -> None:
         services = [each for each, key in config.service_keys.items() if name in key.templates]
         key = ", or ".join(["made at run time", *(f"service key {each}" for each in services)])
         _describe(f"Template {name}", tenant, config.pools[tenant.pool], key)
+        if tenant.sensitive and config.pools[tenant.pool].pace == "auto":
+            warn(
+                f"template {name} is sensitive, so each of its tenants takes a pass of its own, "
+                f"but pool {tenant.pool} is calibrated for only one of them. State a slower pace."
+            )
     for name, ceiling in rules.ceilings.items():
         bits = exposure_bits(rules, name)
         out.print(f"\nPool {name}: the budgets in this file take {bits:g} of {ceiling:g} bits.")
