@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from sordino.app.config import Config
+from sordino.app.config import Config, Pool
 from sordino.app.errors import SetupError
-from sordino.app.gpus import gpu_shares
+from sordino.app.gpus import cluster_gpu_share, gpu_shares
 from sordino.app.model_files import find_model
 from sordino.app.preflight import tokenised_prefixes
 from sordino.app.reports import isolation_report
@@ -123,6 +123,20 @@ def test_gpus_are_divided_so_that_every_replica_has_a_place():
         gpu_shares(config_with(pools), 0)
     with pytest.raises(SetupError, match=r"pools\.p: no GPU is left"):
         gpu_shares(config_with(pools | {"q": {"engine": {"gpus": 1}}}), 1)
+
+
+@pytest.mark.parametrize(
+    ("engine", "without_gpus", "with_gpus"),
+    [
+        ({}, 0, 1),
+        ({"device": "cuda"}, 1, 1),
+        ({"gpus": 0.5}, 0.5, 0.5),
+        ({"device": "cpu", "gpus": 0.5}, 0, 0),
+    ],
+)
+def test_what_an_engine_reserves_on_a_cluster(engine, without_gpus, with_gpus):
+    pool = Pool(engine=engine)
+    assert [cluster_gpu_share(pool, has) for has in (False, True)] == [without_gpus, with_gpus]
 
 
 def test_a_node_gets_the_model_that_was_deployed_or_none(tmp_path):

@@ -10,10 +10,9 @@ _WHOLE = 100  # shares are whole hundredths
 
 def cluster_gpu_share(pool: Pool, its_nodes_have_gpus: bool) -> float:
     """It does not follow the cluster's size, which would restart the pool whenever that changed."""
-    uses_one = pool.engine.device == "cuda" or (
-        pool.engine.device == "auto" and its_nodes_have_gpus
-    )
-    return pool.engine.gpus or float(uses_one and not pool.upstream)
+    if pool.engine.device == "cpu" or pool.upstream:
+        return 0.0
+    return pool.engine.gpus or float(pool.engine.device == "cuda" or its_nodes_have_gpus)
 
 
 def gpu_shares(config: Config, gpus: float) -> dict[str, float]:
