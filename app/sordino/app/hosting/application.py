@@ -26,6 +26,8 @@ APPLICATION = "sordino"
 # The ledger and the scheduler do the limiting. Serve's own queue is first come, first served.
 _NEVER_QUEUE = 1_000_000
 _SETTLING_S = 10
+# Serve drops a replica after three such silences in a row, so a busy machine does not trip it.
+_HEALTH_TIMEOUT_S = 10
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Site:
     """Where the application is to run."""
 
     redis_url: str
-    epoch: str  # new whenever every replica is
+    epoch: str  # part of every deployment's version, so a new one replaces every replica
     gpus: Mapping[str, float]  # for one replica of each pool
     environment: Mapping[str, str]  # for the replicas, beyond their node's
     start_attempts: int = 1
@@ -129,6 +131,7 @@ class _Parts:
             max_constructor_retry_count=self._site.start_attempts,
             graceful_shutdown_wait_loop_s=0.1,
             health_check_period_s=2,
+            health_check_timeout_s=_HEALTH_TIMEOUT_S,
             logging_config={"enable_access_log": False},
             **options,
         )

@@ -16,7 +16,8 @@ from ray.serve.handle import DeploymentHandle
 
 from sordino.app.config import Listen
 from sordino.app.errors import SetupError
-from sordino.app.hosting.blueprint import Blueprint, PoolClients
+from sordino.app.hosting.blueprint import Blueprint
+from sordino.app.hosting.pool_clients import PoolClients
 from sordino.app.listeners import Listeners
 from sordino.app.model_files import Model
 from sordino.app.path import Plan, RequestPath
@@ -125,7 +126,7 @@ class Ingress:
         self._starting = self._starting or spawn(self._tasks, self._start(blueprint, plan))
         await asyncio.shield(self._starting)
         self._switch_to(blueprint, plan)
-        self._witness.journal.add({"event": "configured", "config_sha256": blueprint.id})
+        self._witness.journal.add({"event": "configured", "deployment_id": blueprint.id})
 
     async def _start(self, blueprint: Blueprint, plan: Plan) -> None:
         self._roster = roster = Roster(blueprint.prepared.rules, Directory(Scripts(self._redis)))
@@ -163,7 +164,7 @@ class Ingress:
         self._adopted = blueprint
 
     async def _hear_from_woken_pools(self) -> None:
-        if (blueprint := self._adopted) and self._pools.unvetted:
+        if (blueprint := self._adopted) and self._pools.has_unvetted(blueprint):
             plan = await self._plan(blueprint)
             if blueprint is self._adopted and plan != self._path.plan:
                 self._switch_to(blueprint, plan)
