@@ -8,8 +8,10 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from prometheus_client.parser import text_string_to_metric_families
 
 from sordino.app.telemetry.detection import Detector
+from sordino.app.telemetry.gauges import Gauges
 from sordino.app.telemetry.journal import Journal
 from sordino.app.telemetry.tracing import configured_exporter
+from sordino.metering.store import connect
 from sordino.replicas.job import Step, Token
 from tests.app.front import Front, make_plan
 from tests.virtual_clock import run
@@ -159,3 +161,23 @@ def test_burning_bits_is_flagged_only_when_it_is_fast(gap_s, expected):
     detector = Detector()
     balances = [(1 - n / 50, 1 - (n + 1) / 50, 3600, n * gap_s) for n in range(45)]
     assert [flag for each in balances if (flag := detector.note_balance("t", *each))] == expected
+
+
+async def test_gauges_go_with_their_pool_or_group(redis_url):
+    plan = make_plan(tenants={"a": {"budget_group": "gone"}}, budget_groups={"gone": {"bits": 9}})
+    async with connect(redis_url) as redis:
+        front = Front(plan, redis=redis)
+        metrics = front.witness.metrics
+        gauges = Gauges(metrics, front.witness.neediest, front.roster, redis)
+
+        async def labels_after_update(*pools):
+            await gauges.update(pools)
+            families = (metrics.group_bits_left, metrics.replicas, metrics.streams)
+            return [
+                [value for sample in each.collect()[0].samples for value in sample.labels.values()]
+                for each in families
+            ]
+
+        assert await labels_after_update("p", "q") == [["gone"], ["p", "q"], ["p", "q"]]
+        front.roster.rules = make_plan().rules
+        assert await labels_after_update("p") == [[], ["p"], ["p"]]

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterable
 
+from prometheus_client import Gauge
 from redis.asyncio import Redis
 
 from sordino.app.policy import TenantPolicy
@@ -14,6 +15,8 @@ from sordino.metering.log import Log
 from sordino.metering.presence import live_board
 
 _NEEDIEST = 20
+
+_Series = tuple[Gauge, tuple[str, ...]]  # with its labels
 
 
 class Neediest:
@@ -32,32 +35,38 @@ class Gauges:
     def __init__(self, metrics: Metrics, neediest: Neediest, roster: Roster, redis: Redis) -> None:
         self._metrics, self._neediest, self._roster = metrics, neediest, roster
         self._ledger, self._log, self._live = Ledger(redis), Log(redis), live_board(redis)
-        self._shown: set[tuple[str, str]] = set()
+        self._shown: set[_Series] = set()
 
     async def update(self, pools: Iterable[str]) -> None:
-        metrics, rules, shown = self._metrics, self._roster.rules, set()
+        values = await self._read(pools)
+        for (gauge, labels), value in values.items():
+            gauge.labels(*labels).set(value)
+        for gauge, labels in self._shown - values.keys():
+            gauge.remove(*labels)
+        self._shown = set(values)
+        self._metrics.unsealed.set(await self._log.unsealed())
+
+    async def _read(self, pools: Iterable[str]) -> dict[_Series, float]:
+        metrics, rules = self._metrics, self._roster.rules
+        values: dict[_Series, float] = {}
         for name in {*metrics.named, *self._neediest.left}:
             tenant = self._policy(name)
             if tenant and (left := await self._part_left(tenant.account, "tenant")) is not None:
-                metrics.bits_left.labels(tenant.pool, name).set(left)
-                shown.add((tenant.pool, name))
+                values[metrics.bits_left, (tenant.pool, name)] = left
                 if name in self._neediest.left:
                     self._neediest.left[name] = left
             else:
                 self._neediest.left.pop(name, None)
-        for labels in self._shown - shown:
-            metrics.bits_left.remove(*labels)
-        self._shown = shown
         members = [*rules.tenants.values(), *(each.tenant("") for each in rules.templates.values())]
         for group in {member.group for member in members if member.group}:
             if (left := await self._part_left(group, "group")) is not None:
-                metrics.group_bits_left.labels(group.name).set(left)
+                values[metrics.group_bits_left, (group.name,)] = left
         notices = (await self._live.read()).values()
         for pool in pools:
             replicas = [notice for notice in notices if notice.get("pool") == pool]
-            metrics.replicas.labels(pool).set(len(replicas))
-            metrics.streams.labels(pool).set(sum(notice["streams"] for notice in replicas))
-        metrics.unsealed.set(await self._log.unsealed())
+            values[metrics.replicas, (pool,)] = len(replicas)
+            values[metrics.streams, (pool,)] = sum(notice["streams"] for notice in replicas)
+        return values
 
     def _policy(self, name: str) -> TenantPolicy | None:
         entry = self._roster.entry(name)
