@@ -12,7 +12,7 @@ from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account, Amount
 from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.job import BLOCK_TOKENS, Cache
 
-DEFAULT_TEMPLATE = ""  # for a config that has none
+DEFAULT_TEMPLATE = ""  # all defaults: what `tenant add` uses if the config has no templates
 
 
 @dataclass(frozen=True)

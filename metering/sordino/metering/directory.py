@@ -35,6 +35,11 @@ class TenantEntry:
     # Budgets that it gave up, which count against a ceiling for a while yet: pool, bits, until.
     retiring: tuple[tuple[str, float, float], ...] = ()
 
+    @property
+    def stands_on_template(self) -> bool:
+        """It was made at run time, and has not been removed."""
+        return self.template is not None and self.state != "removed"
+
 
 @dataclass(frozen=True, slots=True)
 class KeyEntry:
@@ -113,7 +118,7 @@ class Directory:
         tenant, group, microbits = change.grant or (None, None, 0)
         return {
             "id": secrets.token_hex(16),
-            "read_at": self._revision,
+            "read_revision": self._revision,
             "revision": self._revision if change.depends_on_all else None,
             "entries": {
                 f"{kind}:{name}": json.dumps(asdict(entry))
@@ -139,8 +144,8 @@ class Directory:
     def _apply_tenant(self, name: str, new: TenantEntry) -> None:
         old, self.tenants[name] = self.tenants.get(name, TenantEntry()), new
         for entry, count in ((old, -1), (new, 1)):
-            if entry.template is not None and entry.state != "removed":
-                self.shapes[shape := (entry.template, entry.overrides)] += count
+            if entry.stands_on_template:
+                self.shapes[shape := (entry.template or "", entry.overrides)] += count
                 if not self.shapes[shape]:
                     del self.shapes[shape]
         self.granted_microbits += new.granted_microbits - old.granted_microbits

@@ -1,4 +1,4 @@
-"""What each running replica says about itself, for `sordino status` and the metrics."""
+"""Short-lived notices in Redis: each running replica's state, and tenants' flags."""
 
 import asyncio
 import contextlib

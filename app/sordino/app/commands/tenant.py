@@ -47,11 +47,11 @@ def _settings_command(action: str) -> Callable[..., None]:
     ) -> None:
         fields = {"queries": queries, "tokens": tokens, "bits": bits, "per": duration("--per", per)}
         fields |= {"concurrent": concurrent, "prompt_lanes": prompt_lanes}
-        _change(
+        _show(
             config,
             name,
             json,
-            lambda a: getattr(a, action)(name, template, parse(Overrides, fields)),
+            after=lambda a: getattr(a, action)(name, template, parse(Overrides, fields)),
         )
 
     return command
@@ -82,19 +82,19 @@ def list_(config: ConfigOption, json: JsonOption = False) -> None:
 @cli.command()
 def show(name: Name, config: ConfigOption, json: JsonOption = False) -> None:
     """Show a tenant's budget, and what its bits went to."""
-    _change(config, name, json, None)
+    _show(config, name, json)
 
 
 @cli.command()
 def suspend(name: Name, config: ConfigOption, json: JsonOption = False) -> None:
     """Refuse a tenant's calls, and end those that are running."""
-    _change(config, name, json, lambda admin: admin.switch(name, "suspended"))
+    _show(config, name, json, after=lambda admin: admin.switch(name, "suspended"))
 
 
 @cli.command()
 def resume(name: Name, config: ConfigOption, json: JsonOption = False) -> None:
     """Serve a suspended tenant again."""
-    _change(config, name, json, lambda admin: admin.switch(name, "active"))
+    _show(config, name, json, after=lambda admin: admin.switch(name, "active"))
 
 
 @cli.command()
@@ -106,7 +106,7 @@ def grant(
     json: JsonOption = False,
 ) -> None:
     """Give a tenant, and its budget group, more bits once."""
-    _change(config, name, json, lambda admin: admin.grant(name, bits, reason))
+    _show(config, name, json, after=lambda admin: admin.grant(name, bits, reason))
 
 
 @cli.command()
@@ -119,12 +119,15 @@ def remove(name: Name, config: ConfigOption, json: JsonOption = False) -> None:
         out.print(f"Tenant {name} is removed.")
 
 
-def _change(
-    config: Path, name: str, json: bool, change: Callable[[TenantAdmin], Awaitable[None]] | None
+def _show(
+    config: Path,
+    name: str,
+    json: bool,
+    after: Callable[[TenantAdmin], Awaitable[None]] | None = None,
 ) -> None:
     async def work(desk: Desk) -> dict[str, Any]:
-        if change:
-            await change(TenantAdmin(desk.roster, desk.actor))
+        if after:
+            await after(TenantAdmin(desk.roster, desk.actor))
         return await tenant_details(desk.roster, Ledger(desk.redis), name)
 
     view = at_desk(config, work)

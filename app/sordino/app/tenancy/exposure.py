@@ -29,9 +29,7 @@ def exposure_bits(rules: Rules, pool: str, directory: Directory | None = None) -
         return bits
     taken_over = [entry for name in rules.tenants if (entry := directory.tenants.get(name))]
     shapes = directory.shapes - Counter(
-        (entry.template or "", entry.overrides)
-        for entry in taken_over
-        if entry.template is not None and entry.state != "removed"
+        (entry.template or "", entry.overrides) for entry in taken_over if entry.stands_on_template
     )
     for (template, overrides), count in shapes.items():
         if template in moulds:

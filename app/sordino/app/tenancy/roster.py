@@ -50,7 +50,7 @@ class Roster:
         if name in self.rules.tenants:
             is_removed = entry.state == "removed"
             return replace(entry, state="active", template=None) if is_removed else entry
-        return None if entry.template is None or entry.state == "removed" else entry
+        return entry if entry.stands_on_template else None
 
     def policy(self, name: str, entry: TenantEntry) -> TenantPolicy | None:
         """None if the config no longer has its template."""
@@ -65,7 +65,7 @@ class Roster:
 
     def names(self) -> list[str]:
         made = self.directory.tenants.items()
-        present = (name for name, e in made if e.template is not None and e.state != "removed")
+        present = (name for name, entry in made if entry.stands_on_template)
         return sorted({*self.rules.tenants, *present})
 
     def holder(self, key_sha256: str) -> Holder | None:

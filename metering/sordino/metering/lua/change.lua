@@ -7,7 +7,7 @@ if redis.call('EXISTS', PREFIX .. 'done:' .. args.id) == 1 then return 1 end
 local revision = tonumber(redis.call('ZRANGE', REVISIONS, -1, -1, 'WITHSCORES')[2] or 0)
 if args.revision and revision > args.revision then return 0 end
 for name in pairs(args.entries) do
-  if tonumber(redis.call('ZSCORE', REVISIONS, name) or 0) > args.read_at then return 0 end
+  if tonumber(redis.call('ZSCORE', REVISIONS, name) or 0) > args.read_revision then return 0 end
 end
 is_first_run(args.id)
 
