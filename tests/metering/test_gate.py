@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sordino.metering.budget import Admission
-from sordino.metering.gate import Gate, Verdict, replay
+from sordino.metering.gate import MAX_SLOWDOWN, PUNCTUAL_TOKENS_TO_SPEED_UP, Gate, Verdict, replay
 from sordino.metering.pace import RUNG_MICROBITS, Pace, Tariff
+from sordino.replicas.requests import _PUNCTUAL_RUN, _WIDEST_GAP
 
 PACE = Pace(first_ms=2000, prompt_token_ms=10, token_ms=250)
 TARIFF = Tariff(PACE)
@@ -83,3 +84,7 @@ def test_the_hold_wanted_at_a_slip_is_enough_for_the_rest_of_the_stream():
         assert gate.may_look(held)
         gate.look(True)
         assert gate.wanted_microbits <= held
+
+
+def test_the_scheduler_widens_and_narrows_gaps_as_the_gate_does():
+    assert (_WIDEST_GAP, _PUNCTUAL_RUN) == (MAX_SLOWDOWN, PUNCTUAL_TOKENS_TO_SPEED_UP)
