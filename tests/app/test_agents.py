@@ -200,7 +200,7 @@ async def test_a_control_token_in_a_tool_stays_text_and_a_template_without_tools
 
 async def test_langchain_as_it_comes(served):
     options = {"base_url": served.url, "api_key": "a", "model": "m", "max_retries": 0}
-    chat = ChatOpenAI(**options, max_tokens=60, stream_usage=True)
+    chat = ChatOpenAI(**options, max_tokens=120, stream_usage=True)
     for method in ("json_schema", "function_calling"):
         assert isinstance(await chat.with_structured_output(Pet, method=method).ainvoke("Hi"), Pet)
     chunks = [chunk async for chunk in chat.astream("Hi", seed=1)]

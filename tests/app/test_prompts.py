@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from transformers import AutoTokenizer
 
+from sordino.app import prompts
 from sordino.app.errors import ApiError
 from sordino.app.prefixes import block_digests, cache_scope
 from sordino.app.prompts import PromptEncoder
@@ -61,10 +62,15 @@ async def test_a_token_beyond_the_models_vocabulary_is_refused():
         await encode(PromptEncoder(download(DISTILGPT2), 50256), Request(prompt="<|endoftext|>"))
 
 
-async def test_hopelessly_long_text_is_refused_without_being_tokenised(encoder, monkeypatch):
-    monkeypatch.setattr(encoder, "_encode", None)
+async def test_tokenising_a_hopeless_text_stops_soon_after_the_context_is_full(
+    encoder, monkeypatch
+):
+    sizes, ids = [], prompts._ids
+    assert len(await encode(encoder, Request(prompt=" international" * 8000))) == 8000
+    monkeypatch.setattr(prompts, "_ids", lambda by, text: sizes.append(len(text)) or ids(by, text))
     with pytest.raises(ApiError, match="prompt: is far longer than the context"):
-        await encode(encoder, Request(prompt="x" * 10**6))
+        await encode(encoder, Request(prompt="word " * 800_000))
+    assert sum(sizes) < 100_000
 
 
 async def test_a_party_gets_one_thread_even_if_it_keeps_leaving(encoder, monkeypatch):

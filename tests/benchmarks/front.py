@@ -15,7 +15,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from sordino.app.config import Config
 from sordino.app.stack import local_service
@@ -23,7 +22,7 @@ from sordino.client import AsyncClient
 from sordino.metering.budget import Account, Amounts, Claim, Settlement
 from sordino.metering.keys import hash_key
 from sordino.metering.ledger import Ledger
-from tests.benchmarks.harness import UNLIMITED
+from tests.benchmarks.harness import UNLIMITED, cpu_of, process
 from tests.replicas.models import collect, make_job, random_prompt, save_tiny, start
 from tests.server import config_of, key_of
 
@@ -49,20 +48,6 @@ def tiny_service(model):
         )
         with local_service(Config.model_validate(config), Path(), print) as service:
             yield service
-
-
-def process(title):
-    children = psutil.Process().children(recursive=True)
-    return next(child for child in children if title in " ".join(child.cmdline()))
-
-
-@contextlib.contextmanager
-def cpu_of(*titles):
-    """Fills a dict with the seconds of CPU that each process used."""
-    used = {title: -sum(process(title).cpu_times()[:2]) for title in titles}
-    yield used
-    for title in titles:
-        used[title] += sum(process(title).cpu_times()[:2])
 
 
 async def overhead(service, model):

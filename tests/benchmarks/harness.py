@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
+import psutil
 
 from sordino.app.config import Config
 from sordino.app.stack import local_service
@@ -40,6 +41,24 @@ def running(tenants, pools=POOLS, **sections):
         with local_service(Config.model_validate(config), Path(), print) as service:
             print({name: pool.pace for name, pool in service.plan.pools.items()}, flush=True)
             yield service
+
+
+def processes(title):
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if title in " ".join(child.cmdline())]
+
+
+def process(title):
+    return processes(title)[0]
+
+
+@contextlib.contextmanager
+def cpu_of(*titles):
+    """Fills a dict with the seconds of CPU that each process used."""
+    used = {title: -sum(process(title).cpu_times()[:2]) for title in titles}
+    yield used
+    for title in titles:
+        used[title] += sum(process(title).cpu_times()[:2])
 
 
 @functools.cache

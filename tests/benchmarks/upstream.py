@@ -10,7 +10,7 @@ from pathlib import Path
 import aiohttp
 
 from tests.benchmarks.harness import MODEL, Words, running
-from tests.benchmarks.probe import PACE, probe
+from tests.benchmarks.probe import probe
 from tests.server import key_of
 
 PROMPTS = [
@@ -32,7 +32,7 @@ async def greedy(url, key, prompt):
 def main(folder, url, samples="100"):
     (folder := Path(folder)).mkdir(exist_ok=True)
     probe(folder / "direct", url, "sk-victim", "sk-observer", ["cache", "load"], 30)
-    pool = {"pace": PACE, "upstream": {"urls": [url], "exclusive": True}}
+    pool = {"pace": "auto", "upstream": {"urls": [url], "exclusive": True}}
     with running({"victim": {"prompt_lanes": 2}, "observer": {}}, {"p": pool}) as service:
         found, own = service.plan.pools["p"], f"{service.http_url}/v1"
         print(f"cache {found.upstream_cache}, invariant {found.invariant}")

@@ -20,6 +20,7 @@ async def generate_choices(path: RequestPath, call: Call, request: Request, writ
             await path.generate(call, own, branch)
             return
         async with path.call(call.headers) as other:
+            other.visit.size_bytes = call.visit.size_bytes
             merge.calls.append(other)
             await path.generate(other, own, branch)
 

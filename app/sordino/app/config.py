@@ -21,13 +21,24 @@ from sordino.replicas.job import BLOCK_TOKENS
 DEDICATED = "dedicated"
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_NOTHING = ("none", "off", "no", "false")
 
 
 def seconds(duration: object) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", str(duration))
+    units = r"s|m|h|d|(?:sec|second|min|minute|hour|day)s?"
+    match = re.fullmatch(rf"(\d+(?:\.\d+)?) ?({units})", str(duration).lower())
     if not match:
         raise ValueError("needs a number and a unit (s, m, h or d), such as 1h")
-    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
+    return float(match[1]) * _SECONDS_PER_UNIT[match[2][0]]
+
+
+def _off_is_none(word: object) -> object:
+    return "none" if str(word).lower() in _NOTHING else str(word).lower()
+
+
+def _off_is_absent(name: object) -> object:
+    """Tenants that each wrote `cache_group: none` must not find themselves in one group."""
+    return None if str(name).lower() in _NOTHING else name
 
 
 Duration = Annotated[float, BeforeValidator(seconds), Field(ge=1, le=366 * 86_400)]
@@ -59,6 +70,7 @@ class Listen(Section):
     grpc_port: Port = 9000
     http_port: Port = 8000
     tls: Tls | None = None
+    max_connections: int = Field(default=2048, ge=1, le=10**6)
     metrics_host: Name = "127.0.0.1"
     metrics_port: Port | None = None
 
@@ -135,21 +147,16 @@ class Pool(Section):
     max_exposure_bits: Bits | None = None
     engine: Engine = Engine()
     upstream: Upstream | None = None
-    speculation: Literal["none", "ngram"] = "none"
+    speculation: Annotated[Literal["none", "ngram"], BeforeValidator(_off_is_none)] = "none"
     public_prefixes: list[Annotated[str, Field(min_length=1)]] = []
-
-    @field_validator("speculation", mode="before")
-    @classmethod
-    def _off_is_none(cls, word: object) -> object:
-        return {"off": "none"}.get(str(word).lower(), str(word).lower())
 
     @field_validator("pace", mode="wrap")
     @classmethod
     def _one_error_for_a_pace(cls, pace: Any, _: ValidatorFunctionWrapHandler) -> Any:
         if isinstance(pace, dict | PaceConfig):
             return PaceConfig.model_validate(pace)
-        word = {"auto": "auto", "none": "none", "off": "none"}.get(str(pace).lower())
-        if pace is None or word is None:
+        word = _off_is_none(pace)
+        if pace is None or word not in ("auto", "none"):
             raise ValueError("must be auto, none, or {first_ms, prompt_token_ms, token_ms}")
         return word
 
@@ -213,7 +220,7 @@ class Template(Section):
     budget: TenantBudget = TenantBudget()
     budget_group: Name | None = None
     prompt_lanes: Lanes = 1
-    cache_group: Name | None = None
+    cache_group: Annotated[Name | None, BeforeValidator(_off_is_absent)] = None
     sensitive: bool = False
 
     @model_validator(mode="after")

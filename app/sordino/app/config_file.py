@@ -1,6 +1,7 @@
 """Reads a config file, or says in the operator's terms what is wrong with it."""
 
 import difflib
+import os
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,12 @@ class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, rule) for tag, rule in rules if tag.endswith((":null", ":merge"))]
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    yaml_constructors = {  # noqa: RUF012
+        tag: construct
+        for tag, construct in yaml.SafeLoader.yaml_constructors.items()
+        if tag is None or tag.endswith((":null", ":str", ":seq", ":map"))
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
@@ -40,9 +47,13 @@ def load_config(path: Path) -> Config:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise SetupError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+        problem = " ".join(filter(None, (error.context, error.problem)))
+        raise SetupError(f"{path}, line {line}: not valid YAML: {problem}.") from None
     except yaml.YAMLError:
-        raise SetupError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        problem = "is not UTF-8 text, or holds a control character"
+        raise SetupError(f"{path} {problem}. Save it as plain UTF-8.") from None
+    except RecursionError:
+        raise SetupError(f"{path} is nested too deeply to be a config.") from None
     return read_config(fields, path.absolute().parent, str(path))
 
 
@@ -50,7 +61,9 @@ def read_config(fields: object, base: Path, source: str) -> Config:
     """Paths are anchored at `base`: starting from another folder must not refill budgets."""
 
     def anchored(section: Section, *names: str) -> dict[str, Any]:
-        return {name: base / p.expanduser() for name in names if (p := getattr(section, name))}
+        paths = {name: path for name in names if (path := getattr(section, name))}
+        # Path's own method raises for `~unknown/`.
+        return {name: base / os.path.expanduser(path) for name, path in paths.items()}  # noqa: PTH111
 
     try:
         config = Config.model_validate(fields)
@@ -75,7 +88,7 @@ def _describe(error: ErrorDetails) -> str:
         case "model_type" | "dict_type":
             problem = "must be a mapping of `name: value` lines"
         case "string_pattern_mismatch" if where.endswith("key_env"):
-            problem = "must be the name of an environment variable, not the key itself"
+            problem = "must be the name of an environment variable, with no $, and not the key"
         case "string_pattern_mismatch" if where.endswith("nodes"):
             problem = "must be a label's value: up to 63 letters, digits, dots and dashes"
         case "string_pattern_mismatch":
@@ -86,6 +99,10 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def _unknown_setting(name: str) -> str:
+    if name.isdigit():
+        return "is not a setting; write numbers without commas"
+    if name.startswith("\xa0"):
+        return "is indented with no-break spaces; type them again as plain ones"
     sections = [*Section.__subclasses__(), *Credential.__subclasses__()]
     known = {field for section in sections for field in section.model_fields}
     if name in known:

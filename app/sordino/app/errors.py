@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 
+from sordino.app import limits
 from sordino.app.frames import Usage
 from sordino.metering.budget import LedgerUnavailableError, Refusal
 
@@ -52,6 +53,7 @@ class ApiError(Exception):
         self.retry_after_s = retry_after_s
         self.may_retry = may_retry
         self.usage: Usage | None = None  # set once the request has been admitted
+        self.is_counted = False  # at its caller's door
 
 
 class ClientGoneError(Exception):
@@ -60,6 +62,15 @@ class ClientGoneError(Exception):
 
 def invalid(field: str, problem: str, reason: str = "invalid_field") -> ApiError:
     return ApiError(Kind.INVALID, reason, f"{field}: {problem}", field=field)
+
+
+def too_many_values(field: str, most: int) -> ApiError:
+    message = f"{field}: holds more than {most} values"
+    return ApiError(Kind.TOO_LARGE, "too_many_values", message, field=field)
+
+
+def too_slow(field: str) -> ApiError:
+    return invalid(field, f"did not arrive within {limits.SEND_S} s", "too_slow")
 
 
 def ledger_unavailable() -> ApiError:
@@ -113,6 +124,8 @@ def log_failure(what: str, error: BaseException) -> None:
 
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
+        # Else their frames would hold the whole request until the collector next ran.
+        error.__traceback__ = error.__context__ = None
         return error
     log_failure("A request failed unexpectedly", error)
     return ApiError(Kind.INTERNAL, "internal", "The server failed to handle this request.")

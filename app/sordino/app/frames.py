@@ -57,6 +57,12 @@ def by_choice(frames: Sequence[Frame]) -> list[list[Frame]]:
     return [[frame for frame in frames if frame.index == index] for index in indexes]
 
 
+def answer_bytes(frames: Sequence[Frame]) -> int:
+    """Roughly, as a measure of the work to write them."""
+    logprobs = len(frames[0].alternatives) + bool(frames[0].logprob)
+    return len(frames) * (4 + 64 * logprobs)
+
+
 def joined_call(frames: Sequence[Frame]) -> ToolCall | None:
     pieces = [frame.tool_call for frame in frames if frame.tool_call]
     arguments = "".join(piece.arguments for piece in pieces)

@@ -2,50 +2,60 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
-
-from pydantic_core import from_json
+from functools import partial
 
 from sordino.app.choices import generate_choices
-from sordino.app.errors import invalid
-from sordino.app.frames import Collector, Frame, by_choice, joined_call
-from sordino.app.grpc_errors import Context, answering, usage_message
+from sordino.app.frames import Collector, Frame, answer_bytes, by_choice, joined_call
+from sordino.app.grpc_errors import Context, usage_message
+from sordino.app.grpc_intake import Headers, Method, receive
+from sordino.app.grpc_requests import read_request
 from sordino.app.padding import Padding
 from sordino.app.path import RequestPath
-from sordino.app.request import Request, parse
+from sordino.app.request import Request
+from sordino.app.telemetry.witness import Call
 from sordino.replicas.job import Logprob
 from sordino.v1 import inference_pb2 as pb
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
-_WIRE_NAMES = {name: f"sampling.{name}" for name in pb.Sampling.DESCRIPTOR.fields_by_name}
-
 
 class InferenceService:
     def __init__(self, path: RequestPath) -> None:
         self._path = path
+        self.methods: dict[str, Method] = {
+            "Generate": self._generate,
+            "Complete": self._complete,
+            "GetBudget": self._budget,
+            "GetIsolation": self._isolation,
+        }
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        async with answering(context) as headers, self._path.call(headers) as call:
-            parsed = _request(request)
-            writer = _StreamWriter(context, call.request_id, self._path.padding(call, parsed))
-            await generate_choices(self._path, call, parsed, writer)
+    async def _generate(self, headers: Headers, context: Context) -> None:
+        async with self._path.call(headers) as call:
+            request = await self._read(call, context)
+            writer = _StreamWriter(context, call.request_id, self._path.padding(call, request))
+            await generate_choices(self._path, call, request, writer)
 
-    async def Complete(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with answering(context) as headers, self._path.call(headers) as call:
+    async def _complete(self, headers: Headers, context: Context) -> pb.GenerateResponse:
+        async with self._path.call(headers) as call:
             await context.send_initial_metadata((("x-request-id", call.request_id),))
-            await generate_choices(
-                self._path, call, parsed := _request(request), collector := Collector()
-            )
-            return _response(collector.frames, self._path.padding(call, parsed))
+            request, collector = await self._read(call, context), Collector()
+            await generate_choices(self._path, call, request, collector)
+        respond = partial(_response, collector.frames, self._path.padding(call, request))
+        return await self._path.aside(call, answer_bytes(collector.frames), respond)
 
-    async def GetBudget(self, _: pb.GetBudgetRequest, context: Context) -> pb.Budget:
-        async with answering(context) as headers:
-            return pb.Budget(**await self._path.budget(headers))
+    async def _budget(self, headers: Headers, context: Context) -> pb.Budget:
+        async with self._path.enquiry(headers) as tenant:
+            await receive(context)
+            return pb.Budget(**await self._path.budget(tenant))
 
-    async def GetIsolation(self, _: pb.GetIsolationRequest, context: Context) -> pb.Isolation:
-        async with answering(context) as headers:
-            return pb.Isolation(**await self._path.isolation(headers))
+    async def _isolation(self, headers: Headers, context: Context) -> pb.Isolation:
+        async with self._path.enquiry(headers) as tenant:
+            await receive(context)
+            return pb.Isolation(**self._path.isolation(tenant))
+
+    async def _read(self, call: Call, context: Context) -> Request:
+        data = await receive(context)
+        return await self._path.read(call, data, partial(read_request, data))
 
 
 class _StreamWriter:
@@ -59,51 +69,6 @@ class _StreamWriter:
 
     async def write(self, frame: Frame) -> None:
         await self._context.write(_response([frame], self._padding))
-
-
-def _request(request: pb.GenerateRequest) -> Request:
-    if sum(map(bool, (request.prompt, request.prompt_token_ids, request.messages))) != 1:
-        raise invalid("prompt", "send exactly one of prompt, prompt_token_ids and messages")
-    fields: dict[str, Any] = {field.name: value for field, value in request.sampling.ListFields()}
-    fields |= {
-        "stop": list(request.sampling.stop),
-        "model": request.model,
-        "cache_salt": request.cache_salt,
-        "prompt": request.prompt or None,
-        "prompt_token_ids": list(request.prompt_token_ids) or None,
-        "messages": [_message(message) for message in request.messages] or None,
-        "tools": [_tool(tool) for tool in request.tools],
-    }
-    if choice := request.tool_choice:
-        is_mode = choice in ("auto", "none", "required")
-        fields["tool_choice"] = choice if is_mode else {"function": {"name": choice}}
-    if (wanted := request.response_format).type or wanted.json_schema:
-        fields["response_format"] = {"type": wanted.type or "json_schema"}
-        if wanted.json_schema:
-            schema = _json(wanted.json_schema, "response_format.json_schema")
-            fields["response_format"]["json_schema"] = {"schema": schema}
-    return parse(Request, fields, _WIRE_NAMES)
-
-
-def _message(message: pb.Message) -> dict[str, Any]:
-    calls = [
-        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
-        for call in message.tool_calls
-    ]
-    names = {"name": message.name or None, "tool_call_id": message.tool_call_id or None}
-    return {"role": message.role, "content": message.content, "tool_calls": calls} | names
-
-
-def _tool(tool: pb.Tool) -> dict[str, Any]:
-    schema = {"parameters": _json(tool.parameters, "tools.parameters")} if tool.parameters else {}
-    return {"function": {"name": tool.name, "description": tool.description} | schema}
-
-
-def _json(text: str, field: str) -> Any:
-    try:
-        return from_json(text, allow_inf_nan=False)
-    except ValueError as error:
-        raise invalid(field, f"is not valid JSON: {error}") from None
 
 
 def _response(frames: Sequence[Frame], padding: Padding | None) -> pb.GenerateResponse:

@@ -1,7 +1,5 @@
 """Errors as gRPC statuses, with `google.rpc` details."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -12,9 +10,8 @@ from google.rpc import error_details_pb2 as details_pb
 from google.rpc import status_pb2
 from grpc_status import rpc_status
 
-from sordino.app.errors import ApiError, Kind, as_api_error
+from sordino.app.errors import ApiError, Kind
 from sordino.app.frames import Usage
-from sordino.app.tenancy.access import single_headers
 from sordino.v1 import inference_pb2 as pb
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -32,15 +29,8 @@ _CODES = {
 }
 
 
-@asynccontextmanager
-async def answering(context: Context) -> AsyncIterator[dict[str, str]]:
-    """Yields the call's metadata, and ends the call with the status of any error."""
-    try:
-        yield single_headers((name, str(v)) for name, v in context.invocation_metadata() or ())
-    except Exception as error:
-        if context.done():
-            raise  # the client has gone, and gRPC is only saying so
-        await context.abort_with_status(rpc_status.to_status(_status(as_api_error(error))))
+async def abort(context: Context, error: ApiError) -> None:
+    await context.abort_with_status(rpc_status.to_status(_status(error)))
 
 
 def usage_message(usage: Usage) -> pb.Usage:

@@ -10,16 +10,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from sordino.app import limits
 from sordino.app.choices import generate_choices
 from sordino.app.errors import (
     ApiError,
     ClientGoneError,
     Kind,
     as_api_error,
-    invalid,
     ledger_unavailable,
+    too_slow,
 )
-from sordino.app.frames import Collector, Frame
+from sordino.app.frames import Collector, Frame, answer_bytes
 from sordino.app.openai_replies import (
     Json,
     Reply,
@@ -31,12 +32,9 @@ from sordino.app.openai_replies import (
 from sordino.app.openai_requests import read_body
 from sordino.app.outbox import ReaderBlockedError
 from sordino.app.path import RequestPath
-from sordino.app.request import MAX_REQUEST_BYTES
 from sordino.app.request import Request as Generation
 from sordino.app.telemetry.witness import Call
 from sordino.app.tenancy.access import single_headers
-
-_BODY_TIMEOUT_S = 30
 
 # Returns the JSON to send, or None if it has answered already.
 Route = Callable[[Request, Send], Awaitable[Json | None]]
@@ -67,7 +65,7 @@ class HttpApi:
         except (ClientGoneError, ReaderBlockedError):
             return
         except Exception as failure:
-            error = as_api_error(failure)
+            await self._path.doors.hold_back(error := as_api_error(failure))
             call = scope.get("sordino.call")
             headers = error_headers(error) | (_reply_headers(call) if call else {})
             response = JSONResponse(error_body(error), error_status(error), headers)
@@ -76,7 +74,8 @@ class HttpApi:
     async def _generate(self, request: Request, send: Send, chat: bool) -> None:
         async with self._path.call(_headers(request)) as call:
             request.scope["sordino.call"] = call
-            body = read_body(await _read_body(request), chat)
+            data = await _read_body(request)
+            body = await self._path.read(call, data, partial(read_body, data, chat))
             reply = Reply(body, self._path.plan.model, self._path.padding(call, body.request))
             if body.stream:
                 await self._stream(request, call, body.request, _EventStream(send, reply, call))
@@ -85,7 +84,8 @@ class HttpApi:
             await _while_connected(
                 request, generate_choices(self._path, call, body.request, collector)
             )
-        text = reply.serialised(reply.body(collector.frames), len(collector.frames))
+        frames = collector.frames
+        text = await self._path.aside(call, answer_bytes(frames), partial(reply.whole, frames))
         response = Response(text, headers=_reply_headers(call), media_type="application/json")
         await response(request.scope, request.receive, send)
 
@@ -103,15 +103,17 @@ class HttpApi:
         await events.end()
 
     async def _models(self, request: Request, _: Send) -> Json:
-        await self._path.access.identify(_headers(request))
-        model = {"id": self._path.plan.model, "object": "model", "owned_by": "sordino"}
+        async with self._path.doors.visit(await self._path.access.identify(_headers(request))):
+            model = {"id": self._path.plan.model, "object": "model", "owned_by": "sordino"}
         return {"object": "list", "data": [model | {"created": self._started}]}
 
     async def _budget(self, request: Request, _: Send) -> Json:
-        return await self._path.budget(_headers(request))
+        async with self._path.enquiry(_headers(request)) as tenant:
+            return await self._path.budget(tenant)
 
     async def _isolation(self, request: Request, _: Send) -> Json:
-        return await self._path.isolation(_headers(request))
+        async with self._path.enquiry(_headers(request)) as tenant:
+            return self._path.isolation(tenant)
 
     async def _health(self, _request: Request, _: Send) -> Json:
         if not self._is_healthy():
@@ -164,19 +166,24 @@ def _headers(request: Request) -> dict[str, str]:
 
 
 async def _read_body(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
-        async with asyncio.timeout(_BODY_TIMEOUT_S):
+        async with asyncio.timeout(limits.SEND_S):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_REQUEST_BYTES:
-                    message = f"body: is larger than {MAX_REQUEST_BYTES} bytes"
-                    raise ApiError(Kind.TOO_LARGE, "body_too_large", message, field="body")
+                _check_size(len(body))
     except TimeoutError:
-        raise invalid("body", f"did not arrive within {_BODY_TIMEOUT_S} s") from None
+        raise too_slow("body") from None
     except ClientDisconnect:
         raise ClientGoneError from None
     return bytes(body)
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > limits.REQUEST_BYTES:
+        message = f"body: is larger than {limits.REQUEST_BYTES} bytes"
+        raise ApiError(Kind.TOO_LARGE, "body_too_large", message, field="body")
 
 
 async def _while_connected(request: Request, work: Coroutine[Any, Any, None]) -> None:

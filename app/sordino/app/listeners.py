@@ -13,23 +13,23 @@ import grpc
 import uvicorn
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from sordino.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from starlette.types import ASGIApp
 
+from sordino.app import limits
 from sordino.app.config import Listen
 from sordino.app.grpc_api import SERVICE_NAME, InferenceService
+from sordino.app.grpc_intake import add_service
 from sordino.app.http_api import HttpApi
+from sordino.app.http_connections import connection_class
 from sordino.app.path import RequestPath
 from sordino.app.ports import address, bind
-from sordino.app.request import MAX_REQUEST_BYTES
 from sordino.app.telemetry.metrics import operator_api
 from sordino.app.tenancy.admin_api import ADMIN_SERVICE_NAME, AdminService
 from sordino.app.tls import grpc_credentials, uvicorn_options
-from sordino.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, drain_s: float, **options: Any) -> None:
+    def __init__(self, app: ASGIApp, listen: Listen, drain_s: float, **options: Any) -> None:
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -37,8 +37,9 @@ class _HttpServer(uvicorn.Server):
             log_config=None,
             access_log=False,
             server_header=False,
-            # Longer than clients keep an idle connection, so they never race its closing.
-            timeout_keep_alive=120,
+            log_level="error",  # else each malformed request is a line
+            http=connection_class(listen.max_connections),
+            timeout_keep_alive=limits.IDLE_S,
             timeout_graceful_shutdown=round(drain_s),
             **options,
         )
@@ -47,6 +48,20 @@ class _HttpServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the process's signals are Ray's
+
+
+def _grpc_options(listen: Listen) -> list[tuple[str, int]]:
+    return [
+        ("grpc.so_reuseport", 0),  # else a second server would silently share the port
+        ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
+        ("grpc.max_allowed_incoming_connections", listen.max_connections),
+        ("grpc.max_concurrent_streams", limits.STREAMS_IN_A_CONNECTION),
+        ("grpc.server_handshake_timeout_ms", limits.SEND_S * 1000),
+        ("grpc.max_connection_idle_ms", limits.IDLE_S * 1000),
+        ("grpc.keepalive_time_ms", limits.IDLE_S * 1000),
+        # A call that has not been read yet then holds 64 kB, and not its whole request.
+        ("grpc.http2.bdp_probe", 0),
+    ]
 
 
 class Listeners:
@@ -62,21 +77,18 @@ class Listeners:
         self._drain_s = drain_s
         self._healthy = False
         self._health = health.aio.HealthServicer()
-        self._grpc = grpc.aio.server(
-            options=[
-                ("grpc.so_reuseport", 0),  # else a second server would silently share the port
-                ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-            ]
-        )
-        add_InferenceServiceServicer_to_server(InferenceService(path), self._grpc)  # type: ignore[arg-type]
-        add_AdminServiceServicer_to_server(admin, self._grpc)  # type: ignore[arg-type]
+        self._grpc = grpc.aio.server(options=_grpc_options(listen))
+        add_service(self._grpc, SERVICE_NAME, InferenceService(path).methods, path.doors)
+        add_service(self._grpc, ADMIN_SERVICE_NAME, admin.methods, path.doors)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         services = [SERVICE_NAME, ADMIN_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self._grpc)
         api = HttpApi(path, lambda: self._healthy)
-        self._http = {"http_port": _HttpServer(api, drain_s, **uvicorn_options(listen.tls))}
+        self._http = {"http_port": _HttpServer(api, listen, drain_s, **uvicorn_options(listen.tls))}
         if listen.metrics_port is not None:
-            self._http["metrics_port"] = _HttpServer(operator_api(scrape, lambda: self._healthy), 1)
+            self._http["metrics_port"] = _HttpServer(
+                operator_api(scrape, lambda: self._healthy), listen, 1
+            )
 
     async def start(self) -> None:
         await self.set_healthy(True)

@@ -1,5 +1,6 @@
 """Frames and errors in OpenAI's shapes."""
 
+import json
 import math
 import secrets
 import time
@@ -10,12 +11,14 @@ from typing import Any
 from sordino.app.errors import ApiError, Kind
 from sordino.app.frames import Frame, ToolCall, Usage, by_choice, joined_call
 from sordino.app.openai_requests import Body
-from sordino.app.padding import Padding, compact_json
+from sordino.app.padding import Padding
 from sordino.metering.budget import Account, Amounts
 from sordino.replicas.job import Logprob
 
 Json = dict[str, Any]
 
+# In ASCII, with every kind of line break escaped, so that a model's text cannot end an event.
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _STATUS_AND_TYPE = {
     Kind.INVALID: (400, "invalid_request_error"),
@@ -31,23 +34,31 @@ _STATUS_AND_TYPE = {
 
 
 class Reply:
-    def __init__(self, call: Body, model: str, padding: Padding | None = None) -> None:
-        self._call = call
+    def __init__(self, asked: Body, model: str, padding: Padding | None = None) -> None:
+        self._asked = asked
         self._padding = padding
-        kind = "chat.completion.chunk" if call.stream else "chat.completion"
+        kind = "chat.completion.chunk" if asked.stream else "chat.completion"
         self._head = {
-            "id": ("chatcmpl-" if call.chat else "cmpl-") + secrets.token_hex(12),
-            "object": kind if call.chat else "text_completion",
+            "id": ("chatcmpl-" if asked.chat else "cmpl-") + secrets.token_hex(12),
+            "object": kind if asked.chat else "text_completion",
             "created": int(time.time()),
             "model": model,
         }
         self._frames_sent: Counter[int] = Counter()  # these two by choice
         self._characters_sent: Counter[int] = Counter()
 
-    def serialised(self, body: Json, frames: int = 1) -> str:
-        if self._padding:
-            body = self._padding.filled_json(body, frames, len(compact_json(self._head)))
-        return compact_json(body)
+    def whole(self, frames: Sequence[Frame]) -> str:
+        # `dumps` would keep the GIL through all of a long answer's logprobs.
+        return self._padded("".join(_COMPACT.iterencode(self.body(frames))), len(frames))
+
+    def serialised(self, event: Json) -> str:
+        return self._padded(_COMPACT.encode(event), 1)
+
+    def _padded(self, text: str, frames: int) -> str:
+        if self._padding is None:
+            return text
+        filling = self._padding.json_filling(len(text), frames, len(_COMPACT.encode(self._head)))
+        return f'{text[:-1]},"obfuscation":"{filling}"}}'
 
     def body(self, frames: Sequence[Frame]) -> Json:
         """A whole answer, or the next chunk of a stream."""
@@ -61,18 +72,18 @@ class Reply:
         chunk = self.body([frame])
         last = (
             [self._head | {"choices": [], "usage": chunk.pop("usage")}]
-            if frame.usage and self._call.usage_in_own_chunk
+            if frame.usage and self._asked.usage_in_own_chunk
             else []
         )
-        if self._call.counts_in_each_chunk:
-            sent, read = self._frames_sent.total(), prompt_tokens * self._call.request.n
+        if self._asked.counts_in_each_chunk:
+            sent, read = self._frames_sent.total(), prompt_tokens * self._asked.request.n
             counts = {"prompt_tokens": read, "completion_tokens": sent, "total_tokens": read + sent}
             chunk.setdefault("usage", counts)
         return [chunk, *last]
 
     def _choice(self, frames: Sequence[Frame]) -> Json:
         last = frames[-1]
-        content = self._chat_choice(frames) if self._call.chat else self._text_choice(frames)
+        content = self._chat_choice(frames) if self._asked.chat else self._text_choice(frames)
         self._frames_sent[last.index] += len(frames)
         return {"index": last.index, "finish_reason": last.finish_reason} | content
 
@@ -80,7 +91,7 @@ class Reply:
         message: Json = {} if self._frames_sent[frames[0].index] else {"role": "assistant"}
         message["content"] = "".join(frame.text for frame in frames)
         if call := joined_call(frames):
-            message |= {"content": None, "tool_calls": [_tool_call(call, self._call.stream)]}
+            message |= {"content": None, "tool_calls": [_tool_call(call, self._asked.stream)]}
         logprobs = [
             _chat_logprob(frame.logprob)
             | {"top_logprobs": [_chat_logprob(other) for other in frame.alternatives]}
@@ -88,7 +99,7 @@ class Reply:
             if frame.logprob
         ]
         return {
-            "delta" if self._call.stream else "message": message,
+            "delta" if self._asked.stream else "message": message,
             "logprobs": {"content": logprobs} if logprobs else None,
         }
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import from_json
-
+from sordino.app import limits
 from sordino.app.errors import invalid
+from sordino.app.json_input import read_json
 from sordino.app.request import Request, Strict, parse
 
 # What clients send by habit. At these values the features that Sordino lacks do nothing.
@@ -50,11 +50,8 @@ class Body:
     counts_in_each_chunk: bool
 
 
-def read_body(body: bytes, chat: bool) -> Body:
-    try:
-        fields = from_json(body)
-    except ValueError as error:
-        raise invalid("body", f"is not valid JSON: {error}") from None
+def read_body(body: bytes, chat: bool, most_values: int = limits.VALUES) -> Body:
+    fields = read_json(body, "body", most_values)
     if not isinstance(fields, dict):
         raise invalid("body", "must be a JSON object")
     fields = _without_nulls(fields)

@@ -5,8 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from sordino.app.errors import ApiError, Kind
 from sordino.app.frames import Frame, Writer
-
-BLOCKED_READER_S = 30
+from sordino.app.limits import BLOCKED_READER_S
 
 SleepUntil = Callable[[float], Awaitable[None]]
 

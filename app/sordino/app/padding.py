@@ -5,10 +5,9 @@ the text held back for a stop string, the logprobs and the usage. The filling is
 compression on the way cannot take it out.
 """
 
-import json
 import secrets
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from sordino.app.request import Request
 from sordino.v1 import inference_pb2 as pb
@@ -47,21 +46,15 @@ class Padding:
             least *= 128
         response.padding = secrets.token_bytes(least + room - used)
 
-    def filled_json(self, body: dict[str, Any], frames: int, head_bytes: int) -> dict[str, Any]:
+    def json_filling(self, used: int, frames: int, head_bytes: int) -> str:
         token = self.token_bytes * (_JSON_ESCAPE + _JSON_LISTED_BYTE)
         logprobs = self.logprobs * (_JSON_LOGPROB_BYTES + token)
         text = _JSON_ESCAPE * self._text_bytes(frames)
-        used = len(compact_json(body))
         left = _room(used, head_bytes + _JSON_FRAME_BYTES + text + logprobs) - used
-        return body | {"obfuscation": secrets.token_urlsafe(left * 3 // 4 + 1)[:left]}
+        return secrets.token_urlsafe(left * 3 // 4 + 1)[:left]
 
     def _text_bytes(self, frames: int) -> int:
         return frames * self.token_bytes + self.held_bytes
-
-
-def compact_json(body: dict[str, Any]) -> str:
-    """In ASCII, with every kind of line break escaped, so a model's text cannot end an event."""
-    return json.dumps(body, separators=(",", ":"))
 
 
 def _room(used: int, usual: int) -> int:

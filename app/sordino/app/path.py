@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine, Mapping
-from contextvars import Context
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+from sordino.app import limits
+from sordino.app.doors import Doors
 from sordino.app.errors import ApiError, Kind, exhausted, ledger_errors, ledger_unavailable
 from sordino.app.frames import Writer
 from sordino.app.order import Order
@@ -19,10 +20,12 @@ from sordino.app.release import Release, Tokens
 from sordino.app.reports import budget_report, isolation_report
 from sordino.app.request import Request
 from sordino.app.shaping import Shape
+from sordino.app.tasks import spawn
 from sordino.app.telemetry.witness import Call, Witness
 from sordino.app.tenancy.access import Access, SuspendedError
 from sordino.app.tenancy.exposure import ceiling_bits
 from sordino.app.tool_calls import CallReader
+from sordino.app.turns import Turns
 from sordino.metering.budget import (
     Admission,
     Amounts,
@@ -35,6 +38,9 @@ from sordino.metering.budget import (
 from sordino.metering.hold import Hold
 from sordino.replicas.job import Job
 
+_T = TypeVar("_T")
+
+_SMALL_BYTES = 4096
 _SETTLE_WAIT_S = 2
 _SETTLE_PAUSES_S = (0.25, 1, 2, 4, 8, 12, 0)
 
@@ -83,6 +89,8 @@ class RequestPath:
         self._meter = meter
         self._witness = witness
         self._sleep_until = sleep_until
+        self.doors = Doors()
+        self._turns = Turns("read")
         self._running: dict[Release, TenantPolicy] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -92,7 +100,20 @@ class RequestPath:
         caller = await self.access.identify(headers)
         with self._witness.watching(caller, headers) as call:
             call.belongs_to(await self.access.tenant(caller, headers))
-            yield call
+            async with self.doors.visit(call.tenant.name) as call.visit:
+                yield call
+
+    async def read(self, call: Call, data: bytes, parse: Callable[[int], _T]) -> _T:
+        """`parse` is given the most values that the request may hold."""
+        call.visit.size_bytes = len(data)
+        most_values = limits.VALUES + self._context_tokens(call.tenant)
+        return await self.aside(call, len(data), lambda: parse(most_values))
+
+    async def aside(self, call: Call, size_bytes: int, work: Callable[[], _T]) -> _T:
+        """Work on anything large leaves the loop, which every tenant's gate needs."""
+        if size_bytes <= _SMALL_BYTES:
+            return work()
+        return await self._turns.run(call.tenant.party, work)
 
     async def generate(self, call: Call, request: Request, writer: Writer) -> None:
         """Cancelling this cancels the work, charges what was used and frees the rest."""
@@ -101,15 +122,15 @@ class RequestPath:
         # Again, since a client can hold its body back until after its key is revoked.
         call.belongs_to(await self._tenant(call.headers))
         engines = self.engines[call.tenant.pool]
-        order = await self._check(call, request, arrival_s)
-        claim = call.claiming(order, order.claim(self.plan.lease_s))
-        check_choices(request.n, claim)
+        order, claim = await self._check(call, request, arrival_s)
+        call.visit.free_place()
         hold = Hold(self._meter, claim, asked_at_s=now())
         admission = await self._admit(claim, len(order.prompt))
         order = order.admitted_at(now())
         job = order.job(admission, now(), call.traceparent)
         release = order.release(admission, job.route)
-        beside = [self._spawn(release.run(engines.generate(job), hold)), self._spawn(hold.keep())]
+        work = release.run(engines.generate(job), hold), hold.keep()
+        beside = [spawn(self._tasks, each) for each in work]
         call.admitted(admission, release, job.route)
         writer = CallReader(writer, order.shape.calls) if order.shape.calls else writer
         self._running[release] = call.tenant
@@ -127,16 +148,21 @@ class RequestPath:
                 task.cancel()
             del self._running[release]
             # Waiting lets the caller's next request find its slot free and its history written.
-            settling = self._spawn(self._close(call, order.settlement(admission, release, now())))
-            await asyncio.wait([settling], timeout=_SETTLE_WAIT_S)
+            closing = self._close(call, order.settlement(admission, release, now()))
+            await asyncio.wait([spawn(self._tasks, closing)], timeout=_SETTLE_WAIT_S)
 
-    async def budget(self, headers: Mapping[str, str]) -> dict[str, Any]:
+    @contextlib.asynccontextmanager
+    async def enquiry(self, headers: Mapping[str, str]) -> AsyncIterator[TenantPolicy]:
+        """Surrounds a call for a report. Those are free, so they have a door of their own."""
         tenant = await self._tenant(headers)
+        async with self.doors.visit((tenant.name, "reports")):
+            yield tenant
+
+    async def budget(self, tenant: TenantPolicy) -> dict[str, Any]:
         with ledger_errors():
             return budget_report(tenant, await self._meter.remaining(tenant.account))
 
-    async def isolation(self, headers: Mapping[str, str]) -> dict[str, Any]:
-        tenant = await self._tenant(headers)
+    def isolation(self, tenant: TenantPolicy) -> dict[str, Any]:
         roster, pool = self.access.roster, self.plan.pools[tenant.pool]
         ceiling = ceiling_bits(roster, tenant.pool)
         return isolation_report(tenant, pool, ceiling, roster.directory.granted_microbits)
@@ -158,31 +184,40 @@ class RequestPath:
     async def _tenant(self, headers: Mapping[str, str]) -> TenantPolicy:
         return await self.access.tenant(await self.access.identify(headers), headers)
 
-    async def _check(self, call: Call, request: Request, arrival_s: float) -> Order:
-        plan, tenant = self.plan, call.tenant
+    async def _check(self, call: Call, request: Request, arrival_s: float) -> tuple[Order, Claim]:
+        plan, tenant, size_bytes = self.plan, call.tenant, call.visit.size_bytes
         if request.model and request.model != plan.model:
             message = f"model: this server has only {plan.model}"
             raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
-        request.check()
-        pool = plan.pools[tenant.pool]
-        context_tokens = min(pool.context_tokens, tenant.cache_room_tokens)
+        await self.aside(call, size_bytes, request.check)
+        pool, context_tokens = plan.pools[tenant.pool], self._context_tokens(tenant)
         prompt = await self._encoder.encode(request, tenant.party, context_tokens)
         shape = await self._encoder.shape(request, tenant.party) if request.is_shaped else Shape()
         sampling = checked_sampling(request, len(prompt), context_tokens, pool, shape)
         scope = plan.scope(tenant, request.cache_salt)
-        return Order(
+        order = Order(
             tenant, pool, arrival_s, tuple(prompt), sampling, scope, request, call.request_id, shape
         )
+        claim = await self.aside(
+            call, size_bytes, lambda: call.claiming(order, order.claim(plan.lease_s))
+        )
+        check_choices(request.n, claim)
+        return order, claim
+
+    def _context_tokens(self, tenant: TenantPolicy) -> int:
+        return min(self.plan.pools[tenant.pool].context_tokens, tenant.cache_room_tokens)
 
     async def _admit(self, claim: Claim, prompt_tokens: int) -> Admission:
         """If this is cut short the hold may exist, or be about to, so it is settled."""
         try:
             answer = await self._meter.admit(claim)
         except LedgerUnavailableError:
-            self._spawn(self._settle(Settlement(claim.request_id, Amounts())))
+            spawn(self._tasks, self._settle(Settlement(claim.request_id, Amounts())))
             raise ledger_unavailable() from None
         except asyncio.CancelledError:
-            self._spawn(self._settle(Settlement(claim.request_id, Amounts(1, prompt_tokens))))
+            spawn(
+                self._tasks, self._settle(Settlement(claim.request_id, Amounts(1, prompt_tokens)))
+            )
             raise
         if isinstance(answer, Refusal):
             raise exhausted(answer)
@@ -199,10 +234,3 @@ class RequestPath:
             except LedgerUnavailableError:
                 await asyncio.sleep(pause_s)
         return None
-
-    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        # Serve mixes up concurrent calls that share a request context.
-        task = asyncio.create_task(work, context=Context())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task

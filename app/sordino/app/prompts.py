@@ -1,15 +1,13 @@
 """Turns a request's text into token ids, and its schemas into a grammar."""
 
-import asyncio
 import contextlib
 import json
 import re
 import secrets
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Sequence
+from itertools import accumulate
 from pathlib import Path
-from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
@@ -20,11 +18,11 @@ from sordino.app.prefixes import common_length
 from sordino.app.request import Message, Request, Tool
 from sordino.app.shaping import Shape, shape_of
 from sordino.app.tool_calls import CallFormat, find_call_format
+from sordino.app.turns import Turns
 from sordino.replicas.grammar import Grammars
 
-_T = TypeVar("_T")
-
-_THREADS = 64
+_USUAL_CHARACTERS_A_TOKEN = 6
+_SLICE = 8192
 
 
 class PromptEncoder:
@@ -39,9 +37,7 @@ class PromptEncoder:
             raise SetupError(f"The model's tokenizer cannot be loaded: {error}") from None
         self._vocab_size = vocab_size
         self._tokenizer = _private_tokenizer(serialised)
-        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
-        self._threads = ThreadPoolExecutor(_THREADS, "tokenise")
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._turns = Turns("tokenise")
         self._literal_tokenizer = _private_tokenizer(serialised)
         self._literal_tokenizer.encode_special_tokens = True
         self._control_ids = {
@@ -60,24 +56,16 @@ class PromptEncoder:
             self._call_format = find_call_format(self._apply_template, ends, self._visible)
 
     async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]:
-        """This work comes before any charge, so a party gets one thread and no hopeless text."""
-        if request.characters > context_tokens * self._longest_token:
-            problem = f"is far longer than the context, which holds {context_tokens} tokens"
-            raise invalid(request.text_field, problem, "context_length_exceeded")
-        return await self._in_turn(party, lambda: self._encode(request))
+        def encode() -> list[int]:
+            self._refuse_if_hopeless(request, context_tokens)
+            return self._encode(request)
+
+        return await self._turns.run(party, encode)
 
     async def shape(self, request: Request, party: str) -> Shape:
-        return await self._in_turn(
+        return await self._turns.run(
             party, lambda: shape_of(request, self._grammars, self._call_format)
         )
-
-    async def _in_turn(self, party: str, work: Callable[[], _T]) -> _T:
-        turn = self._turns.setdefault(party, asyncio.Lock())
-        await turn.acquire()
-        working = asyncio.get_running_loop().run_in_executor(self._threads, work)
-        # A thread cannot be cancelled, so the turn lasts until it ends, even if the client leaves.
-        working.add_done_callback(lambda _: turn.release())
-        return await asyncio.shield(working)
 
     def public_forms(self, text: str) -> list[list[int]]:
         """How a raw prompt with this text starts, and how a chat with this system message does."""
@@ -89,6 +77,18 @@ class PromptEncoder:
             )
             forms.append(one[: common_length(one, other)])
         return forms
+
+    def _refuse_if_hopeless(self, request: Request, context_tokens: int) -> None:
+        """Tokenising comes before any charge, so it stops soon after the context is full."""
+        text = "".join(request.texts)
+        if len(text) <= context_tokens * _USUAL_CHARACTERS_A_TOKEN:
+            return
+        slices = (text[at : at + _SLICE] for at in range(0, len(text), _SLICE))
+        counts = accumulate(len(_ids(self._tokenizer, each)) for each in slices)
+        # Twice, since cutting the text can add tokens.
+        if any(count > 2 * context_tokens for count in counts):
+            problem = f"is far longer than the context, which holds {context_tokens} tokens"
+            raise invalid(request.text_field, problem, "context_length_exceeded")
 
     def _encode(self, request: Request) -> list[int]:
         if request.prompt_token_ids:

@@ -3,14 +3,21 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
-from pydantic_core import from_json
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
+from sordino.app import limits
 from sordino.app.errors import invalid
+from sordino.app.json_input import is_json_object
 
-MAX_REQUEST_BYTES = 4 * 1024 * 1024
 _MAX_FIELD_NAME = 64
-_MAX_SCHEMA_BYTES = 64 * 1024
+_MAX_FIELDS = 64
 
 
 class Strict(BaseModel):
@@ -18,15 +25,17 @@ class Strict(BaseModel):
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, hide_input_in_errors=True
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_fields(cls, fields: object) -> object:
+        """Pydantic keeps the GIL while it makes an error for each. Lists fail fast for that too."""
+        if isinstance(fields, dict) and len(fields) > _MAX_FIELDS:
+            raise ValueError(f"has more than {_MAX_FIELDS} fields")
+        return fields
 
+
+TokenId = Annotated[int, Field(ge=0)]
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
-
-
-def is_json_object(text: str) -> bool:
-    try:
-        return isinstance(from_json(text), dict)
-    except ValueError:
-        return False
 
 
 class Called(Strict):
@@ -52,7 +61,7 @@ class Message(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = Field(default="", repr=False)
     name: str | None = Field(default=None, repr=False)
-    tool_calls: list[PastCall] = []
+    tool_calls: list[PastCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
 
 
@@ -93,10 +102,12 @@ class Request(Strict):
 
     model: str | None = None
     prompt: str | None = Field(default=None, min_length=1, repr=False)
-    prompt_token_ids: list[Annotated[int, Field(ge=0)]] | None = Field(
+    prompt_token_ids: Annotated[list[TokenId], Field(fail_fast=True)] | None = Field(
         default=None, min_length=1, repr=False
     )
-    messages: list[Message] | None = Field(default=None, min_length=1, max_length=4096)
+    messages: Annotated[list[Message], Field(fail_fast=True)] | None = Field(
+        default=None, min_length=1, max_length=limits.MESSAGES
+    )
     cache_salt: str = Field(default="", max_length=1024, repr=False)
     max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
     temperature: float = Field(default=1.0, ge=0, le=2)
@@ -104,7 +115,7 @@ class Request(Strict):
     top_k: int = Field(default=0, ge=-1, lt=2**31)  # -1 is other servers' word for "off"
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
-        default=[], max_length=16, repr=False
+        default=[], max_length=16, repr=False, fail_fast=True
     )
     ignore_eos: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=20)
@@ -112,7 +123,7 @@ class Request(Strict):
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     n: int = Field(default=1, ge=1, le=8)
     response_format: ResponseFormat | None = None
-    tools: list[Tool] = Field(default=[], max_length=128)
+    tools: list[Tool] = Field(default=[], max_length=limits.TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
 
     @property
@@ -127,22 +138,22 @@ class Request(Strict):
         return bool(self.may_call or (self.response_format and self.response_format.type != "text"))
 
     @property
-    def characters(self) -> int:
+    def texts(self) -> list[str]:
         texts = [self.prompt]
         for message in self.messages or ():
             texts += [message.content, message.name, message.tool_call_id]
             texts += [
                 text for call in message.tool_calls for text in (call.id, call.function.arguments)
             ]
-        return sum(len(text or "") for text in texts)
+        return [text for text in texts if text]
 
     def check(self) -> None:
         """What no single field shows."""
         functions = [[each.function.description, each.function.parameters] for each in self.tools]
         schema = self.response_format and self.response_format.wanted
         for field, value in (("tools", functions), ("response_format", schema)):
-            if _is_larger(value, _MAX_SCHEMA_BYTES):
-                raise invalid(field, f"has more than {_MAX_SCHEMA_BYTES} bytes")
+            if _is_larger(value, limits.SCHEMA_BYTES):
+                raise invalid(field, f"has more than {limits.SCHEMA_BYTES} bytes")
         if schema is not None and self.stop:
             raise invalid("stop", "cannot go with response_format, whose answer it would break")
         if self.tools and self.messages is None:
@@ -165,7 +176,7 @@ def _is_larger(value: object, most_bytes: int) -> bool:
     waiting = [value]
     while waiting and most_bytes >= 0:
         each = waiting.pop()
-        most_bytes -= 2 + (len(each) if isinstance(each, str | list | dict) else 0)
+        most_bytes -= 2 + len(each if isinstance(each, str | list | dict) else str(each))
         if most_bytes >= 0 and isinstance(each, list | dict):
             waiting += [*each, *each.values()] if isinstance(each, dict) else each
     return most_bytes < 0
@@ -180,7 +191,9 @@ def parse(model: type[Model], fields: Any, wire_names: Mapping[str, str] | None 
         return model.model_validate(fields)
     except ValidationError as failure:
         error = failure.errors(include_input=False)[0]
-    head, *rest = (str(part)[:_MAX_FIELD_NAME] for part in error["loc"])
+    head, *rest = (str(part)[:_MAX_FIELD_NAME] for part in error["loc"] or ["body"])
+    if head == "tool_choice":
+        raise invalid(head, "must be auto, none, required or a function")
     problem = {
         "extra_forbidden": "is not a supported field",
         "missing": "is required",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sordino.app.frames import Frame, ToolCall, Writer
-from sordino.app.request import is_json_object
+from sordino.app.json_input import is_json_object
 
 _NAME, _ARGUMENTS = "sordino_sample", {"sordino_argument": 1}
 

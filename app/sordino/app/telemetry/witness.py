@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 
+from sordino.app.doors import Visit
 from sordino.app.errors import ApiError, ClientGoneError
 from sordino.app.order import Order
 from sordino.app.policy import TenantPolicy
@@ -30,6 +31,7 @@ class Call:
     tenant: TenantPolicy
     order: Order
     route: Route
+    visit: Visit
 
     def __init__(self, witness: "Witness", caller: Caller, headers: Mapping[str, str]) -> None:
         self.headers = headers
@@ -76,6 +78,7 @@ class Call:
 
     def admitted(self, admission: Admission, release: Release, route: Route) -> None:
         self.remaining, self.release, self.route = admission.remaining, release, route
+        self.visit.excuse()
 
     def settling(self, settlement: Settlement) -> Settlement:
         tokens = self.release.tokens if self.release else []

@@ -1,0 +1,111 @@
+"""Slows callers whose calls are never admitted.
+
+The ledger limits only what it admits, and every other call takes time from the loop that runs the
+gate. Such a call puts its caller in debt, and a caller deep in debt waits before its next is read.
+Debts follow sizes and not measured times, which would magnify a neighbour's load.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncIterator, Hashable
+from weakref import WeakValueDictionary
+
+from sordino.app.errors import ApiError, Kind
+
+PLACES = 8  # for a caller's requests that are being read and checked
+CALL_S, BYTE_S, DEAREST_BODY_S = 0.02, 2**-20, 1
+CREDIT_S = 2
+PATIENCE_S = 5
+
+_STRANGERS = object()
+
+
+class _Door:
+    def __init__(self) -> None:
+        self.places = asyncio.Semaphore(PLACES)
+        self._queue = asyncio.Lock()
+        self._clear_at_s = -math.inf
+
+    async def enter(self) -> None:
+        now = asyncio.get_running_loop().time
+        async with self._queue:
+            while (wait_s := self._clear_at_s - CREDIT_S - now()) > CALL_S / 2:  # noqa: ASYNC110
+                await asyncio.sleep(wait_s)
+            if self._clear_at_s > now():
+                await asyncio.sleep(0)  # so that a burst takes turns with the gates
+            await self.places.acquire()
+            self.owe(CALL_S)
+
+    def owe(self, seconds: float) -> None:
+        self._clear_at_s = max(self._clear_at_s, asyncio.get_running_loop().time()) + seconds
+
+    def outlive_debt(self) -> None:
+        """Doors are held weakly, and the timer holds this one."""
+        asyncio.get_running_loop().call_at(self._clear_at_s, id, self)
+
+
+class Visit:
+    def __init__(self, door: _Door) -> None:
+        self.size_bytes = 0
+        self._door, self._has_place, self._is_excused = door, True, False
+
+    def free_place(self) -> None:
+        if self._has_place:
+            self._has_place = False
+            self._door.places.release()
+
+    def excuse(self) -> None:
+        """It was admitted, or failed through no fault of its own."""
+        if not self._is_excused:
+            self._is_excused = True
+            self._door.owe(-CALL_S)
+
+    def end(self) -> None:
+        self.free_place()
+        if not self._is_excused:
+            self._door.owe(min(self.size_bytes * BYTE_S, DEAREST_BODY_S))
+            self._door.outlive_debt()
+
+
+class Doors:
+    def __init__(self) -> None:
+        self._doors: WeakValueDictionary[Hashable, _Door] = WeakValueDictionary()
+
+    @contextlib.asynccontextmanager
+    async def visit(self, caller: Hashable) -> AsyncIterator[Visit]:
+        door = self._doors.setdefault(caller, _Door())
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                await door.enter()
+        except TimeoutError:
+            raise _crowded() from None
+        visit = Visit(door)
+        try:
+            yield visit
+        except ApiError as error:
+            error.is_counted = True
+            if error.kind is Kind.UNAVAILABLE:
+                visit.excuse()
+            raise
+        finally:
+            visit.end()
+
+    async def hold_back(self, error: ApiError) -> None:
+        """Refusals of callers that reached no tenant's door share one. No served call uses it."""
+        if not error.is_counted and error.kind is not Kind.UNAVAILABLE:
+            with contextlib.suppress(ApiError):
+                async with self.visit(_STRANGERS):
+                    pass
+
+
+def _crowded() -> ApiError:
+    message = (
+        "Too many of the tenant's calls were refused, or are still being read. "
+        f"Retry in {PATIENCE_S} s."
+    )
+    error = ApiError(
+        Kind.EXHAUSTED, "calls_exhausted", message, resource="calls", retry_after_s=PATIENCE_S
+    )
+    error.is_counted = True
+    return error

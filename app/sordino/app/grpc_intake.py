@@ -1,0 +1,66 @@
+"""Serves gRPC methods so that each reads its own request, once it knows who is calling.
+
+gRPC would wait for ever for a unary request, and parse it on the gate's loop, whoever sent it.
+A method that is served as a stream looks the same on the wire.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from operator import methodcaller
+
+import grpc
+from google.protobuf.message import Message
+
+from sordino.app import limits
+from sordino.app.doors import Doors
+from sordino.app.errors import as_api_error, invalid, too_slow
+from sordino.app.grpc_errors import Context, abort
+from sordino.app.outbox import ReaderBlockedError
+from sordino.app.tenancy.access import single_headers
+
+Headers = dict[str, str]
+# Given the call's metadata, it returns its one response, or None if it has written them itself.
+Method = Callable[[Headers, Context], Awaitable[Message | None]]
+
+
+def add_service(
+    server: grpc.aio.Server, name: str, methods: Mapping[str, Method], doors: Doors
+) -> None:
+    handlers = {each: _handler(method, doors) for each, method in methods.items()}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+
+
+async def receive(context: Context) -> bytes:
+    try:
+        async with asyncio.timeout(limits.SEND_S):
+            data = await context.read()
+    except TimeoutError:
+        raise too_slow("request") from None
+    if not isinstance(data, bytes):
+        raise invalid("request", "was not sent")
+    return data
+
+
+def _handler(method: Method, doors: Doors) -> "grpc.RpcMethodHandler[bytes, Message]":
+    async def handle(_: object, context: Context) -> None:
+        try:
+            metadata = ((name, str(value)) for name, value in context.invocation_metadata() or ())
+            if (response := await method(single_headers(metadata), context)) is not None:
+                await _send(context, response)
+        except Exception as failure:
+            if context.done():
+                return  # the client has gone, and gRPC is only saying so
+            await doors.hold_back(error := as_api_error(failure))
+            await abort(context, error)
+
+    return grpc.stream_stream_rpc_method_handler(
+        handle, response_serializer=methodcaller("SerializeToString")
+    )
+
+
+async def _send(context: Context, response: Message) -> None:
+    try:
+        async with asyncio.timeout(limits.BLOCKED_READER_S):
+            await context.write(response)
+    except TimeoutError:
+        raise ReaderBlockedError from None

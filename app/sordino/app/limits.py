@@ -1,0 +1,14 @@
+"""What one caller may ask of the front. docs/limits.md gives them to users."""
+
+REQUEST_BYTES = 4 * 1024 * 1024
+VALUES = 50_000  # in one request, and one more for each token that the context holds
+JSON_DEPTH = 64
+NUMBER_DIGITS = 100
+MESSAGES, TOOLS = 4096, 128
+SCHEMA_BYTES = 64 * 1024
+HEADER_BYTES, HEADERS = 16 * 1024, 100
+STREAMS_IN_A_CONNECTION = 1024
+
+SEND_S = 30  # for a client's headers, and again for its body
+BLOCKED_READER_S = 30
+IDLE_S = 120  # longer than clients keep an idle connection, so they never race its closing

@@ -1,0 +1,102 @@
+"""Calls that are never admitted slow their own caller, and nobody else."""
+
+import asyncio
+
+import pytest
+
+from sordino.app import doors
+from sordino.app.errors import ApiError, Kind, invalid, ledger_unavailable
+from tests.app.front import Front, make_plan
+from tests.virtual_clock import now, run
+
+TENANTS = {"a": {"budget": {"concurrent": 1000}}, "spent": {"budget": {"queries": 0}}}
+
+
+def new_front():
+    return Front(make_plan(tenants=TENANTS))
+
+
+async def flood(call, callers=50, seconds=10):
+    async def caller():
+        while now() < seconds:
+            ends.append(await call())
+
+    ends = []
+    await asyncio.gather(*(caller() for _ in range(callers)))
+    return ends
+
+
+def test_refusals_are_prompt_at_first_and_then_fifty_a_second():
+    async def main():
+        front = new_front()
+        flooding = asyncio.create_task(flood(lambda: front.call(1, "spent")))
+        await asyncio.sleep(5)
+        return await front.call(2), await flooding, front.path.doors
+
+    honest, refused, all_doors = run(main())
+    assert (honest.began_at, honest.times) == (5, [7, 8])
+    assert {each.error["reason"] for each in refused} == {"queries_exhausted"}
+    assert sum(each.ended_at == 0 for each in refused) == 101
+    assert sum(0 < each.ended_at <= 10 for each in refused) == pytest.approx(500, abs=1)
+    assert not all_doors._doors
+
+
+def test_admitted_calls_never_wait():
+    async def main():
+        front = Front(make_plan({"pace": "none"}, TENANTS))
+        return await asyncio.gather(*(front.call(1) for _ in range(900)))
+
+    assert {(each.ended_at, each.error) for each in run(main())} == {(0, None)}
+
+
+@pytest.mark.parametrize(
+    ("error", "size_bytes", "calls"),
+    [
+        (invalid("a", "b"), 0, 600),
+        (invalid("a", "b"), 2**22, 12),
+        (ledger_unavailable(), 2**22, 0),
+    ],
+)
+def test_a_large_refusal_costs_more_and_the_ledgers_absence_nothing(error, size_bytes, calls):
+    async def main():
+        door, count = doors.Doors(), 0
+        while now() < 10 and count < 5000:
+            with pytest.raises(ApiError):
+                async with door.visit("a") as visit:
+                    visit.size_bytes, count = size_bytes, count + 1
+                    raise error.with_traceback(None)
+        return count
+
+    assert run(main()) == pytest.approx(calls or 5000, abs=2)
+
+
+def test_only_a_few_of_a_tenants_calls_are_read_at_once_and_the_rest_wait_only_so_long():
+    async def main():
+        front = new_front()
+        front.encoder.takes_s = 60
+        calls = await asyncio.gather(*(front.call(1) for _ in range(20)))
+        front.encoder.takes_s = 0
+        return calls, await front.call(1), front.charged()["queries"]
+
+    calls, later, queries = run(main())
+    assert [each.error for each in calls[:8]] == [None] * 8
+    assert {(each.ended_at, each.error["reason"]) for each in calls[8:]} == {(5, "calls_exhausted")}
+    assert (later.error, queries) == (None, 9)
+
+
+def test_bad_keys_share_one_door_and_still_hear_their_own_error():
+    async def main():
+        async def refusal():
+            error = ApiError(Kind.UNAUTHENTICATED, "invalid_api_key", "")
+            await front.path.doors.hold_back(error)
+            return now()
+
+        front = new_front()
+        flooding = asyncio.create_task(flood(refusal, callers=2000, seconds=0.1))
+        await asyncio.sleep(1)
+        return await front.call(1), await flooding
+
+    honest, ends = run(main())
+    assert honest.began_at == 1
+    assert sum(end < 5 for end in ends) == pytest.approx(350, abs=2)
+    assert max(ends) <= 5.1
