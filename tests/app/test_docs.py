@@ -25,6 +25,13 @@ def test_every_test_that_the_docs_cite_exists():
     assert [name for _, name in found(r"`(test_\w+)`") if f"def {name}(" not in source] == []
 
 
-def test_every_link_leads_to_a_file():
-    links = found(r"\]\(([^)#:]+)[)#]")
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+def test_every_link_leads_to_a_file_and_a_heading():
+    def leads_on(page, link):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        if not (anchor and target.exists()):
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+        return anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+    assert [link for page, link in found(r"\]\(([^):]+)\)") if not leads_on(page, link)] == []

@@ -1,12 +1,15 @@
 """Calls that are never admitted slow their own caller, and nobody else."""
 
 import asyncio
+import contextlib
 
 import pytest
 
 from sordino.app import doors
+from sordino.app.choices import generate_choices
 from sordino.app.errors import ApiError, Kind, invalid, ledger_unavailable
-from tests.app.front import Front, make_plan
+from sordino.app.request import Request
+from tests.app.front import Front, Transcript, make_plan
 from tests.virtual_clock import now, run
 
 TENANTS = {"a": {"budget": {"concurrent": 1000}}, "spent": {"budget": {"queries": 0}}}
@@ -61,10 +64,9 @@ def test_a_large_refusal_costs_more_and_the_ledgers_absence_nothing(error, size_
     async def main():
         door, count = doors.Doors(), 0
         while now() < 10 and count < 5000:
-            with pytest.raises(ApiError):
-                async with door.visit("a") as visit:
-                    visit.size_bytes, count = size_bytes, count + 1
-                    raise error.with_traceback(None)
+            with pytest.raises(ApiError), await door.visit("a") as visit:
+                visit.size_bytes, count = size_bytes, count + 1
+                raise error.with_traceback(None)
         return count
 
     assert run(main()) == pytest.approx(calls or 5000, abs=2)
@@ -100,3 +102,20 @@ def test_bad_keys_share_one_door_and_still_hear_their_own_error():
     assert honest.began_at == 1
     assert sum(end < 5 for end in ends) == pytest.approx(350, abs=2)
     assert max(ends) <= 5.1
+
+
+def test_a_requests_other_choices_never_queue_behind_its_tenants_calls():
+    async def main():
+        front, seen = new_front(), Transcript()
+        async with front.path.call({"authorization": "Bearer a"}) as call:
+            with contextlib.ExitStack() as stalled:
+                for _ in range(doors.PLACES - 1):
+                    stalled.enter_context(await front.path.doors.visit("a"))
+                waiting = asyncio.create_task(front.path.doors.visit("a"))
+                await asyncio.sleep(0.1)
+                request = Request(prompt="Hi", n=2, max_tokens=1)
+                await generate_choices(front.path, call, request, seen)
+                await waiting
+        return seen
+
+    assert run(main()).times == [2.1, 2.1]

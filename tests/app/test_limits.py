@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sordino.app import json_input, limits, outbox
+from sordino.app import doors, json_input, limits, outbox
 from sordino.app.errors import ApiError
 from sordino.app.json_input import read_json
 from sordino.client import AsyncClient, SordinoError
@@ -22,6 +22,8 @@ from tests.app.front import Front, ScriptedEngine, make_plan
 HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: h\r\nauthorization: Bearer a\r\n"
 HEALTH = b"GET /health HTTP/1.1\r\nhost: h\r\n\r\n"
 USER = {"role": "user", "content": "Hi"}
+FUNCTION = {"name": "f", "arguments": json.dumps({"a": [0] * 20_000})}
+CALLER = {"role": "assistant", "tool_calls": [{"id": "c", "function": FUNCTION}]}
 
 
 @contextlib.asynccontextmanager
@@ -47,7 +49,7 @@ async def serving(engine=None, tenant=None, longest_token_bytes=1, **listen):
         front.grpc = await stack.enter_async_context(
             grpc.aio.insecure_channel(front.at.grpc_address)
         )
-        async with asyncio.timeout(120):  # only so that a hang fails
+        async with asyncio.timeout(60):  # only so that a hang fails
             yield front
 
 
@@ -69,6 +71,10 @@ def has_peer(port):
     )
 
 
+def posting(body):
+    return HEAD + b"content-length: %d\r\n\r\n%s" % (len(body), body)
+
+
 def method(name, service="InferenceService"):
     return f"/sordino.v1.{service}/{name}"
 
@@ -84,9 +90,10 @@ def method(name, service="InferenceService"):
         ({"messages": [USER], "stop": ["x"] * 17}, 400, "stop: List should have at most 16"),
         ({"messages": [USER], "stop": "x" * 257}, 400, "stop.0: String should have at most 256"),
         ({"messages": [USER]} | dict.fromkeys(map(str, range(99)), 1), 400, "more than 64 fields"),
+        ({"messages": [CALLER] * 3}, 413, "messages: holds more than 50000 values"),
         ({"messages": [USER], "tool_choice": "any"}, 400, "tool_choice: must be auto, none"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 async def test_a_body_past_a_limit(body, status, cause):
     async with serving() as front:
@@ -198,8 +205,7 @@ async def test_slow_senders_are_cut_off(monkeypatch):
 
 
 async def test_a_full_server_drops_an_idle_connection_and_else_says_that_it_is_full():
-    body = b'{"prompt": "Hi", "stream": true}'
-    streaming = HEAD + b"content-length: %d\r\n\r\n%s" % (len(body), body)
+    streaming = posting(b'{"prompt": "Hi", "stream": true}')
     async with serving(ScriptedEngine(lambda _: 999), max_connections=2) as front:
         idle, _ = await front.connect(HEALTH)
         await idle.readuntil(b'"ok"}')
@@ -211,6 +217,28 @@ async def test_a_full_server_drops_an_idle_connection_and_else_says_that_it_is_f
         assert front.engine.running == 2
 
 
+async def test_bad_keys_that_are_held_back_keep_nobody_out_and_end_with_their_connections(
+    monkeypatch, caplog
+):
+    monkeypatch.setattr(doors, "CALL_S", 999)
+    monkeypatch.setattr(doors, "PATIENCE_S", 999)
+    async with serving(max_connections=5) as front:
+        assert (await front.http.get("/v1/nothing")).status_code == 404
+        before = len(asyncio.all_tasks())
+        readers = [(await front.connect(HEALTH.replace(b"health", b"x")))[0] for _ in range(50)]
+        assert await until_closed(readers[44]) == b""
+        assert (await front.http.post("/v1/completions", json={"prompt": "Hi"})).is_success
+        assert before < len(asyncio.all_tasks()) <= before + 5
+    assert "ASGI" not in caplog.text
+
+
+async def test_requests_cannot_be_pipelined_faster_than_they_are_served():
+    request = posting(b'{"prompt": "Hi", "max_tokens": 1}')
+    async with serving() as front:
+        reader, _ = await front.connect(request * 200_000)
+        assert (await until_closed(reader)).count(b"HTTP/1.1 200") < 1000
+
+
 @pytest.mark.parametrize("stream", [b"true", b"false"])
 async def test_a_client_that_never_reads_is_dropped_and_holds_nothing(monkeypatch, stream):
     for module in (limits, outbox):
@@ -218,9 +246,7 @@ async def test_a_client_that_never_reads_is_dropped_and_holds_nothing(monkeypatc
     body = b'{"prompt": "Hi", "max_tokens": 4000, "stream": %s}' % stream
     tenant = {"sensitive": True}  # whose padding outgrows the kernel's buffers
     async with serving(tenant=tenant, longest_token_bytes=600) as front:
-        reader, writer = await front.connect(
-            HEAD + b"content-length: %d\r\n\r\n%s" % (len(body), body)
-        )
+        reader, writer = await front.connect(posting(body))
         await reader.readline()
         port = writer.get_extra_info("sockname")[1]
         assert has_peer(port)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import aiohttp
 
+from sordino.metering.ledger import Ledger
 from tests.benchmarks.harness import MODEL, Words, running
 from tests.benchmarks.probe import probe
 from tests.server import key_of
@@ -44,6 +45,8 @@ def main(folder, url, samples="100"):
                 flush=True,
             )
         probe(folder / "through", own, *keys, ["cache", "load"], int(samples))
+        causes = asyncio.run(Ledger.from_url(service.redis_url).causes("p-observer"))
+        print("the observer's micro-bits:", dict(causes))
 
 
 if __name__ == "__main__":

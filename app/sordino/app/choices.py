@@ -19,8 +19,7 @@ async def generate_choices(path: RequestPath, call: Call, request: Request, writ
         if index == 0:
             await path.generate(call, own, branch)
             return
-        async with path.call(call.headers) as other:
-            other.visit.size_bytes = call.visit.size_bytes
+        async with path.call(call.headers, beside=call) as other:
             merge.calls.append(other)
             await path.generate(other, own, branch)
 

@@ -8,7 +8,8 @@ Debts follow sizes and not measured times, which would magnify a neighbour's loa
 import asyncio
 import contextlib
 import math
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import Hashable
+from typing import Self
 from weakref import WeakValueDictionary
 
 from sordino.app.errors import ApiError, Kind
@@ -46,9 +47,27 @@ class _Door:
 
 
 class Visit:
-    def __init__(self, door: _Door) -> None:
-        self.size_bytes = 0
-        self._door, self._has_place, self._is_excused = door, True, False
+    def __init__(self, door: _Door, has_place: bool = True, size_bytes: int = 0) -> None:
+        self.size_bytes = size_bytes
+        self._door, self._has_place, self._is_excused = door, has_place, False
+
+    def companion(self) -> "Visit":
+        """For another choice of the same request, which has already waited."""
+        self._door.owe(CALL_S)
+        return Visit(self._door, has_place=False, size_bytes=self.size_bytes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self.free_place()
+        if isinstance(error, ApiError):
+            error.is_counted = True
+            if error.kind is Kind.UNAVAILABLE:
+                self.excuse()
+        if not self._is_excused:
+            self._door.owe(min(self.size_bytes * BYTE_S, DEAREST_BODY_S))
+            self._door.outlive_debt()
 
     def free_place(self) -> None:
         if self._has_place:
@@ -61,42 +80,25 @@ class Visit:
             self._is_excused = True
             self._door.owe(-CALL_S)
 
-    def end(self) -> None:
-        self.free_place()
-        if not self._is_excused:
-            self._door.owe(min(self.size_bytes * BYTE_S, DEAREST_BODY_S))
-            self._door.outlive_debt()
-
 
 class Doors:
     def __init__(self) -> None:
         self._doors: WeakValueDictionary[Hashable, _Door] = WeakValueDictionary()
 
-    @contextlib.asynccontextmanager
-    async def visit(self, caller: Hashable) -> AsyncIterator[Visit]:
+    async def visit(self, caller: Hashable) -> Visit:
         door = self._doors.setdefault(caller, _Door())
         try:
             async with asyncio.timeout(PATIENCE_S):
                 await door.enter()
         except TimeoutError:
             raise _crowded() from None
-        visit = Visit(door)
-        try:
-            yield visit
-        except ApiError as error:
-            error.is_counted = True
-            if error.kind is Kind.UNAVAILABLE:
-                visit.excuse()
-            raise
-        finally:
-            visit.end()
+        return Visit(door)
 
     async def hold_back(self, error: ApiError) -> None:
         """Refusals of callers that reached no tenant's door share one. No served call uses it."""
         if not error.is_counted and error.kind is not Kind.UNAVAILABLE:
-            with contextlib.suppress(ApiError):
-                async with self.visit(_STRANGERS):
-                    pass
+            with contextlib.suppress(ApiError), await self.visit(_STRANGERS):
+                pass
 
 
 def _crowded() -> ApiError:

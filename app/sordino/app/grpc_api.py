@@ -44,18 +44,19 @@ class InferenceService:
         return await self._path.aside(call, answer_bytes(collector.frames), respond)
 
     async def _budget(self, headers: Headers, context: Context) -> pb.Budget:
-        async with self._path.enquiry(headers) as tenant:
-            await receive(context)
+        async with self._path.enquiry(headers) as (tenant, visit):
+            visit.size_bytes = len(await receive(context))
             return pb.Budget(**await self._path.budget(tenant))
 
     async def _isolation(self, headers: Headers, context: Context) -> pb.Isolation:
-        async with self._path.enquiry(headers) as tenant:
-            await receive(context)
+        async with self._path.enquiry(headers) as (tenant, visit):
+            visit.size_bytes = len(await receive(context))
             return pb.Isolation(**self._path.isolation(tenant))
 
     async def _read(self, call: Call, context: Context) -> Request:
         data = await receive(context)
-        return await self._path.read(call, data, partial(read_request, data))
+        call.visit.size_bytes = len(data)
+        return await self._path.read(call, partial(read_request, data))
 
 
 class _StreamWriter:

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from sordino.app import limits
 from sordino.app.choices import generate_choices
+from sordino.app.doors import Visit
 from sordino.app.errors import (
     ApiError,
     ClientGoneError,
@@ -74,8 +75,8 @@ class HttpApi:
     async def _generate(self, request: Request, send: Send, chat: bool) -> None:
         async with self._path.call(_headers(request)) as call:
             request.scope["sordino.call"] = call
-            data = await _read_body(request)
-            body = await self._path.read(call, data, partial(read_body, data, chat))
+            data = await _read_body(request, call.visit)
+            body = await self._path.read(call, partial(read_body, data, chat))
             reply = Reply(body, self._path.plan.model, self._path.padding(call, body.request))
             if body.stream:
                 await self._stream(request, call, body.request, _EventStream(send, reply, call))
@@ -103,16 +104,16 @@ class HttpApi:
         await events.end()
 
     async def _models(self, request: Request, _: Send) -> Json:
-        async with self._path.doors.visit(await self._path.access.identify(_headers(request))):
+        with await self._path.doors.visit(await self._path.access.identify(_headers(request))):
             model = {"id": self._path.plan.model, "object": "model", "owned_by": "sordino"}
         return {"object": "list", "data": [model | {"created": self._started}]}
 
     async def _budget(self, request: Request, _: Send) -> Json:
-        async with self._path.enquiry(_headers(request)) as tenant:
+        async with self._path.enquiry(_headers(request)) as (tenant, _visit):
             return await self._path.budget(tenant)
 
     async def _isolation(self, request: Request, _: Send) -> Json:
-        async with self._path.enquiry(_headers(request)) as tenant:
+        async with self._path.enquiry(_headers(request)) as (tenant, _visit):
             return self._path.isolation(tenant)
 
     async def _health(self, _request: Request, _: Send) -> Json:
@@ -165,13 +166,14 @@ def _headers(request: Request) -> dict[str, str]:
     return single_headers(request.headers.items())
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: Request, visit: Visit) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
         async with asyncio.timeout(limits.SEND_S):
             async for chunk in request.stream():
                 body += chunk
+                visit.size_bytes = len(body)
                 _check_size(len(body))
     except TimeoutError:
         raise too_slow("body") from None

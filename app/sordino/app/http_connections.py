@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import h11
 from starlette.responses import JSONResponse
+from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from sordino.app import limits
@@ -13,6 +14,7 @@ from sordino.app.openai_replies import error_body
 
 _SLICE_BYTES = limits.HEADER_BYTES
 _FREE_PIECES, _BYTES_A_PIECE = 512, 256
+_PIPELINED_BYTES = 1024 * 1024
 _DISCARDED_BYTES_A_SECOND = 16 * 1024 * 1024
 
 _FULL = ApiError(
@@ -30,20 +32,20 @@ class _Parser(h11.Connection):
 
     def __init__(self) -> None:
         super().__init__(h11.SERVER, limits.HEADER_BYTES)
-        self._unread = bytearray()
+        self.unread = bytearray()
         self._pieces_left = _FREE_PIECES
 
     def receive_data(self, data: bytes) -> None:
-        self._unread += data
+        self.unread += data
         self._pieces_left = min(self._pieces_left, _FREE_PIECES) + len(data) // _BYTES_A_PIECE
 
     def next_event(self) -> Any:
         # h11 limits only an event that is incomplete, so it never gets a large one whole.
-        while (event := super().next_event()) is h11.NEED_DATA and self._unread:
-            super().receive_data(bytes(self._unread[:_SLICE_BYTES]))
-            del self._unread[:_SLICE_BYTES]
+        while (event := super().next_event()) is h11.NEED_DATA and self.unread:
+            super().receive_data(bytes(self.unread[:_SLICE_BYTES]))
+            del self.unread[:_SLICE_BYTES]
         if isinstance(event, h11.Request):
-            self._pieces_left = _FREE_PIECES + len(self._unread) // _BYTES_A_PIECE
+            self._pieces_left = _FREE_PIECES + len(self.unread) // _BYTES_A_PIECE
             if len(event.headers) > limits.HEADERS:
                 raise h11.RemoteProtocolError("too many headers")
         self._pieces_left -= isinstance(event, h11.Data)
@@ -53,18 +55,23 @@ class _Parser(h11.Connection):
 
 
 class _Connection(H11Protocol):
+    """It counts as idle, and may be dropped for another, until its request's body is asked for."""
+
     most: ClassVar[int]
     idle: ClassVar[dict["_Connection", asyncio.TimerHandle]]  # the longest idle first
     discarding_until_s: ClassVar[float] = 0
 
+    conn: _Parser
     _blocked: asyncio.TimerHandle | None = None
+    _at_a_door: asyncio.Task[Any] | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        self.conn = _Parser()
+        self.conn, self._app, self.app = _Parser(), self.app, self._serve
         super().connection_made(transport)
         if len(self.connections) > self.most:
-            if self.idle:  # so that connections which send nothing cannot keep others out
-                next(iter(self.idle))._drop()
+            spare = (each for each in self.idle if not each.transport.get_write_buffer_size())
+            if oldest := next(spare, None):
+                oldest._drop()
             else:
                 self.app = JSONResponse(error_body(_FULL), 503, {"connection": "close"})
         self._idle_for(limits.SEND_S)
@@ -72,25 +79,25 @@ class _Connection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_idling()
         self._unblock()
+        if self._at_a_door:
+            self._at_a_door.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        if self.conn.our_state is h11.DONE and self.conn.their_state is h11.SEND_BODY:
+        if len(self.conn.unread) > _PIPELINED_BYTES:
+            self._drop()
+        elif self.conn.our_state is h11.DONE and self.conn.their_state is h11.SEND_BODY:
             # The rest of a refused body. Many clients read no answer until they have sent it all.
             start_s = max(self.discarding_until_s, self.loop.time())
             type(self).discarding_until_s = start_s + len(data) / _DISCARDED_BYTES_A_SECOND
             self.flow.pause_reading()
             self.loop.call_at(self.discarding_until_s, self._read_on)
 
-    def handle_events(self) -> None:
-        super().handle_events()
-        if self.cycle and not self.cycle.response_complete:
-            self._end_idling()
-
     def on_response_complete(self) -> None:
         # uvicorn's own timer stops at any byte, and its close waits for the client to read.
-        self._idle_for(limits.IDLE_S + limits.SEND_S)
+        if self in self.connections:
+            self._idle_for(limits.IDLE_S + limits.SEND_S)
         super().on_response_complete()
 
     def pause_writing(self) -> None:
@@ -109,6 +116,26 @@ class _Connection(H11Protocol):
             head = h11.Response(status_code=400, headers=reply.raw_headers)
             self.transport.write(self.conn.send(head) + reply.body)
         self.transport.close()
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def reading() -> Message:
+            self._at_a_door = None
+            self._end_idling()
+            return await receive()
+
+        if self.transport.is_closing():
+            self.cycle.disconnected = True
+            return
+        self._idle_for(limits.SEND_S)
+        self._at_a_door = task = asyncio.current_task()
+        try:
+            await self._app(scope, reading, send)
+        except asyncio.CancelledError:
+            if not self.transport.is_closing():
+                raise
+        finally:
+            if self._at_a_door is task:
+                self._at_a_door = None
 
     def _read_on(self) -> None:
         if not self.transport.is_closing():

@@ -15,6 +15,14 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def read_json(text: bytes, field: str, most_values: int = limits.VALUES) -> Any:
+    check_json_limits(text, field, most_values)
+    try:
+        return from_json(text)
+    except ValueError as error:
+        raise invalid(field, f"is not valid JSON: {error}") from None
+
+
+def check_json_limits(text: bytes, field: str, most_values: int = limits.VALUES) -> None:
     values = depth = 0
     for syntax in _outside_strings(text):
         brackets = syntax.translate(None, _ALL_BUT_BRACKETS)
@@ -26,10 +34,6 @@ def read_json(text: bytes, field: str, most_values: int = limits.VALUES) -> Any:
             raise invalid(field, f"is nested more than {limits.JSON_DEPTH} deep")
         if b"0" * (limits.NUMBER_DIGITS + 1) in syntax.translate(_DIGITS_AS_ZEROS):
             raise invalid(field, f"has a number of more than {limits.NUMBER_DIGITS} digits")
-    try:
-        return from_json(text)
-    except ValueError as error:
-        raise invalid(field, f"is not valid JSON: {error}") from None
 
 
 def is_json_object(text: str) -> bool:

@@ -18,6 +18,7 @@ from starlette.types import ASGIApp
 from sordino.app import limits
 from sordino.app.config import Listen
 from sordino.app.grpc_api import SERVICE_NAME, InferenceService
+from sordino.app.grpc_errors import Context
 from sordino.app.grpc_intake import add_service
 from sordino.app.http_api import HttpApi
 from sordino.app.http_connections import connection_class
@@ -26,6 +27,8 @@ from sordino.app.ports import address, bind
 from sordino.app.telemetry.metrics import operator_api
 from sordino.app.tenancy.admin_api import ADMIN_SERVICE_NAME, AdminService
 from sordino.app.tls import grpc_credentials, uvicorn_options
+
+_WATCHED = ("", SERVICE_NAME)
 
 
 class _HttpServer(uvicorn.Server):
@@ -48,6 +51,14 @@ class _HttpServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the process's signals are Ray's
+
+
+class _Health(health.aio.HealthServicer):  # type: ignore[misc]
+    async def Watch(self, request: Any, context: Context) -> None:
+        # Its own would hold any name, however long, for a caller with no key.
+        if request.service not in _WATCHED:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "No such service.")
+        await super().Watch(request, context)
 
 
 def _grpc_options(listen: Listen) -> list[tuple[str, int]]:
@@ -76,7 +87,7 @@ class Listeners:
         self._listen = listen
         self._drain_s = drain_s
         self._healthy = False
-        self._health = health.aio.HealthServicer()
+        self._health = _Health()
         self._grpc = grpc.aio.server(options=_grpc_options(listen))
         add_service(self._grpc, SERVICE_NAME, InferenceService(path).methods, path.doors)
         add_service(self._grpc, ADMIN_SERVICE_NAME, admin.methods, path.doors)
@@ -108,7 +119,7 @@ class Listeners:
             return
         self._healthy = healthy
         statuses = health_pb2.HealthCheckResponse
-        for service in ("", SERVICE_NAME):
+        for service in _WATCHED:
             await self._health.set(service, statuses.SERVING if healthy else statuses.NOT_SERVING)
 
     async def drain(self) -> None:

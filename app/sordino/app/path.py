@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from sordino.app import limits
-from sordino.app.doors import Doors
+from sordino.app.doors import Doors, Visit
 from sordino.app.errors import ApiError, Kind, exhausted, ledger_errors, ledger_unavailable
 from sordino.app.frames import Writer
 from sordino.app.order import Order
@@ -95,19 +95,21 @@ class RequestPath:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @contextlib.asynccontextmanager
-    async def call(self, headers: Mapping[str, str]) -> AsyncIterator[Call]:
+    async def call(
+        self, headers: Mapping[str, str], beside: Call | None = None
+    ) -> AsyncIterator[Call]:
         """Surrounds a transport's whole handling of a generation, so that each is recorded."""
         caller = await self.access.identify(headers)
         with self._witness.watching(caller, headers) as call:
             call.belongs_to(await self.access.tenant(caller, headers))
-            async with self.doors.visit(call.tenant.name) as call.visit:
+            visit = beside.visit.companion() if beside else await self.doors.visit(call.tenant.name)
+            with visit as call.visit:
                 yield call
 
-    async def read(self, call: Call, data: bytes, parse: Callable[[int], _T]) -> _T:
+    async def read(self, call: Call, parse: Callable[[int], _T]) -> _T:
         """`parse` is given the most values that the request may hold."""
-        call.visit.size_bytes = len(data)
         most_values = limits.VALUES + self._context_tokens(call.tenant)
-        return await self.aside(call, len(data), lambda: parse(most_values))
+        return await self.aside(call, call.visit.size_bytes, lambda: parse(most_values))
 
     async def aside(self, call: Call, size_bytes: int, work: Callable[[], _T]) -> _T:
         """Work on anything large leaves the loop, which every tenant's gate needs."""
@@ -152,11 +154,13 @@ class RequestPath:
             await asyncio.wait([spawn(self._tasks, closing)], timeout=_SETTLE_WAIT_S)
 
     @contextlib.asynccontextmanager
-    async def enquiry(self, headers: Mapping[str, str]) -> AsyncIterator[TenantPolicy]:
+    async def enquiry(
+        self, headers: Mapping[str, str]
+    ) -> AsyncIterator[tuple[TenantPolicy, Visit]]:
         """Surrounds a call for a report. Those are free, so they have a door of their own."""
         tenant = await self._tenant(headers)
-        async with self.doors.visit((tenant.name, "reports")):
-            yield tenant
+        with await self.doors.visit((tenant.name, "reports")) as visit:
+            yield tenant, visit
 
     async def budget(self, tenant: TenantPolicy) -> dict[str, Any]:
         with ledger_errors():

@@ -8,13 +8,12 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
-    field_validator,
     model_validator,
 )
 
 from sordino.app import limits
 from sordino.app.errors import invalid
-from sordino.app.json_input import is_json_object
+from sordino.app.json_input import check_json_limits, is_json_object
 
 _MAX_FIELD_NAME = 64
 _MAX_FIELDS = 64
@@ -41,13 +40,6 @@ FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 class Called(Strict):
     name: FunctionName
     arguments: str = Field(repr=False)
-
-    @field_validator("arguments")
-    @classmethod
-    def _is_an_object(cls, arguments: str) -> str:
-        if not is_json_object(arguments):
-            raise ValueError("must be a JSON object, as text")
-        return arguments
 
 
 class PastCall(Strict):
@@ -149,6 +141,7 @@ class Request(Strict):
 
     def check(self) -> None:
         """What no single field shows."""
+        self._check_arguments()
         functions = [[each.function.description, each.function.parameters] for each in self.tools]
         schema = self.response_format and self.response_format.wanted
         for field, value in (("tools", functions), ("response_format", schema)):
@@ -165,6 +158,18 @@ class Request(Strict):
         wanted = self.response_format
         if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
             raise invalid("response_format.json_schema", "goes with type json_schema, and only so")
+
+    def _check_arguments(self) -> None:
+        texts = {
+            f"messages.{m}.tool_calls.{c}.function.arguments": call.function.arguments
+            for m, message in enumerate(self.messages or ())
+            for c, call in enumerate(message.tool_calls)
+        }
+        # Together, or each text would get the whole limit.
+        check_json_limits(",".join(texts.values()).encode(), "messages")
+        for field, text in texts.items():
+            if not is_json_object(text):
+                raise invalid(field, "must be a JSON object, as text")
 
     @property
     def text_field(self) -> str:
