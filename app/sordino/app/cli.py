@@ -177,6 +177,8 @@ def main() -> None:
     # Also SIGINT, which a shell's background jobs start out ignoring.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
+    # A name or an answer that the terminal cannot show must not end the command.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         cli()
     except (SetupError, KeyringError) as error:

@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -69,4 +70,4 @@ def _sample(row: list[str], header: list[str], line: int, decimal_comma: bool) -
         raise ValueError(
             f"line {line}: seconds must be a number such as 0.25, not {written[:40]!r}"
         )
-    return Sample(arm, {"seconds": seconds})
+    return Sample(unicodedata.normalize("NFC", arm), {"seconds": seconds})
