@@ -110,7 +110,7 @@ def test_an_external_redis_and_a_shadow_pool(tiny_model, tmp_path):
             serving(write_config(tmp_path, config)) as server,
             Client(server.grpc_address, key_of("acme")) as acme,
         ):
-            assert "Redis may evict any key" in server.output
+            assert "Redis may evict keys" in server.output
             assert "append-only" not in server.output
             leakage = acme.complete("Hello", max_tokens=5, ignore_eos=True).usage.leakage
             assert (leakage.bits_charged, leakage.bounded) == (0, False)
