@@ -29,7 +29,7 @@ async def flood(call, callers=50, seconds=10):
     return ends
 
 
-def test_refusals_are_prompt_at_first_and_then_fifty_a_second():
+def test_refusals_are_prompt_at_first_then_a_hundred_a_second_and_then_fifty():
     async def main():
         front = new_front()
         flooding = asyncio.create_task(flood(lambda: front.call(1, "spent")))
@@ -39,8 +39,8 @@ def test_refusals_are_prompt_at_first_and_then_fifty_a_second():
     honest, refused, all_doors = run(main())
     assert (honest.began_at, honest.times) == (5, [7, 8])
     assert {each.error["reason"] for each in refused} == {"queries_exhausted"}
-    assert sum(each.ended_at == 0 for each in refused) == 101
-    assert sum(0 < each.ended_at <= 10 for each in refused) == pytest.approx(500, abs=1)
+    counts = [sum(each.ended_at <= end_s for each in refused) for end_s in (0, 1, 5, 10)]
+    assert counts == pytest.approx([6, 106, 351, 601], abs=1)
     assert not all_doors._doors
 
 
@@ -50,6 +50,21 @@ def test_admitted_calls_never_wait():
         return await asyncio.gather(*(front.call(1) for _ in range(900)))
 
     assert {(each.ended_at, each.error) for each in run(main())} == {(0, None)}
+
+
+def test_one_refusal_does_not_slow_a_burst_of_calls_that_are_admitted():
+    async def main():
+        door = doors.Doors()
+        under_way = [await door.visit("a") for _ in range(doors.PLACES - 1)]
+        with await door.visit("a"):
+            pass
+        for visit in under_way:
+            with visit:
+                visit.excuse()
+        await door.visit("a")
+        return now()
+
+    assert run(main()) == 0
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import json
 import multiprocessing
-import random
 import socket
 import sys
 import time
@@ -24,8 +23,10 @@ from tests.benchmarks.harness import UNLIMITED, cpu_of, process, running
 from tests.server import key_of
 
 PACE = {"first_ms": 1500, "prompt_token_ms": 0, "token_ms": 100}
-DITHER_MS, STREAMS, TOKENS, ROUNDS = 10, 6, 80, 3
-ONSET_S = 2  # some streams start before the attack, and some during it
+DITHER_MS, TOKENS, ROUNDS = 10, 80, 3
+ONSET_S = 2
+# When honest calls are sent. Those just after the attack's onset meet its worst burst.
+STARTS_S = {"before": [0.13, 0.77], "at the onset": [2.03, 2.1], "later": [3.35, 4.19]}
 TENANTS = {"honest": {}, "hostile": {}, "spent": {"budget": UNLIMITED | {"queries": 0}}}
 KEYS = {"hostile": key_of("p-hostile"), "spent": key_of("p-spent"), "wrong": "sk-wrong"}
 HUGE_TEXT = " ".join(f"w{n}" for n in range(500_000))
@@ -107,18 +108,19 @@ def attack(arm, addresses, pipe):
 async def honest_streams(service):
     """How late each token is beyond the dither, counted from the client's own send."""
 
-    async def stream():
-        await asyncio.sleep(random.uniform(0, 2 * ONSET_S))
+    async def stream(when, start_s):
+        await asyncio.sleep(start_s)
         sent_s, late_ms = time.monotonic(), []
         async for response in client.generate("Hello", max_tokens=TOKENS, ignore_eos=True):
             due_ms = PACE["first_ms"] + len(late_ms) * PACE["token_ms"]
             late_ms.append(1000 * (time.monotonic() - sent_s) - due_ms - DITHER_MS)
             slips = response.usage.leakage.slips
-        return late_ms, slips
+        return when, late_ms, slips
 
     async with AsyncClient(service.grpc_address, key_of("p-honest")) as client:
         await client.budget()
-        return await asyncio.gather(*(stream() for _ in range(STREAMS)))
+        starts = [(when, each) for when, times_s in STARTS_S.items() for each in times_s]
+        return await asyncio.gather(*(stream(*start) for start in starts))
 
 
 def turn(service, arm):
@@ -148,8 +150,10 @@ def main():
             for arm, seen in streams.items():
                 seen += turn(service, arm)
     for arm, seen in streams.items():
-        late_ms = np.quantile([late for late, _ in seen], [0.5, 0.99, 1]).round(1)
-        print(f"{arm}: median, p99 and worst {late_ms} ms; {sum(n for _, n in seen)} slips")
+        print(f"{arm}: {sum(slips for *_, slips in seen)} slips; median, p99 and worst")
+        for group in STARTS_S:
+            late_ms = np.quantile([late for when, late, _ in seen if when == group], [0.5, 0.99, 1])
+            print(f"  sent {group}:", *(f"{each:.1f}" for each in late_ms), "ms")
 
 
 if __name__ == "__main__":

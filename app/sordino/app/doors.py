@@ -16,7 +16,7 @@ from sordino.app.errors import ApiError, Kind
 
 PLACES = 8  # for a caller's requests that are being read and checked
 CALL_S, BYTE_S, DEAREST_BODY_S = 0.02, 2**-20, 1
-CREDIT_S = 2
+CREDIT_S, SLOWED_FROM_S = 2, 0.1
 PATIENCE_S = 5
 
 _STRANGERS = object()
@@ -26,23 +26,28 @@ class _Door:
     def __init__(self) -> None:
         self.places = asyncio.Semaphore(PLACES)
         self._queue = asyncio.Lock()
-        self._clear_at_s = -math.inf
+        self._clear_at_s = self._slowed_until_s = -math.inf
 
     async def enter(self) -> None:
         now = asyncio.get_running_loop().time
         async with self._queue:
             while (wait_s := self._clear_at_s - CREDIT_S - now()) > CALL_S / 2:  # noqa: ASYNC110
                 await asyncio.sleep(wait_s)
-            if self._clear_at_s > now():
+            if self._slowed_until_s > now():
+                await asyncio.sleep(CALL_S / 2)  # others' new calls may be queued behind a burst
+            elif self._clear_at_s > now():
                 await asyncio.sleep(0)  # so that a burst takes turns with the gates
             await self.places.acquire()
             self.owe(CALL_S)
 
     def owe(self, seconds: float) -> None:
         self._clear_at_s = max(self._clear_at_s, asyncio.get_running_loop().time()) + seconds
+        self._slowed_until_s = min(self._slowed_until_s, self._clear_at_s - SLOWED_FROM_S)
 
-    def outlive_debt(self) -> None:
-        """Doors are held weakly, and the timer holds this one."""
+    def count_refusal(self, size_bytes: int) -> None:
+        self.owe(min(size_bytes * BYTE_S, DEAREST_BODY_S))
+        self._slowed_until_s = self._clear_at_s - SLOWED_FROM_S
+        # Doors are held weakly, and the timer holds this one until its debt has run off.
         asyncio.get_running_loop().call_at(self._clear_at_s, id, self)
 
 
@@ -66,8 +71,7 @@ class Visit:
             if error.kind is Kind.UNAVAILABLE:
                 self.excuse()
         if not self._is_excused:
-            self._door.owe(min(self.size_bytes * BYTE_S, DEAREST_BODY_S))
-            self._door.outlive_debt()
+            self._door.count_refusal(self.size_bytes)
 
     def free_place(self) -> None:
         if self._has_place:
