@@ -95,11 +95,11 @@ def preempt_everyone_once(monkeypatch, after_tokens):
     """A small pool would pre-empt only a few of the prompts, and never the oldest."""
     plan = Scheduler.plan
 
-    def preempt_then_plan(scheduler, now):
+    def preempt_then_plan(scheduler, now, unready):
         for request in list(scheduler._memory.holders):
             if request.decoding and request.generated == after_tokens:
                 scheduler._memory._preempt(request)
-        return plan(scheduler, now)
+        return plan(scheduler, now, unready)
 
     monkeypatch.setattr(Scheduler, "plan", preempt_then_plan)
 
