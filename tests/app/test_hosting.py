@@ -1,6 +1,7 @@
 """The parts of the Serve application that need no running Ray."""
 
 import json
+import re
 from unittest.mock import Mock
 
 import pytest
@@ -57,3 +58,12 @@ def test_serve_drops_a_frozen_replica_after_half_a_minute():
     _, meter, [pool] = ingress.init_args
     for deployment in (ingress, meter._bound_deployment, pool._bound_deployment):
         assert MISSES * deployment._deployment_config.health_check_timeout_s == 30
+
+
+def test_each_pool_and_model_has_a_plain_name_of_its_own():
+    from sordino.app.hosting.application import pool_deployment_name
+
+    pools = ["a-b", "a:b", "a%3Ab", "a#b", "a/b", "%(args)s", "東" * 99, "a" * 99, "a" * 98]
+    names = {pool_deployment_name(pool, model) for pool in pools for model in ("m1", "m2")}
+    assert len(names) == 2 * len(pools)
+    assert all(re.fullmatch("[A-Za-z0-9-]{1,64}", name) for name in names)

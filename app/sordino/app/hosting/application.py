@@ -1,12 +1,12 @@
 """The whole service as one Ray Serve application."""
 
 import hashlib
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
-from urllib.parse import quote
 
 from ray import serve
 from ray.serve import Application
@@ -56,7 +56,7 @@ def assemble(prepared: Prepared, site: Site) -> Assembly:
     model = prepared.model.id[:8]
     pools, bound = {}, []
     for name, pool in config.pools.items():
-        deployment = f"pool-{quote(name, safe='')}-{model}"
+        deployment = pool_deployment_name(name, model)
         recipe = _recipe(prepared, name, site)
         pools[name] = deployment, (pool_id := parts.fingerprint(recipe, pool.nodes))
         options = _size(pool.size) | {
@@ -97,6 +97,12 @@ def assemble(prepared: Prepared, site: Site) -> Assembly:
     )
     application = ingress.bind(footing, meter.bind(*args), bound)
     return Assembly(application, blueprint, ingress.name)
+
+
+def pool_deployment_name(pool: str, model: str) -> str:
+    """Short and plain, since Serve puts it in a file's name and in its log's format string."""
+    tag = hashlib.sha256(f"{model} {pool}".encode()).hexdigest()[:12]
+    return f"pool-{re.sub('[^A-Za-z0-9]+', '-', pool)[:40]}-{tag}"
 
 
 class _Parts:
