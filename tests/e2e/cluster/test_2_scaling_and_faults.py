@@ -63,6 +63,7 @@ def text_with_its_replica_killed(cluster, tenant, pool):
 
 
 def test_a_paced_pool_grows_survives_a_killed_replica_and_shrinks(cluster):
+    eventually(lambda: len(cluster.replicas("paced")) == 1)  # earlier tests may have grown it
     with load(cluster, "steady", users=6, max_tokens=100) as answers:
         eventually(lambda: len(cluster.replicas("paced")) == 3)
         assert len(cluster.replicas("dedicated:alone")) == 1
