@@ -18,6 +18,8 @@ REPLICA_ENVIRONMENT = {
     # Handles over gRPC, and user code on the replica's own loop: a fifth of the CPU a token.
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    # That mode would hold back 1,000 lines of a replica's log and stderr, and lose them in a crash.
+    "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
 # Ray reads these when it is imported.

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -41,19 +42,28 @@ def test_no_prompt_or_key_reaches_a_log_a_span_a_metric_or_redis(cluster):
         assert httpx.post(url, headers=headers, json=body, timeout=60).status_code < 500
     with cluster.client("steady") as client, pytest.raises(SordinoError, match="DEADLINE"):
         client.complete(CANARY, max_tokens=500, ignore_eos=True, timeout_s=0.5)
+    # Serve has a log line for a call that is dropped before its replica has accepted it.
+    with cluster.client("steady") as client, contextlib.ExitStack() as thaw:
+        for replica in cluster.processes("ServeReplica:sordino:pool-paced"):
+            replica.suspend()
+            thaw.callback(replica.resume)
+        with pytest.raises(SordinoError, match="DEADLINE"):
+            client.complete(CANARY, max_tokens=3, timeout_s=0.3)
     time.sleep(2)
     with Redis.from_url(cluster.config["redis"]) as redis:
         redis.config_set("rdbcompression", "no")
         stored = b"".join(key + (redis.dump(key) or b"") for key in redis.scan_iter())
-    logs = (path for path in cluster.ray_folder.glob("session_2*/logs/**/*") if path.is_file())
+    files = (path for path in cluster.ray_folder.glob("session_2*/logs/**/*") if path.is_file())
+    logs = b"".join(path.read_bytes() for path in files)
     places = {
         "Redis": (stored, b"prompt_digest"),
         "spans": (b"".join(span.SerializeToString() for _, span in cluster.spans), b"steady"),
         "metrics": (str(scraped(cluster)).encode(), b"steady"),
-        "Ray's logs": (b"".join(path.read_bytes() for path in logs), b"pool-paced"),
+        "Ray's logs": (logs, b"Finished initializing replica"),
     }
     for name, (content, control) in places.items():
         assert (name, control in content, b"canary" in content) == (name, True, False)
+    assert logs.count(b"Cancelling request") == 0
 
 
 def test_a_changed_config_restarts_only_what_changed(cluster):

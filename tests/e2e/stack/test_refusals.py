@@ -132,5 +132,5 @@ def test_no_prompt_output_or_key_is_in_any_log_or_in_the_ledger(service, state_d
     files = [*(state_dir / "logs").resolve().rglob("*"), *(state_dir / "ledger").iterdir()]
     stored = b"".join(path.read_bytes() for path in files if path.is_file())
     assert b"tenant:paced-a:history" in stored
-    assert b"pool-paced" in stored
+    assert b"Finished initializing replica" in stored  # replicas do not hold their lines back
     assert b"canary" not in stored

@@ -15,7 +15,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from sordino.app.config import Listen
-from sordino.app.errors import SetupError
+from sordino.app.errors import SetupError, logger
 from sordino.app.hosting.blueprint import Blueprint
 from sordino.app.hosting.pool_clients import PoolClients
 from sordino.app.listeners import Listeners
@@ -67,6 +67,8 @@ class Ingress:
         meter: DeploymentHandle[Any],
         _pools: Sequence[DeploymentHandle[Any]],  # only so that Serve deploys them
     ) -> None:
+        # Else each call that a tenant drops is a write to disk on the gates' loop.
+        logger.addFilter(lambda record: not str(record.msg).startswith("Cancelling request"))
         check_certificates(footing.listen.tls)
         self._footing, self._keyring = footing, load_keyring(footing.secrets_file)
         self._redis, self._meter = connect(footing.redis_url), MeterClient(meter)
