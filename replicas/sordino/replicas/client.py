@@ -64,7 +64,8 @@ class PoolClient:
 
         watching = loop.call_later(_STRANDED_S, watch)
         try:
-            async for token in response:
+            # Shielded, since gRPC never frees a message whose reader was cancelled.
+            while token := await asyncio.shield(anext(response, None)):
                 heard_s = loop.time()
                 yield token
         except asyncio.CancelledError:
