@@ -7,7 +7,7 @@ from functools import partial
 from sordino.app.choices import generate_choices
 from sordino.app.frames import Collector, Frame, answer_bytes, by_choice, joined_call
 from sordino.app.grpc_errors import Context, usage_message
-from sordino.app.grpc_intake import Headers, Method, receive
+from sordino.app.grpc_intake import Headers, Method, receive, send_request_id
 from sordino.app.grpc_requests import read_request
 from sordino.app.padding import Padding
 from sordino.app.path import RequestPath
@@ -37,7 +37,7 @@ class InferenceService:
 
     async def _complete(self, headers: Headers, context: Context) -> pb.GenerateResponse:
         async with self._path.call(headers) as call:
-            await context.send_initial_metadata((("x-request-id", call.request_id),))
+            await send_request_id(context, call.request_id)
             request, collector = await self._read(call, context), Collector()
             await generate_choices(self._path, call, request, collector)
         respond = partial(_response, collector.frames, self._path.padding(call, request))
@@ -66,7 +66,7 @@ class _StreamWriter:
         self._padding = padding
 
     async def begin(self) -> None:
-        await self._context.send_initial_metadata((("x-request-id", self._request_id),))
+        await send_request_id(self._context, self._request_id)
 
     async def write(self, frame: Frame) -> None:
         await self._context.write(_response([frame], self._padding))

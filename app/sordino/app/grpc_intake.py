@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 
 from sordino.app import limits
 from sordino.app.doors import Doors
-from sordino.app.errors import as_api_error, invalid, too_slow
+from sordino.app.errors import ClientGoneError, as_api_error, invalid, too_slow
 from sordino.app.grpc_errors import Context, abort
 from sordino.app.outbox import ReaderBlockedError
 from sordino.app.tenancy.access import single_headers
@@ -33,12 +33,20 @@ def add_service(
 async def receive(context: Context) -> bytes:
     try:
         async with asyncio.timeout(limits.SEND_S):
-            data = await context.read()
+            # Shielded, since gRPC never frees a message whose reader was cancelled.
+            data = await asyncio.shield(context.read())
     except TimeoutError:
         raise too_slow("request") from None
     if not isinstance(data, bytes):
         raise invalid("request", "was not sent")
     return data
+
+
+async def send_request_id(context: Context, request_id: str) -> None:
+    try:
+        await context.send_initial_metadata((("x-request-id", request_id),))
+    except grpc.aio.InternalError:
+        raise ClientGoneError from None
 
 
 def _handler(method: Method, doors: Doors) -> "grpc.RpcMethodHandler[bytes, Message]":
@@ -48,7 +56,7 @@ def _handler(method: Method, doors: Doors) -> "grpc.RpcMethodHandler[bytes, Mess
             if (response := await method(single_headers(metadata), context)) is not None:
                 await _send(context, response)
         except Exception as failure:
-            if context.done():
+            if context.done() or isinstance(failure, ClientGoneError | grpc.aio.InternalError):
                 return  # the client has gone, and gRPC is only saying so
             await doors.hold_back(error := as_api_error(failure))
             await abort(context, error)
