@@ -32,8 +32,9 @@ class Board:
                 await together.execute()
 
     async def read(self) -> dict[str, dict[str, Any]]:
+        """In order of name, since Redis's order changes with each heartbeat."""
         with unavailable_on_error():
-            names = [str(name) for name in await self._redis.zrange(self._key, 0, -1)]
+            names = sorted(map(str, await self._redis.zrange(self._key, 0, -1)))
             notices = await self._redis.mget(map(self._notice_key, names)) if names else []
         return {name: json.loads(n) for name, n in zip(names, notices, strict=True) if n}
 
