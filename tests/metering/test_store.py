@@ -89,10 +89,10 @@ async def test_spending_survives_a_sentinel_failover(tmp_path):
     pki = issue(tmp_path, "server")
     first, second, watcher, absent = (free_port() for _ in range(4))
     secured = ["requirepass pw", "masterauth pw", "repl-diskless-sync-delay 0"]
-    watch = [f"monitor ledger 127.0.0.1 {first} 1", "down-after-milliseconds ledger 500"]
+    watch = [f"monitor ledger 127.0.0.1 {first} 1", "down-after-milliseconds ledger 2000"]
     watch = [f"sentinel {line}" for line in (*watch, "auth-pass ledger pw")]
     url = f"rediss+sentinel://:pw@127.0.0.1:{absent},127.0.0.1:{watcher}/ledger/0"
-    url += f"?ssl_ca_certs={pki / 'ca.pem'}&sentinel_password=other"
+    url += f"?ssl_ca_certs={pki / 'ca.pem'}&sentinel_password=other&max_connections=16"
     options = {"password": "pw", "ssl": True, "ssl_ca_certs": pki / "ca.pem"}
     with contextlib.ExitStack() as stack:
 
@@ -105,13 +105,15 @@ async def test_spending_survives_a_sentinel_failover(tmp_path):
         copy = stack.enter_context(Redis("127.0.0.1", second, **options))
         eventually(lambda: copy.info()["master_link_status"] == "up")
         start(watcher, *watch, "requirepass other", flags=["--sentinel"])
-        ledger = Ledger.from_url(url)
-        answers = await asyncio.gather(*(spend(ledger, claim()) for _ in range(100)))
-        assert sum(isinstance(answer, Admission) for answer in answers) == 5
-        eventually(lambda: copy.hget("sordino:1:tenant:acme", "queries:spent") == b"5")
         sentinel = stack.enter_context(
             Redis("127.0.0.1", watcher, **options | {"password": "other"})
         )
+        before = sentinel.info()["total_connections_received"]
+        ledger = Ledger.from_url(url)
+        answers = await asyncio.gather(*(spend(ledger, claim()) for _ in range(100)))
+        assert sum(isinstance(answer, Admission) for answer in answers) == 5
+        assert 0 < sentinel.info()["total_connections_received"] - before < 5
+        eventually(lambda: copy.hget("sordino:1:tenant:acme", "queries:spent") == b"5")
         eventually(lambda: [r for r in sentinel.sentinel_slaves("ledger") if r["flags"] == "slave"])
         master.kill()
         async with asyncio.timeout(120):

@@ -1,5 +1,6 @@
 """Reaches Redis, checks the format of what it holds, and runs the scripts in `lua/`."""
 
+import asyncio
 import json
 import os
 from collections.abc import Iterator
@@ -28,7 +29,13 @@ _SENTINEL_PORT = 26379
 
 
 class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
-    pass
+    _lookup: asyncio.Task[tuple[str, int]] | None = None
+
+    async def get_master_address(self) -> tuple[str, int]:
+        # Shared, since a burst of connections that each dialled a sentinel would time them all out.
+        if self._lookup is None or self._lookup.done():
+            self._lookup = asyncio.create_task(super().get_master_address())  # type: ignore[no-untyped-call]
+        return await asyncio.shield(self._lookup)
 
 
 def connect(url: str) -> Redis:
