@@ -50,7 +50,7 @@ TOOLS = [{"name": "find", "parameters": SCHEMA}, {"name": "find_all"}]
 CHAT = [{"role": "user", "content": "Hi"}]
 
 
-class Pet(BaseModel):
+class Pet(BaseModel, extra="forbid"):  # or a random model may invent keys until it is cut off
     kind: Literal["cat", "dog"]
     age: int = Field(ge=0, le=30)
 
