@@ -1,4 +1,4 @@
-# From the project's root: docker build -f cluster/Dockerfile -t sordino:0.1.0 .
+# From the project's root: docker build -f cluster/Dockerfile -t sordino:0.2.0 .
 FROM python:3.11-slim-bookworm
 
 # Triton compiles a launcher with gcc. Ray's launcher needs ssh, rsync and boto3 on its head.

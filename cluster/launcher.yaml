@@ -12,7 +12,7 @@ auth:
   ssh_user: ubuntu
 
 docker:
-  image: sordino:0.1.0
+  image: sordino:0.2.0
   container_name: sordino
   run_options: [--ulimit nofile=65536:65536]
 

@@ -55,7 +55,7 @@ spec:
         spec:
           containers:
             - name: ray
-              image: &image sordino:0.1.0
+              image: &image sordino:0.2.0
               # The builder runs here, and passes on only the keys' hashes.
               envFrom:
                 - secretRef: {name: sordino-keys}

@@ -1,7 +1,7 @@
 import pytest
 from redis import Redis
 
-from sordino.app.embedded_redis import embedded_redis
+from sordino.app.launch.embedded_redis import embedded_redis
 
 
 @pytest.fixture(scope="session")

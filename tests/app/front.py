@@ -8,26 +8,29 @@ import contextlib
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from sordino.app.config import Config, Listen, PaceConfig
-from sordino.app.errors import ApiError
-from sordino.app.listeners import Listeners
-from sordino.app.path import Plan, RequestPath
-from sordino.app.policy import PoolPolicy
-from sordino.app.ports import Addresses, free_ports
-from sordino.app.request import Request
+from sordino.app.api.grpc.admin import admin_methods
+from sordino.app.api.listeners import Listeners
+from sordino.app.api.ports import Addresses, free_ports
+from sordino.app.config.schema import Config, Listen, PaceConfig
+from sordino.app.protocol.errors import ApiError
+from sordino.app.protocol.request import Request
+from sordino.app.release.driver import sleep_until
+from sordino.app.serving.path import RequestPath
+from sordino.app.telemetry.recorder import Recorder
 from sordino.app.telemetry.tracing import Tracing
-from sordino.app.telemetry.witness import Witness
 from sordino.app.tenancy.access import Access
-from sordino.app.tenancy.admin_api import AdminService
-from sordino.app.tenancy.roster import Roster, Rules
+from sordino.app.tenancy.policy import PoolPolicy, TenancySpec
+from sordino.app.tenancy.registry import Registry
 from sordino.metering.directory import Directory
-from sordino.metering.driver import sleep_until
 from sordino.metering.keyring import LogKey
 from sordino.metering.keys import hash_key
 from sordino.metering.ledger import Ledger
 from sordino.metering.pace import Pace
 from sordino.metering.store import Scripts
-from sordino.replicas.job import Token
+from sordino.replicas.backends.base import Capabilities
+from sordino.replicas.backends.upstream.backend import LACKING as UPSTREAM
+from sordino.replicas.protocol.outputs import EngineOutput
+from sordino.replicas.protocol.tokens import Token
 from tests.metering.ledger_model import LedgerModel
 from tests.virtual_clock import now
 
@@ -36,12 +39,14 @@ LOG_KEY = LogKey.new()
 
 
 @dataclass(frozen=True)
-class PlanWithRules(Plan):
-    rules: Rules = None
+class Plan:
+    pools: dict
+    tenancy: TenancySpec
+    longest_token_bytes: int
 
     @property
     def tenants(self):
-        return self.rules.tenants
+        return self.tenancy.tenants
 
 
 def make_config(pool=None, tenants=None, **sections):
@@ -62,13 +67,13 @@ def make_plan(pool=None, tenants=None, invariant=True, longest_token_bytes=1, **
     shared = config.pools["shared"]
     pace = Pace(**shared.pace.model_dump()) if isinstance(shared.pace, PaceConfig) else None
     public = tuple(tuple(text.encode()) for text in shared.public_prefixes)
-    cache = "salted" if shared.upstream else None
-    pools = {
-        "shared": PoolPolicy(
-            shared, pace, invariant, 4096, public_prefixes=public, upstream_cache=cache
-        )
-    }
-    return PlanWithRules("m", pools, b"secret", longest_token_bytes, rules=Rules.of(config, {}))
+    backend = (
+        Capabilities(invariant, "salted", **UPSTREAM)
+        if shared.upstream
+        else Capabilities(invariant)
+    )
+    pools = {"shared": PoolPolicy(shared, pace, backend, 4096, public_prefixes=public)}
+    return Plan(pools, TenancySpec.of(config, {}), longest_token_bytes)
 
 
 class ByteEncoder:
@@ -81,25 +86,25 @@ class ByteEncoder:
 
 
 class ScriptedEngine:
-    """Token n is ready `ready_s(n)` after the job arrives. `ready_s` may raise."""
+    """Token n is ready `ready_s(n)` after the request arrives. `ready_s` may raise."""
 
     def __init__(self, ready_s=lambda n: 0, cached_tokens=0, cancel_takes_s=0):
-        self.jobs = []
+        self.requests = []
         self.running = 0
         self._ready_s = ready_s
         self._cached_tokens = cached_tokens
         self._cancel_takes_s = cancel_takes_s
 
-    async def generate(self, job):
-        self.jobs.append(job)
+    async def generate(self, request):
+        self.requests.append(request)
         self.running += 1
         started = now()
         try:
-            for n in range(job.sampling.max_tokens):
+            for n in range(request.sampling.max_tokens):
                 if (wait := started + self._ready_s(n) - now()) > 0:
                     await asyncio.sleep(wait)
-                finish = "length" if n + 1 == job.sampling.max_tokens else None
-                yield Token(ord("x"), "x" * (n % 2), finish, cached_tokens=self._cached_tokens)
+                finish = "length" if n + 1 == request.sampling.max_tokens else None
+                yield EngineOutput(Token(ord("x"), "x" * (n % 2), finish), self._cached_tokens)
         finally:
             self.running -= 1
             if self._cancel_takes_s:
@@ -145,21 +150,23 @@ class Front:
         self.ledger = Ledger(redis) if redis else ledger_class(now)
         self.encoder = encoder or ByteEncoder()
         no_changes = SimpleNamespace(run=lambda *_: asyncio.sleep(0, []))
-        self.roster = Roster(self.plan.rules, Directory(Scripts(redis) if redis else no_changes))
-        self.witness = Witness("m", LOG_KEY, Tracing("ingress", exporter))
-        engines, access = {"shared": self.engine}, Access(self.roster)
-        self.path = RequestPath(
-            self.plan, access, self.encoder, self.ledger, engines, self.witness, sleep_until
+        self.registry = Registry(
+            self.plan.tenancy, Directory(Scripts(redis) if redis else no_changes)
         )
+        self.recorder = Recorder(LOG_KEY, Tracing("ingress", exporter))
+        self.encoder.longest_token_bytes = self.plan.longest_token_bytes
+        parts = Access(self.registry), self.encoder, self.ledger, self.recorder
+        self.path = path = RequestPath(*parts, b"secret", sleep_until)
+        path.model, path.pools, path.replicas = "m", self.plan.pools, {"shared": self.engine}
 
     async def call(self, max_tokens, tenant="a", prompt="hello", into=None, headers=(), **fields):
         transcript = into or Transcript()
         request = Request(prompt=prompt, max_tokens=max_tokens, **fields)
         try:
-            async with self.path.call(
+            async with self.path.open(
                 {"authorization": f"Bearer {tenant}", **dict(headers)}
-            ) as call:
-                await self.path.generate(call, request, transcript)
+            ) as ctx:
+                await self.path.generate(ctx, request, transcript)
         except ApiError as error:
             transcript.error = vars(error)
         transcript.ended_at = now()
@@ -168,8 +175,8 @@ class Front:
     @contextlib.asynccontextmanager
     async def listening(self, **settings):
         listen = free_ports(Listen(grpc_port=0, http_port=0, **settings))
-        admin = AdminService(self.path.access, self.ledger)
-        listeners = Listeners(self.path, admin, self.witness.metrics.scrape, listen, drain_s=1)
+        admin = admin_methods(self.path.access, self.ledger)
+        listeners = Listeners(self.path, admin, self.recorder.metrics.scrape, listen, drain_s=1)
         await listeners.start()
         try:
             yield Addresses.of(listen)

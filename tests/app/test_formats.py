@@ -6,8 +6,12 @@ Its secrets were made for this test, and guard nothing.
 import json
 from pathlib import Path
 
-from sordino.app.config_file import load_config
-from sordino.app.tenancy.roster import Roster, Rules
+from sordino.app.config.loading import load_config
+from sordino.app.config.schema import Pool
+from sordino.app.hosting.startup_checks import engine_settings, pace_key
+from sordino.app.release.shadow import tally_name
+from sordino.app.tenancy.policy import TenancySpec
+from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.views import tenant_details
 from sordino.metering.directory import Directory
 from sordino.metering.keyring import load_keyring
@@ -16,6 +20,7 @@ from sordino.metering.ledger import Ledger
 from sordino.metering.log import Log, Retention
 from sordino.metering.records import verify
 from sordino.metering.store import Scripts, check_format, connect
+from tests.app.front import make_plan
 
 SAMPLE = Path(__file__).with_name("format_1")
 THEN = "local now = tonumber(redis.call('GET', 'test:now_us'))"
@@ -31,14 +36,14 @@ async def test_what_format_1_stored_opens_whole(redis_url):
             await redis.execute_command(*json.loads(line))
         await check_format(redis)
         await (directory := Directory(Scripts(redis))).refresh()
-        roster, ledger, log = (
-            Roster(Rules.of(config, {}), directory),
+        registry, ledger, log = (
+            Registry(TenancySpec.of(config, {}), directory),
             Ledger(redis, THEN),
             Log(redis, THEN),
         )
-        assert (roster.holder(hash_key("a")), roster.entry("a").state) == (None, "suspended")
-        name = roster.holder(hash_key("sk-sordino-sample")).name
-        view = await tenant_details(roster, ledger, name)
+        assert (registry.holder(hash_key("a")), registry.entry("a").state) == (None, "suspended")
+        name = registry.holder(hash_key("sk-sordino-sample")).name
+        view = await tenant_details(registry, ledger, name)
         assert (name, view["granted_bits"], view["group_remaining"]["queries"]) == ("東京:1", 7, 49)
         assert (view["remaining"]["queries"], round(view["remaining"]["bits"])) == (
             1,
@@ -48,3 +53,16 @@ async def test_what_format_1_stored_opens_whole(redis_url):
         await ledger.expire()
         await log.seal(keyring.current, Retention(10**9, 99))
         assert verify([line async for line in log.export(keyring)], public)["records"] == 7
+
+
+def test_a_stored_pace_and_a_shadows_totals_are_found_under_format_1s_keys(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("config.json").write_text("{}\n")
+    pool = Pool(engine={"threads": 2, "max_rows": 32}, speculation="ngram")
+    assert pace_key(engine_settings(pool, "."), "cpu", passes=2) == (
+        "sordino:1:pace:203d209f44de65b8830e32b94de11b758b896e09d25404033bb9f0dab9a91075"
+    )
+    assert tally_name("p", make_plan().pools["shared"]) == (
+        "shadow p Tariff(pace=Pace(first_ms=2000.0, prompt_token_ms=0.0, token_ms=1000.0), "
+        "late_bits=16, give_up_s=120)"
+    )

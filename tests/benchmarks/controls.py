@@ -9,14 +9,14 @@ from dataclasses import replace
 import psutil
 import torch
 
-from sordino.replicas.checkpoint import inspect_checkpoint
-from sordino.replicas.cpu.matmul import Linear
-from sordino.replicas.cpu.team import Team
-from sordino.replicas.settings import EngineSettings
+from sordino.replicas.executor.cpu.matmul import Linear
+from sordino.replicas.executor.cpu.thread_pool import ThreadPool
+from sordino.replicas.model.checkpoint import inspect_checkpoint
+from sordino.replicas.protocol.settings import EngineSettings
 from tests.benchmarks.harness import ANSWER_TOKENS, MODEL, PROMPT_TOKENS, Endpoint, Words, running
-from tests.replicas import traffic
-from tests.replicas.models import download, make_job, start, together
-from tests.replicas.test_scheduler import Driver
+from tests.replicas.models import download, make_request, start, together
+from tests.replicas.scheduler import traffic
+from tests.replicas.scheduler.test_scheduler import Driver
 
 PREFIX_TOKENS, QUESTION_TOKENS = 512, 16
 TENANTS = [str(n) for n in range(16)]
@@ -142,11 +142,15 @@ async def own_passes():
     """On the engine alone: no config lets a sensitive tenant share an unpaced pool."""
 
     async def rate(worker, sensitive):
-        jobs = [make_job(Words().prompt(PROMPT_TOKENS)[1], ANSWER_TOKENS, t) for t in TENANTS]
-        jobs[:sensitive] = [replace(job, sensitive=True) for job in jobs[:sensitive]]
+        requests = [
+            make_request(Words().prompt(PROMPT_TOKENS)[1], ANSWER_TOKENS, t) for t in TENANTS
+        ]
+        requests[:sensitive] = [
+            replace(request, sensitive=True) for request in requests[:sensitive]
+        ]
         started_s = time.monotonic()
-        await together(worker, jobs)
-        return len(jobs) * ANSWER_TOKENS / (time.monotonic() - started_s)
+        await together(worker, requests)
+        return len(requests) * ANSWER_TOKENS / (time.monotonic() - started_s)
 
     with start(download(MODEL)) as worker:
         await compare(
@@ -159,8 +163,8 @@ async def own_passes():
 async def invariant_products():
     """Invariance has no switch, so this sets our products against torch's, which are not."""
     weights = [torch.randn(3072, 576).bfloat16() for _ in range(30)]
-    team, wide = Team(torch.get_num_threads()), [weight.float() for weight in weights]
-    ours = [Linear(team, weight) for weight in weights]
+    threads, wide = ThreadPool(torch.get_num_threads()), [weight.float() for weight in weights]
+    ours = [Linear(threads, weight) for weight in weights]
 
     async def ms(layers, rows):
         inputs, started_s = torch.randn(rows, 576), time.perf_counter()
@@ -181,9 +185,9 @@ async def invariant_products():
 async def scheduler():
     async def ms_a_step(queued, is_paced):
         driver = Driver(blocks=2048, speculation=True)
-        arrivals = [(0.0, traffic.job(f"tenant{n % (queued // 2)}")) for n in range(queued)]
-        for _, job in traffic.paced(arrivals) if is_paced else arrivals:
-            driver.add(job)
+        arrivals = [(0.0, traffic.request(f"tenant{n % (queued // 2)}")) for n in range(queued)]
+        for _, request in traffic.paced(arrivals) if is_paced else arrivals:
+            driver.add(request)
         started_s = time.process_time()
         for _ in range(50):
             driver.step()

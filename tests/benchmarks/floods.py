@@ -2,9 +2,11 @@
 
 import asyncio
 
-from sordino.app.prefixes import block_digests
+from sordino.app.inputs.prefixes import block_digests, cache_scope
 from sordino.metering.budget import Amounts, Claim, History, Settlement
+from sordino.metering.keyring import load_keyring
 from sordino.metering.ledger import Ledger
+from sordino.metering.store import connect
 from tests.benchmarks.harness import Words
 
 TRIALS = [f"trial-{n}" for n in range(8)]
@@ -24,17 +26,18 @@ async def repeat(make_call):
 
 def evicted_prompts(users, log):
     """Long prompts that the ledger expects to be cached, planted there in place of an eviction."""
-    plan = users.service.plan
-    tenant = users.service.rules.tenants[f"{users.pool}-evicted"]
+    spec, pool = users.service.spec, users.service.policies[users.pool]
+    tenant = spec.tenancy.tenants[f"{users.pool}-evicted"]
+    scope = cache_scope(load_keyring(spec.config.secrets_path).cache + pool.id.encode(), tenant, "")
 
     async def plant_and_send():
         text, ids = Words().prompt(1500)
         blocks = tenant.guaranteed_blocks
-        digests = block_digests(plan.scope(tenant, ""), ids, blocks)
-        ledger = Ledger.from_url(users.service.redis_url)
+        digests = block_digests(scope, ids, blocks)
+        ledger = Ledger(connect(users.service.redis_url))
         await ledger.admit(Claim(digests[-1], tenant.account, None, Amounts(), 30))
         await ledger.settle(Settlement(digests[-1], Amounts(), History(digests, blocks, 600)))
-        await ledger.close()
+        await ledger._redis.aclose()
         call = await users.call("evicted", text, 4, log)
         assert call.usage.cached_tokens > 1400
         return call

@@ -16,14 +16,15 @@ from pathlib import Path
 
 import numpy as np
 
-from sordino.app.config import Config
-from sordino.app.stack import local_service
+from sordino.app.config.schema import Config
+from sordino.app.launch.local import local_service
 from sordino.client import AsyncClient
 from sordino.metering.budget import Account, Amounts, Claim, Settlement
 from sordino.metering.keys import hash_key
 from sordino.metering.ledger import Ledger
+from sordino.metering.store import connect
 from tests.benchmarks.harness import UNLIMITED, cpu_of, process
-from tests.replicas.models import collect, make_job, random_prompt, save_tiny, start
+from tests.replicas.models import collect, make_request, random_prompt, save_tiny, start
 from tests.server import config_of, key_of
 
 PACE = {"first_ms": 1000, "prompt_token_ms": 0, "token_ms": 100}
@@ -61,7 +62,7 @@ async def overhead(service, model):
                     through.append(time.monotonic() - started_s)
                 await asyncio.sleep(0.01)
                 started_s = time.monotonic()
-                await collect(worker, make_job(random_prompt(32, n), 1))
+                await collect(worker, make_request(random_prompt(32, n), 1))
                 alone.append(time.monotonic() - started_s)
                 await asyncio.sleep(0.01)
     added_ms = 1000 * (np.array(through) - alone)[20:]
@@ -97,7 +98,7 @@ async def streams(service, _model):
 
 async def meter(service, _model):
     """Admit and Settle for each request, through Serve, to a ledger that syncs every write."""
-    from sordino.app.deploy import _handle
+    from sordino.app.hosting.application import handle_of
     from sordino.metering.client import MeterClient
 
     def claim(tenant):
@@ -119,7 +120,7 @@ async def meter(service, _model):
         return count
 
     facts = json.dumps({"tenant": "t", "as long as a real one": "x" * 500})
-    client = MeterClient(_handle("meter"))
+    client = MeterClient(handle_of("meter"))
     with cpu_of("sordino:meter", "valkey-server") as used:
         total = sum(await asyncio.gather(*(user(time.monotonic() + 15) for _ in range(32))))
     costs = {title: f"{1000 * seconds / total:.2f} ms" for title, seconds in used.items()}
@@ -127,7 +128,7 @@ async def meter(service, _model):
 
     ledgers = {}
     for database, tenants in ((1, 10), (2, 10_000)):
-        ledger = ledgers[tenants] = Ledger.from_url(f"{service.redis_url}?db={database}")
+        ledger = ledgers[tenants] = Ledger(connect(f"{service.redis_url}?db={database}"))
         for first in range(0, tenants, 50):
             await asyncio.gather(
                 *(request(ledger, f"t{n % tenants}") for n in range(first, first + 50))

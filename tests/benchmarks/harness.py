@@ -14,8 +14,8 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from sordino.app.config import Config
-from sordino.app.stack import local_service
+from sordino.app.config.schema import Config
+from sordino.app.launch.local import local_service
 from sordino.client import AsyncClient, SordinoError
 from tests.replicas.models import SMOLLM, download
 from tests.server import config_of, key_of
@@ -39,7 +39,7 @@ def running(tenants, pools=POOLS, **sections):
     with tempfile.TemporaryDirectory() as state_dir:
         config = config_of(MODEL, tenants, pools=pools, state_dir=state_dir, **sections)
         with local_service(Config.model_validate(config), Path(), print) as service:
-            print({name: pool.pace for name, pool in service.plan.pools.items()}, flush=True)
+            print({name: pool.pace for name, pool in service.policies.items()}, flush=True)
             yield service
 
 
@@ -112,7 +112,7 @@ class Endpoint:
 
 
 @dataclass
-class Call:
+class RequestContext:
     sent_s: float
     token_times_s: list = field(default_factory=list)
     ended_s: float | None = None
@@ -141,7 +141,7 @@ class Users:
             key = key_of(f"{self.pool}-{name}")
             self._clients[name] = AsyncClient(self.service.grpc_address, key)
         text = prompt if isinstance(prompt, str) else Words().prompt(prompt)[0]
-        call = Call(time.monotonic())
+        call = RequestContext(time.monotonic())
         if log is not None:
             log.append(call)
         options = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 0}

@@ -81,7 +81,7 @@ async def honest_traffic(service, pool, per_s, seconds, flood=None):
 
 
 async def measure(service, args):
-    results = {"pace": asdict(service.plan.pools["paced"].pace)}
+    results = {"pace": asdict(service.policies["paced"].pace)}
 
     def record(name, result):
         results[name] = result

@@ -18,13 +18,13 @@ from pathlib import Path
 import aiohttp
 from redis import Redis
 
-from sordino.app.config import Config
-from sordino.app.stack import local_service
+from sordino.app.config.schema import Config
+from sordino.app.launch.local import local_service
 from sordino.client import AsyncClient, SordinoError
 from sordino.metering.keys import hash_key
 from sordino.metering.ledger import Ledger
-from sordino.metering.store import KEY_PREFIX, redis_key
-from tests.app.test_agents import CALLS, SCHEMA, TOOLS, model_with
+from sordino.metering.store import KEY_PREFIX, connect, redis_key
+from tests.app.api.test_agents import CALLS, SCHEMA, TOOLS, model_with
 from tests.benchmarks.harness import processes
 from tests.server import config_of, key_of, sordino, write_config
 
@@ -161,7 +161,7 @@ def logged(config_path):
 
 async def disagreements(service, redis, charges, seconds):
     """A bucket may be short of the log by its refill. The bits' own tally never drains."""
-    found, totals, ledger = [], Counter(), Ledger.from_url(service.redis_url)
+    found, totals, ledger = [], Counter(), Ledger(connect(service.redis_url))
     for tenant in (*TENANTS, *TRIALS):
         own = {"bits": (await ledger.causes(tenant)).total()}
         own |= {n: int(redis.hget(redis_key("tenant", tenant), f"{n}:spent") or 0) for n in LIMITS}
@@ -170,7 +170,7 @@ async def disagreements(service, redis, charges, seconds):
             if not 0 <= charges[tenant][name] - spent <= LIMITS.get(name, 0) * seconds / PER_S:
                 found.append((tenant, name, spent, charges[tenant][name]))
     print(dict(totals))
-    await ledger.close()
+    await ledger._redis.aclose()
     return found
 
 

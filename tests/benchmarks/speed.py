@@ -11,14 +11,7 @@ import time
 
 import torch
 
-from tests.benchmarks.harness import (
-    ANSWER_TOKENS,
-    MODEL,
-    PROMPT_TOKENS,
-    Endpoint,
-    Words,
-    running,
-)
+from tests.benchmarks.harness import ANSWER_TOKENS, MODEL, PROMPT_TOKENS, Endpoint, Words, running
 from tests.replicas.models import download, reference_model
 
 CONCURRENCIES = (1, 16)
@@ -67,7 +60,7 @@ def main():
     }
     before = {name: rates(name, *peer) for name, peer in peers.items()}
     with running({"a": {}}, pools={"unpaced": {"pace": "none"}}) as service:
-        if not service.plan.pools["unpaced"].invariant:
+        if not service.policies["unpaced"].capabilities.invariant:
             raise SystemExit("The engine is not batch-invariant here.")
         results = {"Sordino": rates("Sordino", server_rate, Endpoint.of(service, "unpaced-a"))}
     for name, peer in peers.items():

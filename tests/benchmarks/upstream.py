@@ -10,6 +10,7 @@ from pathlib import Path
 import aiohttp
 
 from sordino.metering.ledger import Ledger
+from sordino.metering.store import connect
 from tests.benchmarks.harness import MODEL, Words, running
 from tests.benchmarks.probe import probe
 from tests.server import key_of
@@ -35,8 +36,8 @@ def main(folder, url, samples="100"):
     probe(folder / "direct", url, "sk-victim", "sk-observer", ["cache", "load"], 30)
     pool = {"pace": "auto", "upstream": {"urls": [url], "exclusive": True}}
     with running({"victim": {"prompt_lanes": 2}, "observer": {}}, {"p": pool}) as service:
-        found, own = service.plan.pools["p"], f"{service.http_url}/v1"
-        print(f"cache {found.upstream_cache}, invariant {found.invariant}")
+        found, own = service.policies["p"], f"{service.http_url}/v1"
+        print(f"cache {found.capabilities.prefix_cache}, invariant {found.capabilities.invariant}")
         keys = key_of("p-victim"), key_of("p-observer")
         for prompt in [*PROMPTS, *(Words().prompt(16)[0] for _ in range(5))]:
             direct, through = (asyncio.run(greedy(each, keys[0], prompt)) for each in (url, own))
@@ -45,7 +46,7 @@ def main(folder, url, samples="100"):
                 flush=True,
             )
         probe(folder / "through", own, *keys, ["cache", "load"], int(samples))
-        causes = asyncio.run(Ledger.from_url(service.redis_url).causes("p-observer"))
+        causes = asyncio.run(Ledger(connect(service.redis_url)).causes("p-observer"))
         print("the observer's micro-bits:", dict(causes))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from redis import Redis
 
-from sordino.app.embedded_redis import embedded_redis
+from sordino.app.launch.embedded_redis import embedded_redis
 from tests.replicas.models import edit_config
 from tests.server import config_of, sordino, write_config
 

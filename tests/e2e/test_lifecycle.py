@@ -13,17 +13,9 @@ import psutil
 import pytest
 from redis import Redis
 
-from sordino.app.embedded_redis import embedded_redis
+from sordino.app.launch.embedded_redis import embedded_redis
 from sordino.client import Client, SordinoError
-from tests.server import (
-    PATIENCE_S,
-    config_of,
-    eventually,
-    key_of,
-    serving,
-    sordino,
-    write_config,
-)
+from tests.server import PATIENCE_S, config_of, eventually, key_of, serving, sordino, write_config
 
 
 def still_running(processes):

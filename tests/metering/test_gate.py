@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sordino.metering.budget import Admission
 from sordino.metering.gate import MAX_SLOWDOWN, PUNCTUAL_TOKENS_TO_SPEED_UP, Gate, Verdict, replay
 from sordino.metering.pace import RUNG_MICROBITS, Pace, Tariff
-from sordino.replicas.requests import _PUNCTUAL_RUN, _WIDEST_GAP
+from sordino.replicas.scheduler.sequence import _PUNCTUAL_RUN, _WIDEST_GAP
 
 PACE = Pace(first_ms=2000, prompt_token_ms=10, token_ms=250)
 TARIFF = Tariff(PACE)

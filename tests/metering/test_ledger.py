@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from sordino.app.embedded_redis import embedded_redis
+from sordino.app.launch.embedded_redis import embedded_redis
 from sordino.metering.budget import (
     NO_LIMIT,
     Account,

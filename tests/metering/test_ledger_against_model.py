@@ -27,6 +27,8 @@ from sordino.metering.ledger import Ledger
 from sordino.metering.store import connect
 from tests.metering.ledger_model import LedgerModel
 
+pytestmark = pytest.mark.slow
+
 # A date in 2027, so that the scripts meet numbers as large as real ones.
 TEST_CLOCK = "local now = 1800000000000000 + redis.call('GET', 'test:elapsed_us')"
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sordino.app.local_ray import configure_ray
+from sordino.app.launch.local_ray import configure_ray
 from sordino.metering.budget import LedgerUnavailableError
 from tests.virtual_clock import now, run
 

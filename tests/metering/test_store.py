@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from redis import Redis
 
-from sordino.app.embedded_redis import embedded_redis
-from sordino.app.errors import SetupError
-from sordino.app.ledger_store import check_external
+from sordino.app.launch.embedded_redis import embedded_redis
+from sordino.app.launch.ledger_store import check_external
+from sordino.app.protocol.errors import SetupError
 from sordino.metering.budget import (
     Admission,
     History,
@@ -109,7 +109,7 @@ async def test_spending_survives_a_sentinel_failover(tmp_path):
             Redis("127.0.0.1", watcher, **options | {"password": "other"})
         )
         before = sentinel.info()["total_connections_received"]
-        ledger = Ledger.from_url(url)
+        ledger = Ledger(connect(url))
         answers = await asyncio.gather(*(spend(ledger, claim()) for _ in range(100)))
         assert sum(isinstance(answer, Admission) for answer in answers) == 5
         assert 0 < sentinel.info()["total_connections_received"] - before < 5
@@ -123,7 +123,7 @@ async def test_spending_survives_a_sentinel_failover(tmp_path):
                     break
                 await asyncio.sleep(0.1)
         assert copy.info()["role"] == "master"
-        await ledger.close()
+        await ledger._redis.aclose()
 
 
 async def test_an_unknown_format_is_refused_at_the_start_and_by_every_script(redis_url):

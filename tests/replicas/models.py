@@ -11,13 +11,13 @@ import transformers
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from sordino.replicas.batch import Chunk
-from sordino.replicas.blocks import blocks_for
-from sordino.replicas.checkpoint import inspect_checkpoint
-from sordino.replicas.job import Job, Sampling
-from sordino.replicas.runner import Runner
-from sordino.replicas.settings import EngineSettings
-from sordino.replicas.worker import EngineWorker
+from sordino.replicas.engine.worker import EngineWorker
+from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.runner import Runner
+from sordino.replicas.model.checkpoint import inspect_checkpoint
+from sordino.replicas.protocol.request import EngineRequest, blocks_for
+from sordino.replicas.protocol.sampling_params import SamplingParams
+from sordino.replicas.protocol.settings import EngineSettings
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -106,9 +106,11 @@ def random_prompt(length, seed=0):
     return tuple(random.Random(seed).choices(range(EOS), k=length))
 
 
-def make_job(prompt, max_tokens=8, scope="a", **sampling):
+def make_request(prompt, max_tokens=8, scope="a", **sampling):
     sampling = {"temperature": 0, "ignore_eos": True} | sampling
-    return Job("job", tuple(prompt), Sampling(max_tokens, **sampling), scope, scope.encode(), scope)
+    return EngineRequest(
+        "job", tuple(prompt), SamplingParams(max_tokens, **sampling), scope, scope.encode(), scope
+    )
 
 
 def start(folder, **settings):
@@ -139,12 +141,20 @@ def reference_logits(folder, tokens):
         return reference_model(folder)(torch.tensor([tokens])).logits[0]
 
 
-async def collect(worker, job):
-    return [token async for token in worker.generate(job)]
+class Answer(list):
+    """A request's tokens, and beside them the hits that the operator is told of."""
+
+    def __init__(self, outputs):
+        super().__init__(output.token for output in outputs)
+        (self.cached_tokens,) = {output.cached_tokens for output in outputs}
 
 
-async def together(worker, jobs):
-    return await asyncio.gather(*(collect(worker, job) for job in jobs))
+async def collect(worker, request):
+    return Answer([output async for output in worker.generate(request)])
+
+
+async def together(worker, requests):
+    return await asyncio.gather(*(collect(worker, request) for request in requests))
 
 
 def ids(tokens):

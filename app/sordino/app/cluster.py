@@ -1,7 +1,6 @@
 """The application for a Ray cluster: `sordino.app.cluster:build` is the builder to name."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,17 +8,17 @@ from typing import Any
 import ray
 from ray.serve import Application
 
-from sordino.app.config import Config
-from sordino.app.config_file import load_config, read_config
-from sordino.app.console import warn, warn_of_open_channels
-from sordino.app.deploy import checked_assembly
-from sordino.app.errors import SetupError
-from sordino.app.gpus import cluster_gpu_share
-from sordino.app.hosting.application import Assembly, Site
-from sordino.app.layout import NODE_LABEL, Layout
-from sordino.app.ledger_store import check_external, external_url
-from sordino.app.local_ray import REPLICA_ENVIRONMENT
-from sordino.app.preflight import prepare_for_cluster
+from sordino.app.config.loading import load_config, read_config
+from sordino.app.config.placement import NODE_LABEL
+from sordino.app.config.schema import Config
+from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
+from sordino.app.launch.console import warn, warn_of_open_channels
+from sordino.app.launch.deploy import checked_application
+from sordino.app.launch.gpus import cluster_gpu_share
+from sordino.app.launch.ledger_store import check_external, external_url
+from sordino.app.launch.local_ray import REPLICA_ENVIRONMENT
+from sordino.app.launch.preflight import prepare_for_cluster
+from sordino.app.protocol.errors import SetupError
 from sordino.metering.store import KEY_PREFIX, connect
 
 Node = dict[str, Any]
@@ -33,20 +32,22 @@ def build(args: dict[str, Any]) -> Application:
         raise SetupError("The builder takes one argument, config: a config, or its file's path.")
     if isinstance(args["config"], str):
         path = Path(args["config"])
-        return assemble_for_cluster(load_config(path), path.absolute().parent).application
+        return assemble_for_cluster(load_config(path), path.absolute().parent)[0]
     config = read_config(args["config"], Path.cwd(), "args.config")
-    return assemble_for_cluster(config, Path.cwd()).application
+    return assemble_for_cluster(config, Path.cwd())[0]
 
 
-def assemble_for_cluster(config: Config, base: Path, failed: Sequence[str] = ()) -> Assembly:
+def assemble_for_cluster(
+    config: Config, base: Path, failed: Sequence[str] = ()
+) -> tuple[Application, ServiceSpec]:
     check_external(redis_url := external_url(config))
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    hosts = defaultdict(set)
+    hosts: dict[str, frozenset[str]] = {}
     for node in nodes:
-        hosts[node["Labels"].get(NODE_LABEL, "")].add(node["NodeManagerHostname"])
-    layout = Layout(config, {label: frozenset(each) for label, each in hosts.items()})
-    prepared = prepare_for_cluster(layout, base)
-    warn_of_open_channels(layout)
+        label = node["Labels"].get(NODE_LABEL, "")
+        hosts[label] = hosts.get(label, frozenset()) | {node["NodeManagerHostname"]}
+    spec = prepare_for_cluster(config, hosts, base)
+    warn_of_open_channels(config, hosts)
     gpus = {}
     for name, pool in config.pools.items():
         own = _labelled(nodes, pool.nodes, f"pool {name}", 1)
@@ -58,8 +59,8 @@ def assemble_for_cluster(config: Config, base: Path, failed: Sequence[str] = ())
     _labelled(nodes, config.front_nodes, "the ingress", config.ingress_replicas)
     epoch = ray.get_runtime_context().get_session_name()
     failures = asyncio.run(_count_failures(redis_url, failed))
-    site = Site(redis_url, epoch, gpus, REPLICA_ENVIRONMENT, _START_ATTEMPTS, failures)
-    return checked_assembly(prepared, site)
+    cluster = ClusterSpec(redis_url, epoch, gpus, REPLICA_ENVIRONMENT, _START_ATTEMPTS, failures)
+    return checked_application(spec, cluster)
 
 
 async def _count_failures(redis_url: str, deployments: Sequence[str]) -> dict[str, str]:

@@ -111,10 +111,7 @@ class Directory:
                 return
 
     def _arguments(self, change: Change) -> dict[str, Any]:
-        kinds: dict[str, Mapping[str, Any]] = {
-            "tenant": change.tenants,
-            "key": change.keys,
-        }
+        kinds: dict[str, Mapping[str, Any]] = {"tenant": change.tenants, "key": change.keys}
         tenant, group, microbits = change.grant or (None, None, 0)
         return {
             "id": secrets.token_hex(16),

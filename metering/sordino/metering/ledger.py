@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, cast
 
 from redis.asyncio import Redis
 
@@ -18,7 +18,7 @@ from sordino.metering.budget import (
     Settlement,
     Statement,
 )
-from sordino.metering.store import REDIS_CLOCK_US, Scripts, connect, redis_key, unavailable_on_error
+from sordino.metering.store import REDIS_CLOCK_US, Scripts, redis_key, unavailable_on_error
 
 Kind = Literal["tenant", "group"]
 
@@ -32,13 +32,6 @@ class Ledger:
     def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
         self._redis = redis
         self._run = Scripts(redis, clock).run
-
-    @classmethod
-    def from_url(cls, url: str) -> Self:
-        return cls(connect(url))
-
-    async def close(self) -> None:
-        await self._redis.aclose()
 
     async def admit(self, claim: Claim) -> Admission | Refusal:
         accounts = [account_policy("tenant", claim.tenant)]

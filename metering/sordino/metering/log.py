@@ -13,6 +13,7 @@ from typing import Any
 
 from redis.asyncio import Redis
 
+from sordino.metering import store
 from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.metering.keyring import Keyring, LogKey
 from sordino.metering.records import (
@@ -23,13 +24,7 @@ from sordino.metering.records import (
     line_hash,
     signed_line,
 )
-from sordino.metering.store import (
-    KEY_PREFIX,
-    REDIS_CLOCK_US,
-    Scripts,
-    redis_key,
-    unavailable_on_error,
-)
+from sordino.metering.store import KEY_PREFIX, Scripts, unavailable_on_error
 
 _LOG, _HEAD, _UNSEALED = (f"{KEY_PREFIX}log{part}" for part in ("", ":head", ":unsealed"))
 _SEAL_BATCH = 64  # signing these holds up the Meter's other work for a few milliseconds
@@ -55,7 +50,7 @@ class _Head:
 
 
 class Log:
-    def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
+    def __init__(self, redis: Redis, clock: str = store.REDIS_CLOCK_US) -> None:
         self._redis = redis
         self._run = Scripts(redis, clock).run
 
@@ -63,7 +58,11 @@ class Log:
         """Queues records that come with no charge. A batch that is sent again counts once."""
         entries = [
             {"record": json.dumps(record)}
-            | ({"tenant": redis_key("tenant", name)} if (name := record.get("tenant")) else {})
+            | (
+                {"tenant": store.redis_key("tenant", name)}
+                if (name := record.get("tenant"))
+                else {}
+            )
             for record in records
         ]
         await self._run("note", {"id": batch_id or secrets.token_hex(16), "records": entries})

@@ -1,4 +1,4 @@
-"""The engine: token ids in, tokens with their text out."""
+"""What runs behind the gate: pools of replicas, and their engines."""
 
 import os
 

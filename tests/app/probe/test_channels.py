@@ -7,7 +7,7 @@ import pytest
 from sordino.app.probe import wording
 from sordino.app.probe.audit import exit_code
 from sordino.app.probe.channels import channels
-from sordino.app.probe.targets import ProbeError, RejectedError, ThrottledError
+from sordino.app.probe.errors import ProbeError, RejectedError, ThrottledError
 from sordino.app.probe.trials import Settings
 from tests.app.probe.simulated import Server, audit
 from tests.virtual_clock import now

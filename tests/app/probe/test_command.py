@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from sordino.app.cli import cli
+from sordino.app.cli.commands import cli
 from sordino.app.probe.openai_target import _retry_after_s
 
 AUDITS = Path(__file__).parents[4] / "shared" / "data" / "cache-timings"

@@ -1,26 +1,32 @@
-"""One cluster of three nodes, shared by this folder's tests, which run in order."""
+"""One cluster of three nodes, shared by this folder's tests, which may run in any order.
+
+A test that counts a tenant's spending has a tenant of its own, and each starts on a whole cluster.
+"""
 
 import pytest
 
 from sordino.metering.keys import hash_key
 from tests.e2e.cluster.nodes import collector, has_only_loopback, ray_cluster
-from tests.server import config_of, key_of
+from tests.server import config_of, eventually, key_of
 from tests.valkey import free_port, valkey
 
 ROOMY = {"queries": 10**6, "tokens": 10**9, "bits": 10**6, "concurrent": 100, "per": "366d"}
 ELASTIC = {"min": 1, "max": 3, "target_streams": 2, "grow_after": "1s", "shrink_after": "4s"}
 ENGINE = {"gpus": 0.25, "threads": 1, "kv_cache_tokens": 8192, "low_priority": False}
+OPEN = ("chatty", "doomed", "counted", "metered")
+WITH_TWO_QUERIES = ("two", "raised", "spent")
+NEVER_FULL = ENGINE | {"kv_cache_tokens": 65_536}
 GPU_PACE = {"first_ms": 60, "prompt_token_ms": 0.1, "token_ms": 20}
 
 
 def cluster_config(model, redis):
     own = {"pace": "none", "replicas": ELASTIC, "engine": ENGINE, "nodes": "gpu"}
     tenants = {
-        **{name: {"pool": "open", "budget": ROOMY} for name in ("chatty", "doomed", "counted")},
-        "steady": {"pool": "paced", "budget": ROOMY},
-        "narrow": {"pool": "paced", "budget": ROOMY},
+        **{name: {"pool": "open", "budget": ROOMY} for name in OPEN},
+        **{name: {"pool": "paced", "budget": ROOMY} for name in ("steady", "narrow", "stranded")},
         "alone": {"pool": "dedicated", "dedicated": own, "budget": ROOMY},
-        "two": {"pool": "open", "budget": ROOMY | {"queries": 2}},
+        **{name: {"pool": "open", "budget": ROOMY | {"queries": 2}} for name in WITH_TWO_QUERIES},
+        "broke": {"pool": "open", "budget": ROOMY | {"queries": 0}},
     }
     return config_of(
         model,
@@ -28,7 +34,7 @@ def cluster_config(model, redis):
         redis=redis,
         listen={"grpc_port": 0, "http_port": 0, "metrics_port": 0},
         pools={
-            "open": own | {"replicas": {"min": 2, "target_streams": 2}},
+            "open": own | {"replicas": {"min": 2, "target_streams": 2}, "engine": NEVER_FULL},
             "paced": own | {"pace": GPU_PACE, "dither_ms": 2},
         },
         budget_groups={"trials": {"bits": 10**5}},
@@ -45,7 +51,7 @@ def cluster_config(model, redis):
 
 
 @pytest.fixture(scope="package")
-def cluster(tiny_model, tmp_path_factory):
+def any_cluster(tiny_model, tmp_path_factory):
     if not has_only_loopback():
         pytest.skip("needs a network namespace with loopback alone: see docs/deployment.md")
     folder, port = tmp_path_factory.mktemp("cluster"), free_port()
@@ -60,5 +66,15 @@ def cluster(tiny_model, tmp_path_factory):
         ) as cluster,
     ):
         cluster.spans = spans
-        cluster.deploy(cluster_config(tiny_model, f"redis://:sk-canary-redis@127.0.0.1:{port}/0"))
+        redis = f"redis://:sk-canary-redis@127.0.0.1:{port}/0"
+        cluster.usual_config = cluster_config(tiny_model, redis)
+        cluster.deploy(cluster.usual_config)
         yield cluster
+
+
+@pytest.fixture
+def cluster(any_cluster):
+    if any_cluster.config != any_cluster.usual_config:
+        any_cluster.deploy(any_cluster.usual_config)
+    eventually(any_cluster.is_whole)
+    return any_cluster

@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
+import httpx
 import psutil
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
-from sordino.app.commands.desk import at_desk
-from sordino.app.commands.status import read_status
+from sordino.app.cli.session import with_session
+from sordino.app.cli.status import read_status
 from sordino.client import Client
 from tests.server import PATIENCE_S, eventually, key_of, write_config
 from tests.valkey import free_port
@@ -100,7 +102,7 @@ class Cluster:
         return json.loads(self.run("sordino", *args, "--config", self.config_path, "--json"))
 
     def status(self):
-        return at_desk(self.config_path, lambda desk: read_status(desk, []))
+        return with_session(self.config_path, lambda session: read_status(session, []))
 
     def replicas(self, pool):
         """Those that are alive: a killed one's last notice lasts a few seconds."""
@@ -111,6 +113,28 @@ class Cluster:
         return [
             each for each in self.status()["ingresses"].values() if psutil.pid_exists(each["pid"])
         ]
+
+    def from_dashboard(self, route):
+        headers = {"authorization": f"Bearer {self.env['RAY_AUTH_TOKEN']}"}
+        return httpx.get(f"{self.dashboard}/api/{route}", headers=headers, timeout=60).json()
+
+    def is_whole(self):
+        """Whatever an earlier test killed has been replaced, and whatever it replaced has gone."""
+        served = self.from_dashboard("serve/applications/")["applications"]["sordino"]
+        replicas = [r for each in served["deployments"].values() for r in each["replicas"]]
+        return (
+            all(each["status"] == "HEALTHY" for each in served["deployments"].values())
+            and all(r["state"] == "RUNNING" and psutil.pid_exists(r["pid"]) for r in replicas)
+            and (len(self.ingresses()), len(self.replicas("open"))) == (2, 2)
+        )
+
+    def scraped(self):
+        pages = (httpx.get(each["metrics_url"]).text for each in self.ingresses())
+        return [s for p in pages for f in text_string_to_metric_families(p) for s in f.samples]
+
+    def exported(self, *args):
+        log = self.run("sordino", "log", "export", "--config", self.config_path, *args)
+        return [json.loads(line) for line in log.splitlines()[:-1]]
 
     def client(self, tenant, ingress=0, kind=Client):
         return kind(self.ingresses()[ingress]["grpc_address"], key_of(tenant))

@@ -5,8 +5,8 @@ It runs in the test process, so that tests can also look at replicas as an opera
 
 import pytest
 
-from sordino.app.config import Config
-from sordino.app.stack import local_service
+from sordino.app.config.schema import Config
+from sordino.app.launch.local import local_service
 from tests.replicas.models import SMOLLM
 from tests.server import config_of
 from tests.upstream import upstream_server

@@ -1,1 +1,1 @@
-"""The service as Ray Serve deployments. Everything here imports Ray."""
+"""The service as Ray Serve deployments, and what a replica does before it joins."""

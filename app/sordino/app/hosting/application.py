@@ -3,22 +3,21 @@
 import hashlib
 import re
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 from ray import serve
 from ray.serve import Application
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
+from ray.serve.handle import DeploymentHandle
 
-from sordino.app.config import Pool, Replicas
-from sordino.app.hosting.blueprint import Blueprint
-from sordino.app.hosting.ingress import Footing, Ingress
+from sordino.app.config.placement import NODE_LABEL
+from sordino.app.config.schema import Pool, Replicas
+from sordino.app.hosting.ingress import Ingress
 from sordino.app.hosting.meter import MeterReplica
-from sordino.app.hosting.pool import Recipe, Replica
-from sordino.app.layout import NODE_LABEL, Layout
-from sordino.app.preflight import Prepared
+from sordino.app.hosting.pool import Replica
+from sordino.app.hosting.specs import ClusterSpec, PoolSpec, ServiceSpec
 from sordino.metering.log import Retention
 
 APPLICATION = "sordino"
@@ -30,73 +29,63 @@ _SETTLING_S = 10
 _HEALTH_TIMEOUT_S = 10
 
 
-@dataclass(frozen=True)
-class Site:
-    """Where the application is to run."""
-
-    redis_url: str
-    epoch: str  # part of every deployment's version, so a new one replaces every replica
-    gpus: Mapping[str, float]  # for one replica of each pool
-    environment: Mapping[str, str]  # for the replicas, beyond their node's
-    start_attempts: int = 1
-    # How often each deployment has been found failed. Serve tries again only with a new version.
-    failures: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Assembly:
-    application: Application
-    blueprint: Blueprint
-    ingress: str
-
-
-def assemble(prepared: Prepared, site: Site) -> Assembly:
-    config, parts = prepared.config, _Parts(site)
+def assemble(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, ServiceSpec]:
+    config, deployments = spec.config, _Deployments(cluster)
     # The model is in the names, so a new one gets new deployments, and no stream can cross over.
-    model = prepared.model.id[:8]
+    model = spec.model.id[:8]
     pools, bound = {}, []
     for name, pool in config.pools.items():
         deployment = pool_deployment_name(name, model)
-        recipe = _recipe(prepared, name, site)
-        pools[name] = deployment, (pool_id := parts.fingerprint(recipe, pool.nodes))
+        pool_spec = _pool_spec(spec, name, cluster)
+        pools[name] = deployment, (pool_id := deployments.fingerprint(pool_spec, pool.nodes))
         options = _size(pool.size) | {
             "request_router_config": RequestRouterConfig(
-                request_router_class="sordino.replicas.router:TenantRouter"  # type: ignore[arg-type]
+                request_router_class="sordino.replicas.pool.router:TenantRouter"  # type: ignore[arg-type]
             ),
             "graceful_shutdown_timeout_s": max(config.drain_s, 1),
             # A new replica may need the very GPU, or the rank, that an old one holds.
-            "max_surge_percent": 0 if recipe.gpus or pool.upstream else 100,
+            "max_surge_percent": 0 if pool_spec.gpus or pool.upstream else 100,
         }
-        made = parts.deployment(Replica, deployment, pool_id, pool.nodes, recipe.gpus, **options)
-        bound.append(made.bind(recipe, pool_id))
-    args = site.redis_url, config.secrets_path, Retention(config.log.retain, config.log.max_records)
-    meter = parts.deployment(
+        made = deployments.make(Replica, deployment, pool_id, pool.nodes, pool_spec.gpus, **options)
+        bound.append(made.bind(pool_spec, pool_id))
+    args = (
+        cluster.redis_url,
+        config.secrets_path,
+        Retention(config.log.retain, config.log.max_records),
+    )
+    meter = deployments.make(
         MeterReplica,
         "meter",
-        parts.fingerprint(*args, config.front_nodes),
+        deployments.fingerprint(*args, config.front_nodes),
         config.front_nodes,
         num_replicas=config.meter_replicas,
         max_surge_percent=100,
     )
     # Serve shows this to anyone who can read its dashboard, so it goes without Redis's password.
-    shown = Layout(config.model_copy(update={"redis": None}), prepared.layout.hosts)
-    settings = parts.fingerprint(shown.config, prepared.rules.keys, pools, _sorted_hosts(shown))
-    blueprint = Blueprint(settings, replace(prepared, layout=shown), pools)
-    footing = Footing(
-        prepared.model, config.listen, config.drain_s, config.secrets_path, site.redis_url
-    )
-    ingress = parts.deployment(
+    shown = config.model_copy(update={"redis": None})
+    hosts = sorted((label, sorted(each)) for label, each in spec.hosts.items())
+    spec_id = deployments.fingerprint(shown, spec.tenancy.keys, pools, hosts)
+    spec = replace(spec, config=shown, id=spec_id, deployments=pools)
+    fixed = spec.model, config.listen, config.drain_s, config.secrets_path, cluster.redis_url
+    ingress = deployments.make(
         Ingress,
-        f"ingress-{model}",
-        parts.fingerprint(footing, config.front_nodes),
+        spec.ingress,
+        deployments.fingerprint(*fixed, config.front_nodes),
         config.front_nodes,
         num_replicas=config.ingress_replicas,
         max_replicas_per_node=1,
-        user_config=blueprint.pack(),
+        user_config=spec.pack(),
         graceful_shutdown_timeout_s=config.drain_s + _SETTLING_S,
     )
-    application = ingress.bind(footing, meter.bind(*args), bound)
-    return Assembly(application, blueprint, ingress.name)
+    return ingress.bind(*fixed, meter.bind(*args), bound), spec
+
+
+def handle_of(deployment: str) -> DeploymentHandle[Any]:
+    handle = serve.get_deployment_handle(deployment, APPLICATION)
+    # Replicas route on their own event loop, and the caller's process has none.
+    if not handle.is_initialized:
+        handle._init(_run_router_in_separate_loop=True)
+    return handle
 
 
 def pool_deployment_name(pool: str, model: str) -> str:
@@ -105,15 +94,15 @@ def pool_deployment_name(pool: str, model: str) -> str:
     return f"pool-{re.sub('[^A-Za-z0-9]+', '-', pool)[:40]}-{tag}"
 
 
-class _Parts:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+class _Deployments:
+    def __init__(self, cluster: ClusterSpec) -> None:
+        self._cluster = cluster
 
     def fingerprint(self, *facts: object) -> str:
-        everything = version("sordino"), self._site.epoch, self._site.redis_url, facts
+        everything = version("sordino"), self._cluster.epoch, self._cluster.redis_url, facts
         return hashlib.sha256(repr(everything).encode()).hexdigest()
 
-    def deployment(
+    def make(
         self,
         replica_class: type,
         name: str,
@@ -125,16 +114,16 @@ class _Parts:
         actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus}
         if nodes:
             actor["label_selector"] = {NODE_LABEL: nodes}
-        if self._site.environment:
-            actor["runtime_env"] = {"env_vars": dict(self._site.environment)}
+        if self._cluster.environment:
+            actor["runtime_env"] = {"env_vars": dict(self._cluster.environment)}
         return serve.deployment(replica_class).options(
             name=name,
             # Serve keeps the replicas of a deployment whose version is the same.
-            version=fingerprint + self._site.failures.get(name, ""),
+            version=fingerprint + self._cluster.failures.get(name, ""),
             _internal=True,
             ray_actor_options=actor,
             max_ongoing_requests=_NEVER_QUEUE,
-            max_constructor_retry_count=self._site.start_attempts,
+            max_constructor_retry_count=self._cluster.start_attempts,
             graceful_shutdown_wait_loop_s=0.1,
             health_check_period_s=2,
             health_check_timeout_s=_HEALTH_TIMEOUT_S,
@@ -143,13 +132,13 @@ class _Parts:
         )
 
 
-def _recipe(prepared: Prepared, name: str, site: Site) -> Recipe:
-    pool = prepared.config.pools[name]
+def _pool_spec(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
+    pool = spec.config.pools[name]
     is_calibrated, upstream = pool.pace == "auto", pool.upstream
     if upstream:
-        model = upstream.model or prepared.config.model_name
+        model = upstream.model or spec.config.model_name
         upstream = upstream.model_copy(update={"model": model, "exclusive": False})
-    return Recipe(
+    return PoolSpec(
         name,
         Pool(
             pace="auto" if is_calibrated else "none",
@@ -157,12 +146,12 @@ def _recipe(prepared: Prepared, name: str, site: Site) -> Recipe:
             speculation=pool.speculation,
             upstream=upstream,
         ),
-        prepared.model,
-        site.gpus[name],
-        prepared.public_prefixes[name],
-        prepared.context_tokens(name),
-        prepared.config.passes(name) if is_calibrated else 1,
-        site.redis_url,
+        spec.model,
+        cluster.gpus[name],
+        spec.public_prefixes[name],
+        spec.context_tokens(name),
+        spec.config.passes(name) if is_calibrated else 1,
+        cluster.redis_url,
     )
 
 
@@ -170,7 +159,7 @@ def _size(replicas: Replicas) -> dict[str, Any]:
     if replicas.most == replicas.min:
         return {"num_replicas": replicas.min}
     policy = AutoscalingPolicy(
-        policy_function="sordino.replicas.scaling:DemandPolicy",
+        policy_function="sordino.replicas.pool.scaling:DemandPolicy",
         policy_kwargs={"target_streams": replicas.target_streams},
     )
     with warnings.catch_warnings(action="ignore"):  # of metrics_interval_s, which still rules
@@ -184,7 +173,3 @@ def _size(replicas: Replicas) -> dict[str, Any]:
             policy=policy,
         )
     return {"autoscaling_config": scaling}
-
-
-def _sorted_hosts(layout: Layout) -> list[tuple[str, list[str]]]:
-    return sorted((label, sorted(hosts)) for label, hosts in layout.hosts.items())

@@ -3,15 +3,9 @@
 import asyncio
 from pathlib import Path
 
-from sordino.app.tasks import repeating
+from sordino.app.serving.tasks import repeating
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
-from sordino.metering.budget import (
-    MICROBITS_PER_BIT,
-    Admission,
-    Claim,
-    Refusal,
-    Settlement,
-)
+from sordino.metering.budget import MICROBITS_PER_BIT, Admission, Claim, Refusal, Settlement
 from sordino.metering.keyring import load_keyring
 from sordino.metering.ledger import Ledger
 from sordino.metering.log import Log, Retention
@@ -28,13 +22,9 @@ class MeterReplica(Ledger):
         load_keyring(secrets_file)
         self._tracing = Tracing("meter", configured_exporter())
         log = Log(redis)
-        self._chores = [
-            repeating(_SWEEP_EVERY_S, self.expire),
-            # The file is read each time, so that a rotation needs no restart.
-            repeating(
-                _SWEEP_EVERY_S, lambda: log.seal(load_keyring(secrets_file).current, retention)
-            ),
-        ]
+        # The file is read each time, so that a rotation needs no restart.
+        chores = self.expire, lambda: log.seal(load_keyring(secrets_file).current, retention)
+        self._chores = [repeating(_SWEEP_EVERY_S, chore) for chore in chores]
 
     async def admit(self, claim: Claim) -> Admission | Refusal:
         held = {"sordino.bits.held": claim.hold.microbits / MICROBITS_PER_BIT}

@@ -1,4 +1,4 @@
-"""An engine as a Ray Serve deployment."""
+"""A pool's replica as a Ray Serve deployment."""
 
 import asyncio
 import fcntl
@@ -6,109 +6,86 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from contextvars import Context
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 from ray import serve
 
-from sordino.app.config import Pool, Upstream
-from sordino.app.credentials import key_from_env
-from sordino.app.errors import SetupError
-from sordino.app.model_files import Model
+from sordino.app.hosting.specs import PoolSpec
+from sordino.app.hosting.startup_checks import Promise, StartupChecks, engine_settings
+from sordino.app.protocol.errors import SetupError
 from sordino.app.telemetry.spans import engine_attributes
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
-from sordino.app.vetting import Findings, Vetting, engine_settings
+from sordino.app.tenancy.credentials import key_from_env
 from sordino.metering.presence import live_board
 from sordino.metering.store import connect
-from sordino.replicas.job import Job, Token
-from sordino.replicas.scaling import Demand
-from sordino.replicas.scheduler import EngineStats
-from sordino.replicas.text import Vocabulary
-from sordino.replicas.upstream.relay import Relay
-from sordino.replicas.upstream.server import Address, Server, UpstreamError
-
-if TYPE_CHECKING:
-    from sordino.replicas.worker import EngineWorker
+from sordino.replicas.backends.base import Backend
+from sordino.replicas.backends.upstream.backend import UpstreamBackend
+from sordino.replicas.backends.upstream.server import Address, Server, UpstreamError
+from sordino.replicas.model.text import Vocabulary
+from sordino.replicas.pool.scaling import Demand
+from sordino.replicas.protocol.outputs import Outputs
+from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.scheduler.scheduler import EngineStats
 
 _QUIET_PERCENT, _QUIET_PATIENCE_S = 25, 60
 _REPORTED_TENANTS = 200
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """All that a pool's replicas are made from. They restart only if it changes."""
-
-    name: str
-    pool: Pool
-    model: Model
-    gpus: float
-    public_prefixes: tuple[tuple[int, ...], ...]
-    context_tokens: int
-    passes: int
-    redis_url: str = field(repr=False)
-
-
 class Replica:
-    """It is vetted before any traffic reaches it. If that fails, it never joins."""
+    """It is checked before any traffic reaches it. If that fails, it never joins."""
 
-    async def __init__(self, recipe: Recipe, pool_id: str) -> None:  # type: ignore[misc]  # Serve awaits it
-        folder = await asyncio.to_thread(recipe.model.folder_here, not recipe.pool.upstream)
+    async def __init__(self, spec: PoolSpec, pool_id: str) -> None:  # type: ignore[misc]  # Serve awaits it
+        folder = await asyncio.to_thread(spec.model.folder_here, not spec.pool.upstream)
         settings = replace(
-            engine_settings(recipe.pool, folder),
-            gpu_share=recipe.gpus or 1.0,
-            public_prefixes=recipe.public_prefixes,
+            engine_settings(spec.pool, folder),
+            gpu_share=spec.gpus or 1.0,
+            public_prefixes=spec.public_prefixes,
         )
-        sizes = recipe.context_tokens, recipe.redis_url, recipe.passes
-        vet = Vetting(pool_id, recipe.pool, settings, *sizes, _quiet_machine)
-        self._worker: EngineWorker | Relay
-        if recipe.pool.upstream:
-            self._worker, findings = await _vetted_relay(recipe, recipe.pool.upstream, folder, vet)
-        else:
-            # Imported here so that only engines load torch.
-            from sordino.replicas import worker
-
-            self._worker = await asyncio.to_thread(worker.EngineWorker, settings)
-            findings = await vet(self._worker)
-        self._findings = pool_id, findings
-        self._id, self._pool = serve.get_replica_context().replica_id.unique_id, recipe.name
+        sizes = spec.context_tokens, spec.redis_url, spec.passes
+        check = StartupChecks(pool_id, spec.pool, settings, *sizes, _quiet_machine)
+        self._backend, promise = await _checked_backend(spec, settings, check)
+        self._promise = pool_id, promise
+        self._id, self._pool = serve.get_replica_context().replica_id.unique_id, spec.name
         self._demand = Demand()
         self._tracing = Tracing("replica", configured_exporter())
-        reporting = live_board(connect(recipe.redis_url)).keep_posting(self._id, self._notice)
+        reporting = live_board(connect(spec.redis_url)).keep_posting(self._id, self._notice)
         self._reporting = asyncio.create_task(reporting, context=Context())
 
-    async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
-        stream, made = self._demand.open(job, time.monotonic()), []
-        facts = {"sordino.replica": self._id, "sordino.resumed_at": len(job.produced)}
-        with self._tracing.under(job.trace, "replica generate", facts) as span:
+    async def generate(self, request: EngineRequest) -> Outputs:
+        stream, made = self._demand.open(request, time.monotonic()), []
+        facts = {"sordino.replica": self._id, "sordino.resumed_at": len(request.produced)}
+        with self._tracing.under(request.trace, "replica generate", facts) as span:
             try:
-                async with aclosing(self._worker.generate(job)) as tokens:
-                    async for token in tokens:
-                        self._demand.note_token(stream, bool(token.finish_reason), time.monotonic())
-                        made.append(token)
-                        yield token
+                async with aclosing(self._backend.generate(request)) as outputs:
+                    async for output in outputs:
+                        is_last = bool(output.token.finish_reason)
+                        self._demand.note_token(stream, is_last, time.monotonic())
+                        made.append(output)
+                        yield output
             finally:
                 self._demand.close(stream)
                 if span.is_recording():
-                    span.set_attributes(
-                        {"sordino.tokens.made": len(made), **engine_attributes(made)}
-                    )
+                    span.set_attributes(engine_attributes(made))
+                    span.set_attribute("sordino.tokens.made", len(made))
 
-    async def findings(self) -> tuple[str, Findings]:
-        return self._findings
+    async def promise(self) -> tuple[str, Promise]:
+        return self._promise
 
     async def purge(self, owner: str) -> int:
-        return await self._worker.purge(owner)
+        return await self._backend.purge(owner)
 
     async def stats(self) -> EngineStats:
-        return self._worker.stats()
+        return self._backend.stats()
 
     async def check_health(self) -> None:
-        self._worker.check_health()
+        self._backend.check_health()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._demand.figures(time.monotonic())
@@ -126,27 +103,30 @@ class Replica:
             "host": socket.gethostname(),
             "pid": os.getpid(),
             "tenants": dict(self._demand.by_tenant(now_s).most_common(_REPORTED_TENANTS)),
-            "engine": asdict(self._worker.stats()),
+            "engine": asdict(self._backend.stats()),
         }
 
 
-async def _vetted_relay(
-    recipe: Recipe, upstream: Upstream, folder: str, vet: Vetting
-) -> tuple[Relay, Findings]:
-    """Serve gives each replica a rank, which its replacement inherits. That picks its URL."""
+async def _checked_backend(
+    spec: PoolSpec, settings: EngineSettings, check: StartupChecks
+) -> tuple[Backend, Promise]:
+    """The one place that chooses a backend."""
+    backend: Backend
+    if (upstream := spec.pool.upstream) is None:
+        from sordino.replicas.backends.builtin import BuiltinBackend  # loads torch
+
+        backend = await asyncio.to_thread(BuiltinBackend, settings)
+        return backend, await check(backend)
+    # Serve gives each replica a rank, which its replacement inherits. That picks its URL.
     url = upstream.urls[serve.get_replica_context().rank.rank % len(upstream.urls)]
-    variable, setting = upstream.api_key_env, f"pools.{recipe.name}.upstream"
+    variable, setting = upstream.api_key_env, f"pools.{spec.name}.upstream"
     key = key_from_env(variable, f"{setting}.api_key_env", os.environ) if variable else None
     address = Address(url, upstream.model or "", upstream.stall_s, upstream.prefix_cache, key)
-    vocabulary, end_id = (
-        Vocabulary(Path(folder, "tokenizer.json")),
-        min(recipe.model.eos_ids, default=0),
-    )
-    relay = Relay(Server(address), vocabulary, end_id, recipe.context_tokens)
+    vocabulary = Vocabulary(Path(settings.model_dir, "tokenizer.json"))
+    end_id = min(spec.model.eos_ids, default=0)
+    backend = UpstreamBackend(Server(address), vocabulary, end_id, spec.context_tokens)
     try:
-        return relay, await vet(
-            relay, await relay.checks.cache(), await relay.checks.follows_schemas()
-        )
+        return backend, await check(backend)
     except UpstreamError as error:
         raise SetupError(f"{setting}: {url} cannot be used: {error}.") from None
 

@@ -1,83 +1,79 @@
 """The pools that an ingress calls, and what their replicas were found to do."""
 
 import asyncio
-import json
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from ray import serve
 from redis.asyncio import Redis
 
-from sordino.app.config import PaceConfig
-from sordino.app.hosting.blueprint import Blueprint
-from sordino.app.policy import PoolPolicy
-from sordino.app.vetting import Findings, findings_key
+from sordino.app.config.placement import exposed_neighbours, may_meet
+from sordino.app.config.schema import PaceConfig
+from sordino.app.hosting.specs import ServiceSpec
+from sordino.app.hosting.startup_checks import Promise, promise_key
+from sordino.app.tenancy.policy import PoolPolicy
 from sordino.metering.budget import LedgerUnavailableError
 from sordino.metering.pace import Pace
 from sordino.metering.store import unavailable_on_error
-from sordino.replicas.client import PoolClient
+from sordino.replicas.backends.base import Capabilities
+from sordino.replicas.pool.client import PoolClient
 
 
 class PoolClients:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
-        self._clients: dict[str, PoolClient] = {}
-        self._unvetted: set[str] = set()  # ids of pools that have never had a replica
+        self.by_name: dict[str, PoolClient] = {}
+        self._unchecked: set[str] = set()  # ids of pools that have never had a replica
 
-    def by_name(self) -> dict[str, PoolClient]:
-        return self._clients
+    def has_unchecked(self, spec: ServiceSpec) -> bool:
+        return any(pool_id in self._unchecked for _, pool_id in spec.deployments.values())
 
-    def has_unvetted(self, blueprint: Blueprint) -> bool:
-        return any(pool_id in self._unvetted for _, pool_id in blueprint.pools.values())
-
-    async def policies(self, blueprint: Blueprint) -> dict[str, PoolPolicy]:
+    async def policies(self, spec: ServiceSpec) -> dict[str, PoolPolicy]:
         """Waits until each pool has first reached its minimum."""
-        prepared, policies = blueprint.prepared, {}
-        for name, (deployment, pool_id) in blueprint.pools.items():
-            if name not in self._clients:
+        config, policies = spec.config, {}
+        for name, (deployment, pool_id) in spec.deployments.items():
+            if name not in self.by_name:
                 handle = serve.get_deployment_handle(deployment, _check_exists=False)
-                self._clients[name] = PoolClient(handle)
-            pool = prepared.config.pools[name]
+                self.by_name[name] = PoolClient(handle)
+            pool = config.pools[name]
             if pool.replicas.min:
-                findings = await self._findings(self._clients[name], pool_id, pool.size.min)
-                self._unvetted.discard(pool_id)
+                promise = await self._promise(self.by_name[name], pool_id, pool.size.min)
+                self._unchecked.discard(pool_id)
             else:
-                findings = await self._findings_so_far(pool_id)
+                promise = await self._promise_so_far(pool_id)
             stated = Pace(**pool.pace.model_dump()) if isinstance(pool.pace, PaceConfig) else None
             policies[name] = PoolPolicy(
                 pool,
-                stated or findings.pace,
-                findings.invariant,
-                prepared.context_tokens(name),
-                prepared.layout.exposed_neighbours(name),
-                prepared.layout.is_beside_the_front(name),
+                stated or promise.pace,
+                promise.capabilities,
+                spec.context_tokens(name),
+                exposed_neighbours(config, spec.hosts, name),
+                may_meet(pool.nodes, config.front_nodes, spec.hosts),
                 pool_id,
-                prepared.public_prefixes[name],
-                findings.upstream_cache,
-                findings.follows_schemas,
+                spec.public_prefixes[name],
+                config.lease_s,
             )
         return policies
 
-    async def _findings_so_far(self, pool_id: str) -> Findings:
+    async def _promise_so_far(self, pool_id: str) -> Promise:
         """A pool at zero is not woken, and promises nothing until it has been."""
         with suppress(LedgerUnavailableError), unavailable_on_error():
-            if stored := await self._redis.get(findings_key(pool_id)):
-                self._unvetted.discard(pool_id)
-                return Findings.parse(stored)
-        self._unvetted.add(pool_id)
-        return Findings(invariant=False, pace=None)
+            if stored := await self._redis.get(promise_key(pool_id)):
+                self._unchecked.discard(pool_id)
+                return Promise.parse(stored)
+        self._unchecked.add(pool_id)
+        return Promise(Capabilities(invariant=False))
 
-    async def _findings(self, client: PoolClient, pool_id: str, least: int) -> Findings:
-        """Once they are stored, an ingress can start whatever state the replicas are in."""
-        key = f"{findings_key(pool_id)}:ready"
+    async def _promise(self, client: PoolClient, pool_id: str, least: int) -> Promise:
+        """Once it is stored, an ingress can start whatever state the replicas are in."""
+        key = f"{promise_key(pool_id)}:ready"
         while True:
             with suppress(LedgerUnavailableError), unavailable_on_error():
                 if stored := await self._redis.get(key):
-                    return Findings.parse(stored)
-                answers: list[Any] = await client.ask_all("findings")
-                own = [findings for each, findings in answers if each == pool_id]
+                    return Promise.parse(stored)
+                answers: list[Any] = await client.ask_all("promise")
+                own = [promise for each, promise in answers if each == pool_id]
                 if len(own) >= least:
-                    await self._redis.set(key, json.dumps(asdict(own[0])))
+                    await self._redis.set(key, own[0].dumps())
                     continue
             await asyncio.sleep(0.2)

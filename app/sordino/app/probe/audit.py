@@ -8,8 +8,9 @@ from datetime import UTC, datetime
 from functools import partial
 
 from sordino.app.probe.channels import Channel, Question
+from sordino.app.probe.errors import ProbeError, RejectedError
 from sordino.app.probe.findings import FALSE_ALARM_RATE, Json, judge, suggested_query_bits
-from sordino.app.probe.targets import ProbeError, RejectedError, Standing
+from sordino.app.probe.targets import Standing
 from sordino.app.probe.trials import Bench, Sample, run_trials
 
 REPORT_FORMAT = 1

@@ -9,7 +9,7 @@ import numpy as np
 
 from sordino.app.probe.channels import DEFAULT_CHANNELS, ON_THE_WIRE, Channel, Question, channels
 from sordino.app.probe.trials import Sample, Settings
-from sordino.metering.contrast import Contrast, contrast
+from sordino.metering.statistics.contrast import Contrast, contrast
 
 Json = dict[str, Any]
 

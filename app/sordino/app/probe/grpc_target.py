@@ -7,17 +7,8 @@ from pathlib import Path
 
 import grpc
 
-from sordino.app.probe.targets import (
-    TIMEOUT_S,
-    Answer,
-    Arrival,
-    Ask,
-    ProbeError,
-    RejectedError,
-    Standing,
-    ThrottledError,
-    quoted,
-)
+from sordino.app.probe.errors import ProbeError, RejectedError, ThrottledError, quoted
+from sordino.app.probe.targets import TIMEOUT_S, Answer, Arrival, Ask, Standing
 from sordino.client import SordinoError
 from sordino.client.errors import translated_errors
 from sordino.v1 import inference_pb2 as pb

@@ -13,17 +13,8 @@ from typing import Any, TypeVar
 
 import aiohttp
 
-from sordino.app.probe.targets import (
-    TIMEOUT_S,
-    Answer,
-    Arrival,
-    Ask,
-    ProbeError,
-    RejectedError,
-    Standing,
-    ThrottledError,
-    quoted,
-)
+from sordino.app.probe.errors import ProbeError, RejectedError, ThrottledError, quoted
+from sordino.app.probe.targets import TIMEOUT_S, Answer, Arrival, Ask, Standing
 
 _REJECTIONS = {400, 404, 405, 422, 501}
 _STALE_CONNECTIONS = 3

@@ -3,7 +3,7 @@
 from rich import box
 from rich.table import Table
 
-from sordino.app.console import out
+from sordino.app.launch.console import out
 from sordino.app.probe import wording
 from sordino.app.probe.findings import Json
 

@@ -3,23 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from sordino.app.errors import SetupError
-
 TIMEOUT_S = 600
-
-
-class ProbeError(SetupError):
-    """The server failed or refused. The message may hold its words, but never a key."""
-
-
-class RejectedError(ProbeError):
-    """The server does not take this kind of request."""
-
-
-class ThrottledError(ProbeError):
-    def __init__(self, message: str, retry_after_s: float) -> None:
-        super().__init__(message)
-        self.retry_after_s = retry_after_s
 
 
 @dataclass(frozen=True)
@@ -84,8 +68,3 @@ class Target(Protocol):
     async def standing(self) -> Standing | None: ...
 
     async def close(self) -> None: ...
-
-
-def quoted(words: str, key: str) -> str:
-    """A server's words, made short and safe for a terminal."""
-    return repr(words.replace(key, "[key]")[:300])

@@ -7,8 +7,8 @@ import unicodedata
 from collections import Counter
 from pathlib import Path
 
-from sordino.app.errors import SetupError
 from sordino.app.probe.trials import Sample
+from sordino.app.protocol.errors import SetupError
 
 _COLUMNS = ("arm", "seconds")
 _DELIMITERS = ",;\t"

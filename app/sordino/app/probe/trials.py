@@ -8,7 +8,8 @@ from functools import partial
 from typing import TypeVar
 
 from sordino.app.probe.canaries import words
-from sordino.app.probe.targets import Answer, Ask, ProbeError, Target, ThrottledError
+from sordino.app.probe.errors import ProbeError, ThrottledError
+from sordino.app.probe.targets import Answer, Ask, Target
 
 _T = TypeVar("_T")
 

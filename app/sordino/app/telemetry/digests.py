@@ -2,15 +2,14 @@
 
 import json
 
-from sordino.app.request import Request
+from sordino.app.protocol.request import Request
 
 
 def prompt_form(request: Request) -> bytes:
     if request.messages is None:
         return json.dumps(request.prompt_token_ids or request.prompt).encode()
-    return json.dumps(
-        [message.model_dump(exclude_defaults=True) for message in request.messages]
-    ).encode()
+    chat = [message.model_dump(exclude_defaults=True) for message in request.messages]
+    return json.dumps(chat).encode()
 
 
 def text_form(text: str) -> bytes:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from prometheus_client import Gauge
 from redis.asyncio import Redis
 
-from sordino.app.policy import TenantPolicy
 from sordino.app.telemetry.metrics import Metrics
-from sordino.app.tenancy.roster import Roster
+from sordino.app.tenancy.policy import TenantPolicy
+from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import NO_LIMIT, Account
 from sordino.metering.ledger import Kind, Ledger
 from sordino.metering.log import Log
@@ -32,8 +32,8 @@ class Neediest:
 
 
 class Gauges:
-    def __init__(self, metrics: Metrics, neediest: Neediest, roster: Roster, redis: Redis) -> None:
-        self._metrics, self._neediest, self._roster = metrics, neediest, roster
+    def __init__(self, metrics: Metrics, needy: Neediest, registry: Registry, redis: Redis) -> None:
+        self._metrics, self._neediest, self._registry = metrics, needy, registry
         self._ledger, self._log, self._live = Ledger(redis), Log(redis), live_board(redis)
         self._shown: set[_Series] = set()
 
@@ -47,7 +47,7 @@ class Gauges:
         self._metrics.unsealed.set(await self._log.unsealed())
 
     async def _read(self, pools: Iterable[str]) -> dict[_Series, float]:
-        metrics, rules = self._metrics, self._roster.rules
+        metrics, tenancy = self._metrics, self._registry.spec
         values: dict[_Series, float] = {}
         for name in {*metrics.named, *self._neediest.left}:
             tenant = self._policy(name)
@@ -57,7 +57,10 @@ class Gauges:
                     self._neediest.left[name] = left
             else:
                 self._neediest.left.pop(name, None)
-        members = [*rules.tenants.values(), *(each.tenant("") for each in rules.templates.values())]
+        members = [
+            *tenancy.tenants.values(),
+            *(each.tenant("") for each in tenancy.templates.values()),
+        ]
         for group in {member.group for member in members if member.group}:
             if (left := await self._part_left(group, "group")) is not None:
                 values[metrics.group_bits_left, (group.name,)] = left
@@ -69,8 +72,8 @@ class Gauges:
         return values
 
     def _policy(self, name: str) -> TenantPolicy | None:
-        entry = self._roster.entry(name)
-        return self._roster.policy(name, entry) if entry else None
+        entry = self._registry.entry(name)
+        return self._registry.policy(name, entry) if entry else None
 
     async def _part_left(self, account: Account, kind: Kind) -> float | None:
         if account.limits.microbits in (0, NO_LIMIT):

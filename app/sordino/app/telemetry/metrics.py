@@ -17,14 +17,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from sordino.app.policy import TenantPolicy
-from sordino.app.release import Release
+from sordino.app.release.summary import ReleaseSummary
 from sordino.app.telemetry.spans import engine_attributes
+from sordino.app.tenancy.policy import TenantPolicy
 from sordino.metering.budget import MICROBITS_PER_BIT
 
 MOST_NAMED_TENANTS = 100
 
 _WHO = ("pool", "tenant", "template")
+_COUNTS = (0, 1, 2, 4, 8, 16, 64)
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
@@ -60,10 +61,7 @@ class Metrics:
             "first_token_seconds", "From arrival to the first token.", _SECONDS, "pool", "stage"
         )
         self._mates = histogram(
-            "batch_other_tenants",
-            "The most in a request's passes.",
-            (0, 1, 2, 4, 8, 16, 64),
-            "pool",
+            "batch_other_tenants", "The most in a request's passes.", _COUNTS, "pool"
         )
         self.bits_left = gauge("bits_left_ratio", "Unspent bits, of the bucket.", "pool", "tenant")
         self.group_bits_left = gauge("group_bits_left_ratio", "The same, for a group.", "group")
@@ -90,22 +88,22 @@ class Metrics:
     def count_flag(self, tenant: TenantPolicy, flag: str) -> None:
         self._flags.labels(*self._who(tenant), flag).inc()
 
-    def count_release(self, tenant: TenantPolicy, release: Release, arrival_s: float) -> None:
-        who, pool, usage = self._who(tenant), tenant.pool, release.usage()
+    def count_release(self, tenant: TenantPolicy, release: ReleaseSummary) -> None:
+        who, pool, usage = self._who(tenant), tenant.pool, release.usage
         self._tokens.labels(*who, "prompt").inc(usage.prompt_tokens)
         self._tokens.labels(*who, "completion").inc(usage.completion_tokens)
         self._slips.labels(*who).inc(usage.slips)
-        for cause, microbits in release.causes().items():
+        for cause, microbits in release.causes.items():
             self._bits.labels(*who, cause).inc(microbits / MICROBITS_PER_BIT)
-        if not release.tokens:
+        if not release.outputs:
             return
-        engine = engine_attributes(release.tokens)
+        engine = engine_attributes(release.outputs)
         self._cached.labels(pool, "true").inc(engine["sordino.cache.true_tokens"])
         self._cached.labels(pool, "reported").inc(usage.cached_tokens)
         self._drafts.labels(pool).inc(engine["sordino.drafts_accepted"])
         self._mates.labels(pool).observe(engine["sordino.batch.other_tenants"])
-        self._first_token.labels(pool, "ready").observe(release.ready_times_s[0] - arrival_s)
-        self._first_token.labels(pool, "released").observe(release.release_times_s[0] - arrival_s)
+        for stage, times_s in (("ready", release.ready_s), ("released", release.released_s)):
+            self._first_token.labels(pool, stage).observe(times_s[0] - release.arrival_s)
         if release.slacks_s:
             self._slack.labels(pool).observe(min(release.slacks_s))
 

@@ -6,78 +6,85 @@ from typing import Any
 
 from opentelemetry.trace import Span
 
-from sordino.app.order import Order
-from sordino.app.release import Release
+from sordino.app.release.summary import ReleaseSummary
+from sordino.app.telemetry.events import Asked, RequestEnded
+from sordino.app.telemetry.tracing import mark_failed
 from sordino.metering.budget import MICROBITS_PER_BIT
-from sordino.replicas.job import Token
-from sordino.replicas.routing import Route
+from sordino.replicas.protocol.outputs import EngineOutput
 
 _MOST_TIMES = 256
 
 
-def describe_order(span: Span, order: Order, model: str) -> None:
-    operation = "text_completion" if order.request.messages is None else "chat"
-    span.update_name(f"{operation} {model}")
+def describe(span: Span, ended: RequestEnded, now_s: float) -> None:
+    span.set_attribute("gen_ai.response.id", ended.record["request_id"])
+    span.set_attribute("sordino.key_id", ended.record["key_id"])
+    span.set_attribute("sordino.outcome", ended.record["event"])
+    if ended.record["reason"]:
+        mark_failed(span, ended.record["reason"])
+    if tenant := ended.tenant:
+        span.set_attributes({"sordino.tenant": tenant.name, "sordino.pool": tenant.pool})
+    if ended.asked:
+        _describe_asked(span, ended.asked)
+    if ended.release:
+        _describe_release(span, ended.release, now_s)
+    if ended.unspent_microbits is not None:
+        span.set_attribute("sordino.bits.left", ended.unspent_microbits / MICROBITS_PER_BIT)
+
+
+def _describe_asked(span: Span, asked: Asked) -> None:
+    operation = "chat" if asked.is_chat else "text_completion"
+    span.update_name(f"{operation} {asked.model}")
     span.set_attributes(
         {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "sordino",
-            "gen_ai.request.model": model,
-            "gen_ai.request.max_tokens": order.sampling.max_tokens,
-            "gen_ai.request.temperature": order.sampling.temperature,
-            "gen_ai.request.top_p": order.sampling.top_p,
-            "gen_ai.usage.input_tokens": len(order.prompt),
+            "gen_ai.request.model": asked.model,
+            "gen_ai.request.max_tokens": asked.sampling.max_tokens,
+            "gen_ai.request.temperature": asked.sampling.temperature,
+            "gen_ai.request.top_p": asked.sampling.top_p,
+            "gen_ai.usage.input_tokens": len(asked.prompt),
         }
     )
 
 
-def describe_release(
-    span: Span, release: Release, route: Route, arrival_s: float, now_s: float
-) -> None:
-    def since_arrival_ms(times_s: list[float]) -> list[float]:
-        return [round(1000 * (each - arrival_s), 2) for each in times_s[:_MOST_TIMES]]
+def _describe_release(span: Span, release: ReleaseSummary, now_s: float) -> None:
+    def in_ms(times_s: list[float]) -> list[float]:
+        return [round(1000 * (each - release.arrival_s), 2) for each in times_s[:_MOST_TIMES]]
 
-    usage = release.usage()
+    usage = release.usage
     attributes: dict[str, Any] = {
         "gen_ai.usage.output_tokens": usage.completion_tokens,
         "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
         "sordino.bounded": usage.bounded,
         "sordino.bits.charged": usage.bits_charged,
         "sordino.slips": usage.slips,
-        "sordino.tokens.ready_ms": since_arrival_ms(release.ready_times_s),
-        "sordino.tokens.released_ms": since_arrival_ms(release.release_times_s),
-        "sordino.replica": route.replica or "",
-        "sordino.failovers": len(route.failed),
-        **engine_attributes(release.tokens),
+        "sordino.tokens.ready_ms": in_ms(release.ready_s),
+        "sordino.tokens.released_ms": in_ms(release.released_s),
+        "sordino.replica": release.replica,
+        "sordino.failovers": release.failovers,
+        **engine_attributes(release.outputs),
     }
     if usage.bounded:
         attributes["sordino.cache.expected_tokens"] = usage.cached_tokens
     if release.slacks_s:
         attributes["sordino.least_slack_ms"] = round(1000 * min(release.slacks_s), 2)
     if release.is_finished:
-        attributes["gen_ai.response.finish_reasons"] = [
-            release.tokens[-1].finish_reason or "length"
-        ]
+        reason = release.outputs[-1].token.finish_reason or "length"
+        attributes["gen_ai.response.finish_reasons"] = [reason]
     span.set_attributes(attributes)
-    for slip in release.slips():
+    for slip in release.slips:
         doing = slip.step._asdict() if slip.step else {}
-        facts: dict[str, Any] = {
-            "token": slip.token,
-            "cause": slip.cause,
-            "bits": slip.microbits / MICROBITS_PER_BIT,
-        }
-        ago_s = now_s - release.release_times_s[slip.token] if slip.step else 0
-        span.add_event(
-            "sordino.slip",
-            facts | {f"step.{name}": value for name, value in doing.items()},
-            time.time_ns() - round(max(0, ago_s) * 1e9),
-        )
+        facts: dict[str, Any] = {f"step.{name}": value for name, value in doing.items()}
+        bits = slip.microbits / MICROBITS_PER_BIT
+        facts |= {"token": slip.token, "cause": slip.cause, "bits": bits}
+        ago_s = now_s - release.released_s[slip.token] if slip.step else 0
+        span.add_event("sordino.slip", facts, time.time_ns() - round(max(0, ago_s) * 1e9))
 
 
-def engine_attributes(tokens: Sequence[Token]) -> dict[str, int]:
-    steps = [token.step for token in tokens if token.step]
+def engine_attributes(outputs: Sequence[EngineOutput]) -> dict[str, int]:
+    steps = [each.step for each in outputs if each.step]
     return {
-        "sordino.cache.true_tokens": tokens[0].cached_tokens if tokens else 0,
+        "sordino.cache.true_tokens": outputs[0].cached_tokens if outputs else 0,
         "sordino.batch.other_tenants": max((step.other_tenants for step in steps), default=0),
         "sordino.drafts_accepted": sum(step.drafted for step in steps),
     }

@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from sordino.app.errors import SetupError
+from sordino.app.protocol.errors import SetupError
 
 _W3C = TraceContextTextMapPropagator()
 # The exporter's thread shares the interpreter with the gate, so it works in small pieces.

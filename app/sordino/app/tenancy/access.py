@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from urllib.parse import unquote_to_bytes
 
-from sordino.app.credentials import Holder
-from sordino.app.errors import ApiError, Kind, invalid, ledger_errors
-from sordino.app.policy import TenantPolicy
-from sordino.app.tenancy.roster import Roster
+from sordino.app.protocol.errors import ApiError, Kind, invalid, ledger_errors
+from sordino.app.tenancy.credentials import Holder
+from sordino.app.tenancy.policy import TenantPolicy
+from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import TenantAdmin, check_name
 from sordino.metering.keys import ISSUED_PREFIX, hash_key, key_id
 
@@ -41,8 +41,8 @@ def single_headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 class Access:
-    def __init__(self, roster: Roster) -> None:
-        self.roster = roster
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -50,12 +50,12 @@ class Access:
             message = "No API key was sent. Send `authorization: Bearer KEY`."
             raise ApiError(Kind.UNAUTHENTICATED, "missing_api_key", message)
         # A look-up's timing can tell of a hash at most, which does not help to find a key.
-        sha256, directory = hash_key(key), self.roster.directory
+        sha256, directory = hash_key(key), self.registry.directory
         may_be_new = key.startswith(ISSUED_PREFIX) and key_id(sha256) not in directory.keys
         if may_be_new or asyncio.get_running_loop().time() - directory.read_at_s > _STALE_S:
             with ledger_errors():
                 await directory.refresh()
-        if (holder := self.roster.holder(sha256)) is None:
+        if (holder := self.registry.holder(sha256)) is None:
             message = "The API key is not valid, or has expired or been revoked."
             raise ApiError(Kind.UNAUTHENTICATED, "invalid_api_key", message)
         return Caller(key_id(sha256), holder)
@@ -69,14 +69,14 @@ class Access:
         elif TENANT_HEADER in headers:
             message = "A tenant's key names its tenant, and may not be sent with `sordino-tenant`."
             raise _forbidden("tenant_header_refused", message)
-        entry = self.roster.entry(name)
-        policy = self.roster.policy(name, entry) if entry else None
+        entry = self.registry.entry(name)
+        policy = self.registry.policy(name, entry) if entry else None
         if not (entry and policy and entry.state == "active"):
             raise SuspendedError(name)
         return policy
 
     def is_current(self, tenant: TenantPolicy) -> bool:
-        entry = self.roster.entry(tenant.name)
+        entry = self.registry.entry(tenant.name)
         return bool(entry and entry.state == "active" and entry.generation == tenant.generation)
 
     async def _acted_for(self, caller: Caller, headers: Mapping[str, str]) -> str:
@@ -87,12 +87,12 @@ class Access:
         except UnicodeError:
             raise invalid(TENANT_HEADER, "must be UTF-8, percent-encoded") from None
         check_name(name, TENANT_HEADER)
-        templates = self.roster.rules.services[caller.holder.name]
-        if self.roster.entry(name) is None:
+        templates = self.registry.spec.services[caller.holder.name]
+        if self.registry.entry(name) is None:
             with ledger_errors():
-                await TenantAdmin(self.roster, f"key {caller.key_id}").ensure(name, templates)
-        entry = self.roster.entry(name)
-        if name in self.roster.rules.tenants or not entry or entry.template not in templates:
+                await TenantAdmin(self.registry, f"key {caller.key_id}").ensure(name, templates)
+        entry = self.registry.entry(name)
+        if name in self.registry.spec.tenants or not entry or entry.template not in templates:
             raise _forbidden("tenant_not_allowed", "This key may not act for that tenant.")
         return name
 

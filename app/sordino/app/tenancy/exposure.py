@@ -4,9 +4,9 @@ import json
 import time
 from collections import Counter
 
-from sordino.app.errors import SetupError
-from sordino.app.policy import TenantPolicy
-from sordino.app.tenancy.roster import Roster, Rules
+from sordino.app.protocol.errors import SetupError
+from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
+from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
 from sordino.metering.directory import Directory
 
@@ -19,36 +19,36 @@ def own_bits(tenant: TenantPolicy) -> float:
     return 0 if _limiting_group(tenant) else _hourly_bits(tenant.account)
 
 
-def exposure_bits(rules: Rules, pool: str, directory: Directory | None = None) -> float:
-    tenants = [tenant for tenant in rules.tenants.values() if tenant.pool == pool]
-    moulds = {name: mould for name, mould in rules.templates.items() if mould.pool == pool}
-    members = [*tenants, *(mould.tenant("") for mould in moulds.values())]
+def exposure_bits(tenancy: TenancySpec, pool: str, directory: Directory | None = None) -> float:
+    tenants = [tenant for tenant in tenancy.tenants.values() if tenant.pool == pool]
+    templates = {name: each for name, each in tenancy.templates.items() if each.pool == pool}
+    members = [*tenants, *(template.tenant("") for template in templates.values())]
     bits = sum(map(_hourly_bits, set(filter(None, map(_limiting_group, members)))))
     bits += sum(map(own_bits, tenants))
     if directory is None:
         return bits
-    taken_over = [entry for name in rules.tenants if (entry := directory.tenants.get(name))]
+    taken_over = [entry for name in tenancy.tenants if (entry := directory.tenants.get(name))]
     shapes = directory.shapes - Counter(
         (entry.template or "", entry.overrides) for entry in taken_over if entry.stands_on_template
     )
     for (template, overrides), count in shapes.items():
-        if template in moulds:
-            bits += count * own_bits(moulds[template].tenant("", json.loads(overrides)))
+        if template in templates:
+            bits += count * own_bits(templates[template].tenant("", json.loads(overrides)))
     now_s = time.time()
     retiring = (each for entries in directory.retiring.values() for each in entries)
     return bits + sum(b for where, b, until_s in retiring if where == pool and until_s > now_s)
 
 
-def ceiling_bits(roster: Roster, pool: str) -> float | None:
+def ceiling_bits(registry: Registry, pool: str) -> float | None:
     """The ceiling, or the sum if a sign-up raced a new config and took it higher."""
-    if (ceiling := roster.rules.ceilings.get(pool)) is None:
+    if (ceiling := registry.spec.ceilings.get(pool)) is None:
         return None
-    return max(ceiling, exposure_bits(roster.rules, pool, roster.directory))
+    return max(ceiling, exposure_bits(registry.spec, pool, registry.directory))
 
 
-def check_ceilings(rules: Rules, directory: Directory | None = None) -> None:
-    for pool, ceiling in rules.ceilings.items():
-        if (bits := exposure_bits(rules, pool, directory)) > ceiling:
+def check_ceilings(tenancy: TenancySpec, directory: Directory | None = None) -> None:
+    for pool, ceiling in tenancy.ceilings.items():
+        if (bits := exposure_bits(tenancy, pool, directory)) > ceiling:
             whose = "its tenants, with those made at run time," if directory else "its tenants"
             raise SetupError(
                 f"pools.{pool}.max_exposure_bits: the budgets of {whose} add up to {bits:.12g} "

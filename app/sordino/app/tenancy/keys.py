@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-from sordino.app.credentials import Holder
-from sordino.app.errors import ApiError, Kind, invalid
-from sordino.app.tenancy.roster import Roster
+from sordino.app.protocol.errors import ApiError, Kind, invalid
+from sordino.app.tenancy.credentials import Holder
+from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import existing
 from sordino.metering.directory import Change, KeyEntry
 from sordino.metering.keys import hash_key, key_id, new_key
@@ -20,7 +20,7 @@ View = dict[str, Any]  # has the shape of `sordino.v1.Key`
 
 @dataclass(frozen=True)
 class KeyAdmin:
-    roster: Roster
+    registry: Registry
     actor: str
 
     async def create(self, tenant: str, service: str, expires_in_s: float | None) -> View:
@@ -31,13 +31,13 @@ class KeyAdmin:
         if bool(tenant) == bool(service):
             raise invalid("tenant", "name either a tenant or a service key")
         key = new_key()
-        await self.roster.directory.commit(decide)
+        await self.registry.directory.commit(decide)
         return self._shown_once(key)
 
     async def rotate(self, old_id: str, grace_s: float, expires_in_s: float | None) -> View:
         def decide() -> Change:
             old = self._find(old_id)
-            if (holder := self.roster.holder(old.sha256)) is None or holder.role == "admin":
+            if (holder := self.registry.holder(old.sha256)) is None or holder.role == "admin":
                 raise invalid(
                     "id", "only a tenant's or a service's key that still works can rotate"
                 )
@@ -47,19 +47,19 @@ class KeyAdmin:
 
         _check_seconds("grace", grace_s)
         key = new_key()
-        await self.roster.directory.commit(decide)
+        await self.registry.directory.commit(decide)
         return self._shown_once(key)
 
     async def revoke(self, old_id: str) -> View:
-        await self.roster.directory.commit(
+        await self.registry.directory.commit(
             lambda: self._change("key_revoke", replace(self._find(old_id), revoked=True))
         )
         return self._view(self._find(old_id))
 
     def listing(self, tenant: str = "", after: str = "", most: int | None = None) -> list[View]:
         if tenant:
-            existing(self.roster, tenant)
-        keys = self._configured() | self.roster.directory.keys
+            existing(self.registry, tenant)
+        keys = self._configured() | self.registry.directory.keys
         ids = sorted(
             each for each, key in keys.items() if each > after and tenant in ("", key.tenant)
         )
@@ -71,9 +71,9 @@ class KeyAdmin:
         expires_s = None if expires_in_s is None else now_s + expires_in_s
         entry = KeyEntry(hash_key(key), created_s=now_s, expires_s=expires_s)
         if holder.role == "tenant":
-            generation = existing(self.roster, holder.name).generation
+            generation = existing(self.registry, holder.name).generation
             return replace(entry, tenant=holder.name, generation=generation)
-        if holder.name not in self.roster.rules.services:
+        if holder.name not in self.registry.spec.services:
             raise invalid("service", "is not among the config's service_keys")
         return replace(entry, service=holder.name, generation="")
 
@@ -84,13 +84,13 @@ class KeyAdmin:
                 tenant=holder.name if holder.role == "tenant" else None,
                 service=holder.name if holder.role == "service" else None,
             )
-            for sha256, holder in self.roster.rules.keys.items()
+            for sha256, holder in self.registry.spec.keys.items()
         }
 
     def _find(self, wanted: str) -> KeyEntry:
         if not re.fullmatch("[0-9a-f]{16}", wanted):  # and so not quoted: it may be the key
             raise invalid("id", "must be a key's id, 16 hexadecimal digits, and not the key")
-        if key := self.roster.directory.keys.get(wanted) or self._configured().get(wanted):
+        if key := self.registry.directory.keys.get(wanted) or self._configured().get(wanted):
             return key
         message = f"No key has the id {wanted}. A key from `key_env` needs its variable set here."
         raise ApiError(Kind.NOT_FOUND, "key_not_found", message)
@@ -107,8 +107,8 @@ class KeyAdmin:
 
     def _view(self, key: KeyEntry) -> View:
         state = "active" if key.is_live(time.time()) else "expired"
-        if key.generation is not None and self.roster.issued_to(key) is None:
-            tenant = self.roster.directory.tenants.get(key.tenant or "")
+        if key.generation is not None and self.registry.issued_to(key) is None:
+            tenant = self.registry.directory.tenants.get(key.tenant or "")
             state = "revoked" if tenant and tenant.generation != key.generation else "orphaned"
         return {
             "id": key_id(key.sha256),

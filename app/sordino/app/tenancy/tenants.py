@@ -4,17 +4,18 @@ import json
 import math
 import secrets
 import time
+import unicodedata
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import Field
 
-from sordino.app.config import Bits, Count, Lanes
-from sordino.app.errors import ApiError, Kind, invalid
-from sordino.app.policy import DEFAULT_TEMPLATE, TenantPolicy
-from sordino.app.request import Strict
+from sordino.app.config.schema import Bits, Count, Lanes
+from sordino.app.protocol.errors import ApiError, Kind, invalid
+from sordino.app.protocol.request import Strict
 from sordino.app.tenancy.exposure import HOUR_S, exposure_bits, own_bits
-from sordino.app.tenancy.roster import Roster
+from sordino.app.tenancy.policy import DEFAULT_TEMPLATE, TenantPolicy
+from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.metering.directory import Change, State, TenantEntry
 
@@ -36,45 +37,42 @@ class Overrides(Strict):
 
 
 def check_name(name: str, field: str = "name") -> None:
-    has_controls = any(
-        ord(c) < 32 or 127 <= ord(c) < 160 or 0xD800 <= ord(c) < 0xE000 for c in name
-    )
+    has_controls = any(unicodedata.category(c) in ("Cc", "Cs") for c in name)
     if not 1 <= len(name) <= _MAX_NAME or has_controls:
         raise invalid(field, f"must be 1 to {_MAX_NAME} characters, with no control characters")
 
 
-def existing(roster: Roster, name: str) -> TenantEntry:
-    if (entry := roster.entry(name)) is None:
+def existing(registry: Registry, name: str) -> TenantEntry:
+    if (entry := registry.entry(name)) is None:
         raise ApiError(Kind.NOT_FOUND, "tenant_not_found", f"No tenant is named {name[:200]!r}.")
     return entry
 
 
 @dataclass(frozen=True)
 class TenantAdmin:
-    roster: Roster
+    registry: Registry
     actor: str
 
     async def add(self, name: str, template: str | None, overrides: Overrides) -> None:
         def decide() -> Change:
-            if self.roster.entry(name):
+            if self.registry.entry(name):
                 raise ApiError(Kind.CONFLICT, "tenant_exists", f"Tenant {name!r} exists already.")
             return self._creation(name, self._template(template), overrides)
 
         check_name(name)
-        await self.roster.directory.commit(decide)
+        await self.registry.directory.commit(decide)
 
     async def ensure(self, name: str, templates: list[str]) -> None:
         """A service key's first use of a name. It cannot take one that was another's."""
 
         def decide() -> Change | None:
-            last = self.roster.directory.tenants.get(name)
-            if self.roster.entry(name) or (
-                last and (last.barred or last.template not in templates)
-            ):
+            last = self.registry.directory.tenants.get(name)
+            is_taken = last and (last.barred or last.template not in templates)
+            if is_taken or self.registry.entry(name):
                 return None
             return self._creation(name, templates[0], Overrides())
 
-        await self.roster.directory.commit(decide)
+        await self.registry.directory.commit(decide)
 
     async def set(self, name: str, template: str | None, overrides: Overrides) -> None:
         def decide() -> Change:
@@ -84,7 +82,7 @@ class TenantAdmin:
                 new = replace(old, template=self._template(template), overrides=overrides.over())
             return self._change("tenant_set", name, old, new)
 
-        await self.roster.directory.commit(decide)
+        await self.registry.directory.commit(decide)
 
     async def remove(self, name: str) -> None:
         def decide() -> Change:
@@ -98,20 +96,20 @@ class TenantAdmin:
             )
             return replace(self._change("tenant_remove", name, old, new), forget_history=True)
 
-        await self.roster.directory.commit(decide)
+        await self.registry.directory.commit(decide)
 
     async def switch(self, name: str, state: State) -> None:
         def decide() -> Change:
             action = "tenant_suspend" if state == "suspended" else "tenant_resume"
-            entry = replace(existing(self.roster, name), state=state)
+            entry = replace(existing(self.registry, name), state=state)
             return Change(self._record(action), name, {name: entry})
 
-        await self.roster.directory.commit(decide)
+        await self.registry.directory.commit(decide)
 
     async def grant(self, name: str, bits: float, reason: str) -> None:
         def decide() -> Change:
-            entry = existing(self.roster, name)
-            if (tenant := self.roster.policy(name, entry)) is None:
+            entry = existing(self.registry, name)
+            if (tenant := self.registry.policy(name, entry)) is None:
                 raise invalid("name", "the config no longer has this tenant's template")
             return Change(
                 self._record("grant", bits=bits, reason=reason, pool=tenant.pool),
@@ -125,10 +123,10 @@ class TenantAdmin:
         if not 0 < len(reason.strip()) <= _MAX_REASON:
             raise invalid("reason", f"is required, and may have {_MAX_REASON} characters")
         microbits = math.floor(round(bits * MICROBITS_PER_BIT, 3))
-        await self.roster.directory.commit(decide)
+        await self.registry.directory.commit(decide)
 
     def _creation(self, name: str, template: str, overrides: Overrides) -> Change:
-        last = self.roster.directory.tenants.get(name, TenantEntry())
+        last = self.registry.directory.tenants.get(name, TenantEntry())
         new = replace(
             last,  # its grants are still in its bucket
             template=template,
@@ -141,8 +139,8 @@ class TenantAdmin:
         return self._change("tenant_add", name, None, new)
 
     def _change(self, action: str, name: str, old: TenantEntry | None, new: TenantEntry) -> Change:
-        before = self.roster.policy(name, old) if old else None
-        after = None if new.state == "removed" else self.roster.policy(name, new)
+        before = self.registry.policy(name, old) if old else None
+        after = None if new.state == "removed" else self.registry.policy(name, new)
         kept = 0.0
         if before and after and before.pool == after.pool:
             kept = min(own_bits(before), own_bits(after))
@@ -160,10 +158,10 @@ class TenantAdmin:
 
     def _check_ceiling(self, tenant: TenantPolicy, more_bits: float) -> bool:
         """True if there was a sum to check."""
-        rules = self.roster.rules
-        if more_bits == 0 or (ceiling := rules.ceilings.get(tenant.pool)) is None:
+        tenancy = self.registry.spec
+        if more_bits == 0 or (ceiling := tenancy.ceilings.get(tenant.pool)) is None:
             return False
-        if exposure_bits(rules, tenant.pool, self.roster.directory) + more_bits > ceiling:
+        if exposure_bits(tenancy, tenant.pool, self.registry.directory) + more_bits > ceiling:
             message = (
                 f"This budget would take pool {tenant.pool} over its max_exposure_bits of "
                 f"{ceiling:.12g}. A budget that was lowered or removed counts for another hour."
@@ -172,7 +170,7 @@ class TenantAdmin:
         return True
 
     def _template(self, name: str | None) -> str:
-        templates = self.roster.rules.templates
+        templates = self.registry.spec.templates
         named = [each for each in templates if each != DEFAULT_TEMPLATE]
         if not name and len(named) <= 1:
             name = named[0] if named else DEFAULT_TEMPLATE
@@ -183,9 +181,9 @@ class TenantAdmin:
         return name
 
     def _made_at_run_time(self, name: str) -> TenantEntry:
-        if name in self.roster.rules.tenants:
+        if name in self.registry.spec.tenants:
             raise invalid("name", f"the config defines {name!r}, so change or remove it there")
-        return existing(self.roster, name)
+        return existing(self.registry, name)
 
     def _record(self, action: str, **details: Any) -> dict[str, Any]:
         return {"action": action, "actor": self.actor, "details": details}

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from sordino.app.tenancy.roster import Roster
+from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import existing
 from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
 from sordino.metering.ledger import Ledger
 
 
-def tenant_summary(roster: Roster, name: str) -> dict[str, Any]:
-    entry = existing(roster, name)
-    is_configured = name in roster.rules.tenants
+def tenant_summary(registry: Registry, name: str) -> dict[str, Any]:
+    entry = existing(registry, name)
+    is_configured = name in registry.spec.tenants
     view = {
         "name": name,
         "state": entry.state,
@@ -18,7 +18,7 @@ def tenant_summary(roster: Roster, name: str) -> dict[str, Any]:
         "template": None if is_configured else entry.template,
         "granted_bits": entry.granted_microbits / MICROBITS_PER_BIT,
     }
-    if (tenant := roster.policy(name, entry)) is None:
+    if (tenant := registry.policy(name, entry)) is None:
         return view | {"state": "orphaned"}
     account = tenant.account
     limits = {"per_s": account.per_s, "concurrent": account.slots}
@@ -29,9 +29,9 @@ def tenant_summary(roster: Roster, name: str) -> dict[str, Any]:
     }
 
 
-async def tenant_details(roster: Roster, ledger: Ledger, name: str) -> dict[str, Any]:
-    view = tenant_summary(roster, name)
-    if tenant := roster.policy(name, existing(roster, name)):
+async def tenant_details(registry: Registry, ledger: Ledger, name: str) -> dict[str, Any]:
+    view = tenant_summary(registry, name)
+    if tenant := registry.policy(name, existing(registry, name)):
         view["remaining"] = amounts(await ledger.remaining(tenant.account))
         if tenant.group:
             statement = await ledger.statement(tenant.group, "group")

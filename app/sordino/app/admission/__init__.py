@@ -1,0 +1,1 @@
+"""Whether a request may run: the rate limiter, its checks and its claim on the ledger."""

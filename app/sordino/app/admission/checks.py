@@ -1,0 +1,72 @@
+"""What a request can fail alone, once its prompt's length and its pool are known."""
+
+import secrets
+from dataclasses import astuple
+
+from sordino.app.inputs.structured_output import StructuredOutput
+from sordino.app.protocol.errors import invalid
+from sordino.app.protocol.request import Request
+from sordino.metering.budget import Account, Amounts, Claim
+from sordino.replicas.backends.base import Capabilities
+from sordino.replicas.protocol.sampling_params import SamplingParams
+
+DEFAULT_MAX_TOKENS = 1024
+
+
+def checked_sampling(
+    request: Request, prompt_tokens: int, context_tokens: int, structure: StructuredOutput
+) -> SamplingParams:
+    """Refuses here whatever a replica might, since a paced replica has no way to say so."""
+    room = context_tokens - prompt_tokens
+    if room < 1:
+        raise invalid(
+            request.text_field,
+            f"has {prompt_tokens} tokens, and the context holds {context_tokens}, answer included",
+            "context_length_exceeded",
+        )
+    if request.max_tokens and request.max_tokens > room:
+        raise invalid(
+            "max_tokens",
+            f"may be {room} at most: the prompt takes {prompt_tokens} of the context's "
+            f"{context_tokens} tokens",
+            "context_length_exceeded",
+        )
+    return SamplingParams(
+        max_tokens=request.max_tokens or min(DEFAULT_MAX_TOKENS, room),
+        seed=secrets.randbits(63) if request.seed is None else request.seed,
+        stop=tuple(request.stop),
+        grammar=structure.grammar,
+        json_schema=structure.json_schema,
+        **request.options(),
+    )
+
+
+def check_capabilities(request: Request, backend: Capabilities) -> None:
+    if request.logprobs is not None and not backend.invariant:
+        raise invalid("logprobs", "withheld, because in this pool they depend on other requests")
+    if request.logprobs is not None and not backend.logprobs:
+        raise invalid("logprobs", "an upstream pool gives none, since it cuts tokens anew")
+    has_schema = request.response_format and request.response_format.type != "text"
+    if not backend.grammars:
+        if request.tool_choice not in (None, "auto", "none"):
+            raise invalid("tool_choice", "an upstream pool cannot force a call")
+        if any(function.strict for function in request.may_call):
+            raise invalid("tools", "an upstream pool cannot enforce `strict`")
+        if has_schema and request.may_call:
+            raise invalid("response_format", "in an upstream pool, cannot go with tools")
+    if has_schema and not backend.follows_schemas:
+        raise invalid("response_format", "this pool's upstream does not enforce schemas")
+
+
+def check_choices(count: int, claim: Claim) -> None:
+    """Else each try would be charged for the choices that fit. If none does, the ledger says so."""
+    problem = "each choice takes a slot, a query, and its own tokens and bits"
+    if 0 < (most := _fitting(claim.hold, claim.tenant)) < count:
+        raise invalid("n", f"may be {most} at most: {problem}")
+    if claim.group and 0 < _fitting(claim.hold, claim.group) < count:
+        raise invalid("n", f"is more than the budget group allows: {problem}")
+
+
+def _fitting(hold: Amounts, account: Account) -> int:
+    sizes = zip(astuple(account.limits), astuple(hold), strict=True)
+    return min([account.slots, *(limit // held for limit, held in sizes if held)])

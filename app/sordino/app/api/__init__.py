@@ -1,0 +1,1 @@
+"""The listeners, and each transport as an adapter over the request path."""

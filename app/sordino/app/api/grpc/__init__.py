@@ -1,0 +1,1 @@
+"""The services of `sordino.v1`."""

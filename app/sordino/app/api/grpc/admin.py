@@ -1,0 +1,108 @@
+"""`sordino.v1.AdminService`, as an adapter over the operator's changes."""
+
+from bisect import bisect_right
+from functools import partial
+
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from sordino.app.api.grpc.errors import Rpc
+from sordino.app.api.grpc.intake import Headers, Method, receive
+from sordino.app.api.grpc.proto_input import read_proto
+from sordino.app.protocol.errors import ApiError, Kind, ledger_errors
+from sordino.app.protocol.request import parse
+from sordino.app.tenancy.access import Access
+from sordino.app.tenancy.keys import DEFAULT_GRACE_S, KeyAdmin
+from sordino.app.tenancy.registry import Registry
+from sordino.app.tenancy.tenants import Overrides, TenantAdmin
+from sordino.app.tenancy.views import tenant_details, tenant_summary
+from sordino.metering.ledger import Ledger
+from sordino.v1 import admin_pb2 as pb
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["AdminService"]
+ADMIN_SERVICE_NAME = _SERVICE.full_name
+
+_PAGE = 1000
+
+
+def admin_methods(access: Access, ledger: Ledger) -> dict[str, Method]:
+    async def call(name: str, headers: Headers, rpc: Rpc) -> Message:
+        caller = await access.identify(headers)
+        if caller.holder.role != "admin":
+            raise ApiError(Kind.FORBIDDEN, "not_admin", "This call needs the admin key.")
+        kind = GetMessageClass(_SERVICE.methods_by_name[name].input_type)
+        request = read_proto(kind, await receive(rpc))
+        with ledger_errors():
+            await access.registry.directory.refresh()
+            service = _AdminService(access.registry, ledger, f"key {caller.key_id}")
+            response: Message = await getattr(service, name)(request)
+        return response
+
+    return {name: partial(call, name) for name in _SERVICE.methods_by_name}
+
+
+class _AdminService:
+    def __init__(self, registry: Registry, ledger: Ledger, actor: str) -> None:
+        self._registry, self._ledger = registry, ledger
+        self._tenants, self._keys = TenantAdmin(registry, actor), KeyAdmin(registry, actor)
+
+    async def AddTenant(self, request: pb.AddTenantRequest) -> pb.Tenant:
+        await self._tenants.add(request.name, request.template, _overrides(request.settings))
+        return await self._tenant(request.name)
+
+    async def SetTenant(self, request: pb.SetTenantRequest) -> pb.Tenant:
+        await self._tenants.set(request.name, request.template, _overrides(request.settings))
+        return await self._tenant(request.name)
+
+    async def ListTenants(self, request: pb.ListTenantsRequest) -> pb.TenantList:
+        names = self._registry.names()
+        page = names[bisect_right(names, request.after) :][: _page_size(request.page_size)]
+        views = (tenant_summary(self._registry, name) for name in page)
+        return pb.TenantList(tenants=[pb.Tenant(**view) for view in views])
+
+    async def GetTenant(self, request: pb.TenantName) -> pb.Tenant:
+        return await self._tenant(request.name)
+
+    async def SuspendTenant(self, request: pb.TenantName) -> pb.Tenant:
+        await self._tenants.switch(request.name, "suspended")
+        return await self._tenant(request.name)
+
+    async def ResumeTenant(self, request: pb.TenantName) -> pb.Tenant:
+        await self._tenants.switch(request.name, "active")
+        return await self._tenant(request.name)
+
+    async def RemoveTenant(self, request: pb.TenantName) -> pb.Tenant:
+        await self._tenants.remove(request.name)
+        return pb.Tenant(name=request.name, state="removed")
+
+    async def GrantBits(self, request: pb.GrantBitsRequest) -> pb.Tenant:
+        await self._tenants.grant(request.name, request.bits, request.reason)
+        return await self._tenant(request.name)
+
+    async def CreateKey(self, request: pb.CreateKeyRequest) -> pb.Key:
+        lifetime_s = request.expires_in_s if request.HasField("expires_in_s") else None
+        return pb.Key(**await self._keys.create(request.tenant, request.service, lifetime_s))
+
+    async def ListKeys(self, request: pb.ListKeysRequest) -> pb.KeyList:
+        views = self._keys.listing(request.tenant, request.after, _page_size(request.page_size))
+        return pb.KeyList(keys=[pb.Key(**view) for view in views])
+
+    async def RotateKey(self, request: pb.RotateKeyRequest) -> pb.Key:
+        grace_s = request.grace_s if request.HasField("grace_s") else DEFAULT_GRACE_S
+        lifetime_s = request.expires_in_s if request.HasField("expires_in_s") else None
+        return pb.Key(**await self._keys.rotate(request.id, grace_s, lifetime_s))
+
+    async def RevokeKey(self, request: pb.KeyId) -> pb.Key:
+        return pb.Key(**await self._keys.revoke(request.id))
+
+    async def _tenant(self, name: str) -> pb.Tenant:
+        return pb.Tenant(**await tenant_details(self._registry, self._ledger, name))
+
+
+def _overrides(settings: pb.TenantSettings) -> Overrides:
+    fields = {field.name.removesuffix("_s"): value for field, value in settings.ListFields()}
+    return parse(Overrides, fields, {"per": "per_s"})
+
+
+def _page_size(asked: int) -> int:
+    return asked if 0 < asked < _PAGE else _PAGE

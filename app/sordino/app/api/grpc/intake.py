@@ -1,0 +1,72 @@
+"""Serves gRPC methods so that each reads its own request, once it knows who is calling.
+
+gRPC would wait for ever for a unary request, and parse it on the gate's loop, whoever sent it.
+A method that is served as a stream looks the same on the wire.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from operator import methodcaller
+
+import grpc
+from google.protobuf.message import Message
+
+from sordino.app.admission.rate_limiter import RateLimiter
+from sordino.app.api.grpc.errors import Rpc, abort
+from sordino.app.protocol import limits
+from sordino.app.protocol.errors import ClientGoneError, as_api_error, invalid, too_slow
+from sordino.app.release.outbox import ReaderBlockedError
+from sordino.app.tenancy.access import single_headers
+
+Headers = dict[str, str]
+# Given the call's metadata, it returns its one response, or None if it has written them itself.
+Method = Callable[[Headers, Rpc], Awaitable[Message | None]]
+
+
+def add_service(
+    server: grpc.aio.Server, name: str, methods: Mapping[str, Method], rate_limiter: RateLimiter
+) -> None:
+    handlers = {each: _handler(method, rate_limiter) for each, method in methods.items()}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+
+
+async def receive(rpc: Rpc) -> bytes:
+    try:
+        async with asyncio.timeout(limits.SEND_S):
+            # Shielded, since gRPC never frees a message whose reader was cancelled.
+            data = await asyncio.shield(rpc.read())
+    except TimeoutError:
+        raise too_slow("request") from None
+    if not isinstance(data, bytes):
+        raise invalid("request", "was not sent")
+    return data
+
+
+async def send_request_id(rpc: Rpc, request_id: str) -> None:
+    try:
+        await rpc.send_initial_metadata((("x-request-id", request_id),))
+    except grpc.aio.InternalError:
+        raise ClientGoneError from None
+
+
+def _handler(method: Method, rate_limiter: RateLimiter) -> "grpc.RpcMethodHandler[bytes, Message]":
+    async def handle(_: object, rpc: Rpc) -> None:
+        try:
+            metadata = ((name, str(value)) for name, value in rpc.invocation_metadata() or ())
+            if (response := await method(single_headers(metadata), rpc)) is not None:
+                await _send(rpc, response)
+        except Exception as failure:
+            if rpc.done() or isinstance(failure, ClientGoneError | grpc.aio.InternalError):
+                return  # the client has gone, and gRPC is only saying so
+            await rate_limiter.hold_back(error := as_api_error(failure))
+            await abort(rpc, error)
+
+    return grpc.stream_stream_rpc_method_handler(handle, None, methodcaller("SerializeToString"))
+
+
+async def _send(rpc: Rpc, response: Message) -> None:
+    try:
+        async with asyncio.timeout(limits.BLOCKED_READER_S):
+            await rpc.write(response)
+    except TimeoutError:
+        raise ReaderBlockedError from None

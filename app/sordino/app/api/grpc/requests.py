@@ -1,0 +1,60 @@
+"""Reads a `sordino.v1.GenerateRequest`."""
+
+from typing import Any
+
+from sordino.app.api.grpc.proto_input import read_proto
+from sordino.app.protocol import limits
+from sordino.app.protocol.errors import invalid
+from sordino.app.protocol.json_input import read_json
+from sordino.app.protocol.request import Request, parse
+from sordino.v1 import inference_pb2 as pb
+
+_WIRE_NAMES = {name: f"sampling.{name}" for name in pb.Sampling.DESCRIPTOR.fields_by_name}
+
+
+def read_request(data: bytes, most_values: int) -> Request:
+    request = read_proto(pb.GenerateRequest, data, most_values)
+    for field, most in (("messages", limits.MESSAGES), ("tools", limits.TOOLS)):
+        if len(getattr(request, field)) > most:
+            raise invalid(field, f"may be {most} at most")
+    if sum(map(bool, (request.prompt, request.prompt_token_ids, request.messages))) != 1:
+        raise invalid("prompt", "send exactly one of prompt, prompt_token_ids and messages")
+    if sum(len(tool.parameters) for tool in request.tools) > 4 * limits.SCHEMA_BYTES:
+        raise invalid("tools", f"has more than {limits.SCHEMA_BYTES} bytes")  # white space aside
+    fields: dict[str, Any] = {field.name: value for field, value in request.sampling.ListFields()}
+    fields |= {
+        "stop": list(request.sampling.stop),
+        "model": request.model,
+        "cache_salt": request.cache_salt,
+        "prompt": request.prompt or None,
+        "prompt_token_ids": list(request.prompt_token_ids) or None,
+        "messages": [_message(message) for message in request.messages] or None,
+        "tools": [_tool(tool) for tool in request.tools],
+    }
+    if choice := request.tool_choice:
+        is_mode = choice in ("auto", "none", "required")
+        fields["tool_choice"] = choice if is_mode else {"function": {"name": choice}}
+    if (wanted := request.response_format).type or wanted.json_schema:
+        fields["response_format"] = {"type": wanted.type or "json_schema"}
+        if wanted.json_schema:
+            schema = _schema(wanted.json_schema, "response_format.json_schema")
+            fields["response_format"]["json_schema"] = {"schema": schema}
+    return parse(Request, fields, _WIRE_NAMES)
+
+
+def _message(message: pb.Message) -> dict[str, Any]:
+    calls = [
+        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.tool_calls
+    ]
+    names = {"name": message.name or None, "tool_call_id": message.tool_call_id or None}
+    return {"role": message.role, "content": message.content, "tool_calls": calls} | names
+
+
+def _tool(tool: pb.Tool) -> dict[str, Any]:
+    schema = {"parameters": _schema(tool.parameters, "tools.parameters")} if tool.parameters else {}
+    return {"function": {"name": tool.name, "description": tool.description} | schema}
+
+
+def _schema(text: str, field: str) -> Any:
+    return read_json(text.encode(), field)

@@ -1,0 +1,129 @@
+"""The ingress's own gRPC and HTTP servers.
+
+Serve's proxies are not used: the gRPC one binds every interface and drops error details, and
+either would add a hop that all tenants share after the gate.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+import uvicorn
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from starlette.types import ASGIApp
+
+from sordino.app.api.grpc.admin import ADMIN_SERVICE_NAME
+from sordino.app.api.grpc.errors import Rpc
+from sordino.app.api.grpc.inference import SERVICE_NAME, InferenceService
+from sordino.app.api.grpc.intake import Method, add_service
+from sordino.app.api.http.connections import connection_class
+from sordino.app.api.ports import address, bind
+from sordino.app.api.routes import HttpApi
+from sordino.app.api.tls import grpc_credentials, uvicorn_options
+from sordino.app.config.schema import Listen
+from sordino.app.protocol import limits
+from sordino.app.serving.path import RequestPath
+from sordino.app.telemetry.metrics import operator_api
+
+_WATCHED = ("", SERVICE_NAME)
+
+
+class _HttpServer(uvicorn.Server):
+    def __init__(self, app: ASGIApp, listen: Listen, drain_s: float, **options: Any) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            log_level="error",  # else each malformed request is a line
+            http=connection_class(listen.max_connections),
+            timeout_keep_alive=limits.IDLE_S,
+            timeout_graceful_shutdown=round(drain_s),
+            **options,
+        )
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the process's signals are Ray's
+
+
+class _Health(health.aio.HealthServicer):  # type: ignore[misc]
+    async def Watch(self, request: Any, context: Rpc) -> None:
+        # Its own would hold any name, however long, for a caller with no key.
+        if request.service not in _WATCHED:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "No such service.")
+        await super().Watch(request, context)
+
+
+def _grpc_options(listen: Listen) -> list[tuple[str, int]]:
+    return [
+        ("grpc.so_reuseport", 0),  # else a second server would silently share the port
+        ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
+        ("grpc.max_allowed_incoming_connections", listen.max_connections),
+        ("grpc.max_concurrent_streams", limits.STREAMS_IN_A_CONNECTION),
+        ("grpc.server_handshake_timeout_ms", limits.SEND_S * 1000),
+        ("grpc.max_connection_idle_ms", limits.IDLE_S * 1000),
+        ("grpc.keepalive_time_ms", limits.IDLE_S * 1000),
+        # A call that has not been read yet then holds 64 kB, and not its whole request.
+        ("grpc.http2.bdp_probe", 0),
+    ]
+
+
+class Listeners:
+    def __init__(
+        self,
+        path: RequestPath,
+        admin: Mapping[str, Method],
+        scrape: Callable[[], bytes],
+        listen: Listen,
+        drain_s: float,
+    ) -> None:
+        self._listen = listen
+        self._drain_s = drain_s
+        self._healthy = False
+        self._health = _Health()
+        self._grpc = grpc.aio.server(options=_grpc_options(listen))
+        add_service(self._grpc, SERVICE_NAME, InferenceService(path).methods, path.rate_limiter)
+        add_service(self._grpc, ADMIN_SERVICE_NAME, admin, path.rate_limiter)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        services = [SERVICE_NAME, ADMIN_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(services, self._grpc)
+        api = HttpApi(path, lambda: self._healthy)
+        self._http = {"http_port": _HttpServer(api, listen, drain_s, **uvicorn_options(listen.tls))}
+        if listen.metrics_port is not None:
+            operator = operator_api(scrape, lambda: self._healthy)
+            self._http["metrics_port"] = _HttpServer(operator, listen, 1)
+
+    async def start(self) -> None:
+        await self.set_healthy(True)
+        self._serving_http = [
+            asyncio.create_task(server.serve([bind(self._listen, setting)]))
+            for setting, server in self._http.items()
+        ]
+        grpc_address = address(self._listen.host, self._listen.grpc_port)
+        if tls := self._listen.tls:
+            self._grpc.add_secure_port(grpc_address, grpc_credentials(tls))
+        else:
+            self._grpc.add_insecure_port(grpc_address)
+        await self._grpc.start()
+
+    async def set_healthy(self, healthy: bool) -> None:
+        if healthy == self._healthy:
+            return
+        self._healthy = healthy
+        statuses = health_pb2.HealthCheckResponse
+        for service in _WATCHED:
+            await self._health.set(service, statuses.SERVING if healthy else statuses.NOT_SERVING)
+
+    async def drain(self) -> None:
+        """Takes no new call, and cancels those still running after `drain_s`."""
+        await self._health.enter_graceful_shutdown()
+        for server in self._http.values():
+            server.should_exit = True
+        await asyncio.gather(self._grpc.stop(self._drain_s), *self._serving_http)

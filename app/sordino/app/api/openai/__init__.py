@@ -1,0 +1,1 @@
+"""OpenAI's routes, a module for each."""

@@ -1,0 +1,49 @@
+"""POST /v1/completions"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from sordino.app.api.http.errors import Json
+from sordino.app.api.openai.generation import generate
+from sordino.app.api.openai.replies import Reply, logprob_text, logprob_value
+from sordino.app.api.openai.requests import read_body
+from sordino.app.protocol.errors import invalid
+from sordino.app.protocol.frames import Frame
+
+
+def _read_completion(fields: dict[str, Any]) -> dict[str, str]:
+    match prompt := fields.pop("prompt"):
+        case [str() | list() as only]:
+            prompt = only
+    match prompt:
+        case str():
+            fields["prompt"] = prompt
+        case [int(), *_]:
+            fields["prompt_token_ids"] = prompt
+        case _:
+            raise invalid("prompt", "must be one string, or one list of token ids")
+    return {"prompt_token_ids": "prompt"}
+
+
+class CompletionReply(Reply):
+    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def content(self, frames: Sequence[Frame]) -> Json:
+        logprobs: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for frame in frames:
+            if frame.logprob:
+                logprobs["tokens"].append(logprob_text(frame.logprob))
+                logprobs["token_logprobs"].append(logprob_value(frame.logprob))
+                top = {logprob_text(each): logprob_value(each) for each in frame.alternatives}
+                logprobs["top_logprobs"].append(top)
+                logprobs["text_offset"].append(self._characters_sent[frame.index])
+            self._characters_sent[frame.index] += len(frame.text)
+        return {
+            "text": "".join(frame.text for frame in frames),
+            "logprobs": logprobs if logprobs["tokens"] else None,
+        }
+
+
+read_completion = partial(read_body, "prompt", _read_completion)
+route = partial(generate, read_completion, CompletionReply)

@@ -1,0 +1,67 @@
+"""What the routes that generate share: one answer, or a stream of events."""
+
+from collections.abc import Callable
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Send
+
+from sordino.app.api.http.errors import Json, error_body
+from sordino.app.api.http.exchange import headers_of, receive_body, reply_headers, while_connected
+from sordino.app.api.openai.replies import Reply
+from sordino.app.api.openai.requests import Body
+from sordino.app.protocol.errors import ClientGoneError, as_api_error
+from sordino.app.protocol.frames import Collector, Frame, answer_bytes
+from sordino.app.release.outbox import ReaderBlockedError
+from sordino.app.serving.choices import generate_choices
+from sordino.app.serving.context import RequestContext
+from sordino.app.serving.path import RequestPath
+
+Reader = Callable[[bytes, int], Body]  # of a body, and the most values that it may hold
+
+
+async def generate(
+    read: Reader, kind: type[Reply], path: RequestPath, request: Request, send: Send
+) -> None:
+    async with path.open(headers_of(request)) as ctx:
+        request.scope["sordino.ctx"] = ctx
+        body = await path.read(ctx, partial(read, await receive_body(request, ctx.permit)))
+        reply = kind(body, path.model, path.padding(ctx, body.request))
+        events, collector = _EventStream(send, reply, ctx), Collector()
+        try:
+            writer = events if body.stream else collector
+            await while_connected(request, generate_choices(path, ctx, body.request, writer))
+        except Exception as failure:
+            if not events.has_begun or isinstance(failure, ClientGoneError | ReaderBlockedError):
+                raise
+            await events.send_events([error_body(as_api_error(failure))])
+        if body.stream:
+            return await events.end()
+    frames = collector.frames
+    text = await path.offload(ctx, answer_bytes(frames), partial(reply.whole, frames))
+    response = Response(text, headers=reply_headers(ctx), media_type="application/json")
+    return await response(request.scope, request.receive, send)
+
+
+class _EventStream:
+    def __init__(self, send: Send, reply: Reply, ctx: RequestContext) -> None:
+        self.has_begun = False
+        self._send, self._reply, self._ctx = send, reply, ctx
+
+    async def begin(self) -> None:
+        self.has_begun = True
+        own = {"content-type": "text/event-stream", "cache-control": "no-cache"}
+        own |= {"x-accel-buffering": "no"} | reply_headers(self._ctx)
+        headers = [(name.encode(), value.encode()) for name, value in own.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def write(self, frame: Frame) -> None:
+        await self.send_events(self._reply.chunks(frame, self._ctx.facts["prompt_tokens"]))
+
+    async def send_events(self, events: list[Json]) -> None:
+        body = "".join(f"data: {self._reply.serialised(event)}\n\n" for event in events)
+        await self._send({"type": "http.response.body", "body": body.encode(), "more_body": True})
+
+    async def end(self) -> None:
+        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

@@ -1,0 +1,88 @@
+"""Frames in OpenAI's shapes."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+
+from sordino.app.api.http.errors import Json, usage_body
+from sordino.app.api.openai.requests import Body
+from sordino.app.protocol.frames import Frame, by_choice
+from sordino.app.release.padding import Padding
+from sordino.replicas.protocol.tokens import Logprob
+
+# In ASCII, with every kind of line break escaped, so that a model's text cannot end an event.
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Reply(ABC):
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, asked: Body, model: str, padding: Padding | None = None) -> None:
+        self._asked = asked
+        self._padding = padding
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_kind if asked.stream else self.whole_kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._frames_sent: Counter[int] = Counter()  # these two by choice
+        self._characters_sent: Counter[int] = Counter()
+
+    def whole(self, frames: Sequence[Frame]) -> str:
+        # `dumps` would keep the GIL through all of a long answer's logprobs.
+        return self._padded("".join(_COMPACT.iterencode(self.body(frames))), len(frames))
+
+    def serialised(self, event: Json) -> str:
+        return self._padded(_COMPACT.encode(event), 1)
+
+    def _padded(self, text: str, frames: int) -> str:
+        if self._padding is None:
+            return text
+        filling = self._padding.json_filling(len(text), frames, len(_COMPACT.encode(self._head)))
+        return f'{text[:-1]},"obfuscation":"{filling}"}}'
+
+    def body(self, frames: Sequence[Frame]) -> Json:
+        """A whole answer, or the next chunk of a stream."""
+        body: Json = self._head | {"choices": [self._choice(each) for each in by_choice(frames)]}
+        if usage := frames[-1].usage:
+            body["usage"] = usage_body(usage)
+        return body
+
+    def chunks(self, frame: Frame, prompt_tokens: int) -> list[Json]:
+        """Unless asked, usage is sent once, since clients add up every chunk's."""
+        chunk = self.body([frame])
+        last = (
+            [self._head | {"choices": [], "usage": chunk.pop("usage")}]
+            if frame.usage and self._asked.usage_in_own_chunk
+            else []
+        )
+        if self._asked.counts_in_each_chunk:
+            sent, read = self._frames_sent.total(), prompt_tokens * self._asked.request.n
+            counts = {"prompt_tokens": read, "completion_tokens": sent, "total_tokens": read + sent}
+            chunk.setdefault("usage", counts)
+        return [chunk, *last]
+
+    def _choice(self, frames: Sequence[Frame]) -> Json:
+        last = frames[-1]
+        content = self.content(frames)
+        self._frames_sent[last.index] += len(frames)
+        return {"index": last.index, "finish_reason": last.finish_reason} | content
+
+    @abstractmethod
+    def content(self, frames: Sequence[Frame]) -> Json:
+        """The fields of one choice that are the route's own."""
+
+
+def logprob_text(logprob: Logprob) -> str:
+    return logprob.utf8.decode(errors="backslashreplace")
+
+
+def logprob_value(logprob: Logprob) -> float:
+    return max(logprob.logprob, _LEAST_LOGPROB)

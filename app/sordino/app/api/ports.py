@@ -1,0 +1,49 @@
+"""The addresses that the ingress listens on."""
+
+import socket
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self
+
+from sordino.app.config.schema import Listen
+from sordino.app.protocol.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Addresses:
+    grpc_address: str
+    http_url: str
+    metrics_url: str | None
+
+    @classmethod
+    def of(cls, listen: Listen) -> Self:
+        scheme, metrics = "https" if listen.tls else "http", listen.metrics_port
+        return cls(
+            address(listen.host, listen.grpc_port),
+            f"{scheme}://{address(listen.host, listen.http_port)}",
+            f"http://{address(listen.metrics_host, metrics)}/metrics" if metrics else None,
+        )
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def bind(listen: Listen, setting: str) -> socket.socket:
+    host = listen.metrics_host if setting == "metrics_port" else listen.host
+    port, family = getattr(listen, setting), socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (")[0]
+        raise SetupError(
+            f"Cannot listen on {address(host, port)} (listen.{setting}): {cause}."
+        ) from None
+
+
+def free_ports(listen: Listen) -> Listen:
+    """Refuses a port in use before the slow start-up, and turns port 0 into a real one."""
+    settings = ["grpc_port", "http_port"] + ["metrics_port"] * (listen.metrics_port is not None)
+    with ExitStack() as held:
+        ports = {name: held.enter_context(bind(listen, name)).getsockname()[1] for name in settings}
+    return listen.model_copy(update=ports)

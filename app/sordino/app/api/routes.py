@@ -1,0 +1,68 @@
+"""The HTTP routes, as an ASGI adapter over the request path."""
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
+
+from sordino.app.api.http.errors import Json, error_body, error_headers, error_status
+from sordino.app.api.http.exchange import headers_of, reply_headers
+from sordino.app.api.openai import chat, completions, models
+from sordino.app.protocol import errors
+from sordino.app.protocol.errors import ApiError, ClientGoneError, Kind
+from sordino.app.release.outbox import ReaderBlockedError
+from sordino.app.serving.path import RequestPath
+
+# Returns the JSON to send, or None if it has answered already.
+Route = Callable[[RequestPath, Request, Send], Awaitable[Json | None]]
+
+
+class HttpApi:
+    def __init__(self, path: RequestPath, is_healthy: Callable[[], bool]) -> None:
+        self._path = path
+        self._is_healthy = is_healthy
+        self._routes: dict[str, Route] = {
+            "POST /v1/completions": completions.route,
+            "POST /v1/chat/completions": chat.route,
+            "GET /v1/models": partial(models.route, int(time.time())),
+            "GET /v1/budget": self._budget,
+            "GET /v1/isolation": self._isolation,
+            "GET /health": self._health,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        route = self._routes.get(f"{request.method} {scope['path'].rstrip('/')}", self._no_route)
+        try:
+            body = await route(self._path, request, send)
+            if body is None:
+                return
+            response = JSONResponse(body)
+        except (ClientGoneError, ReaderBlockedError):
+            return
+        except Exception as failure:
+            await self._path.rate_limiter.hold_back(error := errors.as_api_error(failure))
+            ctx = scope.get("sordino.ctx")
+            headers = error_headers(error) | (reply_headers(ctx) if ctx else {})
+            response = JSONResponse(error_body(error), error_status(error), headers)
+        await response(scope, receive, send)
+
+    async def _budget(self, path: RequestPath, request: Request, _: Send) -> Json:
+        async with path.enquiry(headers_of(request)) as (tenant, _permit):
+            return await path.budget(tenant)
+
+    async def _isolation(self, path: RequestPath, request: Request, _: Send) -> Json:
+        async with path.enquiry(headers_of(request)) as (tenant, _permit):
+            return path.isolation(tenant)
+
+    async def _health(self, *_: object) -> Json:
+        if not self._is_healthy():
+            raise errors.ledger_unavailable()
+        return {"status": "ok"}
+
+    async def _no_route(self, *_: object) -> Json:
+        message = f"No such route. The routes are {', '.join(self._routes)}."
+        raise ApiError(Kind.NOT_FOUND, "unknown_route", message)

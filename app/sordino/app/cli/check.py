@@ -1,0 +1,127 @@
+"""`sordino check`: what a config would do, worked out without the network."""
+
+from pathlib import Path
+
+from sordino.app.config.loading import load_config
+from sordino.app.config.schema import PaceConfig, Pool
+from sordino.app.inputs.model_files import find_model, local_folder
+from sordino.app.launch.console import describe_pace, out, warn, warn_of_open_channels
+from sordino.app.launch.preflight import checked_tenancy, tokenised_prefixes
+from sordino.app.tenancy.exposure import exposure_bits
+from sordino.app.tenancy.policy import TenantPolicy
+from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
+from sordino.metering.pace import Pace, Tariff
+from sordino.replicas.protocol.request import BLOCK_TOKENS
+
+
+def check(path: Path) -> None:
+    config = load_config(path)
+    tenancy = checked_tenancy(config, {})
+    if local_folder(config.model, path.parent):
+        tokenised_prefixes(
+            config, find_model(config.model, path.parent, False, config.runs_an_engine)
+        )
+        out.print(f"Model: {config.model} (a folder)")
+    else:
+        out.print(f"Model: {config.model} (a hub name, checked when the server starts)")
+    out.print("Ledger: " + ("external Redis" if config.redis else f"embedded, {config.state_dir}"))
+    for name, tenant in tenancy.tenants.items():
+        key_env = config.tenants[name].key_env
+        key = f"${key_env}" if key_env else "by its SHA-256"
+        _describe(f"Tenant {name}", tenant, config.pools[tenant.pool], key)
+    for name in config.templates:
+        tenant = tenancy.templates[name].tenant(f"of template {name}")
+        services = [each for each, key in config.service_keys.items() if name in key.templates]
+        key = ", or ".join(["made at run time", *(f"service key {each}" for each in services)])
+        _describe(f"Template {name}", tenant, config.pools[tenant.pool], key)
+        if tenant.sensitive and config.pools[tenant.pool].pace == "auto":
+            warn(
+                f"template {name} is sensitive, so each of its tenants takes a pass of its own, "
+                f"but pool {tenant.pool} is calibrated for only one of them. State a slower pace."
+            )
+    for name, ceiling in tenancy.ceilings.items():
+        bits = exposure_bits(tenancy, name)
+        out.print(f"\nPool {name}: the budgets in this file take {bits:g} of {ceiling:g} bits.")
+    for name, group in config.budget_groups.items():
+        if group.bits is None:
+            warn(f"budget group {name} sets no bits, so its members' bits add up.")
+    warn_of_open_channels(config, {})
+    out.print(f"\n{path} is valid.")
+
+
+def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
+    rows = {
+        "key": key,
+        "pool": tenant.pool,
+        "pace": _pace(pool),
+        "leakage": _leakage(pool),
+        "budget": _budget(tenant.account),
+        "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
+        "upstream": ", ".join(pool.upstream.urls) if pool.upstream else "",
+        "cache": "the upstream's, checked at the start" if pool.upstream else _cache(tenant),
+        "public": f"prefixes: {len(pool.public_prefixes)}" if pool.public_prefixes else "",
+        "speculation": "ngram" if pool.speculation == "ngram" and not tenant.sensitive else "",
+        "sensitive": "passes of its own, no speculation, padded frames" * tenant.sensitive,
+        "prompt lanes": "" if pool.pace == "none" else str(tenant.prompt_lanes),
+    }
+    out.print(f"\n{title}", style="bold")
+    for label, value in rows.items():
+        if value:
+            out.print(f"  {label:<14}{value}")
+    if pool.is_gated:
+        _warn_of_too_few_bits(tenant, pool)
+    if pool.pace != "none" and tenant.prompt_lanes > tenant.party_lanes:
+        warn(f"tenant {tenant.name} has more prompt_lanes than its group, so its prompts may slip.")
+
+
+def _pace(pool: Pool) -> str:
+    if isinstance(pool.pace, PaceConfig):
+        return describe_pace(Pace(**pool.pace.model_dump()))
+    return "auto (calibrated once, then stored)" if pool.pace == "auto" else "none"
+
+
+def _cache(tenant: TenantPolicy) -> str:
+    scope = f"shared in group {tenant.cache_group}" if tenant.cache_group else "its own"
+    return (
+        f"{scope}; {tenant.cache_share_blocks * BLOCK_TOKENS} tokens guaranteed, "
+        f"and room for a request of {tenant.cache_room_tokens}"
+    )
+
+
+def _leakage(pool: Pool) -> str:
+    if pool.is_gated and not pool.is_bounded:
+        return "gated and charged, but not bounded: its upstream is not declared exclusive"
+    if pool.is_gated:
+        return f"bounded by the budget of bits; a slip costs {pool.late_bits}"
+    if pool.shadow:
+        return "not bounded: the pace runs in shadow, and no bits are charged"
+    return f"not bounded: each query is charged {pool.query_bits:g}, an estimate"
+
+
+def _budget(account: Account) -> str:
+    limits = account.limits
+    buckets = [
+        f"{limit / unit:.15g} {name}"
+        for name, limit, unit in (
+            ("queries", limits.queries, 1),
+            ("tokens", limits.tokens, 1),
+            ("bits", limits.microbits, MICROBITS_PER_BIT),
+        )
+        if limit != NO_LIMIT
+    ]
+    at_once = "" if account.slots == NO_LIMIT else f"; {account.slots} at once"
+    return f"{', '.join(buckets) or 'no limit'} per {account.per_s:.0f} s{at_once}"
+
+
+def _warn_of_too_few_bits(tenant: TenantPolicy, pool: Pool) -> None:
+    if isinstance(pool.pace, PaceConfig):
+        pace = Pace(**pool.pace.model_dump())
+    else:
+        pace = Pace(first_ms=0, prompt_token_ms=0, token_ms=100)  # the cover varies little with it
+    needed = Tariff(pace, pool.late_bits, pool.give_up_s).hold_microbits(1)
+    bits = min(account.limits.microbits for account in (tenant.account, tenant.group) if account)
+    if (streams := bits // needed) < tenant.account.slots:
+        warn(
+            f"each running request holds about {needed / MICROBITS_PER_BIT:.0f} bits, so tenant "
+            f"{tenant.name} can run {streams} at once, not {tenant.account.slots}."
+        )

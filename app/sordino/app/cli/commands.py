@@ -1,0 +1,186 @@
+"""The `sordino` command. Slow imports wait until their subcommand runs."""
+
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sordino.app.cli import key, log, tenant
+from sordino.app.cli.session import JsonOption
+from sordino.app.hosting.calibration import Target
+from sordino.app.launch.console import err
+from sordino.app.probe.trials import Settings
+from sordino.app.protocol.errors import SetupError
+from sordino.metering.keyring import KeyringError
+
+cli = typer.Typer(
+    help="A multi-tenant LLM server that bounds what tenants learn about each other from timing.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+for name, commands in (("tenant", tenant.cli), ("key", key.cli), ("log", log.cli)):
+    cli.add_typer(commands, name=name)
+
+ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML config file.")]
+
+
+@cli.command()
+def demo(
+    model: Annotated[
+        str, typer.Option(help="A chat model's hub name or folder.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+) -> None:
+    """Show two tenants sharing one engine, unpaced and then paced. Needs no config."""
+    from sordino.app.cli import demo
+
+    demo.demo(model)
+
+
+@cli.command()
+def serve(config: ConfigPath) -> None:
+    """Run the service on this machine. Ctrl-C or SIGTERM drains it."""
+    from sordino.app.cli import serve
+
+    serve.serve(config)
+
+
+@cli.command()
+def deploy(
+    config: ConfigPath,
+    address: Annotated[
+        str,
+        typer.Option(help="The Ray cluster's head, as HOST:PORT. Run this on one of its nodes."),
+    ] = "auto",
+) -> None:
+    """Put the service on a running Ray cluster, or update it. Needs an external Redis."""
+    from sordino.app.cli import deploy
+
+    deploy.deploy(config, address)
+
+
+@cli.command()
+def status(
+    path: Annotated[Path | None, typer.Argument(metavar="CONFIG", show_default=False)] = None,
+    config: Annotated[Path | None, typer.Option(help="The same as CONFIG.")] = None,
+    tenant: Annotated[list[str] | None, typer.Option(help="Show only these tenants.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Show the pools and replicas, and each tenant's placement, load and budget."""
+    from sordino.app.cli import status
+
+    if not (path := path or config):
+        raise SetupError("Name the config: sordino status CONFIG.")
+    status.status(path, json, tenant or [])
+
+
+@cli.command()
+def check(config: ConfigPath) -> None:
+    """Validate a config offline, and print each tenant's effective policy."""
+    from sordino.app.cli import check
+
+    check.check(config)
+
+
+@cli.command()
+def calibrate(
+    config: ConfigPath,
+    pool: Annotated[str | None, typer.Option(help="Needed if there are several.")] = None,
+    concurrency: Annotated[
+        int, typer.Option(min=1, help="Streams that one replica must keep punctual.")
+    ] = Target.concurrency,
+    context: Annotated[
+        int, typer.Option(min=16, help="Tokens in each of those streams.")
+    ] = Target.context_tokens,
+    headroom: Annotated[
+        float, typer.Option(min=0.1, max=100, help="The token gap, in measured steps.")
+    ] = Target.headroom,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Store nothing.")] = False,
+) -> None:
+    """Measure the engine on this idle machine, and store a pace for `pace: auto`."""
+    from sordino.app.cli import calibrate
+
+    calibrate.calibrate(config, pool, Target(concurrency, context, headroom), dry_run)
+
+
+@cli.command()
+def probe(
+    url: Annotated[
+        str | None, typer.Option(help="Your own server: http(s)://HOST/v1 or grpc(s)://HOST:PORT.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="The model's name on that server.")] = None,
+    victim_key_env: Annotated[
+        str | None, typer.Option(help="The variable that holds one tenant's key.")
+    ] = None,
+    observer_key_env: Annotated[
+        str | None, typer.Option(help="The variable that holds another tenant's key.")
+    ] = None,
+    channel: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="May be repeated. By default: cache, eviction, load, order, speculation, values "
+            "and size. There is also front."
+        ),
+    ] = None,
+    samples: Annotated[int, typer.Option(min=2, max=10**6, help="In each arm.")] = Settings.samples,
+    prompt_words: Annotated[
+        int, typer.Option(min=8, max=10**6, help="In a long prompt. A fast server needs more.")
+    ] = Settings.prompt_words,
+    flood_prompts: Annotated[
+        int, typer.Option(min=2, help="Long prompts with which the victim fills the cache.")
+    ] = Settings.flood_prompts,
+    max_wait: Annotated[
+        float, typer.Option(min=0, help="The longest retry-after to wait for, in seconds.")
+    ] = Settings.max_wait_s,
+    quota: Annotated[
+        float | None, typer.Option(min=1e-6, help="A tenant's queries an hour. Sordino tells it.")
+    ] = None,
+    ca_file: Annotated[Path | None, typer.Option(help="Certificates to trust, as PEM.")] = None,
+    timings: Annotated[
+        Path | None, typer.Option(help="Analyse a CSV file of arm,seconds rows instead.")
+    ] = None,
+    json: Annotated[Path | None, typer.Option(help="Write the figures and raw samples.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a self-contained report.")] = None,
+) -> None:
+    """Measure what one of your tenants can tell about another.
+
+    Exits 0 if no leak was found, 1 for a leak, and 2 for an error or no conclusion.
+    """
+    from sordino.app.cli import probe
+
+    outputs = probe.Outputs(json, html)
+    try:
+        if timings and not (url or channel):
+            code = probe.probe_timings(timings, quota, outputs)
+        elif url and model and victim_key_env and observer_key_env and not timings:
+            server = probe.Server(url, model, victim_key_env, observer_key_env, ca_file)
+            settings = Settings(samples, prompt_words, flood_prompts, max_wait)
+            code = probe.probe_server(server, channel or (), settings, quota, outputs)
+        else:
+            raise SetupError(
+                "Give either --url, --model, --victim-key-env and --observer-key-env, or --timings."
+            )
+    except (SetupError, OSError, KeyboardInterrupt) as error:
+        err.print(f"Error: {str(error) or 'interrupted'}", style="red")
+        code = 2
+    except Exception:  # Python's own exit code for this would read as a leak
+        traceback.print_exc()
+        code = 2
+    raise typer.Exit(code)
+
+
+def main() -> None:
+    # Also SIGINT, which a shell's background jobs start out ignoring.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    # A name or an answer that the terminal cannot show must not end the command.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        cli()
+    except (SetupError, KeyringError) as error:
+        err.print(f"Error: {error}", style="red")
+        sys.exit(1)

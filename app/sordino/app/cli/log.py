@@ -1,0 +1,177 @@
+"""`sordino log`."""
+
+import hmac
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from sordino.app.api.openai.chat import read_chat
+from sordino.app.cli.session import AdminSession, ConfigOption, with_session
+from sordino.app.config.loading import load_config
+from sordino.app.config.schema import seconds
+from sordino.app.launch.console import out
+from sordino.app.protocol.errors import ApiError, SetupError
+from sordino.app.telemetry.digests import prompt_form, text_form
+from sordino.metering import records
+from sordino.metering.keyring import ensure_keyring, load_keyring, save_keyring
+from sordino.metering.log import Log, Retention
+
+cli = typer.Typer(help="Export and check the signed log.", no_args_is_help=True)
+
+ExportFile = Annotated[Path, typer.Argument(metavar="FILE", help="From `sordino log export`.")]
+
+_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----.*?-----END PUBLIC KEY-----", re.DOTALL)
+
+
+@cli.command()
+def export(
+    config: ConfigOption,
+    tenant: Annotated[str | None, typer.Option(help="Only this tenant's records.")] = None,
+    since: Annotated[
+        str | None, typer.Option(help="An age such as 2h, or an ISO 8601 time (UTC by default).")
+    ] = None,
+) -> None:
+    """Print the records as JSON Lines. A signed last line vouches for the whole."""
+
+    async def work(session: AdminSession) -> None:
+        keyring, log = load_keyring(session.config.secrets_path), Log(session.redis)
+        if await log.last_signer() not in (None, *(each.id for each in keyring.log_keys)):
+            raise SetupError(
+                f"{session.config.secrets_path} lacks the key that the server signs with."
+            )
+        # Nothing is dropped here: this config's retention may not be the server's.
+        await log.seal(keyring.current, Retention(retain_s=10**10, max_records=2**40))
+        async for line in log.export(keyring, tenant, moment):
+            print(line)
+
+    moment = _moment(since) if since else None
+    try:
+        with_session(config, work)
+    except records.BrokenLogError as error:
+        raise SetupError(f"The export is incomplete: {error}.") from None
+
+
+@cli.command()
+def key(config: ConfigOption) -> None:
+    """Print the public key, with every earlier one, as PEM. Makes the secrets_file if need be."""
+    ensure_keyring(path := load_config(config).secrets_path)
+    for each in reversed(load_keyring(path).log_keys):
+        spki = serialization.PublicFormat.SubjectPublicKeyInfo
+        print(each.public_key.public_bytes(serialization.Encoding.PEM, spki).decode(), end="")
+
+
+@cli.command()
+def rotate(config: ConfigOption) -> None:
+    """Start new signing and digest keys. Old records still verify and match."""
+
+    async def work(session: AdminSession) -> None:
+        keyring = load_keyring(path := session.config.secrets_path).rotated()
+        save_keyring(path, keyring, overwrite=True)
+        record = {"event": "admin", "action": "log_key_rotate", "actor": session.actor}
+        await Log(session.redis).note([record | {"details": {"signer": keyring.current.id}}])
+        out.print(f"{path} now signs with key {keyring.current.id}. Copy it to every front node.")
+
+    with_session(config, work)
+
+
+@cli.command()
+def verify(
+    file: ExportFile,
+    public_key: Annotated[Path, typer.Option(help="From `sordino log key`.")],
+) -> None:
+    """Check an export, offline. Exits 1, naming the line, if it is not as it was written."""
+    keys = _public_keys(public_key)
+    try:
+        end = records.verify(_lines(file), keys)
+    except records.BrokenLogError as error:
+        raise SetupError(f"{file}, {error}.") from None
+    whose = "" if end["tenant"] is None else f" of tenant {end['tenant']!r}"
+    since = f" since {end['since']}" if end["since"] else ""
+    out.print(f"Verified: {end['records']} records{whose}{since}, as exported at {end['at']}.")
+
+
+@cli.command()
+def match(
+    file: ExportFile,
+    config: ConfigOption,
+    request: Annotated[str, typer.Option(help="The record's request_id.")],
+    prompt: Annotated[Path | None, typer.Option(help="A file with the prompt's text.")] = None,
+    messages: Annotated[Path | None, typer.Option(help="A JSON file with a chat's.")] = None,
+    output: Annotated[Path | None, typer.Option(help="A file with the answer's text.")] = None,
+) -> None:
+    """Check whether a text is the one that a record covers. Exits 0 if it is, else 1."""
+    if len(given := [path for path in (prompt, messages, output) if path]) != 1:
+        raise SetupError("Give one of --prompt, --messages and --output.")
+    keys = {each.id: each for each in load_keyring(load_config(config).secrets_path).log_keys}
+    field, text = "output_digest" if output else "prompt_digest", "".join(_lines(given[0]))
+    digest = _digest(file, request, field, {n: each.public_key for n, each in keys.items()})
+    if (log_key := keys.get(digest.partition(":")[0])) is None:
+        raise SetupError("The secrets_file lacks the key that made this record's digest.")
+    # Editors add a last line break, so say so if that is the only difference.
+    forms = {", but for its last line break": text_form(re.sub(r"\r?\n\Z", "", text))}
+    forms = {"": _chat_form(text)} if messages else {"": text_form(text)} | forms
+    for remark, form in forms.items():
+        if hmac.compare_digest(log_key.digest(request, form), digest):
+            out.print(f"{given[0]} matches the record{remark}.")
+            return
+    out.print(f"{given[0]} does not match the record.")
+    raise typer.Exit(1)
+
+
+def _digest(file: Path, request: str, field: str, keys: dict[str, Ed25519PublicKey]) -> str:
+    for number, line in enumerate(_lines(file), 1):
+        if f'"request_id":{json.dumps(request)}' in line:
+            try:
+                record = records.authentic(line.rstrip("\r\n"), keys)
+            except records.BrokenLogError as error:
+                raise SetupError(f"{file}, line {number}: {error}.") from None
+            if record.get("request_id") == request and field in record:
+                return str(record[field])
+    raise SetupError(f"{file} has no record with that request_id and a {field}.")
+
+
+def _chat_form(text: str) -> bytes:
+    try:
+        return prompt_form(read_chat(b'{"messages":%s}' % text.encode()).request)
+    except ApiError as error:
+        raise SetupError(f"--messages needs a JSON list of messages: {error.message}") from None
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield from file
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8 text.") from None
+
+
+def _public_keys(path: Path) -> list[Ed25519PublicKey]:
+    with suppress(ValueError, UnsupportedAlgorithm):
+        blocks = _PEM.findall("".join(_lines(path)))
+        loaded = [serialization.load_pem_public_key(block.encode()) for block in blocks]
+        if keys := [each for each in loaded if isinstance(each, Ed25519PublicKey)]:
+            return keys
+    raise SetupError(f"{path} holds no Ed25519 public key in PEM. `sordino log key` prints one.")
+
+
+def _moment(text: str) -> datetime:
+    with suppress(ValueError, OverflowError):
+        return datetime.now(UTC) - timedelta(seconds=seconds(text))
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise SetupError(
+            "--since: needs an age such as 2h, or a time such as 2026-01-31T09:00."
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

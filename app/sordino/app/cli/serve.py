@@ -1,0 +1,80 @@
+"""`sordino serve`: runs the service until it is told to stop."""
+
+import asyncio
+import json
+import shlex
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sordino.app.config.loading import load_config
+from sordino.app.config.schema import Config
+from sordino.app.launch.console import describe_pace, out, progress, warn
+from sordino.app.launch.local import local_service
+from sordino.app.release.shadow import describe_shadow, tally_name
+from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.ledger import Ledger
+from sordino.metering.store import connect
+
+if TYPE_CHECKING:
+    from sordino.app.launch.deploy import RunningService
+
+_REPORT_EVERY_S = 5
+
+
+def serve(path: Path) -> None:
+    config = load_config(path)
+    with local_service(config, path.parent, progress) as service:
+        try:
+            _announce(config, service)
+            _report_shadows_forever(service)
+        except KeyboardInterrupt:
+            progress(f"Stopping: requests in flight have {config.drain_s:g} s to finish")
+    progress("Stopped")
+
+
+def announce_pools(service: "RunningService") -> None:
+    for name, pool in service.policies.items():
+        pace = describe_pace(pool.pace) if pool.pace else "none"
+        out.print(f"Pool {name}: pace {pace}" + ", in shadow" * pool.config.shadow)
+        if pool.capabilities.prefix_cache == "shared":
+            warn(
+                f"the upstream of pool {name} did not show that it honours cache_salt, so tenants "
+                "may be able to test for each other's prompts. For llama.cpp, set "
+                "prefix_cache: false."
+            )
+        if pool.config.replicas.min and not pool.capabilities.invariant:
+            warn(f"outputs in pool {name} may depend on the batch, so it withholds logprobs.")
+
+
+def _announce(config: Config, service: "RunningService") -> None:
+    announce_pools(service)
+    key_env = next((t.key_env for t in config.tenants.values() if t.key_env), "YOUR_KEY")
+    metrics = f"Metrics  {url}\n" if (url := service.ingresses[0].metrics_url) else ""
+    body = {"model": config.model_name, "prompt": "The capital of France is", "max_tokens": 8}
+    out.print(
+        f"\ngRPC  {service.grpc_address}\nHTTP  {service.http_url}/v1\n{metrics}\n"
+        f'curl {service.http_url}/v1/completions -H "authorization: Bearer ${key_env}" '
+        f"-H 'content-type: application/json' -d {shlex.quote(json.dumps(body))}\n\n"
+        "Sordino is ready. Ctrl-C stops it."
+    )
+
+
+def _report_shadows_forever(service: "RunningService") -> None:
+    reported: dict[str, dict[str, int]] = {}
+    while True:
+        time.sleep(_REPORT_EVERY_S)
+        for name, pool in service.policies.items():
+            if pool.config.shadow:
+                tally = asyncio.run(_read_tally(service.redis_url, tally_name(name, pool)))
+                if tally and tally != reported.get(name):
+                    reported[name] = tally
+                    out.print(f"Shadow of pool {name}: {describe_shadow(tally)}.")
+
+
+async def _read_tally(redis_url: str, name: str) -> dict[str, int]:
+    with suppress(LedgerUnavailableError):
+        async with connect(redis_url) as redis:
+            return await Ledger(redis).tally(name)
+    return {}

@@ -1,1 +1,0 @@
-"""What each subcommand of `sordino` does."""

@@ -1,0 +1,71 @@
+"""The checks that span several sections of a config."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sordino.app.config.schema import Config
+
+
+def check_references(config: "Config") -> None:
+    if not (config.tenants or config.templates):
+        raise ValueError("tenants: needs at least one, or a template")
+    pools = {f"tenants.{name}": config.pool_of(name) for name in config.tenants}
+    for name, template in config.templates.items():
+        if (template.pool or "").startswith("dedicated") and template.pool not in config.pools:
+            raise ValueError(f"templates.{name}.pool: only a tenant in this file can be dedicated")
+        pools[f"templates.{name}"] = template.pool or config.default_pool
+    everyone = [*config.tenants.values(), *config.templates.values()]
+    for (where, pool), settings in zip(pools.items(), everyone, strict=True):
+        if pool not in config.pools or (settings.pool or "").startswith("dedicated:"):
+            raise ValueError(
+                f"{where}.pool: no pool is named {pool!r}; the pools are {', '.join(config.pools)}"
+            )
+        if (group := settings.budget_group) and group not in config.budget_groups:
+            raise ValueError(f"{where}.budget_group: no budget group is named {group!r}")
+    for name, key in config.service_keys.items():
+        if missing := [t for t in key.templates if t not in config.templates]:
+            raise ValueError(f"service_keys.{name}.templates: no template is named {missing[0]!r}")
+    for name, each in config.pools.items():
+        if each.replicas.min == 0 and each.pace != "none":
+            raise ValueError(
+                f"pools.{name}.replicas.min: may be 0 only with `pace: none`, since a paced "
+                "request would slip while a replica starts"
+            )
+        if each.shadow and each.pace == "none":
+            raise ValueError(f"pools.{name}: shadow tries out a pace, so pace cannot be none")
+
+
+def check_sensitive(config: "Config") -> None:
+    for pool in (name for name, pool in config.pools.items() if not pool.is_gated):
+        residents = config.residents(pool)
+        for where, settings in residents.items():
+            if settings.sensitive and (len(residents) > 1 or where.startswith("templates.")):
+                raise ValueError(
+                    f"{where}.sensitive: needs a paced pool, or one of its own; "
+                    f"{pool!r} has other tenants and no enforced pace"
+                )
+
+
+def check_upstreams(config: "Config") -> None:
+    owners: dict[str, str] = {}
+    for name, pool in config.pools.items():
+        if pool.upstream is None:
+            continue
+        stated = pool.model_fields_set & {"speculation", "public_prefixes"}
+        stated |= {
+            f"replicas.{each}" for each in pool.replicas.model_fields_set - {"target_streams"}
+        }
+        stated |= {f"engine.{each}" for each in pool.engine.model_fields_set - {"kv_cache_tokens"}}
+        if stated:
+            raise ValueError(f"pools.{name}.{min(stated)}: does not apply to an upstream")
+        for url in pool.upstream.urls:
+            if (owner := owners.setdefault(url, name)) != name:
+                raise ValueError(f"pools.{name}.upstream.urls: pool {owner} has one of them too")
+        residents = config.residents(name)
+        for where, settings in residents.items():
+            is_alone = len(residents) == 1 and where.startswith("tenants.")
+            if settings.sensitive and not (is_alone and pool.upstream.exclusive):
+                raise ValueError(
+                    f"{where}.sensitive: an upstream mixes tenants in its passes, so this one "
+                    "needs a pool to itself, with `exclusive: true`"
+                )

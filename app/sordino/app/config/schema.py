@@ -1,0 +1,364 @@
+"""The config's schema. docs/configuration.md describes each field."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from sordino.app.config.cross_checks import check_references, check_sensitive, check_upstreams
+from sordino.metering.store import read_url
+from sordino.replicas.protocol.request import BLOCK_TOKENS
+
+DEDICATED = "dedicated"
+
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_NOTHING = ("none", "off", "no", "false")
+
+
+def seconds(duration: object) -> float:
+    units = r"s|m|h|d|(?:sec|second|min|minute|hour|day)s?"
+    match = re.fullmatch(rf"(\d+(?:\.\d+)?) ?({units})", str(duration).lower())
+    if not match:
+        raise ValueError("needs a number and a unit (s, m, h or d), such as 1h")
+    return float(match[1]) * _SECONDS_PER_UNIT[match[2][0]]
+
+
+def _off_is_none(word: object) -> object:
+    return "none" if str(word).lower() in _NOTHING else str(word).lower()
+
+
+def _off_is_absent(name: object) -> object:
+    """Tenants that each wrote `cache_group: none` must not find themselves in one group."""
+    return None if str(name).lower() in _NOTHING else name
+
+
+Duration = Annotated[float, BeforeValidator(seconds), Field(ge=1, le=366 * 86_400)]
+Count = Annotated[int, Field(ge=0, le=10**15)]
+Bits = Annotated[float, Field(ge=0, le=10**9)]
+Lanes = Annotated[int, Field(ge=1, le=10**6)]
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+Port = Annotated[int, Field(ge=0, le=65_535)]
+Nodes = Annotated[str, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_section_takes_defaults(cls, fields: object) -> object:
+        return {} if fields is None else fields
+
+
+class Tls(Section):
+    cert_file: Path
+    key_file: Path
+    client_ca_file: Path | None = None
+
+
+class Listen(Section):
+    host: Name = "127.0.0.1"
+    grpc_port: Port = 9000
+    http_port: Port = 8000
+    tls: Tls | None = None
+    max_connections: int = Field(default=2048, ge=1, le=10**6)
+    metrics_host: Name = "127.0.0.1"
+    metrics_port: Port | None = None
+
+    @model_validator(mode="after")
+    def _ports_differ(self) -> Self:
+        if self.grpc_port == self.http_port != 0:
+            raise ValueError("grpc_port and http_port must differ")
+        if self.metrics_port and self.metrics_port in (self.grpc_port, self.http_port):
+            raise ValueError("metrics_port must differ from the ports that tenants reach")
+        return self
+
+
+class PaceConfig(Section):
+    first_ms: float = Field(ge=0, le=600_000)
+    prompt_token_ms: float = Field(ge=0, le=10_000)
+    token_ms: float = Field(ge=1, le=60_000)
+
+
+class Replicas(Section):
+    min: int = Field(default=1, ge=0)
+    max: int | None = Field(default=None, ge=1)
+    target_streams: int = Field(default=8, ge=1)
+    grow_after: Duration = 5
+    shrink_after: Duration = 300
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.max is not None and self.max < self.min:
+            raise ValueError("max is less than min")
+        return self
+
+    @property
+    def most(self) -> int:
+        return self.max or self.min or 1
+
+
+class Engine(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    kv_cache_tokens: int = Field(default=32_768, ge=8 * BLOCK_TOKENS)
+    max_rows: int = Field(default=64, ge=1)
+    max_step_tokens: int = Field(default=256, ge=BLOCK_TOKENS)
+    gpus: float | None = Field(default=None, ge=0.01, le=1)  # for each replica
+    threads: int | None = Field(default=None, ge=1)
+    low_priority: bool = True
+
+
+class Upstream(Section):
+    urls: list[str] = Field(min_length=1)
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    model: Name | None = None
+    exclusive: bool = False
+    prefix_cache: bool = True
+    context_tokens: int | None = Field(default=None, ge=4 * BLOCK_TOKENS)
+    stall_s: float = Field(default=30, gt=0, le=3600)
+
+    @field_validator("urls")
+    @classmethod
+    def _are_plain_urls(cls, urls: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url) for url in urls):
+            raise ValueError("must look like http://HOST:PORT/v1, with no password or query")
+        return [url.rstrip("/") + "/v1" * (url.rstrip("/").count("/") == 2) for url in urls]
+
+
+class Pool(Section):
+    pace: PaceConfig | Literal["auto", "none"] = "auto"
+    shadow: bool = False
+    late_bits: int = Field(default=16, ge=1, le=64)
+    dither_ms: float = Field(default=10, ge=0, le=10_000)
+    give_up_s: float = Field(default=120, gt=0, le=3600)
+    max_wait_s: float = Field(default=60, ge=0, le=3600)
+    query_bits: Bits = 1
+    replicas: Replicas = Replicas()
+    nodes: Nodes | None = None
+    max_exposure_bits: Bits | None = None
+    engine: Engine = Engine()
+    upstream: Upstream | None = None
+    speculation: Annotated[Literal["none", "ngram"], BeforeValidator(_off_is_none)] = "none"
+    public_prefixes: list[Annotated[str, Field(min_length=1)]] = []
+
+    @field_validator("pace", mode="wrap")
+    @classmethod
+    def _one_error_for_a_pace(cls, pace: Any, _handler: object) -> Any:
+        if isinstance(pace, dict | PaceConfig):
+            return PaceConfig.model_validate(pace)
+        word = _off_is_none(pace)
+        if pace is None or word not in ("auto", "none"):
+            raise ValueError("must be auto, none, or {first_ms, prompt_token_ms, token_ms}")
+        return word
+
+    @property
+    def is_gated(self) -> bool:
+        return self.pace != "none" and not self.shadow
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whoever reaches an upstream directly is an observer that nobody meters."""
+        return self.upstream is None or self.upstream.exclusive
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.is_gated and self.is_exclusive
+
+    @property
+    def size(self) -> Replicas:
+        """An upstream pool has one replica for each URL."""
+        if self.upstream is None:
+            return self.replicas
+        return self.replicas.model_copy(update={"min": len(self.upstream.urls)})
+
+
+class TenantBudget(Section):
+    queries: Count = 10_000
+    tokens: Count = 5_000_000
+    bits: Bits = 1024
+    per: Duration = 3600
+    concurrent: Count = 16
+
+
+class BudgetGroup(Section):
+    queries: Count | None = None
+    tokens: Count | None = None
+    bits: Bits | None = None
+    per: Duration = 3600
+    concurrent: Count | None = None
+    prompt_lanes: Lanes = 1
+    member_share: float | None = Field(default=None, gt=0, le=1)
+
+
+class Log(Section):
+    retain: Duration = 30 * 86_400
+    max_records: int = Field(default=200_000, ge=1)
+
+
+class Credential(Section):
+    key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    key_sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
+
+    @model_validator(mode="after")
+    def _one_key(self) -> Self:
+        if (self.key_env is None) == (self.key_sha256 is None):
+            raise ValueError("needs exactly one of key_env and key_sha256")
+        return self
+
+
+class ServiceKey(Credential):
+    templates: list[Name] = Field(min_length=1)
+
+
+class Template(Section):
+    pool: Name | None = None
+    budget: TenantBudget = TenantBudget()
+    budget_group: Name | None = None
+    prompt_lanes: Lanes = 1
+    cache_group: Annotated[Name | None, BeforeValidator(_off_is_absent)] = None
+    sensitive: bool = False
+
+    @model_validator(mode="after")
+    def _sensitive_shares_no_cache(self) -> Self:
+        if self.sensitive and self.cache_group:
+            raise ValueError("a sensitive tenant cannot be in a cache_group")
+        return self
+
+
+class Tenant(Template, Credential):
+    guaranteed_cache_tokens: Count | None = None
+    dedicated: Pool | None = None
+
+    @model_validator(mode="after")
+    def _dedicated_settings_need_the_pool(self) -> Self:
+        if self.dedicated and self.pool != DEDICATED:
+            raise ValueError(
+                "`dedicated` holds the settings of `pool: dedicated`, which is not set"
+            )
+        return self
+
+
+class Config(Section):
+    """Once loaded, `pools` has a pool for each dedicated tenant in place of their pattern."""
+
+    format: int = 1
+    model: str = Field(min_length=1)
+    tenants: dict[Name, Tenant]
+    listen: Listen = Listen()
+    redis: str | None = Field(default=None, repr=False)
+    state_dir: Path = Path(".sordino")
+    secrets_file: Path | None = None
+    pools: dict[Name, Pool] = Field(default={"shared": Pool()}, min_length=1)
+    budget_groups: dict[Name, BudgetGroup] = {}
+    templates: dict[Name, Template] = {}
+    service_keys: dict[Name, ServiceKey] = {}
+    admin: Credential | None = None
+    log: Log = Log()
+    ingress_replicas: int = Field(default=1, ge=1)
+    meter_replicas: int = Field(default=1, ge=1)
+    front_nodes: Nodes | None = None
+    drain_s: float = Field(default=30, ge=0, le=3600)
+    lease_s: float = Field(default=30, ge=6, le=300)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _templates_can_stand_for_tenants(cls, fields: object) -> object:
+        if isinstance(fields, dict) and fields.get("templates") and not fields.get("tenants"):
+            return fields | {"tenants": {}}
+        return fields
+
+    @field_validator("format")
+    @classmethod
+    def _is_known(cls, number: int) -> int:
+        if number != 1:
+            raise ValueError(f"this release reads only format 1, not {number}")
+        return number
+
+    @field_validator("redis")
+    @classmethod
+    def _is_a_redis_url(cls, url: str | None) -> str | None:
+        try:
+            if url is not None:
+                read_url(url)
+        except ValueError:
+            # The library's words may quote a password.
+            raise ValueError(
+                "must be a redis://, rediss://, unix://, redis+sentinel://HOSTS/SERVICE or "
+                "rediss+sentinel:// URL"
+            ) from None
+        return url
+
+    @model_validator(mode="after")
+    def _holds_together(self) -> Self:
+        self._make_dedicated_pools()
+        check_references(self)
+        check_sensitive(self)
+        check_upstreams(self)
+        return self
+
+    def _make_dedicated_pools(self) -> None:
+        pattern = self.pools.pop(DEDICATED, Pool())
+        if taken := [name for name in self.pools if is_dedicated(name)]:
+            raise ValueError(f"pools.{taken[0]}: such names are kept for dedicated tenants")
+        named = {tenant.pool for tenant in self.tenants.values()}
+        if named == {DEDICATED} and not (self.templates or "pools" in self.model_fields_set):
+            self.pools.clear()
+        for name, tenant in self.tenants.items():
+            if tenant.pool == DEDICATED:
+                own = tenant.dedicated or Pool()
+                stated = {f: getattr(p, f) for p in (pattern, own) for f in p.model_fields_set}
+                self.pools[self.pool_of(name)] = Pool().model_copy(
+                    update={"query_bits": 0} | stated
+                )
+
+    @property
+    def model_name(self) -> str:
+        """As callers give it: without a hub model's revision."""
+        return re.sub(r"^([\w.-]+/[\w.-]+)@.+$", r"\1", self.model)
+
+    @property
+    def runs_an_engine(self) -> bool:
+        return any(pool.upstream is None for pool in self.pools.values())
+
+    @property
+    def secrets_path(self) -> Path:
+        return self.secrets_file or self.state_dir / "secrets.json"
+
+    @property
+    def credentials(self) -> dict[str, Credential]:
+        """By their place in the config."""
+        found: dict[str, Credential] = {f"tenants.{n}": each for n, each in self.tenants.items()}
+        found |= {f"service_keys.{name}": each for name, each in self.service_keys.items()}
+        return found | ({"admin": self.admin} if self.admin else {})
+
+    @property
+    def default_pool(self) -> str:
+        shared = [name for name in self.pools if not is_dedicated(name)]
+        return shared[0] if len(shared) == 1 else "shared"
+
+    def pool_of(self, tenant: str) -> str:
+        pool = self.tenants[tenant].pool
+        return f"{DEDICATED}:{tenant}" if pool == DEDICATED else pool or self.default_pool
+
+    def residents(self, pool: str) -> dict[str, Template]:
+        """Its tenants and its templates, by their place in the config."""
+        tenants = {f"tenants.{n}": t for n, t in self.tenants.items() if self.pool_of(n) == pool}
+        return tenants | {
+            f"templates.{name}": template
+            for name, template in self.templates.items()
+            if (template.pool or self.default_pool) == pool
+        }
+
+    def passes(self, pool: str) -> int:
+        """In a step: one for each sensitive tenant or template, and one for all the others."""
+        residents = self.residents(pool).items()
+        return len({name if each.sensitive else None for name, each in residents}) or 1
+
+    def on_one_machine(self) -> "Config":
+        pools = {name: pool.model_copy(update={"nodes": None}) for name, pool in self.pools.items()}
+        return self.model_copy(update={"pools": pools, "front_nodes": None, "ingress_replicas": 1})
+
+
+def is_dedicated(pool: str) -> bool:
+    return pool.startswith(f"{DEDICATED}:")

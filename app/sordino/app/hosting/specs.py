@@ -1,0 +1,70 @@
+"""What the deployments are made from. Serve pickles these."""
+
+import base64
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
+
+from sordino.app.config.placement import Hosts
+from sordino.app.config.schema import Config, Pool
+from sordino.app.inputs.model_files import Model
+from sordino.app.tenancy.policy import TenancySpec
+
+
+@dataclass(frozen=True)
+class ServiceSpec:
+    """A config, and all that is worked out from it. A running ingress can take on a new one."""
+
+    config: Config
+    tenancy: TenancySpec
+    model: Model
+    public_prefixes: dict[str, tuple[tuple[int, ...], ...]] = field(repr=False)  # by pool
+    hosts: Hosts = field(default_factory=dict)
+    id: str = ""  # this and the next are set by `assemble`
+    deployments: dict[str, tuple[str, str]] = field(default_factory=dict)  # each pool's, and its id
+
+    @property
+    def ingress(self) -> str:
+        return f"ingress-{self.model.id[:8]}"
+
+    def context_tokens(self, pool: str) -> int:
+        settings = self.config.pools[pool]
+        most = self.model.context_within(settings.engine.kv_cache_tokens)
+        return min(most, (settings.upstream and settings.upstream.context_tokens) or most)
+
+    def pack(self) -> str:
+        """Serve takes only JSON here. Whoever can set it can already run code on the cluster."""
+        return base64.b64encode(pickle.dumps(self)).decode()
+
+    @classmethod
+    def unpack(cls, packed: str) -> Self:
+        spec: Self = pickle.loads(base64.b64decode(packed))
+        return spec
+
+
+@dataclass(frozen=True)
+class ClusterSpec:
+    """Where the application is to run."""
+
+    redis_url: str
+    epoch: str  # part of every deployment's version, so a new one replaces every replica
+    gpus: Mapping[str, float]  # for one replica of each pool
+    environment: Mapping[str, str]  # for the replicas, beyond their node's
+    start_attempts: int = 1
+    # How often each deployment has been found failed. Serve tries again only with a new version.
+    failures: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PoolSpec:
+    """All that a pool's replicas are made from. They restart only if it changes."""
+
+    name: str
+    pool: Pool
+    model: Model
+    gpus: float
+    public_prefixes: tuple[tuple[int, ...], ...]
+    context_tokens: int
+    passes: int
+    redis_url: str = field(repr=False)

@@ -1,0 +1,111 @@
+"""What a replica must do before it joins its pool, and what the pool keeps of that in Redis."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+import psutil
+from redis.asyncio import Redis
+
+from sordino.app.config.schema import Pool
+from sordino.app.hosting.calibration import Target, choose_pace
+from sordino.app.protocol.errors import SetupError
+from sordino.metering.pace import Pace
+from sordino.metering.store import KEY_PREFIX, connect
+from sordino.replicas.backends.base import Backend, Capabilities
+from sordino.replicas.protocol.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Promise:
+    """What a pool's first replica showed, and every later one must keep to."""
+
+    capabilities: Capabilities
+    pace: Pace | None = None  # if it is calibrated
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self.capabilities) | {"pace": self.pace and asdict(self.pace)})
+
+    @classmethod
+    def parse(cls, stored: str | bytes) -> "Promise":
+        pace = (fields := json.loads(stored)).pop("pace")
+        return cls(Capabilities(**fields), pace and Pace(**pace))
+
+
+def promise_key(pool_id: str) -> str:
+    return f"{KEY_PREFIX}pool:{pool_id}"
+
+
+def engine_settings(pool: Pool, model_dir: str) -> EngineSettings:
+    # Left to itself, torch would get one thread from Ray.
+    options = pool.engine.model_dump(exclude={"gpus"})
+    settings = EngineSettings(model_dir, speculation=pool.speculation == "ngram", **options)
+    return replace(settings, threads=settings.threads or _cores())
+
+
+def _cores() -> int:
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
+
+
+def pace_key(settings: EngineSettings, hardware: str, passes: int) -> str:
+    model_config = (Path(settings.model_dir) / "config.json").read_text()
+    # Stored paces are found by these very names. The constants never change a step's cost.
+    names = "model_dir device kv_cache_tokens max_rows max_step_tokens threads low_priority"
+    fields = {name: getattr(settings, name) for name in names.split()}
+    fields |= {"gpu_share": 1.0, "speculation": False, "public_prefixes": ()}
+    facts = json.dumps([fields, model_config, hardware, passes], sort_keys=True)
+    return f"{KEY_PREFIX}pace:{hashlib.sha256(facts.encode()).hexdigest()}"
+
+
+async def store_pace(redis: Redis, key: str, pace: Pace, *, overwrite: bool) -> None:
+    await redis.set(key, json.dumps(asdict(pace)), nx=not overwrite)
+
+
+@dataclass(frozen=True)
+class StartupChecks:
+    """Runs inside each replica, before any traffic can disturb the measurements."""
+
+    pool_id: str  # new whenever the pool's replicas are all replaced
+    pool: Pool
+    settings: EngineSettings
+    context_tokens: int
+    redis_url: str = field(repr=False)
+    passes: int = 1
+    quiet: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # around a measurement
+
+    async def __call__(self, backend: Backend) -> Promise:
+        key, own = promise_key(self.pool_id), await backend.capabilities()
+        async with connect(self.redis_url) as redis:
+            while (stored := await redis.get(key)) is None:
+                first = Promise(own, await self._pace(backend, redis))
+                await redis.set(key, first.dumps(), nx=True)
+        promised = (promise := Promise.parse(stored)).capabilities
+        # A backend that is not reproducible may pass by luck, and promises nothing by it.
+        if promised.invariant and promised.reproducible and not own.invariant:
+            raise SetupError("This replica's outputs depend on the batch, and its pool's do not.")
+        loses_salt = own.prefix_cache == "shared" != promised.prefix_cache
+        if loses_salt or (promised.follows_schemas and not own.follows_schemas):
+            raise SetupError(
+                "This upstream ignores the cache salt or schemas, and its pool's do not."
+            )
+        return promise
+
+    async def _pace(self, backend: Backend, redis: Redis) -> Pace | None:
+        if self.pool.pace != "auto":
+            return None
+        key = pace_key(self.settings, backend.hardware, self.passes)
+        while (stored := await redis.get(key)) is None:
+            async with self.quiet():
+                if not await redis.exists(key):  # another replica may have had its turn first
+                    await store_pace(redis, key, await self._calibrate(backend), overwrite=False)
+        return Pace(**json.loads(stored))
+
+    async def _calibrate(self, backend: Backend) -> Pace:
+        target = Target(passes=self.passes).within(self.context_tokens, self.settings)
+        return choose_pace(await backend.measure(target.concurrency, target.context_tokens), target)

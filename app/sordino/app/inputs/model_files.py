@@ -1,0 +1,111 @@
+"""Finds or downloads the model that a config names."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from sordino.app.protocol.errors import SetupError
+from sordino.replicas.model import checkpoint
+from sordino.replicas.protocol.request import BLOCK_TOKENS
+
+# No pickles, no code, and none of the other formats that repositories keep in subfolders.
+_WANTED, _WEIGHTS = ["*.json", "*.txt", "*.jinja"], ["model*.safetensors"]
+_UNWANTED = ["*/*.json", "*/*.txt", "*/*.safetensors"]  # additional_chat_templates/ is wanted
+_SAMPLES, _SAMPLE_BYTES = 64, 16_384
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: str
+    context_tokens: int
+    vocab_size: int
+    eos_ids: tuple[int, ...]
+    id: str  # a hub model's commit, or a digest of a folder
+    hub_name: str | None = None  # set if each node must get its own copy
+    is_run_here: bool = True  # False if upstreams run it, and only its tokenizer is needed
+
+    def context_within(self, kv_cache_tokens: int) -> int:
+        return min(self.context_tokens, kv_cache_tokens // BLOCK_TOKENS * BLOCK_TOKENS)
+
+    def folder_here(self, weights: bool) -> str:
+        """For use on any node of a cluster."""
+        if self.hub_name:
+            return _download(self.hub_name, weights, self.id)
+        if not Path(self.folder).is_dir():
+            raise SetupError(f"model: there is no folder {self.folder} on this node.")
+        is_snapshot = Path(self.folder).match(f"snapshots/{self.id}")
+        if not is_snapshot and _inspect(self.folder, self.folder, self.is_run_here).id != self.id:
+            raise SetupError(f"model: {self.folder} on this node is not the one that was deployed.")
+        return self.folder
+
+
+def local_folder(name: str, base: Path) -> Path | None:
+    """The folder that `name` means, or None if it names a model on the hub."""
+    # Unlike Path's methods, these raise for no name.
+    folder = base / os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(folder):  # noqa: PTH112
+        return folder.resolve()
+    if name.startswith(("/", ".", "~")):
+        raise SetupError(f"model: there is no folder {folder}.")
+    return None
+
+
+def find_model(name: str, base: Path, on_cluster: bool = False, is_run_here: bool = True) -> Model:
+    """On a cluster, only the replicas download a hub model's weights."""
+    if local := local_folder(name, base):
+        return _inspect(name, str(local), is_run_here)
+    name, _, revision = name.partition("@")
+    folder = _download(name, is_run_here and not on_cluster, revision or None)
+    model = _inspect(name, folder, is_run_here, weights=not on_cluster)
+    return replace(model, id=Path(folder).name, hub_name=name if on_cluster else None)
+
+
+def _inspect(name: str, folder: str, is_run_here: bool, weights: bool = True) -> Model:
+    try:
+        if is_run_here:
+            found = checkpoint.inspect_checkpoint(folder, weights)
+            context, vocab, ends = found.context_tokens, found.vocab_size, found.eos_ids
+        else:
+            context, vocab, ends = checkpoint.inspect_for_upstream(folder)
+    except checkpoint.UnsupportedModelError as error:
+        raise SetupError(f"model: {name} cannot be served: {error}") from None
+    digest = _digest(Path(folder), found.weight_files if is_run_here else ())
+    return Model(folder, context, vocab, tuple(sorted(ends)), digest, is_run_here=is_run_here)
+
+
+def _digest(folder: Path, weight_files: Iterable[Path]) -> str:
+    """Reads samples of the weights: all of them could take minutes."""
+    digest = hashlib.sha256()
+    for name in ("config.json", "tokenizer.json"):
+        digest.update((folder / name).read_bytes())
+    for path in filter(Path.is_file, weight_files):
+        with path.open("rb") as file:
+            for n in range(_SAMPLES):
+                offset = n * path.stat().st_size // _SAMPLES
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    return digest.hexdigest()
+
+
+def _download(name: str, weights: bool, revision: str | None = None) -> str:
+    wanted = _WANTED + _WEIGHTS * weights
+    try:
+        return str(
+            snapshot_download(
+                name, revision=revision, allow_patterns=wanted, ignore_patterns=_UNWANTED
+            )
+        )
+    except errors.GatedRepoError:
+        cause = "it is gated on the hub; accept its terms there and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        cause = "the hub has no such revision of it"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "it is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+    except errors.LocalEntryNotFoundError:
+        cause = "it is neither a folder nor in the local cache, and the hub did not supply it"
+    except OSError as error:
+        cause = str(error).strip().splitlines()[0]
+    raise SetupError(f"model: cannot get {name}: {cause}.")

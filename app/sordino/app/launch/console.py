@@ -1,0 +1,67 @@
+"""The terminal. Markup is off, since names and model output must stay text."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+
+from sordino.app.config.placement import Hosts, exposed_neighbours
+from sordino.app.config.schema import Config
+from sordino.metering.pace import Pace
+
+out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+_STARTED_S = time.monotonic()
+
+
+def progress(step: str) -> None:
+    err.print(f"[{time.monotonic() - _STARTED_S:4.0f} s] {step}", style="dim")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=1))
+
+
+def print_table(rows: Sequence[Mapping[str, object]], *columns: str) -> None:
+    """Never wraps or cuts a cell, so that ids can be copied."""
+    cells = [[name.replace("_", " ") for name in columns]]
+    cells += [["" if row.get(name) is None else str(row[name]) for name in columns] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for number, line in enumerate(cells if rows else ()):
+        text = "  ".join(map(set_cell_size, line, widths)).rstrip()
+        out.print(text, style=None if number else "dim")
+
+
+def describe_pace(pace: Pace) -> str:
+    """As it would be written in a config."""
+    return (
+        f"{{first_ms: {pace.first_ms:g}, prompt_token_ms: {pace.prompt_token_ms:g}, "
+        f"token_ms: {pace.token_ms:g}}}"
+    )
+
+
+def warn_of_open_channels(config: Config, hosts: Hosts) -> None:
+    for name, pool in config.pools.items():
+        if not pool.is_gated and (others := exposed_neighbours(config, hosts, name)):
+            warn(
+                f"pool {name} is unpaced and may share a machine with {', '.join(others)}. "
+                "Its tenants can watch the load there without a bound."
+            )
+    group_pools: dict[str, set[str]] = {}
+    for name in config.pools:
+        for resident in config.residents(name).values():
+            if resident.cache_group:
+                group_pools.setdefault(resident.cache_group, set()).add(name)
+    for group, pools in group_pools.items():
+        if len(pools) > 1:
+            warn(f"cache group {group} spans several pools, and no cache is shared between them.")
+        is_gated = all(config.pools[pool].is_gated for pool in pools)
+        price = "at the price of a slip for each miss" if is_gated else "without a bound"
+        warn(f"members of cache group {group} can test for each other's prompts, {price}.")
+
+
+def warn(message: str) -> None:
+    err.print(f"Warning: {message}", style="yellow")

@@ -1,0 +1,110 @@
+"""Puts the application on a running Ray, and waits until it serves."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve import Application
+from ray.serve.handle import DeploymentHandle
+
+from sordino.app.api.ports import Addresses
+from sordino.app.hosting.application import APPLICATION, assemble, handle_of
+from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
+from sordino.app.launch.gpus import gpu_shares
+from sordino.app.protocol.errors import SetupError
+from sordino.app.tenancy.exposure import check_ceilings
+from sordino.app.tenancy.policy import PoolPolicy
+from sordino.metering.directory import Directory
+from sordino.metering.keyring import ensure_keyring
+from sordino.metering.store import Scripts, connect
+
+Handle = DeploymentHandle[Any]
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class RunningService:
+    spec: ServiceSpec
+    ingresses: list[Addresses]
+    policies: dict[str, PoolPolicy]
+    pools: dict[str, Handle]
+    redis_url: str = field(repr=False)
+
+    @property
+    def grpc_address(self) -> str:
+        return self.ingresses[0].grpc_address
+
+    @property
+    def http_url(self) -> str:
+        return self.ingresses[0].http_url
+
+
+@contextmanager
+def deployed(spec: ServiceSpec, redis_url: str, progress: Progress) -> Iterator[RunningService]:
+    """On this machine's own Ray, for as long as the block lasts."""
+    gpus = gpu_shares(spec.config, ray.cluster_resources().get("GPU", 0))
+    cluster = ClusterSpec(redis_url, secrets.token_hex(16), gpus, {})
+    application, spec = checked_application(spec, cluster)
+    for name, pool in spec.config.pools.items():
+        calibrating = ", and calibrating unless a pace is stored" * (pool.pace == "auto")
+        progress(f"Starting pool {name}: loading and checking the model{calibrating}")
+    service = run(application, spec, redis_url)
+    try:
+        yield service
+    finally:
+        # First, while the pools and the Meter still answer.
+        with suppress(Exception):
+            handle_of(spec.ingress).broadcast("drain").results()
+        serve.delete(APPLICATION)
+
+
+def checked_application(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, ServiceSpec]:
+    async def check_with_the_directory() -> None:
+        async with connect(cluster.redis_url) as redis:
+            await (directory := Directory(Scripts(redis))).refresh()
+        check_ceilings(spec.tenancy, directory)
+
+    if spec.tenancy.ceilings:
+        asyncio.run(check_with_the_directory())
+    ensure_keyring(spec.config.secrets_path)
+    return assemble(spec, cluster)
+
+
+def run(application: Application, spec: ServiceSpec, redis_url: str) -> RunningService:
+    try:
+        serve.run(application, name=APPLICATION, route_prefix=None)
+    except RuntimeError:
+        raise SetupError(_why_it_failed()) from None
+    ingress = handle_of(spec.ingress)
+    while True:
+        answers = ingress.broadcast("describe").results(return_exceptions=True)
+        adopted = [a for a in answers if isinstance(a, tuple) and a[0] == spec.id]
+        if len(adopted) == spec.config.ingress_replicas:
+            pools = {name: handle_of(each) for name, (each, _) in spec.deployments.items()}
+            return RunningService(
+                spec, [each[2] for each in adopted], adopted[0][1], pools, redis_url
+            )
+        if failed_deployments():
+            raise SetupError(_why_it_failed())
+        time.sleep(0.2)
+
+
+def failed_deployments() -> dict[str, str]:
+    """With Serve's message for each."""
+    application = serve.status().applications.get(APPLICATION)
+    deployments = application.deployments.items() if application else ()
+    return {name: d.message for name, d in deployments if d.status.value == "DEPLOY_FAILED"}
+
+
+def _why_it_failed() -> str:
+    for name, message in failed_deployments().items():
+        # It ends with the replica's traceback, whose last line names the cause.
+        cause = message.strip().rpartition("\n")[2].split("Error: ", 1)[-1]
+        return f"The {name} deployment did not start: {cause}"
+    return f"The application did not start: {serve.status().applications[APPLICATION].message}"

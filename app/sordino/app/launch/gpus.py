@@ -1,0 +1,43 @@
+"""How much of a GPU each pool's replicas reserve."""
+
+import math
+
+from sordino.app.config.schema import Config, Pool
+from sordino.app.protocol.errors import SetupError
+
+_WHOLE = 100  # shares are whole hundredths
+
+
+def cluster_gpu_share(pool: Pool, its_nodes_have_gpus: bool) -> float:
+    """It does not follow the cluster's size, which would restart the pool whenever that changed."""
+    if pool.engine.device == "cpu" or pool.upstream:
+        return 0.0
+    return pool.engine.gpus or float(pool.engine.device == "cuda" or its_nodes_have_gpus)
+
+
+def gpu_shares(config: Config, gpus: float) -> dict[str, float]:
+    """On one machine: for each pool, the part of one GPU that a replica gets. 0 is the CPU."""
+    shares = dict.fromkeys(config.pools, 0.0)
+    free = [_WHOLE] * int(gpus)
+    pools = {
+        name: pool
+        for name, pool in config.pools.items()
+        if pool.engine.device != "cpu" and not pool.upstream
+    }
+    for name, pool in pools.items():
+        if pool.engine.gpus is None:
+            continue
+        shares[name], wanted = pool.engine.gpus, math.ceil(round(pool.engine.gpus * _WHOLE, 6))
+        for _ in range(pool.replicas.most):
+            roomy = [index for index, left in enumerate(free) if left >= wanted]
+            if not roomy:
+                raise SetupError(f"pools.{name}.engine.gpus: the machine's {gpus:g} are too few.")
+            free[roomy[0]] -= wanted
+    rest = {name: pool.replicas.most for name, pool in pools.items() if pool.engine.gpus is None}
+    if not (free and rest):
+        return shares
+    # The largest share with which every other replica finds a place.
+    for share in range(_WHOLE, 0, -1):
+        if sum(left // share for left in free) >= sum(rest.values()):
+            return shares | dict.fromkeys(rest, share / _WHOLE)
+    raise SetupError(f"pools.{next(iter(rest))}: no GPU is left. Lower other pools' engine.gpus.")

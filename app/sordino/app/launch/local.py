@@ -1,0 +1,48 @@
+"""The whole service on this machine."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sordino.app.config.schema import Config
+from sordino.app.launch.console import warn_of_open_channels
+from sordino.app.launch.ledger_store import ledger_store
+from sordino.app.launch.local_ray import local_ray
+from sordino.app.launch.preflight import prepare
+
+if TYPE_CHECKING:
+    from sordino.app.launch.deploy import RunningService
+
+
+@contextmanager
+def local_service(
+    config: Config, base: Path, progress: Callable[[str], None]
+) -> Iterator["RunningService"]:
+    progress(f"Finding the model {config.model}")
+    spec = prepare(config, base)
+    warn_of_open_channels(spec.config, {})
+    with local_machine(config, progress) as redis_url:
+        # Imports Ray, which has only now been configured.
+        from sordino.app.launch.deploy import deployed
+
+        with deployed(spec, redis_url, progress) as service:
+            yield service
+
+
+@contextmanager
+def local_machine(config: Config, progress: Callable[[str], None]) -> Iterator[str]:
+    """Runs the ledger's store and Ray, and yields the store's URL."""
+    # The processes started below inherit the environment, and need only the keys' hashes.
+    names = {each.key_env for each in config.credentials.values() if each.key_env}
+    keys = {name: os.environ.pop(name) for name in names & os.environ.keys()}
+    try:
+        progress("Starting the ledger")
+        with ledger_store(config) as redis_url:
+            progress("Starting Ray")
+            with local_ray(config.state_dir / "logs"):
+                os.environ.update(keys)
+                yield redis_url
+    finally:
+        os.environ.update(keys)

@@ -1,0 +1,60 @@
+"""Everything that can be refused before a process is started."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from sordino.app.api.ports import free_ports
+from sordino.app.api.tls import check_certificates
+from sordino.app.config.placement import Hosts, refuse_exposed_sensitive_tenants
+from sordino.app.config.schema import Config
+from sordino.app.hosting.specs import ServiceSpec
+from sordino.app.inputs.model_files import Model, find_model
+from sordino.app.inputs.prompts import PromptEncoder
+from sordino.app.protocol.errors import ApiError, SetupError
+from sordino.app.tenancy.exposure import check_ceilings
+from sordino.app.tenancy.policy import TenancySpec
+
+
+def prepare(config: Config, base: Path) -> ServiceSpec:
+    """For this machine alone. `base` is the folder that a relative model folder is counted from."""
+    tenancy = checked_tenancy(config := config.on_one_machine(), {})
+    check_certificates(config.listen.tls)
+    config = config.model_copy(update={"listen": free_ports(config.listen)})
+    model = find_model(config.model, base, is_run_here=config.runs_an_engine)
+    return ServiceSpec(config, tenancy, model, tokenised_prefixes(config, model))
+
+
+def prepare_for_cluster(config: Config, hosts: Hosts, base: Path) -> ServiceSpec:
+    tenancy = checked_tenancy(config, hosts)
+    model = find_model(config.model, base, True, config.runs_an_engine)
+    prefixes = tokenised_prefixes(config, model)
+    # Where this user's copy of a hub model lies is nothing to the nodes.
+    model = replace(model, folder="") if model.hub_name else model
+    return ServiceSpec(config, tenancy, model, prefixes, hosts)
+
+
+def checked_tenancy(config: Config, hosts: Hosts) -> TenancySpec:
+    tenancy = TenancySpec.of(config, os.environ)
+    refuse_exposed_sensitive_tenants(config, hosts)
+    check_ceilings(tenancy)
+    return tenancy
+
+
+def tokenised_prefixes(config: Config, model: Model) -> dict[str, tuple[tuple[int, ...], ...]]:
+    prefixes: dict[str, tuple[tuple[int, ...], ...]] = dict.fromkeys(config.pools, ())
+    if not any(pool.public_prefixes for pool in config.pools.values()):
+        return prefixes
+    encoder = PromptEncoder(model.folder, model.vocab_size)
+    for name, pool in config.pools.items():
+        context = model.context_within(pool.engine.kv_cache_tokens)
+        for index, text in enumerate(pool.public_prefixes):
+            where = f"pools.{name}.public_prefixes.{index}"
+            try:
+                forms = encoder.public_forms(text)
+            except ApiError as error:
+                raise SetupError(f"{where}: {error.message.removeprefix('prompt: ')}") from None
+            if (longest := max(map(len, forms))) >= context:
+                raise SetupError(f"{where}: has {longest} tokens, and the context holds {context}.")
+            prefixes[name] += tuple(map(tuple, forms))
+    return prefixes

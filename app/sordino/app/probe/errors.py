@@ -1,0 +1,22 @@
+"""How a server under test can fail."""
+
+from sordino.app.protocol.errors import SetupError
+
+
+class ProbeError(SetupError):
+    """The server failed or refused. The message may hold its words, but never a key."""
+
+
+class RejectedError(ProbeError):
+    """The server does not take this kind of request."""
+
+
+class ThrottledError(ProbeError):
+    def __init__(self, message: str, retry_after_s: float) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+def quoted(words: str, key: str) -> str:
+    """A server's words, made short and safe for a terminal."""
+    return repr(words.replace(key, "[key]")[:300])

@@ -1,0 +1,1 @@
+"""What a caller sends and is sent, whatever the transport."""

@@ -1,0 +1,131 @@
+"""What can go wrong, in words that are safe to show."""
+
+import logging
+import math
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+
+from sordino.app.protocol import limits
+from sordino.app.protocol.frames import Usage
+from sordino.metering.budget import LedgerUnavailableError, Refusal
+
+logger = logging.getLogger("ray.serve")
+
+
+class SetupError(Exception):
+    """A problem that the operator can fix. The command line prints it without a traceback."""
+
+
+class Kind(Enum):
+    INVALID = auto()
+    TOO_LARGE = auto()
+    NOT_FOUND = auto()
+    UNAUTHENTICATED = auto()
+    FORBIDDEN = auto()
+    CONFLICT = auto()
+    EXHAUSTED = auto()
+    UNAVAILABLE = auto()
+    INTERNAL = auto()
+
+
+class ApiError(Exception):
+    """An error for a tenant. It never holds a prompt, a key, a host name or a replica's words."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        reason: str,
+        message: str,
+        *,
+        field: str | None = None,
+        resource: str | None = None,
+        retry_after_s: int | None = None,
+        may_retry: bool = True,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.reason = reason  # a fixed word, for programs
+        self.message = message
+        self.field = field
+        self.resource = resource
+        self.retry_after_s = retry_after_s
+        self.may_retry = may_retry
+        self.usage: Usage | None = None  # set once the request has been admitted
+        self.is_counted = False  # by the rate limiter
+
+
+class ClientGoneError(Exception):
+    pass
+
+
+def invalid(field: str, problem: str, reason: str = "invalid_field") -> ApiError:
+    return ApiError(Kind.INVALID, reason, f"{field}: {problem}", field=field)
+
+
+def too_many_values(field: str, most: int) -> ApiError:
+    message = f"{field}: holds more than {most} values"
+    return ApiError(Kind.TOO_LARGE, "too_many_values", message, field=field)
+
+
+def too_slow(field: str) -> ApiError:
+    return invalid(field, f"did not arrive within {limits.SEND_S} s", "too_slow")
+
+
+def ledger_unavailable() -> ApiError:
+    message = "The budget ledger cannot be reached, and nothing is served without it."
+    return ApiError(Kind.UNAVAILABLE, "ledger_unavailable", message)
+
+
+@contextmanager
+def ledger_errors() -> Iterator[None]:
+    """The ledger's own words may name a host."""
+    try:
+        yield
+    except LedgerUnavailableError:
+        raise ledger_unavailable() from None
+
+
+def exhausted(refusal: Refusal) -> ApiError:
+    whose = "budget group's" if refusal.by_group else "tenant's"
+    retry_after_s = None
+    if refusal.retry_after_s is None:
+        advice = {
+            "tokens": "Lower max_tokens, or ask",
+            "bits": "A paced request holds the price of one late token. Ask",
+        }.get(refusal.resource, "Ask")
+        message = (
+            f"This request needs more than the {whose} whole budget of {refusal.resource}. "
+            f"{advice} for a larger budget."
+        )
+    else:
+        retry_after_s = math.ceil(refusal.retry_after_s)
+        cause = {
+            "slots": f"All of the {whose} slots for concurrent requests are in use",
+            "prompt_clock": "The tenant's prompt clock is too far ahead: its prompt lanes are full",
+        }.get(refusal.resource, f"The {whose} budget of {refusal.resource} is spent")
+        message = f"{cause}. Retry in {retry_after_s} s."
+    return ApiError(
+        Kind.EXHAUSTED,
+        f"{refusal.resource}_exhausted",
+        message,
+        resource=refusal.resource,
+        retry_after_s=retry_after_s,
+        may_retry=retry_after_s is not None,
+    )
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """Logs the type and the stack, but not the text, which may quote a prompt."""
+    stack = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("%s: %s\n%s", what, type(error).__name__, stack)
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        # Else their frames would hold the whole request until the collector next ran.
+        error.__traceback__ = error.__context__ = None
+        return error
+    log_failure("A request failed unexpectedly", error)
+    return ApiError(Kind.INTERNAL, "internal", "The server failed to handle this request.")

@@ -1,0 +1,54 @@
+"""Reads a caller's JSON. Parsing keeps the GIL, so what would take long is refused before it."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+from pydantic_core import from_json
+
+from sordino.app.protocol import limits
+from sordino.app.protocol.errors import ApiError, invalid, too_many_values
+
+_SLICE_BYTES = 16 * 1024
+_ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+
+
+def read_json(text: bytes, field: str, most_values: int = limits.VALUES) -> Any:
+    check_json_limits(text, field, most_values)
+    try:
+        return from_json(text)
+    except ValueError as error:
+        raise invalid(field, f"is not valid JSON: {error}") from None
+
+
+def check_json_limits(text: bytes, field: str, most_values: int = limits.VALUES) -> None:
+    values = depth = 0
+    for syntax in _outside_strings(text):
+        brackets = syntax.translate(None, _ALL_BUT_BRACKETS)
+        if (values := values + syntax.count(b",") + len(brackets) // 2) > most_values:
+            raise too_many_values(field, most_values)
+        depths = list(accumulate((1 if each in b"[{" else -1 for each in brackets), initial=depth))
+        depth = depths[-1]
+        if max(depths) > limits.JSON_DEPTH:
+            raise invalid(field, f"is nested more than {limits.JSON_DEPTH} deep")
+        if b"0" * (limits.NUMBER_DIGITS + 1) in syntax.translate(_DIGITS_AS_ZEROS):
+            raise invalid(field, f"has a number of more than {limits.NUMBER_DIGITS} digits")
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        return isinstance(read_json(text.encode(), ""), dict)
+    except ApiError:
+        return False
+
+
+def _outside_strings(text: bytes) -> Iterator[bytes]:
+    """In slices, between which the loop's thread can run."""
+    escape, in_string = b"", 0
+    for start in range(0, len(text), _SLICE_BYTES):
+        piece = escape + text[start : start + _SLICE_BYTES]
+        piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape, parts = b"\\" * piece.endswith(b"\\"), piece.split(b'"')
+        yield b"".join(parts[in_string::2])
+        in_string = (in_string + len(parts) - 1) % 2

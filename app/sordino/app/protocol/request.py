@@ -1,0 +1,195 @@
+"""A generation request, as both transports hand it over."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from sordino.app.protocol import limits
+from sordino.app.protocol.errors import invalid
+from sordino.app.protocol.json_input import check_json_limits, is_json_object
+from sordino.replicas.protocol.sampling_params import SamplingOptions
+
+_MAX_FIELD_NAME = 64
+_MAX_FIELDS = 64
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, hide_input_in_errors=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_fields(cls, fields: object) -> object:
+        """Pydantic keeps the GIL while it makes an error for each. Lists fail fast for that too."""
+        if isinstance(fields, dict) and len(fields) > _MAX_FIELDS:
+            raise ValueError(f"has more than {_MAX_FIELDS} fields")
+        return fields
+
+
+TokenId = Annotated[int, Field(ge=0)]
+FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+
+
+class Called(Strict):
+    name: FunctionName
+    arguments: str = Field(repr=False)
+
+
+class PastCall(Strict):
+    id: str
+    type: Literal["function"] = "function"
+    function: Called
+    index: int = 0  # left over from a stream
+
+
+class Message(Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = Field(default="", repr=False)
+    name: str | None = Field(default=None, repr=False)
+    tool_calls: list[PastCall] = Field(default=[], fail_fast=True)
+    tool_call_id: str | None = None
+
+
+class Function(Strict):
+    name: FunctionName
+    description: str = Field(default="", repr=False)
+    parameters: dict[str, Any] = Field(
+        default={"type": "object", "additionalProperties": False}, repr=False
+    )
+    strict: bool | None = None  # the schema is enforced either way
+
+
+class Tool(Strict):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedSchema(Strict):
+    name: str = ""
+    description: str | None = Field(default=None, repr=False)
+    strict: bool | None = None
+    definition: dict[str, Any] = Field(alias="schema", repr=False)
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @property
+    def wanted(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is frozen too
+    """Has exactly one of `prompt`, `prompt_token_ids` and `messages`."""
+
+    model: str | None = None
+    prompt: str | None = Field(default=None, min_length=1, repr=False)
+    prompt_token_ids: Annotated[list[TokenId], Field(fail_fast=True)] | None = Field(
+        default=None, min_length=1, repr=False
+    )
+    messages: Annotated[list[Message], Field(fail_fast=True)] | None = Field(
+        default=None, min_length=1, max_length=limits.MESSAGES
+    )
+    cache_salt: str = Field(default="", max_length=1024, repr=False)
+    max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
+        default=[], max_length=16, repr=False, fail_fast=True
+    )
+    n: int = Field(default=1, ge=1, le=8)
+    response_format: ResponseFormat | None = None
+    tools: list[Tool] = Field(default=[], max_length=limits.TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+
+    @property
+    def may_call(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, Tool):
+            return [each for each in functions if each.name == self.tool_choice.function.name]
+        return [] if self.tool_choice == "none" else functions
+
+    @property
+    def is_structured(self) -> bool:
+        return bool(self.may_call or (self.response_format and self.response_format.type != "text"))
+
+    @property
+    def texts(self) -> list[str]:
+        texts = [self.prompt]
+        for message in self.messages or ():
+            texts += [message.content, message.name, message.tool_call_id]
+            texts += [
+                text for call in message.tool_calls for text in (call.id, call.function.arguments)
+            ]
+        return [text for text in texts if text]
+
+    def check(self) -> None:
+        """What no single field shows."""
+        self._check_arguments()
+        functions = [[each.function.description, each.function.parameters] for each in self.tools]
+        schema = self.response_format and self.response_format.wanted
+        for field, value in (("tools", functions), ("response_format", schema)):
+            if _is_larger(value, limits.SCHEMA_BYTES):
+                raise invalid(field, f"has more than {limits.SCHEMA_BYTES} bytes")
+        if schema is not None and self.stop:
+            raise invalid("stop", "cannot go with response_format, whose answer it would break")
+        if self.tools and self.messages is None:
+            raise invalid("tools", "need a chat")
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise invalid("tools", "two have the same name")
+        if self.tool_choice not in (None, "auto", "none") and not self.may_call:
+            raise invalid("tool_choice", "asks for a tool that is not among tools")
+        wanted = self.response_format
+        if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
+            raise invalid("response_format.json_schema", "goes with type json_schema, and only so")
+
+    def _check_arguments(self) -> None:
+        texts = {
+            f"messages.{m}.tool_calls.{c}.function.arguments": call.function.arguments
+            for m, message in enumerate(self.messages or ())
+            for c, call in enumerate(message.tool_calls)
+        }
+        # Together, or each text would get the whole limit.
+        check_json_limits(",".join(texts.values()).encode(), "messages")
+        for field, text in texts.items():
+            if not is_json_object(text):
+                raise invalid(field, "must be a JSON object, as text")
+
+    @property
+    def text_field(self) -> str:
+        return "prompt" if self.messages is None else "messages"
+
+
+def _is_larger(value: object, most_bytes: int) -> bool:
+    """As JSON, roughly. It stops at the limit, since it runs beside the gate."""
+    waiting = [value]
+    while waiting and most_bytes >= 0:
+        each = waiting.pop()
+        most_bytes -= 2 + len(each if isinstance(each, str | list | dict) else str(each))
+        if most_bytes >= 0 and isinstance(each, list | dict):
+            waiting += [*each, *each.values()] if isinstance(each, dict) else each
+    return most_bytes < 0
+
+
+Model = TypeVar("Model", bound=Strict)
+
+
+def parse(model: type[Model], fields: Any, wire_names: Mapping[str, str] | None = None) -> Model:
+    """`wire_names` gives the transport's name for a field, where that differs."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as failure:
+        error = failure.errors(include_input=False)[0]
+    head, *rest = (str(part)[:_MAX_FIELD_NAME] for part in error["loc"] or ["body"])
+    if head == "tool_choice":
+        raise invalid(head, "must be auto, none, required or a function")
+    problem = {
+        "extra_forbidden": "is not a supported field",
+        "missing": "is required",
+        "model_type": "must be an object",
+    }.get(error["type"], error["msg"].removeprefix("Value error, "))
+    raise invalid(".".join([(wire_names or {}).get(head, head), *rest]), problem)

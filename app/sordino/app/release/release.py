@@ -1,0 +1,217 @@
+"""How a replica's tokens become a client's frames: through the gate, or at full speed.
+
+Nothing else in the front reads what a replica sends.
+"""
+
+import asyncio
+import secrets
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from contextlib import aclosing
+
+from sordino.app.protocol import errors
+from sordino.app.protocol.errors import ApiError, Kind, log_failure
+from sordino.app.protocol.frames import Frame, Usage
+from sordino.app.release.driver import Ending, drive
+from sordino.app.release.hold import Hold
+from sordino.app.release.outbox import Outbox
+from sordino.app.release.summary import ReleaseSummary, Slip
+from sordino.metering.gate import Gate
+from sordino.replicas.protocol.outputs import EngineOutput, Outputs
+from sordino.replicas.protocol.request import Route
+
+_secure_random = secrets.SystemRandom()
+
+
+class Release(ABC):
+    """A tenant sees the outbox and the usage. The rest is for the ledger and the operator."""
+
+    def __init__(self, prompt_tokens: int, max_tokens: int) -> None:
+        self.outbox = Outbox()
+        self.outputs: list[EngineOutput] = []  # released, whatever the engine has computed
+        self.ready_times_s: list[float] = []
+        self.release_times_s: list[float] = []
+        self.slacks_s: list[float] = []
+        self.is_finished = False
+        self._prompt_tokens = prompt_tokens
+        self._max_tokens = max_tokens
+
+    async def run(self, outputs: Outputs, hold: Hold) -> None:
+        """Fills the outbox, ending with a last frame or an error."""
+        try:
+            await self._release(outputs, hold)
+        except Exception as error:
+            self.outbox.put(errors.as_api_error(error))
+
+    @abstractmethod
+    async def _release(self, outputs: Outputs, hold: Hold) -> None: ...
+
+    @abstractmethod
+    def usage(self) -> Usage: ...
+
+    @abstractmethod
+    def causes(self) -> dict[str, int]:
+        """The micro-bits charged, by what they went to."""
+
+    def slips(self) -> list[Slip]:
+        return []
+
+    def summary(self, arrival_s: float, route: Route) -> ReleaseSummary:
+        return ReleaseSummary(
+            self.usage(),
+            self.outputs,
+            self.is_finished,
+            arrival_s,
+            self.ready_times_s,
+            self.release_times_s,
+            self.slacks_s,
+            self.slips(),
+            self.causes(),
+            route.replica or "",
+            len(route.failed),
+        )
+
+    def _emit(self, output: EngineOutput, not_before_s: float = 0.0) -> bool:
+        self.outputs.append(output)
+        self.release_times_s.append(max(not_before_s, asyncio.get_running_loop().time()))
+        token = output.token
+        finish_reason = token.finish_reason
+        if len(self.outputs) == self._max_tokens:  # no more is held, whatever the replica says
+            finish_reason = finish_reason or "length"
+        self.is_finished = finish_reason is not None
+        usage = self.usage() if self.is_finished else None
+        frame = Frame(token.text, token.logprob, token.alternatives, finish_reason, usage)
+        self.outbox.put(frame, not_before_s)
+        return self.is_finished
+
+
+class Gated(Release):
+    def __init__(
+        self,
+        prompt_tokens: int,
+        max_tokens: int,
+        expected_cached_tokens: int,
+        gate: Gate,
+        dither_s: float,
+        route: Route,
+        bounded: bool,
+    ) -> None:
+        super().__init__(prompt_tokens, max_tokens)
+        self._expected_cached_tokens = expected_cached_tokens
+        self._gate = gate
+        self._dither_s = dither_s
+        self._route = route
+        self._bounded = bounded
+        self._slips: list[Slip] = []
+        # As they stood when the next token's looks were still to come.
+        self._due_s, self._spent_microbits = gate.due_s, 0
+
+    async def _release(self, outputs: Outputs, hold: Hold) -> None:
+        inbox: deque[EngineOutput] = deque()
+        receiving = asyncio.create_task(_receive(outputs, inbox, self.ready_times_s))
+        try:
+            ending = await drive(self._gate, hold, inbox, self._let_through)
+        finally:
+            receiving.cancel()  # and not awaited: that would wait on a replica
+        if ending is not Ending.FINISHED:
+            self.outbox.put(_explain(ending, hold), self._dither(self._gate.look_at_s))
+
+    def usage(self) -> Usage:
+        return Usage(
+            self._prompt_tokens,
+            len(self.outputs),
+            self._expected_cached_tokens,
+            self._gate.spent_microbits,
+            self._gate.slips,
+            self._bounded,
+        )
+
+    def slips(self) -> list[Slip]:
+        is_waiting = self._gate.slips > len(self._slips)
+        return [*self._slips, self._slip(None)] if is_waiting else self._slips
+
+    def causes(self) -> dict[str, int]:
+        causes = Counter({"punctual": self._gate.spent_microbits})
+        for slip in self.slips():
+            causes.update({slip.cause: slip.microbits, "punctual": -slip.microbits})
+        return dict(causes)
+
+    def _let_through(self, output: EngineOutput, at_s: float) -> bool:
+        if self._gate.slips > len(self._slips):
+            self._slips.append(self._slip(output))
+        self.slacks_s.append(self._due_s - self.ready_times_s[len(self.outputs)])
+        self._due_s, self._spent_microbits = self._gate.due_s, self._gate.spent_microbits
+        return self._emit(output, self._dither(at_s))
+
+    def _slip(self, output: EngineOutput | None) -> Slip:
+        step = output.step if output else None
+        is_cold = step and output and output.cached_tokens < self._expected_cached_tokens
+        cause = "cold_cache" if is_cold and not self.outputs else "overload"
+        if self._route.disrupted:
+            cause = "replica_failure"
+        microbits = self._gate.spent_microbits - self._spent_microbits
+        return Slip(len(self.outputs), cause, microbits, step)
+
+    def _dither(self, at_s: float) -> float:
+        return at_s + _secure_random.uniform(0, self._dither_s)
+
+
+class Ungated(Release):
+    def __init__(
+        self, prompt_tokens: int, max_tokens: int, query_microbits: int, give_up_s: float
+    ) -> None:
+        super().__init__(prompt_tokens, max_tokens)
+        self._query_microbits = query_microbits
+        self._give_up_s = give_up_s
+
+    async def _release(self, outputs: Outputs, hold: Hold) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            async with aclosing(outputs), asyncio.timeout(self._give_up_s) as patience:
+                async for output in outputs:
+                    patience.reschedule(loop.time() + self._give_up_s)
+                    if not hold.is_leased_at(loop.time()):
+                        self.outbox.put(errors.ledger_unavailable())
+                        return
+                    self.ready_times_s.append(loop.time())
+                    if self._emit(output):
+                        return
+        except Exception as error:
+            log_failure("A replica failed", error)
+        finally:
+            # Also if Ray cancelled the call under us. After a last frame, nobody reads this.
+            message = "The engine failed before the answer was complete."
+            self.outbox.put(ApiError(Kind.UNAVAILABLE, "engine_unavailable", message))
+
+    def usage(self) -> Usage:
+        return Usage(
+            self._prompt_tokens,
+            len(self.outputs),
+            self.outputs[0].cached_tokens if self.outputs else 0,
+            self._query_microbits,
+            slips=0,
+            bounded=False,
+        )
+
+    def causes(self) -> dict[str, int]:
+        return {"flat": self._query_microbits}
+
+
+async def _receive(outputs: Outputs, inbox: deque[EngineOutput], ready_s: list[float]) -> None:
+    """To the gate, a replica that fails is one whose next token is not here."""
+    try:
+        async with aclosing(outputs):
+            async for output in outputs:
+                ready_s.append(asyncio.get_running_loop().time())
+                inbox.append(output)
+    except Exception as error:
+        log_failure("A replica failed", error)
+
+
+def _explain(ending: Ending, hold: Hold) -> ApiError:
+    if ending is Ending.GAVE_UP:
+        message = "The next token was not ready by the last time that it could be released."
+        return ApiError(Kind.UNAVAILABLE, "gave_up", message, may_retry=False)
+    if ending is Ending.OUT_OF_BITS and hold.refusal:
+        return errors.exhausted(hold.refusal)
+    return errors.ledger_unavailable()

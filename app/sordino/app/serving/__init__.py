@@ -1,0 +1,1 @@
+"""The request path, and the reports that a tenant can ask for."""

@@ -1,0 +1,67 @@
+"""`n` answers to one request. Each is admitted, gated, charged and logged as a request."""
+
+import asyncio
+from dataclasses import replace
+
+from sordino.app.protocol.errors import ApiError
+from sordino.app.protocol.frames import Frame, Usage, Writer
+from sordino.app.protocol.request import Request
+from sordino.app.serving.context import RequestContext
+from sordino.app.serving.path import RequestPath
+
+
+async def generate_choices(
+    path: RequestPath, ctx: RequestContext, request: Request, writer: Writer
+) -> None:
+    """If one choice fails, the rest are cancelled, and its error carries the usage of all."""
+
+    async def choice(index: int) -> None:
+        seed = None if request.seed is None else (request.seed + index) % 2**64
+        own, branch = request.model_copy(update={"seed": seed}), _Branch(merge, index)
+        if index == 0:
+            await path.generate(ctx, own, branch)
+            return
+        async with path.open(ctx.headers, beside=ctx) as other:
+            merge.contexts.append(other)
+            await path.generate(other, own, branch)
+
+    if request.n == 1:
+        await path.generate(ctx, request, writer)
+        return
+    merge = _Merge(writer, request.n, ctx)
+    try:
+        async with asyncio.TaskGroup() as choices:
+            for index in range(request.n):
+                choices.create_task(choice(index))
+    except ExceptionGroup as failures:
+        if isinstance(first := failures.exceptions[0], ApiError):
+            first.usage = merge.usage()
+        raise first from None
+
+
+class _Merge:
+    def __init__(self, writer: Writer, count: int, first: RequestContext) -> None:
+        self.writer, self.contexts, self.unfinished = writer, [first], count
+        self.admitted = asyncio.Barrier(count)
+        self.writing = asyncio.Lock()
+
+    def usage(self) -> Usage | None:
+        usages = [ctx.usage() for ctx in self.contexts if ctx.usage]
+        return sum(usages[1:], usages[0]) if usages else None
+
+
+class _Branch:
+    def __init__(self, merge: _Merge, index: int) -> None:
+        self._merge, self._index = merge, index
+
+    async def begin(self) -> None:
+        """Headers wait for every admission, so that a refusal is still a plain one."""
+        if await self._merge.admitted.wait() == 0:
+            await self._merge.writer.begin()
+        await self._merge.admitted.wait()
+
+    async def write(self, frame: Frame) -> None:
+        async with self._merge.writing:
+            self._merge.unfinished -= frame.finish_reason is not None
+            usage = None if self._merge.unfinished else self._merge.usage()
+            await self._merge.writer.write(replace(frame, index=self._index, usage=usage))

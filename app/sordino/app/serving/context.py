@@ -1,0 +1,75 @@
+"""One authenticated request, from its headers to its record. It holds nothing from a replica."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+from sordino.app.admission.processed_request import ProcessedRequest
+from sordino.app.admission.rate_limiter import Permit
+from sordino.app.protocol.errors import ApiError, ClientGoneError
+from sordino.app.protocol.frames import Usage
+from sordino.app.telemetry.digests import prompt_form, text_form
+from sordino.app.telemetry.events import Asked
+from sordino.app.telemetry.recorder import Recorder
+from sordino.app.telemetry.tracing import traceparent
+from sordino.app.tenancy.access import Caller, SuspendedError
+from sordino.app.tenancy.policy import TenantPolicy
+from sordino.metering.budget import Amounts
+from sordino.metering.records import Record
+
+
+class RequestContext:
+    tenant: TenantPolicy
+    permit: Permit
+
+    def __init__(self, caller: Caller, headers: Mapping[str, str], recorder: Recorder) -> None:
+        self.headers = headers
+        self.request_id = secrets.token_hex(16)
+        self.span = recorder.tracing.start("request", headers.get("traceparent", ""))
+        self.traceparent = traceparent(self.span)
+        self.asked: Asked | None = None
+        self.remaining: Amounts | None = None  # this and the next are set once it is admitted
+        self.usage: Callable[[], Usage] | None = None
+        self.outcome: Record = {"event": "cancelled", "reason": None}  # unless it ends otherwise
+        self.facts: Record = {
+            "request_id": self.request_id,
+            "key_id": caller.key_id,
+            "service": caller.holder.name if caller.holder.role == "service" else None,
+            "tenant": caller.holder.name if caller.holder.role == "tenant" else None,
+            "arrived": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        }
+        self._key = recorder.log_key
+
+    def belongs_to(self, tenant: TenantPolicy) -> None:
+        self.tenant, self.facts["tenant"] = tenant, tenant.name
+
+    def checked(self, processed: ProcessedRequest, model: str) -> None:
+        tenant, pool, prompt = self.tenant, processed.pool, processed.prompt
+        is_chat = processed.request.messages is not None
+        self.asked = Asked(model, is_chat, prompt, processed.sampling)
+        self.facts |= {
+            "policy": {
+                "model": model,
+                "pool": tenant.pool,
+                "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
+                "late_bits": pool.config.late_bits,
+                "budget_group": tenant.group.name if tenant.group else None,
+                "cache_group": tenant.cache_group,
+                "sensitive": tenant.sensitive,
+            },
+            "prompt_tokens": len(prompt),
+            "max_tokens": processed.sampling.max_tokens,
+            "prompt_digest": self._key.digest(self.request_id, prompt_form(processed.request)),
+        }
+
+    def refused(self, error: Exception) -> None:
+        if isinstance(error, SuspendedError):
+            self.facts["tenant"] = error.tenant
+        if not isinstance(error, ClientGoneError):
+            reason = error.reason if isinstance(error, ApiError) else "internal"
+            self.outcome = {"event": "refused", "reason": reason}
+
+    def answered(self, usage: Usage, text: str) -> None:
+        self.outcome |= {"completion_tokens": usage.completion_tokens, "slips": usage.slips}
+        self.outcome["output_digest"] = self._key.digest(self.request_id, text_form(text))

@@ -1,0 +1,238 @@
+"""What a tenant is told about itself. Neither report reads anything from a replica."""
+
+from dataclasses import asdict
+from typing import Any
+
+from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
+from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
+from sordino.metering.gate import MAX_SLOWDOWN
+from sordino.replicas.protocol.request import BLOCK_TOKENS
+
+_CACHES = {
+    "salted": (
+        "upstream_salted",
+        "Your requests carry a secret cache salt, which the upstream honoured in a check at "
+        "start-up. None of its cache is guaranteed to you.",
+    ),
+    "off": ("upstream_off", "In a check at start-up, the upstream cached no prefix."),
+    "shared": (
+        "upstream_shared",
+        "The upstream did not show that it honours a cache salt. Other tenants may hit your "
+        "cached prefixes.",
+    ),
+}
+
+
+def isolation_report(
+    tenant: TenantPolicy,
+    pool: PoolPolicy,
+    ceiling_bits: float | None = None,
+    granted_microbits: int = 0,
+) -> dict[str, Any]:
+    """Has the shape of `sordino.v1.Isolation`."""
+    layers = {
+        "cache_scope": _CACHES.get(pool.capabilities.prefix_cache) or _cache_scope(tenant),
+        "prefix_sharing": _prefix_sharing(tenant, pool),
+        "batch_isolation": _batch_isolation(tenant, pool),
+        "ordering": _ordering(pool),
+        "pacing": _pacing(tenant, pool),
+        "speculation": _speculation(tenant, pool),
+        "frames": _frames(tenant),
+        "quota": _quota(tenant),
+        "bit_budget": _bit_budget(tenant, pool),
+        "ceiling": _ceiling(pool, ceiling_bits, granted_microbits),
+    }
+    return {
+        "tenant": tenant.name,
+        "pool": tenant.pool,
+        "bounded": pool.config.is_bounded,
+        "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
+        **{name: {"mode": mode, "detail": detail} for name, (mode, detail) in layers.items()},
+        "outside_the_bound": _gaps(tenant, pool),
+        "max_exposure_bits": ceiling_bits,
+        "granted_bits": tenant.granted_microbits / MICROBITS_PER_BIT,
+        "all_granted_bits": granted_microbits / MICROBITS_PER_BIT,
+        "queries_per_hour": _queries_per_hour(tenant, pool),
+    }
+
+
+def _queries_per_hour(tenant: TenantPolicy, pool: PoolPolicy) -> float:
+    accounts = [account for account in (tenant.account, tenant.group) if account]
+    rates = [account.limits.queries / account.per_s for account in accounts]
+    if price := pool.query_microbits:
+        rates += [account.limits.microbits / price / account.per_s for account in accounts]
+    return 3600 * min(rates)
+
+
+def _cache_scope(tenant: TenantPolicy) -> tuple[str, str]:
+    kept = f"below {tenant.cache_share_blocks * BLOCK_TOKENS} cached tokens on a replica."
+    if tenant.cache_group:
+        return "cache_group", (
+            "Only your cache group can hit your cached prefixes; cache_salt divides them further. "
+            f"Its members can evict each other, but outsiders cannot evict the group {kept}"
+        )
+    return "tenant", (
+        "Only your own requests can hit your cached prefixes; cache_salt divides them further. "
+        f"Others cannot evict you {kept}"
+    )
+
+
+def _prefix_sharing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    if pool.capabilities.prefix_cache == "shared":
+        return "everyone", "Any tenant may be able to test for your prompts."
+    public = "The operator's public prefixes are always cached for everyone, so a hit says nothing."
+    if not tenant.cache_group:
+        if pool.config.public_prefixes:
+            return "public", public
+        return "none", "No prefix is shared with another tenant."
+    group = "Members of your cache group reuse each other's prefixes, and can test for them"
+    group += ": a miss can be made to slip, and is then charged." if pool.config.is_gated else "."
+    if pool.config.public_prefixes:
+        return "public_and_group", f"{public} {group}"
+    return "group", group
+
+
+def _batch_isolation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    if not pool.capabilities.managed:
+        verdict = "were" if pool.capabilities.invariant else "were not shown to be"
+        return "upstream", (
+            f"The upstream makes the batches. In one check at start-up, its outputs {verdict} "
+            "independent of them. No logprobs are given."
+        )
+    mode, passes = "shared", "Your requests share forward passes with other tenants'."
+    if tenant.sensitive:
+        mode, passes = "own", "Your forward passes hold no other tenant's rows."
+    check = "the start-up check that outputs do not depend on the batch or its chunking"
+    if pool.capabilities.invariant:
+        return f"{mode}_invariant", f"{passes} The pool has passed {check}."
+    return f"{mode}_variant", f"{passes} The pool has not passed {check}: no logprobs."
+
+
+def _speculation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    if not pool.capabilities.managed:
+        return "unknown", "Whether tokens are drafted is the upstream's affair."
+    if tenant.sensitive or pool.config.speculation == "none":
+        return "none", "No tokens are drafted for you."
+    drafted = "Tokens are drafted from your request's own text, and verified."
+    if pool.config.is_gated:
+        return "ngram_masked", f"{drafted} The gate hides the bursts."
+    return "ngram_visible", f"{drafted} They come in bursts, which show where the text repeats."
+
+
+def _frames(tenant: TenantPolicy) -> tuple[str, str]:
+    if tenant.sensitive:
+        return "padded", "The frames of a response are padded to one size."
+    return "plain", "A frame's size follows the length of its token."
+
+
+def _ordering(pool: PoolPolicy) -> tuple[str, str]:
+    if pool.config.is_gated:
+        return "masked", "The engine's order of work shows only as slips, which are charged."
+    return "visible", "The engine's order of work, and so other tenants' load, shows in timing."
+
+
+def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    if not (pool.pace and pool.config.is_gated):
+        return "shadow" if pool.pace else "none", "Tokens are sent as soon as they are ready."
+    has_history = tenant.guaranteed_blocks and pool.capabilities.prefix_cache != "off"
+    return "paced", (
+        f"The first token is due {pool.pace.first_ms:g} ms after your prompt's turn, plus "
+        f"{pool.pace.prompt_token_ms:g} ms for each prompt token not in a public prefix"
+        f"{' or your recent history' if has_history else ''}; "
+        f"then one every {pool.pace.token_ms:g} ms, and up to {MAX_SLOWDOWN} times slower for a "
+        f"while after a slip. Your prompt lanes: {tenant.prompt_lanes}. "
+        f"Each write is delayed at random by up to {pool.config.dither_ms:g} ms."
+    )
+
+
+def _quota(tenant: TenantPolicy) -> tuple[str, str]:
+    account = tenant.account
+    detail = (
+        f"{account.limits.queries} queries and {account.limits.tokens} tokens, refilled over "
+        f"{account.per_s:.0f} s; {account.slots} requests at once."
+    )
+    if tenant.group:
+        return "tenant_and_group", f"{detail} You also draw on a budget group."
+    return "tenant", detail
+
+
+def _bit_budget(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    bits = tenant.account.limits.microbits / MICROBITS_PER_BIT
+    budget = f"{bits:.12g} bits, refilled over {tenant.account.per_s:.0f} s"
+    if tenant.granted_microbits:
+        budget += f", plus {tenant.granted_microbits / MICROBITS_PER_BIT:.12g} granted so far"
+    if pool.config.is_gated and not pool.config.is_exclusive:
+        return "not_exclusive", (
+            "Your bits are charged as usual, but they bound nothing: the operator has not declared "
+            "that only Sordino reaches the upstream."
+        )
+    if pool.config.is_gated:
+        return "bound", (
+            f"{budget}. It bounds what the times of your tokens tell you about other tenants, "
+            "apart from the gaps listed. The same holds for each tenant of this pool, and those "
+            "who collude add their budgets. It limits a rate, and does not hide a one-bit fact "
+            f"such as whether a neighbour is busy. A slip costs {pool.config.late_bits} bits, and "
+            "one for each further look."
+        )
+    if pool.pace:
+        return "not_enforced", f"{budget}. This pool charges none."
+    return "estimate", f"{budget}. Each query costs {pool.config.query_bits:g}, an estimate."
+
+
+def _ceiling(pool: PoolPolicy, bits: float | None, granted_microbits: int) -> tuple[str, str]:
+    if bits is None:
+        return "none", "Nothing caps the sum of the budgets of this pool's tenants."
+    return "bound" if pool.config.is_bounded else "estimate", (
+        f"All of this pool's tenants together can be charged {bits:.12g} bits at once and "
+        f"{bits:.12g} more each hour, plus the operator's grants: "
+        f"{granted_microbits / MICROBITS_PER_BIT:.12g} so far."
+    )
+
+
+def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
+    gaps = [
+        "Contention in the front: the network, the ingress, the Meter and Redis.",
+        "The ingress's own work in receiving tokens ahead of the gate, which follows the engine's "
+        "rhythm and may show in how quickly it answers other calls.",
+    ]
+    if pool.shares_machine_with_front:
+        gaps.append("Load that the engine puts on the front, with which it may share a machine.")
+    on_the_wire = "number and times" if tenant.sensitive else "sizes, number and times"
+    gaps.append(f"The {on_the_wire} of frames, and each request's size, as seen on the wire.")
+    if tenant.cache_group and not pool.config.is_gated:
+        gaps.append("Your prompts, which members of your cache group can test for.")
+    if not pool.config.is_gated:
+        gaps.append("All timing, and cache eviction as seen in cached_tokens: no gate is applied.")
+    if not (pool.capabilities.invariant and pool.capabilities.reproducible):
+        gaps.append("Output values, which can depend on other tenants' requests in the batch.")
+    if tenant.group:
+        gaps.append("The spending of your budget group's other members, which its refusals show.")
+    if pool.shares_machine_with:
+        gaps.append(
+            "Another pool on the same machine, as far as the config tells: where one of the two "
+            "is unpaced, its tenants can watch the other's load without a bound."
+        )
+    if not pool.capabilities.managed:
+        gaps.append("Whatever else runs on the upstream's machines, which Sordino cannot see.")
+    if not pool.capabilities.reproducible:
+        gaps.append(
+            "The text of an answer, which can show which upstream made it, and where one failed."
+        )
+    if not pool.config.is_exclusive:
+        gaps.append("Anyone who reaches the upstream directly, and so is not metered.")
+    if pool.capabilities.prefix_cache == "shared":
+        gaps.append("Your prompts, which other tenants may be able to test for in its cache.")
+    return gaps
+
+
+def budget_report(tenant: TenantPolicy, remaining: Amounts) -> dict[str, Any]:
+    """Has the shape of `sordino.v1.Budget`."""
+    limits = tenant.account.limits
+    return {
+        "queries": {"limit": limits.queries, "remaining": remaining.queries},
+        "tokens": {"limit": limits.tokens, "remaining": remaining.tokens},
+        "bits": {
+            "limit": limits.microbits / MICROBITS_PER_BIT,
+            "remaining": remaining.microbits / MICROBITS_PER_BIT,
+        },
+    }

@@ -1,0 +1,25 @@
+"""What telemetry is told of a request: one plain value, when it has ended."""
+
+from dataclasses import dataclass
+
+from sordino.app.release.summary import ReleaseSummary
+from sordino.app.tenancy.policy import TenantPolicy
+from sordino.metering.records import Record
+from sordino.replicas.protocol.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True, repr=False)
+class Asked:
+    model: str
+    is_chat: bool
+    prompt: tuple[int, ...]
+    sampling: SamplingParams
+
+
+@dataclass(frozen=True, repr=False)
+class RequestEnded:
+    record: Record  # for the signed log
+    tenant: TenantPolicy | None
+    asked: Asked | None  # None if it failed its checks
+    release: ReleaseSummary | None = None  # None if it was never admitted
+    unspent_microbits: int | None = None

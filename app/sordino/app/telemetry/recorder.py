@@ -1,0 +1,51 @@
+"""Tells the span, the metrics and the log the same of each authenticated request."""
+
+import asyncio
+from collections.abc import Iterator
+
+from opentelemetry.trace import Span
+
+from sordino.app.telemetry.detection import Detector, Flag
+from sordino.app.telemetry.events import RequestEnded
+from sordino.app.telemetry.gauges import Neediest
+from sordino.app.telemetry.journal import Journal
+from sordino.app.telemetry.metrics import Metrics
+from sordino.app.telemetry.spans import describe
+from sordino.app.telemetry.tracing import Tracing
+from sordino.metering.keyring import LogKey
+
+
+class Recorder:
+    def __init__(self, log_key: LogKey, tracing: Tracing) -> None:
+        self.log_key = log_key
+        self.tracing = tracing
+        self.metrics = Metrics()
+        self.neediest = Neediest()
+        self.journal = Journal()
+        self._detector = Detector()
+
+    def record(self, span: Span, ended: RequestEnded) -> None:
+        tenant, now_s = ended.tenant, asyncio.get_running_loop().time()
+        self.metrics.count(tenant, ended.record["event"], ended.record["reason"])
+        if span.is_recording():
+            describe(span, ended, now_s)
+        if tenant and ended.release:  # the ledger has logged it, with its charge
+            self.metrics.count_release(tenant, ended.release)
+            for flag in filter(None, self._flags(ended, now_s)):
+                self.metrics.count_flag(tenant, flag)
+                self.journal.add({"event": "flagged", "flag": flag, "tenant": tenant.name})
+                span.add_event("sordino.flagged", {"flag": flag})
+        else:
+            self.journal.add(ended.record)
+        span.end()
+
+    def _flags(self, ended: RequestEnded, now_s: float) -> Iterator[Flag | None]:
+        if not (ended.tenant and ended.asked and ended.release):
+            return
+        name, account, usage = ended.tenant.name, ended.tenant.account, ended.release.usage
+        yield self._detector.note_request(name, ended.asked.prompt, usage.completion_tokens, now_s)
+        if (unspent := ended.unspent_microbits) is not None and (size := account.limits.microbits):
+            before, after = (unspent + usage.microbits) / size, unspent / size
+            yield self._detector.note_balance(name, before, after, account.per_s, now_s)
+            if name not in self.metrics.named:
+                self.neediest.note(name, after)

@@ -1,0 +1,1 @@
+"""How much measured samples tell about the arm that they came from."""

@@ -1,0 +1,45 @@
+"""The seam between a replica and whatever makes its tokens."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from sordino.replicas.protocol.outputs import Outputs
+from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.scheduler.costs import StepCosts
+from sordino.replicas.scheduler.scheduler import EngineStats
+
+# scoped: by owner, with guarantees. salted: hits stay within a salt. shared: that was not shown.
+PrefixCache = Literal["scoped", "salted", "shared", "off"]
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """All that the request path and the reports know of a backend."""
+
+    invariant: bool  # in a check, its outputs did not depend on the batch
+    prefix_cache: PrefixCache = "scoped"
+    follows_schemas: bool = True  # it enforces a JSON schema
+    grammars: bool = True  # and any grammar, as forced and strict tool calls need
+    logprobs: bool = True
+    reproducible: bool = True  # an answer's text is the same on any replica, and after failover
+    managed: bool = True  # Sordino places it on its machines, and makes its batches
+
+
+class Backend(Protocol):
+    hardware: str  # part of the key of a stored pace
+
+    def generate(self, request: EngineRequest) -> Outputs:
+        """Computed ahead of the reader. Closing it cancels the request."""
+
+    async def capabilities(self) -> Capabilities:
+        """Runs checks on synthetic text, so call it before any traffic."""
+
+    async def measure(self, concurrency: int, context_tokens: int) -> StepCosts: ...
+
+    async def purge(self, owner: str) -> int:
+        """Erases an owner's cached blocks, and counts them."""
+
+    def stats(self) -> EngineStats: ...
+
+    def check_health(self) -> None:
+        """Raises if the replica should be replaced."""

@@ -1,0 +1,9 @@
+"""Sordino's own engine, as a backend."""
+
+from sordino.replicas.backends.base import Capabilities
+from sordino.replicas.engine.worker import EngineWorker
+
+
+class BuiltinBackend(EngineWorker):
+    async def capabilities(self) -> Capabilities:
+        return Capabilities(await self.check_invariance())

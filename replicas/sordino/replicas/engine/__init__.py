@@ -1,0 +1,1 @@
+"""The built-in engine: token ids in, tokens with their text out."""

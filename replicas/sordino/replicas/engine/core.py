@@ -1,0 +1,199 @@
+"""The engine's step: plan, run, apply. One thread owns an Engine."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import torch
+
+from sordino.replicas.engine.output_processor import OutputProcessor
+from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.logits_processors import LogitsProcessors
+from sordino.replicas.executor.runner import Runner
+from sordino.replicas.executor.sampling import Choice, Draw, choose
+from sordino.replicas.model.checkpoint import inspect_checkpoint
+from sordino.replicas.model.grammar import Grammars
+from sordino.replicas.model.text import Vocabulary
+from sordino.replicas.protocol.outputs import EngineOutput, Step
+from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest
+from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.protocol.tokens import Token
+from sordino.replicas.scheduler.costs import CostEstimate
+from sordino.replicas.scheduler.ngram_proposer import verified
+from sordino.replicas.scheduler.scheduler import InvalidRequestError, Scheduler
+from sordino.replicas.scheduler.sequence import ScheduledChunk, SequenceState, passes_of
+
+_log = logging.getLogger(__name__)
+
+Result = EngineOutput | Exception
+_Tokens = list[Token | Exception]
+
+
+class EngineError(RuntimeError):
+    """A request or the engine failed. Only a cause's type is named: its text may quote data."""
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Ticket:
+    """A request as submitted. Its identity names it, so that request ids may repeat."""
+
+    request: EngineRequest
+    received: float
+    deliver: Callable[[Result], None]
+
+
+class Engine:
+    def __init__(self, settings: EngineSettings) -> None:
+        if settings.threads is not None:
+            torch.set_num_threads(settings.threads)
+        checkpoint = inspect_checkpoint(settings.model_dir)
+        self._vocabulary, self._eos_ids = Vocabulary(checkpoint.tokenizer_file), checkpoint.eos_ids
+        # Room for the public prefixes, even if they have nothing in common, and for `_try_a_pass`.
+        extra = sum(len(prefix) // BLOCK_TOKENS for prefix in settings.public_prefixes) + 1
+        least_tokens = settings.kv_cache_tokens + extra * BLOCK_TOKENS
+        self.runner = Runner(checkpoint, replace(settings, kv_cache_tokens=least_tokens))
+        blocks = self.runner.cache_blocks()
+        sized = replace(settings, kv_cache_tokens=(blocks - extra) * BLOCK_TOKENS)
+        self.scheduler = Scheduler(sized, secrets.token_bytes(32), CostEstimate())
+        self._cache = self.runner.new_cache(blocks)
+        shape = checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_ids
+        self._processors = LogitsProcessors(Grammars.of(*shape))
+        self._seqs: dict[Ticket, SequenceState] = {}
+        self._outputs: dict[SequenceState, tuple[Ticket, OutputProcessor]] = {}
+        self._outbox: list[tuple[Ticket, Result]] = []
+        self._try_a_pass()  # the first is slow, and would mislead the cost estimate
+        for prefix in settings.public_prefixes:
+            self._pin(prefix, settings.max_step_tokens)
+
+    def submit(self, ticket: Ticket) -> None:
+        try:
+            self._check(ticket.request)
+            output = OutputProcessor(ticket.request, self._vocabulary, self._eos_ids)
+            seq = self.scheduler.add(ticket.request, ticket.received)
+        except Exception as error:
+            reason = error if isinstance(error, InvalidRequestError) else _failure(ticket, error)
+            self._outbox.append((ticket, reason))
+        else:
+            self._seqs[ticket] = seq
+            self._outputs[seq] = (ticket, output)
+            self._processors.add(seq, ticket.request)
+
+    def cancel(self, ticket: Ticket) -> None:
+        if seq := self._seqs.pop(ticket, None):
+            del self._outputs[seq]
+            self._processors.remove(seq, ticket.request)
+            self.scheduler.remove(seq)
+
+    def take_results(self) -> list[tuple[Ticket, Result]]:
+        results, self._outbox = self._outbox, []
+        return results
+
+    def step(self) -> None:
+        unready = self._processors.unready()
+        plan = self.scheduler.plan(started := time.monotonic(), unready)
+        if not plan:
+            if unready:
+                return
+            raise EngineError("the scheduler is stuck")
+        results = {chunk: tokens for each in passes_of(plan) for chunk, tokens in self._run(each)}
+        sampled = {
+            chunk.seq: [token.id for token in tokens if isinstance(token, Token)]
+            for chunk, tokens in results.items()
+        }
+        prompt_tokens = sum(chunk.tokens for chunk in plan if not chunk.seq.decoding)
+        self.scheduler.apply(list(results), sampled, started, ended := time.monotonic())
+        whole = ended - started, len(plan), prompt_tokens, self.scheduler.stats().waiting
+        sharing = {chunk.seq.request.tenant for chunk in plan if not chunk.seq.compartment}
+        for chunk, tokens in results.items():
+            others = 0 if chunk.seq.compartment else len(sharing) - 1
+            for n, token in enumerate(tokens):
+                facts = chunk.seq.cached_tokens or 0, Step(*whole, others, drafted=n > 0)
+                result = EngineOutput(token, *facts) if isinstance(token, Token) else token
+                self._emit(chunk.seq, result)
+
+    def purge(self, owner: str) -> int:
+        blocks = self.scheduler.pool.purge(owner)
+        self._cache[:, blocks] = 0
+        return len(blocks)
+
+    def _run(self, chunks: list[ScheduledChunk]) -> list[tuple[ScheduledChunk, _Tokens]]:
+        """The chunks that ran, and what they gave. After a failure each gets a pass alone."""
+        try:
+            logits = self.runner.run([_inputs(chunk) for chunk in chunks], self._cache)
+            for row, seq in enumerate(s.seq for s in chunks for _ in range(s.draws)):
+                if processor := self._processors.get(seq):
+                    processor.apply(logits[row])
+            choices = iter(choose(logits, [draw for chunk in chunks for draw in _draws(chunk)]))
+        except Exception as error:
+            if len(chunks) > 1:
+                return [result for chunk in chunks for result in self._run([chunk])]
+            seq = chunks[0].seq
+            self._emit(seq, _failure(self._outputs[seq][0], error))
+            # Some faults of a GPU last for good. Then the engine must die, so that it is replaced.
+            self._try_a_pass()
+            return []
+        return [(c, self._tokens(c, list(islice(choices, c.draws)))) for c in chunks]
+
+    def _tokens(self, chunk: ScheduledChunk, choices: list[Choice | None]) -> _Tokens:
+        ticket, output = self._outputs[chunk.seq]
+        tokens: list[Token] = []
+        try:
+            for choice in choices[: verified(chunk.drafts, [c and c.token for c in choices])]:
+                if choice is None:
+                    raise FloatingPointError("the model's logits are not finite")
+                tokens.append(output.next_token(choice))
+                processor = self._processors.get(chunk.seq)
+                if processor and processor.has_failed:
+                    tokens[-1] = replace(tokens[-1], finish_reason="length")
+                if tokens[-1].finish_reason:
+                    break
+                if processor:
+                    processor.advance([choice.token])
+        except Exception as error:
+            return [*tokens, _failure(ticket, error)]
+        return [*tokens]
+
+    def _emit(self, seq: SequenceState, result: Result) -> None:
+        ticket, _ = self._outputs[seq]
+        self._outbox.append((ticket, result))
+        if isinstance(result, Exception) or result.token.finish_reason:
+            self.cancel(ticket)
+
+    def _try_a_pass(self) -> None:
+        spare_block = self._cache.shape[1] - 1
+        self.runner.run([Chunk([0], 0, [spare_block], logits=1)], self._cache).cpu()
+
+    def _pin(self, prefix: tuple[int, ...], step_tokens: int) -> None:
+        blocks, computed = self.scheduler.pool.pin(prefix)
+        whole = prefix[: len(blocks) * BLOCK_TOKENS]
+        for start in range(computed * BLOCK_TOKENS, len(whole), step_tokens):
+            chunk = Chunk(whole[start : start + step_tokens], start, blocks, logits=0)
+            self.runner.run([chunk], self._cache)
+
+    def _check(self, request: EngineRequest) -> None:
+        checkpoint, sampling = self.runner.checkpoint, request.sampling
+        if len(request.prompt) + sampling.max_tokens > checkpoint.context_tokens:
+            raise InvalidRequestError("the prompt and max_tokens exceed the model's context")
+        tokens = request.prompt + request.produced
+        if not all(type(t) is int and 0 <= t < checkpoint.vocab_size for t in tokens):
+            raise InvalidRequestError("the prompt holds a token id outside the vocabulary")
+        if not (sampling.temperature >= 0 and 0 <= sampling.top_p <= 1):
+            raise InvalidRequestError("temperature must be at least 0, and top_p between 0 and 1")
+
+
+def _inputs(chunk: ScheduledChunk) -> Chunk:
+    tokens = chunk.seq.tokens[chunk.start : chunk.start + chunk.tokens]
+    return Chunk([*tokens, *chunk.drafts], chunk.start, chunk.seq.blocks, chunk.draws)
+
+
+def _draws(chunk: ScheduledChunk) -> list[Draw]:
+    first = chunk.start + chunk.tokens
+    return [Draw(chunk.seq.request.sampling, first + n) for n in range(chunk.draws)]
+
+
+def _failure(ticket: Ticket, cause: Exception) -> EngineError:
+    _log.error("request %s failed with %s", ticket.request.request_id, type(cause).__name__)
+    return EngineError(f"the request failed with {type(cause).__name__}")

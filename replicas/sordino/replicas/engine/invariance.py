@@ -1,0 +1,49 @@
+"""Checks that this model, on this hardware, gives the same bits however its work is cut up."""
+
+import random
+
+import torch
+
+from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.runner import Runner
+from sordino.replicas.protocol.request import blocks_for
+from sordino.replicas.protocol.settings import EngineSettings
+
+# Short contexts pass falsely. This one is also past 512, where many attention kernels split keys.
+_CONTEXT_TOKENS = 540
+_DECODE_ROWS = 17
+
+
+def is_invariant(runner: Runner, settings: EngineSettings) -> bool:
+    """Prefills one sequence, then computes parts of it again, alone and in mixed batches.
+
+    Every layer's keys and values must come out the same each time, and so must a token's logits.
+    """
+    length = min(_CONTEXT_TOKENS, runner.checkpoint.context_tokens)
+    tokens = random.Random(0).choices(range(runner.checkpoint.vocab_size), k=length)
+    blocks = range(blocks_for(length))
+    cache = runner.new_cache(len(blocks)).zero_()
+    logits_at: dict[int, torch.Tensor] = {}
+
+    def logits_agree(spans: list[tuple[int, int]]) -> bool:
+        chunks = [Chunk(tokens[start:end], start, blocks, 1) for start, end in spans]
+        rows = zip(chunks, runner.run(chunks, cache), strict=True)
+        return all(torch.equal(logits_at.setdefault(c.end, row), row) for c, row in rows)
+
+    for start in range(0, length, settings.max_step_tokens):
+        logits_agree([(start, min(start + settings.max_step_tokens, length))])
+    expected = cache.clone()
+    return all(logits_agree(spans) and torch.equal(cache, expected) for spans in _passes(length))
+
+
+def _passes(length: int) -> list[list[tuple[int, int]]]:
+    """Spans of (start, end). Those of one pass never overlap."""
+
+    def span(ends_at: float, tokens: int) -> tuple[int, int]:
+        end = max(1, round(length * ends_at))
+        return max(0, end - max(1, tokens * length // _CONTEXT_TOKENS)), end
+
+    alone = [span(ends_at, 1) for ends_at in (0.37, 0.55, 1.0)]
+    together = {span(n / _DECODE_ROWS, 1) for n in range(1, _DECODE_ROWS)} | set(alone)
+    mixed = [span(0.1, 2), span(0.37, 23), span(0.55, 1), span(0.7, 5), span(1.0, 37)]
+    return [*([each] for each in alone), sorted(together), mixed]

@@ -1,0 +1,99 @@
+"""Fits StepCosts to timed passes over synthetic tokens, in a scratch cache."""
+
+import itertools
+import random
+import statistics
+import time
+
+import numpy as np
+from torch import Tensor
+
+from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.runner import Runner
+from sordino.replicas.executor.sampling import Draw, choose
+from sordino.replicas.protocol.request import blocks_for
+from sordino.replicas.protocol.sampling_params import SamplingParams
+from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.scheduler.costs import StepCosts, Work
+
+_BUDGET_S = 15.0  # no new round starts after this; a shared machine's speed drifts over seconds
+_MIN_ROUNDS, _MAX_ROUNDS = 3, 25
+_LONG_CONTEXT_TOKENS = 1024
+_PROMPT_TOKENS = 128
+
+_Shape = list[tuple[int, int]]  # the (start, tokens) of each chunk in a pass
+
+
+def measure_costs(
+    runner: Runner, settings: EngineSettings, concurrency: int, context_tokens: int
+) -> StepCosts:
+    if min(concurrency, context_tokens) < 1:
+        raise ValueError("concurrency and context_tokens must be at least 1")
+    shapes = _shapes(runner, settings, concurrency, context_tokens)
+    most = max(sum(blocks_for(start + tokens) for start, tokens in shape) for shape in shapes)
+    # The time of a pass does not depend on what its context holds, so none is prefilled.
+    cache = runner.new_cache(min(most, runner.scratch_blocks())).fill_(0.01)
+    passes = [_chunks(shape, runner, cache) for shape in shapes]
+    timings: list[list[float]] = [[] for _ in passes]
+    stop_at = time.monotonic() + _BUDGET_S
+    # Shapes take turns, so that a stall spoils one sample of each and no median.
+    for finished in range(_MAX_ROUNDS):
+        if finished >= _MIN_ROUNDS and time.monotonic() > stop_at:
+            break
+        for chunks, samples in zip(passes, timings, strict=True):
+            samples.append(_time(runner, chunks, cache))
+    works = [Work.of((start, tokens, True) for start, tokens in shape) for shape in shapes]
+    return fit_costs(works, [statistics.median(samples) for samples in timings])
+
+
+def fit_costs(works: list[Work], seconds: list[float]) -> StepCosts:
+    """Least squares in relative error, with no negative price: the best over subsets of prices."""
+    amounts = np.array(works) / np.array(seconds)[:, None]
+    # Every price stays above zero, from where the running estimate can still raise it.
+    floor = 1e-3 / amounts.max(axis=0)
+    fits = []
+    for used in itertools.product([False, True], repeat=len(floor)):
+        solution = np.linalg.lstsq(amounts * floor * used, np.ones(len(works)))[0]
+        fits.append(floor * np.maximum(solution, 1))
+    best = min(fits, key=lambda prices: float(np.square(amounts @ prices - 1).sum()))
+    return StepCosts(*map(float, best))
+
+
+def _shapes(
+    runner: Runner, settings: EngineSettings, concurrency: int, context_tokens: int
+) -> list[_Shape]:
+    longest = min(runner.checkpoint.context_tokens, settings.kv_cache_tokens)
+    context = min(context_tokens, longest)
+    far = min(max(context, _LONG_CONTEXT_TOKENS), longest)
+    rows = min(concurrency, settings.max_rows, settings.max_step_tokens)
+    prompt = min(_PROMPT_TOKENS, settings.max_step_tokens, longest)
+    chunk = max(1, prompt // 4)
+    return [
+        [(context - 1, 1)],
+        [(context - 1, 1)] * rows,
+        [(0, 1)] * max(rows, 8),
+        [(far - 1, 1)] * 4,
+        [(0, chunk)],
+        [(far - chunk, chunk)],
+        [(0, prompt)],
+    ]
+
+
+def _chunks(shape: _Shape, runner: Runner, cache: Tensor) -> list[Chunk]:
+    source = random.Random(0)
+    blocks = itertools.cycle(range(cache.shape[1]))
+    return [
+        Chunk(
+            source.choices(range(runner.checkpoint.vocab_size), k=tokens),
+            start,
+            list(itertools.islice(blocks, blocks_for(start + tokens))),
+            logits=1,
+        )
+        for start, tokens in shape
+    ]
+
+
+def _time(runner: Runner, chunks: list[Chunk], cache: Tensor) -> float:
+    started = time.perf_counter()
+    choose(runner.run(chunks, cache), [Draw(SamplingParams(1), position=0)] * len(chunks))
+    return time.perf_counter() - started

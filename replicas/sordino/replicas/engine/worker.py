@@ -1,0 +1,171 @@
+"""The engine on a thread of its own, behind an asyncio interface."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import queue
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from sordino.replicas.engine.core import Engine, EngineError, Result, Ticket
+from sordino.replicas.engine.invariance import is_invariant
+from sordino.replicas.engine.measurement import measure_costs
+from sordino.replicas.protocol.outputs import Outputs
+from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.scheduler.costs import CostEstimate, StepCosts
+from sordino.replicas.scheduler.scheduler import EngineStats
+
+_log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_Command = Callable[[Engine], None]
+_Fail = Callable[[Exception], None]
+
+
+class EngineWorker:
+    hardware: str
+
+    def __init__(self, settings: EngineSettings) -> None:
+        """Blocks until the model is loaded."""
+        self._settings = settings
+        self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()  # over the next two, so that no caller is left waiting
+        self._stopped: str | None = None
+        self._callers: set[_Fail] = set()
+        loaded: Future[None] = Future()
+        self._thread = threading.Thread(target=self._main, args=[loaded], name="engine")
+        self._thread.daemon = True
+        self._thread.start()
+        loaded.result()
+
+    async def generate(self, request: EngineRequest) -> Outputs:
+        loop = asyncio.get_running_loop()
+        results: asyncio.Queue[Result] = asyncio.Queue()
+
+        def deliver(result: Result) -> None:
+            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
+                loop.call_soon_threadsafe(results.put_nowait, result)
+
+        ticket = Ticket(request, time.monotonic(), deliver)
+        self._send(lambda engine: engine.submit(ticket), deliver)
+        try:
+            while True:
+                result = await results.get()
+                if isinstance(result, Exception):
+                    raise result
+                yield result
+                if result.token.finish_reason:
+                    return
+        finally:
+            self._forget(deliver)
+            self._commands.put(lambda engine: engine.cancel(ticket))
+
+    async def check_invariance(self) -> bool:
+        """Whether chunking and batching leave results bit-identical. Requests wait."""
+        return await self._call(lambda engine: is_invariant(engine.runner, self._settings))
+
+    async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
+        """Times synthetic steps around that load, and seeds the scheduler. Requests wait."""
+
+        def measure_and_seed(engine: Engine) -> StepCosts:
+            costs = measure_costs(engine.runner, self._settings, concurrency, context_tokens)
+            engine.scheduler.estimate = CostEstimate(costs)
+            return costs
+
+        return await self._call(measure_and_seed)
+
+    async def purge(self, owner: str) -> int:
+        return await self._call(lambda engine: engine.purge(owner))
+
+    def stats(self) -> EngineStats:
+        """As they were between the latest two steps."""
+        return self._stats
+
+    def check_health(self) -> None:
+        if self._stopped:
+            raise EngineError(self._stopped)
+
+    def close(self) -> None:
+        """Waits for the step in progress. Unfinished requests end with EngineError."""
+        self._commands.put(None)
+        self._thread.join()
+
+    async def _call(self, function: Callable[[Engine], _T]) -> _T:
+        outcome: Future[_T] = Future()
+        outcome.set_running_or_notify_cancel()  # so that only the engine thread settles it
+
+        def command(engine: Engine) -> None:
+            self._forget(outcome.set_exception)
+            try:
+                outcome.set_result(function(engine))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._send(command, outcome.set_exception)
+        return await asyncio.wrap_future(outcome)
+
+    def _send(self, command: _Command, fail: _Fail) -> None:
+        with self._lock:
+            self.check_health()
+            self._callers.add(fail)
+        self._commands.put(command)
+
+    def _forget(self, fail: _Fail) -> None:
+        with self._lock:
+            self._callers.discard(fail)
+
+    def _main(self, loaded: Future[None]) -> None:
+        try:
+            if self._settings.low_priority:
+                _yield_the_cpu()
+            engine = Engine(self._settings)
+            self.hardware = engine.runner.describe_hardware()
+            self._stats = engine.scheduler.stats()
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(None)
+        try:
+            self._serve(engine)
+        except BaseException as error:
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            _log.error("the engine died of %s\n%s", type(error).__name__, frames)
+            self._stop(f"the engine died of {type(error).__name__}")
+        else:
+            self._stop("the engine is closed")
+
+    def _serve(self, engine: Engine) -> None:
+        while True:
+            if engine.scheduler.idle or not self._commands.empty():
+                command = self._commands.get()
+                if command is None:
+                    return
+                command(engine)
+            else:
+                engine.step()
+            self._stats = engine.scheduler.stats()
+            for ticket, result in engine.take_results():
+                ticket.deliver(result)
+
+    def _stop(self, reason: str) -> None:
+        with self._lock:
+            self._stopped = reason
+            callers, self._callers = self._callers, set()
+        for fail in callers:
+            fail(EngineError(reason))
+
+
+def _yield_the_cpu() -> None:
+    """Lowers this thread alone. The OpenMP threads that it starts later inherit the policy."""
+    if sys.platform == "linux":
+        try:
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        except OSError as error:
+            _log.warning("the engine keeps its normal priority: %s", error.strerror)

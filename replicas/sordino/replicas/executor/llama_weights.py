@@ -1,0 +1,65 @@
+"""The tensors of Llama, Mistral, Qwen2 and Qwen3, with each layer's projections fused."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sordino.replicas.executor.weights import Weights
+from sordino.replicas.model.checkpoint import QWEN3, Checkpoint, Rope
+
+
+class Projection(NamedTuple):
+    weight: Tensor  # [output, input]
+    bias: Tensor | None
+
+
+class LayerWeights(NamedTuple):
+    attention_norm: Tensor
+    qkv: Projection
+    head_norms: Tensor | None  # [query then key heads, feature], in Qwen3
+    output: Projection
+    mlp_norm: Tensor
+    gate_up: Projection
+    down: Projection
+
+
+def read_layer(checkpoint: Checkpoint, weights: Weights, index: int) -> LayerWeights:
+    def fused(block: str, inputs: int, bias: bool, **outputs: int) -> Projection:
+        sizes = {f"{prefix}.{block}.{name}_proj": size for name, size in outputs.items()}
+        matrix = torch.cat([weights.take(f"{n}.weight", s, inputs) for n, s in sizes.items()])
+        if not bias:
+            return Projection(matrix, None)
+        return Projection(matrix, torch.cat([weights.take(f"{n}.bias", sizes[n]) for n in sizes]))
+
+    prefix = f"layers.{index}"
+    hidden, mlp, head_size = checkpoint.hidden_size, checkpoint.mlp_size, checkpoint.head_size
+    queries, keys = checkpoint.heads * head_size, checkpoint.kv_heads * head_size
+    head_norms = None
+    if checkpoint.architecture == QWEN3:
+        query_norm = weights.take(f"{prefix}.self_attn.q_norm.weight", head_size)
+        key_norm = weights.take(f"{prefix}.self_attn.k_norm.weight", head_size)
+        head_norms = torch.cat(
+            [query_norm.expand(checkpoint.heads, -1), key_norm.expand(checkpoint.kv_heads, -1)]
+        )
+    return LayerWeights(
+        attention_norm=weights.take(f"{prefix}.input_layernorm.weight", hidden),
+        qkv=fused("self_attn", hidden, checkpoint.qkv_bias, q=queries, k=keys, v=keys),
+        head_norms=head_norms,
+        output=fused("self_attn", queries, checkpoint.output_bias, o=hidden),
+        mlp_norm=weights.take(f"{prefix}.post_attention_layernorm.weight", hidden),
+        gate_up=fused("mlp", hidden, checkpoint.mlp_bias, gate=mlp, up=mlp),
+        down=fused("mlp", mlp, checkpoint.mlp_bias, down=hidden),
+    )
+
+
+def rope_frequencies(rope: Rope, head_size: int) -> Tensor:
+    plain: Tensor = 1.0 / rope.theta ** (torch.arange(0, head_size, 2).float() / head_size)
+    if rope.kind != "llama3":
+        return plain / rope.factor
+    # Waves that turn often within the original context stay, slow ones stretch, the rest blend.
+    turns = plain * (rope.original_context_tokens / (2 * math.pi))
+    band = max(rope.high_freq_factor - rope.low_freq_factor, 1e-9)
+    kept = ((turns - rope.low_freq_factor) / band).clamp(0, 1)
+    return torch.lerp(plain / rope.factor, plain, kept)

@@ -1,0 +1,141 @@
+"""A loaded model on its device: chunks in, logits out."""
+
+import platform
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from sordino.replicas.executor.batch import Batch, Chunk
+from sordino.replicas.executor.cpu.llama import CpuLlama
+from sordino.replicas.executor.cpu.thread_pool import ThreadPool
+from sordino.replicas.executor.cuda import memory
+from sordino.replicas.executor.sampling import Draw, choose
+from sordino.replicas.executor.weights import Weights
+from sordino.replicas.model.checkpoint import Checkpoint, UnsupportedModelError
+from sordino.replicas.protocol.request import BLOCK_TOKENS
+from sordino.replicas.protocol.sampling_params import SamplingParams
+from sordino.replicas.protocol.settings import EngineSettings
+
+_GPU_SCRATCH_BLOCKS = 512
+
+
+class Model(Protocol):
+    def new_cache(self, blocks: int) -> Tensor:
+        """[layer, block, ...], uninitialised. A block's own layout is the model's affair."""
+
+    def logits(self, batch: Batch, cache: Tensor) -> Tensor:
+        """Of the batch's `logit_rows`, in float32. Writes every row's keys and values."""
+
+
+class Runner:
+    def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
+        self.checkpoint = checkpoint
+        self._settings = settings
+        self._device = _choose_device(settings.device)
+        self._threads = ThreadPool(settings.threads or torch.get_num_threads())
+        if self._device.type == "cuda":
+            self._model = _load_on_cuda(checkpoint, settings, self._device)
+        else:
+            self._model = _load_on_cpu(checkpoint, self._threads)
+
+    def describe_hardware(self) -> str:
+        if self._device.type == "cuda":
+            return f"{torch.cuda.get_device_name(self._device)}, bfloat16"
+        vectors = torch.backends.cpu.get_cpu_capability()
+        return f"{_cpu_name()} ({vectors}), float32, {self._threads.size} threads"
+
+    def cache_blocks(self) -> int:
+        """The size of the KV pool: never less than `kv_cache_tokens`, which tenants rely on."""
+        if self._device.type != "cuda":
+            return self._settings.kv_cache_tokens // BLOCK_TOKENS
+        block_bytes = self.new_cache(1).nbytes
+        with self._on_device():
+            measured = memory.measure(self._largest_step)
+        return memory.pool_blocks(measured, self._settings, block_bytes, _GPU_SCRATCH_BLOCKS)
+
+    def scratch_blocks(self) -> int:
+        """The most that a calibration may hold beside the pool."""
+        return _GPU_SCRATCH_BLOCKS if self._device.type == "cuda" else self.cache_blocks()
+
+    def new_cache(self, blocks: int) -> Tensor:
+        with self._on_device():
+            return self._model.new_cache(blocks)
+
+    @torch.inference_mode()
+    def run(self, chunks: Sequence[Chunk], cache: Tensor) -> Tensor:
+        """One forward pass. Returns the logits that the chunks ask for, in their order."""
+        shape = self.checkpoint
+        batch = Batch(chunks, shape.vocab_size, shape.context_tokens, cache.shape[1])
+        with self._on_device():
+            return self._model.logits(batch, cache)
+
+    def _on_device(self) -> torch.cuda.device:
+        """Triton and graphs use the thread's current GPU. An index of -1 selects nothing."""
+        return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
+
+    def _largest_step(self) -> None:
+        """As many rows as a step may have, each sampled in the dearest way."""
+        rows = self._settings.max_step_tokens
+        length = min(rows, BLOCK_TOKENS, self.checkpoint.context_tokens)
+        chunks = [Chunk([0] * length, 0, [n], length) for n in range(-(-rows // length))]
+        cache = self.new_cache(len(chunks))
+        logits = self.run(chunks, cache)
+        choose(logits, [Draw(SamplingParams(1, top_p=0.5, logprobs=1), position=0)] * len(logits))
+
+
+def _load_on_cpu(checkpoint: Checkpoint, threads: ThreadPool) -> Model:
+    if checkpoint.rope is None:
+        # Imported late: the Llama family does without transformers' memory and start-up time.
+        from sordino.replicas.executor.transformers.cpu import CpuKernels
+        from sordino.replicas.executor.transformers.model import TransformersModel
+
+        return TransformersModel(checkpoint, CpuKernels(threads))
+    weights = Weights(checkpoint, torch.device("cpu"))
+    model = CpuLlama(checkpoint, weights, checkpoint.rope, threads)
+    weights.check_all_taken()
+    return model
+
+
+def _load_on_cuda(checkpoint: Checkpoint, settings: EngineSettings, device: torch.device) -> Model:
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        raise UnsupportedModelError("the GPU lacks bfloat16: it needs compute capability 8.0")
+    if not find_spec("triton"):
+        raise UnsupportedModelError("the GPU's kernels need Triton, which is not installed")
+    from sordino.replicas.executor.cuda.graphs import Graphed, record
+    from sordino.replicas.executor.cuda.llama import CudaLlama
+
+    try:
+        with torch.cuda.device(device):
+            if checkpoint.rope is None:
+                from sordino.replicas.executor.transformers.cuda import CudaKernels
+                from sordino.replicas.executor.transformers.model import TransformersModel
+
+                return TransformersModel(checkpoint, CudaKernels(device, torch.bfloat16))
+            weights = Weights(checkpoint, device)
+            model = CudaLlama(checkpoint, weights, checkpoint.rope)
+    except torch.OutOfMemoryError:
+        raise UnsupportedModelError("the weights do not fit in the GPU's free memory") from None
+    weights.check_all_taken()
+    return Graphed(model, settings.max_rows, record)
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
+    if name not in present:
+        raise UnsupportedModelError(f"device {name!r} is not among {', '.join(present)}")
+    return torch.device(name)
+
+
+def _cpu_name() -> str:
+    listing = Path("/proc/cpuinfo")
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()

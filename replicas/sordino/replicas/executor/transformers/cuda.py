@@ -1,0 +1,33 @@
+"""The GPU's kernels, as a transformers model takes them."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from sordino.replicas.executor.batch import Batch
+from sordino.replicas.executor.cuda.attention import attend, new_cache, run_tokens
+from sordino.replicas.executor.cuda.layout import Layout
+from sordino.replicas.executor.cuda.matmul import Linear
+from sordino.replicas.executor.transformers.model import Attend, RowFunction
+from sordino.replicas.executor.transformers.survey import Heads
+
+
+class CudaKernels:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> RowFunction:
+        return Linear(weight, bias)
+
+    def activation(self, module: nn.Module) -> RowFunction | None:
+        return None
+
+    def new_cache(self, layers: int, blocks: int, heads: Heads) -> Tensor:
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        return new_cache(layers, blocks, heads.keys, heads.size, like)
+
+    def attention(self, batch: Batch, cache: Tensor, heads: Heads) -> Attend:
+        layout = Layout.of(batch, run_tokens(heads.queries, heads.keys), self.device)
+        return partial(attend, layout, cache)

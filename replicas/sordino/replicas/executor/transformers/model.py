@@ -1,0 +1,148 @@
+"""Runs a flat batch through a transformers model as if it were one sequence.
+
+That is right only if attention is the one place where tokens meet, which loading checks.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+from transformers.pytorch_utils import Conv1D
+
+from sordino.replicas.executor.batch import Batch, Chunk
+from sordino.replicas.executor.transformers.loading import load_stock
+from sordino.replicas.executor.transformers.survey import Heads, survey
+from sordino.replicas.model.checkpoint import Checkpoint, UnsupportedModelError
+from sordino.replicas.model.transformers_config import refusing
+from sordino.replicas.protocol.request import blocks_for
+
+RowFunction = Callable[[Tensor], Tensor]
+Attend = Callable[[int, Tensor, float, int], Tensor]  # of (layer, qkv, scale, window)
+
+_IMPLEMENTATION = "sordino"
+_TRIAL_TOKENS = 24
+# The error allowed in the trial's logits, as a part of their spread.
+_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.15}
+
+
+class Kernels(Protocol):
+    """What a device supplies."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> RowFunction: ...
+
+    def activation(self, module: nn.Module) -> RowFunction | None:
+        """A replacement, if the module is an activation that needs one."""
+
+    def new_cache(self, layers: int, blocks: int, heads: Heads) -> Tensor: ...
+
+    def attention(self, batch: Batch, cache: Tensor, heads: Heads) -> Attend: ...
+
+
+_current_pass: ContextVar[tuple[Attend, Iterator[tuple[int, int]]]] = ContextVar("current_pass")
+
+
+class TransformersModel:
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+        self._checkpoint = checkpoint
+        self._kernels = kernels
+        length = min(_TRIAL_TOKENS, checkpoint.context_tokens)
+        tokens = random.Random(0).choices(range(checkpoint.vocab_size), k=length)
+        with refusing(checkpoint.architecture), torch.no_grad():
+            self._model = load_stock(checkpoint, kernels.device, kernels.dtype)
+            stock = self._model(input_ids=self._tensor(tokens)[None], use_cache=False).logits[0]
+            self._heads, self._windows = survey(self._model, checkpoint.context_tokens)
+            _replace_layers(self._model, kernels)
+            self._model.config._attn_implementation = _IMPLEMENTATION
+            self._check_against(stock.float(), tokens)
+
+    def new_cache(self, blocks: int) -> Tensor:
+        return self._kernels.new_cache(len(self._windows), blocks, self._heads)
+
+    def logits(self, batch: Batch, cache: Tensor) -> Tensor:
+        attend = self._kernels.attention(batch, cache, self._heads)
+        before = _current_pass.set((attend, enumerate(self._windows)))
+        try:
+            logits: Tensor = self._model(
+                input_ids=self._tensor(batch.tokens)[None],
+                position_ids=self._tensor(batch.positions)[None],
+                logits_to_keep=self._tensor(batch.logit_rows),
+                use_cache=False,
+            ).logits
+        finally:
+            _current_pass.reset(before)
+        return logits[0].float()
+
+    def _tensor(self, indices: Any) -> Tensor:
+        return torch.as_tensor(indices, dtype=torch.int64, device=self._kernels.device)
+
+    def _check_against(self, stock: Tensor, tokens: list[int]) -> None:
+        """In two chunks, each behind a stranger's, so that state outside the cache would show."""
+        shape, count, half = self._checkpoint, blocks_for(len(tokens)), len(tokens) // 2
+        cache = self.new_cache(2 * count)
+        stranger = Chunk(tokens[::-3], 0, range(count, 2 * count), logits=0)
+        parts = []
+        for start, part in ((0, tokens[:half]), (half, tokens[half:])):
+            chunks = [stranger, Chunk(part, start, range(count), logits=len(part))]
+            batch = Batch(chunks, shape.vocab_size, shape.context_tokens, 2 * count)
+            parts.append(self.logits(batch, cache))
+        ours = torch.cat(parts)
+        allowed = _TOLERANCE[self._kernels.dtype] * stock.std(dim=1).mean()
+        if ours.shape != stock.shape or not (ours - stock).std(dim=1).mean() <= allowed:
+            raise UnsupportedModelError("over a paged cache, its logits differ from its own")
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    scaling: float | None = None,
+    **_: object,
+) -> tuple[Tensor, None]:
+    """From [1, head, row, feature] to [1, row, head, feature]."""
+    attend, layers = _current_pass.get()
+    layer, window = next(layers)
+    qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1)
+    scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
+    return attend(layer, qkv, scale, window)[None], None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attend)
+
+
+class _RowWise(nn.Module):
+    def __init__(self, function: RowFunction) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self._function(inputs.reshape(-1, inputs.shape[-1]))
+        return outputs.contiguous().view(*inputs.shape[:-1], outputs.shape[-1])
+
+
+def _replace_layers(model: nn.Module, kernels: Kernels) -> None:
+    for name in [name for name, _ in model.named_modules()]:
+        module = model.get_submodule(name)
+        if isinstance(module, nn.Conv1d | nn.RNNBase):
+            raise UnsupportedModelError(f"{name} mixes tokens outside attention")
+        # Exact types, since a subclass may compute something else.
+        function: RowFunction | None
+        if type(module) is nn.Linear:
+            function = kernels.linear(module.weight, module.bias)
+        elif type(module) is Conv1D:
+            function = kernels.linear(module.weight.T, module.bias)
+        else:
+            function = kernels.activation(module)
+        if function:
+            model.set_submodule(name, _RowWise(function))
+    # Copies, so that the file may change or go away under a running engine.
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()

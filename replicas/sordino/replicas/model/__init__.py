@@ -1,0 +1,1 @@
+"""A model's files, read without running it: its checkpoint, its text and its grammars."""

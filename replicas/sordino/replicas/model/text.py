@@ -1,0 +1,114 @@
+"""Turns token ids into text as they come, holding back split characters and stop strings."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from sordino.replicas.model.checkpoint import UnsupportedModelError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Visible Latin-1 characters stand for themselves; the other bytes count up from U+0100."""
+    visible = [byte for byte in range(33, 256) if chr(byte).isprintable()]
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Vocabulary:
+    def __init__(self, tokenizer_file: Path) -> None:
+        try:
+            source = tokenizer_file.read_text(encoding="utf-8")
+            self.tokenizer = Tokenizer.from_str(source)
+        except Exception as error:  # tokenizers raises no narrower type
+            raise UnsupportedModelError(f"{tokenizer_file} is damaged: {error}") from None
+        self.tokenizer.no_padding()
+        self._byte_level = '"ByteLevel"' in json.dumps(json.loads(source).get("decoder"))
+        self._added = self.tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        # SentencePiece drops the space that starts a text. Decoding after a word keeps it.
+        self.anchor: list[int] = self.tokenizer.encode("a", add_special_tokens=False).ids
+
+    def ordinary_ids(self) -> list[int]:
+        return sorted(set(self.tokenizer.get_vocab().values()) - self.special_ids)
+
+    def longest_token_bytes(self) -> int:
+        return max(len(self.token_bytes(token)) for token in self.tokenizer.get_vocab().values())
+
+    def token_bytes(self, token: int) -> bytes:
+        piece: str | None = self.tokenizer.id_to_token(token)
+        if piece is None:  # models pad their vocabulary beyond the tokenizer's
+            return b""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_level:
+            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()
+
+
+class Detokenizer:
+    """One request's text. The pieces that it returns join up to the text before the first stop."""
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], stop: Sequence[str]) -> None:
+        self._vocabulary = vocabulary
+        self._stop = [string for string in stop if string]
+        self._starts_text = vocabulary.special_ids.issuperset(prompt)
+        self._held = ""
+        self.stopped = False
+        self._restart()
+
+    def push(self, token: int) -> str:
+        self._undecoded.append(token)
+        try:
+            text: str | None = self._stream.step(self._vocabulary.tokenizer, token)
+        except Exception:  # a stray byte made the decoder take back text that has already gone out
+            text = self._decode_rest()
+            self._restart()
+        if not text:
+            return ""
+        self._undecoded.clear()
+        self._starts_text = False
+        return self._release(text, final=False)
+
+    def flush(self) -> str:
+        """Whatever is still held back, for the request's last token."""
+        return "" if self.stopped else self._release(self._decode_rest(), final=True)
+
+    def _context(self) -> list[int]:
+        return [] if self._starts_text else self._vocabulary.anchor
+
+    def _restart(self) -> None:
+        self._stream = DecodeStream(self._context(), skip_special_tokens=True)
+        self._undecoded: list[int] = []
+
+    def _decode_rest(self) -> str:
+        tokenizer, context = self._vocabulary.tokenizer, self._context()
+        text: str = tokenizer.decode(context + self._undecoded)
+        return text[len(tokenizer.decode(context)) :]
+
+    def _release(self, new_text: str, *, final: bool) -> str:
+        text = self._held + new_text
+        found = [at for string in self._stop if (at := text.find(string)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)]
+        safe = len(text) if final else self._possible_stop_start(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _possible_stop_start(self, text: str) -> int:
+        for start in range(len(text)):
+            tail = text[start:]
+            if any(string.startswith(tail) for string in self._stop):
+                return start
+        return len(text)

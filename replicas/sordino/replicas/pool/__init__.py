@@ -1,0 +1,1 @@
+"""A pool's replicas as their caller sees them: routing, failover and scaling."""

@@ -1,0 +1,96 @@
+"""How many replicas a pool needs: its tenants' demand, and more if slack is shrinking."""
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import Any
+
+from sordino.replicas.protocol.request import EngineRequest
+
+_TIGHT = 0.5  # a token with less than this part of `first_s` to spare was a near thing
+_WINDOW_S = 5
+_GROW_AT, _HOLD_AT = 0.05, 0.02  # tight requests, as a part of all
+
+
+@dataclass(eq=False, slots=True)
+class Stream:
+    request: EngineRequest
+    received_s: float
+    tokens: int = 0
+    is_tight: bool = False
+    ends_s: float = math.inf
+
+
+class Demand:
+    """One replica's. It takes times as arguments.
+
+    A paced request counts from its arrival, however far ahead its tenant's prompt clock is, until
+    its last token is due, however early the engine finished it.
+    """
+
+    def __init__(self) -> None:
+        self._streams: set[Stream] = set()
+        self._arrivals: deque[float] = deque()
+        self._tight: deque[float] = deque()
+
+    def open(self, request: EngineRequest, now_s: float) -> Stream:
+        self._streams.add(stream := Stream(request, now_s))
+        return stream
+
+    def note_token(self, stream: Stream, is_last: bool, now_s: float) -> None:
+        if due := stream.request.deadlines:
+            due_s = stream.received_s + due.first_due_s + stream.tokens * due.token_s
+            if not stream.tokens:
+                self._arrivals.append(now_s)
+            # A resumed request is late because a replica failed, which more would not mend.
+            is_counted = stream.is_tight or stream.request.produced
+            if due_s - now_s < _TIGHT * due.first_s and not is_counted:
+                stream.is_tight = True
+                self._tight.append(now_s)
+            if is_last:
+                stream.ends_s = due_s
+        stream.tokens += 1
+
+    def close(self, stream: Stream) -> None:
+        if stream.ends_s == math.inf:
+            self._streams.discard(stream)
+
+    def by_tenant(self, now_s: float) -> Counter[str]:
+        self._streams = {stream for stream in self._streams if stream.ends_s > now_s}
+        return Counter(stream.request.tenant for stream in self._streams)
+
+    def figures(self, now_s: float) -> dict[str, float]:
+        for times_s in (self._arrivals, self._tight):
+            while times_s and times_s[0] < now_s - _WINDOW_S:
+                times_s.popleft()
+        streams = self.by_tenant(now_s).total()
+        return {"streams": streams, "jobs": len(self._arrivals), "tight": len(self._tight)}
+
+
+def is_short_of_slack(jobs: float, tight: float) -> bool:
+    """`jobs` is what `sordino status --json` calls the requests that began lately."""
+    return tight > max(2, _GROW_AT * jobs)  # one or two may be anyone's bad luck
+
+
+def wanted_replicas(streams: float, jobs: float, tight: float, running: int, target: int) -> int:
+    wanted = math.ceil(streams / target)
+    if is_short_of_slack(jobs, tight):
+        return max(wanted, running + 1)
+    return max(wanted, running) if tight > _HOLD_AT * jobs else wanted
+
+
+class DemandPolicy:
+    """For Ray Serve's autoscaler, which adds the bounds and the delays."""
+
+    def __init__(self, target_streams: int) -> None:
+        self._target_streams = target_streams
+
+    def __call__(self, context: Any) -> tuple[int, dict[str, Any]]:
+        def total(name: str) -> float:
+            by_replica = (context.aggregated_metrics or {}).get(name, {})
+            return float(sum(by_replica.get(replica, 0) for replica in context.running_replicas))
+
+        # Serve's own count has those that wait for a replica, and those too short to be sampled.
+        streams = max(total("streams") + context.total_queued_requests, context.total_num_requests)
+        running, target = context.current_num_replicas, self._target_streams
+        return wanted_replicas(streams, total("jobs"), total("tight"), running, target), {}

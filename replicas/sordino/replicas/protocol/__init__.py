@@ -1,0 +1,1 @@
+"""The plain values that cross between the front and a replica."""

@@ -1,0 +1,66 @@
+"""A request as the front hands it to a replica."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from sordino.replicas.protocol.sampling_params import SamplingParams
+
+BLOCK_TOKENS = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(eq=False, slots=True)
+class Route:
+    """A request's way to its replicas, which the front fills in as it goes."""
+
+    conversation: str = ""
+    load: float = 1  # the tenant's, in streams
+    target_streams: int = 1  # for each replica
+    alike: Collection["Route"] = ()  # of the requests in flight that have the same conversation
+    replica: str | None = None
+    was_replaced: Callable[[], bool] | None = None  # None until there is a replica to choose
+    failed: list[str] = field(default_factory=list)
+    disrupted: bool = False  # a replica failed, or there was none
+
+    def __reduce__(self) -> tuple[type["Route"], tuple[()]]:
+        return Route, ()  # a replica has no use for it
+
+
+@dataclass(frozen=True, slots=True)
+class Deadlines:
+    """When the gate will look for a request's tokens, and the pace that those times come from."""
+
+    first_due_s: float  # counted from when the replica receives the request
+    token_s: float
+    first_s: float
+    prompt_token_s: float
+    prompt_lanes: int  # of the request's party
+
+
+@dataclass(frozen=True, slots=True)
+class EngineRequest:
+    request_id: str
+    prompt: tuple[int, ...] = field(repr=False)
+    sampling: SamplingParams
+    tenant: str
+    scope: bytes = field(repr=False)  # requests share cached blocks only if their scopes are equal
+    party: str  # gets one fair share: the tenant's budget group, or else the tenant
+    guaranteed_blocks: int = 0  # its owner's cached blocks that other owners cannot evict
+    deadlines: Deadlines | None = None  # None in an unpaced pool
+    sensitive: bool = False  # its passes hold no other tenant's rows, and it is never drafted for
+    cache_group: str | None = None
+    produced: tuple[int, ...] = field(default=(), repr=False)  # by a replica that then failed
+    trace: str = ""  # a W3C traceparent
+    route: Route = field(default_factory=Route, compare=False, repr=False)
+
+    @property
+    def owner(self) -> str:
+        """Of its blocks. A group has one, since a member's block is useless without its parents."""
+        return cache_owner(self.tenant, self.cache_group)
+
+
+def cache_owner(tenant: str, cache_group: str | None) -> str:
+    return f"group:{cache_group}" if cache_group else f"tenant:{tenant}"

@@ -1,0 +1,41 @@
+"""How a request's tokens are chosen."""
+
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any
+
+from pydantic import Field
+
+# Other servers' parameters, at the values that do nothing. No other is taken, or sent upstream.
+UNSUPPORTED = {"min_p": 0, "repetition_penalty": 1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    """Declared here alone: both transports take each by its name, and every backend gets it."""
+
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0  # 0 is greedy
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0  # 0 and -1 keep every token
+    ignore_eos: bool = False
+    logprobs: Annotated[int | None, Field(ge=0, le=20)] = None  # alternatives beside each token
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+
+    def options(self) -> dict[str, Any]:
+        values = ((each.name, getattr(self, each.name)) for each in fields(SamplingOptions))
+        return {name: value for name, value in values if value is not None}
+
+
+@dataclass(frozen=True)
+class SamplingParams(SamplingOptions):
+    """With what the front works out for the request."""
+
+    max_tokens: int
+    seed: int = 0  # any 64-bit integer, signed or not
+    stop: tuple[str, ...] = field(default=(), repr=False)
+    grammar: str = field(default="", repr=False)  # llguidance's
+    json_schema: str = field(default="", repr=False)  # for a backend that takes no grammar
+
+    @property
+    def needs_logits_processor(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty or self.grammar)

@@ -1,0 +1,1 @@
+"""Plans each step: who runs, and in which KV blocks. It has no tensors and no clock."""

@@ -1,0 +1,97 @@
+"""A step while it is being planned: the rows, tokens, time and blocks that it has taken so far."""
+
+import math
+
+from sordino.replicas.protocol.request import BLOCK_TOKENS
+from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.scheduler.costs import StepCosts
+from sordino.replicas.scheduler.kv_cache_manager import KVCacheManager
+from sordino.replicas.scheduler.ngram_proposer import MOST_DRAFTS
+from sordino.replicas.scheduler.prompt_clock import charge_prompt
+from sordino.replicas.scheduler.sequence import ScheduledChunk, SequenceState
+
+
+class ScheduleBuilder:
+    def __init__(
+        self, settings: EngineSettings, kv_cache: KVCacheManager, costs: StepCosts, now: float
+    ) -> None:
+        self.costs = costs
+        self.now = now
+        self.chunks: dict[SequenceState, ScheduledChunk] = {}
+        self.duration_s = costs.step_s
+        self.reordered = False  # a request's place in the queue changed while planning
+        self._kv_cache = kv_cache
+        self._rows_left = settings.max_rows
+        self._tokens_left = settings.max_step_tokens
+        self._admitting = True
+        self._compartments: set[str | None] = set()  # each costs a pass
+
+    @property
+    def full(self) -> bool:
+        return not (self._rows_left and self._tokens_left)
+
+    def add(self, seq: SequenceState, limit_s: float = math.inf) -> ScheduledChunk | None:
+        """Adds as much of a request as keeps the step within `limit_s`, if it can have blocks."""
+        if self.full or (self.chunks and self.duration_s >= limit_s):
+            return None
+        tokens = self._resume(seq, limit_s) if seq.blocks else self._admit(seq, limit_s)
+        if not tokens:
+            return None
+        chunk = ScheduledChunk(seq, seq.computed, tokens, tokens == seq.pending)
+        self.chunks[seq] = chunk
+        self.duration_s += self._new_pass_s(seq) + self.costs.chunk_s(chunk.start, tokens)
+        self._compartments.add(seq.compartment)
+        self._rows_left -= 1
+        self._tokens_left -= tokens
+        return chunk
+
+    def add_drafts(self, limit_s: float = math.inf) -> None:
+        """Adds those that are likely to save more time than they take. Call it last."""
+        # An accepted draft spares its stream a row, and the row's part of a pass.
+        part_of_pass_s = self.costs.step_s * len(self._compartments) / max(1, len(self.chunks))
+        for seq, chunk in self.chunks.items():
+            if not (seq.proposer and seq.decoding) or seq.beyond_share:
+                continue
+            draft_s = self.costs.draft_s(chunk.start)
+            saved_s = part_of_pass_s + self.costs.chunk_s(chunk.start, 1)
+            wanted = seq.request.sampling.max_tokens - seq.generated - 1
+            count = sum(
+                seq.proposer.hit_rate**n * saved_s > draft_s
+                and self.duration_s + n * draft_s <= limit_s
+                for n in range(1, min(MOST_DRAFTS, wanted, self._tokens_left) + 1)
+            )
+            drafts = seq.proposer.propose(count)
+            drafts = drafts[: self._kv_cache.room_for_drafts(seq, len(drafts))]
+            self.chunks[seq] = chunk._replace(drafts=drafts)
+            self.duration_s += len(drafts) * draft_s
+            self._tokens_left -= len(drafts)
+
+    def _new_pass_s(self, seq: SequenceState) -> float:
+        is_paid = not self._compartments or seq.compartment in self._compartments
+        return 0.0 if is_paid else self.costs.step_s
+
+    def _resume(self, seq: SequenceState, limit_s: float) -> int:
+        tokens = self._affordable(seq, seq.computed, limit_s)
+        if tokens and not self._kv_cache.grow(seq, self.chunks):
+            self._admitting = False
+            return 0
+        return tokens
+
+    def _admit(self, seq: SequenceState, limit_s: float) -> int:
+        if not self._admitting:
+            return 0
+        hits = self._kv_cache.hits(seq)
+        start = len(hits) * BLOCK_TOKENS
+        if charge_prompt(seq, len(seq.tokens) - start, self.now):
+            self.reordered = True
+            return 0
+        tokens = self._affordable(seq, start, limit_s)
+        # Nobody overtakes a request that waits, or small ones could starve a large one.
+        self._admitting = bool(tokens) and self._kv_cache.admit(seq, hits, self.chunks)
+        return tokens if self._admitting else 0
+
+    def _affordable(self, seq: SequenceState, start: int, limit_s: float) -> int:
+        most = min(len(seq.tokens) - start, self._tokens_left)
+        left_s = limit_s - self.duration_s - self._new_pass_s(seq)
+        tokens = self.costs.tokens_within(start, left_s, most)
+        return tokens if self.chunks else max(tokens, 1)  # however tight the limit, make progress

@@ -1,0 +1,101 @@
+"""How long a step takes: a linear model, and an estimate of it that learns from real steps."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Work(NamedTuple):
+    """What a step does, in the units that StepCosts prices, field for field."""
+
+    passes: int
+    tokens: int
+    samples: int
+    keys: int
+    pairs: float
+
+    @classmethod
+    def of(cls, chunks: Iterable[tuple[int, int, int]], passes: int = 1) -> "Work":
+        """One step over chunks, each given as (start, tokens, how many of them sample)."""
+        tokens = samples = keys = 0
+        pairs = 0.0
+        for start, count, sampled in chunks:
+            tokens += count
+            samples += sampled
+            keys += start + count
+            pairs += count * (start + count / 2)
+        return cls(passes, tokens, samples, keys, pairs)
+
+
+@dataclass(frozen=True, slots=True)
+class StepCosts:
+    step_s: float  # any pass: reading the weights, calling the kernels
+    token_s: float  # a token through the linear layers
+    sample_s: float  # a row's logits, and the choice among them
+    key_s: float  # fetching one token of a row's context
+    pair_s: float  # one token attending to another
+
+    def prefill_s(self, prompt_tokens: int) -> float:
+        """One prompt alone, up to its first token."""
+        return self.step_s + self.chunk_s(0, prompt_tokens)
+
+    def decode_s(self, rows: int, context_tokens: int) -> float:
+        """One step that gives each of `rows` streams a token."""
+        return self.step_s + rows * self.chunk_s(context_tokens - 1, 1)
+
+    def chunk_s(self, start: int, tokens: int) -> float:
+        """What a chunk that samples adds to a step."""
+        per_token_s = self.token_s + self.pair_s * (start + tokens / 2)
+        return self.sample_s + self.key_s * (start + tokens) + tokens * per_token_s
+
+    def draft_s(self, context_tokens: int) -> float:
+        """What a drafted token adds to a stream's row."""
+        return self.token_s + self.sample_s + self.pair_s * context_tokens
+
+    def tokens_within(self, start: int, seconds: float, most: int) -> int:
+        """The longest chunk, of at most `most` tokens, that adds at most `seconds` to a step."""
+        if self.chunk_s(start, most) <= seconds:
+            return most
+        fits, too_many = 0, most
+        while too_many - fits > 1:
+            middle = (fits + too_many) // 2
+            if self.chunk_s(start, middle) <= seconds:
+                fits = middle
+            else:
+                too_many = middle
+        return fits
+
+    def prices(self) -> tuple[float, ...]:
+        return (self.step_s, self.token_s, self.sample_s, self.key_s, self.pair_s)
+
+    def work_s(self, work: Work) -> float:
+        return sum(price * amount for price, amount in zip(self.prices(), work, strict=True))
+
+
+# A small model on a small CPU. Only the proportions matter: the first step sets the scale.
+_GUESS = StepCosts(step_s=0.014, token_s=0.002, sample_s=0.001, key_s=3e-6, pair_s=1e-6)
+_SCALE_RATE = 0.05
+_SHAPE_RATE = 0.05
+_MAX_SURPRISE = 2.0  # one stall must not wreck the estimate
+
+
+class CostEstimate:
+    def __init__(self, measured: StepCosts | None = None) -> None:
+        self.costs = measured or _GUESS
+        self._observed = int(1 / _SCALE_RATE) if measured else 0
+
+    def observe(self, work: Work, seconds: float) -> None:
+        """Scales every price towards the truth, and most those that made up this step."""
+        expected_s = self.costs.work_s(work)
+        if seconds <= 0 or expected_s <= 0:
+            return
+        self._observed += 1
+        surprise, rate = seconds / expected_s, 1 / self._observed
+        if rate < _SCALE_RATE:
+            surprise, rate = min(max(surprise, 1 / _MAX_SURPRISE), _MAX_SURPRISE), _SCALE_RATE
+        self.costs = StepCosts(
+            *(
+                price * surprise ** (rate + _SHAPE_RATE * price * amount / expected_s)
+                for price, amount in zip(self.costs.prices(), work, strict=True)
+            )
+        )

@@ -1,0 +1,89 @@
+"""Gives requests their blocks, and decides who waits or is pre-empted when blocks run out.
+
+Every request that fits in the pool finishes. A running request takes blocks only from those after
+it in `_seniority`, and a waiting one only from requests beyond their share, so nobody pre-empts the
+oldest. Once it is alone, guarantees give way too.
+"""
+
+from collections.abc import Container
+
+from sordino.replicas.protocol.request import BLOCK_TOKENS, blocks_for
+from sordino.replicas.scheduler.block_pool import BlockPool
+from sordino.replicas.scheduler.sequence import SequenceState
+
+
+class KVCacheManager:
+    def __init__(self, pool: BlockPool) -> None:
+        self.pool = pool
+        self.holders: dict[SequenceState, None] = {}
+        self.preemptions = 0
+
+    def hits(self, seq: SequenceState) -> list[int]:
+        """Cached blocks for all but the last token, which must be computed to give logits."""
+        self.pool.extend_keys(seq.keys, seq.request.scope, seq.tokens)
+        return self.pool.match(seq.keys[: (len(seq.tokens) - 1) // BLOCK_TOKENS])
+
+    def admit(self, seq: SequenceState, hits: list[int], planned: Container[SequenceState]) -> bool:
+        """Takes the blocks of the whole prompt at once, so that no two prefills can jam."""
+        needed = blocks_for(len(seq.tokens)) - len(hits)
+        # A spare block for each running request, or admission would soon cause a pre-emption.
+        while self.holders and not self._has(seq, needed + len(self.holders), hits):
+            victim = None if seq.beyond_share else self._most_junior(planned)
+            if victim is None or not victim.beyond_share:
+                return False
+            self._preempt(victim)
+        self.pool.share(hits)
+        seq.blocks = hits + self.pool.allocate(seq.request.owner, needed)
+        seq.computed = len(hits) * BLOCK_TOKENS
+        if seq.cached_tokens is None:
+            seq.cached_tokens = seq.computed
+        self.holders[seq] = None
+        return True
+
+    def grow(self, seq: SequenceState, planned: Container[SequenceState]) -> bool:
+        """Finds room for a running request's newest token."""
+        if len(seq.tokens) <= len(seq.blocks) * BLOCK_TOKENS:
+            return True
+        while len(self.holders) > 1 and not self._has(seq, 1, []):
+            victim = self._most_junior(planned)
+            if victim is None or _seniority(victim) <= _seniority(seq):
+                return False
+            self._preempt(victim)
+        seq.blocks += self.pool.allocate(seq.request.owner, 1)
+        return True
+
+    def room_for_drafts(self, seq: SequenceState, count: int) -> int:
+        """How many fit after its tokens. Drafts pre-empt nobody, and leave everyone a spare."""
+        lacking = blocks_for(len(seq.tokens) + count) - len(seq.blocks)
+        if lacking > 0 and self._has(seq, lacking + len(self.holders), []):
+            seq.blocks += self.pool.allocate(seq.request.owner, lacking)
+        return min(count, len(seq.blocks) * BLOCK_TOKENS - len(seq.tokens))
+
+    def advance(self, seq: SequenceState, tokens: int) -> None:
+        """Counts tokens as computed, and offers the blocks that they fill to the cache."""
+        full_before = seq.computed // BLOCK_TOKENS
+        seq.computed += tokens
+        for index in range(full_before, seq.computed // BLOCK_TOKENS):
+            self.pool.extend_keys(seq.keys, seq.request.scope, seq.tokens)
+            seq.blocks[index] = self.pool.publish(seq.blocks[index], seq.keys[index])
+
+    def release(self, seq: SequenceState) -> None:
+        self.pool.release(seq.blocks, seq.request.owner, seq.request.guaranteed_blocks)
+        seq.blocks = []
+        seq.computed = 0
+        self.holders.pop(seq, None)
+
+    def _has(self, seq: SequenceState, count: int, hits: list[int]) -> bool:
+        return self.pool.free >= count or self.pool.available(seq.request.owner, hits) >= count
+
+    def _most_junior(self, planned: Container[SequenceState]) -> SequenceState | None:
+        return max((r for r in self.holders if r not in planned), key=_seniority, default=None)
+
+    def _preempt(self, victim: SequenceState) -> None:
+        victim.charged_tokens = victim.pending  # what it must compute again is charged again
+        self.release(victim)
+        self.preemptions += 1
+
+
+def _seniority(seq: SequenceState) -> tuple[bool, int]:
+    return seq.beyond_share, seq.arrival

@@ -1,0 +1,136 @@
+"""Who runs in a step, and how long the step may be. Prefix matches never advance a request."""
+
+import heapq
+import math
+
+from sordino.replicas.protocol.request import Deadlines
+from sordino.replicas.scheduler.builder import ScheduleBuilder
+from sordino.replicas.scheduler.costs import StepCosts
+from sordino.replicas.scheduler.sequence import SequenceState
+
+_Seqs = list[SequenceState]
+
+_TRANSIT_S = 0.03  # a token must be ready this long before the gate looks
+_NOISE = 1.45  # a step may take this many times its estimate
+_SPARE_SLACK = 0.25  # the part of a stream's slack that work in no hurry may use up
+_EFFICIENT_STEP = 6  # times a step's fixed cost: no pace caps steps below this
+
+# In units of the pace's first_s:
+_LONGEST_STEP = 0.25  # a new arrival waits for the step in progress
+_LONGEST_OVERLOADED_STEP = 0.6
+_URGENT = 2  # a prompt due this soon may use up all the streams' slack
+_LONG_PROMPT = 0.5  # with more work left than this, a prompt could make new arrivals late
+_YIELDING = 4  # such a prompt, or one beyond its party's lanes, ranks as due no sooner than this
+_GRACE = 10  # how far a prompt that will slip anyway steps back for the others
+
+
+def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int) -> None:
+    """Rows are dealt round the parties. Streams go first, then parties' prompts take turns."""
+    place = {
+        seq: (index, seq.arrival)
+        for party in {seq.party for seq in seqs}
+        for index, seq in enumerate(party.seqs)
+    }
+    chosen = heapq.nsmallest(max_rows, seqs, key=place.__getitem__)
+    for seq in sorted(chosen, key=lambda r: (r.beyond_share, not r.decoding, r.party.last_turn)):
+        builder.add(seq)
+    # Those left out may hold the very blocks that the chosen are waiting for.
+    for seq in seqs:
+        if seq.blocks and seq not in builder.chunks and not builder.full:
+            builder.add(seq)
+    builder.add_drafts()
+
+
+def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, pace: Deadlines) -> None:
+    """Earliest due first; requests beyond their party's share get only what is left."""
+    step = _PacedStep(builder, seqs, pace)
+    step.serve([seq for seq in seqs if not seq.beyond_share])
+    step.leave_slack()
+    step.serve([seq for seq in seqs if seq.beyond_share])
+    step.speculate()
+
+
+def _rank(
+    seqs: _Seqs, builder: ScheduleBuilder, pace: Deadlines
+) -> tuple[dict[SequenceState, float], bool]:
+    """The due time by which each request is served, and whether the engine is overloaded."""
+    rank = {seq: seq.promised for seq in seqs}
+    work_s = {r: _prefill_s(r, builder.costs) for r in seqs if not r.decoding}
+    overdrawn = {prompt for prompt in work_s if prompt.promised > prompt.due + pace.first_s}
+    overdue = set()
+    for prompt in work_s.keys() - overdrawn:
+        # Hurrying a lost cause would make the next prompt late as well, and so on down the queue.
+        if builder.now + work_s[prompt] > prompt.due:
+            rank[prompt] += _GRACE * pace.first_s
+        if rank[prompt] < builder.now:
+            overdue.add(prompt)
+    # One party's backlog is its own trouble, unless nobody else is here.
+    parties = len({seq.party for seq in seqs})
+    overloaded = len({prompt.party for prompt in overdue}) >= min(2, parties)
+    yielding = overdrawn
+    if not overloaded:
+        yielding |= overdue | {p for p in work_s if work_s[p] > _LONG_PROMPT * pace.first_s}
+    for prompt in yielding:
+        rank[prompt] = max(rank[prompt], builder.now + _YIELDING * pace.first_s)
+    return rank, overloaded
+
+
+def _prefill_s(prompt: SequenceState, costs: StepCosts) -> float:
+    pending = prompt.pending if prompt.blocks else prompt.charged_tokens
+    return costs.chunk_s(len(prompt.tokens) - pending, pending)
+
+
+class _PacedStep:
+    def __init__(self, builder: ScheduleBuilder, seqs: _Seqs, pace: Deadlines) -> None:
+        self._builder = builder
+        self._pace = pace
+        self._rank, self._overloaded = _rank(seqs, builder, pace)
+        longest = _LONGEST_OVERLOADED_STEP if self._overloaded else _LONGEST_STEP
+        self._cap_s = max(pace.first_s * longest, builder.costs.step_s * _EFFICIENT_STEP)
+        # How long the step may be for urgent work, and for work that can wait.
+        self._limit_s = self._relaxed_limit_s = self._cap_s
+        self._stream_limit_s = math.inf  # binds only streams beyond their share
+
+    def serve(self, seqs: _Seqs) -> None:
+        builder = self._builder
+        seqs.sort(key=lambda seq: (self._rank[seq], seq.promised))
+        for seq in seqs:
+            if seq.decoding:
+                self._protect(seq)
+        # A stream that cannot sit out this step and wait for the next goes before any prompt.
+        horizon_s = 2 * self._cap_s
+        for seq in seqs:
+            if seq.decoding and self._time_left_s(seq) < horizon_s:
+                builder.add(seq, self._stream_limit_s)
+        for seq in seqs:
+            if seq in builder.chunks:
+                continue
+            was_decoding = seq.decoding
+            urgent = was_decoding or self._rank[seq] - builder.now < _URGENT * self._pace.first_s
+            chunk = builder.add(seq, self._limit_s if urgent else self._relaxed_limit_s)
+            if chunk and chunk.samples and not was_decoding:
+                self._finish_in_time(seq)
+
+    def leave_slack(self) -> None:
+        """From here on, nothing may eat into the slack of those served so far."""
+        self._limit_s = self._stream_limit_s = self._relaxed_limit_s
+
+    def speculate(self) -> None:
+        self._builder.add_drafts(self._relaxed_limit_s)
+
+    def _time_left_s(self, seq: SequenceState) -> float:
+        return (seq.promised - self._builder.now - _TRANSIT_S) / _NOISE
+
+    def _protect(self, stream: SequenceState) -> None:
+        # Under overload, short steps for streams that have already slipped deepen the backlog.
+        if self._overloaded and stream.slipped:
+            return
+        if stream.promised - self._builder.now > self._builder.costs.step_s:
+            time_left_s = self._time_left_s(stream)
+            self._limit_s = min(self._limit_s, time_left_s)
+            self._relaxed_limit_s = min(self._relaxed_limit_s, time_left_s * _NOISE * _SPARE_SLACK)
+
+    def _finish_in_time(self, prompt: SequenceState) -> None:
+        if prompt.due - self._builder.now > self._builder.duration_s:
+            self._limit_s = min(self._limit_s, self._time_left_s(prompt))
+            self._relaxed_limit_s = min(self._relaxed_limit_s, self._limit_s)

@@ -1,0 +1,134 @@
+"""Plans steps and applies their results. It has no tensors and no clock: times are arguments.
+
+There are no prefill and decode phases. Each request's computed count chases its token count, and a
+chunk that catches up samples the next token.
+"""
+
+import math
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+
+from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, blocks_for
+from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.scheduler.block_pool import BlockPool
+from sordino.replicas.scheduler.builder import ScheduleBuilder
+from sordino.replicas.scheduler.costs import CostEstimate
+from sordino.replicas.scheduler.kv_cache_manager import KVCacheManager
+from sordino.replicas.scheduler.ngram_proposer import NgramProposer
+from sordino.replicas.scheduler.policy import fill_paced, fill_unpaced
+from sordino.replicas.scheduler.prompt_clock import charge_prompt
+from sordino.replicas.scheduler.sequence import Party, ScheduledChunk, SequenceState, work_of
+from sordino.replicas.scheduler.shares import mark_shares
+
+
+class InvalidRequestError(ValueError):
+    """The request could never run on this engine."""
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    running: int  # requests that hold blocks
+    waiting: int
+    free_blocks: int
+    cached_blocks: int
+    used_blocks: int
+    preemptions: int  # this and the next two since the start
+    guesses: int  # draft tokens, under the name that `sordino status --json` gives them
+    right_guesses: int
+
+
+class Scheduler:
+    def __init__(self, settings: EngineSettings, secret: bytes, estimate: CostEstimate) -> None:
+        if min(settings.max_rows, settings.max_step_tokens) < 1:
+            raise ValueError("max_rows and max_step_tokens must be at least 1")
+        if settings.kv_cache_tokens < BLOCK_TOKENS:
+            raise ValueError(f"kv_cache_tokens must be at least {BLOCK_TOKENS}")
+        self.estimate = estimate
+        self.pool = BlockPool(settings.kv_cache_tokens // BLOCK_TOKENS, secret, settings.model_dir)
+        self._settings = settings
+        self._kv_cache = KVCacheManager(self.pool)
+        self._seqs: dict[SequenceState, None] = {}
+        self._parties: dict[str, Party] = {}
+        self._arrivals = 0
+        self._steps = 0
+        self._drafts = self._accepted = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._seqs
+
+    def stats(self) -> EngineStats:
+        running, pool = len(self._kv_cache.holders), self.pool
+        waiting = len(self._seqs) - running
+        totals = self._kv_cache.preemptions, self._drafts, self._accepted
+        return EngineStats(running, waiting, pool.free, pool.cached, pool.used, *totals)
+
+    def add(self, request: EngineRequest, received: float) -> SequenceState:
+        self._check(request)
+        party = self._parties.setdefault(request.party, Party(last_turn=self._steps))
+        due = received + request.deadlines.first_due_s if request.deadlines else math.inf
+        self._arrivals += 1
+        tokens = [*request.prompt, *request.produced]
+        seq = SequenceState(request, party, self._arrivals, tokens, due, promised=due)
+        is_plain = not (request.sensitive or request.sampling.needs_logits_processor)
+        if self._settings.speculation and is_plain:
+            seq.proposer = NgramProposer(tuple(tokens))
+        self._seqs[seq] = party.seqs[seq] = None
+        hits = self._kv_cache.hits(seq)
+        seq.public_blocks = sum(map(self.pool.is_pinned, hits))
+        charge_prompt(seq, len(tokens) - len(hits) * BLOCK_TOKENS, received)
+        return seq
+
+    def remove(self, seq: SequenceState) -> None:
+        """Ends a request, finished or not. Its whole blocks stay in the cache."""
+        self._kv_cache.release(seq)
+        del self._seqs[seq], seq.party.seqs[seq]
+        if not seq.party.seqs:
+            del self._parties[seq.request.party]
+
+    def plan(self, now: float, unready: Container[object] = ()) -> list[ScheduledChunk]:
+        """The next step, empty only if idle or some are unready. Apply it before any other call."""
+        costs = self.estimate.costs
+        mark_shares(self._parties.values(), costs, self.pool.size)
+        ready = [seq for seq in self._seqs if seq not in unready]
+        paced = [seq for seq in ready if seq.request.deadlines]
+        unpaced = [seq for seq in ready if not seq.request.deadlines]
+        while True:
+            builder = ScheduleBuilder(self._settings, self._kv_cache, costs, now)
+            if paced and (pace := paced[0].request.deadlines):  # a pool has one pace
+                fill_paced(builder, paced, pace)
+            if unpaced and not builder.chunks:
+                fill_unpaced(builder, unpaced, self._settings.max_rows)
+            if builder.chunks or not builder.reordered:
+                return list(builder.chunks.values())
+
+    def apply(
+        self,
+        plan: list[ScheduledChunk],
+        sampled: Mapping[SequenceState, Sequence[int]],
+        started: float,
+        now: float,
+    ) -> None:
+        """Records that a plan ran from `started` until `now`, and the tokens that it gave."""
+        self._steps += 1
+        self.estimate.observe(work_of(plan), now - started)
+        for chunk in plan:
+            seq, tokens = chunk.seq, sampled.get(chunk.seq, ())
+            if not seq.decoding:
+                seq.party.last_turn = self._steps
+            for token in tokens:
+                seq.append(token, now)
+            # A wrong draft's keys and values are never counted, and the next step overwrites them.
+            accepted = max(0, len(tokens) - 1)
+            self._kv_cache.advance(seq, chunk.tokens + accepted)
+            self._drafts += len(chunk.drafts)
+            self._accepted += accepted
+
+    def _check(self, request: EngineRequest) -> None:
+        if not request.prompt or request.sampling.max_tokens <= len(request.produced):
+            raise InvalidRequestError("a request needs a prompt and max_tokens of at least 1")
+        if request.deadlines and request.deadlines.prompt_lanes < 1:
+            raise InvalidRequestError("prompt_lanes must be at least 1")
+        # The last token is sampled but never computed.
+        if blocks_for(len(request.prompt) + request.sampling.max_tokens - 1) > self.pool.size:
+            raise InvalidRequestError("the prompt and max_tokens exceed kv_cache_tokens")

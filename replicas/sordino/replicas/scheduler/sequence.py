@@ -1,0 +1,102 @@
+"""What the scheduler knows about a request and about its party, and the plan of a step."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.scheduler.costs import Work
+from sordino.replicas.scheduler.ngram_proposer import NgramProposer
+
+# As at the gate: a slip doubles a stream's gap, and a run of punctual tokens halves it.
+_WIDEST_GAP = 8
+_PUNCTUAL_RUN = 16
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Party:
+    """Exists only while it has requests."""
+
+    seqs: dict["SequenceState", None] = field(default_factory=dict)  # oldest first
+    prompt_clock: float = -math.inf
+    last_turn: int = 0  # the step that last ran one of its prompts
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class SequenceState:
+    request: EngineRequest
+    party: Party
+    arrival: int  # its place in the order of arrival
+    tokens: list[int]  # the prompt, then the output
+    due: float  # when the gate looks for its next token
+    promised: float  # `due`, or later where the party's prompt clock says so
+    computed: int = 0  # tokens whose keys and values are in its blocks
+    blocks: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None  # hits when it was first scheduled
+    public_blocks: int = 0  # at its start, which take no room in the pool
+    charged_tokens: int = 0  # of its pending prefill, on the party's prompt clock
+    gap: int = 1  # between its dues, in units of token_s
+    punctual_run: int = 0
+    slipped: bool = False
+    beyond_share: bool = False
+    proposer: NgramProposer | None = None  # where its next tokens may be drafted
+
+    @property
+    def compartment(self) -> str | None:
+        """Requests share a pass only if this is equal."""
+        return self.request.tenant if self.request.sensitive else None
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def decoding(self) -> bool:
+        return len(self.request.prompt) <= self.computed == len(self.tokens) - 1
+
+    def append(self, token: int, now: float) -> None:
+        """Takes a sampled token, and moves the due time on to the next."""
+        self.tokens.append(token)
+        if self.proposer:
+            self.proposer.append(token)
+        if self.request.deadlines is None:
+            return
+        if now > self.due:
+            self.slipped = True
+            self.gap, self.punctual_run = min(2 * self.gap, _WIDEST_GAP), 0
+        elif (run := self.punctual_run + 1) < _PUNCTUAL_RUN:
+            self.punctual_run = run
+        else:
+            self.gap, self.punctual_run = max(self.gap // 2, 1), 0
+        self.due = self.promised = max(self.due, now) + self.gap * self.request.deadlines.token_s
+
+
+class ScheduledChunk(NamedTuple):
+    """The tokens of a request that one step computes."""
+
+    seq: SequenceState
+    start: int
+    tokens: int
+    samples: bool
+    drafts: tuple[int, ...] = ()  # computed after its tokens, and each samples too
+
+    @property
+    def draws(self) -> int:
+        return self.samples + len(self.drafts)
+
+
+def passes_of(plan: list[ScheduledChunk]) -> list[list[ScheduledChunk]]:
+    passes: dict[str | None, list[ScheduledChunk]] = {}
+    for chunk in plan:
+        passes.setdefault(chunk.seq.compartment, []).append(chunk)
+    return list(passes.values())
+
+
+def work_of(plan: list[ScheduledChunk]) -> Work:
+    chunks = ((chunk.start, chunk.tokens + len(chunk.drafts), chunk.draws) for chunk in plan)
+    return Work.of(chunks, len(passes_of(plan)))

@@ -1,0 +1,232 @@
+"""The signed log and the operator's commands, on real Redis."""
+
+import asyncio
+import json
+
+import pytest
+from redis import Redis
+from typer.testing import CliRunner
+
+from sordino.app.cli.commands import cli
+from sordino.app.protocol.errors import SetupError
+from sordino.app.protocol.request import Message
+from sordino.metering.budget import PromptWork
+from sordino.metering.keyring import Keyring, KeyringError, LogKey, load_keyring, save_keyring
+from sordino.metering.ledger import Ledger
+from sordino.metering.log import Log, Retention
+from sordino.metering.presence import flag_board, live_board
+from sordino.metering.records import BrokenLogError, line_hash, signed_line, verify
+from sordino.metering.store import connect
+from tests.app.front import LOG_KEY, Front, make_config, make_plan
+from tests.metering.test_ledger import claim, spend, wait
+from tests.metering.test_ledger_against_model import TEST_CLOCK
+from tests.server import write_config
+
+FOR_EVER = Retention(10**9, 10**9)
+TENANTS = {"a": {"budget": {"queries": 3, "per": "366d"}}, "b": {}}
+PROMPT = "My canary is\r\nyellow"
+
+
+@pytest.fixture
+def sordino(tmp_path, redis_url):
+    def run(*args, config=True):
+        result = CliRunner().invoke(cli, [*map(str, args), *(["--config", path] if config else [])])
+        if isinstance(result.exception, SetupError | KeyringError):
+            return f"Error: {result.exception}"
+        assert not isinstance(result.exception, Exception), result.exception
+        return result.stdout
+
+    path = str(write_config(tmp_path, make_config({"pace": "none"}, TENANTS, redis=redis_url)))
+    save_keyring(tmp_path / ".sordino/secrets.json", Keyring(b"c", (LOG_KEY,)), overwrite=False)
+    return run
+
+
+@pytest.fixture
+def traffic(redis_url):
+    async def send():
+        async with connect(redis_url) as redis:
+            front = Front(make_plan({"pace": "none"}, TENANTS), redis=redis)
+            for tenant in "abababa":
+                await front.call(4, tenant, PROMPT)
+            await front.call(4, "b", None, messages=[Message(role="user", content=PROMPT)])
+            await front.recorder.journal.flush(Log(redis), flag_board(redis))
+
+    asyncio.run(send())
+
+
+def verified(sordino, tmp_path, lines):
+    (tmp_path / "key.pem").write_text(sordino("log", "key"))
+    (tmp_path / "log.jsonl").write_text("".join(f"{line}\n" for line in lines))
+    args = tmp_path / "log.jsonl", "--public-key", tmp_path / "key.pem"
+    return sordino("log", "verify", *args, config=False)
+
+
+def forged(line):
+    return signed_line(json.loads(line) | {"signature": None}, LogKey.new())
+
+
+TAMPERING = {
+    "edited": (lambda x: [*x[:2], x[2].replace('"tokens":', '"tokens":1'), *x[3:]], 3),
+    "with a second field": (lambda x: [x[0], '{"tenant":"b",' + x[1][1:], *x[2:]], 2),
+    "dropped": (lambda x: [x[0], *x[2:]], 2),
+    "first dropped": (lambda x: x[1:], 1),
+    "reordered": (lambda x: [x[0], x[3], x[2], x[1], *x[4:]], 2),
+    "repeated": (lambda x: [x[0], *x], 2),
+    "forged": (lambda x: [x[0], forged(x[1]), *x[2:]], 2),
+    "cut off": (lambda x: x[:2], 3),
+    "cut inside a line": (lambda x: [x[0], x[1][:99]], 2),
+    "last dropped": (lambda x: [*x[:-2], x[-1]], -1),
+    "added to": (lambda x: [*x, x[-2]], -1),
+    "of a later format": (lambda x: [x[0].replace('"format":1', '"format":2'), *x[1:]], 1),
+}
+
+
+@pytest.mark.parametrize("only", [(), ("--tenant", "a")])
+def test_any_tampering_fails_and_names_the_line(sordino, tmp_path, traffic, only):
+    lines = sordino("log", "export", *only).splitlines()
+    assert verified(sordino, tmp_path, lines).startswith(f"Verified: {4 if only else 8} records")
+    windows = ["\ufeff" + lines[0] + "\r", *(line + "\r" for line in lines[1:]), ""]
+    assert verified(sordino, tmp_path, windows).startswith("Verified")
+    for name, (tamper, line) in TAMPERING.items():
+        changed = tamper(lines)
+        named = f"log.jsonl, line {len(changed) if line < 0 else line}:"
+        assert named in verified(sordino, tmp_path, changed), name
+
+
+def test_one_tenants_records_cannot_pass_for_everyones(sordino, tmp_path, traffic):
+    lines = sordino("log", "export").splitlines()
+    without_b = [line for line in lines if '"tenant":"b"' not in line]
+    assert "line 2: records are missing" in verified(sordino, tmp_path, without_b)
+
+
+def test_a_text_is_matched_to_its_record_also_after_a_rotation(sordino, tmp_path, traffic):
+    def match(record, option, text):
+        (tmp_path / "text").write_bytes(text.encode())
+        args = tmp_path / "log.jsonl", "--request", record["request_id"], option, tmp_path / "text"
+        return sordino("log", "match", *args).partition("text ")[2].strip()
+
+    sordino("log", "export")
+    assert "now signs with" in sordino("log", "rotate")
+    assert load_keyring(tmp_path / ".sordino/secrets.json").log_keys[0].signing == b""
+    lines = sordino("log", "export").splitlines()
+    assert verified(sordino, tmp_path, lines).startswith("Verified: 9 records")
+    records = [json.loads(line) for line in lines]
+    assert [r["event"] for r in records] == [*["served"] * 7, "refused", "admin", "end_of_export"]
+    assert len({r["signer"] for r in records}) == 2
+    assert len({r["prompt_digest"] for r in records[:8]}) == 8
+    assert "canary" not in "".join(lines)
+    assert match(records[0], "--prompt", PROMPT) == "matches the record."
+    assert "but for its last line break" in match(records[7], "--prompt", PROMPT + "\n")
+    assert match(records[0], "--prompt", PROMPT + ".") == "does not match the record."
+    assert match(records[0], "--output", "xx") == "matches the record."
+    chat = json.dumps([{"role": "user", "content": PROMPT}])
+    assert match(records[6], "--messages", chat) == "matches the record."
+    assert match(records[0], "--messages", chat) == "does not match the record."
+
+
+def test_an_export_refuses_another_servers_secrets(sordino, tmp_path, traffic):
+    assert len(sordino("log", "export", "--since", "1h").splitlines()) == 9
+    assert len(sordino("log", "export", "--since", "2999-01-01").splitlines()) == 1
+    assert "needs an age" in sordino("log", "export", "--since", "yesterday")
+    save_keyring(path := tmp_path / ".sordino/secrets.json", Keyring.new(), overwrite=True)
+    assert "lacks the key that the server signs with" in sordino("log", "export")
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.write_text('{"format": 2}')
+    assert "is in format 2, not 1" in sordino("log", "key")
+
+
+@pytest.mark.parametrize("hidden", [2, -1])
+def test_a_record_cannot_be_hidden_from_an_export_by_editing_redis(
+    sordino, traffic, redis_url, hidden
+):
+    assert "end_of_export" in sordino("log", "export")
+    with Redis.from_url(redis_url, decode_responses=True) as redis:
+        entries, head = redis.xrange("sordino:1:log"), json.loads(redis.get("sordino:1:log:head"))
+        entries[hidden][1]["line"] = entries[hidden][1]["line"].replace(
+            '"tenant":"a"', '"tenant":"b"'
+        )
+        redis.delete("sordino:1:log")
+        for entry_id, fields in entries:
+            redis.xadd("sordino:1:log", fields, entry_id)
+        redis.set("sordino:1:log:head", json.dumps(head | {"sha256": line_hash(fields["line"])}))
+    assert "The export is incomplete" in sordino("log", "export", "--tenant", "a")
+
+
+async def exported(log):
+    return [line async for line in log.export(Keyring(b"", (LOG_KEY,)))]
+
+
+async def test_racing_meters_make_one_chain_and_what_retention_leaves_verifies(redis_url):
+    async with connect(redis_url) as redis:
+        await wait(redis, 0)
+        log, ledger = Log(redis, TEST_CLOCK), Ledger(redis, TEST_CLOCK)
+        for _ in range(2):
+            await log.note([{"event": "refused", "tenant": "a"}] * 700, "one batch")
+        await asyncio.gather(*(Log(redis, TEST_CLOCK).seal(LOG_KEY, FOR_EVER) for _ in range(3)))
+        assert verify(await exported(log), [LOG_KEY.public_key])["records"] == 700
+        await log.seal(LOG_KEY, Retention(10**9, max_records=50))
+        assert verify(await exported(log), [LOG_KEY.public_key])["first_seq"] == 651
+        await ledger.admit(lapsing := claim())
+        await wait(redis, 100)
+        await ledger.expire()
+        await spend(ledger, claim())
+        await log.seal(LOG_KEY, Retention(retain_s=60, max_records=50))
+        lines = await exported(log)
+        assert verify(lines, [LOG_KEY.public_key])["records"] == 2
+        expired = json.loads(lines[0])
+        assert (expired["event"], expired["charged"]["tokens"]) == ("expired", lapsing.hold.tokens)
+        await redis.xdel("sordino:1:log", (await redis.xrange("sordino:1:log"))[-1][0])
+        with pytest.raises(BrokenLogError, match="does not reach record 702"):
+            await exported(log)
+
+
+def test_the_command_line_changes_tenants_and_keys_and_each_change_is_logged(sordino):
+    def asked(*args):
+        return json.loads(sordino(*args, "--json"))
+
+    name = "[bold]new one"
+    added = asked("tenant", "add", name, "--queries", 5, "--per", "2h")
+    assert (added["settings"]["per_s"], added["remaining"]["queries"]) == (7200, 5)
+    assert (
+        asked("tenant", "set", name, "--bits", 2.5)["settings"].items()
+        >= {"queries": 5, "bits": 2.5}.items()
+    )
+    assert "12.5 of 2.5 left" in sordino("tenant", "grant", name, "--bits", 10, "--reason", "why")
+    key = asked("key", "create", name, "--expires-in", "30d")
+    assert "not the key" in sordino("key", "revoke", key["key"])
+    rotated = sordino("key", "rotate", key["id"], "--grace", "10m").strip()
+    assert asked("key", "revoke", key["id"])["state"] == "revoked"
+    assert sorted(each["state"] for each in asked("key", "list", name)) == ["active", "revoked"]
+    assert asked("tenant", "suspend", name)["state"] == "suspended"
+    assert f"{name}  suspended" in sordino("tenant", "list")
+    assert asked("tenant", "resume", name)["state"] == "active"
+    assert name in sordino("status", "--tenant", name)
+    assert "is removed" in sordino("tenant", "remove", name)
+    assert "No tenant is named" in sordino("tenant", "show", name)
+    assert "queries: Input should be greater" in sordino("tenant", "add", "t", "--queries", -1)
+    assert "must be one of the config's: none" in sordino("tenant", "add", "t", "--template", "x")
+    log = sordino("log", "export", "--tenant", name)
+    assert [json.loads(line).get("action") for line in log.splitlines()[:-1]] == [
+        *("tenant_add", "tenant_set", "grant", "key_create", "key_rotate", "key_revoke"),
+        *("tenant_suspend", "tenant_resume", "tenant_remove"),
+    ]
+    assert '"reason":"why"' in log
+    assert not any(each in log + sordino("key", "list") for each in (key["key"], rotated))
+
+
+@pytest.mark.parametrize(("tight", "limit"), [(0, "own prompt clock"), (9, "short of replicas")])
+def test_status_says_whether_lanes_or_replicas_limit_a_tenant(
+    sordino, tmp_path, redis_url, tight, limit
+):
+    async def queue_prompts():
+        async with connect(redis_url) as redis:
+            work = PromptWork(1000, 10_000, lanes=1, max_wait_s=60, block_tokens=16)
+            await Ledger(redis).admit(claim(make_plan().tenants["a"].account, prompt=work))
+            engine = {"waiting": 0, "cached_blocks": 0, "free_blocks": 0}
+            notice = {"pool": "shared", "host": "h", "streams": 1, "jobs": 10, "tight": tight}
+            await live_board(redis).post("replica-1", notice | {"engine": engine})
+
+    write_config(tmp_path, make_config(tenants=TENANTS, redis=redis_url))
+    asyncio.run(queue_prompts())
+    lines = [line for line in sordino("status").splitlines() if line.startswith("Tenant ")]
+    assert [(line.split()[1], limit in line) for line in lines] == [("a", True)]

@@ -1,0 +1,67 @@
+"""The parts of the Serve application that need no running Ray."""
+
+import json
+import re
+from unittest.mock import Mock
+
+import pytest
+
+from sordino.app.config.schema import Config
+from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
+from sordino.app.hosting.startup_checks import promise_key
+from sordino.app.inputs.model_files import Model
+from sordino.app.launch.local_ray import configure_ray
+from sordino.app.tenancy.policy import TenancySpec
+from sordino.metering.store import connect
+from tests.app.front import make_config
+
+
+@pytest.fixture(autouse=True)
+def _configured_ray():
+    configure_ray()
+
+
+def spec_with(**least_replicas):
+
+    pools = {name: {"pace": "none", "replicas": {"min": n}} for name, n in least_replicas.items()}
+    config = Config.model_validate(make_config(pools=pools))
+    model, prefixes = Model("folder", 4096, 256, (0,), "id"), dict.fromkeys(pools, ())
+    deployments = {name: (name, f"{name}-id") for name in pools}
+    return ServiceSpec(config, TenancySpec.of(config, {}), model, prefixes, deployments=deployments)
+
+
+@pytest.mark.parametrize("later", [{"shared": 1}, {"shared": 1, "idle": 1}])
+async def test_a_pool_is_not_awaited_once_it_is_gone_or_up(redis_url, monkeypatch, later):
+    from sordino.app.hosting.pool_clients import PoolClients
+
+    monkeypatch.setattr("ray.serve.get_deployment_handle", Mock())
+    async with connect(redis_url) as redis:
+        for pool_id in ("shared-id", "idle-id"):
+            promise = json.dumps({"invariant": True, "pace": None})
+            await redis.set(f"{promise_key(pool_id)}:ready", promise)
+        clients = PoolClients(redis)
+        await clients.policies(spec := spec_with(shared=1, idle=0))
+        assert clients.has_unchecked(spec)
+        await clients.policies(spec := spec_with(**later))
+        assert not clients.has_unchecked(spec)
+
+
+def test_serve_drops_a_frozen_replica_after_half_a_minute():
+    from ray.serve._private.constants import REPLICA_HEALTH_CHECK_UNHEALTHY_THRESHOLD as MISSES
+
+    from sordino.app.hosting.application import assemble
+
+    cluster = ClusterSpec("unix:///unused", "epoch", {"shared": 0}, {})
+    ingress = assemble(spec_with(shared=1), cluster)[0]._bound_deployment
+    *_, meter, [pool] = ingress.init_args
+    for deployment in (ingress, meter._bound_deployment, pool._bound_deployment):
+        assert MISSES * deployment._deployment_config.health_check_timeout_s == 30
+
+
+def test_each_pool_and_model_has_a_plain_name_of_its_own():
+    from sordino.app.hosting.application import pool_deployment_name
+
+    pools = ["a-b", "a:b", "a%3Ab", "a#b", "a/b", "%(args)s", "東" * 99, "a" * 99, "a" * 98]
+    names = {pool_deployment_name(pool, model) for pool in pools for model in ("m1", "m2")}
+    assert len(names) == 2 * len(pools)
+    assert all(re.fullmatch("[A-Za-z0-9-]{1,64}", name) for name in names)

@@ -1,0 +1,99 @@
+"""Frame sizes on both transports, through the real listeners."""
+
+import json
+
+import httpx
+import pytest
+
+from sordino.app.release.padding import Padding
+from sordino.client import AsyncClient
+from sordino.replicas.protocol.outputs import EngineOutput
+from sordino.replicas.protocol.tokens import Logprob, Token
+from sordino.v1 import inference_pb2 as pb
+from tests.app.front import Front, make_plan
+
+LONGEST = 40
+STOP = "\x01" * 200
+PIECES = [b"", b"a", " 東京🍕".encode(), b"\xff" * LONGEST, b"\x00" * LONGEST, b'"\n\\']
+WORST_LOGPROB = -1.2345678901234567e-100
+
+
+class Awkward:
+    """Tokens from the shortest to the longest, in bytes and in JSON."""
+
+    async def generate(self, request):
+        for n in range(request.sampling.max_tokens):
+            piece = PIECES[(n + request.sampling.seed) % len(PIECES)]
+            text = piece.decode(errors="ignore") + (
+                "".join(request.sampling.stop)[1:] if piece else ""
+            )
+            if request.sampling.logprobs is None:
+                yield EngineOutput(Token(n, text))
+                continue
+            logprob = Logprob(piece, WORST_LOGPROB if piece else 0.0)
+            yield EngineOutput(
+                Token(n, text, None, logprob, (logprob,) * request.sampling.logprobs)
+            )
+
+
+def listening():
+    pool = {"pace": {"first_ms": 1, "prompt_token_ms": 0, "token_ms": 1}}
+    plan = make_plan(pool, {"quiet": {"sensitive": True}, "plain": {}}, longest_token_bytes=LONGEST)
+    return Front(plan, Awkward()).listening()
+
+
+async def over_grpc(listen, tenant, stream, options):
+    async with AsyncClient(listen.grpc_address, tenant) as client:
+        if stream:
+            responses = [response async for response in client.generate("hi", **options)]
+        else:
+            responses = [await client.complete("hi", **options)]
+    return {r.ByteSize() for r in responses}, "".join(r.text for r in responses)
+
+
+async def over_http(listen, tenant, stream, options, chat=False):
+    body = options | {"stream": stream, "stream_options": {"include_usage": chat}}
+    if chat:
+        body["messages"] = [{"role": "user", "content": "hi"}]
+        if "logprobs" in options:
+            body |= {"logprobs": True, "top_logprobs": options["logprobs"]}
+    url = f"{listen.http_url}/v1/{'chat/' * chat}completions"
+    async with httpx.AsyncClient(headers={"authorization": f"Bearer {tenant}"}) as client:
+        response = await client.post(url, json=body if chat else body | {"prompt": "hi"})
+    events = response.raise_for_status().content.split(b"\n\n")[: -2 if stream else None]
+    choices = [c for event in events for c in json.loads(event.removeprefix(b"data:"))["choices"]]
+    texts = [c.get("delta", c.get("message"))["content"] if chat else c["text"] for c in choices]
+    return set(map(len, events)), "".join(texts)
+
+
+async def over_chat(*args):
+    return await over_http(*args, chat=True)
+
+
+@pytest.mark.parametrize("call", [over_grpc, over_http, over_chat])
+@pytest.mark.parametrize("options", [{}, {"stop": [STOP]}, {"logprobs": 20}], ids=str)
+async def test_a_sensitive_tenants_frames_have_one_size(call, options):
+    async with listening() as listen:
+
+        async def sizes(tenant, stream, max_tokens):
+            answers = [
+                await call(listen, tenant, stream, options | {"max_tokens": max_tokens, "seed": n})
+                for n in range(len(PIECES))
+            ]
+            return set().union(*(lengths for lengths, _ in answers)), [text for _, text in answers]
+
+        for stream, max_tokens in [(True, 7), (True, 1), (False, 1 if options else 3)]:
+            padded, padded_texts = await sizes("quiet", stream, max_tokens)
+            plain, plain_texts = await sizes("plain", stream, max_tokens)
+            assert len(padded) == 1 and len(plain) > 3
+            assert padded_texts == plain_texts
+
+
+@pytest.mark.parametrize("room", [200, 16_100, 16_200, 17_000])
+def test_the_length_prefix_of_the_padding_never_changes_a_frames_size(room):
+    def size(text_bytes):
+        Padding(0, room, 0).fill_proto(response := pb.GenerateResponse(text="x" * text_bytes), 1)
+        return response.ByteSize()
+
+    assert len({size(text_bytes) for text_bytes in range(room + 1)}) == 1
+    assert size(room + 100) > size(0)

@@ -1,0 +1,338 @@
+"""Tenants and keys made at run time: real listeners and Redis, and a scripted engine."""
+
+import asyncio
+import contextlib
+import time
+from types import SimpleNamespace
+from urllib.parse import quote
+
+import grpc
+import httpx
+import pytest
+
+from sordino.app.protocol.errors import ApiError, SetupError
+from sordino.app.tenancy.exposure import check_ceilings
+from sordino.app.tenancy.tenants import Overrides, TenantAdmin
+from sordino.client import AsyncClient, SordinoError
+from sordino.client.errors import translated_errors
+from sordino.metering.keys import hash_key, key_id
+from sordino.metering.store import connect
+from sordino.v1 import admin_pb2 as pb
+from sordino.v1.admin_pb2_grpc import AdminServiceStub
+from tests.app.front import Front, ScriptedEngine, make_plan
+
+Code = grpc.StatusCode
+SLOWLY = {"per": "366d"}
+QUICK = {"pace": {"first_ms": 40, "prompt_token_ms": 0, "token_ms": 10}, "give_up_s": 5}
+SECTIONS = {
+    "admin": {"key_sha256": hash_key("root")},
+    "service_keys": {"backend": {"key_sha256": hash_key("backend"), "templates": ["trial"]}},
+    "templates": {"trial": {"budget": SLOWLY}, "paid": {"budget": SLOWLY}},
+}
+
+
+def plan_with(pool=None, **sections):
+    return make_plan(pool or {"pace": "none"}, **SECTIONS | sections)
+
+
+@pytest.fixture
+async def redis(redis_url):
+    async with connect(redis_url) as redis:
+        yield redis
+
+
+@contextlib.asynccontextmanager
+async def serving(redis, plan=None, engine=None):
+    async def admin(method, key="root", **fields):
+        request = pb.DESCRIPTOR.services_by_name["AdminService"].methods_by_name[method].input_type
+        with translated_errors():
+            call = getattr(AdminServiceStub(channel), method)
+            metadata = [("authorization", f"Bearer {key}")]
+            return await call(getattr(pb, request.name)(**fields), metadata=metadata)
+
+    async def code(key, tenant=None):
+        async with AsyncClient(at.grpc_address, key) as client:
+            return await code_of(
+                (client.for_tenant(tenant) if tenant else client).complete("hi", max_tokens=1)
+            )
+
+    front = Front(plan or plan_with(), engine, redis=redis)
+    async with (
+        front.listening() as at,
+        grpc.aio.insecure_channel(at.grpc_address) as channel,
+        AsyncClient(at.grpc_address, "backend") as backend,
+    ):
+        yield SimpleNamespace(front=front, at=at, admin=admin, code=code, backend=backend)
+
+
+async def code_of(call):
+    try:
+        await call
+    except SordinoError as error:
+        return error.code
+    return Code.OK
+
+
+async def test_awkward_names_never_collide_on_either_transport(redis):
+    names = [
+        "x",
+        "x:history",
+        "x:causes:0",
+        "{x}",
+        "x ",
+        " x",
+        "x y",
+        "x%20y",
+        "x+y",
+        "X",
+        "\u00e9",
+        "e\u0301",
+    ]
+    names += [
+        "東京",
+        "🍕",
+        "tenant:x",
+        "trial",
+        "group:trial",
+        '"x"',
+        "x\\",
+        "x/y",
+        "0",
+        "00",
+        "1e3",
+    ]
+    async with serving(redis) as s, httpx.AsyncClient(base_url=s.at.http_url) as http:
+        for count, name in enumerate(names, 1):
+            await s.backend.for_tenant(name).complete("hi", max_tokens=count)
+        for count, name in enumerate(names, 1):
+            headers = {"authorization": "Bearer backend", "sordino-tenant": quote(name)}
+            budget = (await http.get("/v1/budget", headers=headers)).json()
+            assert (budget["queries"]["remaining"], name) == (9999, name)
+            assert 5_000_000 - budget["tokens"]["remaining"] == 2 + count
+        raw = {"authorization": "Bearer backend", "sordino-tenant": "東京".encode()}
+        assert (await http.get("/v1/isolation", headers=raw)).json()["tenant"] == "東京"
+        for bad in (
+            [("sordino-tenant", "%ff")],
+            [("sordino-tenant", "a%0Ab")],
+            [],
+            [("sordino-tenant", "x")] * 2,
+        ):
+            reply = await http.get(
+                "/v1/budget", headers=[("authorization", "Bearer backend"), *bad]
+            )
+            assert (reply.status_code, reply.json()["error"]["param"]) == (400, "sordino-tenant")
+        assert len({request.scope for request in s.front.engine.requests}) == len(names)
+        assert len((await s.admin("ListTenants")).tenants) == len(names) + 1
+        page = await s.admin("ListTenants", after="0", page_size=2)
+        assert [tenant.name for tenant in page.tenants] == ["00", "1e3"]
+
+
+@pytest.mark.parametrize(
+    ("group", "served"), [({"queries": 30}, 30), ({"bits": 20}, 20), ({}, 200)]
+)
+async def test_a_hundred_fresh_accounts_get_no_more_than_their_group_has(redis, group, served):
+    templates = {"trial": {"budget_group": "g"}}
+    plan = plan_with(templates=templates, budget_groups={"g": group | SLOWLY})
+    async with serving(redis, plan) as s:
+        calls = [s.backend.for_tenant(str(n // 2)).complete("hi", max_tokens=1) for n in range(200)]
+        codes = await asyncio.gather(*map(code_of, calls))
+    assert (codes.count(Code.OK), codes.count(Code.RESOURCE_EXHAUSTED)) == (served, 200 - served)
+
+
+async def test_one_member_cannot_spend_more_than_its_share(redis):
+    groups = {"g": {"queries": 10, "member_share": 0.3} | SLOWLY}
+    templates = {"trial": {"budget_group": "g", "budget": SLOWLY}}
+    async with serving(redis, plan_with(templates=templates, budget_groups=groups)) as s:
+        assert [await s.code("backend", "greedy") for _ in range(10)].count(Code.OK) == 3
+        assert await s.code("backend", "other") == Code.OK
+        raised = await s.admin("SetTenant", name="greedy", settings={"queries": 99})
+        assert raised.settings.queries == 3
+
+
+async def test_each_key_opens_only_what_is_its_own(redis):
+    methods = pb.DESCRIPTOR.services_by_name["AdminService"].methods_by_name
+    async with serving(redis) as s:
+        await s.admin("AddTenant", name="customer", template="paid")
+        key = (await s.admin("CreateKey", tenant="customer")).key
+        for method in methods:
+            for other in ("a", key, "backend"):
+                assert await code_of(s.admin(method, other)) == Code.PERMISSION_DENIED
+            assert await code_of(s.admin(method, "wrong")) == Code.UNAUTHENTICATED
+        assert [await s.code(key), await s.code("backend", "new")] == [Code.OK] * 2
+        for caller, tenant in [
+            (key, "a"),
+            (key, "customer"),
+            ("backend", "a"),
+            ("backend", "customer"),
+            ("root", None),
+            ("root", "a"),
+        ]:
+            assert await s.code(caller, tenant) == Code.PERMISSION_DENIED
+        for name in ("a", "customer"):
+            assert await code_of(s.backend.for_tenant(name).budget()) == Code.PERMISSION_DENIED
+            assert await code_of(s.backend.for_tenant(name).isolation()) == Code.PERMISSION_DENIED
+        assert key not in str(await s.admin("ListKeys")) + str(
+            await redis.hgetall("sordino:1:directory")
+        )
+
+
+async def test_keys_expire_rotate_with_grace_and_stay_revoked(redis, monkeypatch):
+    async with serving(redis) as s:
+        short = await s.admin("CreateKey", tenant="a", expires_in_s=100)
+        successor = await s.admin("RotateKey", id=key_id(hash_key("a")), grace_s=200)
+        service = await s.admin("CreateKey", service="backend")
+        await s.admin("RevokeKey", id=key_id(hash_key("backend")))
+    started_s = time.time()
+    async with serving(redis) as s:  # as after a restart, with the config still naming both
+        working = []
+        for later_s in (0, 150, 250):
+            monkeypatch.setattr(time, "time", lambda later_s=later_s: started_s + later_s)
+            working.append([await s.code(k) == Code.OK for k in (short.key, "a", successor.key)])
+        assert working == [[True, True, True], [False, True, True], [False, False, True]]
+        assert await s.code("backend", "t") == Code.UNAUTHENTICATED
+        assert await s.code(service.key, "t") == Code.OK
+        assert await code_of(s.admin("RotateKey", id=short.id)) == Code.INVALID_ARGUMENT
+        states = sorted(key.state for key in (await s.admin("ListKeys", tenant="a")).keys)
+        assert states == ["active", "expired", "expired"]
+
+
+async def test_another_ingress_knows_a_new_key_at_once_and_a_change_within_two_seconds(redis):
+    async with serving(redis) as s, serving(redis) as other:
+        assert await other.code("a") == Code.OK
+        key = await s.admin("CreateKey", tenant="a")
+        assert await other.code(key.key) == Code.OK
+        await s.admin("RevokeKey", id=key.id)
+        await s.admin("SuspendTenant", name="a")
+        other.front.registry.directory.read_at_s -= 2  # with no polling at all
+        assert await other.code(key.key) == Code.UNAUTHENTICATED
+        assert await other.code("a") == Code.PERMISSION_DENIED
+        await other.admin("ResumeTenant", name="a")
+        assert await other.code("a") == Code.OK
+
+
+async def test_a_name_that_is_taken_again_keeps_its_spending_and_nothing_else(redis):
+    async with serving(redis) as s:
+        await s.admin("AddTenant", name="t", template="trial", settings={"queries": 2})
+        key = (await s.admin("CreateKey", tenant="t")).key
+        assert await s.code(key) == Code.OK
+        await redis.zadd("sordino:1:tenant:t:history", {"digest": 1})
+        assert (
+            await code_of(s.admin("AddTenant", name="t", template="trial")) == Code.ALREADY_EXISTS
+        )
+        await s.admin("RemoveTenant", name="t")
+        assert not await redis.exists("sordino:1:tenant:t:history")
+        assert await code_of(s.admin("GetTenant", name="t")) == Code.NOT_FOUND
+        again = await s.admin("AddTenant", name="t", template="trial", settings={"queries": 2})
+        assert (again.remaining.queries, await s.code(key)) == (1, Code.UNAUTHENTICATED)
+        assert await s.code("backend", "t") == Code.OK
+        assert len({request.scope for request in s.front.engine.requests}) == 2
+
+
+async def test_the_config_wins_on_the_settings_of_a_tenant_that_it_names(redis):
+    async with serving(redis) as s:
+        for method in ("SetTenant", "RemoveTenant"):
+            with pytest.raises(SordinoError, match="the config defines 'a'"):
+                await s.admin(method, name="a")
+        await s.admin("AddTenant", name="t", template="trial", settings={"queries": 2})
+        await s.admin("AddTenant", name="left", template="paid")
+    plan = plan_with(tenants={"t": {"budget": {"queries": 7}}}, templates={"trial": {}})
+    async with serving(redis, plan) as s:
+        assert (await s.admin("GetTenant", name="t")).settings.queries == 7
+        assert await s.code("backend", "t") == Code.PERMISSION_DENIED
+        assert (await s.admin("GetTenant", name="left")).state == "orphaned"
+        assert (await s.admin("SetTenant", name="left", template="trial")).state == "active"
+
+
+async def test_no_race_or_churn_takes_a_pool_over_its_ceiling(redis, monkeypatch):
+    def plan(ceiling):
+        return plan_with(
+            {"pace": "none", "max_exposure_bits": ceiling},
+            tenants={"a": {"budget": {"bits": 50, "per": "30m"}}, "b": {"budget_group": "g"}},
+            templates={"trial": {"budget_group": "g"}, "paid": {"budget": {"bits": 100}}},
+            budget_groups={"g": {"bits": 500}},
+        )
+
+    async def adds(admin, name, template="paid"):
+        with contextlib.suppress(ApiError):
+            return await admin.add(name, template, Overrides()) is None
+        return False
+
+    admins = [TenantAdmin(Front(plan(1000), redis=redis).registry, "test") for _ in range(12)]
+    added = await asyncio.gather(*(adds(admin, str(n)) for n, admin in enumerate(admins)))
+    assert sum(added) == 4
+    assert all([await adds(admins[0], f"trial {n}", "trial") for n in range(5)])
+    admin, (one, two, *_) = admins[0], [str(n) for n in range(12) if added[n]]
+    with pytest.raises(ApiError, match="over its max_exposure_bits of 1000"):
+        await admin.set(one, None, Overrides(bits=101.0))
+    await admin.remove(one)
+    await admin.set(two, None, Overrides(bits=0.0))
+    assert not await adds(admin, "too soon")
+    with pytest.raises(SetupError, match="with those made at run time, add up to 1000"):
+        check_ceilings(plan(999).tenancy, admin.registry.directory)
+    later_s = time.time() + 3601
+    monkeypatch.setattr(time, "time", lambda: later_s)
+    assert [await adds(admin, name) for name in "xyz"] == [True, True, False]
+    async with serving(redis, plan(1000)) as s, AsyncClient(s.at.grpc_address, "a") as client:
+        assert (await client.isolation()).max_exposure_bits == 1000
+
+
+async def test_a_grant_restores_service_and_counts_in_the_stated_bound(redis):
+    groups = {"g": {"bits": 45} | SLOWLY}
+    templates = {"trial": {"budget": {"bits": 45} | SLOWLY, "budget_group": "g"}}
+    plan = plan_with(QUICK | {"max_exposure_bits": 2000}, templates=templates, budget_groups=groups)
+    async with serving(redis, plan, ScriptedEngine(lambda n: 0.2)) as s:
+        assert [await s.code("backend", "t") for _ in range(2)] == [
+            Code.OK,
+            Code.RESOURCE_EXHAUSTED,
+        ]
+        before = await s.admin("GetTenant", name="t")
+        assert before.bits_by_cause["overload"] == pytest.approx(
+            45 - before.remaining.bits, abs=0.01
+        )
+        assert await code_of(s.admin("GrantBits", name="t", bits=100)) == Code.INVALID_ARGUMENT
+        after = await s.admin("GrantBits", name="t", bits=100, reason="our outage")
+        for bucket in ("remaining", "group_remaining"):
+            gained = getattr(after, bucket).bits - getattr(before, bucket).bits
+            assert gained == pytest.approx(100, abs=0.01)
+        codes = [await s.code("backend", "t") for _ in range(8)]
+        assert (codes[0], codes[-1]) == (Code.OK, Code.RESOURCE_EXHAUSTED)
+        assert sum((await s.admin("GetTenant", name="t")).bits_by_cause.values()) <= 145
+        report = await s.backend.for_tenant("t").isolation()
+        assert (report.granted_bits, report.all_granted_bits) == (100, 100)
+        assert "plus 100 granted" in report.bit_budget.detail
+        assert "grants: 100 so far" in report.ceiling.detail
+
+
+async def test_a_request_whose_body_is_held_back_does_not_outlive_its_key(redis):
+    async def body():
+        yield b'{"prompt": "hi", "max_tokens": 1'
+        await asyncio.sleep(0.2)
+        await s.admin("RevokeKey", id=key_id(hash_key("a")))
+        yield b"}"
+
+    async with serving(redis) as s, httpx.AsyncClient(base_url=s.at.http_url) as http:
+        reply = await http.post(
+            "/v1/completions", content=body(), headers={"authorization": "Bearer a"}
+        )
+    assert (reply.status_code, s.front.engine.requests) == (401, [])
+
+
+async def test_a_service_key_cannot_take_a_removed_name_that_was_barred_or_anothers(redis):
+    async with serving(redis) as s:
+        for name, template in {"own": "trial", "barred": "trial", "anothers": "paid"}.items():
+            await s.admin("AddTenant", name=name, template=template)
+        await s.admin("SuspendTenant", name="barred")
+        codes = []
+        for name in ("own", "barred", "anothers"):
+            await s.admin("RemoveTenant", name=name)
+            codes.append(await s.code("backend", name))
+    assert codes == [Code.OK, Code.PERMISSION_DENIED, Code.PERMISSION_DENIED]
+
+
+async def test_a_lowered_budget_reaches_a_running_stream(redis):
+    async with serving(redis, plan_with(QUICK), ScriptedEngine(lambda n: 0.5 * n)) as s:
+        stream = s.backend.for_tenant("t").generate("hi", max_tokens=4)
+        await anext(stream)
+        await s.admin("SetTenant", name="t", settings={"bits": 1})
+        with pytest.raises(SordinoError, match="budget of bits"):
+            _ = [response async for response in stream]

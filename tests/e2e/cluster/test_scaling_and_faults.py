@@ -1,0 +1,131 @@
+import contextlib
+import json
+import secrets
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from redis import Redis
+
+from sordino.client import SordinoError
+from tests.server import eventually
+
+LONG = {"max_tokens": 400, "ignore_eos": True, "seed": 3}
+
+
+@contextlib.contextmanager
+def load(cluster, tenant, users, max_tokens, tolerated=()):
+    """Yields the answers so far. Any other failure is raised on leaving."""
+
+    def user():
+        while not stop.is_set():
+            with contextlib.suppress(*tolerated):
+                options = {"max_tokens": max_tokens, "ignore_eos": True}
+                answers.append(client.complete(secrets.token_hex(20), **options))
+
+    stop, answers = threading.Event(), []
+    with cluster.client(tenant) as client, ThreadPoolExecutor(users) as threads:
+        running = [threads.submit(user) for _ in range(users)]
+        try:
+            yield answers
+        finally:
+            stop.set()
+    for each in running:
+        each.result()
+
+
+def text_with_its_replica_killed(cluster, tenant, pool):
+    """The stream's text, its usage, and the text of an undisturbed run."""
+    cluster.spans.clear()
+    suspects = {name: psutil.Process(r["pid"]) for name, r in cluster.replicas(pool).items()}
+    with cluster.client(tenant) as client:
+        undisturbed = ThreadPoolExecutor(1).submit(client.complete, "Hi", **LONG).result()
+        (home,) = cluster.status()["tenants"][tenant]["replicas"]
+        stream = client.generate("Hi", **LONG)
+        responses = [next(stream)]
+        suspects[home].kill()
+        responses += stream
+    assert len(responses) == LONG["max_tokens"]
+    assert "".join(response.text for response in responses) == undisturbed.text
+
+    def resumed_at():
+        spans = (span for _, span in cluster.spans if span.name == "replica generate")
+        return [
+            a.value.int_value for s in spans for a in s.attributes if a.key == "sordino.resumed_at"
+        ]
+
+    eventually(lambda: any(resumed_at()))  # or the engine had finished before it was killed
+    return responses[-1].usage
+
+
+def test_a_paced_pool_grows_survives_a_killed_replica_and_shrinks(cluster):
+    eventually(lambda: len(cluster.replicas("paced")) == 1)  # another test may have grown it
+    with load(cluster, "steady", users=6, max_tokens=100) as answers:
+        eventually(lambda: len(cluster.replicas("paced")) == 3)
+        assert len(cluster.replicas("dedicated:alone")) == 1
+        assert len(cluster.status()["tenants"]["steady"]["replicas"]) == 3
+        assert text_with_its_replica_killed(cluster, "narrow", "paced").leakage.bounded
+    eventually(lambda: len(cluster.replicas("paced")) == 1)
+    assert len(answers) > 6
+
+
+def test_a_dedicated_pool_grows_and_shrinks_with_its_own_tenant_alone(cluster):
+    eventually(lambda: len(cluster.replicas("paced")) == 1)
+    with load(cluster, "alone", users=1, max_tokens=20) as throughout:
+        with load(cluster, "alone", users=7, max_tokens=300):
+            eventually(lambda: len(cluster.replicas("dedicated:alone")) == 3)
+            assert (len(cluster.replicas("paced")), len(cluster.replicas("open"))) == (1, 2)
+        eventually(lambda: len(cluster.replicas("dedicated:alone")) == 1)
+    assert {answer.usage.leakage.bits_charged for answer in throughout} == {0}
+
+
+def test_an_unpaced_stream_survives_a_killed_replica(cluster):
+    assert text_with_its_replica_killed(cluster, "doomed", "open").leakage.bits_charged == 1
+
+
+def test_a_killed_meter_charges_nothing_twice_and_breaks_no_chain(cluster):
+    with load(cluster, "metered", users=4, max_tokens=2, tolerated=[SordinoError]) as answers:
+        eventually(lambda: len(answers) > 30)
+        cluster.processes("ServeReplica:sordino:meter")[0].kill()
+        seen = len(answers)
+        eventually(lambda: len(answers) > seen + 30)
+    eventually(lambda: not cluster.status()["tenants"]["metered"]["running"])
+    records = cluster.exported("--tenant", "metered")
+    charges = [r for r in records if r.get("charged", {}).get("queries")]
+    assert len({record["request_id"] for record in charges}) == len(charges) == len(answers)
+    remaining = cluster.status()["tenants"]["metered"]["remaining"]["queries"]
+    assert 0 <= remaining - (10**6 - len(charges)) < 20  # it refills by one in 32 s
+    config = "--config", cluster.config_path
+    (log := cluster.folder / "log.jsonl").write_text(
+        cluster.run("sordino", "log", "export", *config)
+    )
+    (key := cluster.folder / "key.pem").write_text(cluster.run("sordino", "log", "key", *config))
+    assert "Verified" in cluster.run("sordino", "log", "verify", log, "--public-key", key)
+
+
+def test_limits_hold_after_redis_forgets_its_scripts(cluster):
+    with cluster.client("two") as client, Redis.from_url(cluster.config["redis"]) as redis:
+        for _ in range(2):
+            client.complete("Hi", max_tokens=1)
+            redis.script_flush()
+        with pytest.raises(SordinoError, match="budget of queries is spent"):
+            client.complete("Hi", max_tokens=1)
+
+
+def test_a_killed_ingress_has_its_holds_charged_once_and_its_slots_returned(cluster):
+    with cluster.client("stranded", 0) as client:
+        streams = [client.generate("Hi", max_tokens=900, ignore_eos=True) for _ in range(2)]
+        for stream in streams:
+            next(stream)
+        assert cluster.status()["tenants"]["stranded"]["running"] == 2
+        psutil.Process(cluster.ingresses()[0]["pid"]).kill()
+        eventually(lambda: not cluster.status()["tenants"]["stranded"]["running"])
+    time.sleep(1.5)  # for the other Meter's sweep
+    expired = [r for r in cluster.exported("--tenant", "stranded") if r["event"] == "expired"]
+    assert [record["charged"]["tokens"] for record in expired] == [902, 902]
+    causes = Counter(cluster.ask("tenant", "show", "stranded")["bits_by_cause"])
+    assert causes["expired"] == pytest.approx(sum(record["charged"]["bits"] for record in expired))
+    assert "prompt_digest" in json.dumps(expired)

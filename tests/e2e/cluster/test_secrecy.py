@@ -1,0 +1,85 @@
+import contextlib
+import time
+
+import httpx
+import pytest
+from redis import Redis
+
+from sordino.client import SordinoError
+from tests.server import eventually, key_of
+
+CANARY = "canary-prompt-7f3a"
+
+# Exchanges the filters of each ingress's log with a list that starts empty.
+SWAP_FILTERS = """
+import logging, sys, ray
+
+def swap(_):
+    log = logging.getLogger("ray.serve")
+    log.filters, log.spare = getattr(log, "spare", []), log.filters
+
+ray.init(sys.argv[1], namespace="serve")
+names = [name for name in ray.util.list_named_actors() if "#ingress" in name]
+ray.get([ray.get_actor(name).__ray_call__.remote(swap) for name in names])
+"""
+
+
+def rays_logs(cluster):
+    files = (path for path in cluster.ray_folder.glob("session_2*/logs/**/*") if path.is_file())
+    return b"".join(path.read_bytes() for path in files)
+
+
+def drop_a_call_before_its_replica_accepts_it(cluster):
+    with cluster.client("steady") as client, contextlib.ExitStack() as thaw:
+        for replica in cluster.processes("ServeReplica:sordino:pool-paced"):
+            replica.suspend()
+            thaw.callback(replica.resume)
+        with pytest.raises(SordinoError, match="DEADLINE"):
+            client.complete(CANARY, max_tokens=3, timeout_s=0.3)
+
+
+def test_no_prompt_or_key_reaches_a_log_a_span_a_metric_or_redis(cluster):
+    url = f"{cluster.ingresses()[0]['http_url']}/v1/completions"
+    for key, body in [
+        (key_of("steady"), {"prompt": CANARY, "max_tokens": 3, "stop": CANARY, "user": CANARY}),
+        (key_of("chatty"), {"prompt": CANARY, "max_tokens": 3, "cache_salt": CANARY}),
+        (key_of("chatty"), {"prompt": CANARY, "model": CANARY}),
+        (key_of("chatty"), {"prompt": [[CANARY]], CANARY: CANARY}),
+        (key_of("chatty"), {"prompt": CANARY * 9999}),
+        (key_of("broke"), {"prompt": CANARY}),
+        (key_of("backend"), {"prompt": CANARY}),
+        (key_of("nobody"), {"prompt": CANARY}),
+    ]:
+        headers = {
+            "authorization": f"Bearer {key}",
+            "traceparent": CANARY,
+            "tracestate": f"a={CANARY}",
+        }
+        assert httpx.post(url, headers=headers, json=body, timeout=60).status_code < 500
+    with cluster.client("steady") as client, pytest.raises(SordinoError, match="DEADLINE"):
+        client.complete(CANARY, max_tokens=500, ignore_eos=True, timeout_s=0.5)
+    drop_a_call_before_its_replica_accepts_it(cluster)
+    time.sleep(2)
+    with Redis.from_url(cluster.config["redis"]) as redis:
+        redis.config_set("rdbcompression", "no")
+        stored = b"".join(key + (redis.dump(key) or b"") for key in redis.scan_iter())
+    places = {
+        "Redis": (stored, b"prompt_digest"),
+        "spans": (b"".join(span.SerializeToString() for _, span in cluster.spans), b"steady"),
+        "metrics": (str(cluster.scraped()).encode(), b"steady"),
+        "Ray's logs": (rays_logs(cluster), b"Finished initializing replica"),
+    }
+    for name, (content, control) in places.items():
+        assert (name, control in content, b"canary" in content) == (name, True, False)
+
+
+def test_a_dropped_call_writes_no_line_to_the_ingresss_log(cluster):
+    drop_a_call_before_its_replica_accepts_it(cluster)
+    time.sleep(1)
+    assert rays_logs(cluster).count(b"Cancelling request") == 0
+    cluster.run("python", "-c", SWAP_FILTERS, cluster.address)
+    try:
+        drop_a_call_before_its_replica_accepts_it(cluster)
+        eventually(lambda: b"Cancelling request" in rays_logs(cluster))
+    finally:
+        cluster.run("python", "-c", SWAP_FILTERS, cluster.address)

@@ -1,0 +1,107 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import yaml
+
+from sordino.client import SordinoError
+from tests.replicas.models import save_tiny
+from tests.server import eventually, write_config
+
+LONG = {"max_tokens": 1500, "ignore_eos": True, "temperature": 0}
+
+
+def pids(cluster, title):
+    return {process.pid for process in cluster.processes(f"ServeReplica:sordino:{title}")}
+
+
+def spend_both_queries(cluster, tenant):
+    with cluster.client(tenant) as client:
+        for _ in range(2):
+            client.complete("Hi", max_tokens=1)
+
+
+def test_a_changed_config_restarts_only_what_changed_and_its_new_pool_wakes_from_zero(cluster):
+    spend_both_queries(cluster, "raised")
+    kept = {title: pids(cluster, title) for title in ("ingress", "meter", "pool-open")}
+    replaced, config = pids(cluster, "pool-paced"), copy.deepcopy(cluster.config)
+    config["tenants"]["raised"]["budget"] = {"queries": 3, "per": "366d"}
+    sleepy = config["tenants"]["sleepy"] = config["tenants"].pop("alone")
+    sleepy["dedicated"]["replicas"] = sleepy["dedicated"]["replicas"] | {"min": 0}
+    config["pools"]["open"]["query_bits"] = 0.5
+    config["pools"]["paced"]["speculation"] = "ngram"
+    with cluster.client("steady") as client:
+        stream = client.generate("Hi", max_tokens=300, ignore_eos=True)
+        next(stream)
+        cluster.deploy(config)
+        assert len(list(stream)) == 299
+    assert {title: pids(cluster, title) for title in kept} == kept
+    eventually(lambda: not (pids(cluster, "pool-paced") & replaced or pids(cluster, "pool-dedi")))
+    with cluster.client("raised") as client:
+        assert client.complete("Hi", max_tokens=1).usage.leakage.bits_charged == 0.5
+
+    with cluster.client("alone") as client:  # its key is now the new tenant's
+        assert not cluster.replicas("dedicated:sleepy")
+        assert client.isolation().batch_isolation.mode == "shared_variant"
+        assert client.complete("Hi", max_tokens=1).finish_reason
+        eventually(lambda: client.isolation().batch_isolation.mode == "shared_invariant")
+    eventually(lambda: not pids(cluster, "pool-dedi"))
+
+
+def test_another_model_by_serve_deploy_and_a_rollback_refill_nothing_and_mix_nothing(any_cluster):
+    """It replaces every deployment, so it can start from any config of the first model."""
+    eventually((cluster := any_cluster).is_whole)
+    spend_both_queries(cluster, "spent")
+
+    def stream(client):
+        """Its text, and the code that it ended with."""
+        text = ""
+        with client:
+            try:
+                for response in client.generate("Hi", **LONG):
+                    text += response.text
+            except SordinoError as error:
+                return text, error.code
+        return text, grpc.StatusCode.OK
+
+    def opening_and_queries_left():
+        with cluster.client("steady") as steady, cluster.client("spent") as spent:
+            opening = steady.complete("Hi", **LONG | {"max_tokens": 20}).text
+            return opening, spent.budget().queries.remaining
+
+    with cluster.client("chatty") as client:
+        whole = client.complete("Hi", **LONG).text
+    first = copy.deepcopy(cluster.usual_config) | {
+        "ingress_replicas": 1,
+        "meter_replicas": 1,
+        "drain_s": 1,
+    }
+    first["pools"] = {"paced": first["pools"]["paced"] | {"replicas": {"min": 1}}}
+    first["tenants"] = {
+        name: first["tenants"][name] | {"pool": "paced"} for name in ("steady", "spent")
+    }
+    del first["templates"], first["service_keys"]
+    second = first | {
+        "model": save_tiny(cluster.folder / "other", hidden_size=48, max_position_embeddings=2048)
+    }
+    application = {"name": "sordino", "import_path": "sordino.app.cluster:build"}
+    application["args"] = {"config": str(write_config(cluster.folder, second))}
+    serve_config = {"proxy_location": "Disabled", "applications": [application]}
+    (path := cluster.folder / "serve.yaml").write_text(yaml.safe_dump(serve_config))
+    old = {each["pid"] for each in cluster.ingresses()}
+    cluster.config = second
+    with ThreadPoolExecutor(1) as threads:
+        running = threads.submit(stream, cluster.client("steady"))
+        cluster.run("serve", "deploy", path, "--address", cluster.dashboard)
+        eventually(lambda: (now := {each["pid"] for each in cluster.ingresses()}) and not now & old)
+        text, code = running.result()
+        assert (whole.startswith(text), code) == (True, grpc.StatusCode.UNAVAILABLE)
+        opening, queries = opening_and_queries_left()
+        assert (whole.startswith(opening[:8]), queries) == (False, 0)
+
+        running = threads.submit(stream, cluster.client("steady"))
+        cluster.deploy(first)
+        text, code = running.result()
+        assert (text[:8], code) == (opening[:8], grpc.StatusCode.UNAVAILABLE)
+    opening, queries = opening_and_queries_left()
+    assert (opening[:8], queries) == (whole[:8], 0)

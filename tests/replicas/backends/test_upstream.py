@@ -1,0 +1,159 @@
+"""A paced pool in front of another server, on the real clock."""
+
+import contextlib
+import random
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from sordino.app.protocol.errors import Kind
+from sordino.app.serving.reports import isolation_report
+from sordino.replicas.backends.upstream.backend import UpstreamBackend
+from sordino.replicas.backends.upstream.retokenise import Retokeniser
+from sordino.replicas.backends.upstream.server import Address, Server
+from sordino.replicas.model.text import Vocabulary
+from sordino.replicas.pool import failover
+from tests.app.front import Front, make_plan
+from tests.replicas.models import (
+    EOS,
+    SMOLLM,
+    byte_level_tokenizer,
+    download,
+    make_request,
+    sentencepiece_tokenizer,
+)
+from tests.upstream import GARBAGE, WORDS, letters, upstream_server
+
+POOL = {
+    "pace": {"first_ms": 150, "prompt_token_ms": 0, "token_ms": 10},
+    "give_up_s": 1.2,
+    "upstream": {"urls": ["http://unused"], "exclusive": True},
+}
+
+
+@pytest.fixture
+def relayed(tmp_path, monkeypatch):
+    @contextlib.asynccontextmanager
+    async def relayed(pool=POOL, prefix_cache=True, stall_s=30, **traits):
+        with upstream_server(**traits) as upstream:
+            server = Server(Address(upstream.url, "m", stall_s, prefix_cache))
+            relay = UpstreamBackend(server, Vocabulary(tmp_path / "tokenizer.json"), EOS, 4096)
+            engine = SimpleNamespace(generate=partial(failover.resuming, relay.generate))
+            front = Front(make_plan(pool, {"a": {}, "b": {}}), engine)
+            try:
+                yield SimpleNamespace(front=front, upstream=upstream, checks=relay.checks)
+            finally:
+                await server.close()
+
+    byte_level_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    monkeypatch.setattr(failover, "_PAUSES_S", (0, 0))
+    return relayed
+
+
+@pytest.mark.parametrize("fault", [None, "stalls", "dies", 429, 500, *GARBAGE])
+async def test_a_passing_fault_shows_as_slips_at_most(relayed, fault):
+    async with relayed(faults=[fault] * (2 if fault == 429 else 1), chunk=2) as s:
+        seen = await s.front.call(12)
+    assert [frame.text for frame in seen.frames] == list(letters(5, 12))
+    assert (seen.error, seen.usage.completion_tokens, seen.usage.bounded) == (None, 12, True)
+    assert seen.usage.slips >= (fault in ("stalls", 429))
+    assert s.front.charged()["microbits"] == seen.usage.microbits >= seen.usage.slips * 17 * 10**6
+    assert len(s.upstream.bodies) == {None: 1, "stalls": 1, 429: 3}.get(fault, 2)
+
+
+@pytest.mark.parametrize(
+    "faults", [["dies", *[429] * 99], ["stalls", 500, 500], ["broken JSON", 404, 500]]
+)
+async def test_a_lasting_fault_shows_as_the_one_unavailable(relayed, faults, caplog):
+    async with relayed(faults=faults, stall_s=0.2) as s:
+        seen = await s.front.call(40)
+    assert (seen.error["kind"], seen.error["reason"]) == (Kind.UNAVAILABLE, "gave_up")
+    assert "".join(frame.text for frame in seen.frames) == letters(5, len(seen.frames))
+    assert s.front.charged()["microbits"] == seen.usage.microbits > 20 * 10**6
+    assert WORDS not in repr(seen) + caplog.text
+
+
+async def test_each_tenant_has_a_salt_that_it_cannot_choose(relayed):
+    async with relayed() as s:
+        await s.front.call(1, "a")
+        salt = s.upstream.bodies[0]["cache_salt"]
+        for tenant, own_salt in [("a", ""), ("b", ""), ("b", salt)]:
+            await s.front.call(1, tenant, cache_salt=own_salt)
+    assert [body["cache_salt"] == salt for body in s.upstream.bodies] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("traits", "found"),
+    [
+        ({}, ("salted", True, True)),
+        ({"cache": "shared", "noise": 1e-9}, ("shared", False, True)),
+        ({"cache": "shared", "prefix_cache": False}, ("off", True, True)),
+        ({"cache": "off", "follows_schemas": False}, ("off", True, False)),
+    ],
+)
+async def test_the_checks_find_what_an_upstream_does(relayed, traits, found):
+    async with relayed(**traits) as s:
+        checks = s.checks.cache, s.checks.is_invariant, s.checks.follows_schemas
+        assert tuple([await check() for check in checks]) == found
+
+
+async def test_the_bound_is_claimed_only_for_an_exclusive_upstream(relayed):
+    async with relayed(POOL | {"upstream": {"urls": ["http://unused"]}}) as s:
+        usage = (await s.front.call(2)).usage
+        refused = [await s.front.call(1, logprobs=1)]
+    assert (usage.bounded, usage.microbits > 0) == (False, True)
+    assert [each.error["field"] for each in refused] == ["logprobs"]
+    tenant, pool = s.front.plan.tenants["a"], s.front.plan.pools["shared"]
+    weak = isolation_report(
+        tenant, replace(pool, capabilities=replace(pool.capabilities, prefix_cache="shared"))
+    )
+    strong = isolation_report(tenant, make_plan(POOL).pools["shared"])
+    assert (weak["bounded"], weak["cache_scope"]["mode"]) == (False, "upstream_shared")
+    assert (strong["bounded"], strong["cache_scope"]["mode"]) == (True, "upstream_salted")
+    more = " ".join(set(weak["outside_the_bound"]) - set(strong["outside_the_bound"]))
+    assert "reaches the upstream directly" in more
+    assert "Your prompts" in more
+
+
+@cache
+def smollm():
+    return Vocabulary(Path(download(SMOLLM), "tokenizer.json"))
+
+
+async def recut(retokeniser, text, cuts, max_tokens=99, reason="length", **sampling):
+    async def chunks():
+        for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
+            yield text[start:end], reason if end == len(text) and len(cuts) % 2 else None
+        yield "", reason
+
+    return [
+        t async for t in retokeniser.tokens(make_request([9], max_tokens, **sampling), chunks())
+    ]
+
+
+@pytest.mark.parametrize("pieces", ["bytes", "sentencepiece"])
+async def test_frames_follow_the_text_and_never_its_chunks(tmp_path, pieces):
+    sentencepiece_tokenizer().save(str(path := tmp_path / "tokenizer.json"))
+    retokeniser = Retokeniser(smollm() if pieces == "bytes" else Vocabulary(path), 2)
+    text, rng = " The naïve cat said <|im_end|> 東京🍕\n\n  and went away", random.Random(0)
+    for options in (
+        {},
+        {"reason": "stop"},
+        {"max_tokens": 12 if pieces == "bytes" else 30},
+        {"stop": ("nd we",)},
+    ):
+        whole = await recut(retokeniser, text, [], **options)
+        for _ in range(30):
+            cuts = sorted(rng.sample(range(1, len(text)), rng.randrange(len(text) - 1)))
+            assert await recut(retokeniser, text, cuts, **options) == whole
+        assert "".join(t.text for t in whole) == (text[:-12] if "stop" in options else text)
+        assert [bool(t.finish_reason) for t in whole] == [False] * (len(whole) - 1) + [True]
+        assert len(whole) <= options.get("max_tokens", 99)
+    if pieces == "bytes":
+        plain = await recut(retokeniser, " Paris is the capital of France.", [])
+        assert [t.id for t in plain] == smollm().tokenizer.encode(
+            " Paris is the capital of France."
+        ).ids

@@ -1,0 +1,117 @@
+"""The GPU's kernels in Triton's interpreter, in float32. test_cuda_logic.py runs this file."""
+
+import weakref
+
+import pytest
+import torch
+from triton.runtime import interpreter
+
+from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.cuda.graphs import Graphed
+from sordino.replicas.executor.cuda.llama import CudaLlama
+from sordino.replicas.executor.transformers.cuda import CudaKernels
+from sordino.replicas.executor.transformers.model import TransformersModel
+from sordino.replicas.executor.weights import Weights
+from sordino.replicas.model.checkpoint import inspect_checkpoint
+from tests.replicas.models import (
+    load_runner,
+    logits_in_chunks,
+    random_prompt,
+    reference_logits,
+    save_tiny,
+)
+
+CPU = torch.device("cpu")
+WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 0}
+SMALL = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1}
+
+
+class Recorder:
+    """Like a graph, a replay uses the recorded tensors and overwrites its previous result."""
+
+    def __init__(self):
+        self.replayed_rows = []
+
+    def __call__(self, forward):
+        result = forward()
+
+        def replay():
+            self.replayed_rows.append(len(result))
+            return result.copy_(forward())
+
+        return replay
+
+
+def interpreted(folder, record=None, rows=1):
+    runner, checkpoint = load_runner(folder), inspect_checkpoint(str(folder))
+    if checkpoint.rope is None:
+        runner._model = TransformersModel(checkpoint, CudaKernels(CPU, torch.float32))
+    else:
+        model = CudaLlama(checkpoint, Weights(checkpoint, CPU), checkpoint.rope)
+        runner._model = Graphed(model, rows, record or Recorder())
+    return runner
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen2", {"num_attention_heads": 4, "intermediate_size": 140}),
+        ("qwen3", SMALL | WINDOW | {"head_dim": 24}),
+        ("gpt2", {"n_layer": 1}),
+    ],
+)
+def test_logits_match_transformers_over_stale_slots(tmp_path, family, overrides):
+    folder, tokens = save_tiny(tmp_path, family, **overrides), random_prompt(45)
+    logits = logits_in_chunks(interpreted(folder), tokens, 41, torch.nan, stranger=1)
+    torch.testing.assert_close(logits, reference_logits(folder, tokens), atol=2e-4, rtol=0)
+
+
+def dot_in_order(_, a, b, start, *options):
+    """The interpreter's own uses BLAS, which rounds a row by its place in the tile."""
+    sums = start.data.copy()
+    for k in range(a.data.shape[1]):
+        sums += a.data[:, k, None] * b.data[k]
+    return interpreter.TensorHandle(sums, start.dtype.scalar)
+
+
+def test_chunking_changes_no_bit(tmp_path, monkeypatch):
+    """The window makes a token's first tile of keys depend on the tokens beside it."""
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot_in_order)
+    runner, tokens = interpreted(save_tiny(tmp_path, "qwen2", **SMALL, **WINDOW)), random_prompt(44)
+    whole = logits_in_chunks(runner, tokens, 44)
+    assert torch.equal(logits_in_chunks(runner, tokens, 39, stranger=2), whole)
+
+
+def test_a_padded_replay_equals_a_plain_pass_and_writes_only_its_own_slots(tmp_path):
+    recorder = Recorder()
+    runner = interpreted(save_tiny(tmp_path, **SMALL), recorder, rows=3)
+    cache = runner.new_cache(4).normal_()
+    steps = [
+        [Chunk([1, 2], 15, [3, 1], 2), Chunk([3], 4, [2], 0), Chunk([9], 3, [0], 1)],
+        [Chunk([4], 17, [3, 1], 1), Chunk([5], 5, [2], 1)],
+    ]
+    before, plain = cache.clone(), cache.clone()
+    expected = [runner.run(chunks, plain) for chunks in steps]
+    assert recorder.replayed_rows == []  # the copy has no graphs
+    replayed = [runner.run(chunks, cache) for chunks in steps]
+    assert recorder.replayed_rows == [4, 4]
+    assert all(map(torch.equal, replayed, expected))
+    assert torch.equal(cache, plain)
+    written = (cache != before)[0].flatten(2).any(2).nonzero().tolist()
+    assert written == [[0, 3], [1, 0], [1, 1], [2, 4], [2, 5], [3, 15]]
+
+
+def test_graphs_end_with_their_cache(tmp_path):
+    recorded = []
+
+    def record(_):
+        def replay():
+            """A real graph holds addresses, and no reference to its cache."""
+
+        recorded.append(weakref.ref(replay))
+        return replay
+
+    runner = interpreted(save_tiny(tmp_path, **SMALL), record)
+    caches = [runner.new_cache(1), runner.new_cache(1)]
+    del caches[0]
+    assert [each() is not None for each in recorded] == [False, True]

@@ -1,0 +1,69 @@
+"""The CUDA path on a GPU, without Ray or a download."""
+
+import pytest
+import torch
+
+from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.model.checkpoint import UnsupportedModelError
+from tests.replicas.executor.test_families import FAMILIES
+from tests.replicas.models import (
+    collect,
+    load_runner,
+    logits_in_chunks,
+    make_request,
+    random_prompt,
+    reference_logits,
+    save_tiny,
+    start,
+    together,
+)
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+TUNED = ["llama", "biases", "llama3 rope", "mistral window", "qwen2 window", "qwen3 window"]
+
+
+def save(folder, name):
+    family, overrides = FAMILIES[name]
+    return save_tiny(folder, family, **overrides | {"dtype": torch.bfloat16})
+
+
+@pytest.mark.parametrize("name", [*TUNED, "yarn rope", "gpt2", "gemma3"])
+def test_logits_are_close_to_transformers(tmp_path, name):
+    folder, tokens = save(tmp_path, name), random_prompt(300)
+    logits = logits_in_chunks(load_runner(folder, device="cuda"), tokens, 97, torch.nan, 5)
+    expected = reference_logits(folder, tokens)
+    assert (logits - expected).std() < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_graphs_chunks_and_mates_change_no_bit(tmp_path, name):
+    runner, tokens = load_runner(save(tmp_path, name), device="cuda"), random_prompt(700)
+    whole = logits_in_chunks(runner, tokens, 700)
+    for step, stranger in [(1, 0), (3, 2), (61, 0), (200, 33)]:
+        assert torch.equal(logits_in_chunks(runner, tokens, step, torch.nan, stranger), whole)
+
+
+def test_padding_rows_write_nothing(tiny):
+    runner = load_runner(tiny, device="cuda")
+    cache = runner.new_cache(3).zero_()
+    runner.run([Chunk([1] * 5, 0, [1], 1)], cache)
+    assert cache.flatten(3).any(3).any(0).nonzero().tolist() == [[1, n] for n in range(5)]
+
+
+async def test_the_engine_checks_calibrates_and_serves_within_its_share(tiny):
+    share = 3 * 2**30 / torch.cuda.mem_get_info()[1]
+    requests = [make_request(random_prompt(200), 30, s, temperature=0.9, logprobs=3) for s in "abc"]
+    torch.cuda.empty_cache()
+    with start(tiny, device="cuda", gpu_share=share) as worker:
+        assert await worker.check_invariance()
+        await worker.measure(16, 256)
+        alone = await collect(worker, requests[0])
+        batched = await together(worker, requests[1:])
+        assert [(each, each.cached_tokens) for each in batched] == [(alone, 0)] * 2
+        assert 2**30 < torch.cuda.memory_reserved() < 2 * 2**30
+
+
+def test_refuses_a_cache_that_does_not_fit(tiny):
+    with pytest.raises(UnsupportedModelError, match="kv_cache_tokens"):
+        load_runner(tiny, device="cuda", kv_cache_tokens=2**40).cache_blocks()

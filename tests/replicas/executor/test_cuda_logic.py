@@ -1,0 +1,49 @@
+"""The CUDA path's logic, without a GPU.
+
+Triton reads TRITON_INTERPRET when it is imported, so each mode has a process of its own.
+"""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from sordino.replicas.executor.cuda.memory import Memory, pool_blocks
+from sordino.replicas.model.checkpoint import UnsupportedModelError
+from sordino.replicas.protocol.settings import EngineSettings
+
+pytestmark = pytest.mark.slow
+
+GIB, MIB = 2**30, 2**20
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+@pytest.mark.parametrize(("name", "interpret"), [("interpreted", "1"), ("compiled", "0")])
+def test_kernels(name, interpret, tmp_path):
+    checks = Path(__file__).with_name(f"cuda_{name}.py")
+    environment = os.environ | {"TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", checks]
+    subprocess.run([*command, f"--basetemp={tmp_path / 'own'}"], env=environment, check=True)
+
+
+def pool_gib(free_gib=63, **settings):
+    memory = Memory(80 * GIB, free_gib * GIB, held_bytes=16 * GIB, working_bytes=2 * GIB)
+    return pool_blocks(memory, EngineSettings("", **settings), 2 * MIB, scratch_blocks=512) / 512
+
+
+def test_the_pool_fills_what_is_left_of_the_share_and_free():
+    reserve = 2 * 2 + 1 + 0.25
+    assert pool_gib() == 80 - 16 - 1 - reserve
+    assert pool_gib(gpu_share=0.5) == 40 - 16 - 1 - reserve
+    assert pool_gib(free_gib=20) == 20 - reserve
+
+
+def test_a_pool_below_kv_cache_tokens_is_refused():
+    assert pool_gib(free_gib=6, kv_cache_tokens=6144) == 0.75
+    with pytest.raises(UnsupportedModelError, match="needs 6160 tokens, but 6144 fit"):
+        pool_gib(free_gib=6, kv_cache_tokens=6160)
+    with pytest.raises(UnsupportedModelError, match=r"but 0 fit.*20%"):
+        pool_gib(gpu_share=0.2)

@@ -1,0 +1,67 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from sordino.replicas.pool.failover import resuming
+from sordino.replicas.protocol.outputs import EngineOutput
+from sordino.replicas.protocol.request import Deadlines
+from sordino.replicas.protocol.tokens import Token
+from tests.replicas.models import collect, make_request, random_prompt, save_tiny, start
+from tests.virtual_clock import now, run
+
+
+@pytest.mark.parametrize("speculation", [False, True])
+async def test_a_request_cut_after_every_token_gives_the_same_tokens_and_text(
+    tmp_path, speculation
+):
+    request = make_request(random_prompt(20), 60, temperature=0.7, seed=5, logprobs=1)
+    with start(save_tiny(tmp_path), speculation=speculation) as worker:
+        text = "".join(token.text for token in await collect(worker, request))
+        # One stop string that holds text back and never comes, and one that ends the job.
+        request = replace(
+            request, sampling=replace(request.sampling, stop=(text[5:9] + "never", text[-6:-3]))
+        )
+        whole = await collect(worker, request)
+
+        async def dies_after_a_token(attempt):
+            yield EngineOutput((await collect(worker, attempt))[0])
+            raise ConnectionError
+
+        resumed = [each.token async for each in resuming(dies_after_a_token, request)]
+    assert resumed == whole
+    assert whole[-1].finish_reason == "stop"
+    assert sum(token.text == "" for token in whole) > 3
+    assert len(request.route.failed) == len(whole) - 1
+
+
+def test_the_next_replica_is_told_when_the_next_token_is_due():
+    attempts = []
+
+    async def generate(request):
+        attempts.append(request)
+        await asyncio.sleep(3)
+        yield EngineOutput(Token(7, "", "length" if request.produced else None))
+
+    async def call():
+        request = replace(make_request([1], 2), deadlines=Deadlines(10, 0.5, 1, 0, 1))
+        return [each.token.id async for each in resuming(generate, request)]
+
+    assert run(call()) == [7, 7]
+    assert [(a.produced, a.deadlines.first_due_s) for a in attempts] == [((), 10), ((7,), 7.5)]
+
+
+def test_a_request_that_kills_its_replicas_is_given_up():
+    times = []
+
+    async def generate(request):
+        times.append(now())
+        raise ConnectionError
+        yield
+
+    async def call():
+        return [token async for token in resuming(generate, make_request([1]))]
+
+    with pytest.raises(ConnectionError):
+        run(call())
+    assert times == [0, 0, 5]
