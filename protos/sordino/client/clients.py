@@ -23,6 +23,7 @@ class Options(TypedDict, total=False):
     temperature: float
     top_p: float
     top_k: int
+    min_p: float
     seed: int
     stop: str | Sequence[str]
     ignore_eos: bool

@@ -107,6 +107,7 @@ def test_sampling_options(service):
 
     assert text(seed=1) == text("http prompt stream", seed=1) != text(seed=2)
     assert text() != text()
+    assert text(min_p=1) == text("http prompt unary", min_p=1) == text(temperature=0)
     assert text(top_k=1) == text(top_p=1e-6) == text(temperature=0) != text(seed=1)
 
 

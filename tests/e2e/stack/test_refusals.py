@@ -36,6 +36,7 @@ BAD_BODIES = [
             ("temperature", float("nan")),
             ("top_p", 0),
             ("top_k", 1.5),
+            ("min_p", 1.5),
             ("seed", 2**70),
             ("logprobs", 99),
             ("n", 9),
@@ -61,6 +62,7 @@ BAD_CALLS = [
     (CANARY, {"model": "gpt-4"}, "model"),
     (CANARY, {"max_tokens": 0}, "sampling.max_tokens"),
     (CANARY, {"temperature": float("inf")}, "sampling.temperature"),
+    (CANARY, {"min_p": -1}, "sampling.min_p"),
     ([{"role": "wizard", "content": CANARY}], {}, "messages.0.role"),
 ]
 

@@ -32,6 +32,9 @@ def draws(count=4000, **sampling):
         ({"top_k": 99}, CHANCES),
         ({"top_p": 0.75}, [0, 4, 2, 3]),
         ({"top_p": 0.5, "top_k": 2}, [0, 1, 0, 0]),
+        ({"min_p": 0.6}, [0, 4, 0, 3]),
+        ({"min_p": 1.0}, [0, 1, 0, 0]),
+        ({"min_p": 0.6, "temperature": 0.5}, [0, 1, 0, 0]),
         ({"top_p": 0.0}, [0, 1, 0, 0]),
         ({"temperature": 0}, [0, 1, 0, 0]),
         ({"temperature": 5e-324}, [0, 1, 0, 0]),
@@ -64,16 +67,19 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 def mixed_step():
     """Every mix of settings, over logits with many ties, and rows that are not finite."""
     mixes = itertools.product(
-        [0, 5e-324, 0.7, 1e300], [0, 1, 7, 2**70], [0.0, 0.613, 1.0], [None, 0, 3, 999]
+        [0, 5e-324, 0.7, 1e300], [0, 1, 7, 2**70], [0.0, 0.613, 1.0], [None, 0, 3, 999], [0, 0.3, 1]
     )
     step = [
-        Draw(SamplingParams(1, seed=n, temperature=heat, top_k=k, top_p=p, logprobs=listed), n)
-        for n, (heat, k, p, listed) in enumerate(mixes)
+        Draw(
+            SamplingParams(1, seed=n, temperature=heat, top_k=k, top_p=p, min_p=m, logprobs=listed),
+            n,
+        )
+        for n, (heat, k, p, listed, m) in enumerate(mixes)
     ]
     logits = torch.randn(len(step), 301, generator=torch.Generator().manual_seed(0))
     logits = (logits * 8).round() / 4 + 30
     logits[:, 5] = -torch.inf
-    logits[::17, 9], logits[3::41, 2], logits[100] = torch.nan, torch.inf, -torch.inf
+    logits[::53, 9], logits[3::127, 2], logits[100] = torch.nan, torch.inf, -torch.inf
     return logits, step
 
 

@@ -50,11 +50,11 @@ def _draw_on_device(logits: Tensor, draws: Sequence[Draw], listed: int | None) -
     """
     vocab_size, params = logits.shape[1], [draw.sampling for draw in draws]
     rules = [
-        (p.temperature, min(p.top_k, vocab_size), p.top_p, _uniform(p.seed, position))
+        (p.temperature, min(p.top_k, vocab_size), p.top_p, p.min_p, _uniform(p.seed, position))
         for p, position in draws
     ]
     columns = torch.tensor(rules, dtype=torch.float64).to(logits.device)
-    temperature, top_k, top_p, uniform = columns.T.contiguous()[:, :, None]
+    temperature, top_k, top_p, min_p, uniform = columns.T.contiguous()[:, :, None]
     top_k = torch.where(top_k > 0, top_k, vocab_size)
     peak, tokens = logits.max(dim=1, keepdim=True)
     finite = peak.isfinite()
@@ -72,6 +72,7 @@ def _draw_on_device(logits: Tensor, draws: Sequence[Draw], listed: int | None) -
             descending = weights.gather(1, order)
             least = descending.gather(1, _reaching(descending, top_p))
             weights *= (weights >= least) | (top_p >= 1)
+        weights *= weights >= min_p * _unit(weights)
         tokens = torch.where(temperature > 0, _reaching(weights, uniform), tokens)
     if listed is None:
         return torch.where(finite, tokens.double(), torch.nan)
@@ -133,7 +134,7 @@ def sample(logits: NDArray[np.float32], sampling: SamplingParams, position: int)
         descending = np.sort(weights)[::-1]
         mass = descending.cumsum()
         weights[weights < descending[mass.searchsorted(sampling.top_p * mass[-1])]] = 0
-    mass = weights.cumsum()
+    mass = np.where(weights < sampling.min_p, 0, weights).cumsum()
     return int(mass.searchsorted(_uniform(sampling.seed, position) * mass[-1]))
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 # Other servers' parameters, at the values that do nothing. No other is taken, or sent upstream.
-UNSUPPORTED = {"min_p": 0, "repetition_penalty": 1}
+UNSUPPORTED = {"repetition_penalty": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,7 @@ class SamplingOptions:
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0  # 0 is greedy
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0  # 0 and -1 keep every token
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0  # as a part of the likeliest token's chance
     ignore_eos: bool = False
     logprobs: Annotated[int | None, Field(ge=0, le=20)] = None  # alternatives beside each token
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
