@@ -34,7 +34,7 @@ def neighbours_calls(seed, load):
 
 
 class SimulatedEngine:
-    """Records the requests that the front makes, then plays back what the scheduler does with them."""
+    """Records what the front asks, then plays back what the scheduler does with it."""
 
     def __init__(self, recorded=None):
         self.arrivals = []
