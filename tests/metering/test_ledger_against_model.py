@@ -75,7 +75,7 @@ def machine_for(redis_url, model_class):
             self.wait(0)
 
         def teardown(self):
-            self.runner.run(self.ledger.close())
+            self.runner.run(self.redis.aclose())
             self.runner.close()
 
         def both(self, method, *args):
