@@ -98,9 +98,9 @@ def preempt_everyone_once(monkeypatch, after_tokens):
     plan = Scheduler.plan
 
     def preempt_then_plan(scheduler, now, unready):
-        for request in list(scheduler._memory.holders):
+        for request in list(scheduler._kv_cache.holders):
             if request.decoding and request.generated == after_tokens:
-                scheduler._memory._preempt(request)
+                scheduler._kv_cache._preempt(request)
         return plan(scheduler, now, unready)
 
     monkeypatch.setattr(Scheduler, "plan", preempt_then_plan)

@@ -105,6 +105,6 @@ async def test_speculation_changes_no_token_text_or_logprob(requests):
         # The next turn reads blocks that were filled while guessing.
         turn = replace(requests[3], prompt=(*requests[3].prompt, *(t.id for t in expected[3][:30])))
         await collect(worker, requests[3])
-        first = await collect(worker, turn)
-        assert first.cached_tokens > len(requests[3].prompt)
-        assert first.logprob == expected[3][30].logprob
+        answer = await collect(worker, turn)
+        assert answer.cached_tokens > len(requests[3].prompt)
+        assert answer[0].logprob == expected[3][30].logprob
