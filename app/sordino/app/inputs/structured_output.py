@@ -15,7 +15,7 @@ from sordino.replicas.model.grammar import Grammars
 
 # They replace a schema's own. Free white space lets a small model pad an answer for ever.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Else text that a grammar forces is worked out ahead, and a short pattern can force gigabytes.
+# Else text that a grammar forces is tokenised ahead, and a short pattern can force gigabytes.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
@@ -52,9 +52,12 @@ def _with_calls(
     rules: dict[str, str], request: Request, grammars: Grammars, form: CallFormat, calls: CallSyntax
 ) -> dict[str, str]:
     rules, names = dict(rules), [f"call_{n}" for n in range(len(request.may_call))]
+    # Only the template's text is tokenised: llguidance's tokenizer remembers every tenant's words.
+    parts = form.before_name, form.before_arguments, form.after_arguments
+    before, between, after = (_literal(part, grammars) for part in parts)
     for name, function in zip(names, request.may_call, strict=True):
-        head, tail = form.before_name + function.name + form.before_arguments, form.after_arguments
-        rules[name] = f"{_literal(head, grammars)} {name}_arguments {_literal(tail, grammars)}"
+        head = f"{before} {json.dumps(function.name)} {between}"
+        rules[name] = f"{head} {name}_arguments {after}"
         rules[f"{name}_arguments"] = f"%json {_schema(function.parameters | {'type': 'object'})}"
     if request.tool_choice in (None, "auto"):
         if "answer" in rules and calls.opening.startswith(("{", "[")):

@@ -17,7 +17,7 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 def read_json(text: bytes, field: str, most_values: int = limits.VALUES) -> Any:
     check_json_limits(text, field, most_values)
     try:
-        return from_json(text)
+        return from_json(text, cache_strings=False)  # which all tenants would share
     except ValueError as error:
         raise invalid(field, f"is not valid JSON: {error}") from None
 

@@ -26,6 +26,7 @@ class LogitsProcessor:
         self._sampling, self._grammars, self._thread = request.sampling, grammars, thread
         self._counts: Counter[int] = Counter()
         self._matcher: LLMatcher | None = None
+        self._bitmask: bytes | None = None
         self.advance(request.produced)
 
     def advance(self, tokens: Iterable[int]) -> None:
@@ -44,9 +45,13 @@ class LogitsProcessor:
 
     def _next_mask(self, grammars: Grammars, tokens: list[int]) -> Tensor:
         self._matcher = self._matcher or grammars.matcher(self._sampling.grammar)
-        for token in tokens:  # one at a time, since the call keeps the GIL
+        # Masks count towards the grammar's limits, so a resumed request makes each earlier one too.
+        if self._bitmask is None:
+            self._bitmask = self._matcher.compute_bitmask()
+        for token in tokens:
             self._matcher.consume_token(token)
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            self._bitmask = self._matcher.compute_bitmask()
+        bits = np.frombuffer(self._bitmask, np.uint8)
         allowed = np.unpackbits(bits, bitorder="little")
         if self._matcher.is_error():
             self.has_failed = True
