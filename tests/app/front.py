@@ -72,8 +72,11 @@ def make_plan(pool=None, tenants=None, invariant=True, longest_token_bytes=1, **
         if shared.upstream
         else Capabilities(invariant)
     )
-    pools = {"shared": PoolPolicy(shared, pace, backend, 4096, public_prefixes=public)}
-    return Plan(pools, TenancySpec.of(config, {}), longest_token_bytes)
+    tenancy = TenancySpec.of(config, {}, {})
+    known = {"public_prefixes": public, "has_neighbours": len(tenancy.meeting["shared"]) > 1}
+    return Plan(
+        {"shared": PoolPolicy(shared, pace, backend, 4096, **known)}, tenancy, longest_token_bytes
+    )
 
 
 class ByteEncoder:

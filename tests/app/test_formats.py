@@ -6,6 +6,7 @@ Its secrets were made for this test, and guard nothing.
 import json
 from pathlib import Path
 
+from sordino.app.cli.report import render
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Pool
 from sordino.app.hosting.startup_checks import engine_settings, pace_key
@@ -13,17 +14,24 @@ from sordino.app.release.shadow import tally_name
 from sordino.app.tenancy.policy import TenancySpec
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.views import tenant_details
+from sordino.evidence.records import verify
+from sordino.evidence.report import verify_report
 from sordino.metering.directory import Directory
+from sordino.metering.export import export
 from sordino.metering.keyring import load_keyring
 from sordino.metering.keys import hash_key
 from sordino.metering.ledger import Ledger
 from sordino.metering.log import Log, Retention
-from sordino.metering.records import verify
 from sordino.metering.store import Scripts, check_format, connect
 from tests.app.front import make_plan
 
 SAMPLE = Path(__file__).with_name("format_1")
 THEN = "local now = tonumber(redis.call('GET', 'test:now_us'))"
+
+
+async def restore(redis):
+    for line in (SAMPLE / "redis.jsonl").read_text().splitlines():
+        await redis.execute_command(*json.loads(line))
 
 
 async def test_what_format_1_stored_opens_whole(redis_url):
@@ -32,12 +40,11 @@ async def test_what_format_1_stored_opens_whole(redis_url):
     public = [keyring.current.public_key]
     assert verify((SAMPLE / "export.jsonl").read_text().splitlines(), public)["records"] == 5
     async with connect(redis_url) as redis:
-        for line in (SAMPLE / "redis.jsonl").read_text().splitlines():
-            await redis.execute_command(*json.loads(line))
+        await restore(redis)
         await check_format(redis)
         await (directory := Directory(Scripts(redis))).refresh()
         registry, ledger, log = (
-            Registry(TenancySpec.of(config, {}), directory),
+            Registry(TenancySpec.of(config, {}, {}), directory),
             Ledger(redis, THEN),
             Log(redis, THEN),
         )
@@ -52,7 +59,32 @@ async def test_what_format_1_stored_opens_whole(redis_url):
         await redis.incrby("test:now_us", 60 * 10**6)
         await ledger.expire()
         await log.seal(keyring.current, Retention(10**9, 99))
-        assert verify([line async for line in log.export(keyring)], public)["records"] == 7
+        assert verify([line async for line in export(log, keyring)], public)["records"] == 7
+
+
+async def test_format_1s_log_goes_on_unbroken_in_both_chains(redis_url):
+    config, name = load_config(SAMPLE / "sordino.yaml"), "東京:1"
+    public = [(keyring := load_keyring(config.secrets_path)).current.public_key]
+    async with connect(redis_url) as redis:
+        await restore(redis)
+        log = Log(redis, THEN)
+        await log.note([{"event": "refused", "tenant": name}] * 2)
+        await log.seal(keyring.current, Retention(10**9, 99))
+        whole = [line async for line in export(log, keyring)]
+        assert whole[:5] == (SAMPLE / "export.jsonl").read_text().splitlines()[:5]
+        assert verify(whole, public)["records"] == 8
+        own = [line async for line in export(log, keyring, name)]
+        assert verify(own, public)["trimmed"] is False
+        assert [json.loads(line)["seq"] for line in own[:-1]] == [1, 2, 3, 4, 5, 6]
+        page = await render(log, make_plan().tenants["a"], own, keyring.current)
+        assert verify_report(page, public).unbounded_requests == 1
+
+
+def test_an_export_of_one_tenant_in_format_1_verifies():
+    public = [load_keyring(SAMPLE / "secrets.json").current.public_key]
+    lines = (SAMPLE / "export_of_a_tenant.jsonl").read_text().splitlines()
+    assert verify(lines, public)["records"] == 5
+    assert [json.loads(line)["seq"] for line in lines[:-1]] != [1, 2, 3, 4, 5]
 
 
 def test_a_stored_pace_and_a_shadows_totals_are_found_under_format_1s_keys(tmp_path, monkeypatch):

@@ -21,9 +21,10 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from tokenizers import Tokenizer
 
 from sordino.app.telemetry.detection import Detector
+from sordino.evidence.records import Export
 from sordino.metering.keyring import LogKey
 from sordino.metering.log import _Head, _seal
-from sordino.metering.records import Export, signed_line
+from sordino.metering.records import signed_line
 from sordino.v1 import inference_pb2 as pb
 from sordino.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.benchmarks.front import cpu_of

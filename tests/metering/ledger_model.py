@@ -10,6 +10,7 @@ from fractions import Fraction
 
 from sordino.metering.budget import Admission, Amounts, Extension, Refusal
 
+ROOM, REFUSAL = 1410, 12_000_000  # the prices of a budget group's answers
 BUCKETS = {"queries": "queries", "tokens": "tokens", "microbits": "bits"}
 
 
@@ -39,6 +40,7 @@ class Books:
     buckets: dict = field(default_factory=lambda: {name: Bucket() for name in BUCKETS})
     prompt_clock: Fraction = Fraction(0)
     history: dict = field(default_factory=dict)
+    group_refusal: tuple = (-1, None)  # until when it stands, and what it was
 
 
 @dataclass
@@ -48,6 +50,8 @@ class OpenHold:
     lease: int
     ends: Fraction
     admission: Admission
+    prices_group: bool
+    group_refused: bool = False
 
 
 def refusal(resource, by_group, wait):
@@ -80,18 +84,31 @@ class LedgerModel:
         amounts, work = asdict(claim.hold), claim.prompt
         own = self._books["tenant", claim.tenant.name]
         delay = max(0, own.prompt_clock - self._now) if work else 0
-        for owner, account in accounts.items():
-            if refused := self._shortage(owner, account, amounts):
-                return refused
-            if work and work.enforced and delay > work.max_wait_s:
-                return refusal("prompt_clock", False, delay - Fraction(work.max_wait_s))
+        is_priced, me = bool(claim.group and claim.prices_group), ("tenant", claim.tenant.name)
+        needs = amounts | {"microbits": self._own_need(amounts["microbits"], is_priced)}
+        if refused := self._shortage(me, claim.tenant, needs):
+            return refused
+        if work and work.enforced and delay > work.max_wait_s:
+            return refusal("prompt_clock", False, delay - Fraction(work.max_wait_s))
+        if is_priced:
+            for name, size in asdict(claim.group.limits).items():
+                if amounts[name] > size:
+                    return refusal(BUCKETS[name], True, math.inf)
+            if self._now < own.group_refusal[0]:
+                return own.group_refusal[1]
+        refused = claim.group and self._shortage(("group", claim.group.name), claim.group, amounts)
+        if is_priced:
+            self._pay_for_look(me, refused)
+            own.group_refusal = (self._now + 60 * bool(refused), refused)
+        if refused:
+            return refused
         admission = Admission(float(delay), self._take_turn(own, work, delay) if work else 0)
         for owner in accounts:
             for name, amount in amounts.items():
                 self._move_to_hold(owner, name, amount)
         lease = int(claim.lease_s)
         self.holds[claim.request_id] = OpenHold(
-            list(accounts), amounts, lease, self._now + lease, admission
+            list(accounts), amounts, lease, self._now + lease, admission, is_priced
         )
         return admission
 
@@ -100,10 +117,16 @@ class LedgerModel:
             return None
         hold.ends = self._now + hold.lease
         more = max(0, microbits - hold.amounts["microbits"])
-        for owner in hold.owners:
-            if wait := self._books[owner].buckets["microbits"].wait(more):
-                by_group = owner[0] == "group"
-                return Extension(hold.amounts["microbits"], refusal("bits", by_group, wait))
+        is_look, (me, *group) = hold.prices_group and more > 0, hold.owners
+        if wait := self._books[me].buckets["microbits"].wait(self._own_need(more, is_look)):
+            return Extension(hold.amounts["microbits"], refusal("bits", False, wait))
+        wait = group and self._books[group[0]].buckets["microbits"].wait(more)
+        if is_look:
+            if not hold.group_refused:
+                self._pay_for_look(me, wait)
+            wait = hold.group_refused = hold.group_refused or bool(wait)
+        if wait:
+            return Extension(hold.amounts["microbits"], refusal("bits", True, wait))
         for owner in hold.owners:
             self._move_to_hold(owner, "microbits", more)
         hold.amounts["microbits"] += more
@@ -139,6 +162,14 @@ class LedgerModel:
                 for name, size in asdict(tenant.limits).items()
             )
         )
+
+    def _own_need(self, microbits, is_look):
+        return max(microbits + ROOM, REFUSAL) if is_look else microbits
+
+    def _pay_for_look(self, owner, refused):
+        price = REFUSAL if refused else ROOM
+        self._books[owner].buckets["microbits"].balance -= price
+        self.charged[owner].update(microbits=price)
 
     def _advance(self):
         now = Fraction(round(self._clock() * 10**6), 10**6)

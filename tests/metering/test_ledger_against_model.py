@@ -1,7 +1,7 @@
 """The Lua scripts, on a real server, give the model's answer to any sequence of calls."""
 
 import asyncio
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -94,12 +94,14 @@ def machine_for(redis_url, model_class):
             bits=microbits,
             prompt=st.none() | prompts,
             delayed=st.sampled_from([False] * 5 + [True]),
+            priced=st.booleans(),
         )
-        def admit(self, name, limits, tokens, bits, prompt, delayed):
+        def admit(self, name, limits, tokens, bits, prompt, delayed, priced):
             self.requests += 1
             group = None if name == "a" else GROUP
             hold = Amounts(1, tokens, bits)
             claim = Claim(str(self.requests), tenant(name, limits), group, hold, 30, prompt)
+            claim = replace(claim, prices_group=priced)
             if not delayed:
                 self.both("admit", claim)
             return claim

@@ -55,6 +55,7 @@ class Claim:
     prompt: PromptWork | None = None
     facts: str = "{}"  # JSON for the log, kept with the hold in case it expires
     trace: str = ""  # a W3C traceparent
+    prices_group: bool = False  # each answer of the group's is a look, charged to the tenant
 
 
 @dataclass(frozen=True, slots=True)

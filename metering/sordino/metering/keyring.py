@@ -1,6 +1,5 @@
 """The server's own secrets. They are kept in a file, and never in Redis."""
 
-import hashlib
 import hmac
 import json
 import os
@@ -13,15 +12,13 @@ from typing import Self
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
+from sordino.evidence.records import signer_id
+
 FORMAT = 1
 
 
 class KeyringError(Exception):
     pass
-
-
-def signer_id(public_key: Ed25519PublicKey) -> str:
-    return hashlib.sha256(public_key.public_bytes_raw()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

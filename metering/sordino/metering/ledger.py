@@ -18,6 +18,7 @@ from sordino.metering.budget import (
     Settlement,
     Statement,
 )
+from sordino.metering.pace import GROUP_REFUSAL_MICROBITS, GROUP_ROOM_MICROBITS
 from sordino.metering.store import REDIS_CLOCK_US, Scripts, redis_key, unavailable_on_error
 
 Kind = Literal["tenant", "group"]
@@ -44,6 +45,9 @@ class Ledger:
             "lease_us": _us(claim.lease_s),
             "facts": claim.facts,
         }
+        if claim.group and claim.prices_group:
+            prices = {"room": GROUP_ROOM_MICROBITS, "refusal": GROUP_REFUSAL_MICROBITS}
+            args["group_look"] = prices | {"remembered_us": _us(_GROUP_RETRY_S)}
         if claim.prompt:
             args["prompt"] = asdict(claim.prompt) | {"max_wait_us": _us(claim.prompt.max_wait_s)}
         match await self._run("admit", args):

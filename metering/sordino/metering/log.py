@@ -2,32 +2,29 @@
 
 A script queues each record in the same step as its charge or change. Redis has no key, so a Meter
 then chains and signs the queue. Any number may try: the one that has read the latest head wins.
+A tenant's record is signed twice: in the operator's chain, and in that tenant's own.
 """
 
 import json
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from redis.asyncio import Redis
 
+from sordino.evidence.records import Record, line_hash
 from sordino.metering import store
 from sordino.metering.budget import MICROBITS_PER_BIT
-from sordino.metering.keyring import Keyring, LogKey
-from sordino.metering.records import (
-    BrokenLogError,
-    Export,
-    Record,
-    authentic,
-    line_hash,
-    signed_line,
-)
-from sordino.metering.store import KEY_PREFIX, Scripts, unavailable_on_error
+from sordino.metering.keyring import LogKey
+from sordino.metering.records import signed_line, tenants_line
+from sordino.metering.store import KEY_PREFIX, Scripts, redis_key, unavailable_on_error
 
-_LOG, _HEAD, _UNSEALED = (f"{KEY_PREFIX}log{part}" for part in ("", ":head", ":unsealed"))
-_SEAL_BATCH = 64  # signing these holds up the Meter's other work for a few milliseconds
+_LOG, _HEAD, _TENANT_HEADS, _UNSEALED, _COUNTS = (
+    f"{KEY_PREFIX}log{part}" for part in ("", ":head", ":heads", ":unsealed", ":counts")
+)
+_SEAL_BATCH = 32  # signing these holds up the Meter's other work for a few milliseconds
 _READ_BATCH = 500
 
 
@@ -38,7 +35,9 @@ class Retention:
 
 
 @dataclass(frozen=True)
-class _Head:
+class Head:
+    """The last record of a chain."""
+
     seq: int = 0
     sha256: str = ""
     ms: int = 0  # never goes back, since a stream's ids cannot
@@ -49,6 +48,13 @@ class _Head:
         return f"{self.ms}-{self.seq}"
 
 
+class Entry(NamedTuple):
+    ms: int
+    line: str
+    tenants_line: str | None  # this and the next are missing if version 0.1 wrote it
+    previous_ms: int | None  # of its tenant's record before it
+
+
 class Log:
     def __init__(self, redis: Redis, clock: str = store.REDIS_CLOCK_US) -> None:
         self._redis = redis
@@ -56,16 +62,17 @@ class Log:
 
     async def note(self, records: Sequence[Record], batch_id: str | None = None) -> None:
         """Queues records that come with no charge. A batch that is sent again counts once."""
-        entries = [
-            {"record": json.dumps(record)}
-            | (
-                {"tenant": store.redis_key("tenant", name)}
-                if (name := record.get("tenant"))
-                else {}
-            )
-            for record in records
-        ]
+        entries = [{"record": json.dumps(record)} | _chain_of(record) for record in records]
         await self._run("note", {"id": batch_id or secrets.token_hex(16), "records": entries})
+
+    async def keep_isolation(self, digest: str, text: str, lifetime_s: float) -> None:
+        with unavailable_on_error():
+            await self._redis.set(redis_key("isolation", digest), text, ex=round(lifetime_s))
+
+    async def isolations(self, digests: Iterable[str]) -> dict[str, str]:
+        with unavailable_on_error():
+            found = {each: await self._redis.get(redis_key("isolation", each)) for each in digests}
+        return {digest: str(text) for digest, text in found.items() if text}
 
     async def unsealed(self) -> int:
         with unavailable_on_error():
@@ -73,6 +80,7 @@ class Log:
 
     async def seal(self, key: LogKey, retention: Retention) -> None:
         """Signs what is queued, and drops what is past retention."""
+        limits = {"retain_ms": 1000 * retention.retain_s, "max_records": retention.max_records}
         while True:
             with unavailable_on_error():
                 # No MULTI, which a full Redis may refuse. The script notices a head that has moved.
@@ -80,59 +88,39 @@ class Log:
                     together.get(_HEAD)
                     together.lrange(_UNSEALED, 0, _SEAL_BATCH - 1)
                     stored_head, queued = await together.execute()
-            head, sealed = _Head(**json.loads(stored_head or "{}")), []
-            for entry in queued:
-                line, head = _seal(entry, head, key)
-                sealed.append({"id": head.id, "line": line})
+            head, records = _head(stored_head), [_record(entry) for entry in queued]
+            heads = await self.tenant_heads({r["tenant"] for _, r in records if r["tenant_seq"]})
+            sealed = []
+            for at_ms, record in records:
+                line = signed_line(record | {"seq": head.seq + 1, "previous": head.sha256}, key)
+                head = Head(head.seq + 1, line_hash(line), max(head.ms, at_ms), key.id)
+                own = _seal_for_tenant(record, heads, head.ms, key) if record["tenant_seq"] else []
+                sealed.append({"id": head.id, "fields": ["line", line, *own]})
             args = {
                 "head": stored_head or "",
                 "new_head": json.dumps(asdict(head)),
                 "head_ms": head.ms,
+                "heads": {name: json.dumps(asdict(each)) for name, each in heads.items()},
+                "sealed": sealed,
             }
-            limits = {"retain_ms": 1000 * retention.retain_s, "max_records": retention.max_records}
-            if await self._run("seal", args | limits | {"sealed": sealed}) and (
-                len(queued) < _SEAL_BATCH
-            ):
+            if await self._run("seal", args | limits) and len(queued) < _SEAL_BATCH:
                 return
 
-    async def export(
-        self, keyring: Keyring, tenant: str | None = None, since: datetime | None = None
-    ) -> AsyncIterator[str]:
-        """The lines up to the present head, and a signed last line that vouches for them.
-
-        The chain is checked through the lines left out as well, so that none is hidden among them.
-        """
-        head, export, last = await self._head(), Export(), ""
-        since_ms = max(0, round(since.timestamp() * 1000)) if since else 0
-        async for at_ms, line in self._lines(since_ms, head):
-            try:
-                record = json.loads(line)
-                if last and record["previous"] != line_hash(last):
-                    raise BrokenLogError(f"the chain breaks before record {record['seq']}")
-                is_wanted = at_ms >= since_ms and tenant in (None, record["tenant"])
-            except (ValueError, LookupError, TypeError):
-                raise BrokenLogError("the ledger holds a damaged record") from None
-            last = line
-            if is_wanted:
-                export.add(line, record)
-                yield line
-        if head.seq:
-            if line_hash(last) != head.sha256:
-                raise BrokenLogError(f"the chain does not reach record {head.seq}")
-            authentic(last, {each.id: each.public_key for each in keyring.log_keys})
-        scope = {"tenant": tenant, "since": since and _time(since), "head_seq": head.seq}
-        yield signed_line(
-            export.summary | scope | {"at": _time(datetime.now(UTC))}, keyring.current
-        )
-
-    async def last_signer(self) -> str | None:
-        return (await self._head()).signer
-
-    async def _head(self) -> _Head:
+    async def head(self) -> Head:
         with unavailable_on_error():
-            return _Head(**json.loads(await self._redis.get(_HEAD) or "{}"))
+            return _head(await self._redis.get(_HEAD))
 
-    async def _lines(self, from_ms: int, head: _Head) -> AsyncIterator[tuple[int, str]]:
+    async def tenant_heads(self, tenants: Iterable[str]) -> dict[str, Head]:
+        with unavailable_on_error():
+            stored = await self._redis.hmget(_TENANT_HEADS, n) if (n := list(tenants)) else []
+        return dict(zip(n, map(_head, stored), strict=True))
+
+    async def count(self, tenant: str) -> int:
+        """Of its records so far, kept or not."""
+        with unavailable_on_error():
+            return int(await self._redis.hget(_COUNTS, redis_key("tenant", tenant)) or 0)
+
+    async def entries(self, from_ms: int, head: Head) -> AsyncIterator[Entry]:
         """From the last one before that time, if there is one."""
         with unavailable_on_error():
             before: Any = await self._redis.xrevrange(
@@ -143,28 +131,45 @@ class Log:
             with unavailable_on_error():
                 entries: Any = await self._redis.xrange(_LOG, start, head.id, _READ_BATCH)
             for entry_id, fields in entries:
-                start = f"({entry_id}"
-                yield int(entry_id.partition("-")[0]), fields["line"]
+                start, previous_ms = f"({entry_id}", fields.get("previous_ms")
+                at_ms = int(entry_id.partition("-")[0])
+                yield Entry(
+                    at_ms, fields["line"], fields.get("own"), previous_ms and int(previous_ms)
+                )
             if len(entries) < _READ_BATCH:
                 return
 
 
-def _seal(queued: str, head: _Head, key: LogKey) -> tuple[str, _Head]:
+def iso_time(moment: datetime) -> str:
+    return moment.isoformat(timespec="milliseconds")
+
+
+def _chain_of(record: Record) -> dict[str, str]:
+    """A flag stays out of its tenant's chain: whether it is raised can follow others' traffic."""
+    is_own = record.get("tenant") and record["event"] != "flagged"
+    return {"tenant": redis_key("tenant", record["tenant"])} if is_own else {}
+
+
+def _head(stored: str | bytes | None) -> Head:
+    return Head(**json.loads(stored or "{}"))
+
+
+def _record(queued: str) -> tuple[int, Record]:
     at_us, tenant_seq, *parts = json.loads(queued)
     record: Record = {"tenant": None}
     for part in parts:
         record |= part
     if charged := record.get("charged"):
         charged["bits"] = charged.pop("microbits") / MICROBITS_PER_BIT
-    record |= {
-        "at": _time(datetime.fromtimestamp(at_us / 1e6, UTC)),
-        "seq": head.seq + 1,
-        "tenant_seq": tenant_seq,
-        "previous": head.sha256,
-    }
-    line = signed_line(record, key)
-    return line, _Head(head.seq + 1, line_hash(line), max(head.ms, at_us // 1000), key.id)
+    if "group_microbits" in record:
+        record["group_bits"] = record.pop("group_microbits") / MICROBITS_PER_BIT
+    at = iso_time(datetime.fromtimestamp(at_us / 1e6, UTC))
+    return at_us // 1000, record | {"at": at, "tenant_seq": tenant_seq if record["tenant"] else 0}
 
 
-def _time(moment: datetime) -> str:
-    return moment.isoformat(timespec="milliseconds")
+def _seal_for_tenant(record: Record, heads: dict[str, Head], at_ms: int, key: LogKey) -> list[str]:
+    last, seq = heads[record["tenant"]], record["tenant_seq"]
+    is_linked = last.seq == seq - 1
+    line = tenants_line(record, last.sha256 if is_linked else "", key)
+    heads[record["tenant"]] = Head(seq, line_hash(line), at_ms)
+    return ["own", line, *(["previous_ms", str(last.ms)] if is_linked else [])]

@@ -7,6 +7,9 @@ from functools import cached_property
 from sordino.metering.budget import MICROBITS_PER_BIT, Admission
 
 RUNG_MICROBITS = MICROBITS_PER_BIT  # the same for both outcomes: 1/2 + 1/2
+# A look at a budget group finds room, or a lack of one of four things: 4 / 2**12 + (1 - 2**-10).
+GROUP_REFUSAL_MICROBITS = 12 * MICROBITS_PER_BIT
+GROUP_ROOM_MICROBITS = math.ceil(-math.log2(1 - 2**-10) * MICROBITS_PER_BIT)
 
 
 @dataclass(frozen=True)

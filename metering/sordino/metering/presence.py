@@ -11,7 +11,7 @@ from redis.asyncio import Redis
 from sordino.metering.budget import LedgerUnavailableError
 from sordino.metering.store import KEY_PREFIX, redis_key, unavailable_on_error
 
-_EVERY_S = 1.5
+EVERY_S = 1.5
 
 
 class Board:
@@ -42,7 +42,7 @@ class Board:
         while True:
             with contextlib.suppress(LedgerUnavailableError):
                 await self.post(name, notice())
-            await asyncio.sleep(_EVERY_S)
+            await asyncio.sleep(EVERY_S)
 
     def _notice_key(self, name: str) -> str:
         return redis_key(self._key.removeprefix(KEY_PREFIX), name)

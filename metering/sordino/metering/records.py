@@ -1,131 +1,39 @@
-"""The signed log's lines: making them, and checking an export. docs/log.md has the format."""
+"""Makes the signed log's lines. `sordino.evidence` checks them."""
 
-import hashlib
-import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from sordino.evidence.records import FORMAT, TENANT_CHAIN, Record, canonical
+from sordino.metering.keyring import LogKey
+from sordino.metering.names import public_name
 
-from sordino.metering.keyring import LogKey, signer_id
-
-FORMAT = 1
-END_OF_EXPORT = "end_of_export"
-
-Record = dict[str, Any]
-
-
-class BrokenLogError(Exception):
-    pass
+# What a tenant may see of its record. A field that is not listed stays the operator's.
+_TENANTS_FIELDS = {
+    *("event", "reason", "count", "flag", "action", "request_id", "choice_of", "key_id", "service"),
+    *("arrived", "policy", "isolation", "prompt_tokens", "max_tokens", "completion_tokens"),
+    *("slips", "charged", "group_bits", "prompt_digest", "output_digest", "tenant_seq"),
+}
+_TO_THE_MINUTE = len("2026-01-31T09:00")
 
 
 def signed_line(record: Mapping[str, Any], key: LogKey) -> str:
     unsigned = {**record, "format": FORMAT, "signer": key.id}
-    signature = key.private_key.sign(_canonical(unsigned).encode())
-    return _canonical(unsigned | {"signature": signature.hex()})
+    signature = key.private_key.sign(canonical(unsigned).encode())
+    return canonical(unsigned | {"signature": signature.hex()})
 
 
-def line_hash(line: str) -> str:
-    return hashlib.sha256(line.encode()).hexdigest()
-
-
-class Export:
-    """Sums up the lines of an export, so that its last line can vouch for all of them."""
-
-    def __init__(self) -> None:
-        self._sha256 = hashlib.sha256()
-        self._records = 0
-        self._first_seq: int | None = None
-
-    def add(self, line: str, record: Record) -> None:
-        self._sha256.update(f"{line}\n".encode())
-        self._records += 1
-        self._first_seq = self._first_seq or record["seq"]
-
-    @property
-    def summary(self) -> Record:
-        return {
-            "event": END_OF_EXPORT,
-            "records": self._records,
-            "first_seq": self._first_seq,
-            "sha256": self._sha256.hexdigest(),
-        }
-
-
-@dataclass(frozen=True)
-class _Previous:
-    line: str
-    record: Record
-
-
-def verify(lines: Iterable[str], public_keys: Iterable[Ed25519PublicKey]) -> Record:
-    """Returns the export's last line. It holds two lines in memory, however many there are."""
-    keys = {signer_id(key): key for key in public_keys}
-    export, number = Export(), 0
-    previous: _Previous | None = None
-    end: Record | None = None
-    first_gap: int | None = None
-    for number, text in enumerate(lines, 1):
-        if not (line := text.rstrip("\r\n")):
-            continue
-        try:
-            if end:
-                raise BrokenLogError("follows the end of the export")
-            record = authentic(line, keys)
-            if record["event"] == END_OF_EXPORT:
-                end = record
-                continue
-            if previous and _leaves_a_gap(previous, record):
-                first_gap = first_gap or number
-        except BrokenLogError as error:
-            raise BrokenLogError(f"line {number}: {error}") from None
-        export.add(line, record)
-        previous = _Previous(line, record)
-    if end is None:
-        raise BrokenLogError(f"line {number + 1}: the file is cut off before the end of the export")
-    if first_gap and end["tenant"] is None:
-        raise BrokenLogError(f"line {first_gap}: records are missing before it")
-    if export.summary["first_seq"] != end["first_seq"]:
-        raise BrokenLogError(f"line 1: the export began with record {end['first_seq']}")
-    if not export.summary.items() <= end.items():
-        raise BrokenLogError(f"line {number}: records are missing before it, or were replaced")
-    return end
-
-
-def authentic(line: str, keys: Mapping[str, Ed25519PublicKey]) -> Record:
-    try:
-        record: Record = json.loads(line)
-        if record["format"] != FORMAT:
-            raise BrokenLogError(f"is in format {record['format']!r:.20}, not {FORMAT}")
-        # Only one spelling is accepted, so that no reader can find other fields in the line.
-        if _canonical(record) != line:
-            raise BrokenLogError("was edited or reformatted")
-        if (key := keys.get(record["signer"])) is None:
-            raise BrokenLogError("was signed by none of these public keys")
-        unsigned = {name: value for name, value in record.items() if name != "signature"}
-        key.verify(bytes.fromhex(record["signature"]), _canonical(unsigned).encode())
-    except InvalidSignature:
-        raise BrokenLogError("does not match its signature: it was edited or forged") from None
-    except (ValueError, LookupError, TypeError, RecursionError):
-        raise BrokenLogError("is not a whole record") from None
-    return record
-
-
-def _leaves_a_gap(previous: _Previous, record: Record) -> bool:
-    """A gap is in order only in an export of one tenant, and if that tenant's count goes on."""
-    before = previous.record
-    if record["seq"] == before["seq"] + 1:
-        if record["previous"] != line_hash(previous.line):
-            raise BrokenLogError("belongs to another chain than the line before it")
-        return False
-    if record["tenant"] == before["tenant"] and record["tenant_seq"] == before["tenant_seq"] + 1:
-        return True
-    raise BrokenLogError(
-        f"record {record['seq']} follows {before['seq']}: one is missing or out of order"
-    )
-
-
-def _canonical(record: Mapping[str, Any]) -> str:
-    return json.dumps(record, sort_keys=True, separators=(",", ":"))
+def tenants_line(record: Record, previous: str, key: LogKey) -> str:
+    """The record in its tenant's own chain, which counts nobody else's and has no exact time of
+    Redis's.
+    """
+    own = {name: value for name, value in record.items() if name in _TENANTS_FIELDS}
+    if details := record.get("details"):  # a grant's reason may name the neighbour who caused it
+        own["details"] = {name: value for name, value in details.items() if name != "reason"}
+    own |= {
+        "chain": TENANT_CHAIN,
+        "tenant": public_name(record["tenant"]),
+        "seq": record["tenant_seq"],
+        "previous": previous,
+        "at": record.get("arrived") or f"{record['at'][:_TO_THE_MINUTE]}:00.000+00:00",
+    }
+    return signed_line(own, key)

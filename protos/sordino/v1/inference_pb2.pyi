@@ -291,6 +291,7 @@ class GenerateResponse(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     OTHER_CHOICES_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """May be empty while text is held back for a stop string or a split character."""
     finish_reason: _builtins.str
@@ -299,6 +300,8 @@ class GenerateResponse(_message.Message):
     """For a sensitive tenant: random bytes that bring every response of a stream to one size."""
     index: _builtins.int
     """With `n`: the choice that this belongs to. `Complete` gives choice 0, with the rest below."""
+    id: _builtins.str
+    """Beside `usage`: the id of the request's log record and span, as in `x-request-id`."""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     @_builtins.property
@@ -318,10 +321,11 @@ class GenerateResponse(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         index: _builtins.int = ...,
         other_choices: _abc.Iterable[Global___GenerateResponse] | None = ...,
+        id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "other_choices", b"other_choices", "padding", b"padding", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "index", b"index", "logprobs", b"logprobs", "other_choices", b"other_choices", "padding", b"padding", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,13 +12,16 @@ import jsonschema
 import openai
 import pytest
 from langchain_openai import ChatOpenAI, OpenAI
+from llguidance import LLTokenizer, TokenizerWrapper
 from pydantic import BaseModel, Field
 
 from sordino.app.inputs.prompts import PromptEncoder
-from sordino.app.inputs.tool_calls import CallReader, CallSyntax
+from sordino.app.inputs.structured_output import structured_output
+from sordino.app.inputs.tool_calls import CallFormat, CallReader, CallSyntax
 from sordino.app.protocol.frames import Collector, Frame, joined_call
 from sordino.app.protocol.request import Request
 from sordino.client import AsyncClient, SordinoError
+from sordino.replicas.model.grammar import Grammars
 from tests.app.front import Front, make_plan
 from tests.replicas.models import EOS, VOCAB_SIZE, byte_level_tokenizer, save_tiny, start
 
@@ -242,3 +245,25 @@ async def test_several_choices_are_several_requests(served):
             await two.create(**options, **extra, n=2, stream=True)
         assert refusal.value.response.headers["x-ratelimit-limit-requests"] == "10000"
         assert len(served.ledger.holds) == 1
+
+
+def test_no_word_of_a_request_reaches_the_grammars_tokenizer_which_would_remember_it():
+    class Watched:
+        eos_token_id, bos_token_id, special_token_ids = EOS, None, (EOS,)
+        tokens = (*(bytes([byte]) for byte in range(256)), b"</s>")
+
+        def __call__(self, text):
+            asked.append(text := text if isinstance(text, bytes) else text.encode())
+            return list(text)
+
+    asked, grammars = [], Grammars.__new__(Grammars)
+    grammars.tokenizer = LLTokenizer(TokenizerWrapper(Watched()))
+    schema = {"properties": {"canary": {"const": "canary"}}, "required": ["canary"]}
+    tools = [{"function": {"name": "canary", "parameters": schema}}]
+    request = Request(messages=CHAT, tools=tools, tool_choice="required")
+    made = structured_output(request, grammars, CallFormat("<call>", "<with>", "", str))
+    matcher = grammars.matcher(made.grammar)
+    for byte in b'<call>canary<with>{"canary": "canary"}':
+        matcher.compute_bitmask()
+        assert matcher.consume_token(byte)
+    assert (b"<call>" in b"".join(asked), b"ana" in b"".join(asked)) == (True, False)

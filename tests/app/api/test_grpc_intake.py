@@ -22,7 +22,7 @@ async def test_a_send_that_fails_before_the_call_is_over_is_no_failure_of_the_se
     monkeypatch, name, send, failure
 ):
     front, records = Front(make_plan({"pace": "none"})), []
-    monkeypatch.setattr(front.recorder.journal, "add", records.append)
+    monkeypatch.setattr(front.recorder.journal, "add", lambda record, _: records.append(record))
     context = AsyncMock(
         done=lambda: False, invocation_metadata=lambda: [("authorization", "Bearer a")]
     )

@@ -11,8 +11,10 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic_core import from_json
 
 from sordino.app.admission import rate_limiter
+from sordino.app.api.http import connections
 from sordino.app.protocol import json_input, limits
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.json_input import read_json
@@ -23,6 +25,7 @@ from tests.app.front import Front, ScriptedEngine, make_plan
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: h\r\nauthorization: Bearer a\r\n"
 HEALTH = b"GET /health HTTP/1.1\r\nhost: h\r\n\r\n"
+KEYED_HEALTH = HEALTH.replace(b"\r\n\r\n", b"\r\nauthorization: Bearer a\r\n\r\n")
 USER = {"role": "user", "content": "Hi"}
 FUNCTION = {"name": "f", "arguments": json.dumps({"a": [0] * 20_000})}
 CALLER = {"role": "assistant", "tool_calls": [{"id": "c", "function": FUNCTION}]}
@@ -30,7 +33,8 @@ CALLER = {"role": "assistant", "tool_calls": [{"id": "c", "function": FUNCTION}]
 
 @contextlib.asynccontextmanager
 async def serving(engine=None, tenant=None, longest_token_bytes=1, **listen):
-    plan = make_plan({"pace": "none"}, {"a": tenant or {}}, longest_token_bytes=longest_token_bytes)
+    tenants = {"a": tenant} if tenant else {"a": {}, "b": {}}
+    plan = make_plan({"pace": "none"}, tenants, longest_token_bytes=longest_token_bytes)
     front = Front(plan, engine)
     async with front.listening(**listen) as front.at, contextlib.AsyncExitStack() as stack:
 
@@ -209,7 +213,7 @@ async def test_slow_senders_are_cut_off(monkeypatch):
 async def test_a_full_server_drops_an_idle_connection_and_else_says_that_it_is_full():
     streaming = posting(b'{"prompt": "Hi", "stream": true}')
     async with serving(ScriptedEngine(lambda _: 999), max_connections=2) as front:
-        idle, _ = await front.connect(HEALTH)
+        idle, _ = await front.connect(KEYED_HEALTH)
         await idle.readuntil(b'"ok"}')
         for _ in range(2):
             assert b"200" in await (await front.connect(streaming))[0].readline()
@@ -255,3 +259,42 @@ async def test_a_client_that_never_reads_is_dropped_and_holds_nothing(monkeypatc
         while has_peer(port) or front.ledger.holds:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         assert (front.charged()["queries"], front.engine.running) == (1, 0)
+
+
+@pytest.mark.parametrize("opening", [b"", HEALTH, KEYED_HEALTH.replace(b"Bearer a", b"Bearer b")])
+async def test_a_caller_cannot_count_others_connections_by_opening_its_own(monkeypatch, opening):
+    async def opened_before_one_is_lost(busy, idle):
+        async with serving(ScriptedEngine(lambda _: 999), max_connections=12) as front:
+            for _ in range(busy):
+                await (await front.connect(posting(b'{"prompt": "Hi", "stream": true}')))[
+                    0
+                ].readline()
+            for _ in range(idle):
+                await (await front.connect(KEYED_HEALTH))[0].readuntil(b'"ok"}')
+            own = []
+            while all(has_peer(port) for port in own):
+                reader, writer = await front.connect(opening)
+                await reader.readuntil(b'"ok"}') if opening else await asyncio.sleep(0.02)
+                own.append(writer.get_extra_info("sockname")[1])
+            return len(own)
+
+    monkeypatch.setattr(connections, "_NEW_FOR_S", 999)
+    counts = [await opened_before_one_is_lost(*others) for others in ((0, 0), (5, 0), (1, 3))]
+    assert counts == [counts[0]] * 3
+    assert 3 < counts[0] <= 13
+
+
+async def test_a_connection_that_stays_silent_joins_the_keyless(monkeypatch):
+    monkeypatch.setattr(connections, "_NEW_FOR_S", 0.01)
+    async with serving(max_connections=8) as front:
+        readers = [(await front.connect())[0] for _ in range(3)]
+        async with asyncio.timeout(limits.SEND_S / 2):
+            assert await until_closed(readers[0]) == b""
+        assert not readers[2].at_eof()
+
+
+def test_no_string_of_one_body_is_kept_for_the_next():
+    body = b'{"rare_name": "rare value"}'
+    for parse, is_kept in ((from_json, True), (lambda text: read_json(text, "body"), False)):
+        (one,), (other,) = parse(body).items(), parse(body).items()
+        assert [a is b for a, b in zip(one, other, strict=True)] == [is_kept] * 2

@@ -2,56 +2,27 @@
 
 import asyncio
 import json
+from datetime import UTC, datetime
 
 import pytest
 from redis import Redis
-from typer.testing import CliRunner
 
-from sordino.app.cli.commands import cli
-from sordino.app.protocol.errors import SetupError
-from sordino.app.protocol.request import Message
+from sordino.evidence.records import BrokenLogError, describe_export, line_hash, verify
 from sordino.metering.budget import PromptWork
-from sordino.metering.keyring import Keyring, KeyringError, LogKey, load_keyring, save_keyring
+from sordino.metering.export import export
+from sordino.metering.keyring import Keyring, LogKey, load_keyring, save_keyring
 from sordino.metering.ledger import Ledger
 from sordino.metering.log import Log, Retention
-from sordino.metering.presence import flag_board, live_board
-from sordino.metering.records import BrokenLogError, line_hash, signed_line, verify
+from sordino.metering.presence import live_board
+from sordino.metering.records import signed_line
 from sordino.metering.store import connect
-from tests.app.front import LOG_KEY, Front, make_config, make_plan
+from tests.app.cli.conftest import PROMPT, TENANTS
+from tests.app.front import LOG_KEY, make_config, make_plan
 from tests.metering.test_ledger import claim, spend, wait
 from tests.metering.test_ledger_against_model import TEST_CLOCK
 from tests.server import write_config
 
 FOR_EVER = Retention(10**9, 10**9)
-TENANTS = {"a": {"budget": {"queries": 3, "per": "366d"}}, "b": {}}
-PROMPT = "My canary is\r\nyellow"
-
-
-@pytest.fixture
-def sordino(tmp_path, redis_url):
-    def run(*args, config=True):
-        result = CliRunner().invoke(cli, [*map(str, args), *(["--config", path] if config else [])])
-        if isinstance(result.exception, SetupError | KeyringError):
-            return f"Error: {result.exception}"
-        assert not isinstance(result.exception, Exception), result.exception
-        return result.stdout
-
-    path = str(write_config(tmp_path, make_config({"pace": "none"}, TENANTS, redis=redis_url)))
-    save_keyring(tmp_path / ".sordino/secrets.json", Keyring(b"c", (LOG_KEY,)), overwrite=False)
-    return run
-
-
-@pytest.fixture
-def traffic(redis_url):
-    async def send():
-        async with connect(redis_url) as redis:
-            front = Front(make_plan({"pace": "none"}, TENANTS), redis=redis)
-            for tenant in "abababa":
-                await front.call(4, tenant, PROMPT)
-            await front.call(4, "b", None, messages=[Message(role="user", content=PROMPT)])
-            await front.recorder.journal.flush(Log(redis), flag_board(redis))
-
-    asyncio.run(send())
 
 
 def verified(sordino, tmp_path, lines):
@@ -153,7 +124,7 @@ def test_a_record_cannot_be_hidden_from_an_export_by_editing_redis(
 
 
 async def exported(log):
-    return [line async for line in log.export(Keyring(b"", (LOG_KEY,)))]
+    return [line async for line in export(log, Keyring(b"", (LOG_KEY,)))]
 
 
 async def test_racing_meters_make_one_chain_and_what_retention_leaves_verifies(redis_url):
@@ -210,7 +181,7 @@ def test_the_command_line_changes_tenants_and_keys_and_each_change_is_logged(sor
         *("tenant_add", "tenant_set", "grant", "key_create", "key_rotate", "key_revoke"),
         *("tenant_suspend", "tenant_resume", "tenant_remove"),
     ]
-    assert '"reason":"why"' in log
+    assert ['"reason":"why"' in each for each in (sordino("log", "export"), log)] == [True, False]
     assert not any(each in log + sordino("key", "list") for each in (key["key"], rotated))
 
 
@@ -230,3 +201,58 @@ def test_status_says_whether_lanes_or_replicas_limit_a_tenant(
     asyncio.run(queue_prompts())
     lines = [line for line in sordino("status").splitlines() if line.startswith("Tenant ")]
     assert [(line.split()[1], limit in line) for line in lines] == [("a", True)]
+
+
+def records_of(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def test_a_tenants_export_is_a_chain_of_its_own_with_nothing_of_the_operators(sordino, traffic):
+    sordino("tenant", "grant", "a", "--bits", 1, "--reason", "b flooded the pool")
+    lines = sordino("log", "export", "--tenant", "a").splitlines()
+    *records, end = map(json.loads, lines)
+    assert [record["seq"] for record in records] + [end["head_seq"]] == [1, 2, 3, 4, 5, 5]
+    assert [record["previous"] for record in records] == ["", *map(line_hash, lines[:-2])]
+    assert all(record["at"] == record["arrived"] for record in records[:4])
+    assert records[4]["at"].endswith(":00.000+00:00")
+    assert not any(word in "".join(lines) for word in ("flooded", "actor"))
+    sordino("log", "rotate")
+    assert sordino("log", "export", "--tenant", "a").splitlines()[:-1] == lines[:-1]
+
+
+def test_an_export_takes_an_end_and_refuses_an_unknown_tenant(sordino, tmp_path, traffic):
+    times = [record["at"] for record in records_of(sordino("log", "export"))]
+    for only, count in [((), 8), (("--tenant", "a"), 4)]:
+        before, after = (
+            sordino("log", "export", option, times[4], *only) for option in ("--until", "--since")
+        )
+        assert f"until {times[4]}" in verified(sordino, tmp_path, before.splitlines())
+        whole = sordino("log", "export", *only).splitlines()[:-1]
+        assert before.splitlines()[:-1] + after.splitlines()[:-1] == whole
+        assert 0 < before.count("\n") - 1 < len(whole) == count
+    assert "No tenant is named 'A'" in sordino("log", "export", "--tenant", "A")
+    assert "--until: needs an age" in sordino("log", "export", "--until", "soon")
+    assert "later than --since" in sordino("log", "export", "--since", "1h", "--until", "2h")
+
+
+async def test_an_export_says_when_retention_has_cut_its_own_records(redis_url):
+    async def end(tenant=None, since_s=None):
+        since = since_s and datetime.fromtimestamp(1_800_000_000 + since_s, UTC)
+        lines = [line async for line in export(log, Keyring(b"", (LOG_KEY,)), tenant, since)]
+        return verify(lines, [LOG_KEY.public_key])
+
+    async with connect(redis_url) as redis:
+        log = Log(redis, TEST_CLOCK)
+        for tenant in "gone", "early", "early", "late", "early":  # at 10 s, 20 s and so on
+            await wait(redis, 10)
+            await log.note([{"event": "refused", "tenant": tenant}])
+        await log.seal(LOG_KEY, FOR_EVER)
+        assert not any([(await end(each))["trimmed"] for each in (None, "gone", "early")])
+        await log.seal(LOG_KEY, Retention(10**9, max_records=2))
+        cut = {
+            each: (await end(each))["trimmed"] for each in (None, "gone", "early", "late", "new")
+        }
+        assert cut == {None: True, "gone": True, "early": True, "late": False, "new": False}
+        assert "Retention had already removed" in describe_export(await end("early"))
+        for tenant, lost_s, whole_s in [(None, 25, 45), ("gone", 9, 11), ("early", 29, 31)]:
+            assert [(await end(tenant, s))["trimmed"] for s in (lost_s, whole_s)] == [True, False]

@@ -2,18 +2,24 @@
 
 import json
 import re
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 
 from sordino.app.config.schema import Config
 from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
-from sordino.app.hosting.startup_checks import promise_key
+from sordino.app.hosting.startup_checks import Promise, promise_key
 from sordino.app.inputs.model_files import Model
 from sordino.app.launch.local_ray import configure_ray
+from sordino.app.telemetry.tracing import Tracing
 from sordino.app.tenancy.policy import TenancySpec
+from sordino.metering.pace import Pace
 from sordino.metering.store import connect
-from tests.app.front import make_config
+from sordino.replicas.backends.base import Capabilities
+from sordino.replicas.pool.scaling import Demand
+from tests.app.front import ScriptedEngine, make_config, make_plan
+from tests.replicas.models import make_request
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +33,9 @@ def spec_with(**least_replicas):
     config = Config.model_validate(make_config(pools=pools))
     model, prefixes = Model("folder", 4096, 256, (0,), "id"), dict.fromkeys(pools, ())
     deployments = {name: (name, f"{name}-id") for name in pools}
-    return ServiceSpec(config, TenancySpec.of(config, {}), model, prefixes, deployments=deployments)
+    return ServiceSpec(
+        config, TenancySpec.of(config, {}, {}), model, prefixes, deployments=deployments
+    )
 
 
 @pytest.mark.parametrize("later", [{"shared": 1}, {"shared": 1, "idle": 1}])
@@ -65,3 +73,39 @@ def test_each_pool_and_model_has_a_plain_name_of_its_own():
     names = {pool_deployment_name(pool, model) for pool in pools for model in ("m1", "m2")}
     assert len(names) == 2 * len(pools)
     assert all(re.fullmatch("[A-Za-z0-9-]{1,64}", name) for name in names)
+
+
+async def test_an_ingress_takes_on_a_rollouts_pace_and_capabilities_with_its_first_replica(
+    redis_url,
+):
+    from sordino.app.hosting.pool_clients import PoolClients
+
+    old, spec = replace(make_plan().pools["shared"], id="old-id"), spec_with(shared=3)
+    promise = Promise(Capabilities(invariant=False), Pace(1, 2, 3))
+    async with connect(redis_url) as redis:
+        assert await PoolClients(redis).rolled(spec, "shared", old) is old
+        await redis.set(promise_key("shared-id"), promise.dumps())
+        new = await PoolClients(redis).rolled(spec, "shared", old)
+    assert (new.pace, new.capabilities, new.promise) == (
+        promise.pace,
+        promise.capabilities,
+        promise.id,
+    )
+    assert new.config == old.config  # which the tenants of the old config rely on
+
+
+async def test_a_replica_declines_a_request_that_was_admitted_under_another_promise():
+    from sordino.app.hosting.pool import Replica
+
+    async def tokens(promise):
+        request = replace(make_request([1], 2), promise=promise)
+        return len([output async for output in replica.generate(request)])
+
+    replica = Replica.__new__(Replica)
+    replica._backend, replica._demand, replica._tracing = (
+        ScriptedEngine(),
+        Demand(),
+        Tracing("", None),
+    )
+    replica._promise_id, replica._served, replica._id = "new", 0, "r"
+    assert [await tokens(promise) for promise in ("new", "", "old")] == [2, 2, 0]

@@ -1,14 +1,18 @@
+import contextlib
 from dataclasses import replace
 from uuid import uuid4
 
 import pytest
 
 from sordino.app.config.schema import Pool
+from sordino.app.hosting import quiet
 from sordino.app.hosting.calibration import Target, choose_pace, forecast
 from sordino.app.hosting.startup_checks import StartupChecks, engine_settings
 from sordino.app.protocol.errors import SetupError
 from sordino.app.serving.reports import isolation_report
 from sordino.metering.pace import Tariff
+from sordino.metering.presence import live_board
+from sordino.metering.store import connect
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
@@ -20,11 +24,12 @@ SLOWER = replace(COSTS, token_s=0.009)
 
 
 class Backend:
-    def __init__(self, costs=COSTS, hardware="cpu", invariant=True):
+    def __init__(self, costs=COSTS, hardware="cpu", invariant=True, fingerprint="f"):
         self.hardware, self._costs, self._invariant = hardware, costs, invariant
+        self._fingerprint = fingerprint if invariant else ""
 
     async def capabilities(self):
-        return Capabilities(self._invariant)
+        return Capabilities(self._invariant, fingerprint=self._fingerprint)
 
     async def measure(self, concurrency, context_tokens):
         return self._costs
@@ -115,3 +120,39 @@ def test_the_isolation_report_names_each_gap_that_applies():
     ]:
         (gap,) = set(seen.outside_the_bound) - always
         assert words in gap
+
+
+async def test_a_replica_whose_outputs_differ_from_its_pools_never_joins(checks):
+    first = await checks(Backend())
+    assert await checks(Backend(hardware="another, with the same bits")) == first
+    with pytest.raises(SetupError, match="outputs, on a newer CPU, differ from its pool's"):
+        await checks(Backend(hardware="a newer CPU", fingerprint="g"))
+    assert (await replace(checks, pool_id="next")(Backend(fingerprint="g"))).id != first.id
+
+
+@pytest.fixture
+async def board(redis_url, monkeypatch):
+    monkeypatch.setattr(quiet, "EVERY_S", 0.01)
+    monkeypatch.setattr(quiet, "_PATIENCE_S", 0.5)
+    async with connect(redis_url) as redis:
+        yield live_board(redis)
+
+
+async def test_a_measurement_that_a_request_ran_beside_is_thrown_away(checks, board, monkeypatch):
+    class Disturbed(Backend):
+        async def measure(self, *_):
+            await board.post("old", quiet.whereabouts() | {"streams": 0, "served": 8})
+            return next(costs)
+
+    monkeypatch.setattr(quiet, "_PATIENCE_S", 600)
+    costs = iter([SLOWER, COSTS])
+    await board.post("old", quiet.whereabouts() | {"streams": 0, "served": 7})
+    assert (await checks(Disturbed())).pace == choose_pace(COSTS, Target())
+
+
+@pytest.mark.parametrize("same", ["host", "machine", None])
+async def test_no_pace_is_measured_on_a_machine_that_serves(checks, board, same):
+    here = {fact: quiet.whereabouts()[fact] for fact in [same] if same}
+    await board.post("old", {"host": "h", "machine": "m", "streams": 1, "served": 1} | here)
+    with pytest.raises(SetupError, match="State a pace") if same else contextlib.nullcontext():
+        assert (await checks(Backend())).pace

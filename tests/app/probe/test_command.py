@@ -1,3 +1,4 @@
+import asyncio
 import csv
 import json
 import threading
@@ -11,6 +12,9 @@ from typer.testing import CliRunner
 
 from sordino.app.cli.commands import cli
 from sordino.app.probe.openai_target import _retry_after_s
+from sordino.metering.keys import hash_key
+from sordino.metering.store import connect
+from tests.app.front import Front, make_plan
 
 AUDITS = Path(__file__).parents[4] / "shared" / "data" / "cache-timings"
 KEYS = {"A": "sk-victim-canary", "B": "sk-observer-canary"}
@@ -199,3 +203,22 @@ def test_a_bad_argument_is_refused_before_anything_is_sent(mock, args, cause):
 
 def test_there_is_no_default_target():
     assert probe().exit_code == 2
+
+
+@pytest.mark.parametrize("transport", ["http", "grpc"])
+async def test_one_service_key_can_act_as_both_tenants(redis_url, transport):
+    keys = {"backend": {"key_sha256": hash_key(KEYS["A"]), "templates": ["trial"]}}
+    plan = make_plan({"pace": "none"}, templates={"trial": {}}, service_keys=keys)
+    async with connect(redis_url) as redis, (front := Front(plan, redis=redis)).listening() as at:
+        url = at.http_url if transport == "http" else f"grpc://{at.grpc_address}"
+        args = "--url", url, "--model", "m", "--victim-key-env", "A", "--observer-key-env", "A"
+        args += "--channel", "cache", "--samples", 2, "--prompt-words", 8
+        same, result = [
+            await asyncio.to_thread(
+                probe, *args, "--victim-tenant", "東京", "--observer-tenant", each
+            )
+            for each in ("東京", "trial 2")
+        ]
+    assert "have the same key" in same.stderr
+    assert "Error" not in result.stderr
+    assert {request.tenant for request in front.engine.requests} == {"東京", "trial 2"}

@@ -1,15 +1,25 @@
-"""The real scheduler, with different neighbours, behind the real request path."""
+"""What a tenant can get is the same whatever else goes on, unless it pays for the difference.
+
+The first tests vary the load on the real scheduler. The rest vary everything on real engines.
+"""
 
 import asyncio
 import itertools
 import random
 from dataclasses import asdict
+from functools import partial
+
+import pytest
 
 from sordino.app.hosting.calibration import Target, capacity_per_s, choose_pace
+from sordino.metering.log import Log
+from sordino.replicas.executor.logits_processors import LogitsProcessor
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.simulation import simulate
 from tests.app.front import Front, ScriptedEngine, make_plan
+from tests.app.serving import world
+from tests.app.serving.world import Secret
 from tests.virtual_clock import now, run
 
 COSTS = StepCosts(step_s=0.04, token_s=0.003, sample_s=0.001, key_s=5e-6, pair_s=1e-6)
@@ -91,3 +101,79 @@ def test_without_a_pace_the_lightest_neighbours_change_the_transcript():
     own, unpaced = observers_calls(0), {"pace": "none"}
     assert observe(unpaced, own) == observe(unpaced, own)
     assert observe(unpaced, own + neighbours_calls(0, 0.2)) != observe(unpaced, own)
+
+
+SECRETS = {
+    "neighbours": Secret(neighbours=(7, 0, 3)),
+    "an evicted cache": Secret(evicts=True),
+    "another replica, which drafts": Secret(replica=1),
+    "failover": Secret(dies_after=7),
+    "all of them": Secret(neighbours=(2, 9), evicts=True, replica=1, dies_after=3),
+}
+
+
+@pytest.fixture(scope="module")
+def loaded(tmp_path_factory):
+    return world.load(tmp_path_factory.mktemp("world"))
+
+
+@pytest.fixture
+def seen_with(loaded, redis_url, monkeypatch):
+    return partial(world.observe, loaded, redis_url, monkeypatch)
+
+
+def differences(one, other):
+    return [kind for kind in one if one[kind] != other[kind]]
+
+
+@pytest.mark.parametrize("name", SECRETS)
+def test_frames_values_usage_errors_reports_and_exports_are_all_the_same(seen_with, name):
+    (alone, undisturbed), secret = seen_with(Secret()), SECRETS[name]
+    seen, replicas = seen_with(secret)
+    assert differences(seen, alone) == []
+
+    errors = [call.error and call.error["reason"] for call in alone["calls"]]
+    assert [each for each in errors if each] == ["context_length_exceeded", "queries_exhausted"]
+    assert len(alone["export"]) == len(world.CALLS) + 1
+    cut = alone["calls"][3]
+    assert (cut.frames[-1].finish_reason, len(cut.frames) < 60) == ("length", True)
+    assert any(each.cached_tokens for each in undisturbed.outputs)
+    assert {
+        "shared a pass": any(each.step.other_tenants for each in replicas.outputs),
+        "lost its cache": not any(each.cached_tokens for each in replicas.outputs),
+        "failed over": replicas.failovers > 0,
+    } == {
+        "shared a pass": bool(secret.neighbours),
+        "lost its cache": secret.evicts,
+        "failed over": bool(secret.dies_after),
+    }
+    assert any(each.step.drafted for each in replicas.outputs) >= (secret == Secret(replica=1))
+
+
+def test_the_comparison_sees_an_export_that_counts_everyone(seen_with, monkeypatch):
+    def with_the_operators_lines(self, *args):
+        return (entry._replace(tenants_line=entry.line) async for entry in usual(self, *args))
+
+    usual = Log.entries
+    monkeypatch.setattr(Log, "entries", with_the_operators_lines)
+    assert differences(seen_with(SECRETS["neighbours"])[0], seen_with(Secret())[0]) == [
+        "export",
+        "page",
+    ]
+
+
+def test_the_comparison_sees_a_resumed_grammar_that_skips_its_masks(seen_with, monkeypatch):
+    def skipping(self, grammars, tokens):
+        self._matcher = self._matcher or grammars.matcher(self._sampling.grammar)
+        self._matcher.consume_tokens(tokens)
+        self._bitmask = None
+        return usual(self, grammars, [])
+
+    usual = LogitsProcessor._next_mask
+    monkeypatch.setattr(LogitsProcessor, "_next_mask", skipping)
+    assert "calls" in differences(seen_with(SECRETS["failover"])[0], seen_with(Secret())[0])
+
+
+def test_the_comparison_sees_an_eviction_without_a_pace(seen_with):
+    seen = [seen_with(secret, {"pace": "none"})[0] for secret in (Secret(), Secret(evicts=True))]
+    assert "calls" in differences(*seen)

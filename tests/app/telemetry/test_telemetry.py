@@ -1,8 +1,10 @@
 """What the operator is told of a request, on the virtual clock."""
 
 import asyncio
+import json
 import random
 
+import httpx
 import pytest
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,10 +13,14 @@ from sordino.app.telemetry.detection import Detector
 from sordino.app.telemetry.gauges import Gauges
 from sordino.app.telemetry.journal import Journal
 from sordino.app.telemetry.tracing import configured_exporter
+from sordino.client import AsyncClient
+from sordino.metering.export import export
+from sordino.metering.keyring import Keyring
+from sordino.metering.log import Log, Retention
 from sordino.metering.store import connect
 from sordino.replicas.protocol.outputs import EngineOutput, Step
 from sordino.replicas.protocol.tokens import Token
-from tests.app.front import Front, make_plan
+from tests.app.front import LOG_KEY, Front, make_plan
 from tests.virtual_clock import run
 
 TRACE, PARENT = "1" * 32, "2" * 16
@@ -182,3 +188,40 @@ async def test_gauges_go_with_their_pool_or_group(redis_url):
         assert await labels_after_update("p", "q") == [["gone"], ["p", "q"], ["p", "q"]]
         front.registry.spec = make_plan().tenancy
         assert await labels_after_update("p") == [[], ["p"], ["p"]]
+
+
+async def test_whether_a_tenants_refusals_share_a_record_follows_its_own_alone():
+    def own_records(others):
+        journal, refusal = Journal(), {"event": "refused", "reason": "x", "key_id": "one service"}
+        for tenant in [*(f"n{n % 50}" for n in range(others)), *["own"] * 12]:
+            journal.add(refusal | {"tenant": tenant}, is_sign_up=True)
+        return [each.get("count", 1) for each in journal._take(True) if each["tenant"] == "own"]
+
+    assert own_records(5000) == own_records(0) == [1] * 10 + [2]
+
+
+async def test_the_id_in_a_replys_body_finds_its_records_and_its_spans(redis_url):
+    exporter, chat = InMemorySpanExporter(), {"messages": [{"role": "user", "content": "Hi"}]}
+    async with connect(redis_url) as redis:
+        front = Front(make_plan({"pace": "none"}), redis=redis, exporter=exporter)
+        async with (
+            front.listening() as at,
+            httpx.AsyncClient(base_url=at.http_url, headers={"authorization": "Bearer a"}) as http,
+            AsyncClient(at.grpc_address, "a") as client,
+        ):
+            unary = await http.post("/v1/chat/completions", json=chat | {"max_tokens": 2, "n": 2})
+            body = {"prompt": "Hi", "max_tokens": 2, "stream": True}
+            event = (await http.post("/v1/completions", json=body)).text.split("\n")[0]
+            ids = [unary.json()["id"], json.loads(event.removeprefix("data: "))["id"]]
+            ids.append((await client.complete("Hi", max_tokens=2)).id)
+        await (log := Log(redis)).seal(LOG_KEY, Retention(10**9, 10**9))
+        records = [json.loads(e) async for e in export(log, Keyring(b"", (LOG_KEY,)), "a")][:-1]
+    front.recorder.tracing.close()
+    spans = [span.attributes for span in exporter.get_finished_spans()]
+    assert [each.rpartition("-")[0] for each in ids] == ["chatcmpl", "cmpl", ""]
+    assert ids[0] == unary.headers["x-request-id"]
+    for found in (
+        [r.get("choice_of", r["request_id"]) for r in records],
+        [s.get("sordino.choice_of", s["gen_ai.response.id"]) for s in spans],
+    ):
+        assert found == [ids[0], *ids]

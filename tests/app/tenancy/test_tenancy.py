@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import time
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -10,16 +11,22 @@ import grpc
 import httpx
 import pytest
 
+from sordino.app.config.schema import Config
 from sordino.app.protocol.errors import ApiError, SetupError
-from sordino.app.tenancy.exposure import check_ceilings
+from sordino.app.tenancy.exposure import check_ceilings, publish_meeting, with_published_meeting
+from sordino.app.tenancy.policy import TenancySpec
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.client import AsyncClient, SordinoError
 from sordino.client.errors import translated_errors
+from sordino.metering.export import export
+from sordino.metering.keyring import Keyring
 from sordino.metering.keys import hash_key, key_id
+from sordino.metering.log import Log, Retention
+from sordino.metering.names import alias
 from sordino.metering.store import connect
 from sordino.v1 import admin_pb2 as pb
 from sordino.v1.admin_pb2_grpc import AdminServiceStub
-from tests.app.front import Front, ScriptedEngine, make_plan
+from tests.app.front import LOG_KEY, Front, ScriptedEngine, make_config, make_plan
 
 Code = grpc.StatusCode
 SLOWLY = {"per": "366d"}
@@ -162,15 +169,13 @@ async def test_each_key_opens_only_what_is_its_own(redis):
         for caller, tenant in [
             (key, "a"),
             (key, "customer"),
-            ("backend", "a"),
-            ("backend", "customer"),
             ("root", None),
             ("root", "a"),
         ]:
             assert await s.code(caller, tenant) == Code.PERMISSION_DENIED
-        for name in ("a", "customer"):
-            assert await code_of(s.backend.for_tenant(name).budget()) == Code.PERMISSION_DENIED
-            assert await code_of(s.backend.for_tenant(name).isolation()) == Code.PERMISSION_DENIED
+        for name in ("a", "customer"):  # the key gets a tenant of its own under that name
+            assert await s.code("backend", name) == Code.OK
+            assert s.front.engine.requests[-1].tenant == alias(name, "trial")
         assert key not in str(await s.admin("ListKeys")) + str(
             await redis.hgetall("sordino:1:directory")
         )
@@ -238,7 +243,8 @@ async def test_the_config_wins_on_the_settings_of_a_tenant_that_it_names(redis):
     plan = plan_with(tenants={"t": {"budget": {"queries": 7}}}, templates={"trial": {}})
     async with serving(redis, plan) as s:
         assert (await s.admin("GetTenant", name="t")).settings.queries == 7
-        assert await s.code("backend", "t") == Code.PERMISSION_DENIED
+        assert await s.code("backend", "t") == Code.OK
+        assert s.front.engine.requests[-1].tenant == alias("t", "trial")
         assert (await s.admin("GetTenant", name="left")).state == "orphaned"
         assert (await s.admin("SetTenant", name="left", template="trial")).state == "active"
 
@@ -317,7 +323,7 @@ async def test_a_request_whose_body_is_held_back_does_not_outlive_its_key(redis)
     assert (reply.status_code, s.front.engine.requests) == (401, [])
 
 
-async def test_a_service_key_cannot_take_a_removed_name_that_was_barred_or_anothers(redis):
+async def test_a_service_key_cannot_revive_a_removed_tenant_that_was_barred_or_anothers(redis):
     async with serving(redis) as s:
         for name, template in {"own": "trial", "barred": "trial", "anothers": "paid"}.items():
             await s.admin("AddTenant", name=name, template=template)
@@ -326,7 +332,8 @@ async def test_a_service_key_cannot_take_a_removed_name_that_was_barred_or_anoth
         for name in ("own", "barred", "anothers"):
             await s.admin("RemoveTenant", name=name)
             codes.append(await s.code("backend", name))
-    assert codes == [Code.OK, Code.PERMISSION_DENIED, Code.PERMISSION_DENIED]
+    assert codes == [Code.OK, Code.PERMISSION_DENIED, Code.OK]
+    assert s.front.registry.entry("anothers") is None
 
 
 async def test_a_lowered_budget_reaches_a_running_stream(redis):
@@ -336,3 +343,75 @@ async def test_a_lowered_budget_reaches_a_running_stream(redis):
         await s.admin("SetTenant", name="t", settings={"bits": 1})
         with pytest.raises(SordinoError, match="budget of bits"):
             _ = [response async for response in stream]
+
+
+async def test_a_service_key_cannot_tell_another_backends_customer_from_an_unused_name(redis):
+    async def all_that_it_sees(name):
+        client = s.backend.for_tenant(name)
+        usage = (await client.complete("hi", max_tokens=3)).usage
+        report = await client.isolation()
+        assert report.tenant == name
+        report.ClearField("tenant")
+        return usage, report, await client.budget()
+
+    async with serving(redis) as s:
+        for name in ("theirs", "suspended", "removed"):
+            await s.admin("AddTenant", name=name, template="paid", settings={"queries": 7})
+        await s.admin("SuspendTenant", name="suspended")
+        await s.admin("RemoveTenant", name="removed")
+        unused = await all_that_it_sees("unused")
+        for name in ("theirs", "suspended", "removed", "a"):
+            assert await all_that_it_sees(name) == unused
+        assert (await all_that_it_sees("theirs"))[2].queries.remaining == 9998
+        assert (await s.admin("GetTenant", name="theirs")).remaining.queries == 7
+        assert (await s.admin("GetTenant", name="a")).remaining.queries == 10_000
+        for name in ("theirs", "unused"):
+            assert await s.code("backend", alias(name, "trial")) == Code.INVALID_ARGUMENT
+    await (log := Log(redis)).seal(LOG_KEY, Retention(10**9, 10**9))
+    lines = [e async for e in export(log, Keyring(b"", (LOG_KEY,)), alias("theirs", "trial"))]
+    assert [json.loads(line)["tenant"] for line in lines] == ["theirs"] * 4
+    assert "~" not in "".join(lines)
+
+
+async def test_two_backends_that_race_for_a_name_are_both_served_and_kept_apart(redis):
+    keys = {n: {"key_sha256": hash_key(n), "templates": [n]} for n in ("trial", "paid")}
+    plan = plan_with(service_keys=keys)
+    fronts = [Front(plan, redis=redis) for _ in keys]
+    calls = (
+        f.call(1, key, headers={"sordino-tenant": "x"}) for f, key in zip(fronts, keys, strict=True)
+    )
+    assert [seen.error for seen in await asyncio.gather(*calls)] == [None, None]
+    assert len({front.engine.requests[0].tenant for front in fronts}) == 2
+
+
+@pytest.mark.parametrize(("nodes", "meets"), [(None, True), ("one", True), ("two", False)])
+async def test_a_ceiling_counts_every_pool_that_may_share_its_machines(redis, nodes, meets):
+    def plan(bits):
+        pools = {
+            "shared": QUICK | {"nodes": "one", "max_exposure_bits": 1000},
+            "b": {"nodes": nodes},
+        }
+        tenants = {"a": {"budget": {"bits": 100}}, "b": {"pool": "b", "budget": {"bits": bits}}}
+        return plan_with(pools=pools, tenants=tenants, templates={"trial": {"pool": "b"}})
+
+    def is_refused(caught):
+        return pytest.raises(caught, match="machines") if meets else contextlib.nullcontext()
+
+    check_ceilings(plan(900).tenancy)
+    with is_refused(SetupError):
+        check_ceilings(plan(901).tenancy)
+    with is_refused(ApiError):
+        admin = TenantAdmin(Front(plan(1), redis=redis).registry, "test")
+        await admin.add("newcomer", "trial", Overrides())
+    said = Front(plan(1)).path.isolation(plan(1).tenants["a"])["ceiling"]["detail"]
+    assert ("other pools that may run on its machines" in said) == meets
+
+
+async def test_a_command_learns_from_the_ingress_which_labels_share_a_machine(redis):
+    config = Config.model_validate(
+        make_config(pools={"shared": {"nodes": "x"}, "b": {"nodes": "y"}})
+    )
+    in_the_file = TenancySpec.of(config, {}, {})
+    assert (await with_published_meeting(redis, in_the_file)).meeting["shared"] == ["shared"]
+    await publish_meeting(redis, TenancySpec.of(config, {}, {"x": {"h"}, "y": {"h"}}))
+    assert (await with_published_meeting(redis, in_the_file)).meeting["shared"] == ["b", "shared"]

@@ -5,6 +5,7 @@ import torch
 
 from sordino.replicas.executor.cpu.attention import Attention
 from sordino.replicas.executor.cpu.matmul import Linear
+from sordino.replicas.executor.runner import Runner
 from tests.replicas.executor.test_families import FAMILIES
 from tests.replicas.models import (
     collect,
@@ -109,3 +110,15 @@ def test_chunks_mates_threads_and_stale_slots_change_no_bit(tmp_path, name, set_
     assert torch.equal(logits_in_chunks(runner, tokens, 699, stale=torch.inf), expected)
     assert torch.equal(logits_in_chunks(runner, tokens, 61, torch.nan, stranger=5), expected)
     assert torch.equal(logits_in_chunks(runner, tokens[:5], 1, torch.nan), expected[:5])
+
+
+async def test_the_fingerprint_follows_the_outputs_bits_and_no_setting(tiny, monkeypatch):
+    async def fingerprint(**settings):
+        with start(tiny, **settings) as worker:
+            return await worker.check_invariance()
+
+    usual = await fingerprint(threads=1)
+    assert await fingerprint(threads=3, max_step_tokens=33, speculation=True) == usual != ""
+    run = Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *args: (x := run(*args)).nextafter(x + 1))
+    assert await fingerprint(threads=1) not in (usual, "")

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from sordino.replicas.pool.failover import resuming
+from sordino.replicas.pool.routing import preferences
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.request import Deadlines
 from sordino.replicas.protocol.tokens import Token
@@ -65,3 +66,21 @@ def test_a_request_that_kills_its_replicas_is_given_up():
     with pytest.raises(ConnectionError):
         run(call())
     assert times == [0, 0, 5]
+
+
+def test_replicas_that_decline_use_up_no_attempt_and_each_is_asked_again_in_turn():
+    asked, names = [], list("abcde")
+
+    async def generate(request):
+        request.route.replica = preferences("owner", request.route, names)[0]
+        asked.append((request.route.replica, now()))
+        if len(asked) == 8:
+            yield EngineOutput(Token(7, "", "length"))
+
+    async def call():
+        return [each.token.id async for each in resuming(generate, make_request([1]))]
+
+    assert run(call()) == [7]
+    replicas, times = zip(*asked, strict=True)
+    assert (sorted(replicas[:5]), replicas[5:]) == (names, replicas[:3])
+    assert times == (0, 0, 0, 0, 0, 0, 0.25, 0.5)

@@ -79,7 +79,8 @@ class ProcessedRequest:
             )
         hold = Amounts(1, len(self.prompt) + self.sampling.max_tokens, microbits)
         accounts = self.tenant.account, self.tenant.group
-        return Claim(self.request_id, *accounts, hold, self.pool.lease_s, work)
+        priced = self.tenant.pays_for_group_looks(self.pool)
+        return Claim(self.request_id, *accounts, hold, self.pool.lease_s, work, prices_group=priced)
 
     def admitted_at(self, now_s: float) -> "ProcessedRequest":
         """A slow front must not cost the tenant bits, so it moves the schedule instead."""
@@ -104,6 +105,7 @@ class ProcessedRequest:
             deadlines=deadlines,
             sensitive=self.tenant.sensitive,
             cache_group=self.tenant.cache_group,
+            promise=self.pool.promise,
             trace=trace,
             route=Route(
                 conversation(self.scope, self.request, self.prompt[-self._own_tokens :]),

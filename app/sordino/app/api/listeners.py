@@ -7,6 +7,7 @@ either would add a hop that all tenants share after the gate.
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -32,7 +33,9 @@ _WATCHED = ("", SERVICE_NAME)
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, listen: Listen, drain_s: float, **options: Any) -> None:
+    def __init__(
+        self, app: ASGIApp, http: type[asyncio.Protocol], drain_s: float, **options: Any
+    ) -> None:
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -41,7 +44,7 @@ class _HttpServer(uvicorn.Server):
             access_log=False,
             server_header=False,
             log_level="error",  # else each malformed request is a line
-            http=connection_class(listen.max_connections),
+            http=http,
             timeout_keep_alive=limits.IDLE_S,
             timeout_graceful_shutdown=round(drain_s),
             **options,
@@ -95,10 +98,11 @@ class Listeners:
         services = [SERVICE_NAME, ADMIN_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self._grpc)
         api = HttpApi(path, lambda: self._healthy)
-        self._http = {"http_port": _HttpServer(api, listen, drain_s, **uvicorn_options(listen.tls))}
+        http = partial(connection_class, listen.max_connections, path.access.key_of)
+        self._http = {"http_port": _HttpServer(api, http(), drain_s, **uvicorn_options(listen.tls))}
         if listen.metrics_port is not None:
             operator = operator_api(scrape, lambda: self._healthy)
-            self._http["metrics_port"] = _HttpServer(operator, listen, 1)
+            self._http["metrics_port"] = _HttpServer(operator, http(), 1)
 
     async def start(self) -> None:
         await self.set_healthy(True)

@@ -9,11 +9,13 @@ from typing import Annotated
 import typer
 
 from sordino.app.cli import key, log, tenant
-from sordino.app.cli.session import JsonOption
+from sordino.app.cli.session import ConfigOption, JsonOption
 from sordino.app.hosting.calibration import Target
-from sordino.app.launch.console import err
+from sordino.app.launch.console import err, out
 from sordino.app.probe.trials import Settings
 from sordino.app.protocol.errors import SetupError
+from sordino.evidence.cli import verify_file
+from sordino.evidence.files import EvidenceError
 from sordino.metering.keyring import KeyringError
 
 cli = typer.Typer(
@@ -108,6 +110,29 @@ def calibrate(
 
 
 @cli.command()
+def report(
+    config: ConfigOption,
+    tenant: Annotated[str, typer.Option(help="Whom it is for.")],
+    since: log.Since = None,
+    until: log.Until = None,
+    output: Annotated[Path | None, typer.Option(help="A file, in place of stdout.")] = None,
+) -> None:
+    """Write one signed HTML page for a tenant: its isolation, its bits and its records."""
+    from sordino.app.cli import report
+
+    report.report(config, tenant, since, until, output)
+
+
+@cli.command()
+def verify(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A report, or an export.")],
+    public_key: Annotated[Path, typer.Option(help="From `sordino log key`.")],
+) -> None:
+    """Check a report or an export, offline. Exits 1 if it is not as it was signed."""
+    out.print(verify_file(file, public_key))
+
+
+@cli.command()
 def probe(
     url: Annotated[
         str | None, typer.Option(help="Your own server: http(s)://HOST/v1 or grpc(s)://HOST:PORT.")
@@ -119,6 +144,8 @@ def probe(
     observer_key_env: Annotated[
         str | None, typer.Option(help="The variable that holds another tenant's key.")
     ] = None,
+    victim_tenant: Annotated[str | None, typer.Option(help="If its key is a service key.")] = None,
+    observer_tenant: Annotated[str | None, typer.Option(help="The same, for the observer.")] = None,
     channel: Annotated[
         list[str] | None,
         typer.Option(
@@ -157,7 +184,8 @@ def probe(
         if timings and not (url or channel):
             code = probe.probe_timings(timings, quota, outputs)
         elif url and model and victim_key_env and observer_key_env and not timings:
-            server = probe.Server(url, model, victim_key_env, observer_key_env, ca_file)
+            tenants = victim_tenant, observer_tenant
+            server = probe.Server(url, model, victim_key_env, observer_key_env, ca_file, tenants)
             settings = Settings(samples, prompt_words, flood_prompts, max_wait)
             code = probe.probe_server(server, channel or (), settings, quota, outputs)
         else:
@@ -181,6 +209,6 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         cli()
-    except (SetupError, KeyringError) as error:
+    except (SetupError, KeyringError, EvidenceError) as error:
         err.print(f"Error: {error}", style="red")
         sys.exit(1)

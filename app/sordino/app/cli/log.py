@@ -3,14 +3,13 @@
 import hmac
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
@@ -18,46 +17,68 @@ from sordino.app.api.openai.chat import read_chat
 from sordino.app.cli.session import AdminSession, ConfigOption, with_session
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import seconds
-from sordino.app.launch.console import out
+from sordino.app.launch.console import out, warn
 from sordino.app.protocol.errors import ApiError, SetupError
 from sordino.app.telemetry.digests import prompt_form, text_form
-from sordino.metering import records
+from sordino.app.tenancy.tenants import existing
+from sordino.evidence import records
+from sordino.evidence.cli import verify_file
+from sordino.evidence.files import read_lines
+from sordino.metering.export import export as export_lines
 from sordino.metering.keyring import ensure_keyring, load_keyring, save_keyring
 from sordino.metering.log import Log, Retention
 
 cli = typer.Typer(help="Export and check the signed log.", no_args_is_help=True)
 
 ExportFile = Annotated[Path, typer.Argument(metavar="FILE", help="From `sordino log export`.")]
-
-_PEM = re.compile(r"-----BEGIN PUBLIC KEY-----.*?-----END PUBLIC KEY-----", re.DOTALL)
+Since = Annotated[
+    str | None, typer.Option(help="An age such as 2h, or an ISO 8601 time (UTC by default).")
+]
+Until = Annotated[str | None, typer.Option(help="The same. Records from then on are left out.")]
 
 
 @cli.command()
 def export(
     config: ConfigOption,
-    tenant: Annotated[str | None, typer.Option(help="Only this tenant's records.")] = None,
-    since: Annotated[
-        str | None, typer.Option(help="An age such as 2h, or an ISO 8601 time (UTC by default).")
-    ] = None,
+    tenant: Annotated[str | None, typer.Option(help="Its own chain, fit to hand to it.")] = None,
+    since: Since = None,
+    until: Until = None,
 ) -> None:
     """Print the records as JSON Lines. A signed last line vouches for the whole."""
 
     async def work(session: AdminSession) -> None:
-        keyring, log = load_keyring(session.config.secrets_path), Log(session.redis)
-        if await log.last_signer() not in (None, *(each.id for each in keyring.log_keys)):
-            raise SetupError(
-                f"{session.config.secrets_path} lacks the key that the server signs with."
-            )
-        # Nothing is dropped here: this config's retention may not be the server's.
-        await log.seal(keyring.current, Retention(retain_s=10**10, max_records=2**40))
-        async for line in log.export(keyring, tenant, moment):
+        async for line in exported(session, tenant, *span):
             print(line)
 
-    moment = _moment(since) if since else None
+    span = time_span(since, until)
+    with_session(config, work)
+
+
+async def exported(
+    session: AdminSession, tenant: str | None, since: datetime | None, until: datetime | None
+) -> AsyncIterator[str]:
+    keyring, log = load_keyring(path := session.config.secrets_path), Log(session.redis)
+    if (await log.head()).signer not in (None, *(each.id for each in keyring.log_keys)):
+        raise SetupError(f"{path} lacks the key that the server signs with.")
+    if tenant is not None and not await log.count(tenant):  # a removed one still has its records
+        existing(session.registry, tenant)
+    # Nothing is dropped here: this config's retention may not be the server's.
+    await log.seal(keyring.current, Retention(retain_s=10**10, max_records=2**40))
     try:
-        with_session(config, work)
+        async for line in export_lines(log, keyring, tenant, since, until):
+            yield line
     except records.BrokenLogError as error:
         raise SetupError(f"The export is incomplete: {error}.") from None
+    if json.loads(line)["trimmed"]:
+        leak = " If log.max_records did it, where the cut lies tells how busy all tenants were."
+        warn("retention has removed the first records of this time." + leak * bool(tenant))
+
+
+def time_span(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:
+    start, end = _moment("--since", since), _moment("--until", until)
+    if start and end and start >= end:
+        raise SetupError("--until: must be later than --since.")
+    return start, end
 
 
 @cli.command()
@@ -89,14 +110,7 @@ def verify(
     public_key: Annotated[Path, typer.Option(help="From `sordino log key`.")],
 ) -> None:
     """Check an export, offline. Exits 1, naming the line, if it is not as it was written."""
-    keys = _public_keys(public_key)
-    try:
-        end = records.verify(_lines(file), keys)
-    except records.BrokenLogError as error:
-        raise SetupError(f"{file}, {error}.") from None
-    whose = "" if end["tenant"] is None else f" of tenant {end['tenant']!r}"
-    since = f" since {end['since']}" if end["since"] else ""
-    out.print(f"Verified: {end['records']} records{whose}{since}, as exported at {end['at']}.")
+    out.print(verify_file(file, public_key))
 
 
 @cli.command()
@@ -112,7 +126,7 @@ def match(
     if len(given := [path for path in (prompt, messages, output) if path]) != 1:
         raise SetupError("Give one of --prompt, --messages and --output.")
     keys = {each.id: each for each in load_keyring(load_config(config).secrets_path).log_keys}
-    field, text = "output_digest" if output else "prompt_digest", "".join(_lines(given[0]))
+    field, text = "output_digest" if output else "prompt_digest", "".join(read_lines(given[0]))
     digest = _digest(file, request, field, {n: each.public_key for n, each in keys.items()})
     if (log_key := keys.get(digest.partition(":")[0])) is None:
         raise SetupError("The secrets_file lacks the key that made this record's digest.")
@@ -128,7 +142,7 @@ def match(
 
 
 def _digest(file: Path, request: str, field: str, keys: dict[str, Ed25519PublicKey]) -> str:
-    for number, line in enumerate(_lines(file), 1):
+    for number, line in enumerate(read_lines(file), 1):
         if f'"request_id":{json.dumps(request)}' in line:
             try:
                 record = records.authentic(line.rstrip("\r\n"), keys)
@@ -146,32 +160,15 @@ def _chat_form(text: str) -> bytes:
         raise SetupError(f"--messages needs a JSON list of messages: {error.message}") from None
 
 
-def _lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            yield from file
-    except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8 text.") from None
-
-
-def _public_keys(path: Path) -> list[Ed25519PublicKey]:
-    with suppress(ValueError, UnsupportedAlgorithm):
-        blocks = _PEM.findall("".join(_lines(path)))
-        loaded = [serialization.load_pem_public_key(block.encode()) for block in blocks]
-        if keys := [each for each in loaded if isinstance(each, Ed25519PublicKey)]:
-            return keys
-    raise SetupError(f"{path} holds no Ed25519 public key in PEM. `sordino log key` prints one.")
-
-
-def _moment(text: str) -> datetime:
+def _moment(option: str, text: str | None) -> datetime | None:
+    if not text:
+        return None
     with suppress(ValueError, OverflowError):
         return datetime.now(UTC) - timedelta(seconds=seconds(text))
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
         raise SetupError(
-            "--since: needs an age such as 2h, or a time such as 2026-01-31T09:00."
+            f"{option}: needs an age such as 2h, or a time such as 2026-01-31T09:00."
         ) from None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

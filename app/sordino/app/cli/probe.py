@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import ssl
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -34,6 +34,7 @@ class Server:
     victim_key_env: str
     observer_key_env: str
     ca_file: Path | None = None
+    tenants: tuple[str | None, str | None] = (None, None)  # for service keys to act as
 
 
 @dataclass(frozen=True)
@@ -78,22 +79,24 @@ def probe_server(
         key_from_env(server.victim_key_env, "--victim-key-env", os.environ),
         key_from_env(server.observer_key_env, "--observer-key-env", os.environ),
     ]
-    if keys[0] == keys[1]:
-        raise SetupError("The victim and the observer have the same key. The probe needs two.")
+    if (keys[0], server.tenants[0]) == (keys[1], server.tenants[1]):
+        raise SetupError(
+            "The victim and the observer have the same key. The probe needs two, or a service "
+            "key with --victim-tenant and --observer-tenant."
+        )
     outputs.check()
     total = sum(channel.requests for channel in chosen.values())
     err.print(
         f"Sending {total:,} requests to {server.url}, and up to {MOST_OPENING_REQUESTS} to begin "
         "with. A trial that is throttled is sent again."
     )
-    report = asyncio.run(_audit(connect, keys, chosen, settings, quota))
+    report = asyncio.run(_audit(map(connect, keys, server.tenants), chosen, settings, quota))
     head = {"target": server.url, "model": server.model, "settings": asdict(settings)}
     return outputs.write(head | {"not_tested": [n for n in known if n not in chosen]} | report)
 
 
 async def _audit(
-    connect: Callable[[str], Target],
-    keys: list[str],
+    targets: Iterator[Target],  # lazily, since each is made on the loop
     chosen: Mapping[str, Channel],
     settings: Settings,
     quota: float | None,
@@ -112,7 +115,7 @@ async def _audit(
             progress(f"{name}: {sent[name]} of {total} requests")
 
     async with AsyncExitStack() as stack:
-        victim, observer = map(connect, keys)
+        victim, observer = targets
         stack.push_async_callback(victim.close)
         stack.push_async_callback(observer.close)
         stack.enter_context(bars)
@@ -120,7 +123,7 @@ async def _audit(
         return await audit_server(bench, chosen, advance, quota)
 
 
-def _connector(server: Server) -> Callable[[str], Target]:
+def _connector(server: Server) -> Callable[[str, str | None], Target]:
     forms = "http://HOST:PORT/v1, https://…, grpc://HOST:PORT or grpcs://…"
     try:
         url = urlsplit(server.url)
@@ -135,8 +138,9 @@ def _connector(server: Server) -> Callable[[str], Target]:
         ssl.create_default_context(cafile=server.ca_file)
     except OSError as error:
         raise SetupError(f"--ca-file: cannot load {server.ca_file}: {error.strerror}.") from None
+    model, ca_file = server.model, server.ca_file
     if is_grpc:
         tls = url.scheme == "grpcs"
-        return lambda key: GrpcTarget(url.netloc, server.model, key, tls, server.ca_file)
+        return lambda key, tenant: GrpcTarget(url.netloc, model, key, tls, ca_file, tenant)
     base = server.url if url.path.strip("/") else f"{url.scheme}://{url.netloc}/v1"
-    return lambda key: OpenAiTarget(base, server.model, key, server.ca_file)
+    return lambda key, tenant: OpenAiTarget(base, model, key, ca_file, tenant)

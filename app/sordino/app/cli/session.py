@@ -16,6 +16,7 @@ from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Config, seconds
 from sordino.app.launch.ledger_store import any_ledger_store
 from sordino.app.protocol.errors import ApiError, SetupError
+from sordino.app.tenancy.exposure import with_published_meeting
 from sordino.app.tenancy.keys import KeyAdmin
 from sordino.app.tenancy.policy import TenancySpec
 from sordino.app.tenancy.registry import Registry
@@ -48,10 +49,13 @@ def with_session(path: Path, work: Callable[[AdminSession], Awaitable[_T]]) -> _
     async def run(url: str) -> _T:
         async with connect(url) as redis:
             await (directory := Directory(Scripts(redis))).refresh()
-            return await work(AdminSession(config, redis, Registry(tenancy, directory)))
+            registry = Registry(await with_published_meeting(redis, tenancy), directory)
+            return await work(AdminSession(config, redis, registry))
 
     config = load_config(path)
-    tenancy = TenancySpec.of(config, os.environ, keys_required=False)
+    # Without a Redis of the operator's it can only run on one machine.
+    placed = config if config.redis else config.on_one_machine()
+    tenancy = TenancySpec.of(placed, os.environ, {}, keys_required=False)
     with any_ledger_store(config) as url:
         try:
             return asyncio.run(run(url))

@@ -28,6 +28,7 @@ _CAUSES = {
     "replica_failure": "slips while a replica had failed",
     "cold_cache": "slips on a prompt that was no longer cached",
     "punctual": "punctual tokens",
+    "group": "its budget group's answers, refusals above all",
     "flat": "the flat charge of an unpaced pool",
     "expired": "holds that a failed ingress or ledger left open",
 }

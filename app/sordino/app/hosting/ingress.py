@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import os
-import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -20,6 +18,7 @@ from sordino.app.api.ports import Addresses, free_ports
 from sordino.app.api.tls import check_certificates
 from sordino.app.config.schema import Listen
 from sordino.app.hosting.pool_clients import PoolClients
+from sordino.app.hosting.quiet import whereabouts
 from sordino.app.hosting.specs import ServiceSpec
 from sordino.app.inputs.model_files import Model
 from sordino.app.inputs.prompts import PromptEncoder
@@ -32,6 +31,7 @@ from sordino.app.telemetry.gauges import Gauges
 from sordino.app.telemetry.recorder import Recorder
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
 from sordino.app.tenancy.access import Access
+from sordino.app.tenancy.exposure import publish_meeting
 from sordino.app.tenancy.policy import PoolPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import LedgerUnavailableError
@@ -89,7 +89,8 @@ class Ingress:
         """
         if self._adopting:
             self._adopting.cancel()
-        self._adopting = spawn(self._tasks, self._adopt(ServiceSpec.unpack(packed)))
+        self._latest = ServiceSpec.unpack(packed)
+        self._adopting = spawn(self._tasks, self._adopt(self._latest))
         await asyncio.wait([self._adopting], timeout=_ADOPTION_PATIENCE_S)
         await self.check_health()
 
@@ -156,24 +157,35 @@ class Ingress:
         self._path.model, self._path.replicas = spec.config.model_name, self._pools.by_name
         self._registry.spec, self._pool_names = tenancy, list(pools)
         made = (replace(m.tenant(""), template=name) for name, m in tenancy.templates.items())
+        self._recorder.journal.retain_s = spec.config.log.retain
         self._recorder.metrics.expect([*tenancy.tenants.values(), *made])
         self._adopted = spec
 
     async def _hear_from_woken_pools(self) -> None:
-        if (spec := self._adopted) and self._pools.has_unchecked(spec):
+        if (spec := self._latest) is self._adopted and self._pools.has_unchecked(spec):
             pools = await self._pools.policies(spec)
-            if spec is self._adopted and pools != self._path.pools:
+            if spec is self._latest is self._adopted and pools != self._path.pools:
                 self._switch_to(spec, pools)
+
+    async def _follow_rollouts(self) -> None:
+        """New replicas serve long before the last old one has gone."""
+        for name, old in list(self._path.pools.items()):
+            spec = self._latest
+            new = await self._pools.rolled(spec, name, old)
+            if spec is self._latest and self._path.pools[name] is old:
+                self._path.pools = {**self._path.pools, name: new}
 
     def _start_chores(self) -> None:
         recorder, live = self._recorder, live_board(self._redis)
         own_id = serve.get_replica_context().replica_id.unique_id
-        notice = asdict(self._addresses) | {"host": socket.gethostname(), "pid": os.getpid()}
-        spawn(self._tasks, live.keep_posting(own_id, lambda: notice))
+        notice = asdict(self._addresses) | whereabouts()
+        spawn(self._tasks, live.keep_posting(own_id, lambda: notice | self._path.traffic()))
         self._tasks |= {
             repeating(0.5, self._registry.directory.refresh),
             repeating(0.5, lambda: recorder.journal.flush(self._log, self._flags)),
+            repeating(0.25, self._follow_rollouts),
             repeating(1, self._follow_the_ledger),
+            repeating(2, lambda: publish_meeting(self._redis, self._registry.spec)),
             repeating(2, self._read_log_key),
             repeating(2, self._hear_from_woken_pools),
         }

@@ -1,21 +1,17 @@
 """A pool's replica as a Ray Serve deployment."""
 
 import asyncio
-import fcntl
 import os
-import socket
-import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing
 from contextvars import Context
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 from ray import serve
 
+from sordino.app.hosting.quiet import quiet_machine, whereabouts
 from sordino.app.hosting.specs import PoolSpec
 from sordino.app.hosting.startup_checks import Promise, StartupChecks, engine_settings
 from sordino.app.protocol.errors import SetupError
@@ -34,7 +30,6 @@ from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.scheduler import EngineStats
 
-_QUIET_PERCENT, _QUIET_PATIENCE_S = 25, 60
 _REPORTED_TENANTS = 200
 
 
@@ -49,9 +44,9 @@ class Replica:
             public_prefixes=spec.public_prefixes,
         )
         sizes = spec.context_tokens, spec.redis_url, spec.passes
-        check = StartupChecks(pool_id, spec.pool, settings, *sizes, _quiet_machine)
+        check = StartupChecks(pool_id, spec.pool, settings, *sizes, quiet_machine, spec.name)
         self._backend, promise = await _checked_backend(spec, settings, check)
-        self._promise = pool_id, promise
+        self._promise, self._promise_id, self._served = (pool_id, promise), promise.id, 0
         self._id, self._pool = serve.get_replica_context().replica_id.unique_id, spec.name
         self._demand = Demand()
         self._tracing = Tracing("replica", configured_exporter())
@@ -59,6 +54,9 @@ class Replica:
         self._reporting = asyncio.create_task(reporting, context=Context())
 
     async def generate(self, request: EngineRequest) -> Outputs:
+        if request.promise not in ("", self._promise_id):
+            return  # old and new replicas serve side by side in a rollout
+        self._served += 1
         stream, made = self._demand.open(request, time.monotonic()), []
         facts = {"sordino.replica": self._id, "sordino.resumed_at": len(request.produced)}
         with self._tracing.under(request.trace, "replica generate", facts) as span:
@@ -100,8 +98,8 @@ class Replica:
         now_s = time.monotonic()
         return self._demand.figures(now_s) | {
             "pool": self._pool,
-            "host": socket.gethostname(),
-            "pid": os.getpid(),
+            **whereabouts(),
+            "served": self._served,
             "tenants": dict(self._demand.by_tenant(now_s).most_common(_REPORTED_TENANTS)),
             "engine": asdict(self._backend.stats()),
         }
@@ -129,15 +127,3 @@ async def _checked_backend(
         return backend, await check(backend)
     except UpstreamError as error:
         raise SetupError(f"{setting}: {url} cannot be used: {error}.") from None
-
-
-@asynccontextmanager
-async def _quiet_machine() -> AsyncIterator[None]:
-    """One calibration at a time on a machine, once the rest of the service has loaded."""
-    path = Path(tempfile.gettempdir(), f"sordino-{os.getuid()}.lock")
-    with await asyncio.to_thread(path.open, "a") as lock:
-        await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
-        for _ in range(_QUIET_PATIENCE_S):
-            if await asyncio.to_thread(psutil.cpu_percent, 1) < _QUIET_PERCENT:
-                break
-        yield

@@ -2,13 +2,14 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
 from redis.asyncio import Redis
 
 from sordino.app.config.placement import exposed_neighbours, may_meet
-from sordino.app.config.schema import PaceConfig
+from sordino.app.config.schema import PaceConfig, Pool
 from sordino.app.hosting.specs import ServiceSpec
 from sordino.app.hosting.startup_checks import Promise, promise_key
 from sordino.app.tenancy.policy import PoolPolicy
@@ -41,10 +42,9 @@ class PoolClients:
                 self._unchecked.discard(pool_id)
             else:
                 promise = await self._promise_so_far(pool_id)
-            stated = Pace(**pool.pace.model_dump()) if isinstance(pool.pace, PaceConfig) else None
             policies[name] = PoolPolicy(
                 pool,
-                stated or promise.pace,
+                _stated_pace(pool) or promise.pace,
                 promise.capabilities,
                 spec.context_tokens(name),
                 exposed_neighbours(config, spec.hosts, name),
@@ -52,8 +52,26 @@ class PoolClients:
                 pool_id,
                 spec.public_prefixes[name],
                 config.lease_s,
+                "" if pool_id in self._unchecked else promise.id,
+                len(spec.tenancy.meeting[name]) > 1,
             )
         return policies
+
+    async def rolled(self, spec: ServiceSpec, name: str, old: PoolPolicy) -> PoolPolicy:
+        """A pool's policy once its first new replica has been checked, until `spec` is adopted."""
+        _, pool_id = spec.deployments.get(name, ("", old.id))
+        with unavailable_on_error():
+            if pool_id == old.id or not (stored := await self._redis.get(promise_key(pool_id))):
+                return old
+        promise = Promise.parse(stored)
+        return replace(
+            old,
+            pace=old.pace and (_stated_pace(spec.config.pools[name]) or promise.pace or old.pace),
+            capabilities=promise.capabilities,
+            context_tokens=min(old.context_tokens, spec.context_tokens(name)),
+            id=pool_id,
+            promise=promise.id,
+        )
 
     async def _promise_so_far(self, pool_id: str) -> Promise:
         """A pool at zero is not woken, and promises nothing until it has been."""
@@ -77,3 +95,7 @@ class PoolClients:
                     await self._redis.set(key, own[0].dumps())
                     continue
             await asyncio.sleep(0.2)
+
+
+def _stated_pace(pool: Pool) -> Pace | None:
+    return Pace(**pool.pace.model_dump()) if isinstance(pool.pace, PaceConfig) else None

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,7 @@ from redis.asyncio import Redis
 
 from sordino.app.config.schema import Pool
 from sordino.app.hosting.calibration import Target, choose_pace
+from sordino.app.hosting.quiet import undisturbed
 from sordino.app.protocol.errors import SetupError
 from sordino.metering.pace import Pace
 from sordino.metering.store import KEY_PREFIX, connect
@@ -27,6 +29,11 @@ class Promise:
 
     capabilities: Capabilities
     pace: Pace | None = None  # if it is calibrated
+
+    @property
+    def id(self) -> str:
+        """Equal for replicas that a tenant could not tell apart but by the clock."""
+        return hashlib.sha256(repr(self.capabilities).encode()).hexdigest()[:16]
 
     def dumps(self) -> str:
         return json.dumps(asdict(self.capabilities) | {"pace": self.pace and asdict(self.pace)})
@@ -78,17 +85,23 @@ class StartupChecks:
     redis_url: str = field(repr=False)
     passes: int = 1
     quiet: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # around a measurement
+    pool_name: str = ""
 
     async def __call__(self, backend: Backend) -> Promise:
         key, own = promise_key(self.pool_id), await backend.capabilities()
         async with connect(self.redis_url) as redis:
             while (stored := await redis.get(key)) is None:
-                first = Promise(own, await self._pace(backend, redis))
+                first = Promise(own, await self._pace(backend, own, redis))
                 await redis.set(key, first.dumps(), nx=True)
         promised = (promise := Promise.parse(stored)).capabilities
         # A backend that is not reproducible may pass by luck, and promises nothing by it.
         if promised.invariant and promised.reproducible and not own.invariant:
             raise SetupError("This replica's outputs depend on the batch, and its pool's do not.")
+        if promised.fingerprint not in ("", own.fingerprint):
+            raise SetupError(
+                f"This replica's outputs, on {backend.hardware}, differ from its pool's, so a "
+                "token would tell which one made it. Keep a pool to one kind of `nodes`."
+            )
         loses_salt = own.prefix_cache == "shared" != promised.prefix_cache
         if loses_salt or (promised.follows_schemas and not own.follows_schemas):
             raise SetupError(
@@ -96,14 +109,17 @@ class StartupChecks:
             )
         return promise
 
-    async def _pace(self, backend: Backend, redis: Redis) -> Pace | None:
+    async def _pace(self, backend: Backend, own: Capabilities, redis: Redis) -> Pace | None:
         if self.pool.pace != "auto":
             return None
         key = pace_key(self.settings, backend.hardware, self.passes)
         while (stored := await redis.get(key)) is None:
             async with self.quiet():
                 if not await redis.exists(key):  # another replica may have had its turn first
-                    await store_pace(redis, key, await self._calibrate(backend), overwrite=False)
+                    # Wherever they run, a pool's replicas load a backend that is not ours.
+                    measure, pool = partial(self._calibrate, backend), self.pool_name
+                    pace = await undisturbed(measure, redis, None if own.managed else pool)
+                    await store_pace(redis, key, pace, overwrite=False)
         return Pace(**json.loads(stored))
 
     async def _calibrate(self, backend: Backend) -> Pace:

@@ -35,7 +35,7 @@ def prepare_for_cluster(config: Config, hosts: Hosts, base: Path) -> ServiceSpec
 
 
 def checked_tenancy(config: Config, hosts: Hosts) -> TenancySpec:
-    tenancy = TenancySpec.of(config, os.environ)
+    tenancy = TenancySpec.of(config, os.environ, hosts)
     refuse_exposed_sensitive_tenants(config, hosts)
     check_ceilings(tenancy)
     return tenancy

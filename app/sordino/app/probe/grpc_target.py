@@ -8,7 +8,7 @@ from pathlib import Path
 import grpc
 
 from sordino.app.probe.errors import ProbeError, RejectedError, ThrottledError, quoted
-from sordino.app.probe.targets import TIMEOUT_S, Answer, Arrival, Ask, Standing
+from sordino.app.probe.targets import TIMEOUT_S, Answer, Arrival, Ask, Standing, credentials
 from sordino.client import SordinoError
 from sordino.client.errors import translated_errors
 from sordino.v1 import inference_pb2 as pb
@@ -19,7 +19,13 @@ class GrpcTarget:
     """Uses the stub, since the client does not say when headers came."""
 
     def __init__(
-        self, address: str, model: str, key: str, tls: bool = False, ca_file: Path | None = None
+        self,
+        address: str,
+        model: str,
+        key: str,
+        tls: bool = False,
+        ca_file: Path | None = None,
+        tenant: str | None = None,
     ) -> None:
         self._address, self._model, self._key = address, model, key
         options = [("grpc.use_local_subchannel_pool", 1)]  # or both tenants share a connection
@@ -29,7 +35,7 @@ class GrpcTarget:
         else:
             self._channel = grpc.aio.insecure_channel(address, options)
         self._stub = InferenceServiceStub(self._channel)
-        self._metadata = (("authorization", f"Bearer {key}"),)
+        self._metadata = tuple(credentials(key, tenant).items())
 
     async def negotiate(self) -> None:
         await self.send(Ask("Hello"))

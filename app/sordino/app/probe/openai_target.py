@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import aiohttp
 
 from sordino.app.probe.errors import ProbeError, RejectedError, ThrottledError, quoted
-from sordino.app.probe.targets import TIMEOUT_S, Answer, Arrival, Ask, Standing
+from sordino.app.probe.targets import TIMEOUT_S, Answer, Arrival, Ask, Standing, credentials
 
 _REJECTIONS = {400, 404, 405, 422, 501}
 _STALE_CONNECTIONS = 3
@@ -28,11 +28,13 @@ class _ClosedError(ProbeError):
 
 
 class OpenAiTarget:
-    def __init__(self, url: str, model: str, key: str, ca_file: Path | None = None) -> None:
+    def __init__(
+        self, url: str, model: str, key: str, ca_file: Path | None = None, tenant: str | None = None
+    ) -> None:
         self._url, self._model, self._key = url.rstrip("/"), model, key
         self._chat, self._ignore_eos = False, True
         self._session = aiohttp.ClientSession(
-            headers={"authorization": f"Bearer {key}", "accept-encoding": "identity"},
+            headers=credentials(key, tenant) | {"accept-encoding": "identity"},
             timeout=aiohttp.ClientTimeout(total=TIMEOUT_S),
             connector=aiohttp.TCPConnector(ssl=ssl.create_default_context(cafile=ca_file)),
         )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from typing import Protocol
+from urllib.parse import quote
 
 TIMEOUT_S = 600
 
@@ -68,3 +69,9 @@ class Target(Protocol):
     async def standing(self) -> Standing | None: ...
 
     async def close(self) -> None: ...
+
+
+def credentials(key: str, tenant: str | None) -> dict[str, str]:
+    """With a tenant, the key is one of Sordino's service keys."""
+    acting = {"sordino-tenant": quote(tenant, safe="")} if tenant else {}
+    return {"authorization": f"Bearer {key}"} | acting

@@ -15,17 +15,20 @@ from sordino.app.telemetry.recorder import Recorder
 from sordino.app.telemetry.tracing import traceparent
 from sordino.app.tenancy.access import Caller, SuspendedError
 from sordino.app.tenancy.policy import TenantPolicy
+from sordino.evidence.records import Record
+from sordino.evidence.report import isolation_digest
 from sordino.metering.budget import Amounts
-from sordino.metering.records import Record
 
 
 class RequestContext:
     tenant: TenantPolicy
     permit: Permit
 
-    def __init__(self, caller: Caller, headers: Mapping[str, str], recorder: Recorder) -> None:
+    def __init__(
+        self, caller: Caller, headers: Mapping[str, str], recorder: Recorder, id_prefix: str
+    ) -> None:
         self.headers = headers
-        self.request_id = secrets.token_hex(16)
+        self.request_id = id_prefix + secrets.token_hex(16)
         self.span = recorder.tracing.start("request", headers.get("traceparent", ""))
         self.traceparent = traceparent(self.span)
         self.asked: Asked | None = None
@@ -44,10 +47,9 @@ class RequestContext:
     def belongs_to(self, tenant: TenantPolicy) -> None:
         self.tenant, self.facts["tenant"] = tenant, tenant.name
 
-    def checked(self, processed: ProcessedRequest, model: str) -> None:
+    def checked(self, processed: ProcessedRequest, model: str, isolation: str) -> None:
         tenant, pool, prompt = self.tenant, processed.pool, processed.prompt
         is_chat = processed.request.messages is not None
-        self.asked = Asked(model, is_chat, prompt, processed.sampling)
         self.facts |= {
             "policy": {
                 "model": model,
@@ -58,10 +60,12 @@ class RequestContext:
                 "cache_group": tenant.cache_group,
                 "sensitive": tenant.sensitive,
             },
+            "isolation": isolation_digest(isolation),
             "prompt_tokens": len(prompt),
             "max_tokens": processed.sampling.max_tokens,
             "prompt_digest": self._key.digest(self.request_id, prompt_form(processed.request)),
         }
+        self.asked = Asked(model, is_chat, prompt, processed.sampling, isolation)
 
     def refused(self, error: Exception) -> None:
         if isinstance(error, SuspendedError):

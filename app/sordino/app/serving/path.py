@@ -24,7 +24,7 @@ from sordino.app.release.padding import Padding
 from sordino.app.release.release import Release
 from sordino.app.release.summary import ReleaseSummary
 from sordino.app.serving.context import RequestContext
-from sordino.app.serving.reports import budget_report, isolation_report
+from sordino.app.serving.reports import budget_report, isolation_report, recorded_isolation
 from sordino.app.serving.tasks import spawn
 from sordino.app.telemetry.events import RequestEnded
 from sordino.app.telemetry.recorder import Recorder
@@ -82,15 +82,18 @@ class RequestPath:
         self._scope_secret, self._sleep_until = scope_secret, sleep_until
         self._executor = TenantExecutor("read")
         self._running: dict[Release, TenantPolicy] = {}
+        self._served = 0
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @contextlib.asynccontextmanager
     async def open(
-        self, headers: Mapping[str, str], beside: RequestContext | None = None
+        self, headers: Mapping[str, str], id_prefix: str = "", beside: RequestContext | None = None
     ) -> AsyncIterator[RequestContext]:
         """Surrounds a transport's whole handling of a generation, so that each is recorded."""
         caller = await self.access.identify(headers)
-        ctx = RequestContext(caller, headers, self._recorder)
+        ctx = RequestContext(caller, headers, self._recorder, id_prefix)
+        if beside:
+            ctx.facts["choice_of"] = beside.request_id
         try:
             ctx.belongs_to(await self.access.tenant(caller, headers))
             permit = beside and beside.permit.companion()
@@ -134,7 +137,7 @@ class RequestPath:
         ctx.remaining, ctx.usage = admission.remaining, release.usage
         ctx.permit.excuse()
         writer = CallReader(writer, calls) if (calls := processed.structure.calls) else writer
-        self._running[release] = ctx.tenant
+        self._running[release], self._served = ctx.tenant, self._served + 1
         if not self.access.is_current(ctx.tenant):
             release.outbox.put(SuspendedError(ctx.tenant.name))
         try:
@@ -175,6 +178,9 @@ class RequestPath:
         longest = self._encoder.longest_token_bytes
         return Padding.of(request, longest) if ctx.tenant.sensitive else None
 
+    def traffic(self) -> dict[str, int]:
+        return {"streams": len(self._running), "served": self._served}
+
     def end_streams(self, tenant: str) -> None:
         for release, policy in self._running.items():
             if policy.name == tenant:
@@ -193,7 +199,8 @@ class RequestPath:
         self, ctx: RequestContext, request: Request, arrival_s: float
     ) -> tuple[ProcessedRequest, Claim]:
         def claim() -> Claim:
-            ctx.checked(processed, model)
+            ceiling = self.access.registry.spec.ceilings.get(tenant.pool)
+            ctx.checked(processed, model, recorded_isolation(tenant, pool, ceiling))
             return replace(processed.claim(), facts=json.dumps(ctx.facts), trace=ctx.traceparent)
 
         model, tenant, pool = self.model, ctx.tenant, self.pools[ctx.tenant.pool]

@@ -1,11 +1,14 @@
 """What a tenant is told about itself. Neither report reads anything from a replica."""
 
+import json
 from dataclasses import asdict
 from typing import Any
 
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
 from sordino.metering.gate import MAX_SLOWDOWN
+from sordino.metering.names import public_name
+from sordino.metering.pace import GROUP_REFUSAL_MICROBITS
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 _CACHES = {
@@ -22,12 +25,22 @@ _CACHES = {
     ),
 }
 
+_UNPRICED_GROUP = (
+    "The spending of your budget group's other members, which its refusals show, and their use of "
+    "the thread that reads its requests."
+)
+_PRICED_GROUP = (
+    "What members of your budget group learn of each other. Each pays for the group's answers from "
+    "its own bits, but neither the group's bits nor a ceiling caps the sum, a member in an unpaced "
+    "pool pays nothing, and all share the thread that reads their requests."
+)
+
 
 def isolation_report(
     tenant: TenantPolicy,
     pool: PoolPolicy,
     ceiling_bits: float | None = None,
-    granted_microbits: int = 0,
+    granted_microbits: int | None = 0,
 ) -> dict[str, Any]:
     """Has the shape of `sordino.v1.Isolation`."""
     layers = {
@@ -38,12 +51,12 @@ def isolation_report(
         "pacing": _pacing(tenant, pool),
         "speculation": _speculation(tenant, pool),
         "frames": _frames(tenant),
-        "quota": _quota(tenant),
+        "quota": _quota(tenant, pool),
         "bit_budget": _bit_budget(tenant, pool),
         "ceiling": _ceiling(pool, ceiling_bits, granted_microbits),
     }
     return {
-        "tenant": tenant.name,
+        "tenant": public_name(tenant.name),
         "pool": tenant.pool,
         "bounded": pool.config.is_bounded,
         "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
@@ -51,9 +64,17 @@ def isolation_report(
         "outside_the_bound": _gaps(tenant, pool),
         "max_exposure_bits": ceiling_bits,
         "granted_bits": tenant.granted_microbits / MICROBITS_PER_BIT,
-        "all_granted_bits": granted_microbits / MICROBITS_PER_BIT,
+        "all_granted_bits": (granted_microbits or 0) / MICROBITS_PER_BIT,
         "queries_per_hour": _queries_per_hour(tenant, pool),
     }
+
+
+def recorded_isolation(tenant: TenantPolicy, pool: PoolPolicy, ceiling_bits: float | None) -> str:
+    """What a request's record vouches for, as JSON. It changes only when this tenant's terms do."""
+    report = isolation_report(tenant, pool, ceiling_bits, granted_microbits=None)
+    del report["tenant"], report["all_granted_bits"]
+    bits = tenant.account.limits.microbits / MICROBITS_PER_BIT
+    return json.dumps(report | {"budget": {"bits": bits, "per_s": tenant.account.per_s}})
 
 
 def _queries_per_hour(tenant: TenantPolicy, pool: PoolPolicy) -> float:
@@ -145,12 +166,18 @@ def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     )
 
 
-def _quota(tenant: TenantPolicy) -> tuple[str, str]:
+def _quota(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     account = tenant.account
     detail = (
         f"{account.limits.queries} queries and {account.limits.tokens} tokens, refilled over "
         f"{account.per_s:.0f} s; {account.slots} requests at once."
     )
+    if tenant.pays_for_group_looks(pool):
+        return "tenant_and_group", (
+            f"{detail} You also draw on a budget group. Its refusal tells of its other members, so "
+            f"it costs you {GROUP_REFUSAL_MICROBITS // MICROBITS_PER_BIT} bits, and then stands "
+            "for a minute."
+        )
     if tenant.group:
         return "tenant_and_group", f"{detail} You also draw on a budget group."
     return "tenant", detail
@@ -179,13 +206,16 @@ def _bit_budget(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     return "estimate", f"{budget}. Each query costs {pool.config.query_bits:g}, an estimate."
 
 
-def _ceiling(pool: PoolPolicy, bits: float | None, granted_microbits: int) -> tuple[str, str]:
+def _ceiling(pool: PoolPolicy, bits: float | None, granted: int | None) -> tuple[str, str]:
+    whose = "this pool's tenants"
+    if pool.has_neighbours:
+        whose += ", and those of other pools that may run on its machines,"
     if bits is None:
-        return "none", "Nothing caps the sum of the budgets of this pool's tenants."
-    return "bound" if pool.config.is_bounded else "estimate", (
-        f"All of this pool's tenants together can be charged {bits:.12g} bits at once and "
-        f"{bits:.12g} more each hour, plus the operator's grants: "
-        f"{granted_microbits / MICROBITS_PER_BIT:.12g} so far."
+        return "none", f"Nothing caps the sum of the budgets of {whose.rstrip(',')}."
+    so_far = "" if granted is None else f": {granted / MICROBITS_PER_BIT:.12g} so far"
+    return "bound" if pool.config.is_bounded and not pool.shares_machine_with else "estimate", (
+        f"All of {whose} together can be charged {bits:.12g} bits at once for their tokens, and "
+        f"{bits:.12g} more each hour, plus the operator's grants{so_far}."
     )
 
 
@@ -194,6 +224,10 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         "Contention in the front: the network, the ingress, the Meter and Redis.",
         "The ingress's own work in receiving tokens ahead of the gate, which follows the engine's "
         "rhythm and may show in how quickly it answers other calls.",
+        "How many connections others hold, to whoever takes an ingress to its limit: any caller "
+        "over gRPC, and over HTTP one with several keys or a flood.",
+        "What the operator does: the total of its grants, when a new config takes effect, and "
+        "where its log's limit on records has cut an export that it hands over.",
     ]
     if pool.shares_machine_with_front:
         gaps.append("Load that the engine puts on the front, with which it may share a machine.")
@@ -206,7 +240,7 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
     if not (pool.capabilities.invariant and pool.capabilities.reproducible):
         gaps.append("Output values, which can depend on other tenants' requests in the batch.")
     if tenant.group:
-        gaps.append("The spending of your budget group's other members, which its refusals show.")
+        gaps.append(_PRICED_GROUP if tenant.pays_for_group_looks(pool) else _UNPRICED_GROUP)
     if pool.shares_machine_with:
         gaps.append(
             "Another pool on the same machine, as far as the config tells: where one of the two "

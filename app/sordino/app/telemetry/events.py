@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sordino.app.release.summary import ReleaseSummary
 from sordino.app.tenancy.policy import TenantPolicy
-from sordino.metering.records import Record
+from sordino.evidence.records import Record
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 
@@ -14,6 +14,7 @@ class Asked:
     is_chat: bool
     prompt: tuple[int, ...]
     sampling: SamplingParams
+    isolation: str  # as JSON. The record has its digest
 
 
 @dataclass(frozen=True, repr=False)

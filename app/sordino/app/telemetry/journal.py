@@ -5,39 +5,48 @@ import math
 import secrets
 from collections import Counter
 
+from sordino.evidence.records import Record
 from sordino.metering.log import Log
 from sordino.metering.presence import Board
-from sordino.metering.records import Record
 
 # Past these in one window, like refusals share a record. Otherwise a flood of free calls could push
-# everyone's records out of retention.
-_ALONE_FOR_A_KEY, _ALONE_IN_ALL, _WINDOW_S = 200, 2000, 600
+# everyone's records out of retention. A tenant reads its records, so only its own are counted.
+_ALONE, _WINDOW_S = 200, 600
+_ALONE_FOR_A_SIGN_UP = 10  # since there may be any number of those
 _SHARED_FOR_S = 60
-_MOST_SHARED = 1000
 
 
 class Journal:
     def __init__(self) -> None:
         self._records: list[Record] = []
-        self._alone: Counter[str] = Counter()  # by key, and in all under ""
+        self.retain_s: float = 30 * 86_400
+        self._alone: Counter[tuple[str, str]] = Counter()
+        self._isolations: dict[str, str] = {}  # by digest, and empty once it is stored
         self._shared: dict[tuple[object, ...], Record] = {}
         self._batch: tuple[str, list[Record]] | None = None  # sent, and not yet confirmed
         self._window_s = self._shared_since_s = -math.inf
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, is_sign_up: bool = False) -> None:
         if (key := record.get("key_id")) is None:
             self._records.append(record)
-        elif self._alone[key] < _ALONE_FOR_A_KEY and self._alone[""] < _ALONE_IN_ALL:
-            self._alone.update([key, ""])
+            return
+        whose = ("tenant", record["tenant"]) if record.get("tenant") else ("key", key)
+        self._alone[whose] += 1
+        if self._alone[whose] <= (_ALONE_FOR_A_SIGN_UP if is_sign_up else _ALONE):
             self._records.append(record)
         else:
             kind = {name: record.get(name) for name in ("event", "reason", "tenant", "key_id")}
-            if len(self._shared) >= _MOST_SHARED and tuple(kind.values()) not in self._shared:
-                kind |= {"tenant": None, "key_id": None}
             self._shared.setdefault(tuple(kind.values()), kind | {"count": 0})["count"] += 1
+
+    def keep_isolation(self, digest: str, text: str) -> None:
+        self._isolations.setdefault(digest, text)
 
     async def flush(self, log: Log, flags: Board, is_last: bool = False) -> None:
         """If it raises, the next call sends the same batch again."""
+        for digest, text in list(self._isolations.items()):
+            if text:
+                await log.keep_isolation(digest, text, self.retain_s + 86_400)
+                self._isolations[digest] = ""
         self._batch = self._batch or (secrets.token_hex(16), self._take(is_last))
         batch_id, records = self._batch
         if records:
@@ -51,6 +60,8 @@ class Journal:
         records, self._records, now_s = self._records, [], asyncio.get_running_loop().time()
         if now_s - self._window_s >= _WINDOW_S:
             self._alone, self._window_s = Counter(), now_s
+            # Forgotten, so that those still in use are stored anew and outlive their records.
+            self._isolations = {digest: text for digest, text in self._isolations.items() if text}
         if is_last or now_s - self._shared_since_s >= _SHARED_FOR_S:
             records += self._shared.values()
             self._shared, self._shared_since_s = {}, now_s

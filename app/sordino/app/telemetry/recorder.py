@@ -27,6 +27,8 @@ class Recorder:
     def record(self, span: Span, ended: RequestEnded) -> None:
         tenant, now_s = ended.tenant, asyncio.get_running_loop().time()
         self.metrics.count(tenant, ended.record["event"], ended.record["reason"])
+        if ended.asked:
+            self.journal.keep_isolation(ended.record["isolation"], ended.asked.isolation)
         if span.is_recording():
             describe(span, ended, now_s)
         if tenant and ended.release:  # the ledger has logged it, with its charge
@@ -36,7 +38,7 @@ class Recorder:
                 self.journal.add({"event": "flagged", "flag": flag, "tenant": tenant.name})
                 span.add_event("sordino.flagged", {"flag": flag})
         else:
-            self.journal.add(ended.record)
+            self.journal.add(ended.record, bool(tenant and tenant.template is not None))
         span.end()
 
     def _flags(self, ended: RequestEnded, now_s: float) -> Iterator[Flag | None]:

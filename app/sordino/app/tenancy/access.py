@@ -11,6 +11,7 @@ from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import TenantAdmin, check_name
 from sordino.metering.keys import ISSUED_PREFIX, hash_key, key_id
+from sordino.metering.names import alias, public_name
 
 TENANT_HEADER = "sordino-tenant"
 
@@ -87,14 +88,31 @@ class Access:
         except UnicodeError:
             raise invalid(TENANT_HEADER, "must be UTF-8, percent-encoded") from None
         check_name(name, TENANT_HEADER)
+        if public_name(name) != name:
+            raise invalid(TENANT_HEADER, "ends as the names that Sordino makes up do")
         templates = self.registry.spec.services[caller.holder.name]
-        if self.registry.entry(name) is None:
-            with ledger_errors():
-                await TenantAdmin(self.registry, f"key {caller.key_id}").ensure(name, templates)
-        entry = self.registry.entry(name)
-        if name in self.registry.spec.tenants or not entry or entry.template not in templates:
-            raise _forbidden("tenant_not_allowed", "This key may not act for that tenant.")
-        return name
+        for _ in range(2):  # another key may take the name first
+            if self.registry.entry(stored := self._stored_name(name, templates)) is None:
+                with ledger_errors():
+                    admin = TenantAdmin(self.registry, f"key {caller.key_id}")
+                    await admin.ensure(stored, templates)
+            entry = self.registry.entry(stored)
+            if entry and entry.template in templates and stored not in self.registry.spec.tenants:
+                return stored
+        raise _forbidden("tenant_not_allowed", "This key may not act for that tenant.")
+
+    def _stored_name(self, name: str, templates: list[str]) -> str:
+        """A name that is another's is served like an unused one, or a key could list them all."""
+        known, aliases = self.registry.directory.tenants, [alias(name, each) for each in templates]
+        if taken := [each for each in aliases if each in known]:
+            return taken[0]
+        is_anothers = name in known and known[name].template not in templates
+        return aliases[0] if is_anothers or name in self.registry.spec.tenants else name
+
+    def key_of(self, authorization: str) -> str | None:
+        """The id of a key that is known to be good, without asking Redis."""
+        sha256 = hash_key(authorization.partition(" ")[2].strip())
+        return key_id(sha256) if self.registry.holder(sha256) else None
 
 
 def _forbidden(reason: str, message: str) -> ApiError:

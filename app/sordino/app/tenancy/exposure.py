@@ -1,17 +1,25 @@
-"""The sum of the budgets of a pool's observers, and its ceiling."""
+"""The sum of the budgets of a pool's observers, and its ceiling.
+
+The tenants of any pool that may run on its machines are its observers too.
+"""
 
 import json
 import time
 from collections import Counter
+from dataclasses import replace
+
+from redis.asyncio import Redis
 
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
 from sordino.metering.directory import Directory
+from sordino.metering.store import KEY_PREFIX, unavailable_on_error
 
 # Whoever takes over a budget starts with a full bucket, so the old one counts for this long yet.
 HOUR_S = 3600
+_MEETING_KEY = f"{KEY_PREFIX}meeting"
 
 
 def own_bits(tenant: TenantPolicy) -> float:
@@ -20,8 +28,9 @@ def own_bits(tenant: TenantPolicy) -> float:
 
 
 def exposure_bits(tenancy: TenancySpec, pool: str, directory: Directory | None = None) -> float:
-    tenants = [tenant for tenant in tenancy.tenants.values() if tenant.pool == pool]
-    templates = {name: each for name, each in tenancy.templates.items() if each.pool == pool}
+    pools = tenancy.meeting[pool]
+    tenants = [tenant for tenant in tenancy.tenants.values() if tenant.pool in pools]
+    templates = {name: each for name, each in tenancy.templates.items() if each.pool in pools}
     members = [*tenants, *(template.tenant("") for template in templates.values())]
     bits = sum(map(_hourly_bits, set(filter(None, map(_limiting_group, members)))))
     bits += sum(map(own_bits, tenants))
@@ -36,7 +45,7 @@ def exposure_bits(tenancy: TenancySpec, pool: str, directory: Directory | None =
             bits += count * own_bits(templates[template].tenant("", json.loads(overrides)))
     now_s = time.time()
     retiring = (each for entries in directory.retiring.values() for each in entries)
-    return bits + sum(b for where, b, until_s in retiring if where == pool and until_s > now_s)
+    return bits + sum(b for where, b, until_s in retiring if where in pools and until_s > now_s)
 
 
 def ceiling_bits(registry: Registry, pool: str) -> float | None:
@@ -50,11 +59,27 @@ def check_ceilings(tenancy: TenancySpec, directory: Directory | None = None) -> 
     for pool, ceiling in tenancy.ceilings.items():
         if (bits := exposure_bits(tenancy, pool, directory)) > ceiling:
             whose = "its tenants, with those made at run time," if directory else "its tenants"
+            if others := [each for each in tenancy.meeting[pool] if each != pool]:
+                whose += f" and those of {', '.join(others)}, which may share its machines,"
             raise SetupError(
                 f"pools.{pool}.max_exposure_bits: the budgets of {whose} add up to {bits:.12g} "
                 f"bits an hour, which is over {ceiling:.12g}. Lower them, or put the tenants in a "
                 "budget group that sets bits."
             )
+
+
+async def publish_meeting(redis: Redis, tenancy: TenancySpec) -> None:
+    """For the commands: the file does not show which labels' nodes lie on one machine."""
+    with unavailable_on_error():
+        if await redis.get(_MEETING_KEY) != (text := json.dumps(tenancy.meeting)):
+            await redis.set(_MEETING_KEY, text)
+
+
+async def with_published_meeting(redis: Redis, tenancy: TenancySpec) -> TenancySpec:
+    with unavailable_on_error():
+        live = json.loads(await redis.get(_MEETING_KEY) or "{}")
+    meeting = {name: sorted({*own, *live.get(name, ())}) for name, own in tenancy.meeting.items()}
+    return replace(tenancy, meeting=meeting)
 
 
 def _limiting_group(tenant: TenantPolicy) -> Account | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, Self
 
+from sordino.app.config.placement import Hosts, may_meet
 from sordino.app.config.schema import BudgetGroup, Config, Pool, Template, TenantBudget
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.credentials import Holder, configured_keys
@@ -38,6 +39,11 @@ class TenantPolicy:
     def party(self) -> str:
         return f"group:{self.group.name}" if self.group else f"tenant:{self.name}"
 
+    def pays_for_group_looks(self, pool: "PoolPolicy") -> bool:
+        """Only where there is a bound to keep, and the group has a limit to run into."""
+        limits = (*astuple(self.group.limits), self.group.slots) if self.group else ()
+        return pool.config.is_gated and any(limit != NO_LIMIT for limit in limits)
+
 
 @dataclass(frozen=True)
 class PoolPolicy:
@@ -52,6 +58,8 @@ class PoolPolicy:
     id: str = ""  # new whenever its replicas are all replaced
     public_prefixes: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
     lease_s: float = 30
+    promise: str = ""  # names the capabilities. Empty until a replica has shown any
+    has_neighbours: bool = False  # another pool may run on its machines
 
     @property
     def tariff(self) -> Tariff | None:
@@ -105,9 +113,13 @@ class TenancySpec:
     services: Mapping[str, list[str]]  # the templates that each reaches
     keys: Mapping[str, Holder]  # by hash
     ceilings: Mapping[str, float]  # by pool
+    meeting: Mapping[str, list[str]]  # the pools that may run on each one's machines, itself too
 
     @classmethod
-    def of(cls, config: Config, environ: Mapping[str, str], keys_required: bool = True) -> Self:
+    def of(
+        cls, config: Config, environ: Mapping[str, str], hosts: Hosts, keys_required: bool = True
+    ) -> Self:
+        nodes = {name: pool.nodes for name, pool in config.pools.items()}
         ceilings = {name: pool.max_exposure_bits for name, pool in config.pools.items()}
         return cls(
             resolve_tenants(config),
@@ -115,6 +127,7 @@ class TenancySpec:
             {name: key.templates for name, key in config.service_keys.items()},
             configured_keys(config, environ, keys_required),
             {name: bits for name, bits in ceilings.items() if bits is not None},
+            {a: [b for b in nodes if may_meet(nodes[a], nodes[b], hosts)] for a in nodes},
         )
 
 

@@ -159,15 +159,19 @@ class TenantAdmin:
     def _check_ceiling(self, tenant: TenantPolicy, more_bits: float) -> bool:
         """True if there was a sum to check."""
         tenancy = self.registry.spec
-        if more_bits == 0 or (ceiling := tenancy.ceilings.get(tenant.pool)) is None:
-            return False
-        if exposure_bits(tenancy, tenant.pool, self.registry.directory) + more_bits > ceiling:
-            message = (
-                f"This budget would take pool {tenant.pool} over its max_exposure_bits of "
-                f"{ceiling:.12g}. A budget that was lowered or removed counts for another hour."
-            )
-            raise ApiError(Kind.EXHAUSTED, "exposure_ceiling", message, may_retry=False)
-        return True
+        watched = [p for p in tenancy.ceilings if more_bits and tenant.pool in tenancy.meeting[p]]
+        for pool in watched:
+            ceiling = tenancy.ceilings[pool]
+            if exposure_bits(tenancy, pool, self.registry.directory) + more_bits > ceiling:
+                # A service key hears this, and a dedicated pool bears its tenant's name.
+                which = f"pool {pool}" if pool == tenant.pool else "a pool on the same machines"
+                message = (
+                    f"This budget would take {which} over its max_exposure_bits"
+                    + f" of {ceiling:.12g}" * (pool == tenant.pool)
+                    + ". A budget that was lowered or removed counts for another hour."
+                )
+                raise ApiError(Kind.EXHAUSTED, "exposure_ceiling", message, may_retry=False)
+        return bool(watched)
 
     def _template(self, name: str | None) -> str:
         templates = self.registry.spec.templates

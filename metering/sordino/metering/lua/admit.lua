@@ -21,10 +21,10 @@ local function expected_cached_tokens(tenant_key, prompt)
 end
 
 -- The bucket that takes longest to refill, so that its retry time is good for all of them.
-local function shortage(account, policy)
+local function shortage(account, policy, needs)
   local worst, worst_wait
   for _, r in ipairs(RESOURCES) do
-    local wait = wait_for(account, r, args.hold[r])
+    local wait = wait_for(account, r, needs[r])
     if wait == -1 then return r, wait end
     if wait and wait > (worst_wait or 0) then worst, worst_wait = r, wait end
   end
@@ -43,15 +43,32 @@ local delay_us = prompt and math.max(0, tenant.prompt_clock - now) or 0
 local clock_is_full = prompt and delay_us > prompt.max_wait_us
 
 -- The tenant's own reasons come first: a group's refusal tells of the other members.
-for i, policy in ipairs(args.accounts) do
-  local resource, wait = shortage(accounts[i], policy)
-  if resource then return {'refused', resource, i - 1, wait} end
-  if clock_is_full and prompt.enforced then
-    return {'refused', 'prompt_clock', 0, delay_us - prompt.max_wait_us}
-  end
+local look, tenant_key = args.group_look, args.accounts[1].key
+local needs = {queries = args.hold.queries, tokens = args.hold.tokens, microbits = args.hold.microbits}
+if look then needs.microbits = math.max(needs.microbits + look.room, look.refusal) end
+local resource, wait = shortage(tenant, args.accounts[1], needs)
+if resource then return {'refused', resource, 0, wait} end
+if clock_is_full and prompt.enforced then
+  return {'refused', 'prompt_clock', 0, delay_us - prompt.max_wait_us}
 end
 
-local cached_tokens = prompt and expected_cached_tokens(args.accounts[1].key, prompt) or 0
+if look then
+  -- These two answers follow from the config and the tenant's own past, so they are free.
+  for _, r in ipairs(RESOURCES) do
+    if args.hold[r] > args.accounts[2].limits[r] then return {'refused', r, 1, -1} end
+  end
+  if (tenant.group_refused_until or 0) > now then return {'refused', tenant.group_refused_for, 1, 0} end
+end
+if accounts[2] then resource, wait = shortage(accounts[2], args.accounts[2], args.hold) end
+if look then charge_group_look(tenant_key, tenant, resource and look.refusal or look.room) end
+if look and resource then
+  tenant.group_refused_for, tenant.group_refused_until = resource, now + look.remembered_us
+  write_hash(tenant_key, tenant)
+  record(tenant_key, args.facts .. ',{"event":"group_refusal"},' .. group_charge(look.refusal))
+end
+if resource then return {'refused', resource, 1, wait} end
+
+local cached_tokens = prompt and expected_cached_tokens(tenant_key, prompt) or 0
 if prompt and not clock_is_full then
   local work_us = (prompt.tokens - cached_tokens) * prompt.token_us
   tenant.prompt_clock = now + delay_us + math.ceil(work_us / prompt.lanes)
@@ -72,5 +89,6 @@ local hold = args.hold
 hold.tenant, hold.group = args.accounts[1].key, args.accounts[2] and args.accounts[2].key
 hold.lease_us, hold.delay_us, hold.cached_tokens = args.lease_us, delay_us, cached_tokens
 hold.load, hold.facts = load, args.facts
+if look then hold.room, hold.refusal, hold.group_microbits = look.room, look.refusal, look.room end
 renew(args.id, hold)
 return admitted(hold, tenant)

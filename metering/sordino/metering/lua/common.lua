@@ -123,15 +123,27 @@ local function bury(id)
   redis.call('ZREM', LEASES, id)
 end
 
--- The only place that charges, so no charge lacks its record.
+local function note_cause(tenant_key, cause, microbits)
+  redis.call('HINCRBY', causes_key(tenant_key, 0), cause, integer(microbits))
+  redis.call('EXPIRE', causes_key(tenant_key, 0), CAUSE_HOURS * 3600)
+end
+
+-- A group's answer tells of its other members, so the member who hears it pays. The group does
+-- not: it may have nothing left. The caller writes the account, and sees to the record.
+local function charge_group_look(tenant_key, tenant, microbits)
+  tenant['microbits:spent'] = tenant['microbits:spent'] + microbits
+  note_cause(tenant_key, 'group', microbits)
+end
+
+local function group_charge(microbits) return string.format('{"group_microbits":%.0f}', microbits) end
+
+-- The only other place that charges, so no charge lacks its record.
 local function close(id, hold, used, outcome, causes)
   local charge = '{"charged":{"queries":%.0f,"tokens":%.0f,"microbits":%.0f}}'
   charge = string.format(charge, used.queries, used.tokens, used.microbits)
+  if hold.group_microbits then charge = charge .. ',' .. group_charge(hold.group_microbits) end
   record(hold.tenant, table.concat({hold.facts or '{}', outcome, charge}, ','))
-  for cause, microbits in pairs(causes) do
-    redis.call('HINCRBY', causes_key(hold.tenant, 0), cause, integer(microbits))
-    redis.call('EXPIRE', causes_key(hold.tenant, 0), CAUSE_HOURS * 3600)
-  end
+  for cause, microbits in pairs(causes) do note_cause(hold.tenant, cause, microbits) end
   for _, key in ipairs(account_keys(hold)) do
     local account = load_account(key)
     for _, r in ipairs(RESOURCES) do

@@ -23,6 +23,7 @@ class Capabilities:
     logprobs: bool = True
     reproducible: bool = True  # an answer's text is the same on any replica, and after failover
     managed: bool = True  # Sordino places it on its machines, and makes its batches
+    fingerprint: str = ""  # of its outputs in the check, if they are invariant and reproducible
 
 
 class Backend(Protocol):

@@ -6,4 +6,5 @@ from sordino.replicas.engine.worker import EngineWorker
 
 class BuiltinBackend(EngineWorker):
     async def capabilities(self) -> Capabilities:
-        return Capabilities(await self.check_invariance())
+        fingerprint = await self.check_invariance()
+        return Capabilities(invariant=bool(fingerprint), fingerprint=fingerprint)

@@ -1,23 +1,29 @@
 """Checks that this model, on this hardware, gives the same bits however its work is cut up."""
 
+import hashlib
 import random
+from importlib.metadata import version
 
 import torch
 
 from sordino.replicas.executor.batch import Chunk
 from sordino.replicas.executor.runner import Runner
+from sordino.replicas.executor.sampling import Draw, choose
 from sordino.replicas.protocol.request import blocks_for
+from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
 
 # Short contexts pass falsely. This one is also past 512, where many attention kernels split keys.
 _CONTEXT_TOKENS = 540
 _DECODE_ROWS = 17
+_SAMPLING = SamplingParams(1, temperature=0.7, top_p=0.9, logprobs=5)
 
 
-def is_invariant(runner: Runner, settings: EngineSettings) -> bool:
+def invariant_fingerprint(runner: Runner, settings: EngineSettings) -> str:
     """Prefills one sequence, then computes parts of it again, alone and in mixed batches.
 
     Every layer's keys and values must come out the same each time, and so must a token's logits.
+    If they do, it returns a digest that another replica has only if it gave the same bits too.
     """
     length = min(_CONTEXT_TOKENS, runner.checkpoint.context_tokens)
     tokens = random.Random(0).choices(range(runner.checkpoint.vocab_size), k=length)
@@ -33,7 +39,15 @@ def is_invariant(runner: Runner, settings: EngineSettings) -> bool:
     for start in range(0, length, settings.max_step_tokens):
         logits_agree([(start, min(start + settings.max_step_tokens, length))])
     expected = cache.clone()
-    return all(logits_agree(spans) and torch.equal(cache, expected) for spans in _passes(length))
+    passes = _passes(length)
+    if not all(logits_agree(spans) and torch.equal(cache, expected) for spans in passes):
+        return ""
+    ends = sorted({end for spans in passes for _, end in spans})
+    logits = torch.stack([logits_at[end] for end in ends])
+    choices = choose(logits, [Draw(_SAMPLING, end) for end in ends])
+    # llguidance's limits decide where a costly answer is cut.
+    rest = repr((choices, version("llguidance"))).encode()
+    return hashlib.sha256(logits.cpu().numpy().tobytes() + rest).hexdigest()
 
 
 def _passes(length: int) -> list[list[tuple[int, int]]]:

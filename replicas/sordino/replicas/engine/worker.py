@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from sordino.replicas.engine.core import Engine, EngineError, Result, Ticket
-from sordino.replicas.engine.invariance import is_invariant
+from sordino.replicas.engine.invariance import invariant_fingerprint
 from sordino.replicas.engine.measurement import measure_costs
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
@@ -67,9 +67,9 @@ class EngineWorker:
             self._forget(deliver)
             self._commands.put(lambda engine: engine.cancel(ticket))
 
-    async def check_invariance(self) -> bool:
-        """Whether chunking and batching leave results bit-identical. Requests wait."""
-        return await self._call(lambda engine: is_invariant(engine.runner, self._settings))
+    async def check_invariance(self) -> str:
+        """The outputs' fingerprint, or nothing if they depend on the batch. Requests wait."""
+        return await self._call(lambda engine: invariant_fingerprint(engine.runner, self._settings))
 
     async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
         """Times synthetic steps around that load, and seeds the scheduler. Requests wait."""

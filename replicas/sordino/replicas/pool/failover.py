@@ -10,6 +10,7 @@ from sordino.replicas.protocol.request import EngineRequest
 
 # Few attempts without a new token, since it may be the request that kills its replicas.
 _PAUSES_S = (0, 5)
+_ALL_DECLINED_S = 0.25
 
 
 async def resuming(generate: Callable[[EngineRequest], Outputs], request: EngineRequest) -> Outputs:
@@ -18,6 +19,7 @@ async def resuming(generate: Callable[[EngineRequest], Outputs], request: Engine
     started_s, attempt, pauses_s = now(), request, iter(_PAUSES_S)
     produced: list[int] = []
     while True:
+        route, pause_s = request.route, 0.0
         try:
             async with aclosing(generate(attempt)) as outputs:
                 async for output in outputs:
@@ -25,13 +27,18 @@ async def resuming(generate: Callable[[EngineRequest], Outputs], request: Engine
                     yield output
                     if output.token.finish_reason:
                         return
-            raise ConnectionError("the stream ended before its last token")
+            if len(produced) > len(attempt.produced):
+                raise ConnectionError("the stream ended before its last token")
+            # It declined, as one of another rollout does. That uses up no attempt.
+            if (route.replica or "") in route.failed:
+                route.failed.remove(route.replica or "")
+                pause_s = _ALL_DECLINED_S
+            route.failed_here()
         except Exception:
-            request.route.disrupted = True
-            request.route.failed.append(request.route.replica or "")
+            route.failed_here()
             if len(produced) > len(attempt.produced):
                 pauses_s = iter(_PAUSES_S)
-            if (pause_s := next(pauses_s, None)) is None:
+            if (pause_s := next(pauses_s, -1)) < 0:
                 raise
         await asyncio.sleep(pause_s)
         attempt = replace(request, produced=tuple(produced))

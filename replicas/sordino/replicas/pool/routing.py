@@ -27,4 +27,5 @@ def preferences(owner: str, route: Route, replicas: Collection[str]) -> list[str
     room = max(route.target_streams, _UNEVENNESS * (busy.total() + 1) / max(1, len(own)))
     order = sorted(ranked(route.conversation, own), key=lambda replica: busy[replica] >= room)
     order += [replica for replica in ranked(owner, replicas) if replica not in own]
-    return sorted(order, key=lambda replica: replica in route.failed)
+    last_failure = {replica: n for n, replica in enumerate(route.failed)}
+    return sorted(order, key=lambda replica: last_failure.get(replica, -1))

@@ -25,6 +25,10 @@ class Route:
     failed: list[str] = field(default_factory=list)
     disrupted: bool = False  # a replica failed, or there was none
 
+    def failed_here(self) -> None:
+        self.disrupted = True
+        self.failed.append(self.replica or "")
+
     def __reduce__(self) -> tuple[type["Route"], tuple[()]]:
         return Route, ()  # a replica has no use for it
 
@@ -53,6 +57,7 @@ class EngineRequest:
     sensitive: bool = False  # its passes hold no other tenant's rows, and it is never drafted for
     cache_group: str | None = None
     produced: tuple[int, ...] = field(default=(), repr=False)  # by a replica that then failed
+    promise: str = ""  # what the front takes its pool to do. A replica with another declines it
     trace: str = ""  # a W3C traceparent
     route: Route = field(default_factory=Route, compare=False, repr=False)
 

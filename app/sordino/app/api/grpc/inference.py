@@ -40,7 +40,8 @@ class InferenceService:
             await send_request_id(rpc, ctx.request_id)
             request, collector = await self._read(ctx, rpc), Collector()
             await generate_choices(self._path, ctx, request, collector)
-        respond = partial(_response, collector.frames, self._path.padding(ctx, request))
+        padding = self._path.padding(ctx, request)
+        respond = partial(_response, collector.frames, ctx.request_id, padding)
         return await self._path.offload(ctx, answer_bytes(collector.frames), respond)
 
     async def _budget(self, headers: Headers, rpc: Rpc) -> pb.Budget:
@@ -69,13 +70,16 @@ class _StreamWriter:
         await send_request_id(self._context, self._request_id)
 
     async def write(self, frame: Frame) -> None:
-        await self._context.write(_response([frame], self._padding))
+        await self._context.write(_response([frame], self._request_id, self._padding))
 
 
-def _response(frames: Sequence[Frame], padding: Padding | None) -> pb.GenerateResponse:
+def _response(
+    frames: Sequence[Frame], request_id: str, padding: Padding | None
+) -> pb.GenerateResponse:
     response, *others = map(_choice, by_choice(frames))
     response.other_choices.extend(others)
     if usage := frames[-1].usage:
+        response.id = request_id
         response.usage.CopyFrom(usage_message(usage))
     if padding:
         padding.fill_proto(response, len(frames))

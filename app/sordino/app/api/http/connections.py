@@ -1,9 +1,15 @@
-"""Limits on HTTP connections that uvicorn lacks: their number, their time and their parsing."""
+"""Limits on HTTP connections that uvicorn lacks: their number, their time and their parsing.
+
+Idle connections are counted by whose they are. With one count for all, a caller that opened them
+until it lost one would learn how many the others have.
+"""
 
 import asyncio
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar
 
 import h11
+from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -17,9 +23,14 @@ _FREE_PIECES, _BYTES_A_PIECE = 512, 256
 _PIPELINED_BYTES = 1024 * 1024
 _DISCARDED_BYTES_A_SECOND = 16 * 1024 * 1024
 
+# A connection is new until its first request, or for this long. Then it is a key's, or keyless.
+_NEW_FOR_S = 1
+_NEW, _KEYLESS = object(), object()
+
 _FULL = ApiError(
     Kind.UNAVAILABLE, "too_many_connections", "This server has all the connections that it takes."
 )
+_CLOSE = {"connection": "close"}
 _MALFORMED = invalid(
     "request",
     f"is not HTTP/1.1, has more than {limits.HEADERS} headers or {limits.HEADER_BYTES} bytes of "
@@ -58,26 +69,26 @@ class _Connection(H11Protocol):
     """It counts as idle, and may be dropped for another, until its request's body is asked for."""
 
     most: ClassVar[int]
+    key_of: ClassVar[Callable[[str], str | None]]  # of an authorization header
     idle: ClassVar[dict["_Connection", asyncio.TimerHandle]]  # the longest idle first
+    idle_of: ClassVar[dict[Hashable, dict["_Connection", None]]]  # the same, by owner
+    keyed: ClassVar[set["_Connection"]]
     discarding_until_s: ClassVar[float] = 0
 
     conn: _Parser
+    _owner: Hashable = _NEW
     _blocked: asyncio.TimerHandle | None = None
     _awaiting_permit: asyncio.Task[Any] | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self.conn, self._app, self.app = _Parser(), self.app, self._serve
         super().connection_made(transport)
-        if len(self.connections) > self.most:
-            spare = (each for each in self.idle if not each.transport.get_write_buffer_size())
-            if oldest := next(spare, None):
-                oldest._drop()
-            else:
-                self.app = JSONResponse(error_body(_FULL), 503, {"connection": "close"})
+        self.loop.call_later(_NEW_FOR_S, self._stop_being_new)
         self._idle_for(limits.SEND_S)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_idling()
+        self.keyed.discard(self)
         self._unblock()
         if self._awaiting_permit:
             self._awaiting_permit.cancel()
@@ -112,7 +123,7 @@ class _Connection(H11Protocol):
         if self.cycle:
             self.cycle.disconnected = True
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-            reply = JSONResponse(error_body(_MALFORMED), headers={"connection": "close"})
+            reply = JSONResponse(error_body(_MALFORMED), headers=_CLOSE)
             head = h11.Response(status_code=400, headers=reply.raw_headers)
             self.transport.write(self.conn.send(head) + reply.body)
         self.transport.close()
@@ -126,10 +137,12 @@ class _Connection(H11Protocol):
         if self.transport.is_closing():
             self.cycle.disconnected = True
             return
+        has_room = self._take_owner(Headers(scope=scope).get("authorization", ""))
+        app = self._app if has_room else JSONResponse(error_body(_FULL), 503, _CLOSE)
         self._idle_for(limits.SEND_S)
         self._awaiting_permit = task = asyncio.current_task()
         try:
-            await self._app(scope, reading, send)
+            await app(scope, reading, send)
         except asyncio.CancelledError:
             if not self.transport.is_closing():
                 raise
@@ -141,13 +154,47 @@ class _Connection(H11Protocol):
         if not self.transport.is_closing():
             self.flow.resume_reading()
 
+    def _stop_being_new(self) -> None:
+        if self._owner is _NEW and self in self.idle:
+            self._take_owner("")
+            self._idle_for(limits.SEND_S - _NEW_FOR_S)
+
+    def _take_owner(self, authorization: str) -> bool:
+        """False if it has a key, and the connections of all keys together leave it no room."""
+        self._end_idling()
+        key = type(self).key_of(authorization)
+        if self not in self.keyed:
+            self._owner = _KEYLESS
+        if key is None:
+            return True
+        if self not in self.keyed and len(self.keyed) >= self.most:
+            if not (spare := next((e for e in self.idle if e in self.keyed and e._is_spare), None)):
+                return False
+            spare._drop()
+        self._owner = key
+        self.keyed.add(self)
+        return True
+
+    @property
+    def _is_spare(self) -> bool:
+        """An answer that is still on its way to a key's holder is never cut off for another."""
+        return self not in self.keyed or not self.transport.get_write_buffer_size()
+
     def _idle_for(self, seconds: float) -> None:
         self._end_idling()
+        own = self.idle_of.get(self._owner, {})
+        most = self.most // {_NEW: 1, _KEYLESS: 4}.get(self._owner, 2)
+        if len(own) >= most and (spare := next((each for each in own if each._is_spare), None)):
+            spare._drop()
+        self.idle_of.setdefault(self._owner, {})[self] = None
         self.idle[self] = self.loop.call_later(seconds, self._drop)
 
     def _end_idling(self) -> None:
         if timer := self.idle.pop(self, None):
             timer.cancel()
+            del self.idle_of[self._owner][self]
+            if not self.idle_of[self._owner]:
+                del self.idle_of[self._owner]
 
     def _unblock(self) -> None:
         if self._blocked:
@@ -156,9 +203,11 @@ class _Connection(H11Protocol):
     def _drop(self) -> None:
         self._end_idling()
         self.connections.discard(self)
+        self.keyed.discard(self)
         self.transport.abort()
 
 
-def connection_class(most: int) -> type[H11Protocol]:
+def connection_class(most: int, key_of: Callable[[str], str | None]) -> type[H11Protocol]:
     """For one server, since uvicorn takes a class."""
-    return type("Connection", (_Connection,), {"most": most, "idle": {}})
+    shared = {"most": most, "key_of": key_of, "idle": {}, "idle_of": {}, "keyed": set()}
+    return type("Connection", (_Connection,), shared)

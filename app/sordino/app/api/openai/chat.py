@@ -55,7 +55,7 @@ def _text_of(part: Any) -> str:
 
 
 class ChatReply(Reply):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def content(self, frames: Sequence[Frame]) -> Json:
         message: Json = {} if self._frames_sent[frames[0].index] else {"role": "assistant"}

@@ -27,7 +27,7 @@ def _read_completion(fields: dict[str, Any]) -> dict[str, str]:
 
 
 class CompletionReply(Reply):
-    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
     def content(self, frames: Sequence[Frame]) -> Json:
         logprobs: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}

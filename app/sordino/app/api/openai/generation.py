@@ -24,10 +24,10 @@ Reader = Callable[[bytes, int], Body]  # of a body, and the most values that it 
 async def generate(
     read: Reader, kind: type[Reply], path: RequestPath, request: Request, send: Send
 ) -> None:
-    async with path.open(headers_of(request)) as ctx:
+    async with path.open(headers_of(request), kind.id_prefix) as ctx:
         request.scope["sordino.ctx"] = ctx
         body = await path.read(ctx, partial(read, await receive_body(request, ctx.permit)))
-        reply = kind(body, path.model, path.padding(ctx, body.request))
+        reply = kind(body, ctx.request_id, path.model, path.padding(ctx, body.request))
         events, collector = _EventStream(send, reply, ctx), Collector()
         try:
             writer = events if body.stream else collector

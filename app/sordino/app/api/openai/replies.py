@@ -1,7 +1,6 @@
 """Frames in OpenAI's shapes."""
 
 import json
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -23,11 +22,11 @@ class Reply(ABC):
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, asked: Body, model: str, padding: Padding | None = None) -> None:
+    def __init__(self, asked: Body, request_id: str, model: str, padding: Padding | None) -> None:
         self._asked = asked
         self._padding = padding
         self._head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": request_id,
             "object": self.chunk_kind if asked.stream else self.whole_kind,
             "created": int(time.time()),
             "model": model,

@@ -2,6 +2,7 @@
 
 from contextlib import aclosing
 from dataclasses import replace
+from typing import Any
 
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.backends.upstream.checks import Checks
@@ -13,7 +14,7 @@ from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.scheduler import EngineStats
 
-LACKING = dict.fromkeys(("grammars", "logprobs", "reproducible", "managed"), False)
+LACKING: dict[str, Any] = dict.fromkeys(("grammars", "logprobs", "reproducible", "managed"), False)
 
 
 class UpstreamBackend:

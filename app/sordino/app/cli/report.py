@@ -1,0 +1,61 @@
+"""`sordino report`: one page for a customer's security reviewer."""
+
+import json
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from sordino.app.cli.log import exported, time_span
+from sordino.app.cli.session import AdminSession, with_session
+from sordino.app.protocol.errors import SetupError
+from sordino.app.tenancy.policy import TenantPolicy
+from sordino.evidence.records import Record
+from sordino.evidence.report import SEAL_EVENT, figures, page_hash, sealed
+from sordino.metering.budget import MICROBITS_PER_BIT
+from sordino.metering.directory import TenantEntry
+from sordino.metering.keyring import LogKey, load_keyring
+from sordino.metering.log import Log
+from sordino.metering.records import signed_line
+
+
+def report(
+    config: Path, tenant: str, since: str | None, until: str | None, out: Path | None
+) -> None:
+    async def work(session: AdminSession) -> str:
+        lines = [line async for line in exported(session, tenant, *span)]
+        entry = session.registry.directory.tenants.get(tenant, TenantEntry())
+        if (policy := session.registry.policy(tenant, entry)) is None:
+            raise SetupError(
+                f"The config no longer gives {tenant!r} a budget, so there is no bound to report. "
+                "`sordino log export --tenant` still gives its records."
+            )
+        key = load_keyring(session.config.secrets_path).current
+        return await render(Log(session.redis), policy, lines, key)
+
+    span = time_span(since, until)
+    page = with_session(config, work)
+    try:
+        out.write_bytes(page.encode()) if out else print(page, end="")
+    except OSError as error:
+        raise SetupError(f"Cannot write {out}: {error.strerror}.") from None
+
+
+async def render(log: Log, tenant: TenantPolicy, lines: list[str], key: LogKey) -> str:
+    digests = {json.loads(line).get("isolation") for line in lines} - {None}
+    seal: Record = {
+        "isolations": await log.isolations(sorted(digests)),
+        "budget": {
+            "bits": tenant.account.limits.microbits / MICROBITS_PER_BIT,
+            "per_s": tenant.account.per_s,
+            "granted_bits": tenant.granted_microbits / MICROBITS_PER_BIT,
+        },
+    }
+    source = (files(__package__) / "report.html").read_text("utf-8")
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    page = environment.from_string(source).render(
+        found=figures(lines, seal), lines=lines, key=key.id
+    )
+    # In ASCII with plain line breaks, so that no terminal, shell or mail changes what was signed.
+    page = page.replace("\r", "&#13;").encode("ascii", "xmlcharrefreplace").decode() + "\n"
+    return sealed(page, signed_line(seal | {"event": SEAL_EVENT, "sha256": page_hash(page)}, key))

@@ -1,0 +1,122 @@
+"""A tenant's report: the figures that follow from its records, and checking its page.
+
+The page holds the tenant's export, and ends with a seal: a signed line with a hash of all above it.
+"""
+
+import hashlib
+import html
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import groupby, pairwise
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from sordino.evidence.records import BrokenLogError, Record, authentic, signer_id, verify
+
+SEAL_EVENT = "report"
+
+_RECORDS = re.compile(r'<pre id="records">([^<]*)</pre>')
+_SEAL = '<pre id="seal" hidden>'
+
+
+@dataclass(frozen=True)
+class Period:
+    """A run of requests that were admitted under the same terms."""
+
+    first: str
+    last: str
+    requests: int
+    policy: Record
+    isolation: Record | None  # None if it was not recorded, or is no longer kept
+
+
+@dataclass(frozen=True)
+class Figures:
+    end: Record  # the export's last line
+    periods: list[Period]
+    slips: int
+    bits: float
+    bound_bits: float
+
+    @property
+    def requests(self) -> int:
+        return sum(period.requests for period in self.periods)
+
+    @property
+    def unbounded_requests(self) -> int:
+        """Those that no recorded isolation shows to have been under the bound."""
+        return sum(p.requests for p in self.periods if not (p.isolation and p.isolation["bounded"]))
+
+
+def isolation_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def figures(lines: Sequence[str], seal: Mapping[str, Record]) -> Figures:
+    """`seal` has the isolations by digest, and the tenant's budget as it stands now."""
+    *records, end = map(json.loads, lines)
+    isolations = {isolation_digest(text): json.loads(text) for text in seal["isolations"].values()}
+    admitted = sorted((r for r in records if "charged" in r and "policy" in r), key=_arrival)
+    periods = []
+    for (digest, policy), run in groupby(admitted, lambda r: (r.get("isolation"), r["policy"])):
+        times = [each["arrived"] for each in run]
+        periods.append(
+            Period(times[0], times[-1], len(times), policy, isolations.get(digest or ""))
+        )
+    spent = [r for r in records if "charged" in r or "group_bits" in r]
+    budgets = [p.isolation["budget"] if p.isolation else seal["budget"] for p in periods]
+    ends = min(datetime.fromisoformat(each) for each in (end["until"], end["at"]) if each)
+    span_s = (ends - min(map(_arrival, spent), default=ends)).total_seconds()
+    return Figures(
+        end,
+        periods,
+        sum(r.get("slips", 0) for r in admitted),
+        sum(r.get("charged", {}).get("bits", 0) + r.get("group_bits", 0) for r in spent),
+        _most_bits(budgets or [seal["budget"]], max(0, span_s)) + seal["budget"]["granted_bits"],
+    )
+
+
+def sealed(page: str, seal_line: str) -> str:
+    return f"{page}{_SEAL}{html.escape(seal_line)}</pre>\n"
+
+
+def page_hash(page: str) -> str:
+    return hashlib.sha256(page.encode()).hexdigest()
+
+
+def is_report(first_line: str) -> bool:
+    return first_line.lstrip().startswith("<")
+
+
+def verify_report(text: str, public_keys: Iterable[Ed25519PublicKey]) -> Figures:
+    keys, text = {signer_id(key): key for key in public_keys}, text.replace("\r\n", "\n")
+    page, found, rest = text.rpartition(_SEAL)
+    seal_line = html.unescape(rest.partition("</pre>")[0])
+    if not found or sealed(page, seal_line).rstrip() != text.rstrip():
+        raise BrokenLogError(
+            "does not end with its seal: it was cut off, added to, or saved anew by a browser"
+        )
+    try:
+        seal = authentic(seal_line, keys)
+    except BrokenLogError as error:
+        raise BrokenLogError(f"its seal {error}") from None
+    records = _RECORDS.search(page)
+    if seal["event"] != SEAL_EVENT or seal["sha256"] != page_hash(page) or not records:
+        raise BrokenLogError("was edited after it was signed")
+    lines = html.unescape(records[1]).splitlines()
+    verify(lines, keys.values())
+    return figures(lines, seal)
+
+
+def _arrival(record: Record) -> datetime:
+    return datetime.fromisoformat(record["at"])
+
+
+def _most_bits(budgets: Sequence[Record], span_s: float) -> float:
+    """A full bucket, each rise of its size, and the quickest refill throughout."""
+    rises = sum(max(0, later["bits"] - earlier["bits"]) for earlier, later in pairwise(budgets))
+    refill = max(each["bits"] / each["per_s"] for each in budgets) * span_s
+    return float(budgets[0]["bits"] + rises + refill)

@@ -1,0 +1,198 @@
+"""Everything real that a tenant's answers pass through, on a virtual clock: two engines, failover,
+the request path, the ledger's scripts and the signed log. Ids and dates are made repeatable.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import shutil
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from types import SimpleNamespace
+
+from safetensors.torch import load_file, save_file
+
+from sordino.app.cli.report import render
+from sordino.app.inputs.prompts import PromptEncoder
+from sordino.metering.export import export
+from sordino.metering.keyring import Keyring
+from sordino.metering.ledger import Ledger
+from sordino.metering.log import Log, Retention
+from sordino.metering.presence import flag_board
+from sordino.metering.store import connect
+from sordino.replicas.engine.core import Engine, Ticket
+from sordino.replicas.pool.failover import resuming
+from sordino.replicas.protocol.settings import EngineSettings
+from tests.app.front import LOG_KEY, Front, make_plan
+from tests.metering.test_ledger_against_model import TEST_CLOCK
+from tests.replicas.models import SMOLLM, download, save_tiny
+from tests.virtual_clock import now, run
+
+VOCAB_SIZE, EOS = 49_152, 2
+ROOMY = {"budget": {"bits": 10**6, "concurrent": 100}}
+TENANTS = {"observer": {"budget": {"queries": 6, "per": "366d"}}, "n0": ROOMY, "n1": ROOMY}
+SLOW_PACE = {"pace": {"first_ms": 2000, "prompt_token_ms": 1, "token_ms": 100}}
+PATTERN = {"type": "string", "pattern": "^[a-z]*[a-m][a-z]{16}$"}  # its lexer outgrows its limit
+SCHEMA = {"type": "json_schema", "json_schema": {"schema": PATTERN}}
+LONG = "The ferry leaves at nine and returns at five. " * 8
+CALLS = [
+    {"prompt": LONG, "max_tokens": 12, "seed": 1, "logprobs": 3},
+    {"prompt": LONG, "max_tokens": 40, "temperature": 0, "logprobs": 0},  # loops, so drafts hit,
+    {"prompt": "Hi", "max_tokens": 10**6},
+    {"prompt": "Hi", "max_tokens": 60, "seed": 2, "response_format": SCHEMA},
+    {"prompt": "Hi", "max_tokens": 20, "seed": 3, "frequency_penalty": 1, "stop": ["never"]},
+    {"prompt": LONG + "So", "max_tokens": 8, "seed": 4, "min_p": 0.1, "top_p": 0.9},
+    {"prompt": LONG, "max_tokens": 30, "seed": 5, "leaves_after_s": 2.5},
+    {"prompt": "Hi", "max_tokens": 1},
+]
+
+
+@dataclass(frozen=True)
+class Secret:
+    """What a tenant must not be able to tell."""
+
+    neighbours: tuple[int, ...] = ()  # how many of their requests run beside each of its own
+    evicts: bool = False  # its cached blocks are gone before each request
+    replica: int = 0  # the second drafts tokens, and cuts its steps otherwise
+    dies_after: int | None = None  # tokens, each time
+
+
+def load(folder):
+    """A random model with a real vocabulary, whose long tokens make a grammar costly."""
+    ids = {"vocab_size": VOCAB_SIZE, "eos_token_id": EOS, "bos_token_id": EOS}
+    save_tiny(folder, tie_word_embeddings=True, **ids)
+    weights = load_file(folder / "model.safetensors")
+    for name in weights:
+        if "o_proj" in name or "down_proj" in name:
+            weights[name] *= 0.03  # so that the likeliest token is the last one again
+    save_file(weights, folder / "model.safetensors")
+    shutil.copy(Path(download(SMOLLM), "tokenizer.json"), folder)
+    engines = [
+        Engine(EngineSettings(str(folder), "cpu", threads=1)),
+        Engine(EngineSettings(str(folder), "cpu", threads=2, max_step_tokens=17, speculation=True)),
+    ]
+    return SimpleNamespace(engines=engines, encoder=PromptEncoder(str(folder), VOCAB_SIZE, [EOS]))
+
+
+class Replicas:
+    def __init__(self, engines, secret):
+        self.outputs, self.failovers = [], 0
+        self._engines, self._secret = engines, secret
+
+    def generate(self, request):
+        return resuming(self._attempt, request)
+
+    async def _attempt(self, request):
+        engine = self._engines[(self._secret.replica + len(request.route.failed)) % 2]
+        if self._secret.evicts:
+            engine.purge(request.owner)
+        results, sent = deque(), 0
+        engine.submit(ticket := Ticket(request, time.monotonic(), results.append))
+        try:
+            while sent != self._secret.dies_after:
+                await asyncio.sleep(0.001)
+                while not results:
+                    engine.step()
+                    for each, result in engine.take_results():
+                        each.deliver(result)
+                if request.tenant == "observer":
+                    self.outputs.append(results[0])
+                yield results.popleft()
+                sent += 1
+            self.failovers += 1
+            raise ConnectionError
+        finally:
+            engine.cancel(ticket)
+
+
+class Elsewhere:
+    """Runs real I/O on a loop of its own, while the virtual clock stands still."""
+
+    def __init__(self, target, wait):
+        self._target, self._wait = target, wait
+
+    def __getattr__(self, name):
+        if not callable(method := getattr(self._target, name)):
+            return method
+
+        async def call(*args):
+            return self._wait(method(*args))
+
+        return call
+
+
+class VirtualDate(datetime):
+    elapsed_s = 0
+
+    @classmethod
+    def now(cls, _zone):
+        return datetime.fromtimestamp(1_800_000_000 + cls.elapsed_s, UTC)
+
+
+def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE):
+    """All that the observer can get, by kind, and the replicas, to show what really happened."""
+
+    def wait(work):
+        async def at_this_time():
+            await redis.set("test:elapsed_us", round(VirtualDate.elapsed_s * 1e6))
+            return await work
+
+        VirtualDate.elapsed_s = now()
+        return thread.submit(runner.run, at_this_time()).result()
+
+    def request_id(size):
+        VirtualDate.elapsed_s = now()
+        return hashlib.sha256(str(now()).encode()).hexdigest()[: 2 * size]
+
+    async def neighbour(after_s, number):
+        await asyncio.sleep(after_s + number / 10_000)
+        await front.call(5 if number % 3 else 10**6, f"n{number % 2}", LONG, seed=number)
+
+    async def play():
+        wait(redis.flushall())
+        seen, tenant = {"calls": [], "reports": []}, front.plan.tenants["observer"]
+        for turn, fields in enumerate(CALLS):
+            count = secret.neighbours[turn % len(secret.neighbours)] if secret.neighbours else 0
+            others = [asyncio.create_task(neighbour(0.9985, n)) for n in range(count)]
+            await asyncio.sleep(1)
+            fields = dict(fields, tenant="observer")
+            leaves_after_s = fields.pop("leaves_after_s", 15)
+            seen["calls"].append(await front.call_and_leave(leaves_after_s, **fields))
+            seen["reports"].append((await front.path.budget(tenant), front.path.isolation(tenant)))
+            await asyncio.gather(*others)
+            await asyncio.sleep(20 * (turn + 1) - now())
+            await front.recorder.journal.flush(*(Elsewhere(e, wait) for e in (log, flags)))
+        wait(log.seal(LOG_KEY, Retention(10**9, 10**9)))
+        seen["export"] = wait(lines())
+        seen["page"] = wait(render(log, tenant, seen["export"], LOG_KEY))
+        return seen
+
+    async def lines():
+        return [line async for line in export(log, Keyring(b"", (LOG_KEY,)), "observer")]
+
+    monkeypatch.setattr(
+        "sordino.app.serving.context.secrets", SimpleNamespace(token_hex=request_id)
+    )
+    monkeypatch.setattr("sordino.app.serving.context.datetime", VirtualDate)
+    monkeypatch.setattr("sordino.metering.export.datetime", VirtualDate)
+    monkeypatch.setattr("sordino.replicas.scheduler.costs.CostEstimate.observe", lambda *_: None)
+    monkeypatch.setattr("sordino.app.inputs.tenant_executor.TenantExecutor.run", at_once)
+    for engine in loaded.engines:
+        for name in TENANTS:
+            engine.purge(f"tenant:{name}")
+    with ThreadPoolExecutor(1) as thread, contextlib.ExitStack() as stack:
+        runner, redis = asyncio.Runner(), connect(redis_url)
+        stack.callback(lambda: thread.submit(runner.close).result())
+        stack.callback(lambda: thread.submit(runner.run, redis.aclose()).result())
+        ledger, log, flags = Ledger(redis, TEST_CLOCK), Log(redis, TEST_CLOCK), flag_board(redis)
+        replicas, plan = Replicas(loaded.engines, secret), make_plan(pool, TENANTS)
+        front = Front(plan, replicas, lambda _: Elsewhere(ledger, wait), encoder=loaded.encoder)
+        return run(play()), replicas
+
+
+async def at_once(_executor, _party, work):
+    return work()
