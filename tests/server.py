@@ -48,6 +48,14 @@ def sordino(*args, **env):
     )
 
 
+def refusal(*args):
+    result = sordino(*args, HF_HUB_OFFLINE="1")
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    assert result.stderr.count("Error:") == 1
+    return result.stderr
+
+
 def eventually(condition):
     give_up_at = time.monotonic() + PATIENCE_S / 4
     while not (result := condition()):

@@ -81,6 +81,7 @@ def observe(pool, calls):
     return run(play(SimulatedEngine(recorder.arrivals)))
 
 
+@pytest.mark.slow
 def test_the_transcript_is_the_same_whatever_the_neighbours_do_unless_a_token_slips():
     paces = ((Target.headroom, (0.2, 0.5, 0.8)), (0.8, (0.1, 1.5)))
     outcomes = set()
