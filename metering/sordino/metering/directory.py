@@ -77,7 +77,7 @@ class Directory:
         self.on_tenant_change: Callable[[str, TenantEntry, TenantEntry], None] = lambda *_: None
         self.read_at_s = -math.inf  # the copy has every change made before this
         self._scripts = scripts
-        self._revision = 0
+        self.revision = 0
         self._reading = asyncio.Lock()
         self._reads_begun = self._last_whole_read = 0
 
@@ -89,11 +89,11 @@ class Directory:
             async with asyncio.timeout(_TIMEOUT_S) as patience, self._reading:
                 while self._last_whole_read <= begun_before:
                     self._reads_begun += 1
-                    started_s, args = now(), {"after": self._revision, "batch": _BATCH}
+                    started_s, args = now(), {"after": self.revision, "batch": _BATCH}
                     changes = await self._scripts.run("changes", args)
                     for name, revision, value in changes:
                         self._apply(name, json.loads(value))
-                        self._revision = revision
+                        self.revision = revision
                     if len(changes) < _BATCH:
                         self.read_at_s, self._last_whole_read = started_s, self._reads_begun
                     patience.reschedule(now() + _TIMEOUT_S)
@@ -110,13 +110,16 @@ class Directory:
                 await self.refresh()
                 return
 
+    async def has_records(self, tenant: str) -> bool:
+        return bool(await self._scripts.run("has_records", {"tenant": redis_key("tenant", tenant)}))
+
     def _arguments(self, change: Change) -> dict[str, Any]:
         kinds: dict[str, Mapping[str, Any]] = {"tenant": change.tenants, "key": change.keys}
         tenant, group, microbits = change.grant or (None, None, 0)
         return {
             "id": secrets.token_hex(16),
-            "read_revision": self._revision,
-            "revision": self._revision if change.depends_on_all else None,
+            "read_revision": self.revision,
+            "revision": self.revision if change.depends_on_all else None,
             "entries": {
                 f"{kind}:{name}": json.dumps(asdict(entry))
                 for kind, entries in kinds.items()

@@ -2,14 +2,16 @@
 
 import json
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from datetime import UTC, datetime
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
 from sordino.evidence.records import BrokenLogError, Export, Record, authentic, line_hash
-from sordino.metering.keyring import Keyring
+from sordino.metering.keyring import Keyring, LogKey
 from sordino.metering.log import Entry, Head, Log, iso_time
 from sordino.metering.names import public_name
-from sordino.metering.records import signed_line, tenants_line
+from sordino.metering.records import signed_line, tenants_line, tenants_record
 
 
 async def export(
@@ -38,11 +40,8 @@ async def export(
             )
         if (is_own or tenant is None) and since_ms <= entry.ms < until_ms:
             line = entry.line
-            if is_own:  # only what was signed already is signed anew
-                line = entry.tenants_line or tenants_line(
-                    authentic(line, keys), "", keyring.current
-                )
-                record = authentic(line, keys)
+            if is_own:
+                line, record = _own_line(entry, keys, keyring.current)
             summary.add(line, record)
             yield line
     end: Record = {"tenant": None, "head_seq": head.seq, "trimmed": bool(is_cut)}
@@ -53,9 +52,22 @@ async def export(
         lost = bool(is_cut) and (previous_ms is None or previous_ms >= since_ms)
         end = {"tenant": public_name(tenant), "head_seq": last_seq or count}
         end["trimmed"] = seq > 1 and lost
-    times = {"since": since, "until": until, "at": datetime.now(UTC)}
+    now = datetime.now(UTC)
+    times = {"since": since, "until": until and min(until, now), "at": now}
     end |= {name: moment and iso_time(moment) for name, moment in times.items()}
     yield signed_line(summary.summary | end, keyring.current)
+
+
+def _own_line(
+    entry: Entry, keys: Mapping[str, Ed25519PublicKey], key: LogKey
+) -> tuple[str, Record]:
+    if entry.tenants_line is None:  # only what was signed already is signed anew
+        line = tenants_line(authentic(entry.line, keys), "", key)
+        return line, json.loads(line)
+    own, record = authentic(entry.tenants_line, keys), json.loads(entry.line)
+    if any(own.get(name, value) != value for name, value in tenants_record(record).items()):
+        raise BrokenLogError(f"record {record['seq']} is stored with another's copy")
+    return entry.tenants_line, own
 
 
 async def _chain(

@@ -161,8 +161,6 @@ def _record(queued: str) -> tuple[int, Record]:
         record |= part
     if charged := record.get("charged"):
         charged["bits"] = charged.pop("microbits") / MICROBITS_PER_BIT
-    if "group_microbits" in record:
-        record["group_bits"] = record.pop("group_microbits") / MICROBITS_PER_BIT
     at = iso_time(datetime.fromtimestamp(at_us / 1e6, UTC))
     return at_us // 1000, record | {"at": at, "tenant_seq": tenant_seq if record["tenant"] else 0}
 

@@ -52,5 +52,10 @@ def live_board(redis: Redis) -> Board:
     return Board(redis, "live", lifetime_s=5)
 
 
+def serving_board(redis: Redis) -> Board:
+    """The ids of the pools that have a running replica."""
+    return Board(redis, "serving", lifetime_s=5)
+
+
 def flag_board(redis: Redis) -> Board:
     return Board(redis, "flag", lifetime_s=3600)

@@ -9,7 +9,7 @@ from sordino.metering.names import public_name
 
 # What a tenant may see of its record. A field that is not listed stays the operator's.
 _TENANTS_FIELDS = {
-    *("event", "reason", "count", "flag", "action", "request_id", "choice_of", "key_id", "service"),
+    *("event", "reason", "count", "action", "request_id", "choice_of", "key_id", "service"),
     *("arrived", "policy", "isolation", "prompt_tokens", "max_tokens", "completion_tokens"),
     *("slips", "charged", "group_bits", "prompt_digest", "output_digest", "tenant_seq"),
 }
@@ -23,17 +23,21 @@ def signed_line(record: Mapping[str, Any], key: LogKey) -> str:
 
 
 def tenants_line(record: Record, previous: str, key: LogKey) -> str:
-    """The record in its tenant's own chain, which counts nobody else's and has no exact time of
+    return signed_line(tenants_record(record) | {"previous": previous}, key)
+
+
+def tenants_record(record: Record) -> Record:
+    """As it stands in its tenant's own chain, which counts nobody else's and has no exact time of
     Redis's.
     """
     own = {name: value for name, value in record.items() if name in _TENANTS_FIELDS}
     if details := record.get("details"):  # a grant's reason may name the neighbour who caused it
         own["details"] = {name: value for name, value in details.items() if name != "reason"}
-    own |= {
+    if record["event"] == "flagged":  # version 0.1 counted these among a tenant's
+        own["event"] = "withheld"
+    return own | {
         "chain": TENANT_CHAIN,
         "tenant": public_name(record["tenant"]),
         "seq": record["tenant_seq"],
-        "previous": previous,
         "at": record.get("arrived") or f"{record['at'][:_TO_THE_MINUTE]}:00.000+00:00",
     }
-    return signed_line(own, key)

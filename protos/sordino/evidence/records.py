@@ -83,6 +83,8 @@ def verify(lines: Iterable[str], public_keys: Iterable[Ed25519PublicKey]) -> Rec
         export.add(line, record)
         previous = _Previous(line, record)
     if end is None:
+        if previous is None:
+            raise BrokenLogError("line 1: the file is empty")
         raise BrokenLogError(f"line {number + 1}: the file is cut off before the end of the export")
     if first_gap and end["tenant"] is None:
         raise BrokenLogError(f"line {first_gap}: records are missing before it")
@@ -135,5 +137,6 @@ def canonical(record: Mapping[str, Any]) -> str:
 def describe_export(end: Record) -> str:
     whose = "" if end["tenant"] is None else f" of tenant {end['tenant']!r}"
     span = "".join(f" {word} {end[word]}" for word in ("since", "until") if end.get(word))
-    cut = " Retention had already removed earlier records of that time." * bool(end.get("trimmed"))
+    cut = " Retention had already removed earlier records, which may be of that time."
+    cut *= bool(end.get("trimmed"))
     return f"{end['records']} records{whose}{span}, as exported at {end['at']}.{cut}"

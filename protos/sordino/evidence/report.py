@@ -32,6 +32,10 @@ class Period:
     policy: Record
     isolation: Record | None  # None if it was not recorded, or is no longer kept
 
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.isolation and self.isolation["bounded"] and not self.isolation["unmet"])
+
 
 @dataclass(frozen=True)
 class Figures:
@@ -48,7 +52,7 @@ class Figures:
     @property
     def unbounded_requests(self) -> int:
         """Those that no recorded isolation shows to have been under the bound."""
-        return sum(p.requests for p in self.periods if not (p.isolation and p.isolation["bounded"]))
+        return sum(period.requests for period in self.periods if not period.is_bounded)
 
 
 def isolation_digest(text: str) -> str:

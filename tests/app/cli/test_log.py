@@ -13,8 +13,9 @@ from sordino.metering.export import export
 from sordino.metering.keyring import Keyring, LogKey, load_keyring, save_keyring
 from sordino.metering.ledger import Ledger
 from sordino.metering.log import Log, Retention
+from sordino.metering.names import alias
 from sordino.metering.presence import live_board
-from sordino.metering.records import signed_line
+from sordino.metering.records import signed_line, tenants_record
 from sordino.metering.store import connect
 from tests.app.cli.conftest import PROMPT, TENANTS
 from tests.app.front import LOG_KEY, make_config, make_plan
@@ -256,3 +257,36 @@ async def test_an_export_says_when_retention_has_cut_its_own_records(redis_url):
         assert "Retention had already removed" in describe_export(await end("early"))
         for tenant, lost_s, whole_s in [(None, 25, 45), ("gone", 9, 11), ("early", 29, 31)]:
             assert [(await end(tenant, s))["trimmed"] for s in (lost_s, whole_s)] == [True, False]
+
+
+def test_one_tenants_copy_cannot_be_put_in_anothers_place(sordino, traffic, redis_url):
+    sordino("log", "export")
+    with Redis.from_url(redis_url) as redis:
+        entries = redis.xrange("sordino:1:log")
+        first, second = (fields for _, fields in entries[:2])
+        first[b"own"], second[b"own"] = second[b"own"], first[b"own"]
+        redis.delete("sordino:1:log")
+        for entry_id, fields in entries:
+            redis.xadd("sordino:1:log", fields, entry_id)
+    assert "record 1 is stored with another's copy" in sordino("log", "export", "--tenant", "a")
+
+
+def test_an_export_vouches_for_no_time_to_come(sordino, tmp_path, traffic):
+    end = records_of(sordino("log", "export", "--until", "2999-01-01"))[-1]
+    assert end["until"] == end["at"]
+    assert "in the future" in sordino("report", "--tenant", "a", "--since", "2999-01-01")
+    assert "the file is empty" in verified(sordino, tmp_path, [])
+
+
+def test_a_flag_that_version_0_1_counted_says_nothing_in_the_tenants_chain():
+    flag = {"event": "flagged", "flag": "prefix_search", "tenant": "a", "tenant_seq": 3, "at": ""}
+    own = tenants_record(flag)
+    assert (own["event"], own["seq"], "flag" in own) == ("withheld", 3, False)
+
+
+def test_an_export_warns_when_two_customers_have_one_id(sordino, monkeypatch):
+    monkeypatch.setattr("sordino.app.cli.log.warn", (warnings := []).append)
+    sordino("tenant", "add", alias("a", "trial"))
+    for tenant in "ab":
+        sordino("log", "export", "--tenant", tenant)
+    assert [alias("a", "trial") in each for each in warnings] == [True]

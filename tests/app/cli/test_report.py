@@ -77,8 +77,8 @@ def test_the_page_gives_what_held_when_it_changed_and_the_bits(sordino, usages, 
     assert "<td>150.00 bits" in page
     periods = re.findall(r"<h3>(From|Changed).*?(\d) requests? .*?<p>(.*?)\.", page, re.DOTALL)
     assert periods == [
-        ("From", "2", "The bound held"),
-        ("Changed", "1", "The bound held"),
+        ("From", "2", "Your tokens were paced and charged"),
+        ("Changed", "1", "Your tokens were paced and charged"),
         ("Changed", "1", "There was no bound"),
     ]
     assert re.findall("<th>(.*?)</th>", page.split("<h3>")[2]) == ["Bit budget"]
@@ -97,14 +97,14 @@ def test_any_change_to_the_page_is_caught(sordino, usages, verified, tmp_path):
     assert "No request was admitted" in shorter
     assert verified(shorter).startswith("Verified")
     for changed, cause in [
-        (page.replace("There was no bound", "The bound held"), "was edited after"),
+        (page.replace("There was no bound", "There was a bound"), "was edited after"),
         (page.replace("&#34;slips&#34;:0", "&#34;slips&#34;:1"), "was edited after"),
         (body + shorter[shorter.rindex('<pre id="seal"') :], "was edited after"),
         (page + "<p>All is well.", "does not end with its seal"),
         (page[:-100], "does not end with its seal"),
         (body, "does not end with its seal"),
         (body + '<pre id="seal"' + seal.replace("150.0", "950.0"), "does not match its signature"),
-        ("", "cut off"),
+        ("", "is empty"),
     ]:
         assert cause in verified(changed)
     (tmp_path / ".sordino/secrets.json").unlink()
@@ -128,3 +128,17 @@ def test_the_client_alone_verifies_a_report_and_an_export(sordino, usages, tmp_p
 def test_a_report_needs_a_known_tenant_and_somewhere_to_go(sordino, tmp_path):
     assert "No tenant is named 'c'" in sordino("report", "--tenant", "c")
     assert "Cannot write" in sordino("report", "--tenant", "a", "--output", tmp_path / "no" / "r")
+
+
+def test_a_pool_that_fails_an_assumption_is_not_shown_as_under_the_bound(
+    sordino, tmp_path, redis_url, verified
+):
+    async def send():
+        async with connect(redis_url) as redis:
+            await (front := Front(make_plan(PACE, invariant=False), redis=redis)).call(1)
+            await front.recorder.journal.flush(Log(redis), flag_board(redis))
+
+    asyncio.run(send())
+    (tmp_path / "key.pem").write_text(sordino("log", "key"))
+    assert "it was not. Output values" in (page := sordino("report", "--tenant", "a"))
+    assert "1 of them not shown to be under the bound" in verified(page)

@@ -15,7 +15,8 @@ from sordino.app.launch.local_ray import configure_ray
 from sordino.app.telemetry.tracing import Tracing
 from sordino.app.tenancy.policy import TenancySpec
 from sordino.metering.pace import Pace
-from sordino.metering.store import connect
+from sordino.metering.presence import serving_board
+from sordino.metering.store import connect, redis_key
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.pool.scaling import Demand
 from tests.app.front import ScriptedEngine, make_config, make_plan
@@ -85,7 +86,15 @@ async def test_an_ingress_takes_on_a_rollouts_pace_and_capabilities_with_its_fir
     async with connect(redis_url) as redis:
         assert await PoolClients(redis).rolled(spec, "shared", old) is old
         await redis.set(promise_key("shared-id"), promise.dumps())
-        new = await PoolClients(redis).rolled(spec, "shared", old)
+        assert await PoolClients(redis).rolled(spec, "shared", old) is old  # as in a rollback
+        for pool_id in ("old-id", "shared-id"):
+            await serving_board(redis).post(pool_id, {})
+        new = await (pools := PoolClients(redis)).rolled(spec, "shared", old)
+        assert await pools.rolled(spec, "shared", new) is new
+
+        await redis.set(promise_key("old-id"), (before := Promise(Capabilities(True))).dumps())
+        await redis.delete(redis_key("serving", "shared-id"))  # its only replica has died
+        assert (await pools.rolled(spec, "shared", new)).promise == before.id
     assert (new.pace, new.capabilities, new.promise) == (
         promise.pace,
         promise.capabilities,

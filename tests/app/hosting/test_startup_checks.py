@@ -154,5 +154,13 @@ async def test_a_measurement_that_a_request_ran_beside_is_thrown_away(checks, bo
 async def test_no_pace_is_measured_on_a_machine_that_serves(checks, board, same):
     here = {fact: quiet.whereabouts()[fact] for fact in [same] if same}
     await board.post("old", {"host": "h", "machine": "m", "streams": 1, "served": 1} | here)
-    with pytest.raises(SetupError, match="State a pace") if same else contextlib.nullcontext():
+    with pytest.raises(SetupError, match="State the pool") if same else contextlib.nullcontext():
         assert (await checks(Backend())).pace
+
+
+async def test_a_pool_that_finds_no_quiet_keeps_its_last_pace_and_measures_later(checks, board):
+    last = (await checks(Backend())).pace
+    await board.post("ingress", quiet.whereabouts() | {"streams": 1, "served": 1})
+    assert (await replace(checks, pool_id="busy", passes=2)(Backend(SLOWER))).pace == last
+    await board.post("ingress", quiet.whereabouts() | {"streams": 0, "served": 1})
+    assert (await replace(checks, pool_id="idle", passes=2)(Backend(SLOWER))).pace != last

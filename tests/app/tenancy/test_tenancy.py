@@ -415,3 +415,22 @@ async def test_a_command_learns_from_the_ingress_which_labels_share_a_machine(re
     assert (await with_published_meeting(redis, in_the_file)).meeting["shared"] == ["shared"]
     await publish_meeting(redis, TenancySpec.of(config, {}, {"x": {"h"}, "y": {"h"}}))
     assert (await with_published_meeting(redis, in_the_file)).meeting["shared"] == ["b", "shared"]
+
+
+async def test_a_later_sign_up_under_its_name_does_not_undo_a_suspension(redis):
+    keys = {"main": ["trial", "paid"], "signup": ["trial"]}
+    keys = {name: {"key_sha256": hash_key(name), "templates": each} for name, each in keys.items()}
+    async with serving(redis, plan_with(service_keys=keys)) as s:
+        await s.admin("AddTenant", name="acme", template="paid")
+        await s.admin("SuspendTenant", name="acme")
+        assert await s.code("signup", "acme") == Code.OK
+        assert await s.code("main", "acme") == Code.PERMISSION_DENIED
+
+
+async def test_a_name_that_the_config_has_dropped_passes_nothing_on_to_a_sign_up(redis):
+    async with serving(redis) as s:
+        assert await s.code("a") == Code.OK
+    async with serving(redis, plan_with(tenants={"b": {}})) as s:
+        for name in ("a", "unused"):
+            assert await s.code("backend", name) == Code.OK
+        assert [each.tenant for each in s.front.engine.requests] == [alias("a", "trial"), "unused"]

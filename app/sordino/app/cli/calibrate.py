@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rich.table import Table
@@ -10,6 +11,7 @@ from rich.table import Table
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Config, Pool
 from sordino.app.hosting.calibration import Forecast, Target, capacity_per_s, choose_pace, forecast
+from sordino.app.hosting.quiet import undisturbed
 from sordino.app.hosting.startup_checks import engine_settings, pace_key, store_pace
 from sordino.app.inputs.model_files import find_model
 from sordino.app.launch.console import describe_pace, out, progress
@@ -41,7 +43,7 @@ def calibrate(path: Path, pool_name: str | None, target: Target, dry_run: bool) 
         )
     with ledger_store(config) as redis_url:
         progress(f"Measuring {target.concurrency} streams at {target.context_tokens} tokens")
-        costs, hardware = _measure(settings, target)
+        costs, hardware = _measure(settings, target, redis_url)
         out.print(_describe_costs(costs, hardware, target))
         out.print(_trade(costs, settings, pool, target))
         pace = choose_pace(costs, target)
@@ -59,16 +61,20 @@ def _choose_pool(config: Config, name: str | None) -> str:
     return name
 
 
-def _measure(settings: EngineSettings, target: Target) -> tuple[StepCosts, str]:
+def _measure(settings: EngineSettings, target: Target, redis_url: str) -> tuple[StepCosts, str]:
     from sordino.replicas.engine.worker import EngineWorker  # loads torch
+
+    async def measure() -> StepCosts:
+        async with connect(redis_url) as redis:
+            once = partial(worker.measure, target.concurrency, target.context_tokens)
+            return await undisturbed(once, redis, None)
 
     try:
         worker = EngineWorker(settings)
     except UnsupportedModelError as error:
         raise SetupError(f"model: cannot be served: {error}") from None
     with closing(worker):
-        costs = asyncio.run(worker.measure(target.concurrency, target.context_tokens))
-        return costs, worker.hardware
+        return asyncio.run(measure()), worker.hardware
 
 
 def _describe_costs(costs: StepCosts, hardware: str, target: Target) -> str:

@@ -27,6 +27,7 @@ from sordino.evidence.files import read_lines
 from sordino.metering.export import export as export_lines
 from sordino.metering.keyring import ensure_keyring, load_keyring, save_keyring
 from sordino.metering.log import Log, Retention
+from sordino.metering.names import public_name
 
 cli = typer.Typer(help="Export and check the signed log.", no_args_is_help=True)
 
@@ -62,6 +63,10 @@ async def exported(
         raise SetupError(f"{path} lacks the key that the server signs with.")
     if tenant is not None and not await log.count(tenant):  # a removed one still has its records
         existing(session.registry, tenant)
+    if tenant is not None and (others := _namesakes(session, tenant)):
+        warn(
+            f"another customer has this id too, as {', '.join(others)}. Check whose you hand over."
+        )
     # Nothing is dropped here: this config's retention may not be the server's.
     await log.seal(keyring.current, Retention(retain_s=10**10, max_records=2**40))
     try:
@@ -71,7 +76,13 @@ async def exported(
         raise SetupError(f"The export is incomplete: {error}.") from None
     if json.loads(line)["trimmed"]:
         leak = " If log.max_records did it, where the cut lies tells how busy all tenants were."
-        warn("retention has removed the first records of this time." + leak * bool(tenant))
+        cut = "retention has removed earlier records, which may be of this time."
+        warn(cut + leak * bool(tenant))
+
+
+def _namesakes(session: AdminSession, tenant: str) -> list[str]:
+    names = {*session.registry.directory.tenants, *session.registry.spec.tenants} - {tenant}
+    return sorted(repr(name) for name in names if public_name(name) == public_name(tenant))
 
 
 def time_span(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:

@@ -1,6 +1,7 @@
 """`sordino report`: one page for a customer's security reviewer."""
 
 import json
+from datetime import UTC, datetime
 from importlib.resources import files
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def report(
         return await render(Log(session.redis), policy, lines, key)
 
     span = time_span(since, until)
+    if span[0] and span[0] > datetime.now(UTC):
+        raise SetupError("--since: is in the future.")
     page = with_session(config, work)
     try:
         out.write_bytes(page.encode()) if out else print(page, end="")

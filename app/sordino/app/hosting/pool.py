@@ -18,7 +18,7 @@ from sordino.app.protocol.errors import SetupError
 from sordino.app.telemetry.spans import engine_attributes
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
 from sordino.app.tenancy.credentials import key_from_env
-from sordino.metering.presence import live_board
+from sordino.metering.presence import live_board, serving_board
 from sordino.metering.store import connect
 from sordino.replicas.backends.base import Backend
 from sordino.replicas.backends.upstream.backend import UpstreamBackend
@@ -50,8 +50,7 @@ class Replica:
         self._id, self._pool = serve.get_replica_context().replica_id.unique_id, spec.name
         self._demand = Demand()
         self._tracing = Tracing("replica", configured_exporter())
-        reporting = live_board(connect(spec.redis_url)).keep_posting(self._id, self._notice)
-        self._reporting = asyncio.create_task(reporting, context=Context())
+        self._reporting = asyncio.create_task(self._report(spec, pool_id), context=Context())
 
     async def generate(self, request: EngineRequest) -> Outputs:
         if request.promise not in ("", self._promise_id):
@@ -93,6 +92,13 @@ class Replica:
         if hasattr(self, "_reporting"):
             self._reporting.cancel()
             await asyncio.to_thread(self._tracing.close)
+
+    async def _report(self, spec: PoolSpec, pool_id: str) -> None:
+        redis = connect(spec.redis_url)
+        await asyncio.gather(
+            serving_board(redis).keep_posting(pool_id, dict),
+            live_board(redis).keep_posting(self._id, self._notice),
+        )
 
     def _notice(self) -> dict[str, Any]:
         now_s = time.monotonic()

@@ -15,6 +15,7 @@ from sordino.app.hosting.startup_checks import Promise, promise_key
 from sordino.app.tenancy.policy import PoolPolicy
 from sordino.metering.budget import LedgerUnavailableError
 from sordino.metering.pace import Pace
+from sordino.metering.presence import serving_board
 from sordino.metering.store import unavailable_on_error
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.pool.client import PoolClient
@@ -25,6 +26,7 @@ class PoolClients:
         self._redis = redis
         self.by_name: dict[str, PoolClient] = {}
         self._unchecked: set[str] = set()  # ids of pools that have never had a replica
+        self._ids: dict[str, dict[str, None]] = {}  # that each pool has had here
 
     def has_unchecked(self, spec: ServiceSpec) -> bool:
         return any(pool_id in self._unchecked for _, pool_id in spec.deployments.values())
@@ -58,17 +60,25 @@ class PoolClients:
         return policies
 
     async def rolled(self, spec: ServiceSpec, name: str, old: PoolPolicy) -> PoolPolicy:
-        """A pool's policy once its first new replica has been checked, until `spec` is adopted."""
-        _, pool_id = spec.deployments.get(name, ("", old.id))
+        """The policy of the newest replicas that run. A rollout can stall, or be rolled back."""
+        _, newest = spec.deployments.get(name, ("", old.id))
+        (known := self._ids.setdefault(name, {}))[old.id] = None
+        if known.keys() == {newest}:
+            return old
+        running = await serving_board(self._redis).read()
+        pool_id = next((each for each in (newest, old.id, *known) if each in running), old.id)
         with unavailable_on_error():
             if pool_id == old.id or not (stored := await self._redis.get(promise_key(pool_id))):
                 return old
-        promise = Promise.parse(stored)
+        pool = spec.config.pools.get(name, old.config)
+        promise, context_tokens = Promise.parse(stored), old.context_tokens
+        if name in spec.config.pools:
+            context_tokens = min(context_tokens, spec.context_tokens(name))
         return replace(
             old,
-            pace=old.pace and (_stated_pace(spec.config.pools[name]) or promise.pace or old.pace),
+            pace=old.pace and (_stated_pace(pool) or promise.pace or old.pace),
             capabilities=promise.capabilities,
-            context_tokens=min(old.context_tokens, spec.context_tokens(name)),
+            context_tokens=context_tokens,
             id=pool_id,
             promise=promise.id,
         )

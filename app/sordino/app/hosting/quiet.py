@@ -23,6 +23,10 @@ _QUIET_PERCENT, _PATIENCE_S = 25, 60
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
+class NeverQuietError(SetupError):
+    pass
+
+
 @cache
 def whereabouts() -> dict[str, Any]:
     """For a notice. Containers on one machine differ in their host names, and share a kernel."""
@@ -66,9 +70,9 @@ async def undisturbed(measure: Callable[[], Awaitable[_T]], redis: Redis, pool: 
             await asyncio.sleep(2 * EVERY_S)  # for each one's next notice
         if _used(await traffic()) == _used(before):
             return result
-    raise SetupError(
-        "pace: auto has no stored pace for these settings, and cannot measure one beside tenants' "
-        "requests. State a pace, or run `sordino calibrate` on an idle machine of this kind."
+    raise NeverQuietError(
+        "A pace cannot be measured beside tenants' requests, and this machine has them. State the "
+        "pool's pace, or run `sordino calibrate` on an idle machine of this kind."
     )
 
 

@@ -15,10 +15,10 @@ from redis.asyncio import Redis
 
 from sordino.app.config.schema import Pool
 from sordino.app.hosting.calibration import Target, choose_pace
-from sordino.app.hosting.quiet import undisturbed
-from sordino.app.protocol.errors import SetupError
+from sordino.app.hosting.quiet import NeverQuietError, undisturbed
+from sordino.app.protocol.errors import SetupError, logger
 from sordino.metering.pace import Pace
-from sordino.metering.store import KEY_PREFIX, connect
+from sordino.metering.store import KEY_PREFIX, connect, redis_key
 from sordino.replicas.backends.base import Backend, Capabilities
 from sordino.replicas.protocol.settings import EngineSettings
 
@@ -112,6 +112,18 @@ class StartupChecks:
     async def _pace(self, backend: Backend, own: Capabilities, redis: Redis) -> Pace | None:
         if self.pool.pace != "auto":
             return None
+        latest = redis_key("latest_pace", self.pool_name)
+        try:
+            stored = await self._stored_pace(backend, own, redis)
+        except NeverQuietError as error:
+            # The old replica may have gone to free its GPU. Any pace keeps the bound.
+            if (stored := await redis.get(latest) or "") == "":
+                raise
+            logger.warning("Pool %s keeps its last pace. %s", self.pool_name, error)
+        await redis.set(latest, stored)
+        return Pace(**json.loads(stored))
+
+    async def _stored_pace(self, backend: Backend, own: Capabilities, redis: Redis) -> str | bytes:
         key = pace_key(self.settings, backend.hardware, self.passes)
         while (stored := await redis.get(key)) is None:
             async with self.quiet():
@@ -120,7 +132,7 @@ class StartupChecks:
                     measure, pool = partial(self._calibrate, backend), self.pool_name
                     pace = await undisturbed(measure, redis, None if own.managed else pool)
                     await store_pace(redis, key, pace, overwrite=False)
-        return Pace(**json.loads(stored))
+        return stored
 
     async def _calibrate(self, backend: Backend) -> Pace:
         target = Target(passes=self.passes).within(self.context_tokens, self.settings)

@@ -91,6 +91,7 @@ class RequestPath:
     ) -> AsyncIterator[RequestContext]:
         """Surrounds a transport's whole handling of a generation, so that each is recorded."""
         caller = await self.access.identify(headers)
+        self._served += 1  # a refused one is tokenised too
         ctx = RequestContext(caller, headers, self._recorder, id_prefix)
         if beside:
             ctx.facts["choice_of"] = beside.request_id
@@ -137,7 +138,7 @@ class RequestPath:
         ctx.remaining, ctx.usage = admission.remaining, release.usage
         ctx.permit.excuse()
         writer = CallReader(writer, calls) if (calls := processed.structure.calls) else writer
-        self._running[release], self._served = ctx.tenant, self._served + 1
+        self._running[release] = ctx.tenant
         if not self.access.is_current(ctx.tenant):
             release.outbox.put(SuspendedError(ctx.tenant.name))
         try:
@@ -199,11 +200,11 @@ class RequestPath:
         self, ctx: RequestContext, request: Request, arrival_s: float
     ) -> tuple[ProcessedRequest, Claim]:
         def claim() -> Claim:
-            ceiling = self.access.registry.spec.ceilings.get(tenant.pool)
             ctx.checked(processed, model, recorded_isolation(tenant, pool, ceiling))
             return replace(processed.claim(), facts=json.dumps(ctx.facts), trace=ctx.traceparent)
 
         model, tenant, pool = self.model, ctx.tenant, self.pools[ctx.tenant.pool]
+        ceiling = ceiling_bits(self.access.registry, tenant.pool)
         if request.model and request.model != model:
             message = f"model: this server has only {model}"
             raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")

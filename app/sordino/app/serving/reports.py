@@ -74,7 +74,8 @@ def recorded_isolation(tenant: TenantPolicy, pool: PoolPolicy, ceiling_bits: flo
     report = isolation_report(tenant, pool, ceiling_bits, granted_microbits=None)
     del report["tenant"], report["all_granted_bits"]
     bits = tenant.account.limits.microbits / MICROBITS_PER_BIT
-    return json.dumps(report | {"budget": {"bits": bits, "per_s": tenant.account.per_s}})
+    budget = {"bits": bits, "per_s": tenant.account.per_s}
+    return json.dumps(report | {"budget": budget, "unmet": _unmet_assumptions(pool)})
 
 
 def _queries_per_hour(tenant: TenantPolicy, pool: PoolPolicy) -> float:
@@ -225,9 +226,11 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         "The ingress's own work in receiving tokens ahead of the gate, which follows the engine's "
         "rhythm and may show in how quickly it answers other calls.",
         "How many connections others hold, to whoever takes an ingress to its limit: any caller "
-        "over gRPC, and over HTTP one with several keys or a flood.",
+        "over gRPC; over HTTP a flood, several keys, or one key once others hold half the limit.",
         "What the operator does: the total of its grants, when a new config takes effect, and "
         "where its log's limit on records has cut an export that it hands over.",
+        "While a new config is rolled out, replicas that run under the other one's speculation, "
+        "public prefixes and nodes.",
     ]
     if pool.shares_machine_with_front:
         gaps.append("Load that the engine puts on the front, with which it may share a machine.")
@@ -237,15 +240,9 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         gaps.append("Your prompts, which members of your cache group can test for.")
     if not pool.config.is_gated:
         gaps.append("All timing, and cache eviction as seen in cached_tokens: no gate is applied.")
-    if not (pool.capabilities.invariant and pool.capabilities.reproducible):
-        gaps.append("Output values, which can depend on other tenants' requests in the batch.")
+    gaps += _unmet_assumptions(pool)
     if tenant.group:
         gaps.append(_PRICED_GROUP if tenant.pays_for_group_looks(pool) else _UNPRICED_GROUP)
-    if pool.shares_machine_with:
-        gaps.append(
-            "Another pool on the same machine, as far as the config tells: where one of the two "
-            "is unpaced, its tenants can watch the other's load without a bound."
-        )
     if not pool.capabilities.managed:
         gaps.append("Whatever else runs on the upstream's machines, which Sordino cannot see.")
     if not pool.capabilities.reproducible:
@@ -256,6 +253,18 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         gaps.append("Anyone who reaches the upstream directly, and so is not metered.")
     if pool.capabilities.prefix_cache == "shared":
         gaps.append("Your prompts, which other tenants may be able to test for in its cache.")
+    return gaps
+
+
+def _unmet_assumptions(pool: PoolPolicy) -> list[str]:
+    gaps = []
+    if not (pool.capabilities.invariant and pool.capabilities.reproducible):
+        gaps.append("Output values, which can depend on other tenants' requests in the batch.")
+    if pool.shares_machine_with:
+        gaps.append(
+            "Another pool on the same machine, as far as the config tells: where one of the two "
+            "is unpaced, its tenants can watch the other's load without a bound."
+        )
     return gaps
 
 

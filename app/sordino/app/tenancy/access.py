@@ -92,8 +92,10 @@ class Access:
             raise invalid(TENANT_HEADER, "ends as the names that Sordino makes up do")
         templates = self.registry.spec.services[caller.holder.name]
         for _ in range(2):  # another key may take the name first
-            if self.registry.entry(stored := self._stored_name(name, templates)) is None:
+            stored = self._own_name(name, templates)
+            if stored is None or self.registry.entry(stored) is None:
                 with ledger_errors():
+                    stored = stored or await self._new_name(name, templates)
                     admin = TenantAdmin(self.registry, f"key {caller.key_id}")
                     await admin.ensure(stored, templates)
             entry = self.registry.entry(stored)
@@ -101,13 +103,24 @@ class Access:
                 return stored
         raise _forbidden("tenant_not_allowed", "This key may not act for that tenant.")
 
-    def _stored_name(self, name: str, templates: list[str]) -> str:
-        """A name that is another's is served like an unused one, or a key could list them all."""
+    def _own_name(self, name: str, templates: list[str]) -> str | None:
+        """The oldest that the key reaches, so that a later sign-up takes over nobody's place."""
         known, aliases = self.registry.directory.tenants, [alias(name, each) for each in templates]
-        if taken := [each for each in aliases if each in known]:
-            return taken[0]
-        is_anothers = name in known and known[name].template not in templates
-        return aliases[0] if is_anothers or name in self.registry.spec.tenants else name
+        own = {each: known[each] for each in aliases if each in known}
+        entry = known.get(name)
+        if entry and entry.template in templates and name not in self.registry.spec.tenants:
+            own[name] = entry
+        standing = [each for each in own if own[each].state != "removed" or own[each].barred]
+        return min(standing or own, key=lambda each: own[each].created_s or 0, default=None)
+
+    async def _new_name(self, name: str, templates: list[str]) -> str:
+        """One that is or was another's is served like an unused one, or a key could list them."""
+        was_used = await (directory := self.registry.directory).has_records(name)
+        await directory.refresh()  # it may be this very key's, through another ingress
+        is_anothers = was_used or name in directory.tenants or name in self.registry.spec.tenants
+        return self._own_name(name, templates) or (
+            alias(name, templates[0]) if is_anothers else name
+        )
 
     def key_of(self, authorization: str) -> str | None:
         """The id of a key that is known to be good, without asking Redis."""

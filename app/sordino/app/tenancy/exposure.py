@@ -52,7 +52,11 @@ def ceiling_bits(registry: Registry, pool: str) -> float | None:
     """The ceiling, or the sum if a sign-up raced a new config and took it higher."""
     if (ceiling := registry.spec.ceilings.get(pool)) is None:
         return None
-    return max(ceiling, exposure_bits(registry.spec, pool, registry.directory))
+    # Every request asks, and the sum goes over all of the config's tenants.
+    spec, state = registry.spec, (registry.directory.revision, time.time() // 60)
+    if (known := registry.sums.get(pool)) is None or known[0] is not spec or known[1] != state:
+        known = registry.sums[pool] = spec, state, exposure_bits(spec, pool, registry.directory)
+    return max(ceiling, known[2])
 
 
 def check_ceilings(tenancy: TenancySpec, directory: Directory | None = None) -> None:

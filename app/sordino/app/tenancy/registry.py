@@ -6,7 +6,7 @@ revocation and expiry.
 
 import json
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sordino.app.tenancy.credentials import Holder
 from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
@@ -18,6 +18,7 @@ from sordino.metering.keys import key_id
 class Registry:
     spec: TenancySpec
     directory: Directory
+    sums: dict[str, tuple[TenancySpec, object, float]] = field(default_factory=dict)  # a cache
 
     def entry(self, name: str) -> TenantEntry | None:
         """None if there is no such tenant."""

@@ -135,7 +135,8 @@ local function charge_group_look(tenant_key, tenant, microbits)
   note_cause(tenant_key, 'group', microbits)
 end
 
-local function group_charge(microbits) return string.format('{"group_microbits":%.0f}', microbits) end
+-- In bits, since version 0.1 may be the one to sign it, and would not convert.
+local function group_charge(microbits) return string.format('{"group_bits":%.6f}', microbits / 1e6) end
 
 -- The only other place that charges, so no charge lacks its record.
 local function close(id, hold, used, outcome, causes)
