@@ -15,6 +15,8 @@ from pydantic_core import from_json
 
 from sordino.app.admission import rate_limiter
 from sordino.app.api.http import connections
+from sordino.app.api.ports import bind, free_ports
+from sordino.app.config.schema import Listen
 from sordino.app.protocol import json_input, limits
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.json_input import read_json
@@ -298,3 +300,10 @@ def test_no_string_of_one_body_is_kept_for_the_next():
     for parse, is_kept in ((from_json, True), (lambda text: read_json(text, "body"), False)):
         (one,), (other,) = parse(body).items(), parse(body).items()
         assert [a is b for a, b in zip(one, other, strict=True)] == [is_kept] * 2
+
+
+def test_a_chosen_port_is_kept_from_other_sockets_until_the_ingress_listens():
+    listen = free_ports(Listen(grpc_port=0, http_port=0))
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind((listen.host, listen.http_port))
+    bind(listen, "http_port").close()

@@ -21,7 +21,10 @@ def replica_process(pool):
 @pytest.mark.skipif(not hasattr(os, "SCHED_IDLE"), reason="Linux only")
 def test_the_engine_runs_below_the_fronts_priority(service):
     process = replica_process("paced")
-    busiest = max(process.threads(), key=lambda thread: thread.user_time)
+    before = {thread.id: thread.user_time for thread in process.threads()}
+    with grpc_client(service, "paced-a") as client:
+        client.complete("Hello", max_tokens=20, ignore_eos=True)
+    busiest = max(process.threads(), key=lambda thread: thread.user_time - before.get(thread.id, 0))
     assert os.sched_getscheduler(busiest.id) == os.SCHED_IDLE
     assert os.sched_getscheduler(process.pid) == os.SCHED_OTHER
 

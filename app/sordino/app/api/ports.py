@@ -45,5 +45,13 @@ def free_ports(listen: Listen) -> Listen:
     """Refuses a port in use before the slow start-up, and turns port 0 into a real one."""
     settings = ["grpc_port", "http_port"] + ["metrics_port"] * (listen.metrics_port is not None)
     with ExitStack() as held:
-        ports = {name: held.enter_context(bind(listen, name)).getsockname()[1] for name in settings}
+        servers = {name: held.enter_context(bind(listen, name)) for name in settings}
+        ports = {name: getattr(listen, name) or _reserve(each) for name, each in servers.items()}
     return listen.model_copy(update=ports)
+
+
+def _reserve(server: socket.socket) -> int:
+    """A closed connection lingers on the port, so for a minute the kernel gives it to nobody."""
+    with socket.create_connection(own := server.getsockname()[:2]):
+        server.accept()[0].close()
+    return int(own[1])
