@@ -1,7 +1,12 @@
+import importlib
+import pkgutil
 import re
 from pathlib import Path
 
+import pytest
+
 from sordino.app.config.loading import load_config
+from tests import benchmarks
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
@@ -35,3 +40,9 @@ def test_every_link_leads_to_a_file_and_a_heading():
         return anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
     assert [link for page, link in found(r"\]\(([^):]+)\)") if not leads_on(page, link)] == []
+
+
+@pytest.mark.slow
+def test_every_benchmark_that_the_figures_come_from_still_imports():
+    names = [each.name for each in pkgutil.iter_modules(benchmarks.__path__)]
+    assert [importlib.import_module(f"tests.benchmarks.{name}") for name in names]

@@ -4,7 +4,6 @@
 """
 
 import asyncio
-import json
 import os
 import pydoc_data.topics
 import random
@@ -21,9 +20,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from tokenizers import Tokenizer
 
 from sordino.app.telemetry.detection import Detector
-from sordino.evidence.records import Export
+from sordino.evidence.records import Export, line_hash
 from sordino.metering.keyring import LogKey
-from sordino.metering.log import _Head, _seal
 from sordino.metering.records import signed_line
 from sordino.v1 import inference_pb2 as pb
 from sordino.v1.inference_pb2_grpc import InferenceServiceStub
@@ -83,12 +81,13 @@ def verify():
         pem = key.public_key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
         (public := Path(folder, "key.pem")).write_bytes(pem)
         for count in (1000, 100_000):
-            head, export = _Head(), Export()
+            previous, export = "", Export()
             with (path := Path(folder, "log.jsonl")).open("w") as file:
                 for n in range(count):
                     facts = {"event": "served", "tenant": "t", "as long as a real one": "x" * 600}
-                    line, head = _seal(json.dumps([10**15, n + 1, facts]), head, key)
-                    export.add(line, {"seq": head.seq})
+                    record = facts | {"seq": n + 1, "tenant_seq": n + 1, "previous": previous}
+                    previous = line_hash(line := signed_line(record, key))
+                    export.add(line, record)
                     print(line, file=file)
                 end = export.summary | {"tenant": None, "since": None, "at": "now"}
                 print(signed_line(end, key), file=file)
