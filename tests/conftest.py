@@ -1,6 +1,7 @@
 import pytest
 from redis import Redis
 
+import sordino.replicas  # noqa: F401  # before any test loads torch, or its threads spin
 from sordino.app.launch.embedded_redis import embedded_redis
 
 

@@ -5,6 +5,7 @@ The first tests vary the load on the real scheduler. The rest vary everything on
 
 import asyncio
 import itertools
+import json
 import random
 from dataclasses import asdict
 from functools import partial
@@ -12,7 +13,7 @@ from functools import partial
 import pytest
 
 from sordino.app.hosting.calibration import Target, capacity_per_s, choose_pace
-from sordino.metering.log import Log
+from sordino.metering import export
 from sordino.replicas.executor.logits_processors import LogitsProcessor
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
@@ -152,11 +153,7 @@ def test_frames_values_usage_errors_reports_and_exports_are_all_the_same(seen_wi
 
 
 def test_the_comparison_sees_an_export_that_counts_everyone(seen_with, monkeypatch):
-    def with_the_operators_lines(self, *args):
-        return (entry._replace(tenants_line=entry.line) async for entry in usual(self, *args))
-
-    usual = Log.entries
-    monkeypatch.setattr(Log, "entries", with_the_operators_lines)
+    monkeypatch.setattr(export, "_own_line", lambda entry, *_: (entry.line, json.loads(entry.line)))
     assert differences(seen_with(SECRETS["neighbours"])[0], seen_with(Secret())[0]) == [
         "export",
         "page",
