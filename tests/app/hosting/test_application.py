@@ -7,13 +7,13 @@ from unittest.mock import Mock
 
 import pytest
 
-from sordino.app.config.schema import Config
+from sordino.app.config.schema import Config, Pool
 from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
 from sordino.app.hosting.startup_checks import Promise, promise_key
 from sordino.app.inputs.model_files import Model
 from sordino.app.launch.local_ray import configure_ray
 from sordino.app.telemetry.tracing import Tracing
-from sordino.app.tenancy.policy import TenancySpec
+from sordino.app.tenancy.policy import PoolPolicy, TenancySpec
 from sordino.metering.pace import Pace
 from sordino.metering.presence import serving_board
 from sordino.metering.store import connect, redis_key
@@ -101,6 +101,15 @@ async def test_an_ingress_takes_on_a_rollouts_pace_and_capabilities_with_its_fir
         promise.id,
     )
     assert new.config == old.config  # which the tenants of the old config rely on
+
+
+def test_a_request_takes_on_a_newer_promise_only_if_it_differs_in_arithmetic_alone():
+    def policy(promise, *capabilities, **more):
+        return PoolPolicy(Pool(), None, Capabilities(*capabilities, **more), 99, promise=promise)
+
+    old = policy("old", True, fingerprint="a")
+    assert old.promise_after(policy("new", True, fingerprint="b")) == "new"
+    assert old.promise_after(policy("new", False)) == "old"
 
 
 async def test_a_replica_declines_a_request_that_was_admitted_under_another_promise():

@@ -153,12 +153,14 @@ def ray_cluster(folder, nodes, **env):
     """`nodes` gives each one's label and its logical GPUs. The first is the head."""
     assert has_only_loopback()
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    python_path = os.environ.get("PYTHONPATH")
     inherited = {name: v for name, v in os.environ.items() if not name.startswith("RAY_")}
     env = (
         inherited
         | env
         | {
             "HOME": str(folder),
+            "PYTHONPATH": os.pathsep.join([str(folder / "site"), *filter(None, [python_path])]),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_USAGE_STATS_ENABLED": "0",

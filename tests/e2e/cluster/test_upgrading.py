@@ -1,10 +1,14 @@
 import copy
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import yaml
+from redis import Redis
 
+from sordino.app.hosting.startup_checks import Promise, promise_key
 from sordino.client import SordinoError
+from tests.e2e.cluster.test_scaling_and_faults import load
 from tests.replicas.models import save_tiny
 from tests.server import eventually, write_config
 
@@ -46,6 +50,34 @@ def test_a_changed_config_restarts_only_what_changed_and_its_new_pool_wakes_from
         assert client.complete("Hi", max_tokens=1).finish_reason
         eventually(lambda: client.isolation().batch_isolation.mode == "shared_invariant")
     eventually(lambda: not pids(cluster, "pool-dedi"))
+
+
+def test_a_rollout_that_changes_outputs_and_its_rollback_lose_no_request(cluster):
+    def fingerprints():
+        with Redis.from_url(cluster.config["redis"]) as redis:
+            promises = redis.mget(redis.keys(promise_key("*")))
+        return {Promise.parse(each).capabilities.fingerprint for each in promises}
+
+    def roll_to(config):
+        old = pids(cluster, "pool-paced")
+        cluster.deploy(config)
+        eventually(lambda: not old & pids(cluster, "pool-paced"))
+        so_far = len(answers)
+        eventually(lambda: len(answers) > so_far + 5)
+
+    before, config = fingerprints(), copy.deepcopy(cluster.config)
+    config["pools"]["paced"]["engine"] = config["pools"]["paced"]["engine"] | {"max_rows": 63}
+    config["pools"]["paced"]["replicas"] = {"min": 1}
+    # New replicas find another llguidance, whose version is part of the fingerprint.
+    (upgrade := cluster.folder / "site/llguidance-99.dist-info").mkdir(parents=True)
+    with load(cluster, "steady", users=2, max_tokens=3) as answers:
+        try:
+            (upgrade / "METADATA").write_text("Name: llguidance\nVersion: 99\n")
+            roll_to(config)
+        finally:
+            shutil.rmtree(upgrade)
+        roll_to(cluster.usual_config)
+    assert len(fingerprints() - before) == 1
 
 
 def test_another_model_by_serve_deploy_and_a_rollback_refill_nothing_and_mix_nothing(any_cluster):

@@ -68,6 +68,20 @@ def test_a_request_that_kills_its_replicas_is_given_up():
     assert times == [0, 0, 5]
 
 
+def test_a_request_whose_kind_of_replica_has_gone_goes_to_the_kind_that_replaced_it():
+    async def generate(request):
+        request.route.replica = "only"
+        if request.promise == "new":
+            yield EngineOutput(Token(7, "", "length"))
+
+    async def call():
+        request = replace(make_request([1]), promise="old")
+        request.route.current_promise = lambda: "new" if now() >= 1 else "old"
+        return [now() async for _ in resuming(generate, request)]
+
+    assert run(call()) == [1.25]
+
+
 def test_replicas_that_decline_use_up_no_attempt_and_each_is_asked_again_in_turn():
     asked, names = [], list("abcde")
 

@@ -132,7 +132,9 @@ class RequestPath:
         admission = await self._admit(claim, len(processed.prompt))
         processed = processed.admitted_at(now())
         engine_request = processed.engine_request(admission, now(), ctx.traceparent)
-        release = processed.release(admission, engine_request.route)
+        route, pool = engine_request.route, processed.pool
+        route.current_promise = lambda: pool.promise_after(self.pools[processed.tenant.pool])
+        release = processed.release(admission, route)
         work = release.run(replicas.generate(engine_request), hold), hold.keep()
         beside = [spawn(self._tasks, each) for each in work]
         ctx.remaining, ctx.usage = admission.remaining, release.usage
@@ -152,7 +154,7 @@ class RequestPath:
             for task in beside:
                 task.cancel()
             del self._running[release]
-            summary = release.summary(processed.arrival_s, engine_request.route)
+            summary = release.summary(processed.arrival_s, route)
             # Waiting lets the caller's next request find its slot free and its history written.
             closing = self._close(ctx, processed.settlement(admission, release, now()), summary)
             await asyncio.wait([spawn(self._tasks, closing)], timeout=_SETTLE_WAIT_S)

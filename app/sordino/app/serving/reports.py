@@ -230,7 +230,8 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         "What the operator does: the total of its grants, when a new config takes effect, and "
         "where its log's limit on records has cut an export that it hands over.",
         "While a new config is rolled out, replicas that run under the other one's speculation, "
-        "public prefixes and nodes.",
+        "public prefixes and nodes; and which config's replicas are alive, which the pace, this "
+        "report and the last digits of their arithmetic follow.",
     ]
     if pool.shares_machine_with_front:
         gaps.append("Load that the engine puts on the front, with which it may share a machine.")

@@ -67,6 +67,11 @@ class PoolPolicy:
             return None
         return Tariff(self.pace, self.config.late_bits, self.config.give_up_s)
 
+    def promise_after(self, newer: "PoolPolicy") -> str:
+        """Replicas that differ in their arithmetic alone may finish what this policy admitted."""
+        mine = replace(self.capabilities, fingerprint=newer.capabilities.fingerprint)
+        return newer.promise if mine == newer.capabilities else self.promise
+
     @property
     def query_microbits(self) -> int:
         return 0 if self.pace else math.ceil(self.config.query_bits * MICROBITS_PER_BIT)

@@ -33,6 +33,8 @@ async def resuming(generate: Callable[[EngineRequest], Outputs], request: Engine
             if (route.replica or "") in route.failed:
                 route.failed.remove(route.replica or "")
                 pause_s = _ALL_DECLINED_S
+                if route.current_promise:
+                    request = replace(request, promise=route.current_promise())
             route.failed_here()
         except Exception:
             route.failed_here()

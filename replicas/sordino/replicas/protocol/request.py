@@ -22,6 +22,7 @@ class Route:
     alike: Collection["Route"] = ()  # of the requests in flight that have the same conversation
     replica: str | None = None
     was_replaced: Callable[[], bool] | None = None  # None until there is a replica to choose
+    current_promise: Callable[[], str] | None = None  # for when its own kind of replica has gone
     failed: list[str] = field(default_factory=list)
     disrupted: bool = False  # a replica failed, or there was none
 
