@@ -26,6 +26,21 @@ groups:
         annotations:
           summary: Tokens in pool {{ $labels.pool }} miss their due times.
           runbook: docs/telemetry.md#a-pool-is-slipping
+      - alert: SordinoPoolOverloaded
+        expr: >-
+          sum by (pool) (increase(sordino_shared_slips_total[5m])) > 10
+          or sum by (pool) (increase(sordino_errors_total{reason="pool_overloaded"}[5m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.pool }} refuses requests, or many of its tenants slip together.
+          runbook: docs/telemetry.md#a-pool-is-overloaded
+      - alert: SordinoPoolLowOnBits
+        expr: min by (pool) (sordino_pool_bits_left_ratio) < 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.pool }} can pay for few more changes of level, and stays slow.
+          runbook: docs/telemetry.md#a-pool-is-low-on-bits
       - alert: SordinoTenantFlagged
         expr: sum by (pool, tenant, template, flag) (increase(sordino_flags_total[10m])) > 0
         labels: {severity: info}

@@ -11,6 +11,7 @@ meter_replicas: 2
 pools:
   shared:
     nodes: paced
+    adapt_bits: 2048
     replicas: {min: 2, max: 8}
     engine: {device: cuda}
 

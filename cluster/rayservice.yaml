@@ -28,6 +28,7 @@ spec:
             pools:
               shared:
                 nodes: paced
+                adapt_bits: 2048
                 replicas: {min: 2, max: 8}
                 engine: {device: cuda, gpus: 1}
                 max_exposure_bits: 50000

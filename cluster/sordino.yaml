@@ -5,6 +5,7 @@ listen: {host: 127.0.0.1, grpc_port: 9000, http_port: 8000}
 pools:
   shared:
     pace: auto
+    adapt_bits: 2048
 
 budget_groups:
   trials: {queries: 5000, bits: 2048, per: 1h}

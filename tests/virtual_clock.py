@@ -22,6 +22,9 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
     def time(self):
         return self._clock.now
 
+    def stall(self, seconds):
+        self._clock.now += seconds
+
 
 def run(coroutine):
     with asyncio.Runner(loop_factory=_VirtualLoop) as runner:

@@ -11,6 +11,8 @@ from fractions import Fraction
 from sordino.metering.budget import Admission, Amounts, Extension, Refusal
 
 ROOM, REFUSAL = 1410, 12_000_000  # the prices of a budget group's answers
+EARLY = 8_000_000  # what a hold grows by for an early look
+EARLY_LOOKS = 64  # that a tenant's record of them covers
 BUCKETS = {"queries": "queries", "tokens": "tokens", "microbits": "bits"}
 
 
@@ -39,8 +41,15 @@ class Bucket:
 class Books:
     buckets: dict = field(default_factory=lambda: {name: Bucket() for name in BUCKETS})
     prompt_clock: Fraction = Fraction(0)
+    cold_clock: Fraction = Fraction(0)
     history: dict = field(default_factory=dict)
+    early_looks: int = 1
+    miss_ppm: int = 250_000
     group_refusal: tuple = (-1, None)  # until when it stands, and what it was
+
+    def miss_chance(self):
+        least = math.ceil(10**6 / 2 ** (EARLY / 10**6))
+        return min(max(self.miss_ppm, least), 10**6 - least) / 10**6
 
 
 @dataclass
@@ -51,7 +60,13 @@ class OpenHold:
     ends: Fraction
     admission: Admission
     prices_group: bool
+    hoped_s: Fraction
     group_refused: bool = False
+
+
+def work_us(work, cached):
+    places = range(work.public_tokens + cached, work.public_tokens + work.tokens)
+    return sum(work.token_us + work.pair_us * (place + 0.5) for place in places)
 
 
 def refusal(resource, by_group, wait):
@@ -83,13 +98,16 @@ class LedgerModel:
                 self._books[owner].buckets[name].resize(size, int(account.per_s))
         amounts, work = asdict(claim.hold), claim.prompt
         own = self._books["tenant", claim.tenant.name]
-        delay = max(0, own.prompt_clock - self._now) if work else 0
+        delay = max(0, own.prompt_clock - self._now - Fraction(work.burst_s)) if work else 0
         is_priced, me = bool(claim.group and claim.prices_group), ("tenant", claim.tenant.name)
         needs = amounts | {"microbits": self._own_need(amounts["microbits"], is_priced)}
         if refused := self._shortage(me, claim.tenant, needs):
             return refused
         if work and work.enforced and delay > work.max_wait_s:
             return refusal("prompt_clock", False, delay - Fraction(work.max_wait_s))
+        cached, known = self._history(own, work) if work else (0, 0)
+        hoped = known if work and self._looks_early(claim, needs, cached, known) else 0
+        amounts["microbits"] += EARLY * bool(hoped)
         if is_priced:
             for name, size in asdict(claim.group.limits).items():
                 if amounts[name] > size:
@@ -102,13 +120,26 @@ class LedgerModel:
             own.group_refusal = (self._now + 60 * bool(refused), refused)
         if refused:
             return refused
-        admission = Admission(float(delay), self._take_turn(own, work, delay) if work else 0)
+        miss_delay = hoped_s = 0
+        if work and delay <= work.max_wait_s:
+            cold_s, warm_s = (
+                Fraction(math.ceil(work_us(work, each) / work.lanes), 10**6)
+                for each in (cached, max(cached, hoped))
+            )
+            if hoped:
+                turn = max(own.cold_clock, own.prompt_clock, self._now)
+                cold_delay = min(turn - self._now - Fraction(work.burst_s), work.max_wait_s)
+                miss_delay, hoped_s = max(0, cold_delay - delay), cold_s - warm_s
+                own.cold_clock = turn + cold_s
+            own.prompt_clock = max(own.prompt_clock, self._now) + warm_s
+        miss_chance = own.miss_chance() if hoped else 0
+        admission = Admission(float(delay), cached, hoped, miss_chance, float(miss_delay))
         for owner in accounts:
             for name, amount in amounts.items():
                 self._move_to_hold(owner, name, amount)
         lease = int(claim.lease_s)
         self.holds[claim.request_id] = OpenHold(
-            list(accounts), amounts, lease, self._now + lease, admission, is_priced
+            list(accounts), amounts, lease, self._now + lease, admission, is_priced, hoped_s
         )
         return admission
 
@@ -142,6 +173,12 @@ class LedgerModel:
                     books.history[digest] = expires
                 newest = sorted(books.history.items(), key=lambda item: item[::-1], reverse=True)
                 books.history = dict(newest[: history.max_blocks])
+            if settlement.was_early is not None:
+                books = self._books[hold.owners[0]]
+                books.early_looks = min(books.early_looks + 1, EARLY_LOOKS)
+                books.cold_clock -= hold.hoped_s * settlement.was_early
+                outcome = 0 if settlement.was_early else 10**6
+                books.miss_ppm += (outcome - books.miss_ppm) // books.early_looks
             if settlement.tally:
                 self.tallies[settlement.tally.name].update(settlement.tally.counts)
             bits = self._books[hold.owners[0]].buckets["microbits"]
@@ -206,10 +243,21 @@ class LedgerModel:
             return refusal("slots", owner[0] == "group", 1)
         return None
 
-    def _take_turn(self, books, work, delay):
+    def _history(self, books, work):
+        newest = sorted(books.history, key=lambda each: (books.history[each], each), reverse=True)
         known = [books.history.get(digest, 0) > self._now for digest in work.block_digests]
-        cached = [*known, False].index(False) * work.block_tokens
-        if delay <= work.max_wait_s:
-            lane_us = math.ceil(Fraction((work.tokens - cached) * work.token_us, work.lanes))
-            books.prompt_clock = self._now + delay + Fraction(lane_us, 10**6)
-        return cached
+        guaranteed = set(newest[: work.guaranteed_blocks])
+        backed = [k and d in guaranteed for k, d in zip(known, work.block_digests, strict=True)]
+        return ([*each, False].index(False) * work.block_tokens for each in (backed, known))
+
+    def _looks_early(self, claim, needs, cached, known):
+        work, bits = claim.prompt, self._books["tenant", claim.tenant.name].buckets["microbits"]
+        me, need = ("tenant", claim.tenant.name), needs["microbits"]
+        free = claim.tenant.slots - sum(me in hold.owners for hold in self.holds.values()) - 1
+        kept = max((work.choices - 1) * need, min(free * need, bits.size / 2))
+        return (
+            0 < work.early_saving_s * 10**6 <= work_us(work, cached) - work_us(work, known)
+            and need + EARLY + kept <= math.floor(bits.balance)
+            and 2 * (math.floor(bits.balance) + bits.held) >= bits.size
+            and not (claim.group and claim.hold.microbits + EARLY > claim.group.limits.microbits)
+        )

@@ -4,10 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sordino.metering.budget import Admission
-from sordino.metering.gate import MAX_SLOWDOWN, PUNCTUAL_TOKENS_TO_SPEED_UP, Gate, Verdict, replay
-from sordino.metering.pace import RUNG_MICROBITS, Pace, Tariff
-from sordino.replicas.scheduler.sequence import _PUNCTUAL_RUN, _WIDEST_GAP
+from sordino.metering.gate import (
+    MAX_SLOWDOWN,
+    PUNCTUAL_TOKENS_TO_SPEED_UP,
+    Gate,
+    Start,
+    Verdict,
+    replay,
+)
+from sordino.metering.levels.history import LevelHistory
+from sordino.metering.levels.ladder import LEVELS
+from sordino.metering.pace import RUNG_MICROBITS, EarlyLook, Pace, Tariff
+from sordino.replicas.scheduler.timetable import _PUNCTUAL_RUN, _WIDEST_GAP
 
 PACE = Pace(first_ms=2000, prompt_token_ms=10, token_ms=250)
 TARIFF = Tariff(PACE)
@@ -29,11 +37,6 @@ def test_the_prices_at_each_look_satisfy_krafts_inequality(late_bits):
 def test_the_default_prices():
     assert TARIFF.punctual_microbits == 23
     assert TARIFF.cover_microbits == 26_000_000
-
-
-def test_the_first_due_time_counts_only_tokens_not_expected_in_the_cache():
-    assert PACE.first_due_s(100, 128, Admission()) == pytest.approx(103.28)
-    assert PACE.first_due_s(100, 128, Admission(5, 112)) == pytest.approx(107.16)
 
 
 def test_punctual_tokens_leave_on_schedule_however_early_they_were_ready():
@@ -88,3 +91,38 @@ def test_the_hold_wanted_at_a_slip_is_enough_for_the_rest_of_the_stream():
 
 def test_the_scheduler_widens_and_narrows_gaps_as_the_gate_does():
     assert (_WIDEST_GAP, _PUNCTUAL_RUN) == (MAX_SLOWDOWN, PUNCTUAL_TOKENS_TO_SPEED_UP)
+
+
+def with_levels(*changes, known_until=10**6, **start):
+    (history := LevelHistory()).learn([(0, 0), *changes], known_until)
+    return Gate(TARIFF, 3, 3, Start(**start), history)
+
+
+def test_a_gap_follows_the_level_at_the_look_before_it_and_the_context():
+    assert replay(with_levels((32, 8)), [0] * 3) == [3, 3.25, 3.25 + 0.25 * LEVELS[8].gap]
+    curved = Tariff(Pace(0, 0, 250, context_token_us=1000))
+    assert replay(Gate(curved, 3, 3, Start(249)), [0] * 3) == pytest.approx([3, 3.5, 4.001])
+
+
+def test_a_rise_puts_off_a_first_token_for_a_punctual_price_even_after_it_has_passed():
+    gate = with_levels((10, 4), (20, 0))
+    assert replay(gate, [6]) == [3 + 2 * (LEVELS[4].first - 1)]
+    assert (gate.spent_microbits, gate.slips) == (2 * 23, 0)
+
+
+def test_a_token_is_not_here_until_its_level_is():
+    gate = with_levels(known_until=31)
+    assert replay(gate, [0, 0]) == [3]
+    assert gate.slips == 1
+
+
+@pytest.mark.parametrize(
+    ("ready_s", "times_s", "microbits"),
+    [(0.5, [1, 1.25], 415_038 + 23), (2, [3, 3.25], 2_000_000 + 2 * 23)],
+)
+def test_an_early_look_that_finds_nothing_is_no_slip(ready_s, times_s, microbits):
+    gate = with_levels(early=EarlyLook(1, 0.25))
+    assert not gate.may_look(TARIFF.cover_microbits + 1_999_999)
+    assert gate.may_look(TARIFF.cover_microbits + 2_000_000)
+    assert replay(gate, [ready_s] * 2) == times_s
+    assert (gate.spent_microbits, gate.slips, gate.was_early) == (microbits, 0, ready_s < 1)

@@ -47,12 +47,19 @@ prompts = st.builds(
     PromptWork,
     tokens=st.integers(65, 200),
     token_us=st.just(50_000),
-    lanes=st.integers(1, 3),
+    lanes=st.sampled_from([0.5, 1, 2, 3]),
     max_wait_s=st.just(8),
     block_tokens=st.just(16),
     block_digests=digests,
     enforced=st.booleans(),
+    pair_us=st.sampled_from([0, 64]),
+    public_tokens=st.sampled_from([0, 32]),
+    burst_s=st.sampled_from([0, 3]),
+    guaranteed_blocks=st.sampled_from([0, 0, 1, 2, 5]),
+    early_saving_s=st.sampled_from([0, 0.5, 0.5, 2]),
+    choices=st.sampled_from([1, 1, 3]),
 )
+outcomes = st.none() | st.booleans()
 histories = st.builds(History, digests, st.integers(0, 5), st.just(60))
 
 
@@ -114,10 +121,10 @@ def machine_for(redis_url, model_class):
         def extend(self, claim, more):
             self.both("extend", claim.request_id, claim.hold.microbits // 2 + more)
 
-        @rule(claim=claims, share=st.floats(0, 1), history=st.none() | histories)
-        def settle(self, claim, share, history):
+        @rule(claim=claims, share=st.floats(0, 1), history=st.none() | histories, early=outcomes)
+        def settle(self, claim, share, history, early):
             used = Amounts(1, *(int(share * held) for held in astuple(claim.hold)[1:]))
-            self.both("settle", Settlement(claim.request_id, used, history))
+            self.both("settle", Settlement(claim.request_id, used, history, was_early=early))
 
         @rule()
         def expire(self):

@@ -37,12 +37,18 @@ class PromptWork:
 
     tokens: int
     token_us: int
-    lanes: int
+    lanes: float  # the speed of the clock
     max_wait_s: float
     block_tokens: int
     block_digests: tuple[str, ...] = field(default=(), repr=False)
     enforced: bool = True  # a shadow pool only notes that it would have refused
     lane_streams: int = 0  # what a busy lane adds to the tenant's load
+    pair_us: float = 0
+    public_tokens: int = 0  # before `tokens`
+    burst_s: float = 0
+    guaranteed_blocks: int = NO_LIMIT  # the newest in the history. The rest can only be hoped for
+    early_saving_s: float = 0  # the least that is worth an early look. 0: none is taken
+    choices: int = 1  # of the same request, each with a claim like this
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +68,9 @@ class Claim:
 class Admission:
     delay_s: float = 0.0  # how far the tenant's prompt clock was ahead
     expected_cached_tokens: int = 0
+    hoped_cached_tokens: int = 0  # with those that no guarantee backs, if it has an early look
+    miss_chance: float = 0.0  # that sets the early look's prices
+    miss_delay_s: float = 0.0  # added after a miss, in case the tenant's other hopes fail too
     load: int = field(default=1, compare=False)  # the tenant's recent peak, in streams
     remaining: Amounts = field(default=Amounts(), compare=False)  # the tenant's, net of this hold
 
@@ -105,6 +114,7 @@ class Settlement:
     outcome: str = '{"event": "abandoned"}'  # JSON for the log
     causes: dict[str, int] = field(default_factory=dict)  # of the micro-bits used
     trace: str = ""
+    was_early: bool | None = None  # the outcome of its early look
 
 
 @dataclass(frozen=True, slots=True)

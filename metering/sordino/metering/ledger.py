@@ -18,7 +18,7 @@ from sordino.metering.budget import (
     Settlement,
     Statement,
 )
-from sordino.metering.pace import GROUP_REFUSAL_MICROBITS, GROUP_ROOM_MICROBITS
+from sordino.metering.pace import EARLY_MICROBITS, GROUP_REFUSAL_MICROBITS, GROUP_ROOM_MICROBITS
 from sordino.metering.store import REDIS_CLOCK_US, Scripts, redis_key, unavailable_on_error
 
 Kind = Literal["tenant", "group"]
@@ -49,10 +49,16 @@ class Ledger:
             prices = {"room": GROUP_ROOM_MICROBITS, "refusal": GROUP_REFUSAL_MICROBITS}
             args["group_look"] = prices | {"remembered_us": _us(_GROUP_RETRY_S)}
         if claim.prompt:
-            args["prompt"] = asdict(claim.prompt) | {"max_wait_us": _us(claim.prompt.max_wait_s)}
+            args["prompt"] = asdict(claim.prompt) | {
+                "max_wait_us": _us(claim.prompt.max_wait_s),
+                "burst_us": _us(claim.prompt.burst_s),
+                "early_saving_us": _us(claim.prompt.early_saving_s),
+                "early_microbits": EARLY_MICROBITS,
+            }
         match await self._run("admit", args):
-            case ["admitted", delay_us, cached_tokens, load, *remaining]:
-                return Admission(delay_us / 1e6, cached_tokens, load, Amounts(*remaining))
+            case ["admitted", delay_us, cached, hoped, miss_ppm, miss_us, load, *left]:
+                early = hoped, miss_ppm / 1e6, miss_us / 1e6
+                return Admission(delay_us / 1e6, cached, *early, load, Amounts(*left))
             case ["refused", *reason]:
                 return _refusal(*reason)
         raise LedgerUnavailableError("the request was closed before its admission arrived")
@@ -71,6 +77,7 @@ class Ledger:
             "used": asdict(settlement.used),
             "outcome": settlement.outcome,
             "causes": settlement.causes,
+            "was_early": settlement.was_early,
         }
         if history := settlement.history:
             args["history"] = asdict(history) | {"lifetime_us": _us(history.lifetime_s)}

@@ -4,23 +4,48 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from sordino.metering.budget import MICROBITS_PER_BIT, Admission
+from sordino.metering.budget import MICROBITS_PER_BIT
+from sordino.metering.levels.ladder import LEVELS, microbits_for
 
 RUNG_MICROBITS = MICROBITS_PER_BIT  # the same for both outcomes: 1/2 + 1/2
 # A look at a budget group finds room, or a lack of one of four things: 4 / 2**12 + (1 - 2**-10).
 GROUP_REFUSAL_MICROBITS = 12 * MICROBITS_PER_BIT
-GROUP_ROOM_MICROBITS = math.ceil(-math.log2(1 - 2**-10) * MICROBITS_PER_BIT)
+GROUP_ROOM_MICROBITS = microbits_for(1 - 2**-10)
+EARLY_MICROBITS = 8 * MICROBITS_PER_BIT  # the most that an early look can cost
 
 
 @dataclass(frozen=True)
 class Pace:
+    """At level 0. Attention makes a token dearer for each one before it, hence the last two."""
+
     first_ms: float
     prompt_token_ms: float
     token_ms: float
+    prompt_pair_us: float = 0  # for each pair of a prompt's token and one before it
+    context_token_us: float = 0  # added to a gap, for each token so far
 
-    def first_due_s(self, arrival_s: float, prompt_tokens: int, admission: Admission) -> float:
-        work_ms = self.prompt_token_ms * (prompt_tokens - admission.expected_cached_tokens)
-        return arrival_s + admission.delay_s + (work_ms + self.first_ms) / 1000
+    def work_s(self, prompt_tokens: int, cached_tokens: int = 0) -> float:
+        pairs = (prompt_tokens**2 - cached_tokens**2) / 2
+        tokens = prompt_tokens - cached_tokens
+        return (self.prompt_token_ms * tokens + self.prompt_pair_us * pairs / 1000) / 1000
+
+    def first_s(self, level: int = 0) -> float:
+        return self.first_ms * LEVELS[level].first / 1000
+
+    def gap_s(self, context_tokens: int = 0, level: int = 0) -> float:
+        gap_ms = self.token_ms + self.context_token_us * context_tokens / 1000
+        return gap_ms * LEVELS[level].gap / 1000
+
+
+@dataclass(frozen=True)
+class EarlyLook:
+    """One look at the time when a first token would be due, were its prefix still cached."""
+
+    due_s: float
+    miss_chance: float  # from the tenant's own record, as it stood at Admit
+
+    def microbits(self, is_hit: bool) -> int:
+        return microbits_for(1 - self.miss_chance if is_hit else self.miss_chance)
 
 
 @dataclass(frozen=True)

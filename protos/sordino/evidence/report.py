@@ -43,7 +43,13 @@ class Figures:
     periods: list[Period]
     slips: int
     bits: float
-    bound_bits: float
+    own_bound_bits: float
+    levels_bound_bits: float  # what the levels of the tenant's pools can have told
+    levels_since: str
+
+    @property
+    def bound_bits(self) -> float:
+        return self.own_bound_bits + self.levels_bound_bits
 
     @property
     def requests(self) -> int:
@@ -60,7 +66,7 @@ def isolation_digest(text: str) -> str:
 
 
 def figures(lines: Sequence[str], seal: Mapping[str, Record]) -> Figures:
-    """`seal` has the isolations by digest, and the tenant's budget as it stands now."""
+    """`seal` has the isolations by digest, and the tenant's budget and levels as they are now."""
     *records, end = map(json.loads, lines)
     isolations = {isolation_digest(text): json.loads(text) for text in seal["isolations"].values()}
     admitted = sorted((r for r in records if "charged" in r and "policy" in r), key=_arrival)
@@ -74,12 +80,17 @@ def figures(lines: Sequence[str], seal: Mapping[str, Record]) -> Figures:
     budgets = [p.isolation["budget"] if p.isolation else seal["budget"] for p in periods]
     ends = min(datetime.fromisoformat(each) for each in (end["until"], end["at"]) if each)
     span_s = (ends - min(map(_arrival, spent), default=ends)).total_seconds()
+    # Levels show to a tenant that spends nothing too.
+    levels_since = end["since"] or min(map(_arrival, records), default=ends).isoformat()
+    levels_s = max(0, (ends - datetime.fromisoformat(levels_since)).total_seconds())
     return Figures(
         end,
         periods,
         sum(r.get("slips", 0) for r in admitted),
         sum(r.get("charged", {}).get("bits", 0) + r.get("group_bits", 0) for r in spent),
         _most_bits(budgets or [seal["budget"]], max(0, span_s)) + seal["budget"]["granted_bits"],
+        _most_level_bits(periods, seal.get("levels", {}), levels_s),
+        levels_since,
     )
 
 
@@ -124,3 +135,14 @@ def _most_bits(budgets: Sequence[Record], span_s: float) -> float:
     rises = sum(max(0, later["bits"] - earlier["bits"]) for earlier, later in pairwise(budgets))
     refill = max(each["bits"] / each["per_s"] for each in budgets) * span_s
     return float(budgets[0]["bits"] + rises + refill)
+
+
+def _most_level_bits(periods: Sequence[Period], now: Record, span_s: float) -> float:
+    """For each pool, its largest bucket and its quickest refill throughout."""
+    terms = [(p.policy["pool"], (p.isolation or {}).get("levels")) for p in periods]
+    most: dict[str, float] = {}
+    for pool, levels in [*terms, *now.items()]:
+        if levels:
+            bits = levels["bits"] + levels["adapt_bits"] * span_s / 3600
+            most[pool] = max(bits, most.get(pool, 0))
+    return sum(most.values())

@@ -273,7 +273,9 @@ class Tenant(_message.Message):
     def group_remaining(self) -> Global___Tenant.Remaining: ...
     @_builtins.property
     def bits_by_cause(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """Over the last 24 hours: overload, replica_failure, cold_cache, punctual, flat or expired."""
+        """Over the last 24 hours: overload, replica_failure, cold_cache, late_level, punctual,
+        early_look, flat or expired.
+        """
 
     def __init__(
         self,

@@ -574,21 +574,64 @@ class Isolation(_message.Message):
         FIRST_MS_FIELD_NUMBER: _builtins.int
         PROMPT_TOKEN_MS_FIELD_NUMBER: _builtins.int
         TOKEN_MS_FIELD_NUMBER: _builtins.int
+        PROMPT_PAIR_US_FIELD_NUMBER: _builtins.int
+        CONTEXT_TOKEN_US_FIELD_NUMBER: _builtins.int
         first_ms: _builtins.float
         prompt_token_ms: _builtins.float
         token_ms: _builtins.float
+        prompt_pair_us: _builtins.float
+        context_token_us: _builtins.float
         def __init__(
             self,
             *,
             first_ms: _builtins.float = ...,
             prompt_token_ms: _builtins.float = ...,
             token_ms: _builtins.float = ...,
+            prompt_pair_us: _builtins.float = ...,
+            context_token_us: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["first_ms", b"first_ms", "prompt_token_ms", b"prompt_token_ms", "token_ms", b"token_ms"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["context_token_us", b"context_token_us", "first_ms", b"first_ms", "prompt_pair_us", b"prompt_pair_us", "prompt_token_ms", b"prompt_token_ms", "token_ms", b"token_ms"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Levels(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        ADAPT_BITS_FIELD_NUMBER: _builtins.int
+        BITS_FIELD_NUMBER: _builtins.int
+        LEVEL_FIELD_NUMBER: _builtins.int
+        FIRST_FACTOR_FIELD_NUMBER: _builtins.int
+        GAP_FACTOR_FIELD_NUMBER: _builtins.int
+        REFUSAL_CHANCE_FIELD_NUMBER: _builtins.int
+        adapt_bits: _builtins.float
+        """What the pool may spend on its levels each hour."""
+        bits: _builtins.float
+        """The most that they can tell at once. It adds to the caller's own budget."""
+        level: _builtins.int
+        """The level when the call arrived, what it multiplies `pace` by, and its chance of refusal."""
+        first_factor: _builtins.float
+        gap_factor: _builtins.float
+        refusal_chance: _builtins.float
+        def __init__(
+            self,
+            *,
+            adapt_bits: _builtins.float = ...,
+            bits: _builtins.float = ...,
+            level: _builtins.int | None = ...,
+            first_factor: _builtins.float = ...,
+            gap_factor: _builtins.float = ...,
+            refusal_chance: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "level", b"level"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "adapt_bits", b"adapt_bits", "bits", b"bits", "first_factor", b"first_factor", "gap_factor", b"gap_factor", "level", b"level", "refusal_chance", b"refusal_chance"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__level: _TypeAlias = _typing.Literal["level"]  # noqa: Y015
+        _WhichOneofArgType__level: _TypeAlias = _typing.Literal["_level", b"_level"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__level) -> _WhichOneofReturnType__level | None: ...
 
     TENANT_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
@@ -609,6 +652,7 @@ class Isolation(_message.Message):
     MAX_EXPOSURE_BITS_FIELD_NUMBER: _builtins.int
     GRANTED_BITS_FIELD_NUMBER: _builtins.int
     ALL_GRANTED_BITS_FIELD_NUMBER: _builtins.int
+    LEVELS_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     pool: _builtins.str
     bounded: _builtins.bool
@@ -646,6 +690,10 @@ class Isolation(_message.Message):
     def frames(self) -> Global___Isolation.Layer: ...
     @_builtins.property
     def ceiling(self) -> Global___Isolation.Layer: ...
+    @_builtins.property
+    def levels(self) -> Global___Isolation.Levels:
+        """Absent unless the pool's pace adapts to its load. `pace` is then that of level 0."""
+
     def __init__(
         self,
         *,
@@ -668,10 +716,11 @@ class Isolation(_message.Message):
         max_exposure_bits: _builtins.float | None = ...,
         granted_bits: _builtins.float = ...,
         all_granted_bits: _builtins.float = ...,
+        levels: Global___Isolation.Levels | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "granted_bits", b"granted_bits", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "granted_bits", b"granted_bits", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_exposure_bits: _TypeAlias = _typing.Literal["max_exposure_bits"]  # noqa: Y015
     _WhichOneofArgType__max_exposure_bits: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits"]  # noqa: Y015

@@ -90,6 +90,18 @@ def test_the_page_gives_what_held_when_it_changed_and_the_bits(sordino, usages, 
     assert verified("\ufeff" + page.replace("\n", "\r\n") + "\r\n") == said
 
 
+def test_the_bound_counts_the_pools_levels_for_a_tenant_that_only_watched(
+    sordino, usages, verified, tmp_path, redis_url
+):
+    groups, pool = {"g": {"queries": 99}}, PACE | {"adapt_bits": 2048}
+    write_config(tmp_path, make_config(pool, tenants(150), redis=redis_url, budget_groups=groups))
+    page = sordino("report", "--tenant", NAME, "--since", "25h", "--until", "1h")
+    whole = float(re.search("<th>Bound</th><td>(.*?) ", page)[1])
+    assert "No request was admitted" in page
+    assert whole == pytest.approx(150 + 2052 + 24 * 2048, abs=1)
+    assert float(re.search(r"of at most (\d+\.\d+)", verified(page))[1]) == pytest.approx(whole)
+
+
 def test_any_change_to_the_page_is_caught(sordino, usages, verified, tmp_path):
     page = sordino("report", "--tenant", NAME)
     body, seal = page.rsplit('<pre id="seal"', 1)

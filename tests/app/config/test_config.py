@@ -88,6 +88,8 @@ def test_names_stay_as_typed_and_anchors_merge(load):
         (MINIMAL + "pools: {p: {pace: fast}}", "pools.p.pace: must be auto, none, or"),
         (MINIMAL + "pools: {p: {pace: }}", "pools.p.pace: must be auto, none, or"),
         (MINIMAL + "pools: {p: {pace: {first_ms: 1}}}", "pools.p.pace.token_ms: is required"),
+        (MINIMAL + "pools: {p: {adapt_bits: 8}}", "pools.p: adapt_bits: under 64 an hour"),
+        (MINIMAL + "pools: {p: {pace: none, adapt_bits: 99}}", "needs a pace to adapt"),
         (MINIMAL + "pools: {p: {pace: none, shadow: true}}", "pools.p: shadow tries out a pace"),
         (MINIMAL + "pools: {p: {replicas: {min: 0}}}", "pools.p.replicas.min"),
         (MINIMAL + "pools: {p: {}, q: {}}", "tenants.acme.pool: no pool is named 'shared'"),

@@ -91,6 +91,8 @@ async def test_an_ingress_takes_on_a_rollouts_pace_and_capabilities_with_its_fir
             await serving_board(redis).post(pool_id, {})
         new = await (pools := PoolClients(redis)).rolled(spec, "shared", old)
         assert await pools.rolled(spec, "shared", new) is new
+        adaptive = replace(old, config=Pool(adapt_bits=64))
+        assert (await pools.rolled(spec, "shared", adaptive)).pace == old.pace != promise.pace
 
         await redis.set(promise_key("old-id"), (before := Promise(Capabilities(True))).dumps())
         await redis.delete(redis_key("serving", "shared-id"))  # its only replica has died

@@ -6,8 +6,8 @@ import pytest
 
 from sordino.app.config.schema import Pool
 from sordino.app.hosting import quiet
-from sordino.app.hosting.calibration import Target, choose_pace, forecast
 from sordino.app.hosting.startup_checks import StartupChecks, engine_settings
+from sordino.app.planning.calibration import Target, choose_pace, forecast
 from sordino.app.protocol.errors import SetupError
 from sordino.app.serving.reports import isolation_report
 from sordino.metering.pace import Tariff
@@ -73,11 +73,11 @@ def test_a_pace_leaves_time_for_each_sensitive_tenants_pass():
     costs = StepCosts(step_s=0.01, token_s=3e-5, sample_s=3e-5, key_s=5e-8, pair_s=1e-9)
     target = Target(passes=2)
 
-    def bits_per_token(calibrated_for):
+    def bits(calibrated_for):
         tariff = Tariff(choose_pace(costs, calibrated_for))
-        return forecast(costs, EngineSettings(""), target, tariff, load=0.3).bits_per_token
+        return forecast(costs, EngineSettings(""), target, tariff, load=0.3).bits_per_million_tokens
 
-    assert bits_per_token(target) < 0.005 < bits_per_token(Target())
+    assert bits(target) < 5000 < bits(Target())
 
 
 def test_the_forecast_trades_latency_against_bits():
@@ -86,7 +86,7 @@ def test_the_forecast_trades_latency_against_bits():
         return forecast(COSTS, EngineSettings(""), Target(), tariff, load=0.5)
 
     tight, default = at(0.5), at(Target.headroom)
-    assert tight.bits_per_token > 0.005 > default.bits_per_token
+    assert tight.bits_per_million_tokens > 5000 > default.bits_per_million_tokens
     assert tight.median_request_s < default.median_request_s
 
 
@@ -164,3 +164,11 @@ async def test_a_pool_that_finds_no_quiet_keeps_its_last_pace_and_measures_later
     assert (await replace(checks, pool_id="busy", passes=2)(Backend(SLOWER))).pace == last
     await board.post("ingress", quiet.whereabouts() | {"streams": 0, "served": 1})
     assert (await replace(checks, pool_id="idle", passes=2)(Backend(SLOWER))).pace != last
+
+
+async def test_a_level_zero_never_stands_in_for_a_fixed_pace(checks, board):
+    adaptive = replace(checks, pool=Pool(adapt_bits=64))
+    fixed = (await checks(Backend())).pace
+    assert (await replace(adaptive, pool_id="levels")(Backend())).pace != fixed
+    await board.post("ingress", quiet.whereabouts() | {"streams": 1, "served": 1})
+    assert (await replace(checks, pool_id="busy", passes=2)(Backend())).pace == fixed

@@ -6,17 +6,22 @@ at every look, so the count covers whatever they could make of the engine's timi
 
 import asyncio
 from collections import deque
+from dataclasses import replace
 
 import pytest
 
-from sordino.app.release import release
+from sordino.app.release import hold, release
 from sordino.metering.gate import Gate
-from sordino.metering.pace import Tariff
-from tests.app.front import Front, Transcript, make_plan
+from sordino.metering.pace import EarlyLook, Tariff
+from tests.app.front import PACE, Front, ScriptedEngine, Transcript, make_plan
+from tests.app.serving.adversary import Adversary, kraft_sum, most_per_allowed
+from tests.metering import ledger_model
 from tests.virtual_clock import run
 
 # A slip costs 2 bits, a punctual token 0.415, and each of the two rungs 1: the cover is 4.
 POOL = {"late_bits": 2, "give_up_s": 2}
+SLOW_PROMPTS = {"pace": PACE | {"prompt_token_ms": 100}}
+UNBACKED, LONG = {"guaranteed_cache_tokens": 0}, "x" * 40
 
 
 async def one_long_stream(front):
@@ -55,18 +60,14 @@ async def concurrent_streams(front):
 OBSERVERS = [one_long_stream, short_streams_in_turn, leaving_at_each_slip, concurrent_streams]
 
 
-def transcripts(observer, budget_bits, monkeypatch):
+def transcripts(observer, budget_bits, monkeypatch, pool=POOL):
     """Each distinct transcript and the bits that the ledger charged, until there are too many."""
-    plan = make_plan(POOL, {"a": {"budget": {"bits": budget_bits, "per": "366d"}}})
-    script, found = [], {}
+    plan = make_plan(pool, {"a": UNBACKED | {"budget": {"bits": budget_bits, "per": "366d"}}})
+    adversary, found = Adversary(), {}
 
     class AdversarysInbox(deque):
         def __bool__(self):
-            nonlocal looks
-            looks += 1
-            if looks > len(script):
-                script.append(True)
-            return script[looks - 1]
+            return adversary.choose([True, False])
 
     async def observe():
         front = Front(plan)
@@ -75,15 +76,11 @@ def transcripts(observer, budget_bits, monkeypatch):
         return repr([(t, [f.text for f in t.frames]) for t in seen]), front.charged()["microbits"]
 
     monkeypatch.setattr(release, "deque", AdversarysInbox)
-    while len(found) <= 2**budget_bits:
-        looks = 0
+    for _ in adversary.plays():
         transcript, microbits = run(observe())
         found[transcript] = microbits / 1e6
-        while script and not script[-1]:
-            script.pop()
-        if not script:
+        if len(found) > 2**budget_bits:
             break
-        script[-1] = False
     return found
 
 
@@ -95,7 +92,7 @@ def test_an_observer_sees_at_most_two_to_the_budget_transcripts(observer, budget
     assert max(costs) <= budget_bits
     # Sharper than the count: one underpriced look anywhere lifts this above 1, and a branch that
     # the search missed drops it below.
-    assert 0.9999 < sum(2**-bits for bits in costs) <= 1
+    assert 0.9999 < kraft_sum(costs) <= 1
 
 
 def free_punctual_tokens(monkeypatch):
@@ -139,3 +136,49 @@ def test_the_concurrent_observer_really_runs_streams_at_once():
 
     first, second, *_ = run(observe())
     assert second.times[0] < first.times[-1]
+
+
+def test_early_looks_are_part_of_the_same_tree(monkeypatch):
+    async def repeating_a_prompt(front):
+        seen = [await front.call(1, prompt=LONG)]
+        return seen + await asyncio.gather(*(front.call(1, prompt=LONG) for _ in range(2)))
+
+    found = transcripts(repeating_a_prompt, 30, monkeypatch, POOL | SLOW_PROMPTS)
+    assert any("cached_tokens=32" in transcript for transcript in found)
+    assert 0.9999 < kraft_sum(found.values()) <= 1
+
+
+class PricingAtSettle(ledger_model.LedgerModel):
+    async def settle(self, settlement):
+        if settlement.was_early is not None:
+            look = EarlyLook(0, self._books["tenant", "a"].miss_chance())
+            more = look.microbits(settlement.was_early) - settlement.causes["early_look"]
+            used = replace(settlement.used, microbits=settlement.used.microbits + more)
+            settlement = replace(settlement, used=used)
+        return await super().settle(settlement)
+
+
+@pytest.mark.parametrize("ledger", [ledger_model.LedgerModel, PricingAtSettle])
+def test_the_count_is_exceeded_only_if_early_looks_are_priced_at_settle(ledger, monkeypatch):
+    """Hits settle first. A short record and a low clamp let six looks show what that does."""
+
+    class Engine:
+        def generate(self, request):
+            is_cold = request.deadlines.early and adversary.choose([False, True])
+            return ScriptedEngine(lambda _: 4 if is_cold else 0).generate(request)
+
+    async def observe():
+        front = Front(plan, Engine(), ledger)
+        await front.call(1, prompt=LONG)
+        seen = await asyncio.gather(*(front.call(1, prompt=LONG) for _ in range(6)))
+        found[repr([each.times for each in seen])] = front.charged()["microbits"] / 1e6
+
+    monkeypatch.setattr(hold, "EARLY_MICROBITS", 2_000_000)
+    monkeypatch.setattr(ledger_model, "EARLY", 2_000_000)
+    monkeypatch.setattr(ledger_model, "EARLY_LOOKS", 2)
+    plan = make_plan(SLOW_PROMPTS, {"a": UNBACKED | {"prompt_lanes": 64}})
+    adversary, found = Adversary(), {}
+    for _ in adversary.plays():
+        run(observe())
+    assert len(found) == 2**6
+    assert (most_per_allowed(found.values()) > 1) == (ledger is PricingAtSettle)

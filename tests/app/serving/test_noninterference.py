@@ -12,7 +12,7 @@ from functools import partial
 
 import pytest
 
-from sordino.app.hosting.calibration import Target, capacity_per_s, choose_pace
+from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace
 from sordino.metering import export
 from sordino.replicas.executor.logits_processors import LogitsProcessor
 from sordino.replicas.protocol.settings import EngineSettings

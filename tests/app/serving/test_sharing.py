@@ -35,7 +35,7 @@ def test_a_public_prefix_is_due_sooner_for_everyone_and_takes_no_room_in_the_his
             seen.append((call.usage.cached_tokens, round(call.times[0] - call.began_at, 3)))
         return seen
 
-    assert run(calls()) == [(64, 8.6), (96, 5.4), (64, 8.6), (48, 3.6), (0, 9.1)]
+    assert run(calls()) == [(64, 8.6), (128, 2.2), (64, 8.6), (48, 3.6), (0, 9.1)]
 
 
 def test_a_group_shares_a_scope_but_a_paced_member_is_told_of_its_own_history_alone():

@@ -162,13 +162,15 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE):
             fields = dict(fields, tenant="observer")
             leaves_after_s = fields.pop("leaves_after_s", 15)
             seen["calls"].append(await front.call_and_leave(leaves_after_s, **fields))
-            seen["reports"].append((await front.path.budget(tenant), front.path.isolation(tenant)))
+            seen["reports"] += await front.path.budget(tenant), await front.path.isolation(tenant)
             await asyncio.gather(*others)
             await asyncio.sleep(20 * (turn + 1) - now())
             await front.recorder.journal.flush(*(Elsewhere(e, wait) for e in (log, flags)))
         wait(log.seal(LOG_KEY, Retention(10**9, 10**9)))
         seen["export"] = wait(lines())
-        seen["page"] = wait(render(log, tenant, seen["export"], LOG_KEY))
+        seen["page"] = wait(
+            render(log, tenant, front.plan.pools["shared"].config, seen["export"], LOG_KEY)
+        )
         return seen
 
     async def lines():

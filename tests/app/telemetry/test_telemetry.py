@@ -16,6 +16,8 @@ from sordino.app.telemetry.tracing import configured_exporter
 from sordino.client import AsyncClient
 from sordino.metering.export import export
 from sordino.metering.keyring import Keyring
+from sordino.metering.levels.board import LevelBoard
+from sordino.metering.levels.ladder import level_prices
 from sordino.metering.log import Log, Retention
 from sordino.metering.store import connect
 from sordino.replicas.protocol.outputs import EngineOutput, Step
@@ -178,7 +180,7 @@ async def test_gauges_go_with_their_pool_or_group(redis_url):
         gauges = Gauges(metrics, front.recorder.neediest, front.registry, redis)
 
         async def labels_after_update(*pools):
-            await gauges.update(pools)
+            await gauges.update(dict.fromkeys(pools, plan.pools["shared"].config))
             families = (metrics.group_bits_left, metrics.replicas, metrics.streams)
             return [
                 [value for sample in each.collect()[0].samples for value in sample.labels.values()]
@@ -225,3 +227,34 @@ async def test_the_id_in_a_replys_body_finds_its_records_and_its_spans(redis_url
         [s.get("sordino.choice_of", s["gen_ai.response.id"]) for s in spans],
     ):
         assert found == [ids[0], *ids]
+
+
+@pytest.mark.parametrize(("slipping", "flagged", "shared"), [("abcd", 0, 11), ("a", 1, 0)])
+def test_slips_that_a_pool_shares_count_against_it_and_flag_nobody(slipping, flagged, shared):
+    class Late:
+        def generate(self, request):
+            return Engine([2.5 if request.tenant in slipping else 0]).generate(request)
+
+    async def rounds(front):
+        for tenant in "abcd" * 3:
+            await front.call(1, tenant)
+
+    plan = make_plan(tenants={name: {"budget": {"bits": 128}} for name in "abcd"})
+    _, front = traced(rounds, Late(), plan)
+    totals = [
+        sum(s.value for s in samples(front) if s.name == f"sordino_{name}_total")
+        for name in ("flags", "shared_slips")
+    ]
+    assert totals == [flagged, shared]
+
+
+async def test_a_pools_level_and_bits_are_gauges(redis_url):
+    plan, prices = make_plan({"adapt_bits": 64}), level_prices(64)
+    async with connect(redis_url) as redis:
+        await LevelBoard(redis).seal("shared", prices, 0, 5)
+        front = Front(plan, redis=redis)
+        gauges = Gauges(front.recorder.metrics, front.recorder.neediest, front.registry, redis)
+        await gauges.update({"shared": plan.pools["shared"].config})
+    values = {sample.name: sample.value for sample in samples(front)}
+    assert values["sordino_pool_level"] == 5
+    assert values["sordino_pool_bits_left_ratio"] == pytest.approx(1 - prices.change / 64e6)

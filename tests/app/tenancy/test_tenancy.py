@@ -403,7 +403,7 @@ async def test_a_ceiling_counts_every_pool_that_may_share_its_machines(redis, no
     with is_refused(ApiError):
         admin = TenantAdmin(Front(plan(1), redis=redis).registry, "test")
         await admin.add("newcomer", "trial", Overrides())
-    said = Front(plan(1)).path.isolation(plan(1).tenants["a"])["ceiling"]["detail"]
+    said = (await Front(plan(1)).path.isolation(plan(1).tenants["a"]))["ceiling"]["detail"]
     assert ("other pools that may run on its machines" in said) == meets
 
 
@@ -434,3 +434,15 @@ async def test_a_name_that_the_config_has_dropped_passes_nothing_on_to_a_sign_up
         for name in ("a", "unused"):
             assert await s.code("backend", name) == Code.OK
         assert [each.tenant for each in s.front.engine.requests] == [alias("a", "trial"), "unused"]
+
+
+def test_a_ceiling_counts_the_levels_of_each_pool_once():
+    def tenancy(ceiling):
+        pools = {"shared": {"adapt_bits": 512, "max_exposure_bits": ceiling}}
+        pools |= {"b": {"adapt_bits": 2048}, "shadow": {"adapt_bits": 2048, "shadow": True}}
+        tenants = {name: {"budget": {"bits": 100}} for name in "abc"}
+        return make_plan(tenants=tenants, pools=pools).tenancy
+
+    check_ceilings(tenancy(300 + 516 + 2052))
+    with pytest.raises(SetupError, match="with adapt_bits, add up to 2868 bits"):
+        check_ceilings(tenancy(2867))

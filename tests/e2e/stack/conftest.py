@@ -17,6 +17,7 @@ POOLS = {
     "open": {"pace": "none", "speculation": "ngram", "public_prefixes": [PUBLIC_PREFIX]},
     "paced": {
         "pace": {"first_ms": 400, "prompt_token_ms": 3, "token_ms": 50},
+        "adapt_bits": 2048,
         "public_prefixes": [PUBLIC_PREFIX],
     },
     "hopeless": {"pace": {"first_ms": 0, "prompt_token_ms": 0, "token_ms": 5}},

@@ -10,7 +10,7 @@ import pytest
 
 from sordino.replicas.engine.core import Engine, EngineError
 from sordino.replicas.executor.runner import Runner
-from sordino.replicas.protocol.request import Deadlines
+from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.scheduler.scheduler import InvalidRequestError
 from tests.replicas.models import (
     VOCAB_SIZE,

@@ -5,8 +5,8 @@ import pytest
 
 from sordino.replicas.pool.failover import resuming
 from sordino.replicas.pool.routing import preferences
+from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.protocol.outputs import EngineOutput
-from sordino.replicas.protocol.request import Deadlines
 from sordino.replicas.protocol.tokens import Token
 from tests.replicas.models import collect, make_request, random_prompt, save_tiny, start
 from tests.virtual_clock import now, run

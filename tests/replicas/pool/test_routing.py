@@ -1,8 +1,9 @@
 import pickle
 from collections import Counter
+from functools import partial
 
-from sordino.replicas.pool.routing import placement, preferences
-from sordino.replicas.protocol.request import Route
+from sordino.replicas.pool.routing import Spillway, placement, preferences
+from sordino.replicas.protocol.request import Route, Spill
 
 REPLICAS = [f"replica-{n}" for n in range(10)]
 TENANTS = [f"tenant:{n}" for n in range(2000)]
@@ -54,3 +55,30 @@ def test_a_replica_that_failed_the_request_comes_last():
 def test_a_route_stays_in_the_front():
     route = Route("c", alike=[Route()], was_replaced=lambda: True)
     assert pickle.loads(pickle.dumps(route)).conversation == ""
+
+
+def test_a_request_spills_only_if_it_would_be_late_at_home_and_sooner_elsewhere():
+    def chosen(home_s, saved_s=0.0):
+        spillway.busy_s = dict.fromkeys(REPLICAS, 0.5) | {home: home_s}
+        spill = Spill(work_s=0.1, saved_s=saved_s, patience_s=1)
+        return first_choice("c", 1, choose=partial(spillway.choose, "c", spill))
+
+    home, spillway = first_choice("c", 1), Spillway()
+    assert chosen(0.9) == chosen(2, saved_s=3) == home != (away := chosen(2))
+    assert chosen(0, saved_s=3) == away  # its cache is there now
+    assert chosen(0) == home
+
+
+def test_a_burst_between_two_posts_of_load_is_spread():
+    choose = partial(Spillway().choose, "c", Spill(work_s=1, saved_s=0, patience_s=0.5))
+    assert {first_choice("c", 1, choose=choose) for _ in REPLICAS} == {*REPLICAS}
+
+
+def test_a_replica_that_is_sent_work_and_says_nothing_is_not_idle_until_that_is_forgotten():
+    spillway, spill = Spillway(), Spill(work_s=5, saved_s=0, patience_s=1)
+    chosen = []
+    for updates in (1, 1, 1000):
+        for _ in range(updates):
+            spillway.update({"home": 2})
+        chosen.append(spillway.choose("c", spill, ["home", "hung"]))
+    assert chosen == ["hung", "home", "hung"]

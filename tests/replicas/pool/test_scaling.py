@@ -1,15 +1,16 @@
 import random
 from dataclasses import replace
 
-from sordino.app.hosting.calibration import Target, _traffic, capacity_per_s, choose_pace
+from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace, even_traffic
 from sordino.metering.gate import Gate, replay
 from sordino.metering.pace import Tariff
 from sordino.replicas.pool.scaling import Demand, is_short_of_slack, wanted_replicas
-from sordino.replicas.protocol.request import Deadlines
+from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.simulation import simulate
 from tests.replicas.models import make_request
+from tests.replicas.scheduler import traffic
 
 COSTS = StepCosts(step_s=0.014, token_s=0.0016, sample_s=0.0005, key_s=3e-6, pair_s=1e-6)
 
@@ -40,7 +41,9 @@ def test_slack_runs_short_at_a_lower_load_than_tokens_slip():
 
     def at(load):
         rng, figures, slips = random.Random(0), {"jobs": 0, "tight": 0}, 0
-        arrivals = list(_traffic(rng, Target(), pace, load * capacity_per_s(COSTS, Target())))
+        even = even_traffic(Target(), load * capacity_per_s(COSTS, Target()))
+        requests = [(at_s, traffic.request(tenant, *sizes)) for at_s, *sizes, tenant in even]
+        arrivals = traffic.paced(requests, pace=pace)
         ready_s = simulate(COSTS, EngineSettings(""), arrivals, noise=lambda: rng.uniform(0.8, 1.2))
         for arrival_s, request in arrivals:
             stream, times_s = Demand().open(request, arrival_s), ready_s[request.request_id]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from sordino.replicas.protocol.request import Deadlines
+from sordino.replicas.protocol.deadlines import Deadlines
 from tests.replicas.scheduler import traffic
 from tests.replicas.scheduler.traffic import (
     SETTINGS,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from sordino.replicas.protocol.request import Deadlines
+from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.scheduler.block_pool import BlockPool
 from sordino.replicas.scheduler.costs import CostEstimate
 from sordino.replicas.scheduler.scheduler import Scheduler
@@ -149,7 +149,9 @@ def test_a_partys_clock_advances_by_truly_uncached_tokens_over_its_lanes():
     driver.finish(known)
     pace = Deadlines(first_due_s=1, token_s=0.25, first_s=1, prompt_token_s=0.01, prompt_lanes=2)
     requests = [known, request("a", 1000), request("b", 1000, party="a"), request("c", 1000)]
-    promised = [driver.add(replace(j, deadlines=pace)).promised - driver.now for j in requests]
+    promised = [
+        driver.add(replace(j, deadlines=pace)).timetable.promised - driver.now for j in requests
+    ]
     assert promised == pytest.approx([1, 11, 16, 11], abs=0.3)
 
 

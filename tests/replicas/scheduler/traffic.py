@@ -6,8 +6,9 @@ from collections import defaultdict
 from dataclasses import astuple, replace
 from functools import cache
 
-from sordino.app.hosting.calibration import Target, choose_pace
-from sordino.replicas.protocol.request import Deadlines, EngineRequest
+from sordino.app.planning.calibration import Target, choose_pace
+from sordino.replicas.protocol.deadlines import Deadlines
+from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
@@ -17,7 +18,7 @@ from sordino.replicas.scheduler.simulation import simulate
 COSTS = StepCosts(step_s=0.0135, token_s=0.0019, sample_s=0.0009, key_s=2.5e-6, pair_s=0.7e-6)
 SETTINGS = EngineSettings("simulated")
 PACE = choose_pace(COSTS, Target())
-FIRST_S, PROMPT_TOKEN_S, TOKEN_S = (ms / 1000 for ms in astuple(PACE))
+FIRST_S, PROMPT_TOKEN_S, TOKEN_S = (ms / 1000 for ms in astuple(PACE)[:3])
 TRANSIT_S = 0.01  # each way
 
 _numbers = itertools.count()
@@ -33,16 +34,17 @@ def request(tenant, prompt_tokens=128, max_tokens=64, **fields):
     return replace(made, **fields)
 
 
-def paced(arrivals, lanes=1, expected_cached=()):
+def paced(arrivals, lanes=1, expected_cached=(), pace=PACE):
     """Adds due times as the front would, with its prompt clock for each tenant."""
     clocks = defaultdict(float)
     result = []
+    first_s, prompt_token_s, token_s = (ms / 1000 for ms in astuple(pace)[:3])
     for arrival, each in sorted(arrivals, key=lambda pair: pair[0]):
-        work = PROMPT_TOKEN_S * (16 if each.tenant in expected_cached else len(each.prompt))
+        work = prompt_token_s * (16 if each.tenant in expected_cached else len(each.prompt))
         start = max(arrival, clocks[each.tenant])
         clocks[each.tenant] = start + work / lanes
-        first_due_s = start + work + FIRST_S - arrival
-        deadlines = Deadlines(first_due_s, TOKEN_S, FIRST_S, PROMPT_TOKEN_S, lanes)
+        first_due_s = start + work + first_s - arrival
+        deadlines = Deadlines(first_due_s, token_s, first_s, prompt_token_s, lanes)
         result.append((arrival, replace(each, deadlines=deadlines)))
     return result
 

@@ -1,13 +1,16 @@
 """One checked request, and what it asks of the ledger and of a replica."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from sordino.app.admission.pacing import Pacing, prompt_clock
+from sordino.app.admission.pool_levels import PoolLevels
 from sordino.app.inputs.prefixes import block_digests, conversation, public_blocks
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol.request import Request
-from sordino.app.release.release import Gated, Release, Ungated
+from sordino.app.release.release import CachedTokens, Gated, Release, Ungated
 from sordino.app.release.shadow import shadow_counts, tally_name
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.metering.budget import (
@@ -20,22 +23,16 @@ from sordino.metering.budget import (
     Tally,
 )
 from sordino.metering.gate import Gate
+from sordino.metering.levels.history import FIXED, Levels
+from sordino.metering.levels.ladder import LEVELS
 from sordino.metering.pace import Pace
-from sordino.replicas.protocol.request import BLOCK_TOKENS, Deadlines, EngineRequest, Route
+from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, Route
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 HISTORY_S = 600
+_MOST_HISTORY_BLOCKS = 4096  # beyond a guarantee. Each takes about 100 bytes of Redis
 _FRONTS_SHARE_OF_FIRST_MS = 0.25
-
-
-def deadlines_at(pace: Pace, first_due_s: float, prompt_lanes: int) -> Deadlines:
-    return Deadlines(
-        first_due_s=first_due_s,
-        token_s=pace.token_ms / 1000,
-        first_s=pace.first_ms / 1000,
-        prompt_token_s=pace.prompt_token_ms / 1000,
-        prompt_lanes=prompt_lanes,
-    )
+_EARLY_SAVING = 0.5  # of first_ms: less is not worth an early look
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +48,8 @@ class ProcessedRequest:
     request: Request
     request_id: str
     structure: StructuredOutput
+    levels: PoolLevels | None = None  # if the pool has them
+    level: int | None = None  # of its arrival
 
     @cached_property
     def _public_blocks(self) -> int:
@@ -61,22 +60,20 @@ class ProcessedRequest:
     def _own_tokens(self) -> int:
         return len(self.prompt) - self._public_blocks * BLOCK_TOKENS
 
+    @property
+    def _history_blocks(self) -> int:
+        cache_blocks = self.pool.config.engine.kv_cache_tokens // BLOCK_TOKENS
+        hoped = min(cache_blocks, _MOST_HISTORY_BLOCKS) if self.pool.config.is_gated else 0
+        return max(self.tenant.guaranteed_blocks, hoped)
+
     def claim(self) -> Claim:
         microbits, work = self.pool.query_microbits, None
         if tariff := self.pool.tariff:
             if self.pool.config.is_gated:
-                microbits = tariff.hold_microbits(self.sampling.max_tokens)
-            work = PromptWork(
-                tokens=self._own_tokens,
-                token_us=round(tariff.pace.prompt_token_ms * 1000),
-                lanes=self.tenant.prompt_lanes,
-                max_wait_s=self.pool.config.max_wait_s,
-                block_tokens=BLOCK_TOKENS,
-                block_digests=self._digests(self.prompt),
-                enforced=self.pool.config.is_gated,
-                # A calibrated pace lets one lane take half of a replica.
-                lane_streams=self.pool.config.replicas.target_streams // 2,
-            )
+                # A first token may be put off once for each level, at a punctual token's price.
+                put_offs = len(LEVELS) if self.levels else 0
+                microbits = tariff.hold_microbits(self.sampling.max_tokens + put_offs)
+            work = self._prompt_work(tariff.pace)
         hold = Amounts(1, len(self.prompt) + self.sampling.max_tokens, microbits)
         accounts = self.tenant.account, self.tenant.group
         priced = self.tenant.pays_for_group_looks(self.pool)
@@ -90,10 +87,13 @@ class ProcessedRequest:
         return replace(self, arrival_s=max(self.arrival_s, now_s - allowed_s))
 
     def engine_request(self, admission: Admission, now_s: float, trace: str) -> EngineRequest:
-        deadlines = None
-        if pace := self.pool.pace:
-            first_due_s = self._first_due_s(pace, admission)
-            deadlines = deadlines_at(pace, first_due_s - now_s, self.tenant.party_lanes)
+        deadlines, spill, config = None, None, self.pool.config
+        if pacing := self._pacing(admission):
+            party, lanes, stretch = self.tenant.party, self.tenant.party_lanes, math.inf
+            if self.levels:
+                stretch = self.levels.parties.stretch(party, lanes, pacing.uncached_tokens, now_s)
+            deadlines = pacing.deadlines(now_s, lanes, stretch)
+            spill = pacing.spill() if self.pool.spills else None
         return EngineRequest(
             request_id=self.request_id,
             prompt=self.prompt,
@@ -106,11 +106,13 @@ class ProcessedRequest:
             sensitive=self.tenant.sensitive,
             cache_group=self.tenant.cache_group,
             promise=self.pool.promise,
+            wants_load=config.adapts or self.pool.spills,
             trace=trace,
             route=Route(
                 conversation(self.scope, self.request, self.prompt[-self._own_tokens :]),
                 admission.load,
-                self.pool.config.replicas.target_streams,
+                config.replicas.target_streams,
+                spill=spill,
             ),
         )
 
@@ -119,10 +121,9 @@ class ProcessedRequest:
         gate = self._gate(admission)
         if gate is None or config.shadow:
             return Ungated(*sizes, self.pool.query_microbits, config.give_up_s)
-        expected_cached = self._public_blocks * BLOCK_TOKENS + admission.expected_cached_tokens
-        return Gated(
-            *sizes, expected_cached, gate, config.dither_ms / 1000, route, config.is_bounded
-        )
+        own = admission.expected_cached_tokens, admission.hoped_cached_tokens
+        cached = CachedTokens(*(self._public_blocks * BLOCK_TOKENS + each for each in own))
+        return Gated(*sizes, cached, gate, config.dither_ms / 1000, route, config.is_bounded)
 
     def settlement(self, admission: Admission, release: Release, now_s: float) -> Settlement:
         usage = release.usage()
@@ -130,25 +131,59 @@ class ProcessedRequest:
         # Only a released token shows that the prompt was computed.
         if self.pool.pace and release.outputs:
             digests = self._digests([*self.prompt, *(each.token.id for each in release.outputs)])
-            history = History(digests, self.tenant.guaranteed_blocks, HISTORY_S)
+            history = History(digests, self._history_blocks, HISTORY_S)
         if isinstance(release, Ungated) and (gate := self._gate(admission)):
             clock_was_full = admission.delay_s > self.pool.config.max_wait_s
             waited_until_s = None if release.is_finished else now_s
             counts = shadow_counts(gate, release.ready_times_s, waited_until_s, clock_was_full)
             tally = Tally(tally_name(self.tenant.pool, self.pool), counts)
         used = Amounts(1, usage.total_tokens, usage.microbits)
-        return Settlement(self.request_id, used, history, tally, causes=release.causes())
+        causes, was_early = release.causes(), release.was_early()
+        return Settlement(self.request_id, used, history, tally, causes=causes, was_early=was_early)
+
+    def note_end(self, tokens: int, now_s: float) -> None:
+        if self.levels:
+            self.levels.parties.note_answer(
+                self.tenant.party, self.tenant.party_lanes, tokens, now_s
+            )
+
+    def _prompt_work(self, pace: Pace) -> PromptWork:
+        config = self.pool.config
+        clock = prompt_clock(pace, self.tenant.prompt_lanes, self.level)
+        return PromptWork(
+            tokens=self._own_tokens,
+            token_us=round(pace.prompt_token_ms * 1000),
+            lanes=clock.speed,
+            max_wait_s=config.max_wait_s,
+            block_tokens=BLOCK_TOKENS,
+            block_digests=self._digests(self.prompt),
+            enforced=config.is_gated,
+            # A calibrated pace lets one lane take up to half of a replica.
+            lane_streams=config.replicas.target_streams // 2,
+            pair_us=pace.prompt_pair_us,
+            public_tokens=len(self.prompt) - self._own_tokens,
+            burst_s=clock.burst_s,
+            guaranteed_blocks=self.tenant.guaranteed_blocks,
+            choices=self.request.n,
+            early_saving_s=max(_EARLY_SAVING * pace.first_s(), 0.001) if config.is_gated else 0,
+        )
+
+    def _pacing(self, admission: Admission) -> Pacing | None:
+        if (pace := self.pool.pace) is None:
+            return None
+        public_tokens = len(self.prompt) - self._own_tokens
+        return Pacing(pace, self.arrival_s, len(self.prompt), admission, public_tokens, self.level)
 
     def _gate(self, admission: Admission) -> Gate | None:
-        if (tariff := self.pool.tariff) is None:
+        if not ((tariff := self.pool.tariff) and (pacing := self._pacing(admission))):
             return None
-        first_due_s = self._first_due_s(tariff.pace, admission)
-        return Gate(tariff, first_due_s, self.sampling.max_tokens)
-
-    def _first_due_s(self, pace: Pace, admission: Admission) -> float:
-        return pace.first_due_s(self.arrival_s, self._own_tokens, admission)
+        levels: Levels = FIXED
+        if self.levels:
+            history = self.levels.history
+            levels = history if self.pool.config.is_gated else history.going_on()
+        return pacing.gate(tariff, self.sampling.max_tokens, levels)
 
     def _digests(self, tokens: Sequence[int]) -> tuple[str, ...]:
         if self.pool.capabilities.prefix_cache == "off":
             return ()
-        return block_digests(self.scope, tokens, self.tenant.guaranteed_blocks, self._public_blocks)
+        return block_digests(self.scope, tokens, self._history_blocks, self._public_blocks)

@@ -56,7 +56,7 @@ class HttpApi:
 
     async def _isolation(self, path: RequestPath, request: Request, _: Send) -> Json:
         async with path.enquiry(headers_of(request)) as (tenant, _permit):
-            return path.isolation(tenant)
+            return await path.isolation(tenant)
 
     async def _health(self, *_: object) -> Json:
         if not self._is_healthy():

@@ -10,12 +10,14 @@ from rich.table import Table
 
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Config, Pool
-from sordino.app.hosting.calibration import Forecast, Target, capacity_per_s, choose_pace, forecast
 from sordino.app.hosting.quiet import undisturbed
-from sordino.app.hosting.startup_checks import engine_settings, pace_key, store_pace
+from sordino.app.hosting.startup_checks import engine_settings, pace_keys, store_pace
 from sordino.app.inputs.model_files import find_model
 from sordino.app.launch.console import describe_pace, out, progress
 from sordino.app.launch.ledger_store import ledger_store
+from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace, forecast
+from sordino.app.planning.figures import Figures
+from sordino.app.planning.trace import CostSheet
 from sordino.app.protocol.errors import SetupError
 from sordino.metering.pace import Pace, Tariff
 from sordino.metering.store import connect
@@ -27,33 +29,58 @@ _HEADROOMS = (1.0, Target.headroom, 2.5, 4.0)
 _LOADS = (0.3, 0.5, 0.8)
 
 
-def calibrate(path: Path, pool_name: str | None, target: Target, dry_run: bool) -> None:
+def calibrate(
+    path: Path, pool_name: str | None, asked: Target, dry_run: bool, costs_file: Path | None = None
+) -> None:
     config = load_config(path)
-    pool_name = _choose_pool(config, pool_name)
-    pool, target = config.pools[pool_name], replace(target, passes=config.passes(pool_name))
-    if pool.upstream:
-        raise SetupError(f"Pool {pool_name} has an upstream. State its pace, or leave it auto.")
-    model = find_model(config.model, path.parent)
-    settings = engine_settings(pool, model.folder)
-    fitting = target.within(model.context_within(settings.kv_cache_tokens), settings)
+    pool = config.pools[pool_name := choose_pool(config, pool_name)]
+    own = Target.of(pool, config.passes(pool_name))
+    target = replace(asked, passes=own.passes, adapts=own.adapts, step_tokens=own.step_tokens)
+    settings, fitting = _engine(config, path.parent, pool_name, target)
     if fitting != target:
         raise SetupError(
             f"This engine cannot hold that load. Try --concurrency {fitting.concurrency} "
             f"--context {fitting.context_tokens}."
         )
     with ledger_store(config) as redis_url:
-        progress(f"Measuring {target.concurrency} streams at {target.context_tokens} tokens")
         costs, hardware = _measure(settings, target, redis_url)
         out.print(_describe_costs(costs, hardware, target))
         out.print(_trade(costs, settings, pool, target))
         pace = choose_pace(costs, target)
         out.print(f"\nHeadroom {target.headroom:g} gives pace: {describe_pace(pace)}")
         if not dry_run:
-            asyncio.run(_store(redis_url, pace_key(settings, hardware, target.passes), pace))
+            key, *_ = pace_keys(settings, hardware, target.passes, pool.adapts)
+            asyncio.run(_store(redis_url, key, pace))
             out.print("Stored. `pace: auto` uses it from the next start.")
+    if costs_file:
+        try:
+            costs_file.write_text(_sheet(costs, hardware, pool).model_dump_json(indent=1) + "\n")
+        except OSError as error:
+            raise SetupError(f"Cannot write {costs_file}: {error.strerror}.") from None
 
 
-def _choose_pool(config: Config, name: str | None) -> str:
+def measured_costs(config: Config, folder: Path, pool_name: str) -> CostSheet:
+    settings, target = _engine(config, folder, pool_name, Target())
+    with ledger_store(config) as redis_url:
+        return _sheet(*_measure(settings, target, redis_url), config.pools[pool_name])
+
+
+def _sheet(costs: StepCosts, hardware: str, pool: Pool) -> CostSheet:
+    return CostSheet(about=f"Costs were measured on {hardware}.", costs=costs, engine=pool.engine)
+
+
+def _engine(
+    config: Config, folder: Path, name: str, target: Target
+) -> tuple[EngineSettings, Target]:
+    """Its settings, and as much of the target as it can hold."""
+    if config.pools[name].upstream:
+        raise SetupError(f"Pool {name} has an upstream. State its pace, or leave it auto.")
+    model = find_model(config.model, folder)
+    settings = engine_settings(config.pools[name], model.folder)
+    return settings, target.within(model.context_within(settings.kv_cache_tokens), settings)
+
+
+def choose_pool(config: Config, name: str | None) -> str:
     if name is None and len(config.pools) == 1:
         name = next(iter(config.pools))
     if name is None or name not in config.pools:
@@ -69,6 +96,7 @@ def _measure(settings: EngineSettings, target: Target, redis_url: str) -> tuple[
             once = partial(worker.measure, target.concurrency, target.context_tokens)
             return await undisturbed(once, redis, None)
 
+    progress(f"Measuring {target.concurrency} streams at {target.context_tokens} tokens")
     try:
         worker = EngineWorker(settings)
     except UnsupportedModelError as error:
@@ -105,18 +133,18 @@ def _trade(costs: StepCosts, settings: EngineSettings, pool: Pool, target: Targe
         pace = choose_pace(costs, replace(target, headroom=headroom))
         for load, base in unpaced.items():
             tariff = Tariff(pace, pool.late_bits, pool.give_up_s)
-            paced = forecast(costs, settings, target, tariff, load)
+            paced = forecast(costs, settings, target, tariff, load, pool.adapt_bits)
             table.add_row(
                 f"{headroom:g}",
                 f"{load:.0%}",
                 *_latencies(paced, base),
-                f"{paced.bits_per_token:.6f}",
+                f"{paced.bits_per_million_tokens / 1e6:.6f}",
                 style="bold" if headroom == target.headroom else None,
             )
     return table
 
 
-def _latencies(run: Forecast, base: Forecast) -> list[str]:
+def _latencies(run: Figures, base: Figures) -> list[str]:
     pairs = [
         (run.median_first_token_s, base.median_first_token_s),
         (run.median_request_s, base.median_request_s),

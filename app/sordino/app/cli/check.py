@@ -10,6 +10,7 @@ from sordino.app.launch.preflight import checked_tenancy, tokenised_prefixes
 from sordino.app.tenancy.exposure import exposure_bits
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
+from sordino.metering.levels.ladder import level_prices
 from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
@@ -54,6 +55,7 @@ def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
         "key": key,
         "pool": tenant.pool,
         "pace": _pace(pool),
+        "levels": _levels(pool),
         "leakage": _leakage(pool),
         "budget": _budget(tenant.account),
         "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
@@ -80,6 +82,13 @@ def _pace(pool: Pool) -> str:
     return "auto (calibrated once, then stored)" if pool.pace == "auto" else "none"
 
 
+def _levels(pool: Pool) -> str:
+    if not pool.adapts:
+        return ""
+    changes = level_prices(pool.adapt_bits).changes_an_hour
+    return f"{pool.adapt_bits:g} bits an hour, which buy {changes:.0f} changes of level"
+
+
 def _cache(tenant: TenantPolicy) -> str:
     scope = f"shared in group {tenant.cache_group}" if tenant.cache_group else "its own"
     return (
@@ -92,7 +101,8 @@ def _leakage(pool: Pool) -> str:
     if pool.is_gated and not pool.is_bounded:
         return "gated and charged, but not bounded: its upstream is not declared exclusive"
     if pool.is_gated:
-        return f"bounded by the budget of bits; a slip costs {pool.late_bits}"
+        levels = f", plus {pool.level_bits} for the levels" * pool.adapts
+        return f"bounded by the budget of bits{levels}; a slip costs {pool.late_bits}"
     if pool.shadow:
         return "not bounded: the pace runs in shadow, and no bits are charged"
     return f"not bounded: each query is charged {pool.query_bits:g}, an estimate"

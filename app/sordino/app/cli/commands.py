@@ -10,8 +10,8 @@ import typer
 
 from sordino.app.cli import key, log, tenant
 from sordino.app.cli.session import ConfigOption, JsonOption
-from sordino.app.hosting.calibration import Target
 from sordino.app.launch.console import err, out
+from sordino.app.planning.calibration import Target
 from sordino.app.probe.trials import Settings
 from sordino.app.protocol.errors import SetupError
 from sordino.evidence.cli import verify_file
@@ -102,11 +102,56 @@ def calibrate(
         float, typer.Option(min=0.1, max=100, help="The token gap, in measured steps.")
     ] = Target.headroom,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Store nothing.")] = False,
+    costs: Annotated[
+        Path | None, typer.Option(help="Write the measured costs here, for `sordino plan`.")
+    ] = None,
 ) -> None:
     """Measure the engine on this idle machine, and store a pace for `pace: auto`."""
     from sordino.app.cli import calibrate
 
-    calibrate.calibrate(config, pool, Target(concurrency, context, headroom), dry_run)
+    calibrate.calibrate(config, pool, Target(concurrency, context, headroom), dry_run, costs)
+
+
+@cli.command()
+def plan(
+    trace: Annotated[
+        Path,
+        typer.Argument(help="CSV: arrival_s, prompt_tokens, output_tokens and perhaps tenant."),
+    ],
+    config: Annotated[
+        Path | None, typer.Option(help="Take a pool's settings from it, and measure its engine.")
+    ] = None,
+    pool: Annotated[str | None, typer.Option(help="Needed if there are several.")] = None,
+    costs: Annotated[
+        Path | None, typer.Option(help="From `sordino calibrate --costs`, in place of measuring.")
+    ] = None,
+    replicas: Annotated[
+        list[int] | None, typer.Option(min=1, help="Try this many. Repeat it for more.")
+    ] = None,
+    load: Annotated[
+        float | None,
+        typer.Option(min=0.01, max=10, help="Play the trace at this mean load, such as 0.5."),
+    ] = None,
+    adapt_bits: Annotated[
+        float | None,
+        typer.Option(min=0, max=1e9, help="0 is a fixed pace. Default: the pool's, or 2048."),
+    ] = None,
+    requests: Annotated[
+        int, typer.Option(min=0, help="Play the busiest run of this many. 0 plays all.")
+    ] = 5000,
+    tenants: Annotated[
+        int, typer.Option(min=1, help="Rows that name no tenant are dealt among this many.")
+    ] = 8,
+    plot: Annotated[Path, typer.Option(help="Where to draw the suggested pool.")] = Path(
+        "plan.png"
+    ),
+    json: JsonOption = False,
+) -> None:
+    """Predict replicas, latency and bits for a trace of your own traffic, and suggest settings."""
+    from sordino.app.cli import plan
+
+    played = replicas or [], load, adapt_bits, requests, tenants
+    plan.plan(plan.Question(trace, config, pool, costs, *played), plot, json)
 
 
 @cli.command()

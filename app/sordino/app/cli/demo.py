@@ -21,6 +21,7 @@ from sordino.v1.inference_pb2 import Usage
 _QUESTION = [{"role": "user", "content": "In one sentence, what does a mute do to a violin?"}]
 _ALICE_QUERIES = 4  # just enough for the unpaced tour
 _WATCHED_TOKENS = 24
+_ADAPT_BITS = 2048
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -45,14 +46,15 @@ def demo(model: str) -> None:
             paced = prepare(_config(model, state_dir, keys, "auto"), Path.cwd())
             with deployed(paced, redis_url, progress) as service:
                 if pace := service.policies["shared"].pace:
-                    out.print(f"Calibrated pace: {describe_pace(pace)}")
+                    out.print(f"Calibrated pace, at level 0: {describe_pace(pace)}")
                 watches += asyncio.run(_paced_tour(service.grpc_address, keys))
                 _heading("Alice's token gaps, on one scale")
                 _show(watches)
                 out.print(
                     "\nUnpaced, the charge is a flat estimate. Paced, Bob can move Alice's gaps "
-                    "only by making a token slip,\nand her budget of bits bounds what slips tell "
-                    "her. The few milliseconds of spread are mostly deliberate dither.\n"
+                    "only by making a token slip, which her own\nbits pay for, or by raising the "
+                    "pool's level, which the pool's bits pay for. The few milliseconds of spread "
+                    "are\nmostly deliberate dither.\n"
                 )
     progress("Stopped")
 
@@ -64,7 +66,7 @@ def _config(model: str, state_dir: str, keys: dict[str, str], pace: str) -> Conf
             "model": model,
             "state_dir": state_dir,
             "listen": {"grpc_port": 0, "http_port": 0},
-            "pools": {"shared": {"pace": pace}},
+            "pools": {"shared": {"pace": pace, "adapt_bits": 0 if pace == "none" else _ADAPT_BITS}},
             "tenants": {
                 "alice": {"key_sha256": hash_key(keys["alice"]), "budget": budget},
                 "bob": {"key_sha256": hash_key(keys["bob"])},

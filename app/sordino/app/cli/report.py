@@ -9,7 +9,9 @@ from jinja2 import Environment, StrictUndefined
 
 from sordino.app.cli.log import exported, time_span
 from sordino.app.cli.session import AdminSession, with_session
+from sordino.app.config.schema import Pool
 from sordino.app.protocol.errors import SetupError
+from sordino.app.serving.reports import level_terms
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.evidence.records import Record
 from sordino.evidence.report import SEAL_EVENT, figures, page_hash, sealed
@@ -32,7 +34,9 @@ def report(
                 "`sordino log export --tenant` still gives its records."
             )
         key = load_keyring(session.config.secrets_path).current
-        return await render(Log(session.redis), policy, lines, key)
+        return await render(
+            Log(session.redis), policy, session.config.pools[policy.pool], lines, key
+        )
 
     span = time_span(since, until)
     if span[0] and span[0] > datetime.now(UTC):
@@ -44,7 +48,7 @@ def report(
         raise SetupError(f"Cannot write {out}: {error.strerror}.") from None
 
 
-async def render(log: Log, tenant: TenantPolicy, lines: list[str], key: LogKey) -> str:
+async def render(log: Log, tenant: TenantPolicy, pool: Pool, lines: list[str], key: LogKey) -> str:
     digests = {json.loads(line).get("isolation") for line in lines} - {None}
     seal: Record = {
         "isolations": await log.isolations(sorted(digests)),
@@ -53,6 +57,7 @@ async def render(log: Log, tenant: TenantPolicy, lines: list[str], key: LogKey) 
             "per_s": tenant.account.per_s,
             "granted_bits": tenant.granted_microbits / MICROBITS_PER_BIT,
         },
+        "levels": {tenant.pool: level_terms(pool)},
     }
     source = (files(__package__) / "report.html").read_text("utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)

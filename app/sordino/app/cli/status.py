@@ -9,7 +9,10 @@ from sordino.app.launch.console import out, print_json, print_table
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.tenants import existing
 from sordino.app.tenancy.views import amounts
+from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.metering.ledger import Ledger
+from sordino.metering.levels.board import LevelBoard, LevelState
+from sordino.metering.levels.ladder import LEVELS
 from sordino.metering.presence import flag_board, live_board
 from sordino.replicas.pool.routing import placement
 from sordino.replicas.pool.scaling import is_short_of_slack
@@ -43,6 +46,9 @@ async def read_status(session: AdminSession, asked_for: list[str]) -> Json:
         name: _pool(pool, {n: each for n, each in live.items() if each.get("pool") == name})
         for name, pool in session.config.pools.items()
     }
+    for name, pool in session.config.pools.items():
+        state = await LevelBoard(session.redis).read(name) if pool.adapts else None
+        pools[name]["levels"] = state and _levels(pool, state)
     busy = [name for each in live.values() for name in each.get("tenants", ())]
     seen = [*session.config.tenants, *busy, *(flag["tenant"] for flag in flags.values())]
     tenants = {}
@@ -70,6 +76,17 @@ def _pool(pool: Pool, replicas: Json) -> Json:
         # A paced pool keeps up for as long as it has slack, however many streams wait their turn.
         "is_short": is_short_of_slack(jobs, tight) if pool.is_gated else is_full,
         "replicas": replicas,
+    }
+
+
+def _levels(pool: Pool, state: LevelState) -> Json:
+    return {
+        "level": state.level,
+        "refusal_chance": LEVELS[state.level].refusal,
+        "adapt_bits": pool.adapt_bits,
+        # Its bucket is full until the first ingress starts.
+        "bits_left": state.balance / MICROBITS_PER_BIT if state.sealed >= 0 else pool.adapt_bits,
+        "needed": {name: load.need for name, load in state.loads.items()},
     }
 
 
@@ -103,6 +120,13 @@ def _print(report: Json) -> None:
             f"replicas ({pool['min']} to {pool['max']}), {pool['streams']} streams",
             style="bold",
         )
+        if levels := pool["levels"]:
+            refusing = f", refusing {levels['refusal_chance']:.0%} of requests"
+            out.print(
+                f"Level {levels['level']} of {len(LEVELS) - 1}"
+                f"{refusing if levels['refusal_chance'] else ''}; {levels['bits_left']:.0f} of "
+                f"{levels['adapt_bits']:g} adapt_bits left"
+            )
         rows = [{"replica": n, **each, **each["engine"]} for n, each in pool["replicas"].items()]
         print_table(rows, "replica", "host", "streams", "waiting", "cached_blocks", "free_blocks")
     out.print("\nTenants, and what they have left", style="bold")

@@ -26,8 +26,10 @@ _Change = Callable[[TenantAdmin], Awaitable[None]]
 _CAUSES = {
     "overload": "slips while the pool was overloaded",
     "replica_failure": "slips while a replica had failed",
+    "late_level": "slips because Redis was slow to give the pace level",
     "cold_cache": "slips on a prompt that was no longer cached",
     "punctual": "punctual tokens",
+    "early_look": "early looks for prefixes that might be cached",
     "group": "its budget group's answers, refusals above all",
     "flat": "the flat charge of an unpaced pool",
     "expired": "holds that a failed ingress or ledger left open",

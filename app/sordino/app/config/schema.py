@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from sordino.app.config.cross_checks import check_references, check_sensitive, check_upstreams
+from sordino.metering.levels.ladder import LEAST_ADAPT_BITS, level_bits
 from sordino.metering.store import read_url
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
@@ -79,6 +80,8 @@ class PaceConfig(Section):
     first_ms: float = Field(ge=0, le=600_000)
     prompt_token_ms: float = Field(ge=0, le=10_000)
     token_ms: float = Field(ge=1, le=60_000)
+    prompt_pair_us: float = Field(default=0, ge=0, le=10_000)
+    context_token_us: float = Field(default=0, ge=0, le=100_000)
 
 
 class Replicas(Section):
@@ -128,6 +131,7 @@ class Upstream(Section):
 
 class Pool(Section):
     pace: PaceConfig | Literal["auto", "none"] = "auto"
+    adapt_bits: Bits = 0  # an hour
     shadow: bool = False
     late_bits: int = Field(default=16, ge=1, le=64)
     dither_ms: float = Field(default=10, ge=0, le=10_000)
@@ -151,6 +155,27 @@ class Pool(Section):
         if pace is None or word not in ("auto", "none"):
             raise ValueError("must be auto, none, or {first_ms, prompt_token_ms, token_ms}")
         return word
+
+    @model_validator(mode="after")
+    def _levels_can_be_paid_for(self) -> Self:
+        if 0 < self.adapt_bits < LEAST_ADAPT_BITS:
+            raise ValueError(
+                f"adapt_bits: under {LEAST_ADAPT_BITS} an hour cannot pay for staying at a level "
+                "and for a few changes. Give more, or 0 for a fixed pace"
+            )
+        if self.adapt_bits and self.pace == "none":
+            raise ValueError("adapt_bits: needs a pace to adapt, and this pool has `pace: none`")
+        return self
+
+    @property
+    def adapts(self) -> bool:
+        # A dedicated tenant may turn off the pace of a pattern that has levels.
+        return self.adapt_bits > 0 and self.pace != "none"
+
+    @property
+    def level_bits(self) -> int:
+        """What its tenants can learn from its levels at once."""
+        return level_bits(self.adapt_bits) if self.is_gated else 0
 
     @property
     def is_gated(self) -> bool:

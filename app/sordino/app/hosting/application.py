@@ -18,6 +18,7 @@ from sordino.app.hosting.ingress import Ingress
 from sordino.app.hosting.meter import MeterReplica
 from sordino.app.hosting.pool import Replica
 from sordino.app.hosting.specs import ClusterSpec, PoolSpec, ServiceSpec
+from sordino.metering.levels.ladder import LEAST_ADAPT_BITS
 from sordino.metering.log import Retention
 
 APPLICATION = "sordino"
@@ -142,6 +143,8 @@ def _pool_spec(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
         name,
         Pool(
             pace="auto" if is_calibrated else "none",
+            # It changes how a pace is calibrated. Its amount is no reason to restart a replica.
+            adapt_bits=LEAST_ADAPT_BITS if is_calibrated and pool.adapts else 0,
             engine=pool.engine,
             speculation=pool.speculation,
             upstream=upstream,

@@ -17,6 +17,7 @@ from sordino.app.api.listeners import Listeners
 from sordino.app.api.ports import Addresses, free_ports
 from sordino.app.api.tls import check_certificates
 from sordino.app.config.schema import Listen
+from sordino.app.hosting.levels import LevelFeed
 from sordino.app.hosting.pool_clients import PoolClients
 from sordino.app.hosting.quiet import whereabouts
 from sordino.app.hosting.specs import ServiceSpec
@@ -39,6 +40,7 @@ from sordino.metering.client import MeterClient
 from sordino.metering.directory import Directory, TenantEntry
 from sordino.metering.keyring import load_keyring
 from sordino.metering.ledger import Ledger
+from sordino.metering.levels.board import LevelBoard
 from sordino.metering.log import Log
 from sordino.metering.presence import flag_board, live_board
 from sordino.metering.store import Scripts, check_format, connect
@@ -75,6 +77,7 @@ class Ingress:
         )
         self._pools = PoolClients(self._redis)
         self._log, self._flags = Log(self._redis), flag_board(self._redis)
+        self._board, self._fed = LevelBoard(self._redis), set[str]()
         self._tasks: set[asyncio.Task[None]] = set()
         self._listen = await _free_ports(listen)
         self._starting: asyncio.Task[None] | None = None
@@ -155,11 +158,23 @@ class Ingress:
         # A call that has found its tenant may still need a pool that the new config lacks.
         self._path.pools = {**self._path.pools, **pools}
         self._path.model, self._path.replicas = spec.config.model_name, self._pools.by_name
-        self._registry.spec, self._pool_names = tenancy, list(pools)
+        self._registry.spec, self._pool_configs = tenancy, spec.config.pools
         made = (replace(m.tenant(""), template=name) for name, m in tenancy.templates.items())
         self._recorder.journal.retain_s = spec.config.log.retain
         self._recorder.metrics.expect([*tenancy.tenants.values(), *made])
         self._adopted = spec
+        for name in pools.keys() - self._fed:
+            self._feed_levels(name)
+
+    def _feed_levels(self, name: str) -> None:
+        history, spillway = self._path.levels[name].history, self._pools.by_name[name].spillway
+        feed = LevelFeed(self._board, name, history, spillway)
+
+        async def tick() -> None:
+            await feed.tick(self._path.pools[name] if name in self._pool_configs else None)
+
+        self._tasks.add(repeating(0, tick))
+        self._fed.add(name)
 
     async def _hear_from_woken_pools(self) -> None:
         if (spec := self._latest) is self._adopted and self._pools.has_unchecked(spec):
@@ -191,7 +206,7 @@ class Ingress:
         }
         if self._listen.metrics_port is not None:
             gauges = Gauges(recorder.metrics, recorder.neediest, self._registry, self._redis)
-            self._tasks.add(repeating(3, lambda: gauges.update(self._pool_names)))
+            self._tasks.add(repeating(3, lambda: gauges.update(self._pool_configs)))
 
     async def _follow_the_ledger(self) -> None:
         """Health follows the ledger alone: a replica's state must not show in it."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from ray import serve
 
+from sordino.app.hosting.levels import LoadPoster
 from sordino.app.hosting.quiet import quiet_machine, whereabouts
 from sordino.app.hosting.specs import PoolSpec
 from sordino.app.hosting.startup_checks import Promise, StartupChecks, engine_settings
@@ -18,6 +19,7 @@ from sordino.app.protocol.errors import SetupError
 from sordino.app.telemetry.spans import engine_attributes
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
 from sordino.app.tenancy.credentials import key_from_env
+from sordino.metering.levels.board import LevelBoard
 from sordino.metering.presence import live_board, serving_board
 from sordino.metering.store import connect
 from sordino.replicas.backends.base import Backend
@@ -49,6 +51,7 @@ class Replica:
         self._promise, self._promise_id, self._served = (pool_id, promise), promise.id, 0
         self._id, self._pool = serve.get_replica_context().replica_id.unique_id, spec.name
         self._demand = Demand()
+        self._poster = LoadPoster(self._backend, self._demand)
         self._tracing = Tracing("replica", configured_exporter())
         self._reporting = asyncio.create_task(self._report(spec, pool_id), context=Context())
 
@@ -56,6 +59,8 @@ class Replica:
         if request.promise not in ("", self._promise_id):
             return  # old and new replicas serve side by side in a rollout
         self._served += 1
+        if request.wants_load:
+            self._poster.wanted.set()
         stream, made = self._demand.open(request, time.monotonic()), []
         facts = {"sordino.replica": self._id, "sordino.resumed_at": len(request.produced)}
         with self._tracing.under(request.trace, "replica generate", facts) as span:
@@ -96,6 +101,7 @@ class Replica:
     async def _report(self, spec: PoolSpec, pool_id: str) -> None:
         redis = connect(spec.redis_url)
         await asyncio.gather(
+            self._poster.run(LevelBoard(redis), self._pool, self._id),
             serving_board(redis).keep_posting(pool_id, dict),
             live_board(redis).keep_posting(self._id, self._notice),
         )

@@ -74,9 +74,11 @@ class PoolClients:
         promise, context_tokens = Promise.parse(stored), old.context_tokens
         if name in spec.config.pools:
             context_tokens = min(context_tokens, spec.context_tokens(name))
+        # Levels come on or off only with the whole config, and so must the pace that suits that.
+        pace = pool.adapts == old.config.adapts and (_stated_pace(pool) or promise.pace)
         return replace(
             old,
-            pace=old.pace and (_stated_pace(pool) or promise.pace or old.pace),
+            pace=old.pace and (pace or old.pace),
             capabilities=promise.capabilities,
             context_tokens=context_tokens,
             id=pool_id,

@@ -14,8 +14,8 @@ import psutil
 from redis.asyncio import Redis
 
 from sordino.app.config.schema import Pool
-from sordino.app.hosting.calibration import Target, choose_pace
 from sordino.app.hosting.quiet import NeverQuietError, undisturbed
+from sordino.app.planning.calibration import Target, choose_pace
 from sordino.app.protocol.errors import SetupError, logger
 from sordino.metering.pace import Pace
 from sordino.metering.store import KEY_PREFIX, connect, redis_key
@@ -70,6 +70,12 @@ def pace_key(settings: EngineSettings, hardware: str, passes: int) -> str:
     return f"{KEY_PREFIX}pace:{hashlib.sha256(facts.encode()).hexdigest()}"
 
 
+def pace_keys(settings: EngineSettings, hardware: str, passes: int, adapts: bool) -> list[str]:
+    """Where a pace is stored, and then where one without the cost curve may have been."""
+    key = pace_key(settings, hardware, passes)
+    return [f"{key}:level0"] if adapts else [f"{key}:curve", key]
+
+
 async def store_pace(redis: Redis, key: str, pace: Pace, *, overwrite: bool) -> None:
     await redis.set(key, json.dumps(asdict(pace)), nx=not overwrite)
 
@@ -112,20 +118,22 @@ class StartupChecks:
     async def _pace(self, backend: Backend, own: Capabilities, redis: Redis) -> Pace | None:
         if self.pool.pace != "auto":
             return None
-        latest = redis_key("latest_pace", self.pool_name)
+        # A level 0 is too tight to be a fixed pace, but a fixed pace will do as a level 0.
+        kinds = ["latest_level0"] * self.pool.adapts + ["latest_pace"]
+        latest = [redis_key(kind, self.pool_name) for kind in kinds]
         try:
             stored = await self._stored_pace(backend, own, redis)
         except NeverQuietError as error:
             # The old replica may have gone to free its GPU. Any pace keeps the bound.
-            if (stored := await redis.get(latest) or "") == "":
+            if not (stored := next(filter(None, await redis.mget(latest)), "")):
                 raise
             logger.warning("Pool %s keeps its last pace. %s", self.pool_name, error)
-        await redis.set(latest, stored)
+        await redis.set(latest[0], stored)
         return Pace(**json.loads(stored))
 
     async def _stored_pace(self, backend: Backend, own: Capabilities, redis: Redis) -> str | bytes:
-        key = pace_key(self.settings, backend.hardware, self.passes)
-        while (stored := await redis.get(key)) is None:
+        key, *older = pace_keys(self.settings, backend.hardware, self.passes, self.pool.adapts)
+        while (stored := next(filter(None, await redis.mget(key, *older)), None)) is None:
             async with self.quiet():
                 if not await redis.exists(key):  # another replica may have had its turn first
                     # Wherever they run, a pool's replicas load a backend that is not ours.
@@ -135,5 +143,5 @@ class StartupChecks:
         return stored
 
     async def _calibrate(self, backend: Backend) -> Pace:
-        target = Target(passes=self.passes).within(self.context_tokens, self.settings)
+        target = Target.of(self.pool, self.passes).within(self.context_tokens, self.settings)
         return choose_pace(await backend.measure(target.concurrency, target.context_tokens), target)

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
@@ -37,10 +38,8 @@ def print_table(rows: Sequence[Mapping[str, object]], *columns: str) -> None:
 
 def describe_pace(pace: Pace) -> str:
     """As it would be written in a config."""
-    return (
-        f"{{first_ms: {pace.first_ms:g}, prompt_token_ms: {pace.prompt_token_ms:g}, "
-        f"token_ms: {pace.token_ms:g}}}"
-    )
+    stated = (f"{n}: {v:g}" for n, v in asdict(pace).items() if v or n.endswith("_ms"))
+    return f"{{{', '.join(stated)}}}"
 
 
 def warn_of_open_channels(config: Config, hosts: Hosts) -> None:

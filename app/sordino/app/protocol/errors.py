@@ -116,6 +116,17 @@ def exhausted(refusal: Refusal) -> ApiError:
     )
 
 
+def overloaded(chance: float) -> ApiError:
+    return ApiError(
+        Kind.EXHAUSTED,
+        "pool_overloaded",
+        f"The pool is overloaded, and refuses {chance:.0%} of requests, at no charge. "
+        f"Retry in {limits.OVERLOADED_RETRY_S} s.",
+        resource="pool",
+        retry_after_s=limits.OVERLOADED_RETRY_S,
+    )
+
+
 def log_failure(what: str, error: BaseException) -> None:
     """Logs the type and the stack, but not the text, which may quote a prompt."""
     stack = "".join(traceback.format_tb(error.__traceback__))

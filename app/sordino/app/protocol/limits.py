@@ -12,3 +12,4 @@ STREAMS_IN_A_CONNECTION = 1024
 SEND_S = 30  # for a client's headers, and again for its body
 BLOCKED_READER_S = 30
 IDLE_S = 120  # longer than clients keep an idle connection, so they never race its closing
+OVERLOADED_RETRY_S = 15

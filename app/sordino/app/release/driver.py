@@ -8,8 +8,11 @@ from typing import TypeVar
 
 from sordino.app.release.hold import Hold
 from sordino.metering.gate import Gate, Verdict
+from sordino.metering.levels.ladder import TICK_S
 
 Token = TypeVar("Token")
+
+_POLL_S = 0.005
 
 
 class Ending(Enum):
@@ -28,13 +31,18 @@ async def drive(
 ) -> Ending:
     """Hands each token, and its look's scheduled time, to `release` until that says it was last.
 
-    The only wait is for the clock. So a replica can move a look only through an earlier look, and
+    It never waits for a replica. So a replica can move a look only through an earlier look, and
     a cancellation cannot fall between a look and its charge.
     """
     loop = asyncio.get_running_loop()
     while True:
         look_at_s = gate.look_at_s
         await sleep_until(look_at_s)
+        if (woke_s := loop.time()) > look_at_s + TICK_S:
+            # The ingress has stalled, so this write is late anyway. Its levels have stalled too,
+            # and without a moment to catch up every stream would slip.
+            while not gate.knows_level and loop.time() < woke_s + TICK_S:  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_S)
         if not hold.is_leased_at(loop.time()):
             return Ending.LEASE_ENDED
         if not gate.may_look(hold.microbits):

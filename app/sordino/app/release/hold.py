@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 
-from sordino.metering.budget import Claim, LedgerUnavailableError, Meter, Refusal
+from sordino.metering.budget import Admission, Claim, LedgerUnavailableError, Meter, Refusal
+from sordino.metering.pace import EARLY_MICROBITS
 
 _RETRY_REFUSED_S = 0.25
 _RETRY_UNANSWERED_S = 1.0
@@ -17,8 +18,10 @@ class Hold:
     `asked_at_s` is the loop's time before Admit was sent; the ledger's lease began after it.
     """
 
-    def __init__(self, meter: Meter, claim: Claim, asked_at_s: float) -> None:
-        self.microbits = claim.hold.microbits
+    def __init__(self, meter: Meter, claim: Claim, admission: Admission, asked_at_s: float) -> None:
+        self.microbits = claim.hold.microbits + EARLY_MICROBITS * bool(
+            admission.hoped_cached_tokens
+        )
         self.refusal: Refusal | None = None  # if the ledger would not give what is wanted
         self._meter = meter
         self._claim = claim

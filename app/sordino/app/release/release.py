@@ -8,6 +8,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from contextlib import aclosing
+from typing import NamedTuple
 
 from sordino.app.protocol import errors
 from sordino.app.protocol.errors import ApiError, Kind, log_failure
@@ -21,6 +22,13 @@ from sordino.replicas.protocol.outputs import EngineOutput, Outputs
 from sordino.replicas.protocol.request import Route
 
 _secure_random = secrets.SystemRandom()
+
+
+class CachedTokens(NamedTuple):
+    """What a paced tenant is told. It is never the replica's count."""
+
+    expected: int
+    if_early: int
 
 
 class Release(ABC):
@@ -56,6 +64,9 @@ class Release(ABC):
     def slips(self) -> list[Slip]:
         return []
 
+    def was_early(self) -> bool | None:
+        return None
+
     def summary(self, arrival_s: float, route: Route) -> ReleaseSummary:
         return ReleaseSummary(
             self.usage(),
@@ -90,21 +101,20 @@ class Gated(Release):
         self,
         prompt_tokens: int,
         max_tokens: int,
-        expected_cached_tokens: int,
+        cached_tokens: CachedTokens,
         gate: Gate,
         dither_s: float,
         route: Route,
         bounded: bool,
     ) -> None:
         super().__init__(prompt_tokens, max_tokens)
-        self._expected_cached_tokens = expected_cached_tokens
+        self._cached_tokens = cached_tokens
         self._gate = gate
         self._dither_s = dither_s
         self._route = route
         self._bounded = bounded
         self._slips: list[Slip] = []
-        # As they stood when the next token's looks were still to come.
-        self._due_s, self._spent_microbits = gate.due_s, 0
+        self._spent_microbits = 0  # when the next token's looks were still to come
 
     async def _release(self, outputs: Outputs, hold: Hold) -> None:
         inbox: deque[EngineOutput] = deque()
@@ -120,7 +130,7 @@ class Gated(Release):
         return Usage(
             self._prompt_tokens,
             len(self.outputs),
-            self._expected_cached_tokens,
+            self._cached_tokens.if_early if self._gate.was_early else self._cached_tokens.expected,
             self._gate.spent_microbits,
             self._gate.slips,
             self._bounded,
@@ -131,25 +141,34 @@ class Gated(Release):
         return [*self._slips, self._slip(None)] if is_waiting else self._slips
 
     def causes(self) -> dict[str, int]:
-        causes = Counter({"punctual": self._gate.spent_microbits})
+        causes = Counter({"punctual": self._gate.spent_microbits - self._gate.early_microbits})
+        if self._gate.early_microbits:
+            causes["early_look"] = self._gate.early_microbits
         for slip in self.slips():
             causes.update({slip.cause: slip.microbits, "punctual": -slip.microbits})
         return dict(causes)
 
+    def was_early(self) -> bool | None:
+        return self._gate.was_early
+
     def _let_through(self, output: EngineOutput, at_s: float) -> bool:
         if self._gate.slips > len(self._slips):
             self._slips.append(self._slip(output))
-        self.slacks_s.append(self._due_s - self.ready_times_s[len(self.outputs)])
-        self._due_s, self._spent_microbits = self._gate.due_s, self._gate.spent_microbits
+        self.slacks_s.append(self._gate.last_due_s - self.ready_times_s[len(self.outputs)])
+        self._spent_microbits = self._gate.spent_microbits
         return self._emit(output, self._dither(at_s))
 
     def _slip(self, output: EngineOutput | None) -> Slip:
         step = output.step if output else None
-        is_cold = step and output and output.cached_tokens < self._expected_cached_tokens
+        is_cold = step and output and output.cached_tokens < self._cached_tokens.expected
         cause = "cold_cache" if is_cold and not self.outputs else "overload"
+        if output and self.ready_times_s[len(self.outputs)] < self._gate.last_due_s:
+            cause = "late_level"  # the token was here, but Redis had not given the level
         if self._route.disrupted:
             cause = "replica_failure"
-        microbits = self._gate.spent_microbits - self._spent_microbits
+        microbits = self._gate.spent_microbits - (
+            self._spent_microbits or self._gate.early_microbits
+        )
         return Slip(len(self.outputs), cause, microbits, step)
 
     def _dither(self, at_s: float) -> float:

@@ -1,5 +1,6 @@
 """What a shadow pool's pace would have cost, for the operator's eyes only."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +11,9 @@ from sordino.metering.gate import Gate, replay, wait_in_vain
 
 def tally_name(pool_name: str, pool: PoolPolicy) -> str:
     """Each pace that is tried keeps its own totals."""
-    return f"shadow {pool_name} {pool.tariff}"
+    # Totals that were stored before a setting existed are found by a name without it.
+    name = re.sub(r", (prompt_pair_us|context_token_us)=0(\.0)?\b(?!\.)", "", f"{pool.tariff}")
+    return f"shadow {pool_name} {name}" + f" {pool.config.adapt_bits:g}" * pool.config.adapts
 
 
 def shadow_counts(

@@ -60,6 +60,7 @@ class RequestContext:
                 "cache_group": tenant.cache_group,
                 "sensitive": tenant.sensitive,
             },
+            "level": processed.level if pool.config.is_gated else None,
             "isolation": isolation_digest(isolation),
             "prompt_tokens": len(prompt),
             "max_tokens": processed.sampling.max_tokens,

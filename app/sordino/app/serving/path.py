@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import json
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from sordino.app.admission.checks import check_capabilities, check_choices, checked_sampling
+from sordino.app.admission.pool_levels import PoolLevels
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.admission.rate_limiter import Permit, RateLimiter
 from sordino.app.inputs.prefixes import cache_scope
@@ -81,6 +83,7 @@ class RequestPath:
         self._encoder, self._meter, self._recorder = encoder, meter, recorder
         self._scope_secret, self._sleep_until = scope_secret, sleep_until
         self._executor = TenantExecutor("read")
+        self.levels: defaultdict[str, PoolLevels] = defaultdict(PoolLevels)  # by pool
         self._running: dict[Release, TenantPolicy] = {}
         self._served = 0
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -128,8 +131,9 @@ class RequestPath:
         replicas = self.replicas[ctx.tenant.pool]
         processed, claim = await self._check(ctx, request, arrival_s)
         ctx.permit.free_place()
-        hold = Hold(self._meter, claim, asked_at_s=now())
+        asked_at_s = now()
         admission = await self._admit(claim, len(processed.prompt))
+        hold = Hold(self._meter, claim, admission, asked_at_s)
         processed = processed.admitted_at(now())
         engine_request = processed.engine_request(admission, now(), ctx.traceparent)
         route, pool = engine_request.route, processed.pool
@@ -154,6 +158,7 @@ class RequestPath:
             for task in beside:
                 task.cancel()
             del self._running[release]
+            processed.note_end(len(release.outputs), now())
             summary = release.summary(processed.arrival_s, route)
             # Waiting lets the caller's next request find its slot free and its history written.
             closing = self._close(ctx, processed.settlement(admission, release, now()), summary)
@@ -172,10 +177,12 @@ class RequestPath:
         with ledger_errors():
             return budget_report(tenant, await self._meter.remaining(tenant.account))
 
-    def isolation(self, tenant: TenantPolicy) -> dict[str, Any]:
-        registry, pool = self.access.registry, self.pools[tenant.pool]
+    async def isolation(self, tenant: TenantPolicy) -> dict[str, Any]:
+        registry, pool, level = self.access.registry, self.pools[tenant.pool], None
+        if pool.config.level_bits:
+            level = await self.levels[tenant.pool].at(asyncio.get_running_loop().time())
         ceiling = ceiling_bits(registry, tenant.pool)
-        return isolation_report(tenant, pool, ceiling, registry.directory.granted_microbits)
+        return isolation_report(tenant, pool, ceiling, registry.directory.granted_microbits, level)
 
     def padding(self, ctx: RequestContext, request: Request) -> Padding | None:
         longest = self._encoder.longest_token_bytes
@@ -211,6 +218,11 @@ class RequestPath:
             message = f"model: this server has only {model}"
             raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
         await self.offload(ctx, ctx.permit.size_bytes, request.check)
+        levels, level = self.levels[tenant.pool] if pool.config.adapts else None, None
+        if levels:
+            level = await levels.at(arrival_s)
+            if pool.config.is_gated:
+                levels.check_not_shed(self._scope_secret, tenant.name, level, arrival_s)
         context_tokens, structure = self._context_tokens(tenant), StructuredOutput()
         prompt = tuple(await self._encoder.encode(request, tenant.party, context_tokens))
         if request.is_structured:
@@ -219,9 +231,8 @@ class RequestPath:
         check_capabilities(request, pool.capabilities)
         # With the pool's id, so that no prefix history outlives the caches that it describes.
         scope = cache_scope(self._scope_secret + pool.id.encode(), tenant, request.cache_salt)
-        processed = ProcessedRequest(
-            tenant, pool, arrival_s, prompt, sampling, scope, request, ctx.request_id, structure
-        )
+        own = prompt, sampling, scope, request, ctx.request_id, structure
+        processed = ProcessedRequest(tenant, pool, arrival_s, *own, levels, level)
         check_choices(request.n, made := await self.offload(ctx, ctx.permit.size_bytes, claim))
         return processed, made
 

@@ -4,11 +4,13 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from sordino.app.config.schema import Pool
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
 from sordino.metering.gate import MAX_SLOWDOWN
+from sordino.metering.levels.ladder import LEVELS
 from sordino.metering.names import public_name
-from sordino.metering.pace import GROUP_REFUSAL_MICROBITS
+from sordino.metering.pace import EARLY_MICROBITS, GROUP_REFUSAL_MICROBITS
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 _CACHES = {
@@ -41,6 +43,7 @@ def isolation_report(
     pool: PoolPolicy,
     ceiling_bits: float | None = None,
     granted_microbits: int | None = 0,
+    level: int | None = None,
 ) -> dict[str, Any]:
     """Has the shape of `sordino.v1.Isolation`."""
     layers = {
@@ -66,6 +69,7 @@ def isolation_report(
         "granted_bits": tenant.granted_microbits / MICROBITS_PER_BIT,
         "all_granted_bits": (granted_microbits or 0) / MICROBITS_PER_BIT,
         "queries_per_hour": _queries_per_hour(tenant, pool),
+        "levels": _levels(pool, level),
     }
 
 
@@ -76,6 +80,17 @@ def recorded_isolation(tenant: TenantPolicy, pool: PoolPolicy, ceiling_bits: flo
     bits = tenant.account.limits.microbits / MICROBITS_PER_BIT
     budget = {"bits": bits, "per_s": tenant.account.per_s}
     return json.dumps(report | {"budget": budget, "unmet": _unmet_assumptions(pool)})
+
+
+def level_terms(pool: Pool) -> dict[str, float] | None:
+    return {"adapt_bits": pool.adapt_bits, "bits": pool.level_bits} if pool.level_bits else None
+
+
+def _levels(pool: PoolPolicy, level: int | None) -> dict[str, float] | None:
+    if (terms := level_terms(pool.config)) is None or level is None:
+        return terms
+    names = "first_factor", "gap_factor", "refusal_chance"
+    return terms | {"level": level, **dict(zip(names, LEVELS[level], strict=True))}
 
 
 def _queries_per_hour(tenant: TenantPolicy, pool: PoolPolicy) -> float:
@@ -156,15 +171,31 @@ def _ordering(pool: PoolPolicy) -> tuple[str, str]:
 def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     if not (pool.pace and pool.config.is_gated):
         return "shadow" if pool.pace else "none", "Tokens are sent as soon as they are ready."
-    has_history = tenant.guaranteed_blocks and pool.capabilities.prefix_cache != "off"
-    return "paced", (
-        f"The first token is due {pool.pace.first_ms:g} ms after your prompt's turn, plus "
-        f"{pool.pace.prompt_token_ms:g} ms for each prompt token not in a public prefix"
-        f"{' or your recent history' if has_history else ''}; "
-        f"then one every {pool.pace.token_ms:g} ms, and up to {MAX_SLOWDOWN} times slower for a "
+    pace, is_cached = pool.pace, pool.capabilities.prefix_cache != "off"
+    detail = (
+        f"The first token is due {pace.first_ms:g} ms after your prompt's turn, plus "
+        f"{pace.prompt_token_ms:g} ms for each prompt token not in a public prefix"
+        f"{' or your recent history' if tenant.guaranteed_blocks and is_cached else ''}; "
+        f"then one every {pace.token_ms:g} ms, and up to {MAX_SLOWDOWN} times slower for a "
         f"while after a slip. Your prompt lanes: {tenant.prompt_lanes}. "
         f"Each write is delayed at random by up to {pool.config.dither_ms:g} ms."
     )
+    if pace.prompt_pair_us or pace.context_token_us:
+        detail += (
+            f" Each earlier token adds {pace.prompt_pair_us:g} microseconds to a prompt token's "
+            f"time, and {pace.context_token_us:g} to a gap."
+        )
+    if is_cached:
+        detail += (
+            " A prefix of your own that may still be cached can bring the first token sooner, for "
+            f"at most {EARLY_MICROBITS // MICROBITS_PER_BIT} bits."
+        )
+    if pool.config.adapts:
+        detail += (
+            f" That is level 0. Under load the pool moves to one of {len(LEVELS) - 1} slower "
+            "levels, the same for all its tenants. The last few refuse requests at random."
+        )
+    return "paced", detail
 
 
 def _quota(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
@@ -195,6 +226,11 @@ def _bit_budget(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
             "that only Sordino reaches the upstream."
         )
     if pool.config.is_gated:
+        if level_bits := pool.config.level_bits:
+            budget += (
+                f". With the pool's levels, which add {level_bits} at once and "
+                f"{pool.config.adapt_bits:.12g} an hour, that is {bits + level_bits:.12g} at once"
+            )
         return "bound", (
             f"{budget}. It bounds what the times of your tokens tell you about other tenants, "
             "apart from the gaps listed. The same holds for each tenant of this pool, and those "
@@ -215,7 +251,8 @@ def _ceiling(pool: PoolPolicy, bits: float | None, granted: int | None) -> tuple
         return "none", f"Nothing caps the sum of the budgets of {whose.rstrip(',')}."
     so_far = "" if granted is None else f": {granted / MICROBITS_PER_BIT:.12g} so far"
     return "bound" if pool.config.is_bounded and not pool.shares_machine_with else "estimate", (
-        f"All of {whose} together can be charged {bits:.12g} bits at once for their tokens, and "
+        f"All of {whose} together can be charged {bits:.12g} bits at once for their tokens and "
+        "for any pace levels, and "
         f"{bits:.12g} more each hour, plus the operator's grants{so_far}."
     )
 
@@ -231,7 +268,8 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         "where its log's limit on records has cut an export that it hands over.",
         "While a new config is rolled out, replicas that run under the other one's speculation, "
         "public prefixes and nodes; and which config's replicas are alive, which the pace, this "
-        "report and the last digits of their arithmetic follow.",
+        "report and the last digits of their arithmetic follow. In a stream that moves between "
+        "them, those digits show how far the first had run ahead of the gate.",
     ]
     if pool.shares_machine_with_front:
         gaps.append("Load that the engine puts on the front, with which it may share a machine.")

@@ -18,6 +18,8 @@ _NEAR = 8
 _COMPARED, _WINDOW, _NEAR_IN_WINDOW, _WINDOW_S = 4, 64, 48, 600
 # A quarter of a bucket, net of its refill, in a tenth of the time that it takes to fill.
 _BURNT, _BURN_WINDOW = 0.25, 0.1
+# Slips are shared if this part of the other parties had some, or this many of them.
+_SHARED_PART, _SHARED_PARTIES, _SHARED_S = 0.25, 8, 120
 _MOST_TENANTS = 4096
 _FLAG_AGAIN_S = 600
 
@@ -58,12 +60,36 @@ class Detector:
             traffic.peak = peak, _ = before, now_s
         return _raised(traffic, "fast_burn", now_s) if peak - after >= _BURNT else None
 
+    def excuse(self, tenant: str, part: float) -> None:
+        """It spent that part of its bucket through no doing of its own."""
+        traffic = self._traffic(tenant)
+        traffic.peak = traffic.peak[0] - part, traffic.peak[1]
+
     def _traffic(self, tenant: str) -> _Traffic:
         traffic = self._tenants.get(tenant) or self._tenants.setdefault(tenant, _Traffic())
         self._tenants.move_to_end(tenant)
         if len(self._tenants) > _MOST_TENANTS:
             self._tenants.popitem(last=False)
         return traffic
+
+
+class SharedSlips:
+    """Tells a pool's trouble from one party's. Times are arguments."""
+
+    def __init__(self) -> None:
+        self._seen_s: OrderedDict[str, float] = OrderedDict()
+        self._slipped_s: OrderedDict[str, float] = OrderedDict()
+
+    def note(self, party: str, slipped: bool, now_s: float) -> bool:
+        """True if it slipped, and enough of the pool's other parties did so lately."""
+        for times_s, applies in ((self._seen_s, True), (self._slipped_s, slipped)):
+            if applies:
+                times_s[party] = now_s
+                times_s.move_to_end(party)
+            while times_s and next(iter(times_s.values())) < now_s - _SHARED_S:
+                times_s.popitem(last=False)
+        others, enough = len(self._slipped_s) - 1, (len(self._seen_s) - 1) * _SHARED_PART
+        return slipped and others >= max(1, min(enough, _SHARED_PARTIES))
 
 
 def _raised(traffic: _Traffic, flag: Flag, now_s: float) -> Flag | None:

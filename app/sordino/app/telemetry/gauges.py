@@ -1,16 +1,19 @@
 """Sets the metrics that are read from Redis and not counted."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from prometheus_client import Gauge
 from redis.asyncio import Redis
 
+from sordino.app.config.schema import Pool
 from sordino.app.telemetry.metrics import Metrics
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import NO_LIMIT, Account
 from sordino.metering.ledger import Kind, Ledger
+from sordino.metering.levels.board import LevelBoard
+from sordino.metering.levels.ladder import level_prices
 from sordino.metering.log import Log
 from sordino.metering.presence import live_board
 
@@ -35,9 +38,10 @@ class Gauges:
     def __init__(self, metrics: Metrics, needy: Neediest, registry: Registry, redis: Redis) -> None:
         self._metrics, self._neediest, self._registry = metrics, needy, registry
         self._ledger, self._log, self._live = Ledger(redis), Log(redis), live_board(redis)
+        self._levels = LevelBoard(redis)
         self._shown: set[_Series] = set()
 
-    async def update(self, pools: Iterable[str]) -> None:
+    async def update(self, pools: Mapping[str, Pool]) -> None:
         values = await self._read(pools)
         for (gauge, labels), value in values.items():
             gauge.labels(*labels).set(value)
@@ -46,7 +50,7 @@ class Gauges:
         self._shown = set(values)
         self._metrics.unsealed.set(await self._log.unsealed())
 
-    async def _read(self, pools: Iterable[str]) -> dict[_Series, float]:
+    async def _read(self, pools: Mapping[str, Pool]) -> dict[_Series, float]:
         metrics, tenancy = self._metrics, self._registry.spec
         values: dict[_Series, float] = {}
         for name in {*metrics.named, *self._neediest.left}:
@@ -65,7 +69,12 @@ class Gauges:
             if (left := await self._part_left(group, "group")) is not None:
                 values[metrics.group_bits_left, (group.name,)] = left
         notices = (await self._live.read()).values()
-        for pool in pools:
+        for pool, config in pools.items():
+            if config.adapts:
+                state = await self._levels.read(pool)
+                values[metrics.level, (pool,)] = state.level
+                left = state.balance / level_prices(config.adapt_bits).size
+                values[metrics.pool_bits_left, (pool,)] = left
             replicas = [notice for notice in notices if notice.get("pool") == pool]
             values[metrics.replicas, (pool,)] = len(replicas)
             values[metrics.streams, (pool,)] = sum(notice["streams"] for notice in replicas)

@@ -51,6 +51,7 @@ class Metrics:
         self._tokens = counter("tokens", "Tokens charged.", *_WHO, "kind")
         self._bits = counter("bits_charged", "Bits charged.", *_WHO, "cause")
         self._slips = counter("slips", "Tokens that missed their due time.", *_WHO)
+        self.shared_slips = counter("shared_slips", "Slips that others had too.", "pool")
         self._flags = counter("flags", "Times that a tenant was flagged.", *_WHO, "flag")
         self._cached = counter("cached_tokens", "Prompt tokens cached.", "pool", "kind")
         self._drafts = counter("drafts_accepted", "Tokens from right guesses.", "pool")
@@ -65,6 +66,8 @@ class Metrics:
         )
         self.bits_left = gauge("bits_left_ratio", "Unspent bits, of the bucket.", "pool", "tenant")
         self.group_bits_left = gauge("group_bits_left_ratio", "The same, for a group.", "group")
+        self.level = gauge("pool_level", "The pace level.", "pool")
+        self.pool_bits_left = gauge("pool_bits_left_ratio", "Unspent adapt_bits.", "pool")
         self.replicas = gauge("pool_replicas", "Replicas that report.", "pool")
         self.streams = gauge("pool_streams", "The demand on them.", "pool")
         self.unsealed = gauge("log_unsealed_records", "Records that wait for a signature.")
@@ -77,6 +80,7 @@ class Metrics:
         self.named = frozenset(configured[:MOST_NAMED_TENANTS])
         for who in {self._who(tenant) for tenant in tenants}:
             self._slips.labels(*who)
+            self.shared_slips.labels(who[0])
             for flag in ("prefix_search", "fast_burn"):
                 self._flags.labels(*who, flag)
 

@@ -1,11 +1,12 @@
 """Tells the span, the metrics and the log the same of each authenticated request."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Iterator
 
 from opentelemetry.trace import Span
 
-from sordino.app.telemetry.detection import Detector, Flag
+from sordino.app.telemetry.detection import Detector, Flag, SharedSlips
 from sordino.app.telemetry.events import RequestEnded
 from sordino.app.telemetry.gauges import Neediest
 from sordino.app.telemetry.journal import Journal
@@ -23,6 +24,7 @@ class Recorder:
         self.neediest = Neediest()
         self.journal = Journal()
         self._detector = Detector()
+        self._shared: defaultdict[str, SharedSlips] = defaultdict(SharedSlips)  # by pool
 
     def record(self, span: Span, ended: RequestEnded) -> None:
         tenant, now_s = ended.tenant, asyncio.get_running_loop().time()
@@ -33,7 +35,11 @@ class Recorder:
             describe(span, ended, now_s)
         if tenant and ended.release:  # the ledger has logged it, with its charge
             self.metrics.count_release(tenant, ended.release)
-            for flag in filter(None, self._flags(ended, now_s)):
+            slips = ended.release.slips
+            is_shared = self._shared[tenant.pool].note(tenant.party, bool(slips), now_s)
+            if is_shared := is_shared or any(each.cause == "replica_failure" for each in slips):
+                self.metrics.shared_slips.labels(tenant.pool).inc(len(slips))
+            for flag in filter(None, self._flags(ended, is_shared, now_s)):
                 self.metrics.count_flag(tenant, flag)
                 self.journal.add({"event": "flagged", "flag": flag, "tenant": tenant.name})
                 span.add_event("sordino.flagged", {"flag": flag})
@@ -41,13 +47,16 @@ class Recorder:
             self.journal.add(ended.record, bool(tenant and tenant.template is not None))
         span.end()
 
-    def _flags(self, ended: RequestEnded, now_s: float) -> Iterator[Flag | None]:
+    def _flags(self, ended: RequestEnded, is_shared: bool, now_s: float) -> Iterator[Flag | None]:
         if not (ended.tenant and ended.asked and ended.release):
             return
         name, account, usage = ended.tenant.name, ended.tenant.account, ended.release.usage
         yield self._detector.note_request(name, ended.asked.prompt, usage.completion_tokens, now_s)
         if (unspent := ended.unspent_microbits) is not None and (size := account.limits.microbits):
             before, after = (unspent + usage.microbits) / size, unspent / size
-            yield self._detector.note_balance(name, before, after, account.per_s, now_s)
+            if is_shared:
+                self._detector.excuse(name, before - after)
+            else:
+                yield self._detector.note_balance(name, before, after, account.per_s, now_s)
             if name not in self.metrics.named:
                 self.neediest.note(name, after)

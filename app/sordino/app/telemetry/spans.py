@@ -19,6 +19,8 @@ def describe(span: Span, ended: RequestEnded, now_s: float) -> None:
     span.set_attribute("gen_ai.response.id", ended.record["request_id"])
     span.set_attribute("sordino.key_id", ended.record["key_id"])
     span.set_attribute("sordino.outcome", ended.record["event"])
+    if ended.record.get("level") is not None:
+        span.set_attribute("sordino.level", ended.record["level"])
     if "choice_of" in ended.record:
         span.set_attribute("sordino.choice_of", ended.record["choice_of"])
     if ended.record["reason"]:

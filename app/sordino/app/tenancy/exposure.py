@@ -1,6 +1,7 @@
 """The sum of the budgets of a pool's observers, and its ceiling.
 
-The tenants of any pool that may run on its machines are its observers too.
+The tenants of any pool that may run on its machines are its observers too. Each such pool's
+levels count once, however many watch them.
 """
 
 import json
@@ -33,7 +34,7 @@ def exposure_bits(tenancy: TenancySpec, pool: str, directory: Directory | None =
     templates = {name: each for name, each in tenancy.templates.items() if each.pool in pools}
     members = [*tenants, *(template.tenant("") for template in templates.values())]
     bits = sum(map(_hourly_bits, set(filter(None, map(_limiting_group, members)))))
-    bits += sum(map(own_bits, tenants))
+    bits += sum(map(own_bits, tenants)) + sum(tenancy.level_bits.get(each, 0) for each in pools)
     if directory is None:
         return bits
     taken_over = [entry for name in tenancy.tenants if (entry := directory.tenants.get(name))]
@@ -65,6 +66,8 @@ def check_ceilings(tenancy: TenancySpec, directory: Directory | None = None) -> 
             whose = "its tenants, with those made at run time," if directory else "its tenants"
             if others := [each for each in tenancy.meeting[pool] if each != pool]:
                 whose += f" and those of {', '.join(others)}, which may share its machines,"
+            if any(map(tenancy.level_bits.get, tenancy.meeting[pool])):
+                whose = whose.rstrip(",") + ", with adapt_bits,"
             raise SetupError(
                 f"pools.{pool}.max_exposure_bits: the budgets of {whose} add up to {bits:.12g} "
                 f"bits an hour, which is over {ceiling:.12g}. Lower them, or put the tenants in a "

@@ -47,7 +47,7 @@ class TenantPolicy:
 
 @dataclass(frozen=True)
 class PoolPolicy:
-    """Fixed at start-up. Nothing here follows live load."""
+    """Fixed at start-up. Nothing here follows live load: `pace` is that of level 0."""
 
     config: Pool
     pace: Pace | None
@@ -66,6 +66,12 @@ class PoolPolicy:
         if self.pace is None:
             return None
         return Tariff(self.pace, self.config.late_bits, self.config.give_up_s)
+
+    @property
+    def spills(self) -> bool:
+        """Routing may follow others' load only if neither times nor text show where it went."""
+        is_hidden = self.capabilities.invariant and self.capabilities.reproducible
+        return is_hidden and self.config.is_gated and self.config.size.most > 1
 
     def promise_after(self, newer: "PoolPolicy") -> str:
         """Replicas that differ in their arithmetic alone may finish what this policy admitted."""
@@ -119,6 +125,7 @@ class TenancySpec:
     keys: Mapping[str, Holder]  # by hash
     ceilings: Mapping[str, float]  # by pool
     meeting: Mapping[str, list[str]]  # the pools that may run on each one's machines, itself too
+    level_bits: Mapping[str, int]  # by pool
 
     @classmethod
     def of(
@@ -133,6 +140,7 @@ class TenancySpec:
             configured_keys(config, environ, keys_required),
             {name: bits for name, bits in ceilings.items() if bits is not None},
             {a: [b for b in nodes if may_meet(nodes[a], nodes[b], hosts)] for a in nodes},
+            {name: pool.level_bits for name, pool in config.pools.items()},
         )
 
 

@@ -1,7 +1,8 @@
 -- Holds everything that a request may use, or nothing.
 
 local function admitted(hold, tenant)
-  local answer = {'admitted', hold.delay_us, hold.cached_tokens, hold.load}
+  local answer = {'admitted', hold.delay_us, hold.cached_tokens,
+    hold.hoped_tokens or 0, hold.miss_ppm or 0, hold.miss_us or 0, hold.load}
   for _, r in ipairs(RESOURCES) do table.insert(answer, math.max(0, balance(tenant, r))) end
   return answer
 end
@@ -10,14 +11,23 @@ local repeated = open_hold(args.id)
 if repeated then return admitted(repeated, load_account(repeated.tenant)) end
 if redis.call('EXISTS', hold_key(args.id)) == 1 then return {'closed'} end
 
-local function expected_cached_tokens(tenant_key, prompt)
-  local blocks = 0
+-- The prompt's tokens that a guarantee backs, and all that are in the tenant's history.
+local function history_tokens(tenant_key, prompt)
+  local key, backed, known = history_key(tenant_key), 0, 0
   for _, digest in ipairs(prompt.block_digests) do
-    local expires = redis.call('ZSCORE', history_key(tenant_key), digest)
+    local expires = redis.call('ZSCORE', key, digest)
     if not expires or tonumber(expires) <= now then break end
-    blocks = blocks + 1
+    if backed == known and backed < prompt.guaranteed_blocks then
+      if redis.call('ZREVRANK', key, digest) < prompt.guaranteed_blocks then backed = backed + 1 end
+    end
+    known = known + 1
   end
-  return blocks * prompt.block_tokens
+  return backed * prompt.block_tokens, known * prompt.block_tokens
+end
+
+local function work_us(prompt, cached)
+  local from, to = prompt.public_tokens + cached, prompt.public_tokens + prompt.tokens
+  return (to - from) * prompt.token_us + prompt.pair_us * (to * to - from * from) / 2
 end
 
 -- The bucket that takes longest to refill, so that its retry time is good for all of them.
@@ -39,7 +49,7 @@ for i, policy in ipairs(args.accounts) do
 end
 
 local tenant, prompt = accounts[1], args.prompt
-local delay_us = prompt and math.max(0, tenant.prompt_clock - now) or 0
+local delay_us = prompt and math.max(0, tenant.prompt_clock - now - prompt.burst_us) or 0
 local clock_is_full = prompt and delay_us > prompt.max_wait_us
 
 -- The tenant's own reasons come first: a group's refusal tells of the other members.
@@ -50,6 +60,26 @@ local resource, wait = shortage(tenant, args.accounts[1], needs)
 if resource then return {'refused', resource, 0, wait} end
 if clock_is_full and prompt.enforced then
   return {'refused', 'prompt_clock', 0, delay_us - prompt.max_wait_us}
+end
+
+-- An early look is a luxury. It leaves the bits for the tenant's free slots, up to half its bucket,
+-- and is not taken once half is spent. Its prices are fixed here, before any outcome.
+local cached_tokens, hoped_tokens, miss_ppm = 0, 0, 0
+if prompt then
+  local known
+  cached_tokens, known = history_tokens(tenant_key, prompt)
+  local saving_us, more = work_us(prompt, cached_tokens) - work_us(prompt, known), prompt.early_microbits
+  local is_worth_it = prompt.early_saving_us > 0 and saving_us >= prompt.early_saving_us
+  local for_slots = (args.accounts[1].slots - tenant.slots_used - 1) * needs.microbits
+  local kept = math.max((prompt.choices - 1) * needs.microbits, math.min(for_slots, tenant['microbits:limit'] / 2))
+  local is_affordable = needs.microbits + more + kept <= balance(tenant, 'microbits')
+    and 2 * tenant['microbits:spent'] <= tenant['microbits:limit']
+    and not (accounts[2] and args.hold.microbits + more > args.accounts[2].limits.microbits)
+  if is_worth_it and is_affordable then
+    local least = math.ceil(1e6 * 2 ^ (-more / 1e6))
+    hoped_tokens, miss_ppm = known, math.max(least, math.min(tenant.miss_ppm or FIRST_MISS_PPM, 1e6 - least))
+    args.hold.microbits = args.hold.microbits + more
+  end
 end
 
 if look then
@@ -68,14 +98,22 @@ if look and resource then
 end
 if resource then return {'refused', resource, 1, wait} end
 
-local cached_tokens = prompt and expected_cached_tokens(tenant_key, prompt) or 0
+-- Misses come together, as when a replica restarts. So a second clock runs as if every open hope
+-- failed, and spaces out the times that they fall back to. A hit gives its part back.
+local miss_us, hoped_us = 0, 0
 if prompt and not clock_is_full then
-  local work_us = (prompt.tokens - cached_tokens) * prompt.token_us
-  tenant.prompt_clock = now + delay_us + math.ceil(work_us / prompt.lanes)
+  local lane_us = math.ceil(work_us(prompt, math.max(cached_tokens, hoped_tokens)) / prompt.lanes)
+  local cold_clock = math.max(now, tenant.prompt_clock, tenant.cold_clock or 0)
+  tenant.prompt_clock = math.max(now, tenant.prompt_clock) + lane_us
+  if hoped_tokens > 0 then
+    miss_us = math.max(0, math.min(cold_clock - now - prompt.burst_us, prompt.max_wait_us) - delay_us)
+    hoped_us = math.ceil(work_us(prompt, cached_tokens) / prompt.lanes) - lane_us
+    tenant.cold_clock = cold_clock + lane_us + hoped_us
+  end
 end
 
 local streams = tenant.slots_used + 1
-local busy_lanes = delay_us > 0 and math.min(prompt.lanes, streams) or 0
+local busy_lanes = delay_us > 0 and math.min(math.ceil(prompt.lanes), streams) or 0
 local load = recent_load(tenant, streams + busy_lanes * (prompt and prompt.lane_streams or 0))
 
 for i, policy in ipairs(args.accounts) do
@@ -88,6 +126,7 @@ end
 local hold = args.hold
 hold.tenant, hold.group = args.accounts[1].key, args.accounts[2] and args.accounts[2].key
 hold.lease_us, hold.delay_us, hold.cached_tokens = args.lease_us, delay_us, cached_tokens
+hold.hoped_tokens, hold.miss_ppm, hold.miss_us, hold.hoped_us = hoped_tokens, miss_ppm, miss_us, hoped_us
 hold.load, hold.facts = load, args.facts
 if look then hold.room, hold.refusal, hold.group_microbits = look.room, look.refusal, look.room end
 renew(args.id, hold)

@@ -15,6 +15,8 @@ local LEASES = PREFIX .. 'leases'
 local TOMBSTONE_S = 600
 local HOUR_US, CAUSE_HOURS = 3600000000, 24
 local LOAD_WINDOW_US = 60000000
+-- A tenant's record of early looks: the chance of a miss before any, and how many it averages over.
+local FIRST_MISS_PPM, EARLY_LOOKS = 250000, 64
 
 -- For arguments that must be integers: Redis 7.2.0 to 7.2.4 would pass 100000000 as 1e+8.
 local function integer(number) return string.format('%.0f', number) end

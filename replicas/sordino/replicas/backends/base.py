@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.costs import StepCosts
@@ -41,6 +42,11 @@ class Backend(Protocol):
         """Erases an owner's cached blocks, and counts them."""
 
     def stats(self) -> EngineStats: ...
+
+    def load(self) -> Load: ...
+
+    def follow(self, change: LevelChange | None) -> None:
+        """Tells it the pool's latest level, or that this is no longer known."""
 
     def check_health(self) -> None:
         """Raises if the replica should be replaced."""

@@ -16,10 +16,12 @@ from typing import TypeVar
 from sordino.replicas.engine.core import Engine, EngineError, Result, Ticket
 from sordino.replicas.engine.invariance import invariant_fingerprint
 from sordino.replicas.engine.measurement import measure_costs
+from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import CostEstimate, StepCosts
+from sordino.replicas.scheduler.forecast import LOAD_EVERY_S
 from sordino.replicas.scheduler.scheduler import EngineStats
 
 _log = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ class EngineWorker:
         self._lock = threading.Lock()  # over the next two, so that no caller is left waiting
         self._stopped: str | None = None
         self._callers: set[_Fail] = set()
+        self._load = Load()
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, args=[loaded], name="engine")
         self._thread.daemon = True
@@ -87,6 +90,12 @@ class EngineWorker:
     def stats(self) -> EngineStats:
         """As they were between the latest two steps."""
         return self._stats
+
+    def load(self) -> Load:
+        return self._load
+
+    def follow(self, change: LevelChange | None) -> None:
+        self._commands.put(lambda engine: engine.scheduler.follow(change))
 
     def check_health(self) -> None:
         if self._stopped:
@@ -142,13 +151,18 @@ class EngineWorker:
             self._stop("the engine is closed")
 
     def _serve(self, engine: Engine) -> None:
+        loaded_at_s = 0.0
         while True:
+            if engine.scheduler.idle:
+                self._load = Load()
             if engine.scheduler.idle or not self._commands.empty():
                 command = self._commands.get()
                 if command is None:
                     return
                 command(engine)
             else:
+                if (now_s := time.monotonic()) - loaded_at_s >= LOAD_EVERY_S:
+                    loaded_at_s, self._load = now_s, engine.scheduler.load(now_s)
                 engine.step()
             self._stats = engine.scheduler.stats()
             for ticket, result in engine.take_results():

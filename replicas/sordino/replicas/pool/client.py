@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 from collections import defaultdict
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 
 from sordino.replicas.pool.failover import resuming
+from sordino.replicas.pool.routing import Spillway
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest, Route
 
@@ -21,11 +23,14 @@ class PoolClient:
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         self._handle = handle
         self._generate = handle.options(method_name="generate", stream=True)
+        self.spillway = Spillway()
         self._routes: defaultdict[str, set[Route]] = defaultdict(set)
 
     async def generate(self, request: EngineRequest) -> Outputs:
         alike = request.route.alike = self._routes[request.route.conversation]
         alike.add(request.route)
+        if spill := request.route.spill:
+            request.route.choose = partial(self.spillway.choose, request.route.conversation, spill)
         try:
             async with aclosing(resuming(self._attempt, request)) as outputs:
                 async for output in outputs:

@@ -8,6 +8,7 @@ from typing import Any
 from sordino.replicas.protocol.request import EngineRequest
 
 _TIGHT = 0.5  # a token with less than this part of `first_s` to spare was a near thing
+_TIGHT_LEVEL = 5  # levels keep slack small, so there the sign is a need for gaps twice as wide
 _WINDOW_S = 5
 _GROW_AT, _HOLD_AT = 0.05, 0.02  # tight requests, as a part of all
 
@@ -29,6 +30,7 @@ class Demand:
     """
 
     def __init__(self) -> None:
+        self.need = 0  # the level that the replica asks for
         self._streams: set[Stream] = set()
         self._arrivals: deque[float] = deque()
         self._tight: deque[float] = deque()
@@ -39,12 +41,15 @@ class Demand:
 
     def note_token(self, stream: Stream, is_last: bool, now_s: float) -> None:
         if due := stream.request.deadlines:
-            due_s = stream.received_s + due.first_due_s + stream.tokens * due.token_s
+            due_s = stream.received_s + due.first_due_s + stream.tokens * due.gap_at(due.level)
             if not stream.tokens:
                 self._arrivals.append(now_s)
             # A resumed request is late because a replica failed, which more would not mend.
             is_counted = stream.is_tight or stream.request.produced
-            if due_s - now_s < _TIGHT * due.first_s and not is_counted:
+            is_tight = (
+                self.need >= _TIGHT_LEVEL if due.adapts else due_s - now_s < _TIGHT * due.first_s
+            )
+            if is_tight and not is_counted:
                 stream.is_tight = True
                 self._tight.append(now_s)
             if is_last:

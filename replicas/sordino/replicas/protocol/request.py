@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 BLOCK_TOKENS = 16
@@ -10,6 +12,14 @@ BLOCK_TOKENS = 16
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+class Spill(NamedTuple):
+    """What routing weighs against the replicas' loads, in a replica's seconds."""
+
+    work_s: float
+    saved_s: float  # by the cache of its own replica
+    patience_s: float  # a replica that is busier than this may make it late
 
 
 @dataclass(eq=False, slots=True)
@@ -20,6 +30,8 @@ class Route:
     load: float = 1  # the tenant's, in streams
     target_streams: int = 1  # for each replica
     alike: Collection["Route"] = ()  # of the requests in flight that have the same conversation
+    spill: Spill | None = None  # only where a gate hides which replica serves it
+    choose: Callable[[list[str]], str] | None = None  # among the replicas, its own first
     replica: str | None = None
     was_replaced: Callable[[], bool] | None = None  # None until there is a replica to choose
     current_promise: Callable[[], str] | None = None  # for when its own kind of replica has gone
@@ -32,17 +44,6 @@ class Route:
 
     def __reduce__(self) -> tuple[type["Route"], tuple[()]]:
         return Route, ()  # a replica has no use for it
-
-
-@dataclass(frozen=True, slots=True)
-class Deadlines:
-    """When the gate will look for a request's tokens, and the pace that those times come from."""
-
-    first_due_s: float  # counted from when the replica receives the request
-    token_s: float
-    first_s: float
-    prompt_token_s: float
-    prompt_lanes: int  # of the request's party
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,7 @@ class EngineRequest:
     cache_group: str | None = None
     produced: tuple[int, ...] = field(default=(), repr=False)  # by a replica that then failed
     promise: str = ""  # what the front takes its pool to do. A replica with another declines it
+    wants_load: bool = False  # the front follows the replicas' loads, so they must post them
     trace: str = ""  # a W3C traceparent
     route: Route = field(default_factory=Route, compare=False, repr=False)
 

@@ -3,9 +3,7 @@
 import heapq
 import math
 
-from sordino.replicas.protocol.request import Deadlines
 from sordino.replicas.scheduler.builder import ScheduleBuilder
-from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.sequence import SequenceState
 
 _Seqs = list[SequenceState]
@@ -41,9 +39,10 @@ def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int) -> None:
     builder.add_drafts()
 
 
-def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, pace: Deadlines) -> None:
+def fill_paced(builder: ScheduleBuilder, seqs: _Seqs) -> None:
     """Earliest due first; requests beyond their party's share get only what is left."""
-    step = _PacedStep(builder, seqs, pace)
+    newest = seqs[-1].timetable
+    step = _PacedStep(builder, seqs, newest.deadlines.first_at(newest.level))
     step.serve([seq for seq in seqs if not seq.beyond_share])
     step.leave_slack()
     step.serve([seq for seq in seqs if seq.beyond_share])
@@ -51,17 +50,21 @@ def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, pace: Deadlines) -> None:
 
 
 def _rank(
-    seqs: _Seqs, builder: ScheduleBuilder, pace: Deadlines
+    seqs: _Seqs, builder: ScheduleBuilder, first_s: float
 ) -> tuple[dict[SequenceState, float], bool]:
     """The due time by which each request is served, and whether the engine is overloaded."""
-    rank = {seq: seq.promised for seq in seqs}
-    work_s = {r: _prefill_s(r, builder.costs) for r in seqs if not r.decoding}
-    overdrawn = {prompt for prompt in work_s if prompt.promised > prompt.due + pace.first_s}
+    rank = {seq: seq.timetable.promised for seq in seqs}
+    work_s = {r: r.prefill_s(builder.costs) for r in seqs if not r.decoding}
+    overdrawn = {
+        prompt for prompt in work_s if prompt.timetable.promised > prompt.timetable.due + first_s
+    }
+    # Where there are levels, they make the time for a backlog or a long prompt.
+    fixed = {prompt for prompt in work_s if not prompt.timetable.deadlines.adapts}
     overdue = set()
-    for prompt in work_s.keys() - overdrawn:
+    for prompt in fixed - overdrawn:
         # Hurrying a lost cause would make the next prompt late as well, and so on down the queue.
-        if builder.now + work_s[prompt] > prompt.due:
-            rank[prompt] += _GRACE * pace.first_s
+        if builder.now + work_s[prompt] > prompt.timetable.due:
+            rank[prompt] += _GRACE * first_s
         if rank[prompt] < builder.now:
             overdue.add(prompt)
     # One party's backlog is its own trouble, unless nobody else is here.
@@ -69,31 +72,26 @@ def _rank(
     overloaded = len({prompt.party for prompt in overdue}) >= min(2, parties)
     yielding = overdrawn
     if not overloaded:
-        yielding |= overdue | {p for p in work_s if work_s[p] > _LONG_PROMPT * pace.first_s}
+        yielding |= overdue | {p for p in fixed if work_s[p] > _LONG_PROMPT * first_s}
     for prompt in yielding:
-        rank[prompt] = max(rank[prompt], builder.now + _YIELDING * pace.first_s)
+        rank[prompt] = max(rank[prompt], builder.now + _YIELDING * first_s)
     return rank, overloaded
 
 
-def _prefill_s(prompt: SequenceState, costs: StepCosts) -> float:
-    pending = prompt.pending if prompt.blocks else prompt.charged_tokens
-    return costs.chunk_s(len(prompt.tokens) - pending, pending)
-
-
 class _PacedStep:
-    def __init__(self, builder: ScheduleBuilder, seqs: _Seqs, pace: Deadlines) -> None:
+    def __init__(self, builder: ScheduleBuilder, seqs: _Seqs, first_s: float) -> None:
         self._builder = builder
-        self._pace = pace
-        self._rank, self._overloaded = _rank(seqs, builder, pace)
+        self._first_s = first_s
+        self._rank, self._overloaded = _rank(seqs, builder, first_s)
         longest = _LONGEST_OVERLOADED_STEP if self._overloaded else _LONGEST_STEP
-        self._cap_s = max(pace.first_s * longest, builder.costs.step_s * _EFFICIENT_STEP)
+        self._cap_s = max(first_s * longest, builder.costs.step_s * _EFFICIENT_STEP)
         # How long the step may be for urgent work, and for work that can wait.
         self._limit_s = self._relaxed_limit_s = self._cap_s
         self._stream_limit_s = math.inf  # binds only streams beyond their share
 
     def serve(self, seqs: _Seqs) -> None:
         builder = self._builder
-        seqs.sort(key=lambda seq: (self._rank[seq], seq.promised))
+        seqs.sort(key=lambda seq: (self._rank[seq], seq.timetable.promised))
         for seq in seqs:
             if seq.decoding:
                 self._protect(seq)
@@ -106,7 +104,7 @@ class _PacedStep:
             if seq in builder.chunks:
                 continue
             was_decoding = seq.decoding
-            urgent = was_decoding or self._rank[seq] - builder.now < _URGENT * self._pace.first_s
+            urgent = was_decoding or self._rank[seq] - builder.now < _URGENT * self._first_s
             chunk = builder.add(seq, self._limit_s if urgent else self._relaxed_limit_s)
             if chunk and chunk.samples and not was_decoding:
                 self._finish_in_time(seq)
@@ -119,18 +117,18 @@ class _PacedStep:
         self._builder.add_drafts(self._relaxed_limit_s)
 
     def _time_left_s(self, seq: SequenceState) -> float:
-        return (seq.promised - self._builder.now - _TRANSIT_S) / _NOISE
+        return (seq.timetable.promised - self._builder.now - _TRANSIT_S) / _NOISE
 
     def _protect(self, stream: SequenceState) -> None:
         # Under overload, short steps for streams that have already slipped deepen the backlog.
-        if self._overloaded and stream.slipped:
+        if self._overloaded and stream.timetable.slipped:
             return
-        if stream.promised - self._builder.now > self._builder.costs.step_s:
+        if stream.timetable.promised - self._builder.now > self._builder.costs.step_s:
             time_left_s = self._time_left_s(stream)
             self._limit_s = min(self._limit_s, time_left_s)
             self._relaxed_limit_s = min(self._relaxed_limit_s, time_left_s * _NOISE * _SPARE_SLACK)
 
     def _finish_in_time(self, prompt: SequenceState) -> None:
-        if prompt.due - self._builder.now > self._builder.duration_s:
+        if prompt.timetable.due - self._builder.now > self._builder.duration_s:
             self._limit_s = min(self._limit_s, self._time_left_s(prompt))
             self._relaxed_limit_s = min(self._relaxed_limit_s, self._limit_s)

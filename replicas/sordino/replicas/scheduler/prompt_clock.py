@@ -16,12 +16,13 @@ def charge_prompt(seq: SequenceState, uncached_tokens: int, now: float) -> bool:
     deadlines = seq.request.deadlines
     if deadlines is None or uncached_tokens <= seq.charged_tokens:
         return False
-    work_s = (uncached_tokens - seq.charged_tokens) * deadlines.prompt_token_s
+    tokens, timetable = len(seq.tokens), seq.timetable
+    work_s = deadlines.work_s(tokens - seq.charged_tokens, tokens - uncached_tokens)
     seq.charged_tokens = uncached_tokens
-    start = max(now, seq.party.prompt_clock)
-    seq.party.prompt_clock = start + work_s / deadlines.prompt_lanes
-    earned = start + work_s + deadlines.first_s * (1 - _TOLERANCE)
-    if earned <= seq.promised:
+    start = max(now, seq.party.prompt_clock - deadlines.burst_s)
+    seq.party.prompt_clock = max(now, seq.party.prompt_clock) + work_s / deadlines.prompt_lanes
+    earned = start + work_s + deadlines.first_at(deadlines.level) - deadlines.first_s * _TOLERANCE
+    if earned <= timetable.promised:
         return False
-    seq.promised = earned
+    timetable.promised = earned
     return True

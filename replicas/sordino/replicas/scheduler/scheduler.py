@@ -8,17 +8,22 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
+from sordino.replicas.protocol.deadlines import Deadlines, LevelChange, Load
 from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, blocks_for
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.block_pool import BlockPool
 from sordino.replicas.scheduler.builder import ScheduleBuilder
 from sordino.replicas.scheduler.costs import CostEstimate
+from sordino.replicas.scheduler.forecast import Capacity, Pending, TypicalAnswer, forecast
 from sordino.replicas.scheduler.kv_cache_manager import KVCacheManager
 from sordino.replicas.scheduler.ngram_proposer import NgramProposer
 from sordino.replicas.scheduler.policy import fill_paced, fill_unpaced
 from sordino.replicas.scheduler.prompt_clock import charge_prompt
 from sordino.replicas.scheduler.sequence import Party, ScheduledChunk, SequenceState, work_of
 from sordino.replicas.scheduler.shares import mark_shares
+from sordino.replicas.scheduler.timetable import Timetable
+
+_NEVER = Deadlines(math.inf, math.inf, 0, 0, 1)
 
 
 class InvalidRequestError(ValueError):
@@ -52,6 +57,9 @@ class Scheduler:
         self._arrivals = 0
         self._steps = 0
         self._drafts = self._accepted = 0
+        self._change: LevelChange | None = None
+        self._answers = TypicalAnswer()
+        self._greedy_party: str | None = None
 
     @property
     def idle(self) -> bool:
@@ -66,22 +74,54 @@ class Scheduler:
     def add(self, request: EngineRequest, received: float) -> SequenceState:
         self._check(request)
         party = self._parties.setdefault(request.party, Party(last_turn=self._steps))
-        due = received + request.deadlines.first_due_s if request.deadlines else math.inf
+        timetable = Timetable(request.deadlines or _NEVER, received, bool(request.produced))
         self._arrivals += 1
         tokens = [*request.prompt, *request.produced]
-        seq = SequenceState(request, party, self._arrivals, tokens, due, promised=due)
+        seq = SequenceState(request, party, self._arrivals, tokens, timetable)
         is_plain = not (request.sensitive or request.sampling.needs_logits_processor)
         if self._settings.speculation and is_plain:
             seq.proposer = NgramProposer(tuple(tokens))
         self._seqs[seq] = party.seqs[seq] = None
         hits = self._kv_cache.hits(seq)
         seq.public_blocks = sum(map(self.pool.is_pinned, hits))
+        timetable.aim_early(len(hits) * BLOCK_TOKENS)
         charge_prompt(seq, len(tokens) - len(hits) * BLOCK_TOKENS, received)
+        if self._change:
+            timetable.follow(self._change)
         return seq
+
+    def follow(self, change: LevelChange | None) -> None:
+        """None: the pool's level is no longer known, so each new request's own stands."""
+        self._change = change
+        if change:
+            for seq in self._seqs:
+                seq.timetable.follow(change)
+
+    def load(self, now: float) -> Load:
+        """It also decides whose requests must make do with what is left of each step."""
+        costs = self.estimate.costs
+        # A step's fixed cost is paid again for each of a prompt's chunks.
+        token_s = costs.step_s / self._settings.max_step_tokens
+        pending = [
+            Pending(
+                seq.request.party,
+                seq.timetable,
+                len(seq.tokens),
+                seq.generated,
+                0 if seq.decoding else seq.prefill_s(costs) + seq.uncomputed * token_s,
+                costs.chunk_s(len(seq.tokens), 1) + (costs.step_s if seq.compartment else 0),
+            )
+            for seq in self._seqs
+            if seq.request.deadlines
+        ]
+        capacity = Capacity(costs.step_s, self._settings.max_rows, self._answers.tokens)
+        load, self._greedy_party = forecast(pending, capacity, now)
+        return load
 
     def remove(self, seq: SequenceState) -> None:
         """Ends a request, finished or not. Its whole blocks stay in the cache."""
         self._kv_cache.release(seq)
+        self._answers.note(seq.generated)
         del self._seqs[seq], seq.party.seqs[seq]
         if not seq.party.seqs:
             del self._parties[seq.request.party]
@@ -89,14 +129,17 @@ class Scheduler:
     def plan(self, now: float, unready: Container[object] = ()) -> list[ScheduledChunk]:
         """The next step, empty only if idle or some are unready. Apply it before any other call."""
         costs = self.estimate.costs
-        mark_shares(self._parties.values(), costs, self.pool.size)
+        greedy = self._parties.get(self._greedy_party or "")
+        mark_shares(self._parties.values(), costs, self.pool.size, greedy)
         ready = [seq for seq in self._seqs if seq not in unready]
         paced = [seq for seq in ready if seq.request.deadlines]
         unpaced = [seq for seq in ready if not seq.request.deadlines]
+        for seq in paced:
+            seq.timetable.pass_time(now)
         while True:
             builder = ScheduleBuilder(self._settings, self._kv_cache, costs, now)
-            if paced and (pace := paced[0].request.deadlines):  # a pool has one pace
-                fill_paced(builder, paced, pace)
+            if paced:
+                fill_paced(builder, paced)
             if unpaced and not builder.chunks:
                 fill_unpaced(builder, unpaced, self._settings.max_rows)
             if builder.chunks or not builder.reordered:
@@ -127,8 +170,8 @@ class Scheduler:
     def _check(self, request: EngineRequest) -> None:
         if not request.prompt or request.sampling.max_tokens <= len(request.produced):
             raise InvalidRequestError("a request needs a prompt and max_tokens of at least 1")
-        if request.deadlines and request.deadlines.prompt_lanes < 1:
-            raise InvalidRequestError("prompt_lanes must be at least 1")
+        if request.deadlines and request.deadlines.prompt_lanes <= 0:
+            raise InvalidRequestError("prompt_lanes must be above 0")
         # The last token is sampled but never computed.
         if blocks_for(len(request.prompt) + request.sampling.max_tokens - 1) > self.pool.size:
             raise InvalidRequestError("the prompt and max_tokens exceed kv_cache_tokens")

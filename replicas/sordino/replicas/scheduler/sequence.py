@@ -5,12 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sordino.replicas.protocol.request import EngineRequest
-from sordino.replicas.scheduler.costs import Work
+from sordino.replicas.scheduler.costs import StepCosts, Work
 from sordino.replicas.scheduler.ngram_proposer import NgramProposer
-
-# As at the gate: a slip doubles a stream's gap, and a run of punctual tokens halves it.
-_WIDEST_GAP = 8
-_PUNCTUAL_RUN = 16
+from sordino.replicas.scheduler.timetable import Timetable
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -28,17 +25,13 @@ class SequenceState:
     party: Party
     arrival: int  # its place in the order of arrival
     tokens: list[int]  # the prompt, then the output
-    due: float  # when the gate looks for its next token
-    promised: float  # `due`, or later where the party's prompt clock says so
+    timetable: Timetable  # one that is never due, in an unpaced pool
     computed: int = 0  # tokens whose keys and values are in its blocks
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None  # hits when it was first scheduled
     public_blocks: int = 0  # at its start, which take no room in the pool
     charged_tokens: int = 0  # of its pending prefill, on the party's prompt clock
-    gap: int = 1  # between its dues, in units of token_s
-    punctual_run: int = 0
-    slipped: bool = False
     beyond_share: bool = False
     proposer: NgramProposer | None = None  # where its next tokens may be drafted
 
@@ -59,21 +52,21 @@ class SequenceState:
     def decoding(self) -> bool:
         return len(self.request.prompt) <= self.computed == len(self.tokens) - 1
 
+    @property
+    def uncomputed(self) -> int:
+        """Like `pending`, but less the hits of a request that has yet to take its blocks."""
+        return self.pending if self.blocks else self.charged_tokens
+
+    def prefill_s(self, costs: StepCosts) -> float:
+        return costs.chunk_s(len(self.tokens) - self.uncomputed, self.uncomputed)
+
     def append(self, token: int, now: float) -> None:
         """Takes a sampled token, and moves the due time on to the next."""
         self.tokens.append(token)
         if self.proposer:
             self.proposer.append(token)
-        if self.request.deadlines is None:
-            return
-        if now > self.due:
-            self.slipped = True
-            self.gap, self.punctual_run = min(2 * self.gap, _WIDEST_GAP), 0
-        elif (run := self.punctual_run + 1) < _PUNCTUAL_RUN:
-            self.punctual_run = run
-        else:
-            self.gap, self.punctual_run = max(self.gap // 2, 1), 0
-        self.due = self.promised = max(self.due, now) + self.gap * self.request.deadlines.token_s
+        if self.request.deadlines:
+            self.timetable.advance(len(self.tokens), now)
 
 
 class ScheduledChunk(NamedTuple):

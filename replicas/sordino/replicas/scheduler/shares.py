@@ -14,8 +14,13 @@ _MOST_DECODE_TIME = 1 / 3
 _HOPELESS_DECODE_TIME = 1 / 8
 
 
-def mark_shares(parties: Collection[Party], costs: StepCosts, pool_blocks: int) -> None:
-    """Max-min fairness in each resource. A party's oldest request is always within its share."""
+def mark_shares(
+    parties: Collection[Party], costs: StepCosts, pool_blocks: int, greedy: Party | None = None
+) -> None:
+    """Max-min fairness in each resource. A party's oldest request is always within its share.
+
+    Where there are levels, they make the time for every party but a `greedy` one.
+    """
     time = [list(_decode_times(party, costs)) for party in parties]
     room = [[_room(seq, pool_blocks) for seq in party.seqs] for party in parties]
     time_share = min(_water_level([sum(each) for each in time]), _MOST_DECODE_TIME)
@@ -26,19 +31,22 @@ def mark_shares(parties: Collection[Party], costs: StepCosts, pool_blocks: int) 
         for index, seq in enumerate(party.seqs):
             time_used += times[index]
             room_used += rooms[index]
-            seq.beyond_share = index > 0 and (time_used > allowed or room_used > room_share)
+            is_over = time_used > allowed or room_used > room_share or party is greedy
+            seq.beyond_share = index > 0 and is_over
 
 
 def _decode_times(party: Party, costs: StepCosts) -> Iterator[float]:
     """Each row's part of one token gap. A long context weighs more, and so does a pass alone."""
     compartments: set[str | None] = {None}
     for seq in party.seqs:
+        if seq.timetable.deadlines.adapts:
+            yield 0
+            continue
         row_s = costs.chunk_s(len(seq.tokens), 1)
         if seq.compartment not in compartments:
             compartments.add(seq.compartment)
             row_s += costs.step_s
-        deadlines = seq.request.deadlines
-        yield row_s / max(deadlines.token_s - costs.step_s, 1e-9) if deadlines else 0.0
+        yield row_s / max(seq.timetable.gap_s - costs.step_s, 1e-9)
 
 
 def _room(seq: SequenceState, pool_blocks: int) -> float:

@@ -52,7 +52,7 @@ class InferenceService:
     async def _isolation(self, headers: Headers, rpc: Rpc) -> pb.Isolation:
         async with self._path.enquiry(headers) as (tenant, permit):
             permit.size_bytes = len(await receive(rpc))
-            return pb.Isolation(**self._path.isolation(tenant))
+            return pb.Isolation(**await self._path.isolation(tenant))
 
     async def _read(self, ctx: RequestContext, rpc: Rpc) -> Request:
         data = await receive(rpc)

@@ -1,14 +1,17 @@
 """An upstream server, as a backend."""
 
+import time
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.backends.upstream.checks import Checks
+from sordino.replicas.backends.upstream.load import ObservedLoad
 from sordino.replicas.backends.upstream.retokenise import Chunks, Retokeniser
 from sordino.replicas.backends.upstream.server import Server, UpstreamError, text_of
 from sordino.replicas.model.text import Vocabulary
+from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.outputs import EngineOutput, Outputs
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.costs import StepCosts
@@ -23,6 +26,7 @@ class UpstreamBackend:
     ) -> None:
         self.hardware = f"{server.address.url} {server.address.model}"
         self._server, self._retokeniser, self._running = server, Retokeniser(vocabulary, end_id), 0
+        self._observed = ObservedLoad()
         # Whole characters only: some servers refuse to go on from a broken one.
         whole = [t for t in vocabulary.ordinary_ids() if vocabulary.token_bytes(t).isascii()]
         self.checks = Checks(server, whole, context_tokens)
@@ -32,12 +36,17 @@ class UpstreamBackend:
         if request.produced and as_grammar.needs_logits_processor:
             raise UpstreamError("it cannot take up a schema or a penalty in mid-answer")
         self._running += 1
+        stream = self._observed.open(request, time.monotonic())
         try:
             async with aclosing(self._chunks(request)) as chunks:
                 async for token in self._retokeniser.tokens(request, chunks):
+                    if stream:
+                        self._observed.note_token(stream, time.monotonic())
                     yield EngineOutput(token)
         finally:
             self._running -= 1
+            if stream:
+                self._observed.close(stream)
 
     async def capabilities(self) -> Capabilities:
         cache, schemas = await self.checks.cache(), await self.checks.follows_schemas()
@@ -52,6 +61,12 @@ class UpstreamBackend:
 
     def stats(self) -> EngineStats:
         return EngineStats(self._running, *[0] * 7)
+
+    def load(self) -> Load:
+        return self._observed.load(time.monotonic())
+
+    def follow(self, change: LevelChange | None) -> None:
+        self._observed.follow(change)
 
     def check_health(self) -> None:
         """A new replica would not mend its server, so requests fail over and this one stays."""

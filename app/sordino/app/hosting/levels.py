@@ -1,0 +1,89 @@
+"""Each tick, replicas post their loads, and ingresses set and learn the pools' levels."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from sordino.app.tenancy.policy import PoolPolicy
+from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.levels.board import LevelBoard, LevelState, Posted
+from sordino.metering.levels.controller import Controller
+from sordino.metering.levels.history import LevelHistory
+from sordino.metering.levels.ladder import TICK_S, level_prices
+from sordino.replicas.backends.base import Backend
+from sordino.replicas.pool.routing import Spillway
+from sordino.replicas.pool.scaling import Demand
+from sordino.replicas.protocol.deadlines import LevelChange
+
+_STEER_AT_S, _POST_AT_S = 0.002, 0.07  # within a tick
+_CLOCK_TOLERANCE_S = 0.02
+_QUIET_POSTS = 10
+_UNUSED_S = 0.5
+
+
+class LevelFeed:
+    """One pool's, in one ingress. Any ingress may set a level: the first in each tick does."""
+
+    def __init__(
+        self, board: LevelBoard, name: str, history: LevelHistory, spillway: Spillway
+    ) -> None:
+        self._board, self._name, self._history, self._spillway = board, name, history, spillway
+        self._controller: Controller | None = None
+
+    async def tick(self, pool: PoolPolicy | None) -> None:
+        """Waits for the next tick, and does its work. None: the pool has left the config."""
+        now = asyncio.get_running_loop().time
+        prices = level_prices(pool.config.adapt_bits) if pool and pool.config.adapts else None
+        if not prices:
+            self._controller, self._history.has_ended = None, True
+        elif not (self._controller and self._controller.prices == prices):
+            self._controller = Controller(prices)
+        if not (prices or (pool and pool.spills)):
+            await asyncio.sleep(_UNUSED_S)
+            return
+        await asyncio.sleep(TICK_S - (now() + self._history.offset_s - _STEER_AT_S) % TICK_S)
+        asked_s, state = now(), await self._board.read(self._name)
+        self._follow_the_clock(state.now_s - now(), state.now_s - asked_s)
+        self._spillway.update({name: load.busy_s for name, load in state.loads.items()})
+        if controller := self._controller:
+            need = max((load.need for load in state.loads.values()), default=0)
+            new = controller.choose(state.level, need, state.balance, now())
+            state = await self._board.seal(self._name, controller.prices, state.level, new)
+            self._history.learn(state.changes, state.sealed)
+
+    def _follow_the_clock(self, least_s: float, most_s: float) -> None:
+        """Only an offset that is shown to be wrong moves, so a slow answer shifts no tick."""
+        offset_s = self._history.offset_s
+        if not least_s - _CLOCK_TOLERANCE_S <= offset_s <= most_s + _CLOCK_TOLERANCE_S:
+            self._history.offset_s = least_s
+
+
+class LoadPoster:
+    """One replica's. It posts only while it has requests whose front wants that."""
+
+    def __init__(self, backend: Backend, demand: Demand) -> None:
+        self._backend, self._demand = backend, demand
+        self.wanted = asyncio.Event()
+
+    async def run(self, board: LevelBoard, pool: str, replica: str) -> None:
+        while True:
+            await self.wanted.wait()
+            quiet_posts, latest = 0, None
+            while quiet_posts < _QUIET_POSTS or self.wanted.is_set():
+                self.wanted.clear()
+                load, pause_s = self._backend.load(), TICK_S
+                quiet_posts = 0 if load.busy_s else quiet_posts + 1
+                self._demand.need = load.need
+                with suppress(LedgerUnavailableError):
+                    state = await board.post(pool, replica, Posted(*load))
+                    pause_s -= (state.now_s - _POST_AT_S) % TICK_S
+                    if state.changes[-1] != latest:
+                        latest = state.changes[-1]
+                        self._backend.follow(_latest_change(state))
+                await asyncio.sleep(pause_s)
+            self._backend.follow(None)
+
+
+def _latest_change(state: LevelState) -> LevelChange:
+    tick, level = state.changes[-1]
+    return LevelChange(level, time.monotonic() + tick * TICK_S - state.now_s)

@@ -1,0 +1,116 @@
+"""Chooses a pace from an engine's measured costs, and predicts what a pace will cost."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+from sordino.app.admission.pacing import PROMPT_HEADROOM
+from sordino.app.config.schema import Pool
+from sordino.app.planning.figures import Figures
+from sordino.app.planning.simulation import Arrival, SimulatedPool, simulate_pool
+from sordino.metering.pace import Pace, Tariff
+from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.scheduler.costs import StepCosts
+
+_TENANTS = 8
+_REQUESTS = 200
+# Level 0 leaves a lone stream this much room, and a first token time for a few steps and a rise.
+_GAP_HEADROOM, _LEAST_GAP_MS = 1.5, 5
+_FIRST_STEPS, _RISE_S = 10, 0.3
+
+
+@dataclass(frozen=True)
+class Target:
+    """The load that a pace is chosen for."""
+
+    concurrency: int = 8
+    context_tokens: int = 256
+    headroom: float = 1.8
+    passes: int = 1  # that a step may need
+    adapts: bool = False  # then the pace is level 0, which need only suit a quiet pool
+    step_tokens: int = 256
+
+    @classmethod
+    def of(cls, pool: Pool, passes: int) -> "Target":
+        return cls(passes=passes, adapts=pool.adapts, step_tokens=pool.engine.max_step_tokens)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.context_tokens // 2
+
+    @property
+    def answer_tokens(self) -> int:
+        return self.context_tokens // 4
+
+    def within(self, context_tokens: int, settings: EngineSettings) -> "Target":
+        context = min(self.context_tokens, context_tokens)
+        rows = min(self.concurrency, settings.max_rows, settings.kv_cache_tokens // context)
+        return replace(self, concurrency=rows, context_tokens=context)
+
+
+def choose_pace(costs: StepCosts, target: Target) -> Pace:
+    if target.adapts:
+        return _level_zero(costs, target)
+    prefill_ms = 1000 * costs.prefill_s(target.prompt_tokens)
+    more_passes_s = (min(target.passes, target.concurrency) - 1) * costs.step_s
+    decode_ms = 1000 * (costs.decode_s(target.concurrency, target.context_tokens) + more_passes_s)
+    # The floors leave time for admission and the hop to a replica, however quick the engine is.
+    return Pace(
+        # Time for the step in progress and for a few other tenants' prompts that came just before.
+        first_ms=math.ceil(max(1.75 * target.headroom * (prefill_ms + 1000 * more_passes_s), 100)),
+        # One tenant's lane may take half of the engine.
+        prompt_token_ms=math.ceil(1130 * target.headroom * prefill_ms / target.prompt_tokens)
+        / 1000,
+        token_ms=math.ceil(max(target.headroom * decode_ms, 10)),
+        prompt_pair_us=_rounded(1.13e6 * target.headroom * costs.pair_s),
+        context_token_us=_rounded(1e6 * target.headroom * (costs.key_s + costs.pair_s)),
+    )
+
+
+def _level_zero(costs: StepCosts, target: Target) -> Pace:
+    more = target.headroom / Target.headroom
+    gap, prompt = more * _GAP_HEADROOM, more * PROMPT_HEADROOM
+    return Pace(
+        first_ms=math.ceil(1000 * (_RISE_S + more * _FIRST_STEPS * costs.step_s)),
+        prompt_token_ms=_rounded(
+            1e3 * prompt * (costs.token_s + costs.step_s / target.step_tokens)
+        ),
+        token_ms=_rounded(max(1e3 * gap * costs.decode_s(1, 1), _LEAST_GAP_MS)),
+        prompt_pair_us=_rounded(1e6 * prompt * costs.pair_s),
+        context_token_us=_rounded(1e6 * gap * (costs.key_s + costs.pair_s)),
+    )
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.3g}")
+
+
+def capacity_per_s(costs: StepCosts, target: Target) -> float:
+    """Requests a second, unpaced, with `target.concurrency` of them always running."""
+    mean_context = target.prompt_tokens + target.answer_tokens // 2
+    decode_s = costs.decode_s(target.concurrency, mean_context) / target.concurrency
+    return 1 / (costs.chunk_s(0, target.prompt_tokens) + target.answer_tokens * decode_s)
+
+
+def forecast(
+    costs: StepCosts,
+    settings: EngineSettings,
+    target: Target,
+    tariff: Tariff | None,
+    load: float,
+    adapt_bits: float = 0,
+) -> Figures:
+    """For even traffic, at `load` times the unpaced capacity."""
+    sensitive = frozenset(map(str, range(target.passes - 1)))
+    pool = SimulatedPool(costs, settings, tariff, adapt_bits, sensitive=sensitive)
+    return Figures.of(
+        simulate_pool(pool, even_traffic(target, load * capacity_per_s(costs, target)))
+    )
+
+
+def even_traffic(target: Target, per_s: float) -> list[Arrival]:
+    """Poisson arrivals of unrelated prompts, from tenants with one lane each."""
+    rng, sizes = random.Random(0), (target.prompt_tokens, target.answer_tokens)
+    times_s = accumulate(rng.expovariate(per_s) for _ in range(_REQUESTS))
+    return [Arrival(at_s, *sizes, str(rng.randrange(_TENANTS))) for at_s in times_s]

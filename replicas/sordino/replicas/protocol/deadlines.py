@@ -1,0 +1,54 @@
+"""When the gate will look for a request's tokens, and what a replica answers about its load."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class EarlyDue(NamedTuple):
+    sooner_s: float  # than the first due time
+    cached_tokens: int  # that it takes to be ready by then
+
+
+@dataclass(frozen=True, slots=True)
+class Deadlines:
+    first_due_s: float  # counted from when the replica receives the request
+    # The pace, at level 0.
+    token_s: float
+    first_s: float
+    prompt_token_s: float
+    prompt_lanes: float  # the speed of its party's prompt clock
+    prompt_pair_s: float = 0
+    context_token_s: float = 0
+    burst_s: float = 0  # how far its prompt clock may run ahead before it delays anything
+    early: EarlyDue | None = None
+    level: int = 0  # of its arrival
+    levels: tuple[tuple[float, float], ...] = ((1, 1),)  # times `first_s`, and times the gap
+    stretch: float = math.inf  # how much its party alone may widen the pool's gaps
+
+    @property
+    def adapts(self) -> bool:
+        return len(self.levels) > 1
+
+    def first_at(self, level: int) -> float:
+        return self.first_s * self.levels[min(level, len(self.levels) - 1)][0]
+
+    def gap_at(self, level: int, context_tokens: int = 0) -> float:
+        gap_s = self.token_s + self.context_token_s * context_tokens
+        return gap_s * self.levels[min(level, len(self.levels) - 1)][1]
+
+    def work_s(self, tokens: int, cached_tokens: int) -> float:
+        pairs = (tokens**2 - cached_tokens**2) / 2
+        return self.prompt_token_s * (tokens - cached_tokens) + self.prompt_pair_s * pairs
+
+
+class LevelChange(NamedTuple):
+    """The pool's latest, on the replica's clock. It may lie a little ahead."""
+
+    level: int
+    at_s: float
+
+
+class Load(NamedTuple):
+    need: int = 0  # the lowest level at which none of its tokens would slip
+    busy_s: float = 0  # work that a new request would compete with

@@ -1,0 +1,118 @@
+"""The lowest level at which a replica could keep all its due times, with the work that it has.
+
+For each level it adds up the work that falls due as time goes on, and checks that it never
+outgrows the time. Requests yet to come are due later than a rise takes, so they need no guess.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sordino.replicas.protocol.deadlines import Load
+from sordino.replicas.scheduler.timetable import Timetable
+
+LOAD_EVERY_S = 0.05
+
+_USABLE = 0.9  # of the engine's time
+_GUARD_S = 0.08  # for transit, and the step in progress
+_LEAST_ANSWER = 16  # tokens
+_LEAST_HORIZON_S = 0.3  # no rise comes soon enough for what is due before this
+
+
+class Pending(NamedTuple):
+    party: str
+    timetable: Timetable
+    context_tokens: int
+    generated: int
+    prompt_s: float  # that is left
+    row_s: float  # what each token of its answer adds to a step
+
+
+class Capacity(NamedTuple):
+    step_s: float
+    max_rows: int
+    answer_tokens: float
+
+
+class TypicalAnswer:
+    """Nobody knows when an answer will end, so each is taken to have a typical one ahead of it."""
+
+    def __init__(self) -> None:
+        self.tokens = 64.0
+
+    def note(self, tokens: int) -> None:
+        self.tokens += (max(tokens, _LEAST_ANSWER) - self.tokens) / 32
+
+
+def forecast(pending: Sequence[Pending], capacity: Capacity, now: float) -> tuple[Load, str | None]:
+    """The load, and the party that asks for more than its share of the pool's slowness, if any."""
+    if not pending:
+        return Load(), None
+    timetable = pending[-1].timetable
+    steps = timetable.deadlines.first_at(timetable.level) / timetable.gap_s
+    busy_s = sum(
+        each.prompt_s + each.row_s * min(steps, capacity.answer_tokens) for each in pending
+    )
+    if not (need := _lowest_level(pending, capacity, now)):
+        return Load(0, busy_s), None
+    work_s: defaultdict[str, float] = defaultdict(float)
+    for each in pending:
+        work_s[each.party] += each.prompt_s + each.row_s * capacity.answer_tokens
+    heaviest = max(work_s, key=work_s.__getitem__)
+    deadlines = next(p for p in reversed(pending) if p.party == heaviest).timetable.deadlines
+    others = _lowest_level([each for each in pending if each.party != heaviest], capacity, now)
+    widest_s = deadlines.gap_at(others) * deadlines.stretch
+    allowed = max(n for n in range(need + 1) if n <= others or deadlines.gap_at(n) <= widest_s)
+    return Load(allowed, busy_s), heaviest if need > max(allowed, timetable.level) else None
+
+
+def _lowest_level(pending: Sequence[Pending], capacity: Capacity, now: float) -> int:
+    pending = [each for each in pending if each.timetable.deadlines.adapts]
+    fits, fails = max((len(p.timetable.deadlines.levels) - 1 for p in pending), default=0), -1
+    while fits - fails > 1:
+        level = (fits + fails) // 2 if fails >= 0 else 0  # most of the time, 0 will do
+        if _keeps_up(pending, capacity, level, now):
+            fits = level
+        else:
+            fails = level
+    return fits
+
+
+def _keeps_up(pending: Sequence[Pending], capacity: Capacity, level: int, now: float) -> bool:
+    # When, the work that falls due at once, the part of the engine that rows take from then on,
+    # and the change in the number of streams.
+    events = [(_LEAST_HORIZON_S, 0.0, 0.0, 0)]
+    shortest_gap_s = math.inf
+    for each in pending:
+        gap_s = each.timetable.deadlines.gap_at(level, each.context_tokens)
+        shortest_gap_s = min(shortest_gap_s, gap_s)
+        if (due_s := _due(each, level, gap_s, now) - now - _GUARD_S) < 0 and each.prompt_s:
+            return False
+        due_s, rate = max(due_s, 0), each.row_s / gap_s
+        events.append((due_s, each.prompt_s, rate, 1))
+        events.append((due_s + capacity.answer_tokens * gap_s, 0, -rate, -1))
+    events.sort()
+    last_s = work_s = rows_rate = 0.0
+    streams = 0
+    for at_s, prompt_s, rate, more in events:
+        passes = streams and max(1, streams / capacity.max_rows)
+        work_s += (at_s - last_s) * (rows_rate + passes * capacity.step_s / shortest_gap_s)
+        work_s += prompt_s
+        if work_s > _USABLE * at_s and (prompt_s or at_s >= _LEAST_HORIZON_S):
+            return False
+        last_s, rows_rate, streams = at_s, rows_rate + rate, streams + more
+    return True
+
+
+def _due(each: Pending, level: int, gap_s: float, now: float) -> float:
+    timetable = each.timetable
+    first_due = timetable.first_due_at(level)
+    if each.prompt_s and each.generated:  # it is resumed, and late through no fault of the level's
+        return max(timetable.due, now + timetable.deadlines.first_at(level) + 2 * each.prompt_s)
+    if each.prompt_s:
+        return first_due + timetable.promised - timetable.due
+    put_off_s = (
+        first_due - timetable.first_due if timetable.first_due > now + _LEAST_HORIZON_S else 0
+    )
+    return min(first_due + each.generated * gap_s, timetable.due + max(0, put_off_s))

@@ -1,0 +1,99 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+import yaml
+
+from sordino.app.config.schema import Config
+from sordino.app.planning.simulation import Arrival
+from sordino.app.planning.trace import read_trace
+from sordino.app.protocol.errors import SetupError
+from tests.app.front import make_config
+
+COSTS = Path(__file__).parents[3] / "cluster/h100-8b-estimate.json"
+HEADER = "arrival_s,prompt_tokens,output_tokens"
+CLEAN = f"{HEADER},tenant\n0.5,1200,30,é\n2,40,7,b\n"
+
+
+@pytest.fixture
+def trace(tmp_path):
+    def write(text):
+        (path := tmp_path / "trace.csv").write_bytes(text.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def plan(sordino, trace, tmp_path):
+    """A quiet spell, and then a burst."""
+    rng = random.Random(0)
+    times_s = [n / 2 for n in range(30)] + [15 + n / 50 for n in range(50)]
+    rows = (f"{s},{rng.randrange(100, 4000)},40,[b]{rng.randrange(4)}" for s in times_s)
+    path = trace("\n".join([f"{HEADER},tenant", *rows]))
+    usual = "plan", path, "--costs", COSTS, "--plot", tmp_path / "plan.png"
+    return lambda *args: sordino(*usual, *args, config=False)
+
+
+def test_levels_spare_the_bits_that_a_fixed_pace_pays_in_a_burst(plan):
+    fixed, adaptive = (
+        json.loads(plan("--replicas", 1, "--adapt-bits", bits, "--json"))["options"][0]
+        for bits in (0, 2048)
+    )
+    assert fixed["unpaced"] == adaptive["unpaced"]
+    assert fixed["paced"]["bits_per_million_tokens"] > 1000
+    assert adaptive["paced"]["bits_per_million_tokens"] < 25
+    assert fixed["paced"]["pool_bits_an_hour"] == 0 < adaptive["paced"]["pool_bits_an_hour"]
+
+
+def test_it_prints_a_table_and_settings_that_load_and_draws_a_plot(plan, tmp_path):
+    printed = plan("--replicas", 1)
+    assert "unpaced " in printed and "were not measured" in printed
+    settings = yaml.safe_load(printed[printed.index("pools:") : printed.index(str(tmp_path))])
+    config = Config.model_validate(make_config(settings["pools"]["shared"], settings["tenants"]))
+    assert config.pools["shared"].adapts and "[b]0" in config.tenants
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (["--adapt-bits", 5], "at least 64"),
+        (["--plot", "plan.txt"], "--plot: must name"),
+        (["--costs", "none.json"], "Cannot read none.json"),
+        (["--costs", __file__], "Invalid JSON"),
+        (["--load", 0.5, "--replicas", 1, "--replicas", 2], "one number of --replicas"),
+    ],
+)
+def test_bad_options_are_refused(plan, args, said):
+    assert said in plan(*args)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        "Requests\n\n" + CLEAN.replace(",", ";").replace(".", ",") + ";;;\n",
+        "Tenant\tOutput_Tokens\tnote\tprompt_tokens\tarrival_s\nb\t7\t\t40\t2\ne\u0301\t30\tx\t1200.0\t0.5",
+    ],
+)
+def test_traces_as_people_save_them_read_alike(trace, saved):
+    assert read_trace(trace(saved), 8) == [Arrival(0.5, 1200, 30, "é"), Arrival(2, 40, 7, "b")]
+
+
+@pytest.mark.parametrize(
+    ("saved", "said"),
+    [
+        ("", "no header row"),
+        (HEADER, "two different times"),
+        (CLEAN.replace("1200", "1.200"), "line 2: prompt_tokens must be a whole number"),
+        (CLEAN.replace("0.5", "0,5"), "line 2 has more cells"),
+        (CLEAN.replace("0.5", "2024-01-02"), "line 2: arrival_s must be a number"),
+        (CLEAN.replace(",7,", ",,"), "line 3: output_tokens"),
+    ],
+)
+def test_a_bad_trace_is_refused_with_its_line(trace, saved, said):
+    with pytest.raises(SetupError, match=said):
+        read_trace(trace(saved), 8)

@@ -1,0 +1,22 @@
+"""A pool's level, from the replica's load through Redis to the ingress and the tenant."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.e2e.stack.routes import grpc_client
+
+
+def test_a_burst_raises_the_level_which_every_tenant_sees_and_a_calm_lowers_it(service):
+    def ask(number):
+        with grpc_client(service, f"paced-{'ab'[number % 2]}") as client:
+            return client.complete(f"{number} and so on," * 12, max_tokens=24, ignore_eos=True)
+
+    with grpc_client(service, "paced-single") as watcher, ThreadPoolExecutor(16) as pool:
+        answers, seen = [pool.submit(ask, n) for n in range(16)], []
+        deadline_s = time.monotonic() + 120
+        while not all(each.done() for each in answers) or seen[-1]:
+            assert time.monotonic() < deadline_s
+            seen.append(watcher.isolation().levels.level)
+            time.sleep(0.3)
+    assert max(seen) > 0
+    assert [each.result().usage.completion_tokens for each in answers] == [24] * 16

@@ -1,0 +1,50 @@
+"""A replica's idea of the due times, against the gate's, and the level that it asks for."""
+
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sordino.app.admission.pacing import Pacing
+from sordino.metering.budget import Admission
+from sordino.metering.gate import replay
+from sordino.metering.levels.history import LevelHistory
+from sordino.metering.levels.ladder import LEVELS, TICK_S
+from sordino.metering.pace import Pace, Tariff
+from sordino.replicas.backends.upstream.load import ObservedLoad
+from sordino.replicas.protocol.deadlines import LevelChange
+from sordino.replicas.scheduler.timetable import Timetable
+from tests.replicas.models import make_request
+
+PACE = Pace(500, 1, 40, context_token_us=10)
+TOKENS = 60
+levels = st.integers(0, len(LEVELS) - 1)
+
+
+@given(levels, levels, st.integers(3, 40), st.integers(0, TOKENS - 1))
+def test_a_token_is_never_due_later_for_the_replica_than_for_the_gate(old, new, tick, made):
+    """The replica has run ahead by `made` tokens when it hears of the change."""
+    pacing, history = Pacing(PACE, 0, 100, Admission(), level=old), LevelHistory()
+    history.learn([(0, old), (tick, new)], 10**9)
+    looks_s = replay(pacing.gate(Tariff(PACE), TOKENS, history), [0] * TOKENS)
+    timetable = Timetable(pacing.deadlines(0, 1, 1), 0)
+    for n in range(made):
+        timetable.advance(101 + n, 0)
+    timetable.follow(LevelChange(new, tick * TICK_S))
+    for n in range(made, TOKENS):
+        assert 0.4 * looks_s[n] < timetable.due <= looks_s[n] + 0.001
+        timetable.advance(101 + n, 0)
+
+
+def test_an_upstream_asks_for_the_level_whose_gaps_its_tokens_can_keep():
+    def need(gap_s):
+        observed, due = (
+            ObservedLoad(),
+            Pacing(PACE, 0, 100, Admission(), level=0).deadlines(0, 1, 99),
+        )
+        stream = observed.open(replace(make_request([1] * 100, 999), deadlines=due), 0)
+        for n in range(TOKENS):
+            observed.note_token(stream, n * gap_s)
+        return observed.load(TOKENS * gap_s).need
+
+    assert 0 == need(0.02) < need(0.045) < need(0.09)
