@@ -14,9 +14,10 @@ from sordino.app.planning.figures import Figures
 from sordino.app.planning.simulation import SimulatedPool, simulate_pool
 from sordino.app.planning.trace import retimed
 from sordino.metering.levels.board import LevelBoard
-from sordino.metering.store import connect
+from sordino.metering.store import connect, redis_key
 from sordino.replicas.engine.worker import EngineWorker
 from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.scheduler.costs import StepCosts
 from tests.benchmarks.harness import MODEL, UNLIMITED, Users, Words, running
 from tests.benchmarks.levels.simulated import half
 from tests.replicas.models import download
@@ -32,7 +33,8 @@ CLIENTS = 48
 class Bench:
     def __init__(self, service, costs, args):
         self.service, self.costs, self.args = service, costs, args
-        self.board = LevelBoard(connect(service.redis_url))
+        self.redis = connect(service.redis_url)
+        self.board = LevelBoard(self.redis)
         self.trace = [
             each._replace(prompt_tokens=max(1, each[1] // 8), output_tokens=max(1, each[2] // 4))
             for each in half(args.traces, "chat", args.half)
@@ -56,10 +58,23 @@ class Bench:
             await asyncio.gather(*(client() for _ in range(CLIENTS)))
         seconds = time.monotonic() - started_s
         self.tokens_per_s = sum(each[1] + each[2] for each in part) / seconds
-        report("capacity", requests_per_s=len(part) / seconds, tokens_per_s=self.tokens_per_s)
+        # Here the front and the clients take CPU from the engine, whose costs were measured alone.
+        alone = SimulatedPool(self.costs, EngineSettings("", max_rows=CLIENTS), None)
+        run = simulate_pool(alone, [each._replace(at_s=0) for each in part])
+        self.crowding = seconds / run.seconds
+        rates = {"requests_per_s": len(part) / seconds, "tokens_per_s": self.tokens_per_s}
+        report("capacity", **rates, crowding=self.crowding)
+
+    def predict(self, pool, trace, crowding):
+        costs = StepCosts(*(price * crowding for price in self.costs.prices()))
+        simulated = SimulatedPool(costs, EngineSettings(""), None)
+        if tariff := self.service.policies[pool].tariff:
+            fullness = self.args.fullness
+            simulated = replace(simulated, tariff=tariff, adapt_bits=2048, fullness=fullness)
+        return Figures.of(simulate_pool(simulated, trace)).median_request_s
 
     async def replay(self, pool, trace, flood=None):
-        await self.calm()
+        await self.refill()
         before = await self.board.read("paced")
         async with Users(self.service, pool) as users:
             for worker in flood(users) if flood else ():
@@ -89,6 +104,12 @@ class Bench:
             "pool_bits_left": after.balance / 1e6,
         }
 
+    async def refill(self):
+        """So that no run depends on those before it."""
+        for fullness in (1, self.args.fullness):
+            await self.redis.hset(redis_key("level", "paced"), "balance", int(2048e6 * fullness))
+            await self.calm()
+
     async def calm(self, patience_s=20):
         """The seconds until level 0, or None."""
         started_s = time.monotonic()
@@ -103,15 +124,12 @@ class Bench:
             for load in self.args.loads:
                 trace = self.window(number, load)
                 for pool in ("unpaced", "paced"):
-                    fullness = (await self.board.read("paced")).balance / 2048e6
-                    live = await self.replay(pool, trace)
-                    simulated = SimulatedPool(self.costs, EngineSettings(""), None)
-                    if tariff := self.service.policies[pool].tariff:
-                        simulated = replace(
-                            simulated, tariff=tariff, adapt_bits=2048, fullness=fullness
-                        )
-                    predicted = asdict(Figures.of(simulate_pool(simulated, trace)))
-                    report(f"window {number} load {load} {pool}", **live, predicted=predicted)
+                    report(
+                        f"window {number} load {load} {pool}",
+                        **await self.replay(pool, trace),
+                        predicted_s=self.predict(pool, trace, self.crowding),
+                        predicted_alone_s=self.predict(pool, trace, 1),
+                    )
 
     async def overload(self):
         trace = [each for each in self.window(4, 1.5, 600) if each.at_s < 120]
@@ -140,7 +158,7 @@ class Bench:
 
     async def turns(self):
         """Like a template's tenants, these have no guaranteed cache."""
-        await self.calm(120)
+        await self.refill()
         history = Words().prompt(1850)[0]
         async with Users(self.service, "paced") as users:
             short = await users.call("copier", 24, 16)
@@ -196,6 +214,7 @@ def main():
     parser.add_argument("--loads", type=float, nargs="+", default=[0.5, 0.3])
     parser.add_argument("--requests", type=int, default=250)
     parser.add_argument("--flood-requests", type=int, default=80)
+    parser.add_argument("--fullness", type=float, default=1, help="of the pool's bucket at a start")
     args = parser.parse_args()
     report("costs", **asdict(costs := asyncio.run(measure_costs())))
     with running(TENANTS | OTHERS, POOLS) as service:

@@ -82,7 +82,7 @@ def main():
     parser.add_argument("traces", type=Path, help="the folder that holds them")
     parser.add_argument("--half", choices=("first", "second"), default="second")
     parser.add_argument("--only", choices=("traces", "floods"))
-    parser.add_argument("--flood-requests", type=int, default=3000)
+    parser.add_argument("--flood-requests", type=int, default=1500)
     args = parser.parse_args()
     jobs = [(case, bits) for case in CASES for bits in (None, 2048, 512)]
     with ProcessPoolExecutor() as workers:

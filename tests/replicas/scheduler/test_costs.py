@@ -5,7 +5,7 @@ from dataclasses import asdict
 import pytest
 
 from sordino.replicas.engine.measurement import fit_costs
-from sordino.replicas.scheduler.costs import CostEstimate, StepCosts, Work
+from sordino.replicas.scheduler.costs import LEAST_NOISE, CostEstimate, StepCosts, Work
 from tests.replicas.models import start
 from tests.replicas.scheduler.traffic import COSTS
 
@@ -52,6 +52,20 @@ def test_one_stall_barely_moves_an_estimate():
     estimate = CostEstimate(COSTS)
     estimate.observe(WORKS[1], 60.0)
     assert 1 < estimate.costs.decode_s(16, 256) / COSTS.decode_s(16, 256) < 1.1
+
+
+def test_an_estimate_remembers_its_worst_surprise_for_a_while():
+    def observe(factor, steps=1):
+        for _ in range(steps):
+            estimate.observe(WORKS[1], factor * estimate.costs.work_s(WORKS[1]))
+        return estimate.noise
+
+    estimate = CostEstimate(COSTS)
+    assert observe(1.3) == LEAST_NOISE
+    assert observe(2.2) == pytest.approx(2.2)
+    assert observe(1, steps=100) > 2
+    assert observe(1, steps=5000) == pytest.approx(LEAST_NOISE, abs=0.01)
+    assert observe(1000) == 3
 
 
 @pytest.mark.parametrize(("cache_tokens", "load"), [(4096, (16, 256)), (64, (500, 99_999))])

@@ -9,7 +9,7 @@ from sordino.metering.levels.ladder import LEVELS, SLOWEST_SERVING
 _MEMORY_S, _FORGOTTEN_S = 60, 180
 _ANSWER_WEIGHT = 3  # an answer's token costs about as much as this many of a prompt's
 _LEAST_SHARE = 1 / 8  # of the recent work, for a lane, however many others there are
-_LEAST_STRETCH = 1.33  # two levels
+_LEAST_STRETCH = 1.16  # one level
 _MOST_STRETCH = LEVELS[SLOWEST_SERVING].gap  # so that one party gets nobody refused
 
 

@@ -77,11 +77,13 @@ _GUESS = StepCosts(step_s=0.014, token_s=0.002, sample_s=0.001, key_s=3e-6, pair
 _SCALE_RATE = 0.05
 _SHAPE_RATE = 0.05
 _MAX_SURPRISE = 2.0  # one stall must not wreck the estimate
+LEAST_NOISE, _MOST_NOISE, _NOISE_RATE = 1.45, 3.0, 0.001
 
 
 class CostEstimate:
     def __init__(self, measured: StepCosts | None = None) -> None:
         self.costs = measured or _GUESS
+        self.noise = LEAST_NOISE  # lately, a step has taken up to this many times its estimate
         self._observed = int(1 / _SCALE_RATE) if measured else 0
 
     def observe(self, work: Work, seconds: float) -> None:
@@ -92,6 +94,8 @@ class CostEstimate:
         self._observed += 1
         surprise, rate = seconds / expected_s, 1 / self._observed
         if rate < _SCALE_RATE:
+            faded = self.noise - (self.noise - LEAST_NOISE) * _NOISE_RATE
+            self.noise = min(max(faded, surprise), _MOST_NOISE)
             surprise, rate = min(max(surprise, 1 / _MAX_SURPRISE), _MAX_SURPRISE), _SCALE_RATE
         self.costs = StepCosts(
             *(

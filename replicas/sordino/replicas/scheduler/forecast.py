@@ -10,12 +10,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sordino.replicas.protocol.deadlines import Load
+from sordino.replicas.scheduler.costs import LEAST_NOISE
 from sordino.replicas.scheduler.timetable import Timetable
 
 LOAD_EVERY_S = 0.05
 
 _USABLE = 0.9  # of the engine's time
 _GUARD_S = 0.08  # for transit, and the step in progress
+_NOISY_GAPS = 4  # of slack that a stream keeps in hand, for each unit of noise above the least
 _LEAST_ANSWER = 16  # tokens
 _LEAST_HORIZON_S = 0.3  # no rise comes soon enough for what is due before this
 
@@ -33,6 +35,7 @@ class Capacity(NamedTuple):
     step_s: float
     max_rows: int
     answer_tokens: float
+    noise: float = LEAST_NOISE
 
 
 class TypicalAnswer:
@@ -87,7 +90,8 @@ def _keeps_up(pending: Sequence[Pending], capacity: Capacity, level: int, now: f
     for each in pending:
         gap_s = each.timetable.deadlines.gap_at(level, each.context_tokens)
         shortest_gap_s = min(shortest_gap_s, gap_s)
-        if (due_s := _due(each, level, gap_s, now) - now - _GUARD_S) < 0 and each.prompt_s:
+        guard_s = _GUARD_S + (capacity.noise - LEAST_NOISE) * _NOISY_GAPS * gap_s
+        if (due_s := _due(each, level, gap_s, now) - now - guard_s) < 0 and each.prompt_s:
             return False
         due_s, rate = max(due_s, 0), each.row_s / gap_s
         events.append((due_s, each.prompt_s, rate, 1))

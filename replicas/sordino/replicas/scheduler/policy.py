@@ -4,12 +4,12 @@ import heapq
 import math
 
 from sordino.replicas.scheduler.builder import ScheduleBuilder
+from sordino.replicas.scheduler.costs import LEAST_NOISE
 from sordino.replicas.scheduler.sequence import SequenceState
 
 _Seqs = list[SequenceState]
 
 _TRANSIT_S = 0.03  # a token must be ready this long before the gate looks
-_NOISE = 1.45  # a step may take this many times its estimate
 _SPARE_SLACK = 0.25  # the part of a stream's slack that work in no hurry may use up
 _EFFICIENT_STEP = 6  # times a step's fixed cost: no pace caps steps below this
 
@@ -39,10 +39,10 @@ def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int) -> None:
     builder.add_drafts()
 
 
-def fill_paced(builder: ScheduleBuilder, seqs: _Seqs) -> None:
+def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, noise: float) -> None:
     """Earliest due first; requests beyond their party's share get only what is left."""
     newest = seqs[-1].timetable
-    step = _PacedStep(builder, seqs, newest.deadlines.first_at(newest.level))
+    step = _PacedStep(builder, seqs, newest.deadlines.first_at(newest.level), noise)
     step.serve([seq for seq in seqs if not seq.beyond_share])
     step.leave_slack()
     step.serve([seq for seq in seqs if seq.beyond_share])
@@ -79,12 +79,12 @@ def _rank(
 
 
 class _PacedStep:
-    def __init__(self, builder: ScheduleBuilder, seqs: _Seqs, first_s: float) -> None:
-        self._builder = builder
-        self._first_s = first_s
+    def __init__(self, builder: ScheduleBuilder, seqs: _Seqs, first_s: float, noise: float) -> None:
+        self._builder, self._first_s, self._noise = builder, first_s, noise
         self._rank, self._overloaded = _rank(seqs, builder, first_s)
         longest = _LONGEST_OVERLOADED_STEP if self._overloaded else _LONGEST_STEP
         self._cap_s = max(first_s * longest, builder.costs.step_s * _EFFICIENT_STEP)
+        self._cap_s *= LEAST_NOISE / noise
         # How long the step may be for urgent work, and for work that can wait.
         self._limit_s = self._relaxed_limit_s = self._cap_s
         self._stream_limit_s = math.inf  # binds only streams beyond their share
@@ -117,7 +117,7 @@ class _PacedStep:
         self._builder.add_drafts(self._relaxed_limit_s)
 
     def _time_left_s(self, seq: SequenceState) -> float:
-        return (seq.timetable.promised - self._builder.now - _TRANSIT_S) / _NOISE
+        return (seq.timetable.promised - self._builder.now - _TRANSIT_S) / self._noise
 
     def _protect(self, stream: SequenceState) -> None:
         # Under overload, short steps for streams that have already slipped deepen the backlog.
@@ -126,7 +126,9 @@ class _PacedStep:
         if stream.timetable.promised - self._builder.now > self._builder.costs.step_s:
             time_left_s = self._time_left_s(stream)
             self._limit_s = min(self._limit_s, time_left_s)
-            self._relaxed_limit_s = min(self._relaxed_limit_s, time_left_s * _NOISE * _SPARE_SLACK)
+            self._relaxed_limit_s = min(
+                self._relaxed_limit_s, time_left_s * self._noise * _SPARE_SLACK
+            )
 
     def _finish_in_time(self, prompt: SequenceState) -> None:
         if prompt.timetable.due - self._builder.now > self._builder.duration_s:

@@ -114,7 +114,9 @@ class Scheduler:
             for seq in self._seqs
             if seq.request.deadlines
         ]
-        capacity = Capacity(costs.step_s, self._settings.max_rows, self._answers.tokens)
+        capacity = Capacity(
+            costs.step_s, self._settings.max_rows, self._answers.tokens, self.estimate.noise
+        )
         load, self._greedy_party = forecast(pending, capacity, now)
         return load
 
@@ -139,7 +141,7 @@ class Scheduler:
         while True:
             builder = ScheduleBuilder(self._settings, self._kv_cache, costs, now)
             if paced:
-                fill_paced(builder, paced)
+                fill_paced(builder, paced, self.estimate.noise)
             if unpaced and not builder.chunks:
                 fill_unpaced(builder, unpaced, self._settings.max_rows)
             if builder.chunks or not builder.reordered:

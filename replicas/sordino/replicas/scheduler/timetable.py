@@ -45,7 +45,9 @@ class Timetable:
         self._cold_due = None
         if now > self.due:
             self.slipped, self._punctual_run = True, 0
-            self._slowdown, self.due = min(2 * self._slowdown, _WIDEST_GAP), now
+            # Around a change of level it errs so early that the gate may not have slipped.
+            widest = 1 if self.deadlines.adapts else _WIDEST_GAP
+            self._slowdown, self.due = min(2 * self._slowdown, widest), now
         else:
             self._punctual_run += 1
             if self._punctual_run == _PUNCTUAL_RUN:
