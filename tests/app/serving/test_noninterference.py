@@ -14,6 +14,7 @@ import pytest
 
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace
 from sordino.metering import export
+from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.replicas.executor.logits_processors import LogitsProcessor
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
@@ -150,6 +151,32 @@ def test_frames_values_usage_errors_reports_and_exports_are_all_the_same(seen_wi
         "failed over": bool(secret.dies_after),
     }
     assert any(each.step.drafted for each in replicas.outputs) >= (secret == Secret(replica=1))
+
+
+def test_all_is_the_same_with_the_same_levels_and_the_same_early_looks(seen_with):
+    alone, _ = seen_with(Secret(), world.LEVELLED)
+    seen, replicas = seen_with(SECRETS["all of them"], world.LEVELLED)
+    assert differences(seen, alone) == []
+
+    assert {each["levels"]["level"] for each in alone["reports"][1::2]} == {0, 1, 2, 4, 12}
+    assert alone["calls"][4].error["reason"] == "pool_overloaded"
+    assert alone["calls"][1].usage.cached_tokens > 0
+    assert not any(each.cached_tokens for each in replicas.outputs)
+
+
+def test_the_comparison_sees_other_levels(seen_with):
+    seen = [seen_with(s, world.LEVELLED)[0] for s in (Secret(), Secret(level_changes=((0, 0),)))]
+    assert {"calls", "reports"} <= {*differences(*seen)}
+
+
+def test_the_comparison_sees_an_early_look_that_misses_and_the_tenant_pays_for_it(seen_with):
+    quick, slow = (
+        seen_with(Secret(first_token_s=s), world.LEVELLED)[0]["calls"] for s in (0.001, 0.8)
+    )
+    assert quick[0] == slow[0]
+    assert (slow[1].usage.cached_tokens, slow[1].usage.slips) == (0, 0)
+    assert slow[1].times[0] > quick[1].times[0]
+    assert slow[1].usage.microbits >= 2 * MICROBITS_PER_BIT > quick[1].usage.microbits
 
 
 def test_the_comparison_sees_an_export_that_counts_everyone(seen_with, monkeypatch):

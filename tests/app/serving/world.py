@@ -36,6 +36,13 @@ VOCAB_SIZE, EOS = 49_152, 2
 ROOMY = {"budget": {"bits": 10**6, "concurrent": 100}}
 TENANTS = {"observer": {"budget": {"queries": 6, "per": "366d"}}, "n0": ROOMY, "n1": ROOMY}
 SLOW_PACE = {"pace": {"first_ms": 2000, "prompt_token_ms": 1, "token_ms": 100}}
+LEVELLED = {
+    "pace": {"first_ms": 400, "prompt_token_ms": 5, "token_ms": 100},
+    "adapt_bits": 2048,
+    "engine": {"kv_cache_tokens": 4096},
+}
+# By tick: a rise before a first token, one within a stream, a fall, and a level that refuses.
+LEVEL_CHANGES = ((0, 0), (13, 2), (225, 4), (400, 1), (790, 12), (900, 0))
 PATTERN = {"type": "string", "pattern": "^[a-z]*[a-m][a-z]{16}$"}  # its lexer outgrows its limit
 SCHEMA = {"type": "json_schema", "json_schema": {"schema": PATTERN}}
 LONG = "The ferry leaves at nine and returns at five. " * 8
@@ -47,7 +54,7 @@ CALLS = [
     {"prompt": "Hi", "max_tokens": 20, "seed": 3, "frequency_penalty": 1, "stop": ["never"]},
     {"prompt": LONG + "So", "max_tokens": 8, "seed": 4, "min_p": 0.1, "top_p": 0.9},
     {"prompt": LONG, "max_tokens": 30, "seed": 5, "leaves_after_s": 2.5},
-    {"prompt": "Hi", "max_tokens": 1},
+    {"prompt": "Hi", "max_tokens": 1, "seed": 6},
 ]
 
 
@@ -59,6 +66,8 @@ class Secret:
     evicts: bool = False  # its cached blocks are gone before each request
     replica: int = 0  # the second drafts tokens, and cuts its steps otherwise
     dies_after: int | None = None  # tokens, each time
+    first_token_s: float = 0.001  # how long the engine takes over a prompt
+    level_changes: tuple[tuple[int, int], ...] = LEVEL_CHANGES  # the pool pays for these
 
 
 def load(folder):
@@ -94,7 +103,7 @@ class Replicas:
         engine.submit(ticket := Ticket(request, time.monotonic(), results.append))
         try:
             while sent != self._secret.dies_after:
-                await asyncio.sleep(0.001)
+                await asyncio.sleep(0.001 if sent else self._secret.first_token_s)
                 while not results:
                     engine.step()
                     for each, result in engine.take_results():
@@ -191,8 +200,12 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE):
         stack.callback(lambda: thread.submit(runner.close).result())
         stack.callback(lambda: thread.submit(runner.run, redis.aclose()).result())
         ledger, log, flags = Ledger(redis, TEST_CLOCK), Log(redis, TEST_CLOCK), flag_board(redis)
-        replicas, plan = Replicas(loaded.engines, secret), make_plan(pool, TENANTS)
+        # With no guarantee, a repeated prompt gets an early look.
+        unbacked = {"observer": TENANTS["observer"] | {"guaranteed_cache_tokens": 0}}
+        plan = make_plan(pool, TENANTS | unbacked if pool is LEVELLED else TENANTS)
+        replicas = Replicas(loaded.engines, secret)
         front = Front(plan, replicas, lambda _: Elsewhere(ledger, wait), encoder=loaded.encoder)
+        front.path.levels["shared"].history.learn(secret.level_changes, 10**6)
         return run(play()), replicas
 
 
