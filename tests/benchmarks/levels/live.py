@@ -148,7 +148,7 @@ class Bench:
                     users.start(users.call("trial", *((500, 4) if n % 2 else (32, 128))))
                 await asyncio.sleep(30)
 
-        trace = self.window(5, 0.3, self.args.flood_requests)
+        trace = self.window(5, 0.3)
         for name, flood in {
             "none": None,
             "steady": lambda u: [always(u, *each) for each in [(500, 4), (32, 128)] * 8],
@@ -213,7 +213,6 @@ def main():
     parser.add_argument("--windows", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--loads", type=float, nargs="+", default=[0.5, 0.3])
     parser.add_argument("--requests", type=int, default=250)
-    parser.add_argument("--flood-requests", type=int, default=80)
     parser.add_argument("--fullness", type=float, default=1, help="of the pool's bucket at a start")
     args = parser.parse_args()
     report("costs", **asdict(costs := asyncio.run(measure_costs())))

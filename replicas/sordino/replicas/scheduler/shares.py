@@ -17,9 +17,10 @@ _HOPELESS_DECODE_TIME = 1 / 8
 def mark_shares(
     parties: Collection[Party], costs: StepCosts, pool_blocks: int, greedy: Party | None = None
 ) -> None:
-    """Max-min fairness in each resource. A party's oldest request is always within its share.
+    """Max-min fairness in each resource. A party's oldest request is within its share.
 
-    Where there are levels, they make the time for every party but a `greedy` one.
+    Where there are levels, they make the time for every party but a `greedy` one. Beside others,
+    even its oldest yields, or its overdue prompts would each go first in turn.
     """
     time = [list(_decode_times(party, costs)) for party in parties]
     room = [[_room(seq, pool_blocks) for seq in party.seqs] for party in parties]
@@ -32,7 +33,7 @@ def mark_shares(
             time_used += times[index]
             room_used += rooms[index]
             is_over = time_used > allowed or room_used > room_share or party is greedy
-            seq.beyond_share = index > 0 and is_over
+            seq.beyond_share = is_over and (index > 0 or (party is greedy and len(parties) > 1))
 
 
 def _decode_times(party: Party, costs: StepCosts) -> Iterator[float]:
