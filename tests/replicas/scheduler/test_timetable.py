@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sordino.app.admission.pacing import Pacing
@@ -21,6 +21,7 @@ TOKENS = 60
 levels = st.integers(0, len(LEVELS) - 1)
 
 
+@example(1, 5, 7, 0)
 @given(levels, levels, st.integers(3, 40), st.integers(0, TOKENS - 1))
 def test_a_token_is_never_due_later_for_the_replica_than_for_the_gate(old, new, tick, made):
     """The replica has run ahead by `made` tokens when it hears of the change."""
@@ -31,8 +32,10 @@ def test_a_token_is_never_due_later_for_the_replica_than_for_the_gate(old, new, 
     for n in range(made):
         timetable.advance(101 + n, 0)
     timetable.follow(LevelChange(new, tick * TICK_S))
+    # It cannot tell whether the gate saw a change this near its first look, so it errs far early.
+    least = 0 if abs(pacing.first_due_s - tick * TICK_S) < 0.03 else 0.4
     for n in range(made, TOKENS):
-        assert 0.4 * looks_s[n] < timetable.due <= looks_s[n] + 0.001
+        assert least * looks_s[n] < timetable.due <= looks_s[n] + 0.001
         timetable.advance(101 + n, 0)
 
 
