@@ -52,6 +52,7 @@ def service(state_dir, upstreams):
         TENANTS | {"relayed": {"pool": "relayed"}},
         pools=POOLS | {"relayed": {"pace": POOLS["paced"]["pace"], "upstream": upstream}},
         budget_groups={"trials": {"bits": 2, "per": "30d"}},
+        listen={"grpc_port": 0, "http_port": 0, "metrics_port": 0},
         meter_replicas=2,
         state_dir=state_dir,
     )

@@ -3,7 +3,10 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
+
 from tests.e2e.stack.routes import grpc_client
+from tests.server import eventually
 
 
 def test_a_burst_raises_the_level_which_every_tenant_sees_and_a_calm_lowers_it(service):
@@ -20,3 +23,9 @@ def test_a_burst_raises_the_level_which_every_tenant_sees_and_a_calm_lowers_it(s
             time.sleep(0.3)
     assert max(seen) > 0
     assert [each.result().usage.completion_tokens for each in answers] == [24] * 16
+
+
+def test_a_pools_level_and_bits_are_in_a_live_scrape(service):
+    url = service.ingresses[0].metrics_url
+    series = [f'sordino_pool_{name}{{pool="paced"}}' for name in ("level", "bits_left_ratio")]
+    assert eventually(lambda: all(each in httpx.get(url).text for each in series))
