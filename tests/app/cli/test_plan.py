@@ -8,6 +8,7 @@ import yaml
 from sordino.app.config.schema import Config
 from sordino.app.planning.simulation import Arrival
 from sordino.app.planning.trace import read_trace
+from sordino.app.probe.timings import read_timings
 from sordino.app.protocol.errors import SetupError
 from tests.app.front import make_config
 
@@ -97,3 +98,11 @@ def test_traces_as_people_save_them_read_alike(trace, saved):
 def test_a_bad_trace_is_refused_with_its_line(trace, saved, said):
     with pytest.raises(SetupError, match=said):
         read_trace(trace(saved), 8)
+
+
+def test_unix_times_will_do_for_arrivals_but_not_for_the_probes_durations(trace):
+    rows = "a,1790000000,5,5,1790000000\nb,1790000002,5,5,1790000002\n"
+    path = trace(f"arm,arrival_s,prompt_tokens,output_tokens,seconds\n{rows}")
+    assert [each.at_s for each in read_trace(path, 1)] == [1790000000, 1790000002]
+    with pytest.raises(SetupError, match="line 2: seconds must be a number"):
+        read_timings(path)

@@ -60,7 +60,7 @@ def read_trace(path: Path, tenants: int) -> list[Arrival]:
     def arrival(row: Row) -> Arrival:
         sizes = (max(1, row.count(column)) for column in _COLUMNS[1:])
         tenant = row.cells.get("tenant") or f"tenant-{deal.randrange(tenants) + 1}"
-        at_s = row.number("arrival_s")
+        at_s = row.number("arrival_s", below=1e11)  # Unix times will do, in seconds
         return Arrival(at_s, next(sizes), next(sizes), unicodedata.normalize("NFC", tenant))
 
     deal = random.Random(0)

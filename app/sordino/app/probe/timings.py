@@ -23,4 +23,5 @@ def read_timings(path: Path) -> list[Sample]:
 def _sample(row: Row) -> Sample:
     if not (arm := row.cells.get("arm", "")):
         raise ValueError(f"line {row.line} has no arm")
-    return Sample(unicodedata.normalize("NFC", arm), {"seconds": row.number("seconds")})
+    seconds = row.number("seconds", below=1e9)  # a Unix time is no duration
+    return Sample(unicodedata.normalize("NFC", arm), {"seconds": seconds})

@@ -21,13 +21,13 @@ class Row:
     line: int
     decimal_comma: bool
 
-    def number(self, column: str) -> float:
+    def number(self, column: str, below: float) -> float:
         written = self.cells.get(column, "")
         try:
             number = float(written.replace(",", ".") if self.decimal_comma else written)
         except ValueError:
             number = math.nan
-        if not 0 <= number < 1e11:
+        if not 0 <= number < below:
             raise self._error(column, "a number such as 0.25")
         return number
 
