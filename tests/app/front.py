@@ -6,6 +6,7 @@ The ledger here is the model that tests/metering holds the Lua scripts to.
 import asyncio
 import contextlib
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 
 from sordino.app.api.grpc.admin import admin_methods
@@ -14,13 +15,16 @@ from sordino.app.api.ports import Addresses, free_ports
 from sordino.app.config.schema import Config, Listen, PaceConfig
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.request import Request
-from sordino.app.release.driver import sleep_until
+from sordino.app.release.timer import sleep_until
+from sordino.app.serving.choices import generate_choices
+from sordino.app.serving.enquiries import enquiry
 from sordino.app.serving.path import RequestPath
 from sordino.app.telemetry.recorder import Recorder
 from sordino.app.telemetry.tracing import Tracing
 from sordino.app.tenancy.access import Access
 from sordino.app.tenancy.policy import PoolPolicy, TenancySpec
 from sordino.app.tenancy.registry import Registry
+from sordino.metering.clock import TOLERANCE_S
 from sordino.metering.directory import Directory
 from sordino.metering.keyring import LogKey
 from sordino.metering.keys import hash_key
@@ -53,7 +57,7 @@ def make_config(pool=None, tenants=None, **sections):
     """Each tenant's key is its name."""
     return {
         "model": "m",
-        "pools": {"shared": {"pace": PACE, "dither_ms": 0} | (pool or {})},
+        "pools": {"shared": {"pace": PACE, "dither_ms": 0, "front_ms": 0} | (pool or {})},
         "tenants": {
             name: {"key_sha256": hash_key(name)} | settings
             for name, settings in (tenants or {"a": {}}).items()
@@ -123,6 +127,7 @@ class Transcript:
     frames: list = field(default_factory=list)
     error: dict | None = None
     ended_at: float | None = None
+    remaining: object = None
 
     async def begin(self):
         self.began_at = now()
@@ -161,25 +166,38 @@ class Front:
         parts = Access(self.registry), self.encoder, self.ledger, self.recorder
         self.path = path = RequestPath(*parts, b"secret", sleep_until)
         path.model, path.pools, path.replicas = "m", self.plan.pools, {"shared": self.engine}
+        path.ledger.offset_s = None if redis else TOLERANCE_S
 
-    async def call(self, max_tokens, tenant="a", prompt="hello", into=None, headers=(), **fields):
+    async def call(
+        self, max_tokens, tenant="a", prompt="hello", into=None, headers=(), size_bytes=0, **fields
+    ):
         transcript = into or Transcript()
         request = Request(prompt=prompt, max_tokens=max_tokens, **fields)
         try:
-            async with self.path.open(
-                {"authorization": f"Bearer {tenant}", **dict(headers)}
-            ) as ctx:
-                await self.path.generate(ctx, request, transcript)
+            headers = {"authorization": f"Bearer {tenant}", **dict(headers)}
+            async with self.path.open(headers, timer := self.path.timer()) as ctx:
+                ctx.permit.size_bytes = size_bytes
+                self.path.arrive(ctx)
+                await generate_choices(self.path, ctx, request, transcript)
+                transcript.remaining = ctx.remaining
         except ApiError as error:
+            await timer.wait()
             transcript.error = vars(error)
         transcript.ended_at = now()
         return transcript
+
+    async def report(self, kind, tenant="a"):
+        async with enquiry(
+            self.path, {"authorization": f"Bearer {tenant}"}, self.path.timer()
+        ) as asked:
+            return await getattr(asked, kind)()
 
     @contextlib.asynccontextmanager
     async def listening(self, **settings):
         listen = free_ports(Listen(grpc_port=0, http_port=0, **settings))
         admin = admin_methods(self.path.access, self.ledger)
-        listeners = Listeners(self.path, admin, self.recorder.metrics.scrape, listen, drain_s=1)
+        scrape = partial(asyncio.to_thread, self.recorder.metrics.scrape)
+        listeners = Listeners(self.path, admin, scrape, listen, drain_s=1)
         await listeners.start()
         try:
             yield Addresses.of(listen)

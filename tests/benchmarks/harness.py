@@ -6,6 +6,7 @@ import functools
 import json
 import random
 import re
+import subprocess
 import tempfile
 import time
 from dataclasses import dataclass, field
@@ -41,6 +42,16 @@ def running(tenants, pools=POOLS, **sections):
         with local_service(Config.model_validate(config), Path(), print) as service:
             print({name: pool.pace for name, pool in service.policies.items()}, flush=True)
             yield service
+
+
+@contextlib.contextmanager
+def first_release():
+    """The environment in which `sordino` runs version 0.1, taken from this clone's history."""
+    roots = ["app", "metering", "protos", "replicas"]
+    archive = subprocess.check_output(["git", "archive", "ea24c19", *roots])
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        yield {"PYTHONPATH": ":".join(f"{folder}/{root}" for root in roots)}
 
 
 def processes(title):

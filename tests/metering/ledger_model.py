@@ -3,6 +3,7 @@
 It keeps exact balances that refill continuously, where the scripts keep integer debts.
 """
 
+import copy
 import math
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
@@ -22,8 +23,10 @@ class Bucket:
     per_second: Fraction = Fraction(0)
     balance: Fraction = Fraction(0)
     held: int = 0
+    at: Fraction = Fraction(0)
 
-    def refill(self, seconds):
+    def refill(self, until):
+        seconds, self.at = max(0, until - self.at), max(until, self.at)
         self.balance = min(self.balance + self.per_second * seconds, self.size - self.held)
 
     def resize(self, size, per_s):
@@ -31,10 +34,12 @@ class Bucket:
             self.balance = math.floor(self.balance) + size - self.size
             self.size, self.per_second = size, Fraction(size) / per_s
 
-    def wait(self, amount):
+    def wait(self, amount, now):
         if amount == 0 or amount <= self.balance:
             return 0
-        return math.inf if amount > self.size else (amount - self.balance) / self.per_second
+        if amount > self.size:
+            return math.inf
+        return self.at - now + (amount - self.balance) / self.per_second
 
 
 @dataclass
@@ -83,10 +88,10 @@ class LedgerModel:
         self.tallies = defaultdict(Counter)
         self._books = defaultdict(Books)
         self._clock = clock
-        self._now = Fraction(0)
+        self._now = self._real = Fraction(0)
 
     async def admit(self, claim):
-        if hold := self._open(claim.request_id):
+        if hold := self._open(claim.request_id, claim.as_of_s):
             return hold.admission
         if claim.request_id in self.closed:
             return None
@@ -94,6 +99,7 @@ class LedgerModel:
         if claim.group:
             accounts["group", claim.group.name] = claim.group
         for owner, account in accounts.items():
+            self._refill(owner)
             for name, size in asdict(account.limits).items():
                 self._books[owner].buckets[name].resize(size, int(account.per_s))
         amounts, work = asdict(claim.hold), claim.prompt
@@ -139,19 +145,23 @@ class LedgerModel:
                 self._move_to_hold(owner, name, amount)
         lease = int(claim.lease_s)
         self.holds[claim.request_id] = OpenHold(
-            list(accounts), amounts, lease, self._now + lease, admission, is_priced, hoped_s
+            list(accounts), amounts, lease, self._real + lease, admission, is_priced, hoped_s
         )
         return admission
 
-    async def extend(self, request_id, microbits):
-        if not (hold := self._open(request_id)):
+    async def extend(self, request_id, microbits, as_of_s=None):
+        if not (hold := self._open(request_id, as_of_s)):
             return None
-        hold.ends = self._now + hold.lease
+        hold.ends = self._real + hold.lease
         more = max(0, microbits - hold.amounts["microbits"])
         is_look, (me, *group) = hold.prices_group and more > 0, hold.owners
-        if wait := self._books[me].buckets["microbits"].wait(self._own_need(more, is_look)):
+        if (
+            wait := self._books[me]
+            .buckets["microbits"]
+            .wait(self._own_need(more, is_look), self._now)
+        ):
             return Extension(hold.amounts["microbits"], refusal("bits", False, wait))
-        wait = group and self._books[group[0]].buckets["microbits"].wait(more)
+        wait = group and self._books[group[0]].buckets["microbits"].wait(more, self._now)
         if is_look:
             if not hold.group_refused:
                 self._pay_for_look(me, wait)
@@ -164,7 +174,7 @@ class LedgerModel:
         return Extension(hold.amounts["microbits"])
 
     async def settle(self, settlement):
-        if hold := self._open(settlement.request_id):
+        if hold := self._open(settlement.request_id, settlement.as_of_s):
             self._close(settlement.request_id, asdict(settlement.used))
             if history := settlement.history:
                 books = self._books[hold.owners[0]]
@@ -190,9 +200,11 @@ class LedgerModel:
         for request_id in list(self.holds):
             self._open(request_id)
 
-    async def remaining(self, tenant):
-        self._advance()
-        buckets = self._books["tenant", tenant.name].buckets
+    async def remaining(self, tenant, as_of_s=None):
+        self._advance(as_of_s)
+        buckets = copy.deepcopy(self._books["tenant", tenant.name].buckets)
+        for bucket in buckets.values():
+            bucket.refill(self._now)
         return Amounts(
             *(
                 max(0, math.floor(buckets[name].balance) + size - buckets[name].size)
@@ -208,16 +220,20 @@ class LedgerModel:
         self._books[owner].buckets["microbits"].balance -= price
         self.charged[owner].update(microbits=price)
 
-    def _advance(self):
-        now = Fraction(round(self._clock() * 10**6), 10**6)
-        for books in self._books.values():
-            for bucket in books.buckets.values():
-                bucket.refill(now - self._now)
-        self._now = now
+    def _advance(self, as_of_s=None):
+        self._real = Fraction(round(self._clock() * 10**6), 10**6)
+        asked = self._real if as_of_s is None else Fraction(round(as_of_s * 10**6), 10**6)
+        self._now = max(self._real - 10, min(asked, self._real))
 
-    def _open(self, request_id):
-        self._advance()
-        if (hold := self.holds.get(request_id)) and hold.ends <= self._now:
+    def _refill(self, owner):
+        for bucket in self._books[owner].buckets.values():
+            bucket.refill(self._now)
+
+    def _open(self, request_id, as_of_s=None):
+        self._advance(as_of_s)
+        for owner in self.holds[request_id].owners if request_id in self.holds else ():
+            self._refill(owner)
+        if (hold := self.holds.get(request_id)) and hold.ends <= self._real:
             self._close(request_id, hold.amounts)
         return self.holds.get(request_id)
 
@@ -235,7 +251,10 @@ class LedgerModel:
         self._books[owner].buckets[name].held += amount
 
     def _shortage(self, owner, account, amounts):
-        waits = {n: self._books[owner].buckets[n].wait(amount) for n, amount in amounts.items()}
+        waits = {
+            n: self._books[owner].buckets[n].wait(amount, self._now)
+            for n, amount in amounts.items()
+        }
         worst = max(waits, key=waits.get)
         if waits[worst]:
             return refusal(BUCKETS[worst], owner[0] == "group", waits[worst])

@@ -40,6 +40,11 @@ def build(args: dict[str, Any]) -> Application:
 def assemble_for_cluster(
     config: Config, base: Path, failed: Sequence[str] = ()
 ) -> tuple[Application, ServiceSpec]:
+    ports = config.listen.grpc_port, config.listen.http_port, config.listen.metrics_port
+    if config.listen.processes > 1 and 0 in ports:
+        raise SetupError(
+            "listen.processes: on a cluster, they can share only ports that are stated."
+        )
     check_external(redis_url := external_url(config))
     nodes = [node for node in ray.nodes() if node["Alive"]]
     hosts: dict[str, frozenset[str]] = {}

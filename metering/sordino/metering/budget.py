@@ -62,6 +62,7 @@ class Claim:
     facts: str = "{}"  # JSON for the log, kept with the hold in case it expires
     trace: str = ""  # a W3C traceparent
     prices_group: bool = False  # each answer of the group's is a look, charged to the tenant
+    as_of_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +116,7 @@ class Settlement:
     causes: dict[str, int] = field(default_factory=dict)  # of the micro-bits used
     trace: str = ""
     was_early: bool | None = None  # the outcome of its early look
+    as_of_s: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,16 +131,23 @@ class Statement:
 
 
 class Meter(Protocol):
-    """The ledger's transitions. Each is atomic and safe to repeat."""
+    """The ledger's transitions. Each is atomic and safe to repeat.
+
+    Calls take effect in the order in which they began. With `as_of_s`, on the ledger's clock, one
+    finds the buckets, the prompt clock and the history as they were then, however long it took.
+    """
 
     async def admit(self, claim: Claim) -> Admission | Refusal: ...
 
-    async def extend(self, request_id: str, microbits: int) -> Extension | None:
+    async def extend(
+        self, request_id: str, microbits: int, as_of_s: float | None = None
+    ) -> Extension | None:
         """Raises a hold to an absolute total and renews its lease. None: the hold is closed."""
 
     async def settle(self, settlement: Settlement) -> int | None:
         """The tenant's unspent micro-bits. None: the hold was closed already."""
 
-    async def remaining(self, tenant: Account) -> Amounts: ...
+    async def remaining(self, tenant: Account, as_of_s: float | None = None) -> Amounts: ...
 
-    async def ping(self) -> None: ...
+    async def ping(self) -> float:
+        """The time on the ledger's clock."""

@@ -1,10 +1,11 @@
-"""One stream's gate: when to look for the next token, and what each look costs.
+"""One stream's gate: when to look for the next frame, and what each look costs.
 
-The only input from a replica is the one boolean given to `look`. The pool has paid for the levels.
+The only input from a replica is whether the frame is here. The pool has paid for the levels.
 docs/leakage.md has the proof.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class Start(NamedTuple):
     arrival_s: float = 0
     level: int = 0  # of its arrival, and already part of its first due time
     early: EarlyLook | None = None
+    awaited: Callable[[int], int] = lambda before: 1  # the tokens whose time a frame waits for
 
 
 class Gate:
@@ -42,14 +44,17 @@ class Gate:
         self.spent_microbits = self.early_microbits = 0
         self.slips = 0
         self.was_early: bool | None = None  # the outcome of its early look
-        self.last_due_s = first_due_s  # of the token that was last released
+        self.last_due_s = first_due_s  # of the frame that was last released
         self._tariff, self._start, self._levels = tariff, start, levels
         self._max_tokens, self._released = max_tokens, 0
-        self._due_s, self._early, self._first_level = first_due_s, start.early, start.level
-        self._rung: int | None = None  # None until the token slips
+        self._rung: int | None = None  # None until the frame slips
         self._slowdown = 1
-        self._gap_s = tariff.pace.gap_s(start.prompt_tokens, start.level)
         self._punctual_run = 0
+        self._level: int  # that the next frame's due time is for
+        self._schedule(start.arrival_s, start.level)
+        self._due_s, self._early = first_due_s + self._rest_s(start.level), start.early
+        if self._early:
+            self._early = replace(self._early, due_s=self._early.due_s + self._rest_s(start.level))
 
     @property
     def look_at_s(self) -> float:
@@ -58,11 +63,17 @@ class Gate:
         return self._due_s + self._gap_s * (1 << self._rung)
 
     @property
+    def frame_tokens(self) -> int:
+        """That the next look asks for, unless the answer ends sooner."""
+        return min(self._awaited, self._max_tokens - self._released)
+
+    @property
     def wanted_microbits(self) -> int:
         """The hold that sees the stream to its end if the next look releases and none slips."""
-        slipped = self._rung is not None
-        spent = self.spent_microbits + (RUNG_MICROBITS if slipped else 0)
-        tokens = self._max_tokens - self._released - slipped
+        spent, tokens = self.spent_microbits, self._max_tokens - self._released
+        if self._rung is not None:
+            spent += RUNG_MICROBITS + (self.frame_tokens - 1) * self._tariff.punctual_microbits
+            tokens -= self.frame_tokens
         return spent + (self._tariff.hold_microbits(tokens) if tokens > 0 else 0)
 
     @property
@@ -70,56 +81,58 @@ class Gate:
         return self._levels.at(self.look_at_s) is not None
 
     def may_look(self, held_microbits: int) -> bool:
-        """A token's looks start only if all of them can be paid for, whatever they find."""
-        dearest = self._tariff.cover_microbits
+        """A frame's looks start only if all of them can be paid for, whatever they find."""
+        dearest = self._tariff.hold_microbits(self.frame_tokens - 1)
         if self._early:
             dearest += max(map(self._early.microbits, (True, False)))
         return self._rung is not None or held_microbits - self.spent_microbits >= dearest
 
     def put_off(self) -> None:
-        """Moves the next token's due time by one gap, without looking."""
+        """Moves the next frame's due time by one gap, without looking."""
         self._due_s, self._early = self._due_s + self._gap_s, None
 
-    def look(self, token_is_here: bool) -> Verdict:
+    def look(self, tokens: int) -> Verdict:
         """Charges for the look due at `look_at_s`, whether or not anything is then sent.
 
-        A level that has yet to arrive is a token that is not here. Else its lag would be unpriced.
+        `tokens` is how many the frame has if it is here, and else 0. A level that has yet to arrive
+        is a frame that is not here. Else its lag would be unpriced.
         """
         at_s = self.look_at_s
         level = self._levels.at(at_s)
-        found = level if token_is_here else None
+        found = level if tokens else None
         if self._early:
-            return self._look_early(self._early, found)
+            return self._look_early(self._early, tokens, found)
         if self._rung is not None:
-            return self._look_again(self._rung, found)
-        if not self._released:
-            if (peak := self._levels.peak(self._start.arrival_s, at_s)) is None:
+            return self._look_again(self._rung, tokens, found)
+        if not self._released or self._awaited > 1:
+            if (peak := self._levels.peak(self._scheduled_s, at_s)) is None:
                 return self._slip()
-            if peak > self._first_level:
+            if peak > self._level:
                 return self._follow_up(peak)
         if found is None:
             return self._slip()
         self.spent_microbits += self._tariff.punctual_microbits
-        self._punctual_run += 1
-        if self._punctual_run % PUNCTUAL_TOKENS_TO_SPEED_UP == 0:
-            self._slowdown = max(self._slowdown // 2, 1)
-        return self._release(at_s, found)
+        runs, self._punctual_run = divmod(self._punctual_run + tokens, PUNCTUAL_TOKENS_TO_SPEED_UP)
+        self._slowdown = max(self._slowdown >> runs, 1)
+        return self._release(at_s, tokens, found)
 
-    def _look_early(self, early: EarlyLook, level: int | None) -> Verdict:
+    def _look_early(self, early: EarlyLook, tokens: int, level: int | None) -> Verdict:
         self.was_early, self._early = level is not None, None
         self.early_microbits = early.microbits(self.was_early)
         self.spent_microbits += self.early_microbits
         if level is None:
             return Verdict.WAIT
         self._due_s = early.due_s
-        return self._release(early.due_s, level)
+        return self._release(early.due_s, tokens, level)
 
     def _follow_up(self, level: int) -> Verdict:
-        """The level has risen, so the first token waits. That takes a punctual token's place."""
+        """The level has risen, so the frame waits. That takes a punctual look's place."""
         pace = self._tariff.pace
         self.spent_microbits += self._tariff.punctual_microbits
-        self._due_s += pace.first_s(level) - pace.first_s(self._first_level)
-        self._first_level = level
+        if not self._released:
+            self._due_s += pace.first_s(level) - pace.first_s(self._level)
+        self._due_s += self._rest_s(level) - self._rest_s(self._level)
+        self._level = level
         return Verdict.WAIT
 
     def _slip(self) -> Verdict:
@@ -129,42 +142,57 @@ class Gate:
         self._punctual_run = 0
         return Verdict.WAIT
 
-    def _look_again(self, rung: int, level: int | None) -> Verdict:
+    def _look_again(self, rung: int, tokens: int, level: int | None) -> Verdict:
         self.spent_microbits += RUNG_MICROBITS
         if level is not None:
             self._slowdown = min(2 * self._slowdown, MAX_SLOWDOWN)
-            return self._release(self.look_at_s, level)
+            return self._release(self.look_at_s, tokens, level)
         if rung + 1 >= self._tariff.rungs(self._gap_s):
             return Verdict.GIVE_UP
         self._rung = rung + 1
         return Verdict.WAIT
 
-    def _release(self, at_s: float, level: int) -> Verdict:
-        self._released += 1
+    def _release(self, at_s: float, tokens: int, level: int) -> Verdict:
+        # More than the bound needs, so that a punctual answer costs the same in frames of any size.
+        self.spent_microbits += (tokens - 1) * self._tariff.punctual_microbits
+        self._released += tokens
+        self._schedule(at_s, level)
+        # Counted from the scheduled time: the actual one would pile up the front's jitter.
+        self.last_due_s, self._rung = self._due_s, None
+        self._due_s = at_s + self._gap_s + self._rest_s(level)
+        return Verdict.RELEASE
+
+    def _schedule(self, at_s: float, level: int) -> None:
         context_tokens = self._start.prompt_tokens + self._released
         self._gap_s = self._tariff.pace.gap_s(context_tokens, level) * self._slowdown
-        # Counted from the scheduled time: the actual one would pile up the front's jitter.
-        self.last_due_s, self._due_s, self._rung = self._due_s, at_s + self._gap_s, None
-        return Verdict.RELEASE
+        self._scheduled_s, self._level = at_s, level
+        self._awaited = self._start.awaited(self._released)
+
+    def _rest_s(self, level: int) -> float:
+        """From a frame's first token to its last: the sum of the gaps between them."""
+        if self._awaited <= 1:
+            return 0
+        middle = self._start.prompt_tokens + self._released + self._awaited / 2
+        return (self._awaited - 1) * self._tariff.pace.gap_s(middle, level) * self._slowdown
 
 
 def wait_in_vain(gate: Gate, until_s: float) -> bool:
-    """Takes the looks due by then, for a token that never came. True if the gate gave up."""
+    """Takes the looks due by then, for a frame that never came. True if the gate gave up."""
     while gate.look_at_s <= until_s:
-        if gate.look(token_is_here=False) is Verdict.GIVE_UP:
+        if gate.look(0) is Verdict.GIVE_UP:
             return True
     return False
 
 
-def replay(gate: Gate, ready_times_s: Iterable[float]) -> list[float]:
+def replay(gate: Gate, ready_times_s: Sequence[float]) -> list[float]:
     """When tokens that were ready at these times would have been released, bits permitting."""
     released_s: list[float] = []
-    for ready_s in ready_times_s:
+    while frame := ready_times_s[len(released_s) : len(released_s) + gate.frame_tokens]:
         verdict = Verdict.WAIT
         while verdict is Verdict.WAIT:
             look_at_s = gate.look_at_s
-            verdict = gate.look(ready_s <= look_at_s)
+            verdict = gate.look(len(frame) * (frame[-1] <= look_at_s))
         if verdict is Verdict.GIVE_UP:
             break
-        released_s.append(look_at_s)
+        released_s += [look_at_s] * len(frame)
     return released_s

@@ -1,7 +1,6 @@
 """Budgets in Redis. Every transition is one script in `lua/`."""
 
 from collections import Counter
-from dataclasses import asdict
 from typing import Any, Literal, cast
 
 from redis.asyncio import Redis
@@ -12,14 +11,16 @@ from sordino.metering.budget import (
     Amounts,
     Claim,
     Extension,
+    History,
     LedgerUnavailableError,
+    PromptWork,
     Refusal,
     Resource,
     Settlement,
     Statement,
 )
 from sordino.metering.pace import EARLY_MICROBITS, GROUP_REFUSAL_MICROBITS, GROUP_ROOM_MICROBITS
-from sordino.metering.store import REDIS_CLOCK_US, Scripts, redis_key, unavailable_on_error
+from sordino.metering.store import REDIS_CLOCK_US, OrderedScripts, redis_key, unavailable_on_error
 
 Kind = Literal["tenant", "group"]
 
@@ -32,7 +33,7 @@ class Ledger:
 
     def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
         self._redis = redis
-        self._run = Scripts(redis, clock).run
+        self._run = OrderedScripts(redis, clock).run
 
     async def admit(self, claim: Claim) -> Admission | Refusal:
         accounts = [account_policy("tenant", claim.tenant)]
@@ -41,15 +42,15 @@ class Ledger:
         args = {
             "id": claim.request_id,
             "accounts": accounts,
-            "hold": asdict(claim.hold),
+            "hold": _fields(claim.hold),
             "lease_us": _us(claim.lease_s),
             "facts": claim.facts,
-        }
+        } | _as_of(claim.as_of_s)
         if claim.group and claim.prices_group:
             prices = {"room": GROUP_ROOM_MICROBITS, "refusal": GROUP_REFUSAL_MICROBITS}
             args["group_look"] = prices | {"remembered_us": _us(_GROUP_RETRY_S)}
         if claim.prompt:
-            args["prompt"] = asdict(claim.prompt) | {
+            args["prompt"] = _fields(claim.prompt) | {
                 "max_wait_us": _us(claim.prompt.max_wait_s),
                 "burst_us": _us(claim.prompt.burst_s),
                 "early_saving_us": _us(claim.prompt.early_saving_s),
@@ -63,8 +64,11 @@ class Ledger:
                 return _refusal(*reason)
         raise LedgerUnavailableError("the request was closed before its admission arrived")
 
-    async def extend(self, request_id: str, microbits: int) -> Extension | None:
-        match await self._run("extend", {"id": request_id, "microbits": microbits}):
+    async def extend(
+        self, request_id: str, microbits: int, as_of_s: float | None = None
+    ) -> Extension | None:
+        args = {"id": request_id, "microbits": microbits} | _as_of(as_of_s)
+        match await self._run("extend", args):
             case ["extended", total]:
                 return Extension(total)
             case ["refused", total, *reason]:
@@ -74,13 +78,13 @@ class Ledger:
     async def settle(self, settlement: Settlement) -> int | None:
         args = {
             "id": settlement.request_id,
-            "used": asdict(settlement.used),
+            "used": _fields(settlement.used),
             "outcome": settlement.outcome,
             "causes": settlement.causes,
             "was_early": settlement.was_early,
-        }
+        } | _as_of(settlement.as_of_s)
         if history := settlement.history:
-            args["history"] = asdict(history) | {"lifetime_us": _us(history.lifetime_s)}
+            args["history"] = _fields(history) | {"lifetime_us": _us(history.lifetime_s)}
         if tally := settlement.tally:
             args["tally"] = {"key": redis_key("tally", tally.name), "counts": tally.counts}
         return cast(int | None, await self._run("settle", args))
@@ -89,12 +93,14 @@ class Ledger:
         while await self._run("expire", {"batch": _EXPIRE_BATCH}) == _EXPIRE_BATCH:
             pass
 
-    async def remaining(self, tenant: Account) -> Amounts:
-        return (await self.statement(tenant)).remaining
+    async def remaining(self, tenant: Account, as_of_s: float | None = None) -> Amounts:
+        return (await self.statement(tenant, "tenant", as_of_s)).remaining
 
-    async def statement(self, account: Account, kind: Kind = "tenant") -> Statement:
+    async def statement(
+        self, account: Account, kind: Kind = "tenant", as_of_s: float | None = None
+    ) -> Statement:
         *balances, unspent, running, load, delay_us = await self._run(
-            "statement", account_policy(kind, account)
+            "statement", account_policy(kind, account) | _as_of(as_of_s)
         )
         return Statement(Amounts(*balances), unspent, running, load, delay_us / 1e6)
 
@@ -105,9 +111,9 @@ class Ledger:
             totals.update(dict(zip(flat[::2], map(int, flat[1::2]), strict=True)))
         return totals
 
-    async def ping(self) -> None:
+    async def ping(self) -> float:
         # A server may answer PING and still refuse scripts, or writes.
-        await self._run("ping", {})
+        return int(await self._run("ping", {})) / 1e6
 
     async def tally(self, name: str) -> dict[str, int]:
         with unavailable_on_error():
@@ -119,10 +125,19 @@ def _us(seconds: float) -> int:
     return round(seconds * 1e6)
 
 
+def _as_of(as_of_s: float | None) -> dict[str, Any]:
+    return {} if as_of_s is None else {"as_of_us": _us(as_of_s)}
+
+
+def _fields(value: Amounts | PromptWork | History) -> dict[str, Any]:
+    """`asdict` would copy each of a long prompt's digests."""
+    return {name: getattr(value, name) for name in value.__slots__}
+
+
 def account_policy(kind: Kind, account: Account) -> dict[str, Any]:
     return {
         "key": redis_key(kind, account.name),
-        "limits": asdict(account.limits),
+        "limits": _fields(account.limits),
         "per_us": _us(account.per_s),
         "slots": account.slots,
     }

@@ -32,7 +32,7 @@ class Pace:
     def first_s(self, level: int = 0) -> float:
         return self.first_ms * LEVELS[level].first / 1000
 
-    def gap_s(self, context_tokens: int = 0, level: int = 0) -> float:
+    def gap_s(self, context_tokens: float = 0, level: int = 0) -> float:
         gap_ms = self.token_ms + self.context_token_us * context_tokens / 1000
         return gap_ms * LEVELS[level].gap / 1000
 

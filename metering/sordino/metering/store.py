@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.resources import files
@@ -15,7 +16,7 @@ from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
 from redis.commands.core import AsyncScript
-from redis.exceptions import ReadOnlyError, RedisError
+from redis.exceptions import NoScriptError, ReadOnlyError, RedisError
 
 from sordino.metering.budget import LedgerUnavailableError
 
@@ -26,6 +27,7 @@ REDIS_CLOCK_US = "local time = redis.call('TIME'); local now = time[1] * 1000000
 _TIMEOUT_S = 1.5
 _SENTINEL_TIMEOUT_S = 0.4  # so that one dead sentinel leaves time to ask the next
 _SENTINEL_PORT = 26379
+_BATCH = 64
 
 
 class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
@@ -123,7 +125,52 @@ class Scripts:
         }
 
     async def run(self, script: str, args: dict[str, Any]) -> Any:
-        # Lua takes JSON's null for a value, and only a missing field for nil.
-        present = {name: value for name, value in args.items() if value is not None}
         with unavailable_on_error():
-            return await self._scripts[script](args=[json.dumps(present)])
+            return await self._scripts[script](args=[_encoded(args)])
+
+
+class OrderedScripts(Scripts):
+    """Runs scripts in the order of the calls. Those that wait share a round trip and a sync."""
+
+    def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
+        super().__init__(redis, clock)
+        self._redis = redis
+        self._waiting: deque[tuple[AsyncScript, str, asyncio.Future[Any]]] = deque()
+        self._sending: asyncio.Task[None] | None = None
+
+    async def run(self, script: str, args: dict[str, Any]) -> Any:
+        answered = asyncio.get_running_loop().create_future()
+        self._waiting.append((self._scripts[script], _encoded(args), answered))
+        if self._sending is None or self._sending.done():
+            self._sending = asyncio.create_task(self._send_all())
+        with unavailable_on_error():
+            return await answered
+
+    async def _send_all(self) -> None:
+        while self._waiting:
+            taken = [self._waiting.popleft() for _ in range(min(len(self._waiting), _BATCH))]
+            batch = [call for call in taken if not call[2].cancelled()]
+            try:
+                answers = await self._send([call[:2] for call in batch])
+            except Exception as error:
+                answers = [error] * len(batch)
+            for (*_, answered), answer in zip(batch, answers, strict=True):
+                if not answered.cancelled():
+                    is_error = isinstance(answer, Exception)
+                    (answered.set_exception if is_error else answered.set_result)(answer)
+
+    async def _send(self, calls: list[tuple[AsyncScript, str]]) -> list[Any]:
+        async with self._redis.pipeline(transaction=False) as together:
+            for script, args in calls:
+                together.evalsha(script.sha, 0, args)
+            answers: list[Any] = await together.execute(raise_on_error=False)
+        for n, (script, args) in enumerate(calls):
+            # Alone, a script loads itself, and leaves a master that has been demoted.
+            if isinstance(answers[n], NoScriptError | ReadOnlyError):
+                answers[n] = await script(args=[args])
+        return answers
+
+
+def _encoded(args: dict[str, Any]) -> str:
+    # Lua takes JSON's null for a value, and only a missing field for nil.
+    return json.dumps({name: value for name, value in args.items() if value is not None})

@@ -35,10 +35,12 @@ from tests.virtual_clock import now, run
 VOCAB_SIZE, EOS = 49_152, 2
 ROOMY = {"budget": {"bits": 10**6, "concurrent": 100}}
 TENANTS = {"observer": {"budget": {"queries": 6, "per": "366d"}}, "n0": ROOMY, "n1": ROOMY}
-SLOW_PACE = {"pace": {"first_ms": 2000, "prompt_token_ms": 1, "token_ms": 100}}
+SLOW_PACE = {"pace": {"first_ms": 2000, "prompt_token_ms": 1, "token_ms": 100}, "front_ms": 30}
 LEVELLED = {
     "pace": {"first_ms": 400, "prompt_token_ms": 5, "token_ms": 100},
     "adapt_bits": 2048,
+    "front_ms": 30,
+    "frame_tokens": 3,
     "engine": {"kv_cache_tokens": 4096},
 }
 # By tick: a rise before a first token, one within a stream, a fall, and a level that refuses.
@@ -171,7 +173,9 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE):
             fields = dict(fields, tenant="observer")
             leaves_after_s = fields.pop("leaves_after_s", 15)
             seen["calls"].append(await front.call_and_leave(leaves_after_s, **fields))
-            seen["reports"] += await front.path.budget(tenant), await front.path.isolation(tenant)
+            seen["reports"] += [
+                await front.report(kind, "observer") for kind in ("budget", "isolation")
+            ]
             await asyncio.gather(*others)
             await asyncio.sleep(20 * (turn + 1) - now())
             await front.recorder.journal.flush(*(Elsewhere(e, wait) for e in (log, flags)))
@@ -205,6 +209,7 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE):
         plan = make_plan(pool, TENANTS | unbacked if pool is LEVELLED else TENANTS)
         replicas = Replicas(loaded.engines, secret)
         front = Front(plan, replicas, lambda _: Elsewhere(ledger, wait), encoder=loaded.encoder)
+        front.path.ledger.offset_s += 1_800_000_000
         front.path.levels["shared"].history.learn(secret.level_changes, 10**6)
         return run(play()), replicas
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from sordino.metering.budget import Admission
@@ -10,6 +11,7 @@ from sordino.metering.levels.history import Levels
 from sordino.metering.levels.ladder import LEVELS
 from sordino.metering.pace import EarlyLook, Pace, Tariff
 from sordino.replicas.protocol.deadlines import Deadlines, EarlyDue
+from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.request import Spill
 
 PROMPT_HEADROOM = 2.5  # a calibrated level 0 allows a prompt this many times what it costs
@@ -43,6 +45,7 @@ class Pacing:
     admission: Admission
     public_tokens: int = 0
     level: int | None = None  # of its arrival. None: the pool has no levels
+    framing: Framing = Framing()  # noqa: RUF009
 
     @property
     def first_due_s(self) -> float:
@@ -53,7 +56,8 @@ class Pacing:
         early = None
         if due := self._early():
             early = EarlyLook(self.first_due_s - due.sooner_s, self.admission.miss_chance)
-        start = Start(self.prompt_tokens, self.arrival_s, self.level or 0, early)
+        awaited = partial(self.framing.awaited, max_tokens)
+        start = Start(self.prompt_tokens, self.arrival_s, self.level or 0, early, awaited)
         return Gate(tariff, self.first_due_s, max_tokens, start, levels)
 
     def deadlines(self, now_s: float, lanes: int, stretch: float) -> Deadlines:
@@ -103,4 +107,5 @@ class Pacing:
         if not (hoped := self.admission.hoped_cached_tokens):
             return None
         sooner_s = self._work_s(self.admission.expected_cached_tokens) - self._work_s(hoped)
-        return EarlyDue(sooner_s + self.admission.miss_delay_s, self.public_tokens + hoped)
+        sooner_s += self.admission.miss_delay_s
+        return EarlyDue(sooner_s, self.public_tokens + hoped, self.framing.tokens)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from sordino.app.admission.pacing import Pacing, prompt_clock
@@ -10,8 +10,10 @@ from sordino.app.admission.pool_levels import PoolLevels
 from sordino.app.inputs.prefixes import block_digests, conversation, public_blocks
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol.request import Request
+from sordino.app.release.front_clock import FrontClock
 from sordino.app.release.release import CachedTokens, Gated, Release, Ungated
 from sordino.app.release.shadow import shadow_counts, tally_name
+from sordino.app.release.summary import ReleaseSummary
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.metering.budget import (
     Admission,
@@ -26,12 +28,12 @@ from sordino.metering.gate import Gate
 from sordino.metering.levels.history import FIXED, Levels
 from sordino.metering.levels.ladder import LEVELS
 from sordino.metering.pace import Pace
+from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, Route
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 HISTORY_S = 600
 _MOST_HISTORY_BLOCKS = 4096  # beyond a guarantee. Each takes about 100 bytes of Redis
-_FRONTS_SHARE_OF_FIRST_MS = 0.25
 _EARLY_SAVING = 0.5  # of first_ms: less is not worth an early look
 
 
@@ -48,6 +50,7 @@ class ProcessedRequest:
     request: Request
     request_id: str
     structure: StructuredOutput
+    framing: Framing
     levels: PoolLevels | None = None  # if the pool has them
     level: int | None = None  # of its arrival
 
@@ -55,6 +58,10 @@ class ProcessedRequest:
     def _public_blocks(self) -> int:
         """They cost no time and take no room in the history, so the ledger never sees them."""
         return public_blocks(self.pool.public_prefixes, self.prompt)
+
+    @cached_property
+    def conversation(self) -> str:
+        return conversation(self.scope, self.request, self.prompt[-self._own_tokens :])
 
     @property
     def _own_tokens(self) -> int:
@@ -66,7 +73,7 @@ class ProcessedRequest:
         hoped = min(cache_blocks, _MOST_HISTORY_BLOCKS) if self.pool.config.is_gated else 0
         return max(self.tenant.guaranteed_blocks, hoped)
 
-    def claim(self) -> Claim:
+    def claim(self, facts: str, trace: str) -> Claim:
         microbits, work = self.pool.query_microbits, None
         if tariff := self.pool.tariff:
             if self.pool.config.is_gated:
@@ -77,14 +84,9 @@ class ProcessedRequest:
         hold = Amounts(1, len(self.prompt) + self.sampling.max_tokens, microbits)
         accounts = self.tenant.account, self.tenant.group
         priced = self.tenant.pays_for_group_looks(self.pool)
-        return Claim(self.request_id, *accounts, hold, self.pool.lease_s, work, prices_group=priced)
-
-    def admitted_at(self, now_s: float) -> "ProcessedRequest":
-        """A slow front must not cost the tenant bits, so it moves the schedule instead."""
-        if self.pool.pace is None:
-            return self
-        allowed_s = _FRONTS_SHARE_OF_FIRST_MS * self.pool.pace.first_ms / 1000
-        return replace(self, arrival_s=max(self.arrival_s, now_s - allowed_s))
+        return Claim(
+            self.request_id, *accounts, hold, self.pool.lease_s, work, facts, trace, priced
+        )
 
     def engine_request(self, admission: Admission, now_s: float, trace: str) -> EngineRequest:
         deadlines, spill, config = None, None, self.pool.config
@@ -108,30 +110,34 @@ class ProcessedRequest:
             promise=self.pool.promise,
             wants_load=config.adapts or self.pool.spills,
             trace=trace,
+            framing=self.framing,
             route=Route(
-                conversation(self.scope, self.request, self.prompt[-self._own_tokens :]),
+                self.conversation,
                 admission.load,
                 config.replicas.target_streams,
                 spill=spill,
             ),
         )
 
-    def release(self, admission: Admission, route: Route) -> Release:
-        sizes, config = (len(self.prompt), self.sampling.max_tokens), self.pool.config
+    def release(self, admission: Admission, route: Route, clock: FrontClock) -> Release:
+        sizes, config = (len(self.prompt), self.sampling.max_tokens, self.framing), self.pool.config
         gate = self._gate(admission)
         if gate is None or config.shadow:
             return Ungated(*sizes, self.pool.query_microbits, config.give_up_s)
         own = admission.expected_cached_tokens, admission.hoped_cached_tokens
         cached = CachedTokens(*(self._public_blocks * BLOCK_TOKENS + each for each in own))
-        return Gated(*sizes, cached, gate, config.dither_ms / 1000, route, config.is_bounded)
+        return Gated(*sizes, cached, gate, clock, route, config.is_bounded)
+
+    def history(self, summary: ReleaseSummary) -> History | None:
+        """Only a released token shows that the prompt was computed."""
+        if not (self.pool.pace and summary.outputs):
+            return None
+        digests = self._digests([*self.prompt, *(each.token.id for each in summary.outputs)])
+        return History(digests, self._history_blocks, HISTORY_S)
 
     def settlement(self, admission: Admission, release: Release, now_s: float) -> Settlement:
-        usage = release.usage()
-        history = tally = None
-        # Only a released token shows that the prompt was computed.
-        if self.pool.pace and release.outputs:
-            digests = self._digests([*self.prompt, *(each.token.id for each in release.outputs)])
-            history = History(digests, self._history_blocks, HISTORY_S)
+        """But for its history, which can take long."""
+        usage, tally = release.usage(), None
         if isinstance(release, Ungated) and (gate := self._gate(admission)):
             clock_was_full = admission.delay_s > self.pool.config.max_wait_s
             waited_until_s = None if release.is_finished else now_s
@@ -139,7 +145,7 @@ class ProcessedRequest:
             tally = Tally(tally_name(self.tenant.pool, self.pool), counts)
         used = Amounts(1, usage.total_tokens, usage.microbits)
         causes, was_early = release.causes(), release.was_early()
-        return Settlement(self.request_id, used, history, tally, causes=causes, was_early=was_early)
+        return Settlement(self.request_id, used, None, tally, causes=causes, was_early=was_early)
 
     def note_end(self, tokens: int, now_s: float) -> None:
         if self.levels:
@@ -172,7 +178,8 @@ class ProcessedRequest:
         if (pace := self.pool.pace) is None:
             return None
         public_tokens = len(self.prompt) - self._own_tokens
-        return Pacing(pace, self.arrival_s, len(self.prompt), admission, public_tokens, self.level)
+        own = public_tokens, self.level, self.framing
+        return Pacing(pace, self.arrival_s, len(self.prompt), admission, *own)
 
     def _gate(self, admission: Admission) -> Gate | None:
         if not ((tariff := self.pool.tariff) and (pacing := self._pacing(admission))):

@@ -13,20 +13,22 @@ from typing import Self
 from weakref import WeakValueDictionary
 
 from sordino.app.protocol.errors import ApiError, Kind
+from sordino.app.protocol.limits import SMALL_BYTES
 
 PLACES = 8  # for a caller's requests that are being read and checked
 CALL_S, BYTE_S, DEAREST_BODY_S = 0.02, 2**-20, 1
 CREDIT_S, SLOWED_FROM_S = 2, 0.1
 PATIENCE_S = 5
 
-_STRANGERS = object()
+# The time allowed for a body that is not small: to tokenise what can fit, and to parse it all.
+_TOKENISE_BYTE_S, _PARSE_BYTE_S, _MOST_BYTES_A_TOKEN = 1e-6, 1e-7, 16
 
 
 class _Limit:
     def __init__(self) -> None:
         self.places = asyncio.Semaphore(PLACES)
         self._queue = asyncio.Lock()
-        self._clear_at_s = self._slowed_until_s = -math.inf
+        self._clear_at_s = self._slowed_until_s = self.read_until_s = -math.inf
 
     async def enter(self) -> None:
         now = asyncio.get_running_loop().time
@@ -55,11 +57,22 @@ class Permit:
     def __init__(self, limit: _Limit, has_place: bool = True, size_bytes: int = 0) -> None:
         self.size_bytes = size_bytes
         self._limit, self._has_place, self._is_excused = limit, has_place, False
+        self._read_until_s = -math.inf
 
     def companion(self) -> "Permit":
         """For another choice of the same request, which has already waited."""
         self._limit.owe(CALL_S)
         return Permit(self._limit, has_place=False, size_bytes=self.size_bytes)
+
+    def read_by(self, arrival_s: float, context_tokens: int) -> float:
+        """When its body counts as read. A caller's large ones take turns on a thread."""
+        if self.size_bytes <= SMALL_BYTES:
+            return arrival_s
+        tokenised = min(self.size_bytes, _MOST_BYTES_A_TOKEN * context_tokens)
+        takes_s = tokenised * _TOKENISE_BYTE_S + self.size_bytes * _PARSE_BYTE_S
+        self._read_until_s = max(arrival_s, self._limit.read_until_s) + takes_s
+        self._limit.read_until_s = self._read_until_s
+        return self._read_until_s
 
     def __enter__(self) -> Self:
         return self
@@ -76,7 +89,11 @@ class Permit:
     def free_place(self) -> None:
         if self._has_place:
             self._has_place = False
-            self._limit.places.release()
+            loop = asyncio.get_running_loop()
+            if self._read_until_s > loop.time():
+                loop.call_at(self._read_until_s, lambda: self._limit.places.release())
+            else:
+                self._limit.places.release()
 
     def excuse(self) -> None:
         """It was admitted, or failed through no fault of its own."""
@@ -98,10 +115,10 @@ class RateLimiter:
             raise _crowded() from None
         return Permit(limit)
 
-    async def hold_back(self, error: ApiError) -> None:
-        """Refusals of callers with no limit of their own share one. No served call uses it."""
-        if not error.is_counted and error.kind is not Kind.UNAVAILABLE:
-            with contextlib.suppress(ApiError), await self.acquire(_STRANGERS):
+    async def hold_back(self, error: ApiError, credentials: Hashable) -> None:
+        """For a refusal that had no permit. Only calls with the same credentials share its debt."""
+        if credentials and not error.is_counted and error.kind is not Kind.UNAVAILABLE:
+            with contextlib.suppress(ApiError), await self.acquire(("refused", credentials)):
                 pass
 
 

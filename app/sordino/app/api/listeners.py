@@ -5,21 +5,19 @@ either would add a hop that all tenants share after the gate.
 """
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import grpc
 import uvicorn
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 from starlette.types import ASGIApp
 
 from sordino.app.api.grpc.admin import ADMIN_SERVICE_NAME
-from sordino.app.api.grpc.errors import Rpc
 from sordino.app.api.grpc.inference import SERVICE_NAME, InferenceService
 from sordino.app.api.grpc.intake import Method, add_service
+from sordino.app.api.grpc.standard import add_standard_services
 from sordino.app.api.http.connections import connection_class
 from sordino.app.api.ports import address, bind
 from sordino.app.api.routes import HttpApi
@@ -28,8 +26,6 @@ from sordino.app.config.schema import Listen
 from sordino.app.protocol import limits
 from sordino.app.serving.path import RequestPath
 from sordino.app.telemetry.metrics import operator_api
-
-_WATCHED = ("", SERVICE_NAME)
 
 
 class _HttpServer(uvicorn.Server):
@@ -56,17 +52,9 @@ class _HttpServer(uvicorn.Server):
         yield  # the process's signals are Ray's
 
 
-class _Health(health.aio.HealthServicer):  # type: ignore[misc]
-    async def Watch(self, request: Any, context: Rpc) -> None:
-        # Its own would hold any name, however long, for a caller with no key.
-        if request.service not in _WATCHED:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "No such service.")
-        await super().Watch(request, context)
-
-
 def _grpc_options(listen: Listen) -> list[tuple[str, int]]:
     return [
-        ("grpc.so_reuseport", 0),  # else a second server would silently share the port
+        ("grpc.so_reuseport", int(listen.processes > 1)),  # else a stranger could share the port
         ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
         ("grpc.max_allowed_incoming_connections", listen.max_connections),
         ("grpc.max_concurrent_streams", limits.STREAMS_IN_A_CONNECTION),
@@ -83,20 +71,18 @@ class Listeners:
         self,
         path: RequestPath,
         admin: Mapping[str, Method],
-        scrape: Callable[[], bytes],
+        scrape: Callable[[], Awaitable[bytes]],
         listen: Listen,
         drain_s: float,
     ) -> None:
         self._listen = listen
         self._drain_s = drain_s
         self._healthy = False
-        self._health = _Health()
         self._grpc = grpc.aio.server(options=_grpc_options(listen))
-        add_service(self._grpc, SERVICE_NAME, InferenceService(path).methods, path.rate_limiter)
-        add_service(self._grpc, ADMIN_SERVICE_NAME, admin, path.rate_limiter)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        services = [SERVICE_NAME, ADMIN_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(services, self._grpc)
+        add_service(self._grpc, SERVICE_NAME, InferenceService(path).methods, path)
+        add_service(self._grpc, ADMIN_SERVICE_NAME, admin, path)
+        services = [SERVICE_NAME, ADMIN_SERVICE_NAME]
+        self._health = add_standard_services(self._grpc, services, path.timer)
         api = HttpApi(path, lambda: self._healthy)
         http = partial(connection_class, listen.max_connections, path.access.key_of)
         self._http = {"http_port": _HttpServer(api, http(), drain_s, **uvicorn_options(listen.tls))}
@@ -121,9 +107,7 @@ class Listeners:
         if healthy == self._healthy:
             return
         self._healthy = healthy
-        statuses = health_pb2.HealthCheckResponse
-        for service in _WATCHED:
-            await self._health.set(service, statuses.SERVING if healthy else statuses.NOT_SERVING)
+        await self._health.set_serving(healthy)
 
     async def drain(self) -> None:
         """Takes no new call, and cancels those still running after `drain_s`."""

@@ -30,10 +30,11 @@ def address(host: str, port: int) -> str:
 
 
 def bind(listen: Listen, setting: str) -> socket.socket:
+    """Several processes share each port, and the kernel deals connections among them."""
     host = listen.metrics_host if setting == "metrics_port" else listen.host
     port, family = getattr(listen, setting), socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        return socket.create_server((host, port), family=family, reuse_port=listen.processes > 1)
     except OSError as error:
         cause = (error.strerror or "").partition(" (")[0]
         raise SetupError(

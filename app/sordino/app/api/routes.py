@@ -9,11 +9,12 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from sordino.app.api.http.errors import Json, error_body, error_headers, error_status
-from sordino.app.api.http.exchange import headers_of, reply_headers
+from sordino.app.api.http.exchange import headers_of, reply_headers, timer_of
 from sordino.app.api.openai import chat, completions, models
 from sordino.app.protocol import errors
 from sordino.app.protocol.errors import ApiError, ClientGoneError, Kind
 from sordino.app.release.outbox import ReaderBlockedError
+from sordino.app.serving.enquiries import enquiry
 from sordino.app.serving.path import RequestPath
 
 # Returns the JSON to send, or None if it has answered already.
@@ -34,6 +35,7 @@ class HttpApi:
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["sordino.timer"] = timer = self._path.timer()
         request = Request(scope, receive)
         route = self._routes.get(f"{request.method} {scope['path'].rstrip('/')}", self._no_route)
         try:
@@ -41,22 +43,23 @@ class HttpApi:
             if body is None:
                 return
             response = JSONResponse(body)
+            await timer.wait()
         except (ClientGoneError, ReaderBlockedError):
             return
         except Exception as failure:
-            await self._path.rate_limiter.hold_back(error := errors.as_api_error(failure))
-            ctx = scope.get("sordino.ctx")
+            error, ctx = errors.as_api_error(failure), scope.get("sordino.ctx")
             headers = error_headers(error) | (reply_headers(ctx) if ctx else {})
             response = JSONResponse(error_body(error), error_status(error), headers)
+            await self._path.before_refusing(error, request.headers.items(), timer)
         await response(scope, receive, send)
 
     async def _budget(self, path: RequestPath, request: Request, _: Send) -> Json:
-        async with path.enquiry(headers_of(request)) as (tenant, _permit):
-            return await path.budget(tenant)
+        async with enquiry(path, headers_of(request), timer_of(request)) as asked:
+            return await asked.budget()
 
     async def _isolation(self, path: RequestPath, request: Request, _: Send) -> Json:
-        async with path.enquiry(headers_of(request)) as (tenant, _permit):
-            return await path.isolation(tenant)
+        async with enquiry(path, headers_of(request), timer_of(request)) as asked:
+            return await asked.isolation()
 
     async def _health(self, *_: object) -> Json:
         if not self._is_healthy():

@@ -56,7 +56,8 @@ def plan(asked: Question, picture: Path, json: bool) -> None:
         )
     tariff, lanes = Tariff(pace, pool.late_bits, pool.give_up_s), options.lanes_for(arrivals, sheet)
     terms = sheet.costs, sheet.settings, tariff, pool.adapt_bits
-    pools = [SimulatedPool(*terms, n, lanes, max_wait_s=pool.max_wait_s) for n in sizes]
+    own_terms = pool.model_dump(include={"max_wait_s", "frame_tokens"})
+    pools = [SimulatedPool(*terms, n, lanes, **own_terms) for n in sizes]
     progress(f"Simulating {len(arrivals)} requests, with replicas: {', '.join(map(str, sizes))}")
     with ProcessPoolExecutor(min(len(pools), 4)) as workers:
         tried = list(workers.map(partial(options.try_pool, sheet=sheet, trace=arrivals), pools))

@@ -1,6 +1,7 @@
 """The config's schema. docs/configuration.md describes each field."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,9 +10,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from sordino.app.config.cross_checks import check_references, check_sensitive, check_upstreams
 from sordino.metering.levels.ladder import LEAST_ADAPT_BITS, level_bits
 from sordino.metering.store import read_url
+from sordino.replicas.protocol.framing import MOST_FRAME_TOKENS
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 DEDICATED = "dedicated"
+DEFAULT_FRONT_MS = 30
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _NOTHING = ("none", "off", "no", "false")
@@ -63,12 +66,15 @@ class Listen(Section):
     grpc_port: Port = 9000
     http_port: Port = 8000
     tls: Tls | None = None
+    processes: int = Field(default=1, ge=1, le=64)
     max_connections: int = Field(default=2048, ge=1, le=10**6)
     metrics_host: Name = "127.0.0.1"
     metrics_port: Port | None = None
 
     @model_validator(mode="after")
     def _ports_differ(self) -> Self:
+        if self.processes > 1 and sys.platform != "linux":
+            raise ValueError("processes: only Linux deals a port's connections among several")
         if self.grpc_port == self.http_port != 0:
             raise ValueError("grpc_port and http_port must differ")
         if self.metrics_port and self.metrics_port in (self.grpc_port, self.http_port):
@@ -135,6 +141,8 @@ class Pool(Section):
     shadow: bool = False
     late_bits: int = Field(default=16, ge=1, le=64)
     dither_ms: float = Field(default=10, ge=0, le=10_000)
+    front_ms: float | None = Field(default=None, ge=0, le=1000)
+    frame_tokens: int = Field(default=1, ge=1, le=MOST_FRAME_TOKENS)
     give_up_s: float = Field(default=120, gt=0, le=3600)
     max_wait_s: float = Field(default=60, ge=0, le=3600)
     query_bits: Bits = 1
@@ -180,6 +188,10 @@ class Pool(Section):
     @property
     def is_gated(self) -> bool:
         return self.pace != "none" and not self.shadow
+
+    @property
+    def front_s(self) -> float:
+        return (DEFAULT_FRONT_MS * self.is_gated if self.front_ms is None else self.front_ms) / 1000
 
     @property
     def is_exclusive(self) -> bool:
@@ -341,6 +353,10 @@ class Config(Section):
     def model_name(self) -> str:
         """As callers give it: without a hub model's revision."""
         return re.sub(r"^([\w.-]+/[\w.-]+)@.+$", r"\1", self.model)
+
+    @property
+    def ingress_processes(self) -> int:
+        return self.ingress_replicas * self.listen.processes
 
     @property
     def runs_an_engine(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ray import serve
 from ray.serve import Application
-from ray.serve.config import AutoscalingConfig, AutoscalingPolicy, RequestRouterConfig
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 from ray.serve.handle import DeploymentHandle
 
 from sordino.app.config.placement import NODE_LABEL
@@ -40,9 +40,6 @@ def assemble(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, Serv
         pool_spec = _pool_spec(spec, name, cluster)
         pools[name] = deployment, (pool_id := deployments.fingerprint(pool_spec, pool.nodes))
         options = _size(pool.size) | {
-            "request_router_config": RequestRouterConfig(
-                request_router_class="sordino.replicas.pool.router:TenantRouter"  # type: ignore[arg-type]
-            ),
             "graceful_shutdown_timeout_s": max(config.drain_s, 1),
             # A new replica may need the very GPU, or the rank, that an old one holds.
             "max_surge_percent": 0 if pool_spec.gpus or pool.upstream else 100,
@@ -73,8 +70,8 @@ def assemble(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, Serv
         spec.ingress,
         deployments.fingerprint(*fixed, config.front_nodes),
         config.front_nodes,
-        num_replicas=config.ingress_replicas,
-        max_replicas_per_node=1,
+        num_replicas=config.ingress_processes,
+        max_replicas_per_node=config.listen.processes,
         user_config=spec.pack(),
         graceful_shutdown_timeout_s=config.drain_s + _SETTLING_S,
     )

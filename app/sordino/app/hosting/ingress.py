@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
@@ -18,17 +19,18 @@ from sordino.app.api.ports import Addresses, free_ports
 from sordino.app.api.tls import check_certificates
 from sordino.app.config.schema import Listen
 from sordino.app.hosting.levels import LevelFeed
+from sordino.app.hosting.peers import Peers, ask_all
 from sordino.app.hosting.pool_clients import PoolClients
 from sordino.app.hosting.quiet import whereabouts
 from sordino.app.hosting.specs import ServiceSpec
 from sordino.app.inputs.model_files import Model
 from sordino.app.inputs.prompts import PromptEncoder
-from sordino.app.protocol.errors import SetupError, logger
-from sordino.app.release.driver import sleep_until
-from sordino.app.release.timer import ExactTimer
+from sordino.app.protocol.errors import SetupError
+from sordino.app.release.timer import ExactTimer, sleep_until
 from sordino.app.serving.path import RequestPath
 from sordino.app.serving.tasks import repeating, spawn
 from sordino.app.telemetry.gauges import Gauges
+from sordino.app.telemetry.metrics import joined_scrape
 from sordino.app.telemetry.recorder import Recorder
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
 from sordino.app.tenancy.access import Access
@@ -49,6 +51,7 @@ from sordino.replicas.protocol.request import cache_owner
 _PORT_PATIENCE_S = 15  # for the ingress that this one replaces
 _STREAMS_END_S = 3
 _ADOPTION_PATIENCE_S = 10
+_SCRAPE_PATIENCE_S = 2
 
 
 class Ingress:
@@ -64,12 +67,10 @@ class Ingress:
         meter: DeploymentHandle[Any],
         _pools: Sequence[DeploymentHandle[Any]],  # only so that Serve deploys them
     ) -> None:
-        # Else each call that a tenant drops is a write to disk on the gates' loop.
-        logger.addFilter(lambda record: not str(record.msg).startswith("Cancelling request"))
         check_certificates(listen.tls)
         self._drain_s, self._secrets_file = drain_s, secrets_file
         self._keyring = load_keyring(secrets_file)
-        self._redis, self._meter = connect(redis_url), MeterClient(meter)
+        self._redis, self._meter = connect(redis_url), MeterClient(Peers(meter))
         await check_format(self._redis)
         folder = await asyncio.to_thread(model.folder_here, weights=False)
         self._encoder = await asyncio.to_thread(
@@ -78,11 +79,13 @@ class Ingress:
         self._pools = PoolClients(self._redis)
         self._log, self._flags = Log(self._redis), flag_board(self._redis)
         self._board, self._fed = LevelBoard(self._redis), set[str]()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._listen = await _free_ports(listen)
         self._starting: asyncio.Task[None] | None = None
         self._adopted: ServiceSpec | None = None
         self._adopting: asyncio.Task[None] | None = None
+        own = serve.get_replica_context().deployment
+        self._siblings = serve.get_deployment_handle(own, _check_exists=False)
 
     async def reconfigure(self, packed: str) -> None:
         """Serve calls this at the start, and with each new config.
@@ -105,12 +108,19 @@ class Ingress:
         spec = self._adopted
         return (spec.id, dict(self._path.pools), self._addresses) if spec else None
 
+    async def metrics(self, node: str) -> bytes | None:
+        """For another process behind the same ports."""
+        if not self._adopted or node != _node():
+            return None
+        process = str(serve.get_replica_context().rank.local_rank)
+        return await asyncio.to_thread(self._recorder.metrics.pickled, process)
+
     async def drain(self) -> None:
         if self._adopted is None:
             return
         self._adopted = None
         await self._listeners.drain()
-        await self._path.finish_settling()
+        await self._path.settling.finish()
         for task in self._tasks:
             task.cancel()
         with contextlib.suppress(LedgerUnavailableError):
@@ -140,8 +150,8 @@ class Ingress:
         timer = ExactTimer().sleep_until if sys.platform == "linux" else sleep_until
         secret = self._keyring.cache
         self._path = RequestPath(access, self._encoder, self._meter, recorder, secret, timer)
-        admin, scrape = admin_methods(access, Ledger(self._redis)), recorder.metrics.scrape
-        self._listeners = Listeners(self._path, admin, scrape, self._listen, self._drain_s)
+        admin = admin_methods(access, Ledger(self._redis))
+        self._listeners = Listeners(self._path, admin, self._scrape, self._listen, self._drain_s)
         self._addresses = Addresses.of(self._listen)
         while not await self._ledger_answers():  # noqa: ASYNC110
             await asyncio.sleep(0.2)
@@ -152,6 +162,14 @@ class Ingress:
         self._switch_to(spec, pools)
         await self._listeners.start()
         self._start_chores()
+
+    async def _scrape(self) -> bytes:
+        """Any of a machine's processes may get the call, so it answers for them all."""
+        if self._listen.processes == 1:
+            return await asyncio.to_thread(self._recorder.metrics.scrape)
+        asking = ask_all(self._siblings, "metrics", _node(), patience_s=_SCRAPE_PATIENCE_S)
+        pickles = await spawn(self._tasks, asking)
+        return await asyncio.to_thread(joined_scrape, filter(None, pickles))
 
     def _switch_to(self, spec: ServiceSpec, pools: dict[str, PoolPolicy]) -> None:
         tenancy = spec.tenancy
@@ -215,7 +233,7 @@ class Ingress:
 
     async def _ledger_answers(self) -> bool:
         try:
-            await self._meter.ping()
+            await self._path.ledger.ping()
         except LedgerUnavailableError:
             return False
         return True
@@ -237,7 +255,11 @@ class Ingress:
         """Twice, since the blocks of a stream are free only once its ingress has ended it."""
         for wait_s in (0, _STREAMS_END_S):
             await asyncio.sleep(wait_s)
-            await self._pools.by_name[pool].ask_all("purge", owner)
+            await self._pools.purge(pool, owner)
+
+
+def _node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
 
 
 async def _free_ports(listen: Listen) -> Listen:

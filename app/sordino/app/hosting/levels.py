@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from sordino.app.tenancy.policy import PoolPolicy
 from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.clock import followed_offset
 from sordino.metering.levels.board import LevelBoard, LevelState, Posted
 from sordino.metering.levels.controller import Controller
 from sordino.metering.levels.history import LevelHistory
@@ -16,7 +17,6 @@ from sordino.replicas.pool.scaling import Demand
 from sordino.replicas.protocol.deadlines import LevelChange
 
 _STEER_AT_S, _POST_AT_S = 0.002, 0.07  # within a tick
-_CLOCK_TOLERANCE_S = 0.02
 _QUIET_POSTS = 10
 _UNUSED_S = 0.5
 
@@ -43,19 +43,15 @@ class LevelFeed:
             return
         await asyncio.sleep(TICK_S - (now() + self._history.offset_s - _STEER_AT_S) % TICK_S)
         asked_s, state = now(), await self._board.read(self._name)
-        self._follow_the_clock(state.now_s - now(), state.now_s - asked_s)
+        self._history.offset_s = followed_offset(
+            self._history.offset_s, state.now_s, asked_s, now()
+        )
         self._spillway.update({name: load.busy_s for name, load in state.loads.items()})
         if controller := self._controller:
             need = max((load.need for load in state.loads.values()), default=0)
             new = controller.choose(state.level, need, state.balance, now())
             state = await self._board.seal(self._name, controller.prices, state.level, new)
             self._history.learn(state.changes, state.sealed)
-
-    def _follow_the_clock(self, least_s: float, most_s: float) -> None:
-        """Only an offset that is shown to be wrong moves, so a slow answer shifts no tick."""
-        offset_s = self._history.offset_s
-        if not least_s - _CLOCK_TOLERANCE_S <= offset_s <= most_s + _CLOCK_TOLERANCE_S:
-            self._history.offset_s = least_s
 
 
 class LoadPoster:

@@ -1,8 +1,11 @@
 """The Meter as a Ray Serve deployment."""
 
 import asyncio
+from collections.abc import AsyncGenerator
 from pathlib import Path
+from typing import Any
 
+from sordino.app.hosting.peers import Peer
 from sordino.app.serving.tasks import repeating
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
 from sordino.metering.budget import MICROBITS_PER_BIT, Admission, Claim, Refusal, Settlement
@@ -14,10 +17,10 @@ from sordino.metering.store import connect
 _SWEEP_EVERY_S = 1.0
 
 
-class MeterReplica(Ledger):
+class MeterReplica(Ledger, Peer):
     """Keeps no state outside Redis, so any number may run."""
 
-    def __init__(self, redis_url: str, secrets_file: Path, retention: Retention) -> None:
+    async def __init__(self, redis_url: str, secrets_file: Path, retention: Retention) -> None:  # type: ignore[misc]  # Serve awaits it
         super().__init__(redis := connect(redis_url))
         load_keyring(secrets_file)
         self._tracing = Tracing("meter", configured_exporter())
@@ -25,6 +28,10 @@ class MeterReplica(Ledger):
         # The file is read each time, so that a rotation needs no restart.
         chores = self.expire, lambda: log.seal(load_keyring(secrets_file).current, retention)
         self._chores = [repeating(_SWEEP_EVERY_S, chore) for chore in chores]
+        await self._serve_links(self._answer)
+
+    async def _answer(self, request: tuple[Any, ...]) -> AsyncGenerator[Any, None]:
+        yield await getattr(self, request[0])(*request[1:])
 
     async def admit(self, claim: Claim) -> Admission | Refusal:
         held = {"sordino.bits.held": claim.hold.microbits / MICROBITS_PER_BIT}
@@ -43,5 +50,6 @@ class MeterReplica(Ledger):
 
     async def __del__(self) -> None:
         """Serve awaits this when it stops the replica."""
-        if hasattr(self, "_tracing"):
+        if hasattr(self, "_links"):
+            await self._links.drain()
             await asyncio.to_thread(self._tracing.close)

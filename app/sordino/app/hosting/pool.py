@@ -12,6 +12,7 @@ from typing import Any
 from ray import serve
 
 from sordino.app.hosting.levels import LoadPoster
+from sordino.app.hosting.peers import Peer
 from sordino.app.hosting.quiet import quiet_machine, whereabouts
 from sordino.app.hosting.specs import PoolSpec
 from sordino.app.hosting.startup_checks import Promise, StartupChecks, engine_settings
@@ -26,6 +27,7 @@ from sordino.replicas.backends.base import Backend
 from sordino.replicas.backends.upstream.backend import UpstreamBackend
 from sordino.replicas.backends.upstream.server import Address, Server, UpstreamError
 from sordino.replicas.model.text import Vocabulary
+from sordino.replicas.pool.client import in_frames
 from sordino.replicas.pool.scaling import Demand
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
@@ -35,7 +37,7 @@ from sordino.replicas.scheduler.scheduler import EngineStats
 _REPORTED_TENANTS = 200
 
 
-class Replica:
+class Replica(Peer):
     """It is checked before any traffic reaches it. If that fails, it never joins."""
 
     async def __init__(self, spec: PoolSpec, pool_id: str) -> None:  # type: ignore[misc]  # Serve awaits it
@@ -53,9 +55,11 @@ class Replica:
         self._demand = Demand()
         self._poster = LoadPoster(self._backend, self._demand)
         self._tracing = Tracing("replica", configured_exporter())
+        self._served_at_last_sample = 0
+        await self._serve_links(lambda request: in_frames(self._generate(request), request))
         self._reporting = asyncio.create_task(self._report(spec, pool_id), context=Context())
 
-    async def generate(self, request: EngineRequest) -> Outputs:
+    async def _generate(self, request: EngineRequest) -> Outputs:
         if request.promise not in ("", self._promise_id):
             return  # old and new replicas serve side by side in a rollout
         self._served += 1
@@ -90,11 +94,16 @@ class Replica:
         self._backend.check_health()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return self._demand.figures(time.monotonic())
+        figures = self._demand.figures(time.monotonic())
+        # A pool whose requests all fall between two samples must not shrink to nothing.
+        figures["streams"] = max(figures["streams"], self._served > self._served_at_last_sample)
+        self._served_at_last_sample = self._served
+        return figures
 
     async def __del__(self) -> None:
         """Serve awaits this when it stops the replica."""
         if hasattr(self, "_reporting"):
+            await self._links.drain()
             self._reporting.cancel()
             await asyncio.to_thread(self._tracing.close)
 

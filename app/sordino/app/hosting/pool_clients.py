@@ -6,10 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 from redis.asyncio import Redis
 
 from sordino.app.config.placement import exposed_neighbours, may_meet
 from sordino.app.config.schema import PaceConfig, Pool
+from sordino.app.hosting.peers import Peers, ask_all
 from sordino.app.hosting.specs import ServiceSpec
 from sordino.app.hosting.startup_checks import Promise, promise_key
 from sordino.app.tenancy.policy import PoolPolicy
@@ -25,6 +27,7 @@ class PoolClients:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
         self.by_name: dict[str, PoolClient] = {}
+        self._handles: dict[str, DeploymentHandle[Any]] = {}
         self._unchecked: set[str] = set()  # ids of pools that have never had a replica
         self._ids: dict[str, dict[str, None]] = {}  # that each pool has had here
 
@@ -37,10 +40,10 @@ class PoolClients:
         for name, (deployment, pool_id) in spec.deployments.items():
             if name not in self.by_name:
                 handle = serve.get_deployment_handle(deployment, _check_exists=False)
-                self.by_name[name] = PoolClient(handle)
+                self._handles[name], self.by_name[name] = handle, PoolClient(Peers(handle))
             pool = config.pools[name]
             if pool.replicas.min:
-                promise = await self._promise(self.by_name[name], pool_id, pool.size.min)
+                promise = await self._promise(name, pool_id, pool.size.min)
                 self._unchecked.discard(pool_id)
             else:
                 promise = await self._promise_so_far(pool_id)
@@ -85,6 +88,9 @@ class PoolClients:
             promise=promise.id,
         )
 
+    async def purge(self, name: str, owner: str) -> None:
+        await ask_all(self._handles[name], "purge", owner)
+
     async def _promise_so_far(self, pool_id: str) -> Promise:
         """A pool at zero is not woken, and promises nothing until it has been."""
         with suppress(LedgerUnavailableError), unavailable_on_error():
@@ -94,14 +100,14 @@ class PoolClients:
         self._unchecked.add(pool_id)
         return Promise(Capabilities(invariant=False))
 
-    async def _promise(self, client: PoolClient, pool_id: str, least: int) -> Promise:
+    async def _promise(self, name: str, pool_id: str, least: int) -> Promise:
         """Once it is stored, an ingress can start whatever state the replicas are in."""
         key = f"{promise_key(pool_id)}:ready"
         while True:
             with suppress(LedgerUnavailableError), unavailable_on_error():
                 if stored := await self._redis.get(key):
                     return Promise.parse(stored)
-                answers: list[Any] = await client.ask_all("promise")
+                answers = await ask_all(self._handles[name], "promise")
                 own = [promise for each, promise in answers if each == pool_id]
                 if len(own) >= least:
                     await self._redis.set(key, own[0].dumps())

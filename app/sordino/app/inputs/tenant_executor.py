@@ -1,4 +1,4 @@
-"""Work that would stall the gate's loop. A party gets one thread for it, whatever it sends."""
+"""Work that would stall the gate's loop. A party gets one thread of each executor."""
 
 import asyncio
 from collections.abc import Callable

@@ -58,7 +58,7 @@ def find_call_format(
 
 
 class CallReader:
-    """A writer that turns text into a call. It keeps one frame a token, as stop strings do."""
+    """A writer that turns text into a call. It keeps every frame, as stop strings do."""
 
     def __init__(self, writer: Writer, syntax: CallSyntax) -> None:
         self._writer, self._syntax = writer, syntax

@@ -85,11 +85,10 @@ def run(application: Application, spec: ServiceSpec, redis_url: str) -> RunningS
     while True:
         answers = ingress.broadcast("describe").results(return_exceptions=True)
         adopted = [a for a in answers if isinstance(a, tuple) and a[0] == spec.id]
-        if len(adopted) == spec.config.ingress_replicas:
+        if len(adopted) == spec.config.ingress_processes:
             pools = {name: handle_of(each) for name, (each, _) in spec.deployments.items()}
-            return RunningService(
-                spec, [each[2] for each in adopted], adopted[0][1], pools, redis_url
-            )
+            addresses = [each[2] for each in adopted]
+            return RunningService(spec, addresses, adopted[0][1], pools, redis_url)
         if failed_deployments():
             raise SetupError(_why_it_failed())
         time.sleep(0.2)

@@ -20,7 +20,10 @@ def prepare(config: Config, base: Path) -> ServiceSpec:
     """For this machine alone. `base` is the folder that a relative model folder is counted from."""
     tenancy = checked_tenancy(config := config.on_one_machine(), {})
     check_certificates(config.listen.tls)
-    config = config.model_copy(update={"listen": free_ports(config.listen)})
+    # As one process, so that it cannot join another server whose processes share their ports.
+    alone = free_ports(config.listen.model_copy(update={"processes": 1}))
+    listen = alone.model_copy(update={"processes": config.listen.processes})
+    config = config.model_copy(update={"listen": listen})
     model = find_model(config.model, base, is_run_here=config.runs_an_engine)
     return ServiceSpec(config, tenancy, model, tokenised_prefixes(config, model))
 

@@ -18,6 +18,7 @@ from sordino.metering.levels.ladder import LEAD_TICKS, LEVELS, TICK_S, level_pri
 from sordino.metering.pace import Tariff
 from sordino.replicas.pool.routing import Spillway, preferences
 from sordino.replicas.protocol.deadlines import LevelChange
+from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.request import EngineRequest, Route
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
@@ -46,6 +47,7 @@ class SimulatedPool:
     lanes: Mapping[str, int] = field(default_factory=dict)  # of tenants that have more than one
     sensitive: frozenset[str] = frozenset()
     max_wait_s: float = 60
+    frame_tokens: int = 1
     fullness: float = 0.5  # of the pool's bucket at the start, about where a busy pool keeps it
 
 
@@ -149,6 +151,7 @@ class _Simulation:
             name,
             deadlines=deadlines,
             sensitive=name in pool.sensitive,
+            framing=Framing(pool.frame_tokens),
         )
         replica = self._replicas[preferences(name, route, self._replicas)[0]]
         replica.send(arrival.at_s + _IN_S, request)
@@ -165,7 +168,8 @@ class _Simulation:
             return None
         work_s = pace.work_s(arrival.prompt_tokens) / clock.speed
         self._prompt_clocks_s[arrival.tenant] = clock_s + work_s
-        return Pacing(pace, now_s, arrival.prompt_tokens, Admission(delay_s), level=level)
+        framing = Framing(pool.frame_tokens)
+        return Pacing(pace, now_s, arrival.prompt_tokens, Admission(delay_s), 0, level, framing)
 
     def _release(self, arrival: Arrival, pacing: Pacing | None, ready_s: list[float]) -> Served:
         times_s = [each + _OUT_S for each in ready_s]

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Literal, Protocol
 
 from sordino.metering.budget import MICROBITS_PER_BIT
-from sordino.replicas.protocol.tokens import FinishReason, Logprob
+from sordino.replicas.protocol.tokens import FinishReason, Token
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,32 +41,25 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    """One released token. The last has `finish_reason` and `usage`."""
+    """The tokens that are released together. The last frame has `finish_reason` and `usage`."""
 
     text: str = field(repr=False)
-    logprob: Logprob | None = None
-    alternatives: tuple[Logprob, ...] = ()
+    tokens: tuple[Token, ...]
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
     usage: Usage | None = None
     tool_call: ToolCall | None = None
     index: int = 0  # of its choice
 
 
-def by_choice(frames: Sequence[Frame]) -> list[list[Frame]]:
-    indexes = sorted({frame.index for frame in frames})
-    return [[frame for frame in frames if frame.index == index] for index in indexes]
+def by_choice(frames: Sequence[Frame]) -> list[Frame]:
+    return sorted(frames, key=lambda frame: frame.index)
 
 
 def answer_bytes(frames: Sequence[Frame]) -> int:
     """Roughly, as a measure of the work to write them."""
-    logprobs = len(frames[0].alternatives) + bool(frames[0].logprob)
-    return len(frames) * (4 + 64 * logprobs)
-
-
-def joined_call(frames: Sequence[Frame]) -> ToolCall | None:
-    pieces = [frame.tool_call for frame in frames if frame.tool_call]
-    arguments = "".join(piece.arguments for piece in pieces)
-    return ToolCall(pieces[0].id, pieces[0].name, arguments) if pieces else None
+    first = frames[0].tokens[0]
+    logprobs = len(first.alternatives) + bool(first.logprob)
+    return sum(len(frame.tokens) for frame in frames) * (4 + 64 * logprobs)
 
 
 class Writer(Protocol):
@@ -77,7 +70,7 @@ class Writer(Protocol):
 
 
 class Collector:
-    """The writer of a unary call."""
+    """The writer of a unary call, which gets one frame for each choice."""
 
     def __init__(self) -> None:
         self.frames: list[Frame] = []

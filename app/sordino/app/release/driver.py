@@ -1,16 +1,13 @@
 """Runs a gate on the event loop's clock."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
 from enum import Enum, auto
-from typing import TypeVar
+from typing import Protocol
 
+from sordino.app.release.front_clock import FrontClock
 from sordino.app.release.hold import Hold
 from sordino.metering.gate import Gate, Verdict
 from sordino.metering.levels.ladder import TICK_S
-
-Token = TypeVar("Token")
 
 _POLL_S = 0.005
 
@@ -22,23 +19,33 @@ class Ending(Enum):
     LEASE_ENDED = auto()
 
 
-async def sleep_until(when_s: float) -> None:
-    await asyncio.sleep(when_s - asyncio.get_running_loop().time())
+class Stream(Protocol):
+    looked_s: float  # when its latest look was to be taken
+
+    def tokens_here(self, wanted: int) -> int:
+        """Those of its next frame, or 0 unless that is whole."""
+
+    def let_through(self, tokens: int) -> bool:
+        """True if they were the last."""
 
 
 async def drive(
-    gate: Gate, hold: Hold, inbox: deque[Token], release: Callable[[Token, float], bool]
+    gate: Gate, hold: Hold, stream: Stream, clock: FrontClock, is_unary: bool
 ) -> Ending:
-    """Hands each token, and its look's scheduled time, to `release` until that says it was last.
+    """A look is taken when its frame would be written, so that the two need one wake-up.
 
     It never waits for a replica. So a replica can move a look only through an earlier look, and
     a cancellation cannot fall between a look and its charge.
     """
-    loop = asyncio.get_running_loop()
+    loop, shares_wake_ups = asyncio.get_running_loop(), is_unary and clock.front_s
     while True:
-        look_at_s = gate.look_at_s
-        await sleep_until(look_at_s)
-        if (woke_s := loop.time()) > look_at_s + TICK_S:
+        due_s = gate.look_at_s
+        if shares_wake_ups:
+            await clock.sleep_until(at_s := clock.on_grid(due_s))
+        else:
+            await clock.wake_at(at_s := max(due_s + clock.dither(), stream.looked_s))
+        stream.looked_s = at_s
+        if (woke_s := loop.time()) > at_s + TICK_S:
             # The ingress has stalled, so this write is late anyway. Its levels have stalled too,
             # and without a moment to catch up every stream would slip.
             while not gate.knows_level and loop.time() < woke_s + TICK_S:  # noqa: ASYNC110
@@ -48,11 +55,13 @@ async def drive(
         if not gate.may_look(hold.microbits):
             if hold.refusal:
                 return Ending.OUT_OF_BITS
+            if hold.is_overdue_at(at_s):
+                clock.count_late("look")
             gate.put_off()  # the ledger has yet to answer, which is no reason to end the stream
             continue
-        verdict = gate.look(token_is_here=bool(inbox))
+        verdict = gate.look(tokens := stream.tokens_here(gate.frame_tokens))
         if verdict is Verdict.GIVE_UP:
             return Ending.GAVE_UP
-        if verdict is Verdict.RELEASE and release(inbox.popleft(), look_at_s):
+        if verdict is Verdict.RELEASE and stream.let_through(tokens):
             return Ending.FINISHED
-        hold.want(gate.wanted_microbits)
+        hold.want(gate.wanted_microbits, at_s)

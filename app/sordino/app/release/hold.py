@@ -2,9 +2,14 @@
 
 import asyncio
 import contextlib
+import math
+from collections.abc import Awaitable, Callable
 
-from sordino.metering.budget import Admission, Claim, LedgerUnavailableError, Meter, Refusal
+from sordino.app.release.timer import sleep_until
+from sordino.metering.budget import Admission, Claim, Extension, LedgerUnavailableError, Refusal
 from sordino.metering.pace import EARLY_MICROBITS
+
+Extend = Callable[[int, float], Awaitable[Extension | None]]  # to a total, as of a time
 
 _RETRY_REFUSED_S = 0.25
 _RETRY_UNANSWERED_S = 1.0
@@ -15,48 +20,58 @@ _TRUSTED_SHARE_OF_LEASE = 0.9
 class Hold:
     """Never believes in more bits, or a longer lease, than the ledger has granted.
 
-    `asked_at_s` is the loop's time before Admit was sent; the ledger's lease began after it.
+    It is made as Admit is sent, so the ledger's lease begins later. An extension counts from
+    `front_s` after it was asked for, so that how soon the ledger answered moves no look.
     """
 
-    def __init__(self, meter: Meter, claim: Claim, admission: Admission, asked_at_s: float) -> None:
-        self.microbits = claim.hold.microbits + EARLY_MICROBITS * bool(
-            admission.hoped_cached_tokens
-        )
+    def __init__(self, extend: Extend, claim: Claim, arrival_s: float, front_s: float) -> None:
+        self.microbits = self._wanted_microbits = claim.hold.microbits
         self.refusal: Refusal | None = None  # if the ledger would not give what is wanted
-        self._meter = meter
-        self._claim = claim
-        self._renewed_at_s = asked_at_s
-        self._wanted_microbits = self.microbits
+        self._extend, self._lease_s, self._front_s = extend, claim.lease_s, front_s
+        self._renewed_at_s = asyncio.get_running_loop().time()
+        self._ask_at_s = arrival_s + claim.lease_s / 3
+        self._asked_at_s = -math.inf
         self._wants_more = asyncio.Event()
 
-    def is_leased_at(self, now_s: float) -> bool:
-        return now_s < self._renewed_at_s + self._claim.lease_s * _TRUSTED_SHARE_OF_LEASE
+    def admitted(self, admission: Admission) -> None:
+        self.microbits += EARLY_MICROBITS * bool(admission.hoped_cached_tokens)
+        self._wanted_microbits = self.microbits
 
-    def want(self, microbits: int) -> None:
+    def is_leased_at(self, now_s: float) -> bool:
+        return now_s < self._renewed_at_s + self._lease_s * _TRUSTED_SHARE_OF_LEASE
+
+    def is_overdue_at(self, now_s: float) -> bool:
+        return now_s > self._asked_at_s + self._front_s
+
+    def want(self, microbits: int, at_s: float) -> None:
         if microbits > self._wanted_microbits:
-            self._wanted_microbits = microbits
-            self.refusal = None
+            self._wanted_microbits, self.refusal = microbits, None
+            self._ask_at_s = min(self._ask_at_s, max(at_s, self._asked_at_s + self._front_s))
             self._wants_more.set()
 
     async def keep(self) -> None:
         """Runs beside the stream until cancelled, so that the gate never calls the ledger."""
         loop = asyncio.get_running_loop()
         while True:
-            if self._wanted_microbits <= self.microbits:
-                self._wants_more.clear()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout_at(self._renewed_at_s + self._claim.lease_s / 3):
-                        await self._wants_more.wait()
-            asked_at_s = loop.time()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout_at(self._ask_at_s):
+                    await self._wants_more.wait()
+            self._wants_more.clear()
+            sent_s, at_s = loop.time(), self._ask_at_s
+            self._asked_at_s, self._ask_at_s = at_s, at_s + self._lease_s / 3
             try:
-                extension = await self._meter.extend(self._claim.request_id, self._wanted_microbits)
+                extension = await self._extend(self._wanted_microbits, at_s)
             except LedgerUnavailableError:
                 await asyncio.sleep(_RETRY_UNANSWERED_S)
+                self._ask_at_s = loop.time()
                 continue
+            await sleep_until(at_s + self._front_s)
             if extension is None:
-                self._renewed_at_s = float("-inf")
+                self._renewed_at_s = -math.inf
                 return
             self.microbits, self.refusal = extension.microbits, extension.refusal
-            self._renewed_at_s = asked_at_s
-            if extension.refusal:
-                await asyncio.sleep(_RETRY_REFUSED_S)  # another stream may return its hold
+            self._renewed_at_s = sent_s
+            if extension.refusal:  # another stream may return its hold
+                retry_s = max(at_s + self._front_s + _RETRY_REFUSED_S, sent_s)
+                await sleep_until(retry_s)
+                self._ask_at_s = retry_s

@@ -1,28 +1,24 @@
 """Released frames on their way to a client. Looks never wait for it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 
 from sordino.app.protocol.errors import ApiError, Kind
 from sordino.app.protocol.frames import Frame, Writer
 from sordino.app.protocol.limits import BLOCKED_READER_S
 
-SleepUntil = Callable[[float], Awaitable[None]]
-
 
 class Outbox:
     def __init__(self) -> None:
         # Bounded by the request's max_tokens.
-        self._queue: asyncio.Queue[tuple[Frame | ApiError, float]] = asyncio.Queue()
+        self._queue: asyncio.Queue[Frame | ApiError] = asyncio.Queue()
 
-    def put(self, item: Frame | ApiError, not_before_s: float = 0.0) -> None:
-        self._queue.put_nowait((item, not_before_s))
+    def put(self, item: Frame | ApiError) -> None:
+        self._queue.put_nowait(item)
 
-    async def deliver(self, writer: Writer, sleep_until: SleepUntil) -> None:
+    async def deliver(self, writer: Writer) -> None:
         """Writes in order up to the last frame, or raises the error that ends the stream."""
         while True:
-            item, not_before_s = await self._queue.get()
-            await sleep_until(not_before_s)
+            item = await self._queue.get()
             if isinstance(item, ApiError):
                 raise item
             try:

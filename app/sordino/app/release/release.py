@@ -4,9 +4,8 @@ Nothing else in the front reads what a replica sends.
 """
 
 import asyncio
-import secrets
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import Counter
 from contextlib import aclosing
 from typing import NamedTuple
 
@@ -14,14 +13,16 @@ from sordino.app.protocol import errors
 from sordino.app.protocol.errors import ApiError, Kind, log_failure
 from sordino.app.protocol.frames import Frame, Usage
 from sordino.app.release.driver import Ending, drive
+from sordino.app.release.front_clock import FrontClock
 from sordino.app.release.hold import Hold
 from sordino.app.release.outbox import Outbox
 from sordino.app.release.summary import ReleaseSummary, Slip
 from sordino.metering.gate import Gate
+from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.outputs import EngineOutput, Outputs
 from sordino.replicas.protocol.request import Route
 
-_secure_random = secrets.SystemRandom()
+_PATIENCE_RENEWED_S = 0.1  # and not for each token of a frame, since a timer is dear
 
 
 class CachedTokens(NamedTuple):
@@ -34,8 +35,9 @@ class CachedTokens(NamedTuple):
 class Release(ABC):
     """A tenant sees the outbox and the usage. The rest is for the ledger and the operator."""
 
-    def __init__(self, prompt_tokens: int, max_tokens: int) -> None:
+    def __init__(self, prompt_tokens: int, max_tokens: int, framing: Framing) -> None:
         self.outbox = Outbox()
+        self.ended_s: float | None = None  # when a gate was to take its last look
         self.outputs: list[EngineOutput] = []  # released, whatever the engine has computed
         self.ready_times_s: list[float] = []
         self.release_times_s: list[float] = []
@@ -43,6 +45,8 @@ class Release(ABC):
         self.is_finished = False
         self._prompt_tokens = prompt_tokens
         self._max_tokens = max_tokens
+        self._framing = framing
+        self._inbox: list[EngineOutput] = []  # all that came, released or not
 
     async def run(self, outputs: Outputs, hold: Hold) -> None:
         """Fills the outbox, ending with a last frame or an error."""
@@ -82,17 +86,24 @@ class Release(ABC):
             len(route.failed),
         )
 
-    def _emit(self, output: EngineOutput, not_before_s: float = 0.0) -> bool:
-        self.outputs.append(output)
-        self.release_times_s.append(max(not_before_s, asyncio.get_running_loop().time()))
-        token = output.token
-        finish_reason = token.finish_reason
+    def tokens_here(self, wanted: int) -> int:
+        waiting = len(self._inbox) - len(self.outputs)
+        if waiting >= wanted:
+            return wanted
+        return waiting if waiting and self._inbox[-1].token.finish_reason else 0
+
+    def _emit(self, tokens: int) -> bool:
+        start = len(self.outputs)
+        self.outputs += self._inbox[start : start + tokens]
+        self.release_times_s += [asyncio.get_running_loop().time()] * tokens
+        finish_reason = self.outputs[-1].token.finish_reason
         if len(self.outputs) == self._max_tokens:  # no more is held, whatever the replica says
             finish_reason = finish_reason or "length"
         self.is_finished = finish_reason is not None
-        usage = self.usage() if self.is_finished else None
-        frame = Frame(token.text, token.logprob, token.alternatives, finish_reason, usage)
-        self.outbox.put(frame, not_before_s)
+        if self.is_finished or not self._framing.is_unary:
+            sent = [each.token for each in self.outputs[0 if self._framing.is_unary else start :]]
+            usage = self.usage() if self.is_finished else None
+            self.outbox.put(Frame("".join([t.text for t in sent]), (*sent,), finish_reason, usage))
         return self.is_finished
 
 
@@ -101,30 +112,32 @@ class Gated(Release):
         self,
         prompt_tokens: int,
         max_tokens: int,
+        framing: Framing,
         cached_tokens: CachedTokens,
         gate: Gate,
-        dither_s: float,
+        clock: FrontClock,
         route: Route,
         bounded: bool,
     ) -> None:
-        super().__init__(prompt_tokens, max_tokens)
+        super().__init__(prompt_tokens, max_tokens, framing)
         self._cached_tokens = cached_tokens
         self._gate = gate
-        self._dither_s = dither_s
+        self._clock = clock
         self._route = route
         self._bounded = bounded
+        self.looked_s = 0.0
         self._slips: list[Slip] = []
-        self._spent_microbits = 0  # when the next token's looks were still to come
+        self._spent_microbits = 0  # when the next frame's looks were still to come
 
     async def _release(self, outputs: Outputs, hold: Hold) -> None:
-        inbox: deque[EngineOutput] = deque()
-        receiving = asyncio.create_task(_receive(outputs, inbox, self.ready_times_s))
+        receiving = asyncio.create_task(_receive(outputs, self._inbox, self.ready_times_s))
         try:
-            ending = await drive(self._gate, hold, inbox, self._let_through)
+            ending = await drive(self._gate, hold, self, self._clock, self._framing.is_unary)
         finally:
             receiving.cancel()  # and not awaited: that would wait on a replica
+        self.ended_s = self.looked_s
         if ending is not Ending.FINISHED:
-            self.outbox.put(_explain(ending, hold), self._dither(self._gate.look_at_s))
+            self.outbox.put(_explain(ending, hold))
 
     def usage(self) -> Usage:
         return Usage(
@@ -138,7 +151,7 @@ class Gated(Release):
 
     def slips(self) -> list[Slip]:
         is_waiting = self._gate.slips > len(self._slips)
-        return [*self._slips, self._slip(None)] if is_waiting else self._slips
+        return [*self._slips, self._slip(0)] if is_waiting else self._slips
 
     def causes(self) -> dict[str, int]:
         causes = Counter({"punctual": self._gate.spent_microbits - self._gate.early_microbits})
@@ -151,19 +164,22 @@ class Gated(Release):
     def was_early(self) -> bool | None:
         return self._gate.was_early
 
-    def _let_through(self, output: EngineOutput, at_s: float) -> bool:
+    def let_through(self, tokens: int) -> bool:
         if self._gate.slips > len(self._slips):
-            self._slips.append(self._slip(output))
-        self.slacks_s.append(self._gate.last_due_s - self.ready_times_s[len(self.outputs)])
+            self._slips.append(self._slip(tokens))
+        ready_s = self.ready_times_s[len(self.outputs) + tokens - 1]
+        self.slacks_s.append(self._gate.last_due_s - ready_s)
         self._spent_microbits = self._gate.spent_microbits
-        return self._emit(output, self._dither(at_s))
+        return self._emit(tokens)
 
-    def _slip(self, output: EngineOutput | None) -> Slip:
+    def _slip(self, tokens: int) -> Slip:
+        """With no tokens, of a frame that was never released."""
+        output = self._inbox[last := len(self.outputs) + tokens - 1] if tokens else None
         step = output.step if output else None
         is_cold = step and output and output.cached_tokens < self._cached_tokens.expected
         cause = "cold_cache" if is_cold and not self.outputs else "overload"
-        if output and self.ready_times_s[len(self.outputs)] < self._gate.last_due_s:
-            cause = "late_level"  # the token was here, but Redis had not given the level
+        if output and self.ready_times_s[last] < self._gate.last_due_s:
+            cause = "late_level"  # the frame was here, but Redis had not given the level
         if self._route.disrupted:
             cause = "replica_failure"
         microbits = self._gate.spent_microbits - (
@@ -171,29 +187,37 @@ class Gated(Release):
         )
         return Slip(len(self.outputs), cause, microbits, step)
 
-    def _dither(self, at_s: float) -> float:
-        return at_s + _secure_random.uniform(0, self._dither_s)
-
 
 class Ungated(Release):
     def __init__(
-        self, prompt_tokens: int, max_tokens: int, query_microbits: int, give_up_s: float
+        self,
+        prompt_tokens: int,
+        max_tokens: int,
+        framing: Framing,
+        query_microbits: int,
+        give_up_s: float,
     ) -> None:
-        super().__init__(prompt_tokens, max_tokens)
+        super().__init__(prompt_tokens, max_tokens, framing)
         self._query_microbits = query_microbits
         self._give_up_s = give_up_s
 
     async def _release(self, outputs: Outputs, hold: Hold) -> None:
         loop = asyncio.get_running_loop()
+        heard_s = loop.time()
         try:
             async with aclosing(outputs), asyncio.timeout(self._give_up_s) as patience:
                 async for output in outputs:
-                    patience.reschedule(loop.time() + self._give_up_s)
-                    if not hold.is_leased_at(loop.time()):
+                    self.ready_times_s.append(now_s := loop.time())
+                    self._inbox.append(output)
+                    released = len(self.outputs)
+                    wanted = min(self._framing.size(released), self._max_tokens - released)
+                    tokens = self.tokens_here(wanted)
+                    if tokens or now_s > heard_s + _PATIENCE_RENEWED_S:
+                        patience.reschedule((heard_s := now_s) + self._give_up_s)
+                    if not hold.is_leased_at(now_s):
                         self.outbox.put(errors.ledger_unavailable())
                         return
-                    self.ready_times_s.append(loop.time())
-                    if self._emit(output):
+                    if tokens and self._emit(tokens):
                         return
         except Exception as error:
             log_failure("A replica failed", error)
@@ -216,12 +240,13 @@ class Ungated(Release):
         return {"flat": self._query_microbits}
 
 
-async def _receive(outputs: Outputs, inbox: deque[EngineOutput], ready_s: list[float]) -> None:
+async def _receive(outputs: Outputs, inbox: list[EngineOutput], ready_s: list[float]) -> None:
     """To the gate, a replica that fails is one whose next token is not here."""
+    now = asyncio.get_running_loop().time
     try:
         async with aclosing(outputs):
             async for output in outputs:
-                ready_s.append(asyncio.get_running_loop().time())
+                ready_s.append(now())
                 inbox.append(output)
     except Exception as error:
         log_failure("A replica failed", error)

@@ -11,14 +11,20 @@ import itertools
 import math
 import os
 import time
+from collections.abc import Awaitable, Callable
 
-# A look runs on the loop's own timer. This keeps it from ever delaying the write that follows.
-_AFTER_THE_LOOK_S = 0.002
+SleepUntil = Callable[[float], Awaitable[None]]
+
 _TFD_TIMER_ABSTIME = 1
 
 
+async def sleep_until(when_s: float) -> None:
+    """On the loop's own timer."""
+    await asyncio.sleep(when_s - asyncio.get_running_loop().time())
+
+
 class ExactTimer:
-    """On Linux's timerfd. Times are the loop's, which are CLOCK_MONOTONIC's."""
+    """One Linux timerfd for all sleepers. Times are the loop's, which are CLOCK_MONOTONIC's."""
 
     def __init__(self) -> None:
         self._libc = ctypes.PyDLL(None, use_errno=True)
@@ -31,7 +37,7 @@ class ExactTimer:
         self._numbers = itertools.count()
 
     async def sleep_until(self, when_s: float) -> None:
-        if (when_s := when_s + _AFTER_THE_LOOK_S) <= time.monotonic():
+        if when_s <= time.monotonic():
             await asyncio.sleep(0)
             return
         woken = self._loop.create_future()

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 
 from sordino.app.protocol.errors import ApiError
-from sordino.app.protocol.frames import Frame, Usage, Writer
+from sordino.app.protocol.frames import Collector, Frame, Usage, Writer
 from sordino.app.protocol.request import Request
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.path import RequestPath
@@ -19,14 +19,17 @@ async def generate_choices(
         seed = None if request.seed is None else (request.seed + index) % 2**64
         own, branch = request.model_copy(update={"seed": seed}), _Branch(merge, index)
         if index == 0:
-            await path.generate(ctx, own, branch)
+            await path.generate(ctx, own, branch, is_unary)
             return
-        async with path.open(ctx.headers, beside=ctx) as other:
+        (timer := path.timer()).from_s = ctx.came_s
+        async with path.open(ctx.headers, timer, beside=ctx) as other:
+            path.arrive(other)
             merge.contexts.append(other)
-            await path.generate(other, own, branch)
+            await path.generate(other, own, branch, is_unary)
 
+    is_unary = isinstance(writer, Collector)
     if request.n == 1:
-        await path.generate(ctx, request, writer)
+        await path.generate(ctx, request, writer, is_unary)
         return
     merge = _Merge(writer, request.n, ctx)
     try:

@@ -9,6 +9,7 @@ from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.admission.rate_limiter import Permit
 from sordino.app.protocol.errors import ApiError, ClientGoneError
 from sordino.app.protocol.frames import Usage
+from sordino.app.release.front_clock import AnswerTimer
 from sordino.app.telemetry.digests import prompt_form, text_form
 from sordino.app.telemetry.events import Asked
 from sordino.app.telemetry.recorder import Recorder
@@ -25,9 +26,14 @@ class RequestContext:
     permit: Permit
 
     def __init__(
-        self, caller: Caller, headers: Mapping[str, str], recorder: Recorder, id_prefix: str
+        self,
+        caller: Caller,
+        headers: Mapping[str, str],
+        timer: AnswerTimer,
+        recorder: Recorder,
+        id_prefix: str,
     ) -> None:
-        self.headers = headers
+        self.headers, self.timer, self.came_s = headers, timer, timer.from_s
         self.request_id = id_prefix + secrets.token_hex(16)
         self.span = recorder.tracing.start("request", headers.get("traceparent", ""))
         self.traceparent = traceparent(self.span)

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import Protocol, TypeVar
 
 from sordino.app.admission.checks import check_capabilities, check_choices, checked_sampling
+from sordino.app.admission.ledger_calls import LedgerCalls, Turn
 from sordino.app.admission.pool_levels import PoolLevels
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.admission.rate_limiter import Permit, RateLimiter
@@ -17,39 +19,39 @@ from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.inputs.tool_calls import CallReader
 from sordino.app.protocol import limits
-from sordino.app.protocol.errors import ApiError, Kind, exhausted, ledger_errors, ledger_unavailable
+from sordino.app.protocol.errors import ApiError, Kind
 from sordino.app.protocol.frames import Writer
 from sordino.app.protocol.request import Request
+from sordino.app.release.front_clock import AnswerTimer, FrontClock
 from sordino.app.release.hold import Hold
-from sordino.app.release.outbox import SleepUntil
 from sordino.app.release.padding import Padding
 from sordino.app.release.release import Release
 from sordino.app.release.summary import ReleaseSummary
+from sordino.app.release.timer import SleepUntil
 from sordino.app.serving.context import RequestContext
-from sordino.app.serving.reports import budget_report, isolation_report, recorded_isolation
+from sordino.app.serving.reports import recorded_isolation
+from sordino.app.serving.settling import SETTLE_WAIT_S, Settling
 from sordino.app.serving.tasks import spawn
 from sordino.app.telemetry.events import RequestEnded
 from sordino.app.telemetry.recorder import Recorder
-from sordino.app.tenancy.access import Access, SuspendedError
+from sordino.app.tenancy.access import Access, SuspendedError, credentials_of
 from sordino.app.tenancy.exposure import ceiling_bits
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.metering.budget import (
     Admission,
-    Amounts,
     Claim,
-    LedgerUnavailableError,
+    Extension,
     Meter,
-    Refusal,
     Settlement,
 )
+from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.outputs import Outputs
-from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.protocol.request import EngineRequest, Route
 
 _T = TypeVar("_T")
 
-_SMALL_BYTES = 4096
-_SETTLE_WAIT_S = 2
-_SETTLE_PAUSES_S = (0.25, 1, 2, 4, 8, 12, 0)
+_REPLY_BYTE_S = 1e-6  # the time allowed for a reply that is not small
+_HISTORY_TOKEN_S = 1e-6  # and for settling a long history
 
 
 class Encoder(Protocol):
@@ -65,9 +67,8 @@ class Replicas(Protocol):
 
 
 class RequestPath:
-    # A new config replaces these three.
+    # A new config replaces these, and `pools`.
     model: str
-    pools: Mapping[str, PoolPolicy]
     replicas: Mapping[str, Replicas]
 
     def __init__(
@@ -79,29 +80,53 @@ class RequestPath:
         scope_secret: bytes,
         sleep_until: SleepUntil,
     ) -> None:
-        self.access, self.rate_limiter, self.pools = access, RateLimiter(), {}
-        self._encoder, self._meter, self._recorder = encoder, meter, recorder
+        self.access, self.rate_limiter = access, RateLimiter()
+        self.ledger, self.settling = LedgerCalls(meter), Settling()
+        self._encoder, self._recorder = encoder, recorder
         self._scope_secret, self._sleep_until = scope_secret, sleep_until
         self._executor = TenantExecutor("read")
         self.levels: defaultdict[str, PoolLevels] = defaultdict(PoolLevels)  # by pool
         self._running: dict[Release, TenantPolicy] = {}
         self._served = 0
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self.pools = {}
+
+    @property
+    def pools(self) -> Mapping[str, PoolPolicy]:
+        return self._pools
+
+    @pools.setter
+    def pools(self, pools: Mapping[str, PoolPolicy]) -> None:
+        def clock(name: str, front_s: float, dither_ms: float) -> FrontClock:
+            late = partial(self._recorder.metrics.count_late, name)
+            return FrontClock(front_s, dither_ms / 1000, self._sleep_until, late)
+
+        terms = {name: (each.config.front_s, each.config.dither_ms) for name, each in pools.items()}
+        self._pools, self.clocks = pools, {name: clock(name, *terms[name]) for name in pools}
+        self._strangers_clock = clock("", *max(terms.values(), default=(0, 0)))
+
+    def timer(self) -> AnswerTimer:
+        """A transport starts one as each call comes, and waits on it before any answer."""
+        return AnswerTimer(self._strangers_clock)
 
     @contextlib.asynccontextmanager
     async def open(
-        self, headers: Mapping[str, str], id_prefix: str = "", beside: RequestContext | None = None
+        self,
+        headers: Mapping[str, str],
+        timer: AnswerTimer,
+        id_prefix: str = "",
+        beside: RequestContext | None = None,
     ) -> AsyncIterator[RequestContext]:
         """Surrounds a transport's whole handling of a generation, so that each is recorded."""
         caller = await self.access.identify(headers)
         self._served += 1  # a refused one is tokenised too
-        ctx = RequestContext(caller, headers, self._recorder, id_prefix)
+        ctx = RequestContext(caller, headers, timer, self._recorder, id_prefix)
         if beside:
             ctx.facts["choice_of"] = beside.request_id
         try:
             ctx.belongs_to(await self.access.tenant(caller, headers))
-            permit = beside and beside.permit.companion()
-            with permit or await self.rate_limiter.acquire(ctx.tenant.name) as ctx.permit:
+            timer.clock = self.clocks[ctx.tenant.pool]
+            companion = beside.permit.companion() if beside else None
+            async with self.permit(ctx.tenant.name, timer, companion) as ctx.permit:
                 yield ctx
         except Exception as error:
             if ctx.usage is None:
@@ -111,45 +136,79 @@ class RequestPath:
             if ctx.usage is None:  # else it is recorded with its charge
                 self._record(ctx)
 
+    @contextlib.asynccontextmanager
+    async def permit(
+        self, caller: Hashable, timer: AnswerTimer, given: Permit | None = None
+    ) -> AsyncIterator[Permit]:
+        """It lasts until the answer is due, so that no debt shows when the answer was ready."""
+        timer.pause()
+        with given or await self.rate_limiter.acquire(caller) as permit:
+            try:
+                yield permit
+            except Exception:
+                await timer.wait()
+                raise
+            await timer.wait()
+
+    async def before_refusing(
+        self, error: ApiError, headers: Iterable[tuple[str, str]], timer: AnswerTimer
+    ) -> None:
+        await timer.wait()
+        await self.rate_limiter.hold_back(error, credentials_of(headers))
+
     async def read(self, ctx: RequestContext, parse: Callable[[int], _T]) -> _T:
-        """`parse` is given the most values that the request may hold."""
-        most_values = limits.VALUES + self._context_tokens(ctx.tenant)
-        return await self.offload(ctx, ctx.permit.size_bytes, lambda: parse(most_values))
+        """Once the body has come. `parse` is given the most values that the request may hold."""
+        self.arrive(ctx)
+        work = partial(parse, limits.VALUES + self._context_tokens(ctx.tenant))
+        return await self.offload(ctx, ctx.permit.size_bytes, work)
+
+    def arrive(self, ctx: RequestContext) -> None:
+        """Behind a gate, a request's arrival is when its body counts as read."""
+        ctx.timer.resume()
+        ctx.came_s = ctx.timer.from_s
+        if self.pools[ctx.tenant.pool].config.is_gated:
+            ctx.timer.from_s = ctx.permit.read_by(ctx.came_s, self._context_tokens(ctx.tenant))
 
     async def offload(self, ctx: RequestContext, size_bytes: int, work: Callable[[], _T]) -> _T:
         """Work on anything large leaves the loop, which every tenant's gate needs."""
-        if size_bytes <= _SMALL_BYTES:
+        if size_bytes <= limits.SMALL_BYTES:
             return work()
         return await self._executor.run(ctx.tenant.party, work)
 
-    async def generate(self, ctx: RequestContext, request: Request, writer: Writer) -> None:
+    async def reply(self, ctx: RequestContext, size_bytes: int, write: Callable[[], _T]) -> _T:
+        """Of a unary call that has ended. A large one gets time of its own."""
+        if size_bytes > limits.SMALL_BYTES:
+            ctx.timer.restart(ctx.timer.due_s, size_bytes * _REPLY_BYTE_S)
+        reply = await self.offload(ctx, size_bytes, write)
+        await ctx.timer.wait()
+        return reply
+
+    async def generate(
+        self, ctx: RequestContext, request: Request, writer: Writer, is_unary: bool = False
+    ) -> None:
         """Cancelling this cancels the work, charges what was used and frees the rest."""
-        now = asyncio.get_running_loop().time
-        arrival_s = now()
-        # Again, since a client can hold its body back until after its key is revoked.
-        ctx.belongs_to(await self._tenant(ctx.headers))
-        replicas = self.replicas[ctx.tenant.pool]
-        processed, claim = await self._check(ctx, request, arrival_s)
-        ctx.permit.free_place()
-        asked_at_s = now()
-        admission = await self._admit(claim, len(processed.prompt))
-        hold = Hold(self._meter, claim, admission, asked_at_s)
-        processed = processed.admitted_at(now())
-        engine_request = processed.engine_request(admission, now(), ctx.traceparent)
-        route, pool = engine_request.route, processed.pool
-        route.current_promise = lambda: pool.promise_after(self.pools[processed.tenant.pool])
-        release = processed.release(admission, route)
-        work = release.run(replicas.generate(engine_request), hold), hold.keep()
-        beside = [spawn(self._tasks, each) for each in work]
-        ctx.remaining, ctx.usage = admission.remaining, release.usage
-        ctx.permit.excuse()
-        writer = CallReader(writer, calls) if (calls := processed.structure.calls) else writer
-        self._running[release] = ctx.tenant
-        if not self.access.is_current(ctx.tenant):
-            release.outbox.put(SuspendedError(ctx.tenant.name))
         try:
+            processed, admission, hold = await self._admit(ctx, request, is_unary)
+        except ApiError:
+            await ctx.timer.wait()  # here already, since it cancels the request's other choices
+            raise
+        now = asyncio.get_running_loop().time
+        engine_request = processed.engine_request(admission, now(), ctx.traceparent)
+        route, pool, tenant = engine_request.route, processed.pool, processed.tenant
+        route.current_promise = lambda: pool.promise_after(self.pools[tenant.pool])
+        release = processed.release(admission, route, ctx.timer.clock)
+        work = release.run(self.replicas[tenant.pool].generate(engine_request), hold), hold.keep()
+        beside = [spawn(self.settling.tasks, each) for each in work]
+        ctx.remaining, ctx.usage = admission.remaining, release.usage
+        writer = CallReader(writer, calls) if (calls := processed.structure.calls) else writer
+        self._running[release] = tenant
+        if not self.access.is_current(tenant):
+            release.outbox.put(SuspendedError(tenant.name))
+        try:
+            await ctx.timer.wait()
+            ctx.permit.excuse()
             await writer.begin()
-            await release.outbox.deliver(writer, self._sleep_until)
+            await release.outbox.deliver(writer)
             ctx.outcome["event"] = "served"
         except ApiError as error:
             error.usage, ctx.outcome = release.usage(), {"event": "failed", "reason": error.reason}
@@ -158,35 +217,18 @@ class RequestPath:
             for task in beside:
                 task.cancel()
             del self._running[release]
-            processed.note_end(len(release.outputs), now())
-            summary = release.summary(processed.arrival_s, route)
-            # Waiting lets the caller's next request find its slot free and its history written.
-            closing = self._close(ctx, processed.settlement(admission, release, now()), summary)
-            await asyncio.wait([spawn(self._tasks, closing)], timeout=_SETTLE_WAIT_S)
+            ctx.permit.excuse()
+            await self._end(ctx, processed, admission, release, route)
 
-    @contextlib.asynccontextmanager
-    async def enquiry(
-        self, headers: Mapping[str, str]
-    ) -> AsyncIterator[tuple[TenantPolicy, Permit]]:
-        """Surrounds a call for a report. Those are free, so they have a limit of their own."""
-        tenant = await self._tenant(headers)
-        with await self.rate_limiter.acquire((tenant.name, "reports")) as permit:
-            yield tenant, permit
-
-    async def budget(self, tenant: TenantPolicy) -> dict[str, Any]:
-        with ledger_errors():
-            return budget_report(tenant, await self._meter.remaining(tenant.account))
-
-    async def isolation(self, tenant: TenantPolicy) -> dict[str, Any]:
-        registry, pool, level = self.access.registry, self.pools[tenant.pool], None
-        if pool.config.level_bits:
-            level = await self.levels[tenant.pool].at(asyncio.get_running_loop().time())
-        ceiling = ceiling_bits(registry, tenant.pool)
-        return isolation_report(tenant, pool, ceiling, registry.directory.granted_microbits, level)
+    def ledger_turn(self, tenant: TenantPolicy, at_s: float) -> Turn:
+        """Without a gate, times are not hidden, so no call need wait for another."""
+        return self.ledger.turn(tenant, at_s if self.pools[tenant.pool].config.is_gated else None)
 
     def padding(self, ctx: RequestContext, request: Request) -> Padding | None:
-        longest = self._encoder.longest_token_bytes
-        return Padding.of(request, longest) if ctx.tenant.sensitive else None
+        if not ctx.tenant.sensitive:
+            return None
+        frame_tokens = self.pools[ctx.tenant.pool].config.frame_tokens
+        return Padding.of(request, self._encoder.longest_token_bytes, frame_tokens)
 
     def traffic(self) -> dict[str, int]:
         return {"streams": len(self._running), "served": self._served}
@@ -196,80 +238,98 @@ class RequestPath:
             if policy.name == tenant:
                 release.outbox.put(SuspendedError(tenant))
 
-    async def finish_settling(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_SETTLE_WAIT_S):
-                while self._tasks:  # a request that is being cancelled has yet to start its Settle
-                    await asyncio.wait(self._tasks)
-
-    async def _tenant(self, headers: Mapping[str, str]) -> TenantPolicy:
+    async def tenant(self, headers: Mapping[str, str]) -> TenantPolicy:
         return await self.access.tenant(await self.access.identify(headers), headers)
 
+    async def _admit(
+        self, ctx: RequestContext, request: Request, is_unary: bool
+    ) -> tuple[ProcessedRequest, Admission, Hold]:
+        async def extend(microbits: int, at_s: float) -> Extension | None:
+            with self.ledger_turn(ctx.tenant, at_s) as turn:
+                return await turn.extend(ctx.request_id, microbits)
+
+        with self.ledger_turn(ctx.tenant, ctx.timer.from_s) as turn:
+            try:
+                # Again, since a client can hold its body back until after its key is revoked.
+                ctx.belongs_to(await self.tenant(ctx.headers))
+                processed, claim = await self._check(ctx, request, is_unary)
+            finally:
+                ctx.permit.free_place()
+            await turn.wait()
+            hold = Hold(extend, claim, processed.arrival_s, ctx.timer.clock.front_s)
+            admission = await self.settling.admit(turn, claim, len(processed.prompt))
+        hold.admitted(admission)
+        return processed, admission, hold
+
     async def _check(
-        self, ctx: RequestContext, request: Request, arrival_s: float
+        self, ctx: RequestContext, request: Request, is_unary: bool
     ) -> tuple[ProcessedRequest, Claim]:
         def claim() -> Claim:
             ctx.checked(processed, model, recorded_isolation(tenant, pool, ceiling))
-            return replace(processed.claim(), facts=json.dumps(ctx.facts), trace=ctx.traceparent)
+            return processed.claim(json.dumps(ctx.facts), ctx.traceparent)
 
         model, tenant, pool = self.model, ctx.tenant, self.pools[ctx.tenant.pool]
-        ceiling = ceiling_bits(self.access.registry, tenant.pool)
+        ceiling, size_bytes = ceiling_bits(self.access.registry, tenant.pool), ctx.permit.size_bytes
         if request.model and request.model != model:
             message = f"model: this server has only {model}"
             raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
-        await self.offload(ctx, ctx.permit.size_bytes, request.check)
+        await self.offload(ctx, size_bytes, request.check)
         levels, level = self.levels[tenant.pool] if pool.config.adapts else None, None
         if levels:
-            level = await levels.at(arrival_s)
+            level = await levels.at(ctx.came_s)
             if pool.config.is_gated:
-                levels.check_not_shed(self._scope_secret, tenant.name, level, arrival_s)
+                levels.check_not_shed(self._scope_secret, tenant.name, level, ctx.came_s)
         context_tokens, structure = self._context_tokens(tenant), StructuredOutput()
-        prompt = tuple(await self._encoder.encode(request, tenant.party, context_tokens))
+        # A small request is allowed no time for its party's large ones, so it has another thread.
+        thread = tenant.party if size_bytes > limits.SMALL_BYTES else f"small:{tenant.party}"
+        prompt = tuple(await self._encoder.encode(request, thread, context_tokens))
         if request.is_structured:
-            structure = await self._encoder.structure(request, tenant.party)
+            structure = await self._encoder.structure(request, thread)
         sampling = checked_sampling(request, len(prompt), context_tokens, structure)
         check_capabilities(request, pool.capabilities)
         # With the pool's id, so that no prefix history outlives the caches that it describes.
         scope = cache_scope(self._scope_secret + pool.id.encode(), tenant, request.cache_salt)
-        own = prompt, sampling, scope, request, ctx.request_id, structure
-        processed = ProcessedRequest(tenant, pool, arrival_s, *own, levels, level)
-        check_choices(request.n, made := await self.offload(ctx, ctx.permit.size_bytes, claim))
+        framing = Framing(pool.config.frame_tokens, is_unary)
+        own = prompt, sampling, scope, request, ctx.request_id, structure, framing
+        processed = ProcessedRequest(tenant, pool, ctx.timer.from_s, *own, levels, level)
+        check_choices(request.n, made := await self.offload(ctx, size_bytes, claim))
         return processed, made
 
     def _context_tokens(self, tenant: TenantPolicy) -> int:
         return min(self.pools[tenant.pool].context_tokens, tenant.cache_room_tokens)
 
-    async def _admit(self, claim: Claim, prompt_tokens: int) -> Admission:
-        """If this is cut short the hold may exist, or be about to, so it is settled."""
-        try:
-            answer = await self._meter.admit(claim)
-        except LedgerUnavailableError:
-            spawn(self._tasks, self._settle(Settlement(claim.request_id, Amounts())))
-            raise ledger_unavailable() from None
-        except asyncio.CancelledError:
-            used = Amounts(1, prompt_tokens)
-            spawn(self._tasks, self._settle(Settlement(claim.request_id, used)))
-            raise
-        if isinstance(answer, Refusal):
-            raise exhausted(answer)
-        return answer
+    async def _end(
+        self,
+        ctx: RequestContext,
+        processed: ProcessedRequest,
+        admission: Admission,
+        release: Release,
+        route: Route,
+    ) -> None:
+        """Waiting for Settle lets the caller's next request find its slot free at any ingress."""
 
-    async def _close(self, ctx: RequestContext, used: Settlement, summary: ReleaseSummary) -> None:
-        ctx.answered(summary.usage, "".join(each.token.text for each in summary.outputs))
-        used = replace(used, outcome=json.dumps(ctx.outcome), trace=ctx.traceparent)
-        self._record(ctx, summary, await self._settle(used))
+        def signed() -> Settlement:
+            ctx.answered(summary.usage, "".join(each.token.text for each in summary.outputs))
+            outcome, history = json.dumps(ctx.outcome), processed.history(summary)
+            return replace(used, history=history, outcome=outcome, trace=ctx.traceparent)
+
+        async def close() -> None:
+            with turn:
+                settlement = await self.offload(ctx, tokens, signed)
+                self._record(ctx, summary, await self.settling.settle(turn, settlement))
+
+        now_s = asyncio.get_running_loop().time()
+        processed.note_end(len(release.outputs), now_s)
+        summary = release.summary(processed.arrival_s, route)
+        used, tokens = processed.settlement(admission, release, now_s), summary.usage.total_tokens
+        more_s = tokens * _HISTORY_TOKEN_S if tokens > limits.SMALL_BYTES else 0
+        ended_s = ctx.timer.restart(release.ended_s or now_s, more_s)
+        turn = self.ledger_turn(ctx.tenant, ended_s)
+        await asyncio.wait([spawn(self.settling.tasks, close())], timeout=SETTLE_WAIT_S)
+        await ctx.timer.wait()
 
     def _record(
         self, ctx: RequestContext, summary: ReleaseSummary | None = None, unspent: int | None = None
     ) -> None:
         record, tenant = ctx.facts | ctx.outcome, getattr(ctx, "tenant", None)
         self._recorder.record(ctx.span, RequestEnded(record, tenant, ctx.asked, summary, unspent))
-
-    async def _settle(self, settlement: Settlement) -> int | None:
-        """Tries for about as long as a lease lasts. After that, the hold is charged in full."""
-        for pause_s in _SETTLE_PAUSES_S:
-            try:
-                return await self._meter.settle(settlement)
-            except LedgerUnavailableError:
-                await asyncio.sleep(pause_s)
-        return None

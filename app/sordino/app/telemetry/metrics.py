@@ -1,7 +1,10 @@
 """One ingress's metrics, and the operator's port that serves them."""
 
-import asyncio
-from collections.abc import Callable, Iterable
+import pickle
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import chain
+from types import SimpleNamespace
+from typing import get_args
 
 from prometheus_client import (
     CONTENT_TYPE_PLAIN_0_0_4,
@@ -9,6 +12,7 @@ from prometheus_client import (
     Counter,
     Gauge,
     Histogram,
+    Metric,
     disable_created_metrics,
     generate_latest,
 )
@@ -17,6 +21,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from sordino.app.release.front_clock import Lateness
 from sordino.app.release.summary import ReleaseSummary
 from sordino.app.telemetry.spans import engine_attributes
 from sordino.app.tenancy.policy import TenantPolicy
@@ -52,6 +57,7 @@ class Metrics:
         self._bits = counter("bits_charged", "Bits charged.", *_WHO, "cause")
         self._slips = counter("slips", "Tokens that missed their due time.", *_WHO)
         self.shared_slips = counter("shared_slips", "Slips that others had too.", "pool")
+        self._late = counter("late", "Times that the front missed its clock.", "pool", "kind")
         self._flags = counter("flags", "Times that a tenant was flagged.", *_WHO, "flag")
         self._cached = counter("cached_tokens", "Prompt tokens cached.", "pool", "kind")
         self._drafts = counter("drafts_accepted", "Tokens from right guesses.", "pool")
@@ -81,6 +87,8 @@ class Metrics:
         for who in {self._who(tenant) for tenant in tenants}:
             self._slips.labels(*who)
             self.shared_slips.labels(who[0])
+            for kind in get_args(Lateness):
+                self._late.labels(who[0], kind)
             for flag in ("prefix_search", "fast_burn"):
                 self._flags.labels(*who, flag)
 
@@ -88,6 +96,9 @@ class Metrics:
         self._requests.labels(*(who := self._who(tenant)), outcome).inc()
         if reason:
             self._errors.labels(who[0], reason).inc()
+
+    def count_late(self, pool: str, kind: Lateness) -> None:
+        self._late.labels(pool, kind).inc()
 
     def count_flag(self, tenant: TenantPolicy, flag: str) -> None:
         self._flags.labels(*self._who(tenant), flag).inc()
@@ -114,15 +125,34 @@ class Metrics:
     def scrape(self) -> bytes:
         return generate_latest(self._registry)
 
+    def pickled(self, process: str) -> bytes:
+        """For `joined_scrape`. Each process has series of its own, since any may restart."""
+        families = list(self._registry.collect())
+        for family in families:
+            family.samples = [
+                each._replace(labels=each.labels | {"process": process}) for each in family.samples
+            ]
+        return pickle.dumps(families)
+
     def _who(self, tenant: TenantPolicy | None) -> tuple[str, str, str]:
         if tenant is None:
             return "", "", ""
         return tenant.pool, tenant.name if tenant.name in self.named else "", tenant.template or ""
 
 
-def operator_api(scrape: Callable[[], bytes], is_healthy: Callable[[], bool]) -> Starlette:
+def joined_scrape(pickles: Iterable[bytes]) -> bytes:
+    families: dict[str, Metric] = {}
+    for family in chain.from_iterable(map(pickle.loads, pickles)):
+        if (known := families.setdefault(family.name, family)) is not family:
+            known.samples += family.samples
+    return generate_latest(SimpleNamespace(collect=families.values))
+
+
+def operator_api(
+    scrape: Callable[[], Awaitable[bytes]], is_healthy: Callable[[], bool]
+) -> Starlette:
     async def metrics(_: Request) -> Response:
-        return Response(await asyncio.to_thread(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def health(_: Request) -> Response:
         """Here too, for probes that cannot show a client certificate."""

@@ -41,6 +41,12 @@ def single_headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
     return found
 
 
+def credentials_of(headers: Iterable[tuple[str, str]]) -> str:
+    """Names a caller by what it showed, good or not. Empty if it showed nothing."""
+    shown = [value for name, value in headers if name in ("authorization", TENANT_HEADER)]
+    return hash_key(repr(shown)) if shown else ""
+
+
 class Access:
     def __init__(self, registry: Registry) -> None:
         self.registry = registry

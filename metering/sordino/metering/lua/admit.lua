@@ -16,7 +16,7 @@ local function history_tokens(tenant_key, prompt)
   local key, backed, known = history_key(tenant_key), 0, 0
   for _, digest in ipairs(prompt.block_digests) do
     local expires = redis.call('ZSCORE', key, digest)
-    if not expires or tonumber(expires) <= now then break end
+    if not expires or tonumber(expires) <= as_of then break end
     if backed == known and backed < prompt.guaranteed_blocks then
       if redis.call('ZREVRANK', key, digest) < prompt.guaranteed_blocks then backed = backed + 1 end
     end
@@ -49,7 +49,7 @@ for i, policy in ipairs(args.accounts) do
 end
 
 local tenant, prompt = accounts[1], args.prompt
-local delay_us = prompt and math.max(0, tenant.prompt_clock - now - prompt.burst_us) or 0
+local delay_us = prompt and math.max(0, tenant.prompt_clock - as_of - prompt.burst_us) or 0
 local clock_is_full = prompt and delay_us > prompt.max_wait_us
 
 -- The tenant's own reasons come first: a group's refusal tells of the other members.
@@ -87,12 +87,12 @@ if look then
   for _, r in ipairs(RESOURCES) do
     if args.hold[r] > args.accounts[2].limits[r] then return {'refused', r, 1, -1} end
   end
-  if (tenant.group_refused_until or 0) > now then return {'refused', tenant.group_refused_for, 1, 0} end
+  if (tenant.group_refused_until or 0) > as_of then return {'refused', tenant.group_refused_for, 1, 0} end
 end
 if accounts[2] then resource, wait = shortage(accounts[2], args.accounts[2], args.hold) end
 if look then charge_group_look(tenant_key, tenant, resource and look.refusal or look.room) end
 if look and resource then
-  tenant.group_refused_for, tenant.group_refused_until = resource, now + look.remembered_us
+  tenant.group_refused_for, tenant.group_refused_until = resource, as_of + look.remembered_us
   write_hash(tenant_key, tenant)
   record(tenant_key, args.facts .. ',{"event":"group_refusal"},' .. group_charge(look.refusal))
 end
@@ -103,10 +103,10 @@ if resource then return {'refused', resource, 1, wait} end
 local miss_us, hoped_us = 0, 0
 if prompt and not clock_is_full then
   local lane_us = math.ceil(work_us(prompt, math.max(cached_tokens, hoped_tokens)) / prompt.lanes)
-  local cold_clock = math.max(now, tenant.prompt_clock, tenant.cold_clock or 0)
-  tenant.prompt_clock = math.max(now, tenant.prompt_clock) + lane_us
+  local cold_clock = math.max(as_of, tenant.prompt_clock, tenant.cold_clock or 0)
+  tenant.prompt_clock = math.max(as_of, tenant.prompt_clock) + lane_us
   if hoped_tokens > 0 then
-    miss_us = math.max(0, math.min(cold_clock - now - prompt.burst_us, prompt.max_wait_us) - delay_us)
+    miss_us = math.max(0, math.min(cold_clock - as_of - prompt.burst_us, prompt.max_wait_us) - delay_us)
     hoped_us = math.ceil(work_us(prompt, cached_tokens) / prompt.lanes) - lane_us
     tenant.cold_clock = cold_clock + lane_us + hoped_us
   end

@@ -18,6 +18,11 @@ local LOAD_WINDOW_US = 60000000
 -- A tenant's record of early looks: the chance of a miss before any, and how many it averages over.
 local FIRST_MISS_PPM, EARLY_LOOKS = 250000, 64
 
+-- All that a tenant can read follows this time, which its ingress gives: a refilling bucket is a
+-- microsecond clock, and would show how long the call took. Leases and the log follow `now`.
+local MOST_LAG_US = 10000000
+local as_of = math.max(now - MOST_LAG_US, math.min(args.as_of_us or now, now))
+
 -- For arguments that must be integers: Redis 7.2.0 to 7.2.4 would pass 100000000 as 1e+8.
 local function integer(number) return string.format('%.0f', number) end
 
@@ -38,11 +43,11 @@ end
 
 -- Whole units only, rounded against the spender; `since` keeps the fraction for next time.
 local function drain(account, r)
-  local limit, elapsed = account[r .. ':limit'], math.max(0, now - account[r .. ':since'])
+  local limit, elapsed = account[r .. ':limit'], math.max(0, as_of - account[r .. ':since'])
   local drained = math.floor(elapsed * limit / account.per_us)
   if drained >= account[r .. ':spent'] then
     account[r .. ':spent'] = math.min(0, account[r .. ':spent'])
-    account[r .. ':since'] = math.max(now, account[r .. ':since'])
+    account[r .. ':since'] = math.max(as_of, account[r .. ':since'])
   elseif drained > 0 then
     account[r .. ':spent'] = account[r .. ':spent'] - drained
     account[r .. ':since'] = account[r .. ':since'] + math.ceil(drained * account.per_us / limit)
@@ -67,7 +72,7 @@ local function adopt_limits(account, policy)
   for _, r in ipairs(RESOURCES) do
     if account[r .. ':limit'] ~= policy.limits[r] or account.per_us ~= policy.per_us then
       account[r .. ':limit'] = policy.limits[r]
-      account[r .. ':since'] = math.max(now, account[r .. ':since'])
+      account[r .. ':since'] = math.max(as_of, account[r .. ':since'])
       changed = true
     end
   end
@@ -85,22 +90,22 @@ local function wait_for(account, r, amount)
   if amount == 0 or missing <= 0 then return nil end
   if amount > limit then return -1 end
   local refill_us = math.ceil(missing * account.per_us / limit)
-  return math.max(1, account[r .. ':since'] + refill_us - now)
+  return math.max(1, account[r .. ':since'] + refill_us - as_of)
 end
 
 -- The peak of this window and the last, so that a tenant's replicas do not change with each request.
 local function recent_load(account, load)
-  local age_us = now - (account.load_since or 0)
+  local age_us = as_of - (account.load_since or 0)
   if age_us >= LOAD_WINDOW_US then
     account.load_before = age_us < 2 * LOAD_WINDOW_US and account.load or 0
-    account.load, account.load_since = 0, now
+    account.load, account.load_since = 0, as_of
   end
   account.load = math.max(account.load, load)
   return math.max(account.load, account.load_before)
 end
 
 local function causes_key(tenant_key, hours_ago)
-  return tenant_key .. ':causes:' .. (math.floor(now / HOUR_US) - hours_ago)
+  return tenant_key .. ':causes:' .. (math.floor(as_of / HOUR_US) - hours_ago)
 end
 
 -- Queues a record for the signed log. `parts` is JSON objects, with commas between them.

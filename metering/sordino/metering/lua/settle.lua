@@ -13,9 +13,9 @@ if history then
   local key = history_key(hold.tenant)
   -- Later blocks expire, and are trimmed, a little sooner: a block is no use without its parent.
   for i, digest in ipairs(history.block_digests) do
-    redis.call('ZADD', key, now + history.lifetime_us - i, digest)
+    redis.call('ZADD', key, as_of + history.lifetime_us - i, digest)
   end
-  redis.call('ZREMRANGEBYSCORE', key, '-inf', now)
+  redis.call('ZREMRANGEBYSCORE', key, '-inf', as_of)
   redis.call('ZREMRANGEBYRANK', key, 0, integer(-history.max_blocks - 1))
   redis.call('PEXPIRE', key, integer(math.ceil(history.lifetime_us / 1000)))
 end

@@ -6,5 +6,5 @@ for i, r in ipairs(RESOURCES) do answer[i] = math.max(0, balance(account, r)) en
 table.insert(answer, math.max(0, account['microbits:limit'] - account['microbits:spent']))
 table.insert(answer, account.slots_used)
 table.insert(answer, recent_load(account, account.slots_used))
-table.insert(answer, math.max(0, account.prompt_clock - now))
+table.insert(answer, math.max(0, account.prompt_clock - as_of))
 return answer

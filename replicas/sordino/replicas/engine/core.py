@@ -147,7 +147,7 @@ class Engine:
                 tokens.append(output.next_token(choice))
                 processor = self._processors.get(chunk.seq)
                 if processor and processor.has_failed:
-                    tokens[-1] = replace(tokens[-1], finish_reason="length")
+                    tokens[-1] = tokens[-1]._replace(finish_reason="length")
                 if tokens[-1].finish_reason:
                     break
                 if processor:

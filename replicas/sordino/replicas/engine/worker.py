@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
@@ -29,6 +30,7 @@ _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _Command = Callable[[Engine], None]
 _Fail = Callable[[Exception], None]
+_Deliveries = list[tuple[asyncio.Queue[Result], Result]]
 
 
 class EngineWorker:
@@ -42,6 +44,7 @@ class EngineWorker:
         self._stopped: str | None = None
         self._callers: set[_Fail] = set()
         self._load = Load()
+        self._unsent: defaultdict[asyncio.AbstractEventLoop, _Deliveries] = defaultdict(list)
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, args=[loaded], name="engine")
         self._thread.daemon = True
@@ -53,8 +56,7 @@ class EngineWorker:
         results: asyncio.Queue[Result] = asyncio.Queue()
 
         def deliver(result: Result) -> None:
-            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
-                loop.call_soon_threadsafe(results.put_nowait, result)
+            self._unsent[loop].append((results, result))
 
         ticket = Ticket(request, time.monotonic(), deliver)
         self._send(lambda engine: engine.submit(ticket), deliver)
@@ -167,6 +169,14 @@ class EngineWorker:
             self._stats = engine.scheduler.stats()
             for ticket, result in engine.take_results():
                 ticket.deliver(result)
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        """All of a step's results at once, so that they leave the replica as one message."""
+        while self._unsent:
+            loop, deliveries = self._unsent.popitem()
+            with contextlib.suppress(RuntimeError):  # the readers' loop has closed
+                loop.call_soon_threadsafe(_put_all, deliveries)
 
     def _stop(self, reason: str) -> None:
         with self._lock:
@@ -174,6 +184,12 @@ class EngineWorker:
             callers, self._callers = self._callers, set()
         for fail in callers:
             fail(EngineError(reason))
+        self._hand_over()
+
+
+def _put_all(deliveries: _Deliveries) -> None:
+    for results, result in deliveries:
+        results.put_nowait(result)
 
 
 def _yield_the_cpu() -> None:

@@ -1,28 +1,34 @@
-"""The client that calls a pool's Ray Serve deployment."""
+"""Both ends of a request's way to a pool: choosing its replica, and sending its tokens back."""
 
 import asyncio
-import contextlib
 from collections import defaultdict
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any
-
-from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
+from typing import Protocol
 
 from sordino.replicas.pool.failover import resuming
-from sordino.replicas.pool.routing import Spillway
-from sordino.replicas.protocol.outputs import Outputs
+from sordino.replicas.pool.routing import Spillway, preferences
+from sordino.replicas.protocol.outputs import EngineOutput, Outputs
 from sordino.replicas.protocol.request import EngineRequest, Route
 
+Frames = AsyncGenerator[list[EngineOutput], None]
+
 _STRANDED_S = 0.5
-_SILENT_S = 3
-_BROADCAST_S = 10
+_LONGEST_HELD_S = 1  # so that a slow replica is not taken for a silent one
+
+
+class Replicas(Protocol):
+    async def running(self) -> Collection[str]:
+        """Waits until there is one."""
+
+    def call(self, replica: str, request: EngineRequest) -> Frames:
+        """Raises ConnectionRefusedError if the request was never sent."""
 
 
 class PoolClient:
-    def __init__(self, handle: DeploymentHandle[Any]) -> None:
-        self._handle = handle
-        self._generate = handle.options(method_name="generate", stream=True)
+    def __init__(self, replicas: Replicas) -> None:
+        self._replicas = replicas
         self.spillway = Spillway()
         self._routes: defaultdict[str, set[Route]] = defaultdict(set)
 
@@ -40,48 +46,31 @@ class PoolClient:
             if not alike:
                 del self._routes[request.route.conversation]
 
-    async def ask_all(self, method: str, *args: object) -> list[Any]:
-        """The answers of the replicas that gave one."""
-        with contextlib.suppress(Exception):  # Serve raises when there are none
-            asked = self._handle.broadcast(method, *args)
-            answers = await asked.results_async(timeout_s=_BROADCAST_S, return_exceptions=True)
-            return [answer for answer in answers if not isinstance(answer, BaseException)]
-        return []
-
     async def _attempt(self, request: EngineRequest) -> Outputs:
-        loop, route = asyncio.get_running_loop(), request.route
-        route.was_replaced, heard_s = None, loop.time()
-        response: DeploymentResponseGenerator[Any] = self._generate.remote(request)  # type: ignore[assignment]
-
-        watching: asyncio.TimerHandle
-
-        def watch() -> None:
-            """A node that vanishes closes no connection. A draining replica goes on sending."""
-            nonlocal watching
-            watching = loop.call_later(1, watch)
-            if route.was_replaced is None:
-                route.disrupted = True
-            elif loop.time() - heard_s > _SILENT_S and route.was_replaced():
-                _cancel(response)
-
-        watching = loop.call_later(_STRANDED_S, watch)
+        route = request.route
+        stranded = asyncio.get_running_loop().call_later(_STRANDED_S, route.strand)
         try:
-            # Shielded, since gRPC never frees a message whose reader was cancelled.
-            while output := await asyncio.shield(anext(response, None)):
-                heard_s = loop.time()
-                yield output
-        except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            raise ConnectionError("the call was cancelled under us") from None
+            running = await self._replicas.running()
         finally:
-            watching.cancel()
-            _cancel(response)
+            stranded.cancel()
+        route.replica = preferences(request.owner, route, running)[0]
+        # One that is dead but still listed counts as having declined.
+        with suppress(ConnectionRefusedError):
+            async with aclosing(self._replicas.call(route.replica, request)) as frames:
+                async for frame in frames:
+                    for output in frame:
+                        yield output
 
 
-def _cancel(response: DeploymentResponseGenerator[Any]) -> None:
-    """Serve's own `cancel` misses a call that has been routed but not yet read from."""
-    routed = response._replica_result_future
-    if routed.done() and not routed.cancelled() and routed.exception() is None:
-        response._replica_result = routed.result()
-    response.cancel()
+async def in_frames(outputs: Outputs, request: EngineRequest) -> Frames:
+    """A replica's end. The front can use no token until its frame is whole."""
+    now = asyncio.get_running_loop().time
+    held, count, sent_s = list[EngineOutput](), len(request.produced), now()
+    async with aclosing(outputs):
+        async for output in outputs:
+            held.append(output)
+            count += 1
+            is_whole = output.token.finish_reason or request.framing.ends_after(count)
+            if is_whole or now() - sent_s > _LONGEST_HELD_S:
+                yield held
+                held, sent_s = [], now()

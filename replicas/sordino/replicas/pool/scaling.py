@@ -95,7 +95,7 @@ class DemandPolicy:
             by_replica = (context.aggregated_metrics or {}).get(name, {})
             return float(sum(by_replica.get(replica, 0) for replica in context.running_replicas))
 
-        # Serve's own count has those that wait for a replica, and those too short to be sampled.
-        streams = max(total("streams") + context.total_queued_requests, context.total_num_requests)
+        # Serve's own count is of the calls that wait for a first replica.
+        streams = total("streams") + context.total_queued_requests
         running, target = context.current_num_replicas, self._target_streams
         return wanted_replicas(streams, total("jobs"), total("tight"), running, target), {}

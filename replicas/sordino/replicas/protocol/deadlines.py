@@ -8,6 +8,7 @@ from typing import NamedTuple
 class EarlyDue(NamedTuple):
     sooner_s: float  # than the first due time
     cached_tokens: int  # that it takes to be ready by then
+    frame_tokens: int = 1  # that it looks for
 
 
 @dataclass(frozen=True, slots=True)

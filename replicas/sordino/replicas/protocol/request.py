@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sordino.replicas.protocol.deadlines import Deadlines
+from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 BLOCK_TOKENS = 16
@@ -33,10 +34,12 @@ class Route:
     spill: Spill | None = None  # only where a gate hides which replica serves it
     choose: Callable[[list[str]], str] | None = None  # among the replicas, its own first
     replica: str | None = None
-    was_replaced: Callable[[], bool] | None = None  # None until there is a replica to choose
     current_promise: Callable[[], str] | None = None  # for when its own kind of replica has gone
     failed: list[str] = field(default_factory=list)
     disrupted: bool = False  # a replica failed, or there was none
+
+    def strand(self) -> None:
+        self.disrupted = True
 
     def failed_here(self) -> None:
         self.disrupted = True
@@ -62,6 +65,7 @@ class EngineRequest:
     promise: str = ""  # what the front takes its pool to do. A replica with another declines it
     wants_load: bool = False  # the front follows the replicas' loads, so they must post them
     trace: str = ""  # a W3C traceparent
+    framing: Framing = Framing()  # noqa: RUF009
     route: Route = field(default_factory=Route, compare=False, repr=False)
 
     @property

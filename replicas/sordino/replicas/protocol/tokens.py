@@ -1,21 +1,24 @@
-"""What a tenant may see of a token, once it is released."""
+"""What a tenant may see of a token, once it is released. Tuples are the quickest to unpickle."""
 
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Logprob:
+class Logprob(NamedTuple):
     utf8: bytes  # the token's own bytes, which may be part of a character
     logprob: float
 
+    def __repr__(self) -> str:
+        return "Logprob(...)"  # no text may reach a log
 
-@dataclass(frozen=True, slots=True, repr=False)
-class Token:
+
+class Token(NamedTuple):
     id: int
     text: str  # empty while text is held back for a stop string or a split character
     finish_reason: FinishReason | None = None
     logprob: Logprob | None = None
     alternatives: tuple[Logprob, ...] = ()
+
+    def __repr__(self) -> str:
+        return "Token(...)"

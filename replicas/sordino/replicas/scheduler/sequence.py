@@ -66,7 +66,8 @@ class SequenceState:
         if self.proposer:
             self.proposer.append(token)
         if self.request.deadlines:
-            self.timetable.advance(len(self.tokens), now)
+            ends_frame = self.request.framing.ends_after(self.generated)
+            self.timetable.advance(len(self.tokens), now, ends_frame)
 
 
 class ScheduledChunk(NamedTuple):

@@ -35,15 +35,21 @@ class Timetable:
 
     def pass_time(self, now: float) -> None:
         """An early look that finds nothing is no slip."""
-        if self._cold_due is not None and now > self.due:
-            self.due = self.first_due = self._cold_due
-            self.promised, self._cold_due = max(self.promised, self.due), None
+        if self._cold_due is None or not (early := self.deadlines.early):
+            return
+        if now > self.first_due + (early.frame_tokens - 1) * self.deadlines.gap_at(
+            self._first_level
+        ):
+            self.due += self._cold_due - self.first_due
+            self.first_due, self._cold_due = self._cold_due, None
+            self.promised = max(self.promised, self.due)
 
-    def advance(self, context_tokens: int, now: float) -> None:
-        """A token is made."""
+    def advance(self, context_tokens: int, now: float, ends_frame: bool = True) -> None:
+        """A token is made. Each keeps its own due time, but only a frame's last can slip."""
         self.pass_time(now)
-        self._cold_due = None
-        if now > self.due:
+        if ends_frame:
+            self._cold_due = None
+        if ends_frame and now > self.due:
             self.slipped, self._punctual_run = True, 0
             # Around a change of level it errs so early that the gate may not have slipped.
             widest = 1 if self.deadlines.adapts else _WIDEST_GAP

@@ -11,6 +11,7 @@ from sordino.app.api.grpc.intake import Headers, Method, receive
 from sordino.app.api.grpc.proto_input import read_proto
 from sordino.app.protocol.errors import ApiError, Kind, ledger_errors
 from sordino.app.protocol.request import parse
+from sordino.app.release.front_clock import AnswerTimer
 from sordino.app.tenancy.access import Access
 from sordino.app.tenancy.keys import DEFAULT_GRACE_S, KeyAdmin
 from sordino.app.tenancy.registry import Registry
@@ -26,10 +27,11 @@ _PAGE = 1000
 
 
 def admin_methods(access: Access, ledger: Ledger) -> dict[str, Method]:
-    async def call(name: str, headers: Headers, rpc: Rpc) -> Message:
+    async def call(name: str, headers: Headers, rpc: Rpc, timer: AnswerTimer) -> Message:
         caller = await access.identify(headers)
         if caller.holder.role != "admin":
             raise ApiError(Kind.FORBIDDEN, "not_admin", "This call needs the admin key.")
+        timer.skip()  # the operator's own calls have nothing to hide
         kind = GetMessageClass(_SERVICE.methods_by_name[name].input_type)
         request = read_proto(kind, await receive(rpc))
         with ledger_errors():

@@ -7,11 +7,14 @@ from functools import partial
 from sordino.app.api.grpc.errors import Rpc, usage_message
 from sordino.app.api.grpc.intake import Headers, Method, receive, send_request_id
 from sordino.app.api.grpc.requests import read_request
-from sordino.app.protocol.frames import Collector, Frame, answer_bytes, by_choice, joined_call
+from sordino.app.protocol.errors import ApiError
+from sordino.app.protocol.frames import Collector, Frame, answer_bytes, by_choice
 from sordino.app.protocol.request import Request
+from sordino.app.release.front_clock import AnswerTimer
 from sordino.app.release.padding import Padding
 from sordino.app.serving.choices import generate_choices
 from sordino.app.serving.context import RequestContext
+from sordino.app.serving.enquiries import enquiry
 from sordino.app.serving.path import RequestPath
 from sordino.replicas.protocol.tokens import Logprob
 from sordino.v1 import inference_pb2 as pb
@@ -29,30 +32,37 @@ class InferenceService:
             "GetIsolation": self._isolation,
         }
 
-    async def _generate(self, headers: Headers, rpc: Rpc) -> None:
-        async with self._path.open(headers) as ctx:
+    async def _generate(self, headers: Headers, rpc: Rpc, timer: AnswerTimer) -> None:
+        async with self._path.open(headers, timer) as ctx:
             request = await self._read(ctx, rpc)
-            writer = _StreamWriter(rpc, ctx.request_id, self._path.padding(ctx, request))
+            writer = _StreamWriter(self._path, ctx, rpc, self._path.padding(ctx, request))
             await generate_choices(self._path, ctx, request, writer)
 
-    async def _complete(self, headers: Headers, rpc: Rpc) -> pb.GenerateResponse:
-        async with self._path.open(headers) as ctx:
-            await send_request_id(rpc, ctx.request_id)
-            request, collector = await self._read(ctx, rpc), Collector()
-            await generate_choices(self._path, ctx, request, collector)
+    async def _complete(
+        self, headers: Headers, rpc: Rpc, timer: AnswerTimer
+    ) -> pb.GenerateResponse:
+        async with self._path.open(headers, timer) as ctx:
+            collector = _IdSender(rpc, ctx.request_id)
+            try:
+                request = await self._read(ctx, rpc)
+                await generate_choices(self._path, ctx, request, collector)
+            except ApiError:
+                await timer.wait()
+                await collector.begin()  # a refusal has the id too
+                raise
         padding = self._path.padding(ctx, request)
-        respond = partial(_response, collector.frames, ctx.request_id, padding)
-        return await self._path.offload(ctx, answer_bytes(collector.frames), respond)
+        respond = partial(_response, collector.frames, ctx.request_id, padding, is_whole=True)
+        return await self._path.reply(ctx, answer_bytes(collector.frames), respond)
 
-    async def _budget(self, headers: Headers, rpc: Rpc) -> pb.Budget:
-        async with self._path.enquiry(headers) as (tenant, permit):
-            permit.size_bytes = len(await receive(rpc))
-            return pb.Budget(**await self._path.budget(tenant))
+    async def _budget(self, headers: Headers, rpc: Rpc, timer: AnswerTimer) -> pb.Budget:
+        async with enquiry(self._path, headers, timer) as asked:
+            asked.permit.size_bytes = len(await receive(rpc))
+            return pb.Budget(**await asked.budget())
 
-    async def _isolation(self, headers: Headers, rpc: Rpc) -> pb.Isolation:
-        async with self._path.enquiry(headers) as (tenant, permit):
-            permit.size_bytes = len(await receive(rpc))
-            return pb.Isolation(**await self._path.isolation(tenant))
+    async def _isolation(self, headers: Headers, rpc: Rpc, timer: AnswerTimer) -> pb.Isolation:
+        async with enquiry(self._path, headers, timer) as asked:
+            asked.permit.size_bytes = len(await receive(rpc))
+            return pb.Isolation(**await asked.isolation())
 
     async def _read(self, ctx: RequestContext, rpc: Rpc) -> Request:
         data = await receive(rpc)
@@ -60,47 +70,56 @@ class InferenceService:
         return await self._path.read(ctx, partial(read_request, data))
 
 
-class _StreamWriter:
-    def __init__(self, rpc: Rpc, request_id: str, padding: Padding | None) -> None:
-        self._context = rpc
-        self._request_id = request_id
-        self._padding = padding
+class _IdSender(Collector):
+    def __init__(self, rpc: Rpc, request_id: str) -> None:
+        super().__init__()
+        self._rpc, self._unsent_id = rpc, request_id
 
     async def begin(self) -> None:
-        await send_request_id(self._context, self._request_id)
+        if request_id := self._unsent_id:
+            self._unsent_id = ""
+            await send_request_id(self._rpc, request_id)
+
+
+class _StreamWriter:
+    def __init__(
+        self, path: RequestPath, ctx: RequestContext, rpc: Rpc, padding: Padding | None
+    ) -> None:
+        self._path, self._ctx, self._rpc, self._padding = path, ctx, rpc, padding
+
+    async def begin(self) -> None:
+        await send_request_id(self._rpc, self._ctx.request_id)
 
     async def write(self, frame: Frame) -> None:
-        await self._context.write(_response([frame], self._request_id, self._padding))
+        respond = partial(_response, [frame], self._ctx.request_id, self._padding)
+        await self._rpc.write(await self._path.offload(self._ctx, answer_bytes([frame]), respond))
 
 
 def _response(
-    frames: Sequence[Frame], request_id: str, padding: Padding | None
+    frames: Sequence[Frame], request_id: str, padding: Padding | None, is_whole: bool = False
 ) -> pb.GenerateResponse:
     response, *others = map(_choice, by_choice(frames))
-    response.other_choices.extend(others)
+    if others:
+        response.other_choices.extend(others)
     if usage := frames[-1].usage:
         response.id = request_id
         response.usage.CopyFrom(usage_message(usage))
     if padding:
-        padding.fill_proto(response, len(frames))
+        padding.fill_proto(response, frames if is_whole else ())
     return response
 
 
-def _choice(frames: Sequence[Frame]) -> pb.GenerateResponse:
-    call = joined_call(frames)
-    return pb.GenerateResponse(
-        index=frames[0].index,
-        text="".join(frame.text for frame in frames),
-        finish_reason=frames[-1].finish_reason or "",
-        tool_calls=[pb.ToolCall(**asdict(call))] if call else [],
-        logprobs=[
-            pb.TokenLogprobs(
-                chosen=_logprob(frame.logprob), alternatives=map(_logprob, frame.alternatives)
-            )
-            for frame in frames
-            if frame.logprob
-        ],
+def _choice(frame: Frame) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(
+        index=frame.index, text=frame.text, finish_reason=frame.finish_reason or ""
     )
+    if frame.tool_call:
+        response.tool_calls.add(**asdict(frame.tool_call))
+    for token in frame.tokens:
+        if token.logprob:
+            alternatives = map(_logprob, token.alternatives)
+            response.logprobs.add(chosen=_logprob(token.logprob), alternatives=alternatives)
+    return response
 
 
 def _logprob(logprob: Logprob) -> pb.Logprob:

@@ -11,22 +11,23 @@ from operator import methodcaller
 import grpc
 from google.protobuf.message import Message
 
-from sordino.app.admission.rate_limiter import RateLimiter
 from sordino.app.api.grpc.errors import Rpc, abort
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ClientGoneError, as_api_error, invalid, too_slow
+from sordino.app.release.front_clock import AnswerTimer
 from sordino.app.release.outbox import ReaderBlockedError
+from sordino.app.serving.path import RequestPath
 from sordino.app.tenancy.access import single_headers
 
 Headers = dict[str, str]
 # Given the call's metadata, it returns its one response, or None if it has written them itself.
-Method = Callable[[Headers, Rpc], Awaitable[Message | None]]
+Method = Callable[[Headers, Rpc, AnswerTimer], Awaitable[Message | None]]
 
 
 def add_service(
-    server: grpc.aio.Server, name: str, methods: Mapping[str, Method], rate_limiter: RateLimiter
+    server: grpc.aio.Server, name: str, methods: Mapping[str, Method], path: RequestPath
 ) -> None:
-    handlers = {each: _handler(method, rate_limiter) for each, method in methods.items()}
+    handlers = {each: _handler(method, path) for each, method in methods.items()}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
 
@@ -49,16 +50,19 @@ async def send_request_id(rpc: Rpc, request_id: str) -> None:
         raise ClientGoneError from None
 
 
-def _handler(method: Method, rate_limiter: RateLimiter) -> "grpc.RpcMethodHandler[bytes, Message]":
+def _handler(method: Method, path: RequestPath) -> "grpc.RpcMethodHandler[bytes, Message]":
     async def handle(_: object, rpc: Rpc) -> None:
+        timer = path.timer()
+        metadata = [(name, str(value)) for name, value in rpc.invocation_metadata() or ()]
         try:
-            metadata = ((name, str(value)) for name, value in rpc.invocation_metadata() or ())
-            if (response := await method(single_headers(metadata), rpc)) is not None:
+            response = await method(single_headers(metadata), rpc, timer)
+            await timer.wait()
+            if response is not None:
                 await _send(rpc, response)
         except Exception as failure:
             if rpc.done() or isinstance(failure, ClientGoneError | grpc.aio.InternalError):
                 return  # the client has gone, and gRPC is only saying so
-            await rate_limiter.hold_back(error := as_api_error(failure))
+            await path.before_refusing(error := as_api_error(failure), metadata, timer)
             await abort(rpc, error)
 
     return grpc.stream_stream_rpc_method_handler(handle, None, methodcaller("SerializeToString"))

@@ -73,7 +73,7 @@ class _Connection(H11Protocol):
     idle: ClassVar[dict["_Connection", asyncio.TimerHandle]]  # the longest idle first
     idle_of: ClassVar[dict[Hashable, dict["_Connection", None]]]  # the same, by owner
     keyed: ClassVar[set["_Connection"]]
-    discarding_until_s: ClassVar[float] = 0
+    discarding_until_s: ClassVar[dict[Hashable, float]]  # by owner, so that none slows another
 
     conn: _Parser
     _owner: Hashable = _NEW
@@ -100,10 +100,11 @@ class _Connection(H11Protocol):
             self._drop()
         elif self.conn.our_state is h11.DONE and self.conn.their_state is h11.SEND_BODY:
             # The rest of a refused body. Many clients read no answer until they have sent it all.
-            start_s = max(self.discarding_until_s, self.loop.time())
-            type(self).discarding_until_s = start_s + len(data) / _DISCARDED_BYTES_A_SECOND
+            start_s = max(self.discarding_until_s.get(self._owner, 0), self.loop.time())
+            until_s = start_s + len(data) / _DISCARDED_BYTES_A_SECOND
+            self.discarding_until_s[self._owner] = until_s
             self.flow.pause_reading()
-            self.loop.call_at(self.discarding_until_s, self._read_on)
+            self.loop.call_at(until_s, self._read_on, self._owner, until_s)
 
     def on_response_complete(self) -> None:
         # uvicorn's own timer stops at any byte, and its close waits for the client to read.
@@ -150,7 +151,9 @@ class _Connection(H11Protocol):
             if self._awaiting_permit is task:
                 self._awaiting_permit = None
 
-    def _read_on(self) -> None:
+    def _read_on(self, owner: Hashable, until_s: float) -> None:
+        if self.discarding_until_s.get(owner) == until_s:
+            del self.discarding_until_s[owner]
         if not self.transport.is_closing():
             self.flow.resume_reading()
 
@@ -210,4 +213,4 @@ class _Connection(H11Protocol):
 def connection_class(most: int, key_of: Callable[[str], str | None]) -> type[H11Protocol]:
     """For one server, since uvicorn takes a class."""
     shared = {"most": most, "key_of": key_of, "idle": {}, "idle_of": {}, "keyed": set()}
-    return type("Connection", (_Connection,), shared)
+    return type("Connection", (_Connection,), shared | {"discarding_until_s": {}})

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from sordino.app.admission.rate_limiter import Permit
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ApiError, ClientGoneError, Kind, too_slow
+from sordino.app.release.front_clock import AnswerTimer
 from sordino.app.serving.context import RequestContext
 from sordino.app.tenancy.access import single_headers
 
@@ -28,6 +29,11 @@ def reply_headers(ctx: RequestContext) -> dict[str, str]:
 
 def headers_of(request: Request) -> dict[str, str]:
     return single_headers(request.headers.items())
+
+
+def timer_of(request: Request) -> AnswerTimer:
+    timer: AnswerTimer = request.scope["sordino.timer"]
+    return timer
 
 
 async def receive_body(request: Request, permit: Permit) -> bytes:

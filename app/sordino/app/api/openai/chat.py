@@ -1,6 +1,5 @@
 """POST /v1/chat/completions"""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ from sordino.app.api.openai.generation import generate
 from sordino.app.api.openai.replies import Reply, logprob_text, logprob_value
 from sordino.app.api.openai.requests import read_body, take, without_nulls
 from sordino.app.protocol.errors import invalid
-from sordino.app.protocol.frames import Frame, ToolCall, joined_call
+from sordino.app.protocol.frames import Frame, ToolCall
 from sordino.app.protocol.request import Strict, parse
 from sordino.replicas.protocol.tokens import Logprob
 
@@ -57,16 +56,16 @@ def _text_of(part: Any) -> str:
 class ChatReply(Reply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def content(self, frames: Sequence[Frame]) -> Json:
-        message: Json = {} if self._frames_sent[frames[0].index] else {"role": "assistant"}
-        message["content"] = "".join(frame.text for frame in frames)
-        if call := joined_call(frames):
+    def content(self, frame: Frame) -> Json:
+        message: Json = {} if self._tokens_sent[frame.index] else {"role": "assistant"}
+        message["content"] = frame.text
+        if call := frame.tool_call:
             message |= {"content": None, "tool_calls": [_tool_call(call, self._asked.stream)]}
         logprobs = [
-            _chat_logprob(frame.logprob)
-            | {"top_logprobs": [_chat_logprob(other) for other in frame.alternatives]}
-            for frame in frames
-            if frame.logprob
+            _chat_logprob(token.logprob)
+            | {"top_logprobs": [_chat_logprob(other) for other in token.alternatives]}
+            for token in frame.tokens
+            if token.logprob
         ]
         return {
             "delta" if self._asked.stream else "message": message,

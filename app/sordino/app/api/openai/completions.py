@@ -1,6 +1,5 @@
 """POST /v1/completions"""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -29,20 +28,19 @@ def _read_completion(fields: dict[str, Any]) -> dict[str, str]:
 class CompletionReply(Reply):
     id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
 
-    def content(self, frames: Sequence[Frame]) -> Json:
+    def content(self, frame: Frame) -> Json:
+        if not frame.tokens[0].logprob:
+            return {"text": frame.text, "logprobs": None}
         logprobs: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for frame in frames:
-            if frame.logprob:
-                logprobs["tokens"].append(logprob_text(frame.logprob))
-                logprobs["token_logprobs"].append(logprob_value(frame.logprob))
-                top = {logprob_text(each): logprob_value(each) for each in frame.alternatives}
+        for token in frame.tokens:
+            if token.logprob:
+                logprobs["tokens"].append(logprob_text(token.logprob))
+                logprobs["token_logprobs"].append(logprob_value(token.logprob))
+                top = {logprob_text(each): logprob_value(each) for each in token.alternatives}
                 logprobs["top_logprobs"].append(top)
                 logprobs["text_offset"].append(self._characters_sent[frame.index])
-            self._characters_sent[frame.index] += len(frame.text)
-        return {
-            "text": "".join(frame.text for frame in frames),
-            "logprobs": logprobs if logprobs["tokens"] else None,
-        }
+            self._characters_sent[frame.index] += len(token.text)
+        return {"text": frame.text, "logprobs": logprobs}
 
 
 read_completion = partial(read_body, "prompt", _read_completion)

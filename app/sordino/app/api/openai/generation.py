@@ -8,10 +8,16 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from sordino.app.api.http.errors import Json, error_body
-from sordino.app.api.http.exchange import headers_of, receive_body, reply_headers, while_connected
+from sordino.app.api.http.exchange import (
+    headers_of,
+    receive_body,
+    reply_headers,
+    timer_of,
+    while_connected,
+)
 from sordino.app.api.openai.replies import Reply
 from sordino.app.api.openai.requests import Body
-from sordino.app.protocol.errors import ClientGoneError, as_api_error
+from sordino.app.protocol.errors import ApiError, ClientGoneError, as_api_error
 from sordino.app.protocol.frames import Collector, Frame, answer_bytes
 from sordino.app.release.outbox import ReaderBlockedError
 from sordino.app.serving.choices import generate_choices
@@ -24,30 +30,30 @@ Reader = Callable[[bytes, int], Body]  # of a body, and the most values that it 
 async def generate(
     read: Reader, kind: type[Reply], path: RequestPath, request: Request, send: Send
 ) -> None:
-    async with path.open(headers_of(request), kind.id_prefix) as ctx:
+    async with path.open(headers_of(request), timer_of(request), kind.id_prefix) as ctx:
         request.scope["sordino.ctx"] = ctx
         body = await path.read(ctx, partial(read, await receive_body(request, ctx.permit)))
         reply = kind(body, ctx.request_id, path.model, path.padding(ctx, body.request))
-        events, collector = _EventStream(send, reply, ctx), Collector()
+        events, collector = _EventStream(path, send, reply, ctx), Collector()
         try:
             writer = events if body.stream else collector
             await while_connected(request, generate_choices(path, ctx, body.request, writer))
         except Exception as failure:
             if not events.has_begun or isinstance(failure, ClientGoneError | ReaderBlockedError):
                 raise
-            await events.send_events([error_body(as_api_error(failure))])
+            await events.fail(as_api_error(failure))
         if body.stream:
             return await events.end()
     frames = collector.frames
-    text = await path.offload(ctx, answer_bytes(frames), partial(reply.whole, frames))
+    text = await path.reply(ctx, answer_bytes(frames), partial(reply.whole, frames))
     response = Response(text, headers=reply_headers(ctx), media_type="application/json")
     return await response(request.scope, request.receive, send)
 
 
 class _EventStream:
-    def __init__(self, send: Send, reply: Reply, ctx: RequestContext) -> None:
+    def __init__(self, path: RequestPath, send: Send, reply: Reply, ctx: RequestContext) -> None:
         self.has_begun = False
-        self._send, self._reply, self._ctx = send, reply, ctx
+        self._path, self._send, self._reply, self._ctx = path, send, reply, ctx
 
     async def begin(self) -> None:
         self.has_begun = True
@@ -57,10 +63,18 @@ class _EventStream:
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def write(self, frame: Frame) -> None:
-        await self.send_events(self._reply.chunks(frame, self._ctx.facts["prompt_tokens"]))
+        def events() -> str:
+            return self._text(self._reply.chunks(frame, self._ctx.facts["prompt_tokens"]))
 
-    async def send_events(self, events: list[Json]) -> None:
-        body = "".join(f"data: {self._reply.serialised(event)}\n\n" for event in events)
+        await self._send_text(await self._path.offload(self._ctx, answer_bytes([frame]), events))
+
+    async def fail(self, error: ApiError) -> None:
+        await self._send_text(self._text([error_body(error)]))
+
+    def _text(self, events: list[Json]) -> str:
+        return "".join(f"data: {self._reply.serialised(event)}\n\n" for event in events)
+
+    async def _send_text(self, body: str) -> None:
         await self._send({"type": "http.response.body", "body": body.encode(), "more_body": True})
 
     async def end(self) -> None:

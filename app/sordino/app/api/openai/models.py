@@ -4,11 +4,11 @@ from starlette.requests import Request
 from starlette.types import Send
 
 from sordino.app.api.http.errors import Json
-from sordino.app.api.http.exchange import headers_of
+from sordino.app.api.http.exchange import headers_of, timer_of
 from sordino.app.serving.path import RequestPath
 
 
 async def route(started: int, path: RequestPath, request: Request, _: Send) -> Json:
-    with await path.rate_limiter.acquire(await path.access.identify(headers_of(request))):
+    async with path.permit(await path.access.identify(headers_of(request)), timer_of(request)):
         model = {"id": path.model, "object": "model", "owned_by": "sordino", "created": started}
     return {"object": "list", "data": [model]}

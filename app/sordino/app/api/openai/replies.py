@@ -31,20 +31,21 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": model,
         }
-        self._frames_sent: Counter[int] = Counter()  # these two by choice
+        self._tokens_sent: Counter[int] = Counter()  # these two by choice
         self._characters_sent: Counter[int] = Counter()
 
     def whole(self, frames: Sequence[Frame]) -> str:
         # `dumps` would keep the GIL through all of a long answer's logprobs.
-        return self._padded("".join(_COMPACT.iterencode(self.body(frames))), len(frames))
+        text = "".join(_COMPACT.iterencode(self.body(frames)))
+        return self._padded(text, frames)
 
     def serialised(self, event: Json) -> str:
-        return self._padded(_COMPACT.encode(event), 1)
+        return self._padded(_COMPACT.encode(event), ())
 
-    def _padded(self, text: str, frames: int) -> str:
+    def _padded(self, text: str, whole: Sequence[Frame]) -> str:
         if self._padding is None:
             return text
-        filling = self._padding.json_filling(len(text), frames, len(_COMPACT.encode(self._head)))
+        filling = self._padding.json_filling(len(text), whole, len(_COMPACT.encode(self._head)))
         return f'{text[:-1]},"obfuscation":"{filling}"}}'
 
     def body(self, frames: Sequence[Frame]) -> Json:
@@ -63,19 +64,18 @@ class Reply(ABC):
             else []
         )
         if self._asked.counts_in_each_chunk:
-            sent, read = self._frames_sent.total(), prompt_tokens * self._asked.request.n
+            sent, read = self._tokens_sent.total(), prompt_tokens * self._asked.request.n
             counts = {"prompt_tokens": read, "completion_tokens": sent, "total_tokens": read + sent}
             chunk.setdefault("usage", counts)
         return [chunk, *last]
 
-    def _choice(self, frames: Sequence[Frame]) -> Json:
-        last = frames[-1]
-        content = self.content(frames)
-        self._frames_sent[last.index] += len(frames)
-        return {"index": last.index, "finish_reason": last.finish_reason} | content
+    def _choice(self, frame: Frame) -> Json:
+        content = self.content(frame)
+        self._tokens_sent[frame.index] += len(frame.tokens)
+        return {"index": frame.index, "finish_reason": frame.finish_reason} | content
 
     @abstractmethod
-    def content(self, frames: Sequence[Frame]) -> Json:
+    def content(self, frame: Frame) -> Json:
         """The fields of one choice that are the route's own."""
 
 

@@ -40,7 +40,8 @@ class ObservedLoad:
         if stream.last_token_s is not None:
             self._gap_s += (now_s - stream.last_token_s - self._gap_s) * _GAP_RATE
         stream.generated, stream.last_token_s = stream.generated + 1, now_s
-        stream.timetable.advance(len(stream.request.prompt) + stream.generated, now_s)
+        ends_frame = stream.request.framing.ends_after(stream.generated)
+        stream.timetable.advance(len(stream.request.prompt) + stream.generated, now_s, ends_frame)
 
     def close(self, stream: Stream) -> None:
         del self._streams[stream]

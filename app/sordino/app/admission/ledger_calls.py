@@ -1,0 +1,137 @@
+"""Sends each tenant's calls to the ledger in the order of their public times, and as of those.
+
+Else the order in which they happened to be ready would show the front's load: eight racing Admits
+can take the prompt clock in 8! orders, which is 15 bits.
+"""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass, replace
+from typing import Self
+from weakref import WeakValueDictionary
+
+from sordino.app.tenancy.policy import TenantPolicy
+from sordino.metering.budget import Admission, Amounts, Claim, Extension, Meter, Refusal, Settlement
+from sordino.metering.clock import TOLERANCE_S, followed_offset
+
+_LOOPS_TICK_S = 0.001  # its clock has whole milliseconds
+_REMEMBERED_S = 5  # at most, since a request that ends at another ingress may make room
+
+
+@dataclass
+class _LastAdmit:
+    asked: object  # all that the ledger's refusal follows
+    refusal: Refusal | None = None
+    at_s: float = 0
+
+    def refusal_at(self, at_s: float) -> Refusal | None:
+        if not (self.refusal and (wait_s := self.refusal.retry_after_s)):
+            return None
+        if (age_s := at_s - self.at_s) >= min(wait_s, _REMEMBERED_S):
+            return None
+        return replace(self.refusal, retry_after_s=wait_s - age_s)
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.turns: deque[Turn] = deque()
+        self.last_admit: _LastAdmit | None = None  # if no other call has come since
+
+
+class LedgerCalls:
+    def __init__(self, meter: Meter) -> None:
+        self.meter = meter
+        self.offset_s: float | None = None  # of the ledger's clock from the loop's
+        self._queues: WeakValueDictionary[str, _Queue] = WeakValueDictionary()
+
+    async def ping(self) -> None:
+        now = asyncio.get_running_loop().time
+        asked_s, ledger_s = now(), await self.meter.ping()
+        self.offset_s = followed_offset(self.offset_s, ledger_s, asked_s, now())
+
+    def turn(self, tenant: TenantPolicy, at_s: float | None) -> "Turn":
+        """For one call, taken at `at_s` or now. With None, the call waits for no other."""
+        if at_s is None:
+            return Turn(self, _Queue(), tenant, None)
+        return Turn(self, self._queues.setdefault(tenant.name, _Queue()), tenant, at_s)
+
+
+class Turn:
+    """Leaving the block gives it up, if its call was never sent."""
+
+    def __init__(
+        self, calls: LedgerCalls, queue: _Queue, tenant: TenantPolicy, at_s: float | None
+    ) -> None:
+        self._calls, self._meter = calls, calls.meter
+        self._queue, self._tenant, self._at_s = queue, tenant, at_s
+        self._as_of_s = None
+        if at_s is not None and calls.offset_s is not None:
+            # The ledger takes no time that is ahead of its own, so this errs early.
+            self._as_of_s = at_s + calls.offset_s - TOLERANCE_S
+        self._is_first, self._joining = asyncio.Event(), None
+        loop = asyncio.get_running_loop()
+        if at_s is not None and at_s > loop.time() + _LOOPS_TICK_S:
+            self._joining = loop.call_at(at_s, self._join)
+        else:
+            self._join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._leave()
+
+    def again(self) -> "Turn":
+        """A new one of the same kind, for now."""
+        now_s = None if self._at_s is None else asyncio.get_running_loop().time()
+        return self._calls.turn(self._tenant, now_s)
+
+    async def wait(self) -> None:
+        await self._is_first.wait()
+
+    async def admit(self, claim: Claim) -> Admission | Refusal:
+        """A refusal that the ledger would repeat is repeated from memory."""
+        await self._take()
+        asked, at_s = (self._tenant, claim.hold), self._at_s or 0
+        if not ((last := self._queue.last_admit) and last.asked == asked):
+            last = self._queue.last_admit = _LastAdmit(asked)
+        if refusal := last.refusal_at(at_s):
+            return refusal
+        last.refusal = None
+        answer = await self._meter.admit(replace(claim, as_of_s=self._as_of_s))
+        if isinstance(answer, Refusal) and not answer.by_group and self._at_s is not None:
+            last.refusal, last.at_s = answer, at_s
+            # Queues are held weakly, and the timer holds this one.
+            asyncio.get_running_loop().call_later(_REMEMBERED_S, id, self._queue)
+        return answer
+
+    async def extend(self, request_id: str, microbits: int) -> Extension | None:
+        await self._take()
+        self._queue.last_admit = None
+        return await self._meter.extend(request_id, microbits, self._as_of_s)
+
+    async def settle(self, settlement: Settlement) -> int | None:
+        await self._take()
+        self._queue.last_admit = None
+        return await self._meter.settle(replace(settlement, as_of_s=self._as_of_s))
+
+    async def remaining(self) -> Amounts:
+        await self._take()
+        return await self._meter.remaining(self._tenant.account, self._as_of_s)
+
+    async def _take(self) -> None:
+        """The next turn wakes only once this task waits again, and by then its call has begun."""
+        await self.wait()
+        self._leave()
+
+    def _join(self) -> None:
+        self._queue.turns.append(self)
+        self._queue.turns[0]._is_first.set()
+
+    def _leave(self) -> None:
+        if self._joining:
+            self._joining.cancel()
+        if self in (turns := self._queue.turns):
+            turns.remove(self)
+            if turns:
+                turns[0]._is_first.set()

@@ -1,0 +1,97 @@
+"""A deployment's running replicas, as Serve's controller lists them, and a link to each."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Collection
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
+from ray.serve.context import _get_global_client
+from ray.serve.handle import DeploymentHandle
+
+from sordino.app.hosting.link import CallerLink, Endpoint, Handler, LinkServer
+from sordino.app.serving.tasks import spawn
+
+_SILENT_S = 3
+
+
+class Peer:
+    """What a deployment needs so that `Peers` can call it."""
+
+    _links: LinkServer
+
+    async def _serve_links(self, handler: Handler) -> None:
+        self._links = LinkServer(handler)
+        await self._links.start(ray.util.get_node_ip_address())
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        """Serve asks once, and lists the answer with the replica."""
+        return self._links.endpoint._asdict()
+
+    async def wake(self) -> None:
+        """A call that waits for a replica is what makes Serve start one."""
+
+
+class Peers:
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        self._handle = handle
+        self._endpoints: dict[str, Endpoint] = {}
+        self._links: dict[str, CallerLink] = {}
+        self._has_any = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._waking: asyncio.Task[None] | None = None
+        self._listing = LongPollClient(
+            _get_global_client()._controller,  # type: ignore[union-attr]
+            {(LongPollNamespace.DEPLOYMENT_TARGETS, handle.deployment_id): self._update},  # type: ignore[dict-item]
+            asyncio.get_running_loop(),
+            f"links:{handle.deployment_name}",
+        )
+
+    async def running(self) -> Collection[str]:
+        """Waits until there is one."""
+        while not self._endpoints:
+            if self._waking is None or self._waking.done():
+                self._waking = spawn(self._tasks, self._wake())
+            await asyncio.shield(self._waking)
+        return self._endpoints.keys()
+
+    def call(self, replica: str, request: object) -> AsyncGenerator[Any, None]:
+        if self._links[replica].is_closed:
+            self._links[replica] = CallerLink(self._endpoints[replica])
+        return self._links[replica].call(request)
+
+    async def _wake(self) -> None:
+        await self._handle.wake.remote()
+        await self._has_any.wait()
+
+    def _update(self, targets: Any) -> None:
+        self._endpoints = {
+            each.replica_id.unique_id: Endpoint(**each.replica_metadata)
+            for each in targets.running_replicas
+        }
+        for replica in self._links.keys() - self._endpoints.keys():
+            spawn(self._tasks, _retire(self._links.pop(replica)))
+        for replica in self._endpoints.keys() - self._links.keys():
+            self._links[replica] = CallerLink(self._endpoints[replica])
+        (self._has_any.set if self._endpoints else self._has_any.clear)()
+
+
+async def ask_all(
+    handle: DeploymentHandle[Any], method: str, *args: object, patience_s: float = 10
+) -> list[Any]:
+    """The answers of the replicas that gave one. It goes through Serve, so it is for rare calls."""
+    with suppress(Exception):  # Serve raises when there are none
+        asked = handle.broadcast(method, *args)
+        answers = await asked.results_async(timeout_s=patience_s, return_exceptions=True)
+        return [answer for answer in answers if not isinstance(answer, BaseException)]
+    return []
+
+
+async def _retire(link: CallerLink) -> None:
+    """A draining replica goes on sending. A node that vanishes closes no connection."""
+    now = asyncio.get_running_loop().time
+    since_s = now()
+    while link.calls and now() - max(since_s, link.heard_s) < _SILENT_S:  # noqa: ASYNC110
+        await asyncio.sleep(0.5)
+    link.close()

@@ -1,0 +1,153 @@
+"""The ingress's CPU against the first release's, and the most tokens that it keeps punctual.
+
+./run bench ingress [cpu] [punctual] [--rounds N]
+"""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+
+from sordino.client import AsyncClient
+from tests.benchmarks.harness import UNLIMITED, first_release
+from tests.replicas.models import save_tiny
+from tests.server import config_of, key_of, serving, write_config
+
+FIRST_MS, TOKEN_MS, DITHER_MS = 1000, 100, 10
+ENGINE = {"threads": 1, "max_rows": 256, "kv_cache_tokens": 2**18}
+STREAMS, TOKENS, REQUESTS_A_SECOND, REQUESTS = 100, 128, 100, 800
+
+
+class Arm:
+    def __init__(self, server, pool):
+        self.server, self.key = server, key_of(pool)
+        titled = ((each, " ".join(each.cmdline())) for each in server.descendants())
+        self.ingress = next(each for each, title in titled if "sordino:ingress" in title)
+
+    async def cpu_us(self, call, count, over_s):
+        """For each call, with all else that the process does meanwhile."""
+
+        async def later():
+            await asyncio.sleep(random.uniform(0, over_s))
+            return await call(self)
+
+        async with (
+            AsyncClient(self.server.grpc_address, self.key) as self.client,
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as self.session,
+        ):
+            before_s = sum(self.ingress.cpu_times()[:2])
+            self.results = await asyncio.gather(*(later() for _ in range(count)))
+            return 1e6 * (sum(self.ingress.cpu_times()[:2]) - before_s) / count
+
+
+async def grpc_stream(arm):
+    responses = arm.client.generate("Hello", max_tokens=TOKENS, ignore_eos=True)
+    assert [each async for each in responses][-1].usage.completion_tokens == TOKENS
+
+
+async def http_stream(arm):
+    body = {"prompt": "Hello", "max_tokens": TOKENS, "ignore_eos": True, "stream": True}
+    url, headers = f"{arm.server.http_url}/v1/completions", {"authorization": f"Bearer {arm.key}"}
+    async with arm.session.post(url, json=body, headers=headers) as response:
+        assert f'"completion_tokens":{TOKENS},' in await response.text()
+
+
+async def unary(arm):
+    response = await arm.client.complete("Hello", max_tokens=TOKENS, ignore_eos=True)
+    assert response.usage.completion_tokens == TOKENS
+
+
+async def request(arm):
+    assert (await arm.client.complete("Hello", max_tokens=1)).usage.completion_tokens == 1
+
+
+LOADS = {
+    "a streamed token, gRPC": (grpc_stream, STREAMS, 2, TOKENS),
+    "a streamed token, HTTP": (http_stream, STREAMS, 2, TOKENS),
+    "a unary token": (unary, STREAMS, 2, TOKENS),
+    "a request": (request, REQUESTS, REQUESTS / REQUESTS_A_SECOND, 1),
+}
+
+
+@contextlib.contextmanager
+def server_with(folder, model, pools, token_ms=TOKEN_MS, **env):
+    """A pool, and a tenant of the same name, for each of `pools`."""
+    pace = {"first_ms": FIRST_MS, "prompt_token_ms": 0, "token_ms": token_ms}
+    config = config_of(
+        model,
+        {name: {"pool": name, "budget": UNLIMITED | {"concurrent": 10**4}} for name in pools},
+        pools={name: {"pace": pace, "engine": ENGINE} | own for name, own in pools.items()},
+    )
+    with serving(write_config(Path(tempfile.mkdtemp(dir=folder)), config), **env) as server:
+        yield server
+
+
+FRAMED = {"frames-8": {"frame_tokens": 8}, "frames-1": {}}
+
+
+async def cpu(arms, rounds):
+    used_us = defaultdict(list)
+    for arm in arms.values():
+        await arm.cpu_us(request, 50, 1)
+    for _ in range(rounds):
+        for load, (call, count, over_s, units) in LOADS.items():
+            for name, arm in arms.items():
+                used_us[load, name].append(await arm.cpu_us(call, count, over_s) / units)
+    for (load, name), each in used_us.items():
+        ratios = [old / new for old, new in zip(used_us[load, "0.1"], each, strict=True)]
+        print(f"{load}, {name}: {statistics.median(each):.0f} us, times less:", np.round(ratios, 1))
+
+
+async def punctual(name, arm, frame_tokens, token_ms):
+    """How late frames reach the client, counted from its own send, beyond the dither."""
+
+    async def stream(_):
+        sent_s, late_ms = time.monotonic(), []
+        async for response in arm.client.generate("Hello", max_tokens=256, ignore_eos=True):
+            due_ms = FIRST_MS + ((len(late_ms) + 1) * frame_tokens - 1) * token_ms
+            late_ms.append(1000 * (time.monotonic() - sent_s) - due_ms - DITHER_MS)
+            slips = response.usage.leakage.slips
+        return late_ms, slips
+
+    for count in (20, 40, 60, 80, 120, 160, 240, 320, 480):
+        used_us = await arm.cpu_us(stream, count, 3) / 256
+        p99 = np.quantile([late for late, slips in arm.results if not slips] or [np.inf], 0.99)
+        slipped, rate = sum(slips > 0 for _, slips in arm.results), 1000 * count // token_ms
+        print(f"{name}, {rate} tokens a second: p99 {p99:.1f} ms late, {slipped} slipped,", end=" ")
+        print(f"{used_us:.0f} us a token", flush=True)
+        if p99 > 10 or slipped:
+            return
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("parts", nargs="*", default=["cpu", "punctual"])
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, first_release() as old_code:
+        model = save_tiny(Path(tempfile.mkdtemp(dir=folder)))
+        for part in args.parts:
+            token_ms = TOKEN_MS if part == "cpu" else 40
+            with (
+                server_with(folder, model, {"0.1": {}}, token_ms, **old_code) as old,
+                server_with(folder, model, FRAMED, token_ms) as new,
+            ):
+                arms = {"0.1": Arm(old, "0.1")} | {name: Arm(new, name) for name in FRAMED}
+                if part == "cpu":
+                    asyncio.run(cpu(arms, args.rounds))
+                    continue
+                for name, arm in arms.items():
+                    frame_tokens = FRAMED.get(name, {}).get("frame_tokens", 1)
+                    asyncio.run(punctual(name, arm, frame_tokens, token_ms))
+
+
+if __name__ == "__main__":
+    main()
