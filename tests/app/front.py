@@ -9,11 +9,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from sordino.app.api.grpc.admin import admin_methods
 from sordino.app.api.listeners import Listeners
 from sordino.app.api.ports import Addresses, free_ports
 from sordino.app.config.schema import Config, Listen, PaceConfig
 from sordino.app.protocol.errors import ApiError
+from sordino.app.protocol.frames import Collector
 from sordino.app.protocol.request import Request
 from sordino.app.release.timer import sleep_until
 from sordino.app.serving.choices import generate_choices
@@ -83,6 +86,10 @@ def make_plan(pool=None, tenants=None, invariant=True, longest_token_bytes=1, **
     )
 
 
+async def at_once(_executor, _party, work):
+    return work()
+
+
 class ByteEncoder:
     takes_s = 0
 
@@ -139,6 +146,10 @@ class Transcript:
     @property
     def usage(self):
         return self.error["usage"] if self.error else self.frames[-1].usage
+
+
+class UnaryTranscript(Transcript, Collector):
+    pass
 
 
 class Front:
@@ -212,6 +223,12 @@ class Front:
         except TimeoutError:
             pass
         return transcript
+
+    def late(self):
+        """How often the front has missed its clock, by kind."""
+        families = text_string_to_metric_families(self.recorder.metrics.scrape().decode())
+        samples = next(each.samples for each in families if each.name == "sordino_late")
+        return {each.labels["kind"]: each.value for each in samples if each.value}
 
     def charged(self, tenant="a"):
         return self.ledger.charged["tenant", tenant]

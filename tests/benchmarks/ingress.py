@@ -101,9 +101,12 @@ async def cpu(arms, rounds):
         for load, (call, count, over_s, units) in LOADS.items():
             for name, arm in arms.items():
                 used_us[load, name].append(await arm.cpu_us(call, count, over_s) / units)
+    for load, name in [key for key in used_us if key[0] != "a request"]:
+        admission_us = np.array(used_us["a request", name]) / TOKENS
+        used_us[f"{load}, less its request", name] = used_us[load, name] - admission_us
     for (load, name), each in used_us.items():
-        ratios = [old / new for old, new in zip(used_us[load, "0.1"], each, strict=True)]
-        print(f"{load}, {name}: {statistics.median(each):.0f} us, times less:", np.round(ratios, 1))
+        ratios = np.round(np.divide(used_us[load, "0.1"], each), 1)
+        print(f"{load}, {name}: {statistics.median(each):.0f} us, times less: {ratios}")
 
 
 async def punctual(name, arm, frame_tokens, token_ms):

@@ -15,7 +15,16 @@ from redis import Redis
 
 from sordino.app.launch.embedded_redis import embedded_redis
 from sordino.client import Client, SordinoError
-from tests.server import PATIENCE_S, config_of, eventually, key_of, serving, sordino, write_config
+from tests.server import (
+    PATIENCE_S,
+    config_of,
+    eventually,
+    key_of,
+    refusal,
+    serving,
+    sordino,
+    write_config,
+)
 
 
 def still_running(processes):
@@ -81,6 +90,34 @@ def test_a_life_from_first_start_through_a_drain_to_a_restart(tiny_model, tmp_pa
     hosts = Path(guard["SORDINO_TEST_HOSTS_LOG"]).read_text()
     assert "dashboard.py" in hosts  # the process that would ask
     assert "outside" not in hosts
+
+
+def test_two_processes_share_the_ports_the_budget_and_a_scrape(tiny_model, tmp_path):
+    def served():
+        """By process. Each scrape may go to either."""
+        text = httpx.get(re.search(r"http\S+/metrics", server.output)[0]).text
+        counts = re.findall(r'requests_total{outcome="served".*process="(\d)".*} (\d+)', text)
+        return {process: int(count) for process, count in counts}
+
+    listen = {"grpc_port": 0, "http_port": 0, "metrics_port": 0, "processes": 2}
+    pool = {"pace": {"first_ms": 100, "prompt_token_ms": 0, "token_ms": 10}, "frame_tokens": 4}
+    tenants = {"acme": {"budget": {"queries": 48, "per": "366d", "bits": 10**6, "concurrent": 1}}}
+    config = config_of(tiny_model, tenants, listen=listen, pools={"shared": pool})
+    with serving(write_config(tmp_path, config)) as server:
+        for _ in range(24):
+            with Client(server.grpc_address, key_of("acme")) as acme:  # a connection of its own
+                assert len(list(acme.generate("Hi", max_tokens=6, ignore_eos=True))) == 2
+        over_grpc, headers = served(), {"authorization": f"Bearer {key_of('acme')}"}
+        url, body = f"{server.http_url}/v1/completions", {"prompt": "Hi", "max_tokens": 1}
+        statuses = [httpx.post(url, json=body, headers=headers).status_code for _ in range(25)]
+        assert statuses == [200] * 24 + [429]
+        for counts in (served() for _ in range(4)):
+            assert all(0 < over_grpc[process] < counts[process] for process in "01")
+            assert sum(counts.values()) == 48
+
+        (other := tmp_path / "other").mkdir()
+        config["listen"] |= {"http_port": int(server.http_url.rpartition(":")[2])}
+        assert "listen.http_port" in refusal("serve", write_config(other, config))
 
 
 def test_an_interrupted_start_leaves_no_process(tiny_model, tmp_path):

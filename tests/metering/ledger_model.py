@@ -222,7 +222,7 @@ class LedgerModel:
 
     def _advance(self, as_of_s=None):
         self._real = Fraction(round(self._clock() * 10**6), 10**6)
-        asked = self._real if as_of_s is None else Fraction(round(as_of_s * 10**6), 10**6)
+        asked = self._real if as_of_s is None else Fraction(round(Fraction(as_of_s) * 10**6), 10**6)
         self._now = max(self._real - 10, min(asked, self._real))
 
     def _refill(self, owner):

@@ -69,23 +69,31 @@ def test_the_last_rung_is_the_first_at_or_past_the_give_up_time():
     assert replay(Gate(TARIFF, 0, 1), [128]) == [128]
 
 
-@given(st.lists(st.booleans()), st.integers(1, 20), st.integers(0, 10**8), st.floats(0.1, 20))
-def test_a_gate_that_may_look_can_always_pay(outcomes, late_bits, held, give_up_s):
-    gate = Gate(Tariff(PACE, late_bits, give_up_s), 0, len(outcomes))
+@given(
+    st.lists(st.booleans()),
+    st.integers(1, 20),
+    st.integers(0, 10**8),
+    st.floats(0.1, 20),
+    st.integers(1, 64),
+)
+def test_a_gate_that_may_look_can_always_pay(outcomes, late_bits, held, give_up_s, size):
+    start = Start(awaited=lambda _: size)
+    gate = Gate(Tariff(PACE, late_bits, give_up_s), 0, len(outcomes) * size, start)
     for here in outcomes:
-        if not gate.may_look(held) or gate.look(here) is Verdict.GIVE_UP:
+        if not gate.may_look(held) or gate.look(here * size) is Verdict.GIVE_UP:
             break
     assert gate.spent_microbits <= held
 
 
-def test_the_hold_wanted_at_a_slip_is_enough_for_the_rest_of_the_stream():
-    gate = Gate(TARIFF, 0, 10)
+@pytest.mark.parametrize("size", [1, 4])
+def test_the_hold_wanted_at_a_slip_is_enough_for_the_rest_of_the_stream(size):
+    gate = Gate(TARIFF, 0, 10, Start(awaited=lambda _: size))
     assert gate.wanted_microbits == TARIFF.hold_microbits(10)
     gate.look(False)
     held = gate.wanted_microbits
-    for _ in range(10):
+    while gate.frame_tokens:
         assert gate.may_look(held)
-        gate.look(True)
+        gate.look(gate.frame_tokens)
         assert gate.wanted_microbits <= held
 
 
@@ -108,6 +116,20 @@ def test_a_rise_puts_off_a_first_token_for_a_punctual_price_even_after_it_has_pa
     gate = with_levels((10, 4), (20, 0))
     assert replay(gate, [6]) == [3 + 2 * (LEVELS[4].first - 1)]
     assert (gate.spent_microbits, gate.slips) == (2 * 23, 0)
+
+
+def test_a_frame_is_due_when_its_last_token_would_be():
+    curved = Tariff(Pace(0, 0, 250, context_token_us=1000))
+    singly = replay(Gate(curved, 3, 12, Start(249)), [0] * 12)
+    framed = replay(Gate(curved, 3, 12, Start(249, awaited=lambda _: 4)), [0] * 12)
+    assert framed[3::4] == pytest.approx(singly[3::4])
+
+
+def test_a_rise_within_a_frame_puts_it_off_for_a_punctual_price():
+    (history := LevelHistory()).learn([(0, 0), (40, 8)], 10**6)
+    gate = Gate(TARIFF, 3, 8, Start(awaited=lambda _: 4), history)
+    assert replay(gate, [0] * 8)[::4] == [3.75, 4 + 3 * 0.25 * LEVELS[8].gap]
+    assert (gate.spent_microbits, gate.slips) == (9 * 23, 0)
 
 
 def test_a_token_is_not_here_until_its_level_is():

@@ -203,3 +203,18 @@ async def test_a_tenants_load_rises_at_once_and_falls_after_two_minutes(ledger, 
     work = PromptWork(100, 50_000, lanes=2, max_wait_s=60, block_tokens=16, lane_streams=4)
     waiting = [(await ledger.admit(claim(roomy, prompt=work))).load for _ in range(3)]
     assert waiting == [1, 2 + 2 * 4, 3 + 2 * 4]
+
+
+async def test_calls_that_begin_together_take_effect_in_order_and_share_a_round_trip(redis_url):
+    async with connect(redis_url) as redis:
+        ledger, account = Ledger(redis), Account("ordered", Amounts(100, 100, 100), 10**7)
+        claims = [Claim(str(n), account, None, Amounts(1), 30) for n in range(50)]
+        for _ in range(2):  # the first round loads the script
+            before = (await redis.info("stats"))["total_reads_processed"]
+            answers = await asyncio.gather(*map(ledger.admit, claims))
+            reads = (await redis.info("stats"))["total_reads_processed"] - before
+            if len(claims) == 50:
+                assert [each.remaining.queries for each in answers] == [*range(99, 49, -1)]
+            claims = [Claim(f"again {n}", account, None, Amounts(1), 30) for n in range(40)]
+    assert [each.remaining.queries for each in answers] == [*range(49, 9, -1)]
+    assert reads < 10

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import astuple, replace
+from fractions import Fraction
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -30,7 +31,8 @@ from tests.metering.ledger_model import LedgerModel
 pytestmark = pytest.mark.slow
 
 # A date in 2027, so that the scripts meet numbers as large as real ones.
-TEST_CLOCK = "local now = 1800000000000000 + redis.call('GET', 'test:elapsed_us')"
+EPOCH_US = 1_800_000_000_000_000
+TEST_CLOCK = f"local now = {EPOCH_US} + redis.call('GET', 'test:elapsed_us')"
 
 # Each limit divides its period in microseconds, so the scripts' rounding loses nothing.
 POLICIES = [Amounts(4, 100, 50_000_000), Amounts(5, 200, 25_000_000)]
@@ -59,6 +61,7 @@ prompts = st.builds(
     early_saving_s=st.sampled_from([0, 0.5, 0.5, 2]),
     choices=st.sampled_from([1, 1, 3]),
 )
+lags = st.sampled_from([None, None, 0, 30_000, 2_000_000, 60_000_000, -1_000_000])
 outcomes = st.none() | st.booleans()
 histories = st.builds(History, digests, st.integers(0, 5), st.just(60))
 
@@ -77,13 +80,16 @@ def machine_for(redis_url, model_class):
             self.redis = connect(redis_url)
             self.ledger = Ledger(self.redis, TEST_CLOCK)
             self.elapsed_us = self.requests = 0
-            self.model = model_class(lambda: self.elapsed_us / 1e6)
+            self.model = model_class(lambda: Fraction(EPOCH_US + self.elapsed_us, 10**6))
             self.runner.run(self.redis.flushall())
             self.wait(0)
 
         def teardown(self):
             self.runner.run(self.redis.aclose())
             self.runner.close()
+
+        def ago(self, lag_us):
+            return None if lag_us is None else (EPOCH_US + self.elapsed_us - lag_us) / 1e6
 
         def both(self, method, *args):
             try:
@@ -102,13 +108,14 @@ def machine_for(redis_url, model_class):
             prompt=st.none() | prompts,
             delayed=st.sampled_from([False] * 5 + [True]),
             priced=st.booleans(),
+            lag_us=lags,
         )
-        def admit(self, name, limits, tokens, bits, prompt, delayed, priced):
+        def admit(self, name, limits, tokens, bits, prompt, delayed, priced, lag_us):
             self.requests += 1
             group = None if name == "a" else GROUP
             hold = Amounts(1, tokens, bits)
             claim = Claim(str(self.requests), tenant(name, limits), group, hold, 30, prompt)
-            claim = replace(claim, prices_group=priced)
+            claim = replace(claim, prices_group=priced, as_of_s=self.ago(lag_us))
             if not delayed:
                 self.both("admit", claim)
             return claim
@@ -117,14 +124,23 @@ def machine_for(redis_url, model_class):
         def admit_again(self, claim):
             self.both("admit", claim)
 
-        @rule(claim=claims, more=microbits)
-        def extend(self, claim, more):
-            self.both("extend", claim.request_id, claim.hold.microbits // 2 + more)
+        @rule(claim=claims, more=microbits, lag_us=lags)
+        def extend(self, claim, more, lag_us):
+            self.both(
+                "extend", claim.request_id, claim.hold.microbits // 2 + more, self.ago(lag_us)
+            )
 
-        @rule(claim=claims, share=st.floats(0, 1), history=st.none() | histories, early=outcomes)
-        def settle(self, claim, share, history, early):
+        @rule(
+            claim=claims,
+            share=st.floats(0, 1),
+            history=st.none() | histories,
+            early=outcomes,
+            lag_us=lags,
+        )
+        def settle(self, claim, share, history, early, lag_us):
             used = Amounts(1, *(int(share * held) for held in astuple(claim.hold)[1:]))
-            self.both("settle", Settlement(claim.request_id, used, history, was_early=early))
+            settlement = Settlement(claim.request_id, used, history, was_early=early)
+            self.both("settle", replace(settlement, as_of_s=self.ago(lag_us)))
 
         @rule()
         def expire(self):

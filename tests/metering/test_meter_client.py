@@ -1,22 +1,44 @@
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
-from sordino.app.launch.local_ray import configure_ray
 from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.client import MeterClient
 from tests.virtual_clock import now, run
 
 
-def test_a_meter_that_never_answers_is_unavailable_within_two_seconds():
-    configure_ray()
-    from sordino.metering.client import MeterClient
+class Meters:
+    def __init__(self):
+        self.faults = {}
 
-    silent = SimpleNamespace(admit=SimpleNamespace(remote=lambda claim: asyncio.sleep(10**6)))
+    async def running(self):
+        return ["a", "b", "c"]
 
+    async def call(self, meter, _request):
+        if self.faults.get(meter) == "dead":
+            raise ConnectionResetError
+        await asyncio.sleep(10**6 if meter in self.faults else 0)
+        yield meter
+
+
+def test_calls_keep_to_one_meter_and_move_together_when_it_dies():
     async def ask():
+        client = MeterClient(meters := Meters())
+        before = {await client.ping() for _ in range(20)}
+        meters.faults = dict.fromkeys(before, "dead")
+        return before, set(await asyncio.gather(*(client.ping() for _ in range(20))))
+
+    before, after = run(ask())
+    assert len(before) == len(after) == 1 and before != after
+
+
+def test_a_meter_that_never_answers_is_unavailable_within_two_seconds_and_is_then_left():
+    async def ask():
+        client = MeterClient(meters := Meters())
+        meters.faults[first := await client.ping()] = "frozen"
         with pytest.raises(LedgerUnavailableError):
-            await MeterClient(silent).admit(None)
+            await client.ping()
+        assert await client.ping() != first
         return now()
 
     assert 1 < run(ask()) < 2

@@ -1,4 +1,7 @@
-"""What a tenant may spend, and the values that the ledger takes and returns."""
+"""What a tenant may spend, and the values that the ledger takes and returns.
+
+They have no `__slots__`, with which pickling is several times slower.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -14,14 +17,14 @@ class LedgerUnavailableError(Exception):
     """The ledger did not answer. The call may or may not have taken effect."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Amounts:
     queries: int = 0
     tokens: int = 0
     microbits: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Account:
     """A tenant's or a budget group's buckets. Each refills by its limit every `per_s`."""
 
@@ -31,7 +34,7 @@ class Account:
     slots: int = NO_LIMIT
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class PromptWork:
     """A paced request's claim on its tenant's prompt clock."""
 
@@ -51,7 +54,7 @@ class PromptWork:
     choices: int = 1  # of the same request, each with a claim like this
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Claim:
     request_id: str
     tenant: Account
@@ -65,7 +68,7 @@ class Claim:
     as_of_s: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Admission:
     delay_s: float = 0.0  # how far the tenant's prompt clock was ahead
     expected_cached_tokens: int = 0
@@ -76,20 +79,20 @@ class Admission:
     remaining: Amounts = field(default=Amounts(), compare=False)  # the tenant's, net of this hold
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Refusal:
     resource: Resource
     by_group: bool
     retry_after_s: float | None  # None: larger than the whole bucket, so waiting cannot help
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Extension:
     microbits: int  # the hold's total now
     refusal: Refusal | None = None  # why it is less than was asked; the lease is renewed anyway
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class History:
     """Prefix blocks that a tenant may expect to find cached from now on."""
 
@@ -98,7 +101,7 @@ class History:
     lifetime_s: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Tally:
     """Counters for the operator, added in the same step as a charge so that they count once."""
 
@@ -106,7 +109,7 @@ class Tally:
     counts: dict[str, int]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Settlement:
     request_id: str
     used: Amounts
@@ -119,7 +122,7 @@ class Settlement:
     as_of_s: float | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Statement:
     """An account as its operator sees it."""
 

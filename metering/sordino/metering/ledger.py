@@ -11,9 +11,7 @@ from sordino.metering.budget import (
     Amounts,
     Claim,
     Extension,
-    History,
     LedgerUnavailableError,
-    PromptWork,
     Refusal,
     Resource,
     Settlement,
@@ -42,7 +40,7 @@ class Ledger:
         args = {
             "id": claim.request_id,
             "accounts": accounts,
-            "hold": _fields(claim.hold),
+            "hold": vars(claim.hold),
             "lease_us": _us(claim.lease_s),
             "facts": claim.facts,
         } | _as_of(claim.as_of_s)
@@ -50,7 +48,7 @@ class Ledger:
             prices = {"room": GROUP_ROOM_MICROBITS, "refusal": GROUP_REFUSAL_MICROBITS}
             args["group_look"] = prices | {"remembered_us": _us(_GROUP_RETRY_S)}
         if claim.prompt:
-            args["prompt"] = _fields(claim.prompt) | {
+            args["prompt"] = vars(claim.prompt) | {
                 "max_wait_us": _us(claim.prompt.max_wait_s),
                 "burst_us": _us(claim.prompt.burst_s),
                 "early_saving_us": _us(claim.prompt.early_saving_s),
@@ -78,13 +76,13 @@ class Ledger:
     async def settle(self, settlement: Settlement) -> int | None:
         args = {
             "id": settlement.request_id,
-            "used": _fields(settlement.used),
+            "used": vars(settlement.used),
             "outcome": settlement.outcome,
             "causes": settlement.causes,
             "was_early": settlement.was_early,
         } | _as_of(settlement.as_of_s)
         if history := settlement.history:
-            args["history"] = _fields(history) | {"lifetime_us": _us(history.lifetime_s)}
+            args["history"] = vars(history) | {"lifetime_us": _us(history.lifetime_s)}
         if tally := settlement.tally:
             args["tally"] = {"key": redis_key("tally", tally.name), "counts": tally.counts}
         return cast(int | None, await self._run("settle", args))
@@ -129,15 +127,10 @@ def _as_of(as_of_s: float | None) -> dict[str, Any]:
     return {} if as_of_s is None else {"as_of_us": _us(as_of_s)}
 
 
-def _fields(value: Amounts | PromptWork | History) -> dict[str, Any]:
-    """`asdict` would copy each of a long prompt's digests."""
-    return {name: getattr(value, name) for name in value.__slots__}
-
-
 def account_policy(kind: Kind, account: Account) -> dict[str, Any]:
     return {
         "key": redis_key(kind, account.name),
-        "limits": _fields(account.limits),
+        "limits": vars(account.limits),
         "per_us": _us(account.per_s),
         "slots": account.slots,
     }

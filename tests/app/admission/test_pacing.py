@@ -55,7 +55,7 @@ def test_with_levels_a_tenant_may_burst_within_its_rate(pool, waits_s):
 def test_a_request_starts_at_the_level_of_its_arrival_which_its_report_names():
     front = front_at(4)
     assert run(front.call(2)).times == [6, 7.85]
-    levels = Isolation(**run(front.path.isolation(front.plan.tenants["a"]))).levels
+    levels = Isolation(**run(front.report("isolation"))).levels
     assert (levels.level, levels.first_factor, levels.gap_factor, levels.bits) == (4, 3, 1.85, 2052)
 
 
@@ -81,7 +81,7 @@ def test_the_top_levels_refuse_their_share_for_free_and_quick_retries_gain_nothi
 def test_a_shadow_pool_refuses_nobody_and_shows_no_level():
     front = front_at(len(LEVELS) - 1, ADAPTIVE | {"shadow": True})
     assert run(front.call(2)).times == [0, 0]
-    assert run(front.path.isolation(front.plan.tenants["a"]))["levels"] is None
+    assert run(front.report("isolation"))["levels"] is None
 
 
 def test_an_ingress_that_cannot_learn_the_level_admits_nothing():
@@ -145,9 +145,9 @@ def test_early_looks_leave_the_bits_that_a_requests_other_choices_need(bits, con
 
     async def choices():
         await front.call(1, prompt="x" * 161)
-        return await asyncio.gather(*(front.call(1, prompt="x" * 161, n=4) for _ in range(4)))
+        return await front.call(1, prompt="x" * 161, n=4)
 
-    assert [call.usage.cached_tokens > 0 for call in run(choices())].count(True) == early
+    assert run(choices()).usage.cached_tokens == 160 * early
 
 
 @pytest.mark.parametrize(("stall_s", "slips"), [(0.5, 0), (0, 1)])

@@ -101,20 +101,21 @@ def test_only_a_few_of_a_tenants_calls_are_read_at_once_and_the_rest_wait_only_s
     assert (later.error, queries) == (None, 9)
 
 
-def test_bad_keys_share_one_limit_and_still_hear_their_own_error():
+@pytest.mark.parametrize(("key", "waits"), [("flooding", True), ("another", False)])
+def test_a_bad_key_is_slowed_by_its_own_refusals_and_by_no_others(key, waits):
     async def main():
-        async def refusal():
+        async def refusal(key="flooding"):
             error = ApiError(Kind.UNAUTHENTICATED, "invalid_api_key", "")
-            await front.path.rate_limiter.hold_back(error)
+            await front.path.before_refusing(error, [("authorization", key)], front.path.timer())
             return now()
 
         front = new_front()
         flooding = asyncio.create_task(flood(refusal, callers=2000, seconds=0.1))
         await asyncio.sleep(1)
-        return await front.call(1), await flooding
+        return await refusal(key), await flooding
 
-    honest, ends = run(main())
-    assert honest.began_at == 1
+    ended_at, ends = run(main())
+    assert (ended_at > 1) == waits
     assert sum(end < 5 for end in ends) == pytest.approx(350, abs=2)
     assert max(ends) <= 5.1
 
@@ -122,7 +123,7 @@ def test_bad_keys_share_one_limit_and_still_hear_their_own_error():
 def test_a_requests_other_choices_never_queue_behind_its_tenants_calls():
     async def main():
         front, seen = new_front(), Transcript()
-        async with front.path.open({"authorization": "Bearer a"}) as call:
+        async with front.path.open({"authorization": "Bearer a"}, front.path.timer()) as call:
             with contextlib.ExitStack() as stalled:
                 for _ in range(rate_limiter.PLACES - 1):
                     stalled.enter_context(await front.path.rate_limiter.acquire("a"))
@@ -133,4 +134,4 @@ def test_a_requests_other_choices_never_queue_behind_its_tenants_calls():
                 await waiting
         return seen
 
-    assert run(main()).times == [2.1, 2.1]
+    assert run(main()).times == [2, 2]

@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.inputs.structured_output import structured_output
 from sordino.app.inputs.tool_calls import CallFormat, CallReader, CallSyntax
-from sordino.app.protocol.frames import Collector, Frame, joined_call
+from sordino.app.protocol.frames import Collector, Frame
 from sordino.app.protocol.request import Request
 from sordino.client import AsyncClient, SordinoError
 from sordino.replicas.model.grammar import Grammars
@@ -154,9 +154,9 @@ async def test_arguments_end_with_their_object_whatever_an_upstream_adds(after):
     arguments, seen = r'{"a": {"b": "}\"{\\"}}', Collector()
     reader = CallReader(seen, CallSyntax("<call>", {"<call>f ": "f"}))
     for character in f"<call>f {arguments}{after}":
-        await reader.write(Frame(character))
-    await reader.write(Frame("", finish_reason="stop"))
-    assert joined_call(seen.frames).arguments == arguments
+        await reader.write(Frame(character, ()))
+    await reader.write(Frame("", (), finish_reason="stop"))
+    assert "".join(f.tool_call.arguments for f in seen.frames if f.tool_call) == arguments
     assert seen.frames[-1].finish_reason == "tool_calls"
 
 

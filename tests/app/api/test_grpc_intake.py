@@ -19,26 +19,22 @@ from tests.app.front import Front, make_plan
 @pytest.mark.parametrize("send", ["send_initial_metadata", "write"])
 @pytest.mark.parametrize("failure", [grpc.aio.InternalError, RuntimeError])
 async def test_a_send_that_fails_before_the_call_is_over_is_no_failure_of_the_server(
-    monkeypatch, name, send, failure
+    name, send, failure
 ):
-    front, records = Front(make_plan({"pace": "none"})), []
-    monkeypatch.setattr(front.recorder.journal, "add", lambda record, _: records.append(record))
+    front = Front(make_plan({"pace": "none"}))
     context = AsyncMock(
         done=lambda: False, invocation_metadata=lambda: [("authorization", "Bearer a")]
     )
     context.read.return_value = pb.GenerateRequest(prompt="Hi").SerializeToString()
     getattr(context, send).side_effect = failure
-    intake.add_service(
-        server := Mock(), "S", InferenceService(front.path).methods, front.path.rate_limiter
-    )
+    intake.add_service(server := Mock(), "S", InferenceService(front.path).methods, front.path)
     [service] = server.add_generic_rpc_handlers.call_args.args[0]
 
     await service.service(Mock(method=f"/S/{name}")).stream_stream(None, context)
 
     is_control = failure is RuntimeError
     assert context.abort_with_status.called == is_control
-    if (name, send) == ("Complete", "send_initial_metadata"):  # the rest come after admission
-        assert [each["event"] for each in records] == ["refused" if is_control else "cancelled"]
+    assert not front.ledger.holds
 
 
 async def test_a_read_is_never_cancelled_since_grpc_would_keep_its_message_for_ever():

@@ -231,9 +231,11 @@ async def test_bad_keys_that_are_held_back_keep_nobody_out_and_end_with_their_co
     monkeypatch.setattr(rate_limiter, "CALL_S", 999)
     monkeypatch.setattr(rate_limiter, "PATIENCE_S", 999)
     async with serving(max_connections=5) as front:
-        assert (await front.http.get("/v1/nothing")).status_code == 404
+        wrong = {"authorization": "wrong"}
+        assert (await front.http.get("/v1/nothing", headers=wrong)).status_code == 404
+        asking = b"GET /x HTTP/1.1\r\nhost: h\r\nauthorization: wrong\r\n\r\n"
         before = len(asyncio.all_tasks())
-        readers = [(await front.connect(HEALTH.replace(b"health", b"x")))[0] for _ in range(50)]
+        readers = [(await front.connect(asking))[0] for _ in range(50)]
         assert await until_closed(readers[44]) == b""
         assert (await front.http.post("/v1/completions", json={"prompt": "Hi"})).is_success
         assert before < len(asyncio.all_tasks()) <= before + 5

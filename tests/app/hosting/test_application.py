@@ -44,6 +44,7 @@ async def test_a_pool_is_not_awaited_once_it_is_gone_or_up(redis_url, monkeypatc
     from sordino.app.hosting.pool_clients import PoolClients
 
     monkeypatch.setattr("ray.serve.get_deployment_handle", Mock())
+    monkeypatch.setattr("sordino.app.hosting.pool_clients.Peers", Mock())
     async with connect(redis_url) as redis:
         for pool_id in ("shared-id", "idle-id"):
             promise = json.dumps({"invariant": True, "pace": None})
@@ -53,6 +54,16 @@ async def test_a_pool_is_not_awaited_once_it_is_gone_or_up(redis_url, monkeypatc
         assert clients.has_unchecked(spec)
         await clients.policies(spec := spec_with(**later))
         assert not clients.has_unchecked(spec)
+
+
+def test_listing_replicas_never_starts_a_ray(monkeypatch):
+    from ray.serve.exceptions import RayServeException
+
+    from sordino.app.hosting.peers import Peers
+
+    monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
+    with pytest.raises(RayServeException, match="within a Ray Serve deployment"):
+        Peers(Mock())
 
 
 def test_serve_drops_a_frozen_replica_after_half_a_minute():
@@ -119,7 +130,7 @@ async def test_a_replica_declines_a_request_that_was_admitted_under_another_prom
 
     async def tokens(promise):
         request = replace(make_request([1], 2), promise=promise)
-        return len([output async for output in replica.generate(request)])
+        return len([output async for output in replica._generate(request)])
 
     replica = Replica.__new__(Replica)
     replica._backend, replica._demand, replica._tracing = (

@@ -77,19 +77,19 @@ async def test_a_party_gets_one_thread_even_if_it_keeps_leaving(encoder, monkeyp
     started, finish = [], threading.Event()
 
     def slow_for_the_flooder(request):
-        started.append(request.prompt)
-        return request.prompt == "flood" and finish.wait()
+        started.append(word := request.prompt.strip())
+        return word == "flood" and finish.wait()
 
     monkeypatch.setattr(encoder, "_encode", slow_for_the_flooder)
     try:
         for _ in range(100):
-            flooding = asyncio.create_task(encode(encoder, Request(prompt="flood")))
+            flooding = asyncio.create_task(encode(encoder, Request(prompt="flood".ljust(300))))
             await asyncio.sleep(0)
             flooding.cancel()
-        await encode(encoder, Request(prompt="honest"), "b")
+        await encode(encoder, Request(prompt="honest".ljust(300)), "b")
     finally:
         finish.set()
-    await encode(encoder, Request(prompt="again"))
+    await encode(encoder, Request(prompt="again".ljust(300)))
     assert sorted(started) == ["again", "flood", "honest"]
 
 

@@ -50,9 +50,14 @@ class Tenant:
     async def standing(self):
         return None
 
-    async def ping(self):
+    async def ping(self, _kind):
         self.server.admit(self.name)
         await self.server.pause(self._slowed_by("front"))
+
+    async def connection_times(self):
+        started_s = now()
+        await self.server.pause(self._slowed_by("transport"))
+        return {"connect_s": now() - started_s, "tls_s": None, "ping_s": None}
 
     async def send(self, ask):
         server, words, answer = self.server, ask.prompt.split(), Answer(now(), now())

@@ -15,6 +15,7 @@ from sordino.app.probe.openai_target import _retry_after_s
 from sordino.metering.keys import hash_key
 from sordino.metering.store import connect
 from tests.app.front import Front, make_plan
+from tests.certificates import issue
 
 AUDITS = Path(__file__).parents[4] / "shared" / "data" / "cache-timings"
 KEYS = {"A": "sk-victim-canary", "B": "sk-observer-canary"}
@@ -222,3 +223,25 @@ async def test_one_service_key_can_act_as_both_tenants(redis_url, transport):
     assert "have the same key" in same.stderr
     assert "Error" not in result.stderr
     assert {request.tenant for request in front.engine.requests} == {"東京", "trial 2"}
+
+
+@pytest.mark.parametrize("scheme", ["http", "https", "grpc", "grpcs"])
+async def test_the_front_and_the_transport_are_probed_on_real_listeners(scheme, tmp_path):
+    issue(tmp_path, "server")
+    tls = {"cert_file": tmp_path / "server.pem", "key_file": tmp_path / "server.key"}
+    tenants = {name: {"key_sha256": hash_key(key)} for name, key in KEYS.items()}
+    front = Front(make_plan({"pace": "none"}, tenants))
+    async with front.listening(tls=tls if scheme.endswith("s") else None) as at:
+        url = f"{scheme}://{at.grpc_address}" if "grpc" in scheme else at.http_url
+        options = ["--url", url, "--model", "m", "--ca-file", tmp_path / "ca.pem", "--samples", 2]
+        options += ["--victim-key-env", "A", "--observer-key-env", "B"]
+        options += ["--channel", "front,transport", "--json", out := tmp_path / "out.json"]
+        await asyncio.to_thread(probe, *options)
+    measured = {
+        name: {feature for feature, value in result["samples"][0]["values"].items() if value}
+        for name, result in json.loads(out.read_text())["channels"].items()
+    }
+    assert {"report_s", "refusal_s", "health_s", "headers_s"} < measured["front"]
+    steps = {"connect_s": True, "tls_s": scheme.endswith("s"), "ping_s": "grpc" in scheme}
+    assert measured["transport"] == {step for step, applies in steps.items() if applies}
+    assert 'reason="invalid_field"} 8.0' in front.recorder.metrics.scrape().decode()

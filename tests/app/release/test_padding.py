@@ -27,6 +27,9 @@ class Awkward:
             text = piece.decode(errors="ignore") + (
                 "".join(request.sampling.stop)[1:] if piece else ""
             )
+            text = (
+                text if n % 3 == 0 else piece.decode(errors="ignore")
+            )  # a frame holds back one stop
             if request.sampling.logprobs is None:
                 yield EngineOutput(Token(n, text))
                 continue
@@ -36,8 +39,10 @@ class Awkward:
             )
 
 
-def listening():
-    pool = {"pace": {"first_ms": 1, "prompt_token_ms": 0, "token_ms": 1}}
+def listening(frame_tokens):
+    pool = {"frame_tokens": frame_tokens} | {
+        "pace": {"first_ms": 1, "prompt_token_ms": 0, "token_ms": 1}
+    }
     plan = make_plan(pool, {"quiet": {"sensitive": True}, "plain": {}}, longest_token_bytes=LONGEST)
     return Front(plan, Awkward()).listening()
 
@@ -72,8 +77,9 @@ async def over_chat(*args):
 
 @pytest.mark.parametrize("call", [over_grpc, over_http, over_chat])
 @pytest.mark.parametrize("options", [{}, {"stop": [STOP]}, {"logprobs": 20}], ids=str)
-async def test_a_sensitive_tenants_frames_have_one_size(call, options):
-    async with listening() as listen:
+@pytest.mark.parametrize("frame_tokens", [1, 3])
+async def test_a_sensitive_tenants_frames_have_one_size(call, options, frame_tokens):
+    async with listening(frame_tokens) as listen:
 
         async def sizes(tenant, stream, max_tokens):
             answers = [
@@ -89,10 +95,36 @@ async def test_a_sensitive_tenants_frames_have_one_size(call, options):
             assert padded_texts == plain_texts
 
 
+@pytest.mark.parametrize(("frame_tokens", "hides"), [(1, False), (4, True)])
+async def test_behind_a_proxy_that_drops_the_padding_sizes_give_no_tokens_length(
+    frame_tokens, hides
+):
+    class Words:
+        async def generate(self, request):
+            for word in bytes(request.prompt).decode().split():
+                yield EngineOutput(Token(1, word))
+
+    async def rewritten_sizes(words):
+        """As a proxy does: it parses each event, and writes the fields that it knows."""
+        body = {"prompt": words, "max_tokens": 8, "stream": True}
+        response = await client.post(f"{listen.http_url}/v1/completions", json=body)
+        events = [json.loads(e.removeprefix("data:")) for e in response.text.split("\n\n")[:-2]]
+        return [len(json.dumps(event["choices"])) for event in events]
+
+    plan = make_plan({"pace": "none", "frame_tokens": frame_tokens}, {"a": {"sensitive": True}})
+    async with (
+        Front(plan, Words()).listening() as listen,
+        httpx.AsyncClient(headers={"authorization": "Bearer a"}) as client,
+    ):
+        one = await rewritten_sizes("I have a fever and my head hurts")
+        other = await rewritten_sizes("we can go home so it will rain!!")
+    assert (one == other) == hides
+
+
 @pytest.mark.parametrize("room", [200, 16_100, 16_200, 17_000])
 def test_the_length_prefix_of_the_padding_never_changes_a_frames_size(room):
     def size(text_bytes):
-        Padding(0, room, 0).fill_proto(response := pb.GenerateResponse(text="x" * text_bytes), 1)
+        Padding(0, room, 0).fill_proto(response := pb.GenerateResponse(text="x" * text_bytes))
         return response.ByteSize()
 
     assert len({size(text_bytes) for text_bytes in range(room + 1)}) == 1

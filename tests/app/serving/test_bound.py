@@ -5,7 +5,6 @@ at every look, so the count covers whatever they could make of the engine's timi
 """
 
 import asyncio
-from collections import deque
 from dataclasses import replace
 
 import pytest
@@ -13,7 +12,9 @@ import pytest
 from sordino.app.release import hold, release
 from sordino.metering.gate import Gate
 from sordino.metering.pace import EarlyLook, Tariff
-from tests.app.front import PACE, Front, ScriptedEngine, Transcript, make_plan
+from sordino.replicas.protocol.outputs import EngineOutput
+from sordino.replicas.protocol.tokens import Token
+from tests.app.front import PACE, Front, ScriptedEngine, Transcript, UnaryTranscript, make_plan
 from tests.app.serving.adversary import Adversary, kraft_sum, most_per_allowed
 from tests.metering import ledger_model
 from tests.virtual_clock import run
@@ -60,22 +61,22 @@ async def concurrent_streams(front):
 OBSERVERS = [one_long_stream, short_streams_in_turn, leaving_at_each_slip, concurrent_streams]
 
 
-def transcripts(observer, budget_bits, monkeypatch, pool=POOL):
+def transcripts(observer, budget_bits, monkeypatch, pool=POOL, engine=ScriptedEngine):
     """Each distinct transcript and the bits that the ledger charged, until there are too many."""
     plan = make_plan(pool, {"a": UNBACKED | {"budget": {"bits": budget_bits, "per": "366d"}}})
     adversary, found = Adversary(), {}
 
-    class AdversarysInbox(deque):
-        def __bool__(self):
-            return adversary.choose([True, False])
+    def tokens_here(stream, wanted):
+        return adversary.choose([usual(stream, wanted), 0])
 
     async def observe():
-        front = Front(plan)
+        front = Front(plan, engine())
         seen = await observer(front)
         assert not front.ledger.holds
         return repr([(t, [f.text for f in t.frames]) for t in seen]), front.charged()["microbits"]
 
-    monkeypatch.setattr(release, "deque", AdversarysInbox)
+    usual = release.Gated.tokens_here
+    monkeypatch.setattr(release.Gated, "tokens_here", tokens_here)
     for _ in adversary.plays():
         transcript, microbits = run(observe())
         found[transcript] = microbits / 1e6
@@ -128,6 +129,53 @@ def slips_charged_only_on_release(monkeypatch):
 def test_the_same_count_is_exceeded_by_a_gate_with(flaw, observer, monkeypatch):
     flaw(monkeypatch)
     assert len(transcripts(observer, 8, monkeypatch)) > 2**8
+
+
+FRAMED = POOL | {"frame_tokens": 3, "front_ms": 30}
+
+
+class EndsAfterFive(ScriptedEngine):
+    async def generate(self, request):
+        for n in range(5):
+            yield EngineOutput(Token(1, "x", "stop" if n == 4 else None))
+
+
+async def framed_streams(front):
+    return await asyncio.gather(front.call(9), front.call(4), front.call_and_leave(5.5, 9))
+
+
+async def unary_calls(front):
+    return [await front.call(9, into=UnaryTranscript()) for _ in range(2)]
+
+
+@pytest.mark.parametrize("budget_bits", [18, 24])
+def test_frames_of_several_tokens_are_part_of_the_same_tree(budget_bits, monkeypatch):
+    """A frame pays for each of its tokens. Its look alone makes up the whole of Kraft's sum."""
+    found = transcripts(framed_streams, budget_bits, monkeypatch, FRAMED, EndsAfterFive)
+    assert len(found) > 50 and max(found.values()) <= budget_bits
+    punctual_bits = make_plan(FRAMED).pools["shared"].tariff.punctual_microbits / 1e6
+    of_looks = [
+        bits - punctual_bits * (seen.count("Token(") - seen.count("Frame("))
+        for seen, bits in found.items()
+    ]
+    assert 0.9999 < kraft_sum(of_looks) <= 1
+
+
+def test_a_unary_calls_frames_keep_within_krafts_sum(monkeypatch):
+    found = transcripts(unary_calls, 24, monkeypatch, FRAMED, EndsAfterFive)
+    assert len(found) > 20 and kraft_sum(found.values()) <= 1
+
+
+def test_krafts_sum_is_exceeded_when_a_frame_holds_whatever_was_ready(monkeypatch):
+    def as_many_as_are_ready(_, wanted):
+        return adversary.choose(range(wanted + 1))
+
+    adversary, found, plan = Adversary(), {}, make_plan(FRAMED | {"late_bits": 16})
+    monkeypatch.setattr(release.Gated, "tokens_here", as_many_as_are_ready)
+    for _ in adversary.plays():
+        transcript = repr(run((front := Front(plan)).call(3)))
+        found[transcript] = front.charged()["microbits"] / 1e6
+    assert kraft_sum(found.values()) > 3
 
 
 def test_the_concurrent_observer_really_runs_streams_at_once():

@@ -5,8 +5,9 @@ look it may also have kept the level from the ingress.
 """
 
 import asyncio
-from collections import deque
 from dataclasses import replace
+
+import pytest
 
 from sordino.app.release import release
 from sordino.metering.levels.board import LevelBoard
@@ -19,7 +20,7 @@ from tests.virtual_clock import now, run
 
 CLOCK = "local now = tonumber(redis.call('GET', 'test:now_us'))"
 PACE = {"first_ms": 250, "prompt_token_ms": 0, "token_ms": 100}
-PLAN = make_plan({"pace": PACE, "adapt_bits": 64, "late_bits": 2, "give_up_s": 0.1})
+POOL = {"pace": PACE, "adapt_bits": 64, "late_bits": 2, "give_up_s": 0.1}
 TICKS, INSTANTS = 3, (0, 0.25, 0.5, 0.75)
 # Staying costs 1 bit and a change 4.585, of which the bucket holds one.
 STAY, CHANGE = tick_prices(1)
@@ -60,8 +61,8 @@ def histories(redis_url, prices=PRICES, instants=INSTANTS, shows_instants=False)
     return found
 
 
-def front_knowing(changes):
-    front = Front(PLAN)
+def front_knowing(changes, frame_tokens=1):
+    front = Front(make_plan(POOL | {"frame_tokens": frame_tokens}))
     front.path.levels["shared"].history.learn(changes, 10**6)
     return front
 
@@ -73,27 +74,26 @@ def watched(changes):
         front, seen = front_knowing(changes), []
         await asyncio.sleep(LEAD_TICKS * TICK_S + 0.001)
         for _ in range(TICKS * len(INSTANTS)):
-            seen.append((await front.path.isolation(PLAN.tenants["a"]))["levels"]["level"])
+            seen.append((await front.report("isolation"))["levels"]["level"])
             await asyncio.sleep(TICK_S / len(INSTANTS))
         return tuple(seen)
 
     return run(observe())
 
 
-def streamed(changes, monkeypatch):
+def streamed(changes, monkeypatch, frame_tokens=1):
     """The tenant's own bits for each transcript of one stream."""
 
-    class AdversarysInbox(deque):
-        def __bool__(self):
-            outcome = adversary.choose(["here", "not here", "here, but not its level"])
-            history.known_until = history.tick(now()) - 1 if "level" in outcome else 10**6
-            return outcome != "not here"
+    def tokens_here(_, wanted):
+        outcome = adversary.choose(["here", "not here", "here, but not its level"])
+        history.known_until = history.tick(now()) - 1 if "level" in outcome else 10**6
+        return wanted * (outcome != "not here")
 
-    monkeypatch.setattr(release, "deque", AdversarysInbox)
+    monkeypatch.setattr(release.Gated, "tokens_here", tokens_here)
     adversary, found = Adversary(), {}
     for _ in adversary.plays():
-        history = (front := front_knowing(changes)).path.levels["shared"].history
-        transcript = repr(run(front.call(2)))
+        history = (front := front_knowing(changes, frame_tokens)).path.levels["shared"].history
+        transcript = repr(run(front.call(2 * frame_tokens)))
         found[transcript] = front.charged()["microbits"] / 1e6
     return found
 
@@ -110,6 +110,14 @@ def test_levels_and_looks_together_stay_within_the_sum_of_their_bits(redis_url, 
         seen.add(frozenset(own))
     assert len(seen) > 12
     assert most_per_allowed(costs) <= kraft_sum(costs) <= 1
+
+
+def test_a_frame_that_a_rise_puts_off_is_part_of_the_same_tree(monkeypatch):
+    own = streamed([(0, 0), (5, 3)], monkeypatch, frame_tokens=2)
+    punctual_bits = make_plan(POOL).pools["shared"].tariff.punctual_microbits / 1e6
+    assert min(own.values()) == pytest.approx(5 * punctual_bits)  # four tokens, and one put off
+    of_looks = [bits - punctual_bits * seen.count("Frame(") for seen, bits in own.items()]
+    assert 0.9999 < kraft_sum(of_looks) <= 1
 
 
 def test_the_count_is_exceeded_when_a_change_of_level_is_free(redis_url):

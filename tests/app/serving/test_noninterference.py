@@ -171,7 +171,7 @@ def test_the_comparison_sees_other_levels(seen_with):
 
 def test_the_comparison_sees_an_early_look_that_misses_and_the_tenant_pays_for_it(seen_with):
     quick, slow = (
-        seen_with(Secret(first_token_s=s), world.LEVELLED)[0]["calls"] for s in (0.001, 0.8)
+        seen_with(Secret(first_token_s=s), world.LEVELLED)[0]["calls"] for s in (0.001, 1.0)
     )
     assert quick[0] == slow[0]
     assert (slow[1].usage.cached_tokens, slow[1].usage.slips) == (0, 0)

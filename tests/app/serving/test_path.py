@@ -168,12 +168,12 @@ def test_a_refused_extension_is_granted_once_another_stream_returns_its_hold():
     assert run(scenario()).times == [2, 4, 6, 8]
 
 
-@pytest.mark.parametrize(("takes_s", "first_at"), [(0.4, 2), (10, 11.5)])
-def test_tokenising_is_hidden_unless_it_is_so_slow_that_it_would_cost_bits(takes_s, first_at):
+@pytest.mark.parametrize(("takes_s", "first_at", "slips"), [(0.4, 2, 0), (1.5, 3, 1)])
+def test_slow_tokenising_moves_no_due_time_and_makes_a_token_not_here(takes_s, first_at, slips):
     front = Front(engine=ScriptedEngine(lambda n: 1))
     front.encoder.takes_s = takes_s
     seen = run(front.call(1))
-    assert (seen.times, seen.usage.slips) == ([first_at], 0)
+    assert (seen.times, seen.usage.slips) == ([first_at], slips)
 
 
 @pytest.mark.parametrize("pool", [None, UNPACED])
@@ -252,7 +252,7 @@ def test_an_admission_whose_answer_never_arrives_is_settled(client_leaves):
     async def scenario():
         front = Front(ledger_class=LosesAnswers)
         await front.call_and_leave(0.5 if client_leaves else 5, 4)
-        await front.path.finish_settling()
+        await front.path.settling.finish()
         return front
 
     front = run(scenario())

@@ -27,7 +27,7 @@ from sordino.metering.store import connect
 from sordino.replicas.engine.core import Engine, Ticket
 from sordino.replicas.pool.failover import resuming
 from sordino.replicas.protocol.settings import EngineSettings
-from tests.app.front import LOG_KEY, Front, make_plan
+from tests.app.front import LOG_KEY, Front, at_once, make_plan
 from tests.metering.test_ledger_against_model import TEST_CLOCK
 from tests.replicas.models import SMOLLM, download, save_tiny
 from tests.virtual_clock import now, run
@@ -212,7 +212,3 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE):
         front.path.ledger.offset_s += 1_800_000_000
         front.path.levels["shared"].history.learn(secret.level_changes, 10**6)
         return run(play()), replicas
-
-
-async def at_once(_executor, _party, work):
-    return work()

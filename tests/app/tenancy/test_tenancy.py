@@ -403,7 +403,7 @@ async def test_a_ceiling_counts_every_pool_that_may_share_its_machines(redis, no
     with is_refused(ApiError):
         admin = TenantAdmin(Front(plan(1), redis=redis).registry, "test")
         await admin.add("newcomer", "trial", Overrides())
-    said = (await Front(plan(1)).path.isolation(plan(1).tenants["a"]))["ceiling"]["detail"]
+    said = (await Front(plan(1)).report("isolation"))["ceiling"]["detail"]
     assert ("other pools that may run on its machines" in said) == meets
 
 

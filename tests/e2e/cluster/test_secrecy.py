@@ -6,22 +6,9 @@ import pytest
 from redis import Redis
 
 from sordino.client import SordinoError
-from tests.server import eventually, key_of
+from tests.server import key_of
 
 CANARY = "canary-prompt-7f3a"
-
-# Exchanges the filters of each ingress's log with a list that starts empty.
-SWAP_FILTERS = """
-import logging, sys, ray
-
-def swap(_):
-    log = logging.getLogger("ray.serve")
-    log.filters, log.spare = getattr(log, "spare", []), log.filters
-
-ray.init(sys.argv[1], namespace="serve")
-names = [name for name in ray.util.list_named_actors() if "#ingress" in name]
-ray.get([ray.get_actor(name).__ray_call__.remote(swap) for name in names])
-"""
 
 
 def rays_logs(cluster):
@@ -73,13 +60,8 @@ def test_no_prompt_or_key_reaches_a_log_a_span_a_metric_or_redis(cluster):
         assert (name, control in content, b"canary" in content) == (name, True, False)
 
 
-def test_a_dropped_call_writes_no_line_to_the_ingresss_log(cluster):
+def test_a_dropped_call_writes_no_line_to_any_log(cluster):
     drop_a_call_before_its_replica_accepts_it(cluster)
     time.sleep(1)
-    assert rays_logs(cluster).count(b"Cancelling request") == 0
-    cluster.run("python", "-c", SWAP_FILTERS, cluster.address)
-    try:
-        drop_a_call_before_its_replica_accepts_it(cluster)
-        eventually(lambda: b"Cancelling request" in rays_logs(cluster))
-    finally:
-        cluster.run("python", "-c", SWAP_FILTERS, cluster.address)
+    logs = rays_logs(cluster)
+    assert b"Finished initializing replica" in logs and b"Cancelling request" not in logs

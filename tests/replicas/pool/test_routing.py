@@ -53,7 +53,7 @@ def test_a_replica_that_failed_the_request_comes_last():
 
 
 def test_a_route_stays_in_the_front():
-    route = Route("c", alike=[Route()], was_replaced=lambda: True)
+    route = Route("c", alike=[Route()], current_promise=lambda: "")
     assert pickle.loads(pickle.dumps(route)).conversation == ""
 
 

@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sordino.app.admission.pacing import Pacing
 from sordino.metering.budget import Admission
 from sordino.metering.gate import replay
-from sordino.metering.levels.history import LevelHistory
+from sordino.metering.levels.history import FIXED, LevelHistory
 from sordino.metering.levels.ladder import LEVELS, TICK_S
 from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.backends.upstream.load import ObservedLoad
 from sordino.replicas.protocol.deadlines import LevelChange
+from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.scheduler.timetable import Timetable
 from tests.replicas.models import make_request
 
@@ -37,6 +39,32 @@ def test_a_token_is_never_due_later_for_the_replica_than_for_the_gate(old, new, 
     for n in range(made, TOKENS):
         assert least * looks_s[n] < timetable.due <= looks_s[n] + 0.001
         timetable.advance(101 + n, 0)
+
+
+@given(
+    levels, levels, st.integers(3, 40), st.integers(0, TOKENS - 1), st.integers(2, 9), st.booleans()
+)
+def test_nor_is_a_frames_last_token(old, new, tick, made, size, is_unary):
+    pacing = Pacing(PACE, 0, 100, Admission(), level=old, framing=Framing(size, is_unary))
+    (history := LevelHistory()).learn([(0, old), (tick, new)], 10**9)
+    looks_s = replay(pacing.gate(Tariff(PACE), TOKENS, history), [0] * TOKENS)
+    timetable = Timetable(pacing.deadlines(0, 1, 1), 0)
+    for n in range(TOKENS):
+        if n == made:
+            timetable.follow(LevelChange(new, tick * TICK_S))
+        assert n < made or timetable.due <= looks_s[n] + 0.001
+        timetable.advance(101 + n, 0, pacing.framing.ends_after(n + 1))
+
+
+@pytest.mark.parametrize("hoped_tokens", [0, 96])
+def test_a_token_that_is_late_within_a_punctual_frame_moves_no_due_time(hoped_tokens):
+    admission = Admission(hoped_cached_tokens=hoped_tokens, miss_chance=0.25)
+    pacing = Pacing(PACE, 0, 100, admission, framing=Framing(4))
+    looks_s = replay(pacing.gate(Tariff(PACE), 8, FIXED), [0] * 8)
+    (timetable := Timetable(pacing.deadlines(0, 1, 1), 0)).aim_early(hoped_tokens)
+    for n in range(7):
+        timetable.advance(101 + n, looks_s[0] - 0.01, n == 3)
+    assert (timetable.due, timetable.slipped) == (pytest.approx(looks_s[7]), False)
 
 
 def test_an_upstream_asks_for_the_level_whose_gaps_its_tokens_can_keep():

@@ -60,6 +60,8 @@ def check_capabilities(request: Request, backend: Capabilities) -> None:
 
 def check_choices(count: int, claim: Claim) -> None:
     """Else each try would be charged for the choices that fit. If none does, the ledger says so."""
+    if count == 1:
+        return
     problem = "each choice takes a slot, a query, and its own tokens and bits"
     if 0 < (most := _fitting(claim.hold, claim.tenant)) < count:
         raise invalid("n", f"may be {most} at most: {problem}")

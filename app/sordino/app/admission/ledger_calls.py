@@ -97,9 +97,10 @@ class Turn:
             last = self._queue.last_admit = _LastAdmit(asked)
         if refusal := last.refusal_at(at_s):
             return refusal
-        last.refusal = None
         answer = await self._meter.admit(replace(claim, as_of_s=self._as_of_s))
         if isinstance(answer, Refusal) and not answer.by_group and self._at_s is not None:
+            if refusal := last.refusal_at(at_s):  # as if the one before had been answered in time
+                return refusal
             last.refusal, last.at_s = answer, at_s
             # Queues are held weakly, and the timer holds this one.
             asyncio.get_running_loop().call_later(_REMEMBERED_S, id, self._queue)

@@ -59,10 +59,6 @@ class ProcessedRequest:
         """They cost no time and take no room in the history, so the ledger never sees them."""
         return public_blocks(self.pool.public_prefixes, self.prompt)
 
-    @cached_property
-    def conversation(self) -> str:
-        return conversation(self.scope, self.request, self.prompt[-self._own_tokens :])
-
     @property
     def _own_tokens(self) -> int:
         return len(self.prompt) - self._public_blocks * BLOCK_TOKENS
@@ -109,10 +105,11 @@ class ProcessedRequest:
             cache_group=self.tenant.cache_group,
             promise=self.pool.promise,
             wants_load=config.adapts or self.pool.spills,
+            is_gated=config.is_gated,
             trace=trace,
             framing=self.framing,
             route=Route(
-                self.conversation,
+                conversation(self.scope, self.request, self.prompt[-self._own_tokens :]),
                 admission.load,
                 config.replicas.target_streams,
                 spill=spill,

@@ -107,7 +107,7 @@ class RateLimiter:
         self._limits: WeakValueDictionary[Hashable, _Limit] = WeakValueDictionary()
 
     async def acquire(self, caller: Hashable) -> Permit:
-        limit = self._limits.setdefault(caller, _Limit())
+        limit = self._limits.get(caller) or self._limits.setdefault(caller, _Limit())
         try:
             async with asyncio.timeout(PATIENCE_S):
                 await limit.enter()

@@ -194,8 +194,8 @@ def probe(
     channel: Annotated[
         list[str] | None,
         typer.Option(
-            help="May be repeated. By default: cache, eviction, load, order, speculation, values "
-            "and size. There is also front."
+            help="May be repeated. By default: cache, eviction, load, order, speculation, values, "
+            "size and front. There is also transport."
         ),
     ] = None,
     samples: Annotated[int, typer.Option(min=2, max=10**6, help="In each arm.")] = Settings.samples,

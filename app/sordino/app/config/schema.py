@@ -176,9 +176,13 @@ class Pool(Section):
         return self
 
     @property
+    def is_paced(self) -> bool:
+        return type(self.pace) is PaceConfig or self.pace == "auto"  # pydantic compares slowly
+
+    @property
     def adapts(self) -> bool:
         # A dedicated tenant may turn off the pace of a pattern that has levels.
-        return self.adapt_bits > 0 and self.pace != "none"
+        return self.adapt_bits > 0 and self.is_paced
 
     @property
     def level_bits(self) -> int:
@@ -187,7 +191,7 @@ class Pool(Section):
 
     @property
     def is_gated(self) -> bool:
-        return self.pace != "none" and not self.shadow
+        return self.is_paced and not self.shadow
 
     @property
     def front_s(self) -> float:

@@ -205,7 +205,7 @@ class Ingress:
         for name, old in list(self._path.pools.items()):
             spec = self._latest
             new = await self._pools.rolled(spec, name, old)
-            if spec is self._latest and self._path.pools[name] is old:
+            if new is not old and spec is self._latest and self._path.pools[name] is old:
                 self._path.pools = {**self._path.pools, name: new}
 
     def _start_chores(self) -> None:

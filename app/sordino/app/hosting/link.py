@@ -24,10 +24,12 @@ from sordino.app.protocol.errors import log_failure
 from sordino.app.serving.tasks import spawn
 from sordino.metering.budget import LedgerUnavailableError
 
-Handler = Callable[[Any], AsyncGenerator[Any, None]]  # from a request to its answers
+# From a request to its answers, each with whether it can wait `_UNHURRIED_S` for company.
+Handler = Callable[[Any], AsyncGenerator[tuple[Any, bool], None]]
 
 _SECRET_BYTES, _LENGTH_BYTES = 32, 4
 _HANDSHAKE_S = 5
+_UNHURRIED_S = 0.2
 
 
 class _Kind(IntEnum):
@@ -54,6 +56,8 @@ class _Link(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._unread = bytearray()
         self._unsent: list[tuple[int, int, Any]] = []
+        self._flush_soon: asyncio.Handle | None = None
+        self._flush_later: asyncio.Handle | None = None
         self._handshake = self._loop.call_later(_HANDSHAKE_S, self.close)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -91,12 +95,17 @@ class _Link(asyncio.Protocol):
         if self._transport:
             self._transport.abort()
 
-    def _send(self, number: int, kind: _Kind, value: Any = None) -> None:
-        if not self._unsent:
-            self._loop.call_soon(self._flush)
+    def _send(self, number: int, kind: _Kind, value: Any = None, can_wait: bool = False) -> None:
         self._unsent.append((number, kind.value, value))
+        if not (can_wait or self._flush_soon):
+            self._flush_soon = self._loop.call_soon(self._flush)
+        elif not (self._flush_soon or self._flush_later):
+            self._flush_later = self._loop.call_later(_UNHURRIED_S, self._flush)
 
     def _flush(self) -> None:
+        for each in filter(None, (self._flush_soon, self._flush_later)):
+            each.cancel()
+        self._flush_soon = self._flush_later = None
         if self.is_trusted and self._unsent:
             message, self._unsent = pickle.dumps(self._unsent), []
             self._write(len(message).to_bytes(_LENGTH_BYTES) + message)
@@ -218,16 +227,17 @@ class _ServerLink(_Link):
             self._calls[number].cancel()
 
     async def _serve(self, number: int, request: object) -> None:
+        can_wait = False
         try:
             async with aclosing(self._server.handler(request)) as answers:
-                async for answer in answers:
-                    self._send(number, _Kind.ANSWER, answer)
+                async for answer, can_wait in answers:
+                    self._send(number, _Kind.ANSWER, answer, can_wait)
         except Exception as error:
             if not isinstance(error, LedgerUnavailableError):  # an outage would fill the log
                 log_failure("A call failed", error)
             self._send(number, _Kind.FAILURE, RemoteError(type(error).__name__))
         else:
-            self._send(number, _Kind.END)
+            self._send(number, _Kind.END, can_wait=can_wait)
 
 
 def _rays_tls(protocol: ssl._SSLMethod) -> ssl.SSLContext | None:

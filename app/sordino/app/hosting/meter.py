@@ -30,8 +30,8 @@ class MeterReplica(Ledger, Peer):
         self._chores = [repeating(_SWEEP_EVERY_S, chore) for chore in chores]
         await self._serve_links(self._answer)
 
-    async def _answer(self, request: tuple[Any, ...]) -> AsyncGenerator[Any, None]:
-        yield await getattr(self, request[0])(*request[1:])
+    async def _answer(self, request: tuple[Any, ...]) -> AsyncGenerator[tuple[Any, bool], None]:
+        yield await getattr(self, request[0])(*request[1:]), False
 
     async def admit(self, claim: Claim) -> Admission | Refusal:
         held = {"sordino.bits.held": claim.hold.microbits / MICROBITS_PER_BIT}

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from ray import serve
 from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
@@ -35,6 +36,8 @@ class Peer:
 
 class Peers:
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        # First, since it raises outside a replica, where asking for the controller would start Ray.
+        caller = serve.get_replica_context().replica_id.unique_id
         self._handle = handle
         self._endpoints: dict[str, Endpoint] = {}
         self._links: dict[str, CallerLink] = {}
@@ -45,7 +48,7 @@ class Peers:
             _get_global_client()._controller,  # type: ignore[union-attr]
             {(LongPollNamespace.DEPLOYMENT_TARGETS, handle.deployment_id): self._update},  # type: ignore[dict-item]
             asyncio.get_running_loop(),
-            f"links:{handle.deployment_name}",
+            f"{caller}:{handle.deployment_name}",
         )
 
     async def running(self) -> Collection[str]:

@@ -11,6 +11,7 @@ from sordino.app.tenancy.policy import TenantPolicy
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 _OPENING_TOKENS = 2 * BLOCK_TOKENS
+_END = 2048  # characters
 
 
 def cache_scope(secret: bytes, tenant: TenantPolicy, cache_salt: str) -> bytes:
@@ -26,8 +27,13 @@ def conversation(scope: bytes, request: Request, own_tokens: Sequence[int]) -> s
     if request.messages:
         roles = [message.role for message in request.messages]
         first_turn = roles.index("user") + 1 if "user" in roles else 1
-        opening = [message.content for message in request.messages[:first_turn]]
+        opening = [_ends(message.content) for message in request.messages[:first_turn]]
     return hmac.digest(scope, json.dumps(opening).encode(), "sha256").hex()
+
+
+def _ends(text: str) -> str:
+    """A long text would hold up the loop."""
+    return text if len(text) <= 2 * _END else text[:_END] + text[-_END:]
 
 
 def public_blocks(prefixes: Iterable[Sequence[int]], prompt: Sequence[int]) -> int:

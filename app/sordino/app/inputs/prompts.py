@@ -24,7 +24,7 @@ from sordino.replicas.model.grammar import Grammars
 from sordino.replicas.model.text import Vocabulary
 
 _USUAL_CHARACTERS_A_TOKEN = 6
-_SLICE = 8192
+_SLICE, _TINY = 8192, 256  # characters
 
 
 class PromptEncoder:
@@ -63,6 +63,8 @@ class PromptEncoder:
             self._refuse_if_hopeless(request, context_tokens)
             return self._encode(request)
 
+        if request.prompt and len(request.prompt) <= _TINY:
+            return encode()  # which takes less than handing it to a thread
         return await self._executor.run(party, encode)
 
     async def structure(self, request: Request, party: str) -> StructuredOutput:

@@ -20,6 +20,7 @@ REPLICA_ENVIRONMENT = {
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     # That mode would hold back 1,000 lines of a replica's log and stderr, and lose them in a crash.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",  # or each replica wakes ten times a second
     "TOKENIZERS_PARALLELISM": "false",
 }
 # Ray reads these when it is imported.

@@ -6,8 +6,8 @@ from functools import partial
 from sordino.app.probe import experiments as run
 from sordino.app.probe.trials import Settings, Trial
 
-DEFAULT_CHANNELS = ("cache", "eviction", "load", "order", "speculation", "values", "size")
-ON_THE_WIRE = ("speculation", "size")  # seen by a third party, not by another tenant
+DEFAULT_CHANNELS = ("cache", "eviction", "load", "order", "speculation", "values", "size", "front")
+PER_QUERY = ("cache", "eviction", "load", "order", "values")  # what a tenant's query can tell it
 
 _HIT = ("first_token_s", "cached_tokens")
 _TIMING = ("first_token_s", "longest_gap_s", "total_s", "gap_cosine", "gap_sine")
@@ -40,7 +40,7 @@ class Channel:
 
 
 def channels(settings: Settings) -> dict[str, Channel]:
-    every = (_cache, _eviction, _load, _order, _speculation, _values, _size, _front)
+    every = (_cache, _eviction, _load, _order, _speculation, _values, _size, _front, _transport)
     return {channel.__name__.removeprefix("_"): channel(settings) for channel in every}
 
 
@@ -240,7 +240,14 @@ def _front(settings: Settings) -> Channel:
             Question(
                 "Do headers, or calls that need no engine, show that the victim is active?",
                 ("neighbour idle", "neighbour large"),
-                ("median_call_s", "slowest_call_s", "headers_s"),
+                (
+                    "median_call_s",
+                    "slowest_call_s",
+                    "headers_s",
+                    "report_s",
+                    "refusal_s",
+                    "health_s",
+                ),
             )
         ],
         Control(
@@ -250,9 +257,34 @@ def _front(settings: Settings) -> Channel:
             "A call was no quicker than a request, so the test has no power.",
         ),
         [
-            Trial(partial(run.front, neighbour="idle"), settings.samples, run.PINGS + 1),
-            Trial(partial(run.front, neighbour="large"), settings.samples, run.PINGS + 3),
+            Trial(partial(run.front, neighbour="idle"), settings.samples, len(run.PINGS) + 1),
+            Trial(partial(run.front, neighbour="large"), settings.samples, len(run.PINGS) + 3),
         ],
-        remedy="No gate covers this. Keep the front off the engine's nodes, and give tenants "
-        "that must not see each other separate deployments.",
+        remedy="Answer on a clock. In Sordino, set front_ms. If it is set, look for late answers, "
+        "then give the front its own nodes or raise dither_ms.",
+    )
+
+
+def _transport(settings: Settings) -> Channel:
+    return Channel(
+        "The transport's own answers",
+        [
+            Question(
+                "Does a connect, a TLS handshake or an HTTP/2 ping show that the victim is active?",
+                ("neighbour idle", "neighbour large"),
+                ("connect_s", "tls_s", "ping_s"),
+            )
+        ],
+        Control(
+            "Is a connect told from a request for one token?",
+            ("call", "request"),
+            ("answer_s",),
+            "A connect was no quicker than a request, so the test has no power.",
+        ),
+        [
+            Trial(partial(run.transport, neighbour="idle"), settings.samples, 1),
+            Trial(partial(run.transport, neighbour="large"), settings.samples, 3),
+        ],
+        remedy="No setting covers this. End tenants' connections at a proxy on another machine, "
+        "and keep the front off the engine's nodes.",
     )

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Awaitable
 from dataclasses import replace
 
-from sordino.app.probe.targets import Answer, Ask
+from sordino.app.probe.targets import Answer, Ask, Ping
 from sordino.app.probe.trials import REST_S, Bench, Sample, together
 
 _SUFFIX_WORDS = 4
@@ -18,7 +18,9 @@ _LONG_STREAM_TOKENS = 12
 # fast the server is, and again while a slower one still streams.
 _JUST_BEFORE_S, _MIDWAY_S = REST_S - 0.005, 0.2
 _RACE_GAP_S = 0.02
-PINGS, _PING_GAP_S = 8, 0.02
+PINGS: tuple[Ping, ...] = ("report", "refusal", "health") * 2
+_PING_GAP_S = 0.01
+_CONNECTIONS, _CONNECTION_GAP_S = 5, 0.04
 _VALUES_PROMPT = "The old ship came into the bay at first light, and the people of the town"
 
 
@@ -125,23 +127,46 @@ async def front(bench: Bench, neighbour: str) -> list[Sample]:
 
     async def watch() -> Answer:
         await asyncio.sleep(REST_S)
-        for _ in range(PINGS):
+        for kind in bench.rng.sample(PINGS, len(PINGS)):
             await asyncio.sleep(_PING_GAP_S)
             started_s = now()
-            await bench.observer.ping()
-            pings_s.append(now() - started_s)
+            await bench.observer.ping(kind)
+            pings_s[kind].append(now() - started_s)
         return await bench.observer.send(Ask(bench.words(_SUFFIX_WORDS)))
 
     now = asyncio.get_running_loop().time
-    pings_s: list[float] = []
+    pings_s: dict[Ping, list[float]] = {kind: [] for kind in PINGS}
+    answer, *_ = await together(watch(), *_neighbours(bench, neighbour))
+    calls_s = [*itertools.chain(*pings_s.values())]
+    seen = {
+        "median_call_s": statistics.median(calls_s),
+        "slowest_call_s": max(calls_s),
+        "headers_s": None if answer.headers_s is None else answer.headers_s - answer.sent_s,
+    } | {f"{kind}_s": statistics.fmean(each) for kind, each in pings_s.items()}
+    return _against_a_request(Sample(f"neighbour {neighbour}", seen), "median_call_s", answer)
+
+
+async def transport(bench: Bench, neighbour: str) -> list[Sample]:
+    """What is answered below the server's own code, which no clock can hold back."""
+
+    async def watch() -> Answer:
+        for _ in range(_CONNECTIONS):
+            await asyncio.sleep(_CONNECTION_GAP_S)
+            times.append(await bench.observer.connection_times())
+        return await bench.observer.send(Ask(bench.words(_SUFFIX_WORDS)))
+
+    times: list[dict[str, float | None]] = []
     answer, *_ = await together(watch(), *_neighbours(bench, neighbour))
     seen = {
-        "median_call_s": statistics.median(pings_s),
-        "slowest_call_s": max(pings_s),
-        "headers_s": None if answer.headers_s is None else answer.headers_s - answer.sent_s,
+        step: None if first is None else statistics.median(each[step] or 0 for each in times)
+        for step, first in times[0].items()
     }
-    cheap, dear = {"answer_s": seen["median_call_s"]}, {"answer_s": answer.total_s}
-    return [Sample(f"neighbour {neighbour}", seen), Sample("call", cheap), Sample("request", dear)]
+    return _against_a_request(Sample(f"neighbour {neighbour}", seen), "connect_s", answer)
+
+
+def _against_a_request(sample: Sample, feature: str, answer: Answer) -> list[Sample]:
+    cheap, dear = {"answer_s": sample.values[feature]}, {"answer_s": answer.total_s}
+    return [sample, Sample("call", cheap), Sample("request", dear)]
 
 
 def _neighbours(bench: Bench, kind: str) -> list[Awaitable[Answer]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sordino.app.probe.channels import DEFAULT_CHANNELS, ON_THE_WIRE, Channel, Question, channels
+from sordino.app.probe.channels import PER_QUERY, Channel, Question, channels
 from sordino.app.probe.trials import Sample, Settings
 from sordino.metering.statistics.contrast import Contrast, contrast
 
@@ -62,7 +62,7 @@ def suggested_query_bits(results: Mapping[str, Json]) -> float:
     """Each question is worth a bit at most, and one query may answer several."""
     bits = 0.0
     for name, channel in channels(Settings()).items():
-        if name in DEFAULT_CHANNELS and name not in ON_THE_WIRE:
+        if name in PER_QUERY:
             result = results.get(name)
             if result and result["verdict"] != "inconclusive":
                 bits += sum(each["bits_per_query_upper"] or 1 for each in result["experiments"])

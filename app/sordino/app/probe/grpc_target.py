@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import grpc
 
 from sordino.app.probe.errors import ProbeError, RejectedError, ThrottledError, quoted
-from sordino.app.probe.targets import TIMEOUT_S, Answer, Arrival, Ask, Standing, credentials
+from sordino.app.probe.targets import TIMEOUT_S, Answer, Arrival, Ask, Ping, Standing, credentials
+from sordino.app.probe.transport import Transport
 from sordino.client import SordinoError
 from sordino.client.errors import translated_errors
 from sordino.v1 import inference_pb2 as pb
@@ -34,6 +36,7 @@ class GrpcTarget:
             self._channel = grpc.aio.secure_channel(address, trust, options)
         else:
             self._channel = grpc.aio.insecure_channel(address, options)
+        self._transport = Transport(f"{'grpcs' if tls else 'grpc'}://{address}", ca_file)
         self._stub = InferenceServiceStub(self._channel)
         self._metadata = tuple(credentials(key, tenant).items())
 
@@ -69,8 +72,18 @@ class GrpcTarget:
             answer.cached_tokens = response.usage.cached_tokens
         return answer
 
-    async def ping(self) -> None:
-        await self.standing()
+    async def ping(self, kind: Ping) -> None:
+        options: dict[str, Any] = {"timeout": TIMEOUT_S, "metadata": self._metadata}
+        with suppress(RejectedError), self._errors():
+            if kind == "report":
+                await self._stub.GetBudget(pb.GetBudgetRequest(), **options)
+            elif kind == "refusal":
+                await self._stub.Complete(pb.GenerateRequest(model=self._model), **options)
+            else:
+                await self._channel.unary_unary("/grpc.health.v1.Health/Check")(b"", **options)
+
+    async def connection_times(self) -> dict[str, float | None]:
+        return await self._transport.times()
 
     async def standing(self) -> Standing:
         with self._errors():

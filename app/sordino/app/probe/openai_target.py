@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import aiohttp
 
 from sordino.app.probe.errors import ProbeError, RejectedError, ThrottledError, quoted
-from sordino.app.probe.targets import TIMEOUT_S, Answer, Arrival, Ask, Standing, credentials
+from sordino.app.probe.targets import TIMEOUT_S, Answer, Arrival, Ask, Ping, Standing, credentials
+from sordino.app.probe.transport import Transport
 
 _REJECTIONS = {400, 404, 405, 422, 501}
 _STALE_CONNECTIONS = 3
@@ -32,7 +33,8 @@ class OpenAiTarget:
         self, url: str, model: str, key: str, ca_file: Path | None = None, tenant: str | None = None
     ) -> None:
         self._url, self._model, self._key = url.rstrip("/"), model, key
-        self._chat, self._ignore_eos = False, True
+        self._chat, self._ignore_eos, self._is_sordino = False, True, False
+        self._transport = Transport(url, ca_file)
         self._session = aiohttp.ClientSession(
             headers=credentials(key, tenant) | {"accept-encoding": "identity"},
             timeout=aiohttp.ClientTimeout(total=TIMEOUT_S),
@@ -53,12 +55,15 @@ class OpenAiTarget:
     async def send(self, ask: Ask) -> Answer:
         return await _on_a_live_connection(lambda: self._send(ask))
 
-    async def ping(self) -> None:
-        await _on_a_live_connection(self._ping)
+    async def ping(self, kind: Ping) -> None:
+        await _on_a_live_connection(lambda: self._ping(kind))
+
+    async def connection_times(self) -> dict[str, float | None]:
+        return await self._transport.times()
 
     async def _send(self, ask: Ask) -> Answer:
         now = asyncio.get_running_loop().time
-        route, body = "chat/completions" if self._chat else "completions", self._body(ask)
+        route, body = self._route, self._body(ask)
         answer = Answer(now())
         async with self._call("POST", route, body) as response:
             answer.headers_s = now()
@@ -75,14 +80,19 @@ class OpenAiTarget:
             raise ProbeError(f"{self._url}/{route} sent no tokens and no usage.")
         return answer
 
-    async def _ping(self) -> None:
-        async with self._call("GET", "models") as response:
+    async def _ping(self, kind: Ping) -> None:
+        calls = {
+            "report": ("GET", "budget" if self._is_sordino else "models", None),
+            "refusal": ("POST", self._route, {"model": self._model}),
+            "health": ("GET", "../health", None),
+        }
+        async with self._call(*calls[kind], takes_refusals=True) as response:
             await response.read()
 
     async def standing(self) -> Standing | None:
         with contextlib.suppress(ProbeError):  # other servers have no such route
             async with self._call("GET", "isolation") as response:
-                report = await response.json()
+                report, self._is_sordino = await response.json(), True
                 return Standing(
                     str(report["tenant"]),
                     str(report["pool"]),
@@ -93,6 +103,10 @@ class OpenAiTarget:
 
     async def close(self) -> None:
         await self._session.close()
+
+    @property
+    def _route(self) -> str:
+        return "chat/completions" if self._chat else "completions"
 
     def _body(self, ask: Ask) -> dict[str, Any]:
         body: dict[str, Any] = {
@@ -129,7 +143,7 @@ class OpenAiTarget:
 
     @contextlib.asynccontextmanager
     async def _call(
-        self, method: str, route: str, body: object = None
+        self, method: str, route: str, body: object = None, takes_refusals: bool = False
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url, reply = f"{self._url}/{route}", None
         try:
@@ -137,7 +151,8 @@ class OpenAiTarget:
             async with self._session.request(
                 method, url, json=body, allow_redirects=False
             ) as reply:
-                if reply.status != 200:
+                # Another server may lack the route, or fail on a request with no prompt.
+                if reply.status != 200 and (reply.status == 429 or not takes_refusals):
                     words = quoted(await reply.text(errors="replace"), self._key)
                     raise _refusal(f"{url} answered {reply.status}: {words}.", reply)
                 yield reply

@@ -1,10 +1,12 @@
 """What the probe asks of a server, and what it notes of each answer."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 from urllib.parse import quote
 
 TIMEOUT_S = 600
+
+Ping = Literal["report", "refusal", "health"]
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,10 @@ class Target(Protocol):
 
     async def send(self, ask: Ask) -> Answer: ...
 
-    async def ping(self) -> None:
-        """A call that needs no engine."""
+    async def ping(self, kind: Ping) -> None:
+        """A call that needs no engine. Any answer to it will do."""
+
+    async def connection_times(self) -> dict[str, float | None]: ...
 
     async def standing(self) -> Standing | None: ...
 

@@ -22,6 +22,12 @@ FEATURES = {
     "median_call_s": "median time of a call",
     "slowest_call_s": "slowest call",
     "headers_s": "time to response headers",
+    "report_s": "time of a report",
+    "refusal_s": "time of a refusal",
+    "health_s": "time of a health check",
+    "connect_s": "time to connect",
+    "tls_s": "time of a TLS handshake",
+    "ping_s": "time of an HTTP/2 ping",
     "answer_s": "time to answer",
     "seconds": "time",
 }

@@ -15,8 +15,8 @@ from sordino.app.release.timer import SleepUntil
 
 Lateness = Literal["answer", "write", "look"]
 
-LATE_WRITE_S = 0.005
-_GRID_STEPS = 6  # in `front_s`
+_LATE_WRITE_S = 0.005
+_STEPS = 6  # in `front_s`
 
 _secure_random = secrets.SystemRandom()
 
@@ -35,17 +35,17 @@ class FrontClock:
 
     def on_grid(self, at_s: float) -> float:
         """For looks that write nothing, to share wake-ups. A grid would undo a write's dither."""
-        step_s = self.front_s / _GRID_STEPS
-        return math.ceil(at_s / step_s) * step_s
+        return math.ceil(at_s / self.front_s) * self.front_s
 
     def whole_steps(self, seconds: float) -> float:
         """Of a wait. A short one is mostly the front's own lag, and must not show."""
-        step_s = self.front_s / 2
-        return max(0, seconds // step_s * step_s if step_s else seconds)
+        if not (step_s := self.front_s / _STEPS):
+            return max(0, seconds)
+        return 0 if seconds < step_s else round(seconds / step_s) * step_s
 
     async def wake_at(self, when_s: float) -> None:
         await self.sleep_until(when_s)
-        if asyncio.get_running_loop().time() > when_s + LATE_WRITE_S:
+        if asyncio.get_running_loop().time() > when_s + _LATE_WRITE_S:
             self.count_late("write")
 
 

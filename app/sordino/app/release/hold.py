@@ -1,9 +1,9 @@
 """An ingress's view of one open hold, which it keeps alive and large enough."""
 
 import asyncio
-import contextlib
 import math
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 
 from sordino.app.release.timer import sleep_until
 from sordino.metering.budget import Admission, Claim, Extension, LedgerUnavailableError, Refusal
@@ -31,11 +31,16 @@ class Hold:
         self._renewed_at_s = asyncio.get_running_loop().time()
         self._ask_at_s = arrival_s + claim.lease_s / 3
         self._asked_at_s = -math.inf
-        self._wants_more = asyncio.Event()
+        self._asking: asyncio.Task[None] | asyncio.TimerHandle | None = None
 
     def admitted(self, admission: Admission) -> None:
         self.microbits += EARLY_MICROBITS * bool(admission.hoped_cached_tokens)
         self._wanted_microbits = self.microbits
+        self._ask_later()
+
+    def close(self) -> None:
+        if self._asking:
+            self._asking.cancel()
 
     def is_leased_at(self, now_s: float) -> bool:
         return now_s < self._renewed_at_s + self._lease_s * _TRUSTED_SHARE_OF_LEASE
@@ -47,24 +52,28 @@ class Hold:
         if microbits > self._wanted_microbits:
             self._wanted_microbits, self.refusal = microbits, None
             self._ask_at_s = min(self._ask_at_s, max(at_s, self._asked_at_s + self._front_s))
-            self._wants_more.set()
+            if not isinstance(self._asking, asyncio.Task):
+                self.close()
+                self._ask_later()
 
-    async def keep(self) -> None:
-        """Runs beside the stream until cancelled, so that the gate never calls the ledger."""
+    def _ask_later(self) -> None:
+        """Beside the stream, so that the gate never calls the ledger."""
+
+        def ask() -> None:
+            self._asking = loop.create_task(self._ask(), context=Context())
+
         loop = asyncio.get_running_loop()
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout_at(self._ask_at_s):
-                    await self._wants_more.wait()
-            self._wants_more.clear()
-            sent_s, at_s = loop.time(), self._ask_at_s
-            self._asked_at_s, self._ask_at_s = at_s, at_s + self._lease_s / 3
-            try:
-                extension = await self._extend(self._wanted_microbits, at_s)
-            except LedgerUnavailableError:
-                await asyncio.sleep(_RETRY_UNANSWERED_S)
-                self._ask_at_s = loop.time()
-                continue
+        self._asking = loop.call_at(self._ask_at_s, ask)
+
+    async def _ask(self) -> None:
+        now = asyncio.get_running_loop().time
+        sent_s, at_s = now(), self._ask_at_s
+        self._asked_at_s, self._ask_at_s = at_s, at_s + self._lease_s / 3
+        try:
+            extension = await self._extend(self._wanted_microbits, at_s)
+        except LedgerUnavailableError:
+            self._ask_at_s = now() + _RETRY_UNANSWERED_S
+        else:
             await sleep_until(at_s + self._front_s)
             if extension is None:
                 self._renewed_at_s = -math.inf
@@ -72,6 +81,5 @@ class Hold:
             self.microbits, self.refusal = extension.microbits, extension.refusal
             self._renewed_at_s = sent_s
             if extension.refusal:  # another stream may return its hold
-                retry_s = max(at_s + self._front_s + _RETRY_REFUSED_S, sent_s)
-                await sleep_until(retry_s)
-                self._ask_at_s = retry_s
+                self._ask_at_s = max(at_s + self._front_s + _RETRY_REFUSED_S, sent_s)
+        self._ask_later()

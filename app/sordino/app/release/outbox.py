@@ -1,6 +1,7 @@
 """Released frames on their way to a client. Looks never wait for it."""
 
 import asyncio
+from collections import deque
 
 from sordino.app.protocol.errors import ApiError, Kind
 from sordino.app.protocol.frames import Frame, Writer
@@ -9,25 +10,48 @@ from sordino.app.protocol.limits import BLOCKED_READER_S
 
 class Outbox:
     def __init__(self) -> None:
-        # Bounded by the request's max_tokens.
-        self._queue: asyncio.Queue[Frame | ApiError] = asyncio.Queue()
+        self._items: deque[Frame | ApiError] = deque()  # bounded by the request's max_tokens
+        self._filled: asyncio.Future[None] | None = None
 
     def put(self, item: Frame | ApiError) -> None:
-        self._queue.put_nowait(item)
+        self._items.append(item)
+        if self._filled and not self._filled.done():
+            self._filled.set_result(None)
 
     async def deliver(self, writer: Writer) -> None:
         """Writes in order up to the last frame, or raises the error that ends the stream."""
-        while True:
-            item = await self._queue.get()
-            if isinstance(item, ApiError):
-                raise item
-            try:
-                async with asyncio.timeout(BLOCKED_READER_S):
+        loop = asyncio.get_running_loop()
+        writing_since_s: float | None = None
+        watching: asyncio.TimerHandle
+
+        def watch() -> None:
+            """One timer for all writes, since one for each would cost a tenth of the write."""
+            nonlocal watching
+            blocked_s = (
+                loop.time() if writing_since_s is None else writing_since_s
+            ) + BLOCKED_READER_S
+            if blocked_s <= loop.time():
+                patience.reschedule(blocked_s)
+            else:
+                watching = loop.call_at(blocked_s, watch)
+
+        watching = loop.call_later(BLOCKED_READER_S, watch)
+        try:
+            async with asyncio.timeout(None) as patience:
+                while True:
+                    if not self._items:
+                        writing_since_s, self._filled = None, loop.create_future()
+                        await self._filled
+                    if isinstance(item := self._items.popleft(), ApiError):
+                        raise item
+                    writing_since_s = loop.time()
                     await writer.write(item)
-            except TimeoutError:
-                raise ReaderBlockedError from None
-            if item.finish_reason:
-                return
+                    if item.finish_reason:
+                        return
+        except TimeoutError:
+            raise ReaderBlockedError from None
+        finally:
+            watching.cancel()
 
 
 class ReaderBlockedError(ApiError):

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from datetime import UTC, datetime
 
 from sordino.app.admission.processed_request import ProcessedRequest
@@ -10,6 +9,7 @@ from sordino.app.admission.rate_limiter import Permit
 from sordino.app.protocol.errors import ApiError, ClientGoneError
 from sordino.app.protocol.frames import Usage
 from sordino.app.release.front_clock import AnswerTimer
+from sordino.app.serving.terms import Terms
 from sordino.app.telemetry.digests import prompt_form, text_form
 from sordino.app.telemetry.events import Asked
 from sordino.app.telemetry.recorder import Recorder
@@ -17,7 +17,6 @@ from sordino.app.telemetry.tracing import traceparent
 from sordino.app.tenancy.access import Caller, SuspendedError
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.evidence.records import Record
-from sordino.evidence.report import isolation_digest
 from sordino.metering.budget import Amounts
 
 
@@ -53,26 +52,19 @@ class RequestContext:
     def belongs_to(self, tenant: TenantPolicy) -> None:
         self.tenant, self.facts["tenant"] = tenant, tenant.name
 
-    def checked(self, processed: ProcessedRequest, model: str, isolation: str) -> None:
-        tenant, pool, prompt = self.tenant, processed.pool, processed.prompt
+    def checked(self, processed: ProcessedRequest, terms: Terms) -> None:
+        pool, prompt = processed.pool, processed.prompt
         is_chat = processed.request.messages is not None
         self.facts |= {
-            "policy": {
-                "model": model,
-                "pool": tenant.pool,
-                "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
-                "late_bits": pool.config.late_bits,
-                "budget_group": tenant.group.name if tenant.group else None,
-                "cache_group": tenant.cache_group,
-                "sensitive": tenant.sensitive,
-            },
+            "policy": terms.policy,
             "level": processed.level if pool.config.is_gated else None,
-            "isolation": isolation_digest(isolation),
+            "isolation": terms.isolation_digest,
             "prompt_tokens": len(prompt),
             "max_tokens": processed.sampling.max_tokens,
             "prompt_digest": self._key.digest(self.request_id, prompt_form(processed.request)),
         }
-        self.asked = Asked(model, is_chat, prompt, processed.sampling, isolation)
+        model = terms.policy["model"]
+        self.asked = Asked(model, is_chat, prompt, processed.sampling, terms.isolation)
 
     def refused(self, error: Exception) -> None:
         if isinstance(error, SuspendedError):

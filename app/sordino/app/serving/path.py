@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import json
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import Protocol, TypeVar
+from functools import lru_cache, partial
+from typing import Any, Protocol, TypeVar
 
 from sordino.app.admission.checks import check_capabilities, check_choices, checked_sampling
 from sordino.app.admission.ledger_calls import LedgerCalls, Turn
@@ -29,9 +29,9 @@ from sordino.app.release.release import Release
 from sordino.app.release.summary import ReleaseSummary
 from sordino.app.release.timer import SleepUntil
 from sordino.app.serving.context import RequestContext
-from sordino.app.serving.reports import recorded_isolation
 from sordino.app.serving.settling import SETTLE_WAIT_S, Settling
-from sordino.app.serving.tasks import spawn
+from sordino.app.serving.tasks import spawn, uninterrupted
+from sordino.app.serving.terms import terms_of
 from sordino.app.telemetry.events import RequestEnded
 from sordino.app.telemetry.recorder import Recorder
 from sordino.app.tenancy.access import Access, SuspendedError, credentials_of
@@ -50,6 +50,7 @@ from sordino.replicas.protocol.request import EngineRequest, Route
 
 _T = TypeVar("_T")
 
+_TENANTS_REMEMBERED = 1024
 _REPLY_BYTE_S = 1e-6  # the time allowed for a reply that is not small
 _HISTORY_TOKEN_S = 1e-6  # and for settling a long history
 
@@ -102,6 +103,8 @@ class RequestPath:
 
         terms = {name: (each.config.front_s, each.config.dither_ms) for name, each in pools.items()}
         self._pools, self.clocks = pools, {name: clock(name, *terms[name]) for name in pools}
+        remembering = lru_cache(_TENANTS_REMEMBERED)
+        self._terms = {name: remembering(partial(terms_of, each)) for name, each in pools.items()}
         self._strangers_clock = clock("", *max(terms.values(), default=(0, 0)))
 
     def timer(self) -> AnswerTimer:
@@ -160,7 +163,9 @@ class RequestPath:
         """Once the body has come. `parse` is given the most values that the request may hold."""
         self.arrive(ctx)
         work = partial(parse, limits.VALUES + self._context_tokens(ctx.tenant))
-        return await self.offload(ctx, ctx.permit.size_bytes, work)
+        if ctx.permit.size_bytes <= limits.SMALL_BYTES:
+            return work()
+        return await self._opening(ctx, self.offload(ctx, ctx.permit.size_bytes, work))
 
     def arrive(self, ctx: RequestContext) -> None:
         """Behind a gate, a request's arrival is when its body counts as read."""
@@ -187,18 +192,15 @@ class RequestPath:
         self, ctx: RequestContext, request: Request, writer: Writer, is_unary: bool = False
     ) -> None:
         """Cancelling this cancels the work, charges what was used and frees the rest."""
-        try:
-            processed, admission, hold = await self._admit(ctx, request, is_unary)
-        except ApiError:
-            await ctx.timer.wait()  # here already, since it cancels the request's other choices
-            raise
+        admitting = self._admit(ctx, request, is_unary)
+        processed, admission, hold = await self._opening(ctx, admitting)
         now = asyncio.get_running_loop().time
         engine_request = processed.engine_request(admission, now(), ctx.traceparent)
         route, pool, tenant = engine_request.route, processed.pool, processed.tenant
         route.current_promise = lambda: pool.promise_after(self.pools[tenant.pool])
         release = processed.release(admission, route, ctx.timer.clock)
-        work = release.run(self.replicas[tenant.pool].generate(engine_request), hold), hold.keep()
-        beside = [spawn(self.settling.tasks, each) for each in work]
+        outputs = self.replicas[tenant.pool].generate(engine_request)
+        releasing = spawn(self.settling.tasks, release.run(outputs, hold))
         ctx.remaining, ctx.usage = admission.remaining, release.usage
         writer = CallReader(writer, calls) if (calls := processed.structure.calls) else writer
         self._running[release] = tenant
@@ -210,12 +212,15 @@ class RequestPath:
             await writer.begin()
             await release.outbox.deliver(writer)
             ctx.outcome["event"] = "served"
+        except asyncio.CancelledError:
+            await ctx.timer.wait()
+            raise
         except ApiError as error:
             error.usage, ctx.outcome = release.usage(), {"event": "failed", "reason": error.reason}
             raise
         finally:
-            for task in beside:
-                task.cancel()
+            releasing.cancel()
+            hold.close()
             del self._running[release]
             ctx.permit.excuse()
             await self._end(ctx, processed, admission, release, route)
@@ -241,6 +246,22 @@ class RequestPath:
     async def tenant(self, headers: Mapping[str, str]) -> TenantPolicy:
         return await self.access.tenant(await self.access.identify(headers), headers)
 
+    async def _opening(self, ctx: RequestContext, work: Coroutine[Any, Any, _T]) -> _T:
+        """On the clock, a cancellation waits until the first answer is due, and so does a refusal.
+
+        Else a caller that left at a chosen instant would learn, from its balance, how far the
+        front had got. A refusal cancels the request's other choices.
+        """
+
+        async def refusing_on_time() -> _T:
+            try:
+                return await work
+            except ApiError:
+                await ctx.timer.wait()
+                raise
+
+        return await (uninterrupted(refusing_on_time()) if ctx.timer.clock.front_s else work)
+
     async def _admit(
         self, ctx: RequestContext, request: Request, is_unary: bool
     ) -> tuple[ProcessedRequest, Admission, Hold]:
@@ -265,10 +286,11 @@ class RequestPath:
         self, ctx: RequestContext, request: Request, is_unary: bool
     ) -> tuple[ProcessedRequest, Claim]:
         def claim() -> Claim:
-            ctx.checked(processed, model, recorded_isolation(tenant, pool, ceiling))
+            ctx.checked(processed, terms(model, tenant, ceiling))
             return processed.claim(json.dumps(ctx.facts), ctx.traceparent)
 
         model, tenant, pool = self.model, ctx.tenant, self.pools[ctx.tenant.pool]
+        terms = self._terms[tenant.pool]
         ceiling, size_bytes = ceiling_bits(self.access.registry, tenant.pool), ctx.permit.size_bytes
         if request.model and request.model != model:
             message = f"model: this server has only {model}"

@@ -23,6 +23,24 @@ def spawn(tasks: set[asyncio.Task[Any]], work: Coroutine[Any, Any, _T]) -> async
     return task
 
 
+async def uninterrupted(work: Coroutine[Any, Any, _T]) -> _T:
+    """A cancellation that comes meanwhile is raised by the caller's next wait, or for an error."""
+    task, cancellation = asyncio.create_task(work), None
+    while not task.done():
+        try:
+            await asyncio.shield(task)
+        except asyncio.CancelledError as error:
+            cancellation = error
+        except Exception:
+            break
+    if cancellation and (caller := asyncio.current_task()):
+        if task.cancelled() or task.exception():
+            raise cancellation
+        caller.uncancel()
+        caller.cancel()
+    return task.result()
+
+
 def repeating(every_s: float, work: Callable[[], Awaitable[object]]) -> asyncio.Task[None]:
     async def repeat() -> None:
         was_failing = False

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Awaitable, Callable, Iterable
+from functools import cache
 from itertools import chain
 from types import SimpleNamespace
 from typing import get_args
@@ -51,6 +52,7 @@ class Metrics:
         def histogram(name: str, about: str, buckets: Iterable[float], *labels: str) -> Histogram:
             return Histogram(name, about, labels, "sordino", registry=registry, buckets=[*buckets])
 
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))  # `labels` is slow
         self._requests = counter("requests", "Authenticated requests.", *_WHO, "outcome")
         self._errors = counter("errors", "Refused and failed requests.", "pool", "reason")
         self._tokens = counter("tokens", "Tokens charged.", *_WHO, "kind")
@@ -93,34 +95,34 @@ class Metrics:
                 self._flags.labels(*who, flag)
 
     def count(self, tenant: TenantPolicy | None, outcome: str, reason: str | None) -> None:
-        self._requests.labels(*(who := self._who(tenant)), outcome).inc()
+        self._series(self._requests, *(who := self._who(tenant)), outcome).inc()
         if reason:
-            self._errors.labels(who[0], reason).inc()
+            self._series(self._errors, who[0], reason).inc()
 
     def count_late(self, pool: str, kind: Lateness) -> None:
-        self._late.labels(pool, kind).inc()
+        self._series(self._late, pool, kind).inc()
 
     def count_flag(self, tenant: TenantPolicy, flag: str) -> None:
-        self._flags.labels(*self._who(tenant), flag).inc()
+        self._series(self._flags, *self._who(tenant), flag).inc()
 
     def count_release(self, tenant: TenantPolicy, release: ReleaseSummary) -> None:
         who, pool, usage = self._who(tenant), tenant.pool, release.usage
-        self._tokens.labels(*who, "prompt").inc(usage.prompt_tokens)
-        self._tokens.labels(*who, "completion").inc(usage.completion_tokens)
-        self._slips.labels(*who).inc(usage.slips)
+        self._series(self._tokens, *who, "prompt").inc(usage.prompt_tokens)
+        self._series(self._tokens, *who, "completion").inc(usage.completion_tokens)
+        self._series(self._slips, *who).inc(usage.slips)
         for cause, microbits in release.causes.items():
-            self._bits.labels(*who, cause).inc(microbits / MICROBITS_PER_BIT)
+            self._series(self._bits, *who, cause).inc(microbits / MICROBITS_PER_BIT)
         if not release.outputs:
             return
         engine = engine_attributes(release.outputs)
-        self._cached.labels(pool, "true").inc(engine["sordino.cache.true_tokens"])
-        self._cached.labels(pool, "reported").inc(usage.cached_tokens)
-        self._drafts.labels(pool).inc(engine["sordino.drafts_accepted"])
-        self._mates.labels(pool).observe(engine["sordino.batch.other_tenants"])
+        self._series(self._cached, pool, "true").inc(engine["sordino.cache.true_tokens"])
+        self._series(self._cached, pool, "reported").inc(usage.cached_tokens)
+        self._series(self._drafts, pool).inc(engine["sordino.drafts_accepted"])
+        self._series(self._mates, pool).observe(engine["sordino.batch.other_tenants"])
         for stage, times_s in (("ready", release.ready_s), ("released", release.released_s)):
-            self._first_token.labels(pool, stage).observe(times_s[0] - release.arrival_s)
+            self._series(self._first_token, pool, stage).observe(times_s[0] - release.arrival_s)
         if release.slacks_s:
-            self._slack.labels(pool).observe(min(release.slacks_s))
+            self._series(self._slack, pool).observe(min(release.slacks_s))
 
     def scrape(self) -> bytes:
         return generate_latest(self._registry)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from sordino.app.config.placement import Hosts, may_meet
@@ -41,7 +42,7 @@ class TenantPolicy:
 
     def pays_for_group_looks(self, pool: "PoolPolicy") -> bool:
         """Only where there is a bound to keep, and the group has a limit to run into."""
-        limits = (*astuple(self.group.limits), self.group.slots) if self.group else ()
+        limits = (*vars(self.group.limits).values(), self.group.slots) if self.group else ()
         return pool.config.is_gated and any(limit != NO_LIMIT for limit in limits)
 
 
@@ -61,7 +62,7 @@ class PoolPolicy:
     promise: str = ""  # names the capabilities. Empty until a replica has shown any
     has_neighbours: bool = False  # another pool may run on its machines
 
-    @property
+    @cached_property
     def tariff(self) -> Tariff | None:
         if self.pace is None:
             return None

@@ -13,6 +13,8 @@ from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
 from sordino.metering.directory import Directory, KeyEntry, TenantEntry
 from sordino.metering.keys import key_id
 
+_NO_ENTRY = TenantEntry()
+
 
 @dataclass
 class Registry:
@@ -22,7 +24,7 @@ class Registry:
 
     def entry(self, name: str) -> TenantEntry | None:
         """None if there is no such tenant."""
-        entry = self.directory.tenants.get(name, TenantEntry())
+        entry = self.directory.tenants.get(name, _NO_ENTRY)
         if name in self.spec.tenants:
             is_removed = entry.state == "removed"
             return replace(entry, state="active", template=None) if is_removed else entry
@@ -35,6 +37,8 @@ class Registry:
                 return None
             made = self.spec.templates[entry.template].tenant(name, json.loads(entry.overrides))
             policy = replace(made, template=entry.template)
+        if not (entry.generation or entry.granted_microbits):
+            return policy
         return replace(
             policy, generation=entry.generation, granted_microbits=entry.granted_microbits
         )

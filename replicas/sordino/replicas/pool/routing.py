@@ -50,6 +50,8 @@ def placement(owner: str, load: float, target_streams: int, replicas: Iterable[s
 
 def preferences(owner: str, route: Route, replicas: Collection[str]) -> list[str]:
     """Every replica, best first."""
+    if len(replicas) == 1 and not route.choose:
+        return [*replicas]
     own = placement(owner, route.load, route.target_streams, replicas)
     busy = Counter(each.replica for each in route.alike if each is not route)
     # Many requests can start alike, as when one instruction precedes a batch of documents.

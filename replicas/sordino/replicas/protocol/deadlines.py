@@ -11,7 +11,7 @@ class EarlyDue(NamedTuple):
     frame_tokens: int = 1  # that it looks for
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Deadlines:
     first_due_s: float  # counted from when the replica receives the request
     # The pace, at level 0.

@@ -38,9 +38,6 @@ class Route:
     failed: list[str] = field(default_factory=list)
     disrupted: bool = False  # a replica failed, or there was none
 
-    def strand(self) -> None:
-        self.disrupted = True
-
     def failed_here(self) -> None:
         self.disrupted = True
         self.failed.append(self.replica or "")
@@ -49,7 +46,7 @@ class Route:
         return Route, ()  # a replica has no use for it
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class EngineRequest:
     request_id: str
     prompt: tuple[int, ...] = field(repr=False)
@@ -64,6 +61,7 @@ class EngineRequest:
     produced: tuple[int, ...] = field(default=(), repr=False)  # by a replica that then failed
     promise: str = ""  # what the front takes its pool to do. A replica with another declines it
     wants_load: bool = False  # the front follows the replicas' loads, so they must post them
+    is_gated: bool = False  # no token is wanted before it is due
     trace: str = ""  # a W3C traceparent
     framing: Framing = Framing()  # noqa: RUF009
     route: Route = field(default_factory=Route, compare=False, repr=False)

@@ -1,4 +1,4 @@
-"""What a tenant may see of a token, once it is released. Tuples are the quickest to unpickle."""
+"""What a tenant may see of a token, once it is released."""
 
 from typing import Literal, NamedTuple
 

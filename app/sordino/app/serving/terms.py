@@ -1,0 +1,29 @@
+"""What a request's record says of its tenant's terms. It is the same for each of its requests."""
+
+from dataclasses import asdict
+from typing import NamedTuple
+
+from sordino.app.serving.reports import recorded_isolation
+from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
+from sordino.evidence.records import Record
+from sordino.evidence.report import isolation_digest
+
+
+class Terms(NamedTuple):
+    policy: Record
+    isolation: str  # as JSON
+    isolation_digest: str
+
+
+def terms_of(pool: PoolPolicy, model: str, tenant: TenantPolicy, ceiling: float | None) -> Terms:
+    policy = {
+        "model": model,
+        "pool": tenant.pool,
+        "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
+        "late_bits": pool.config.late_bits,
+        "budget_group": tenant.group.name if tenant.group else None,
+        "cache_group": tenant.cache_group,
+        "sensitive": tenant.sensitive,
+    }
+    isolation = recorded_isolation(tenant, pool, ceiling)
+    return Terms(policy, isolation, isolation_digest(isolation))

@@ -1,0 +1,288 @@
+"""What no gate schedules leaves on the front's clock, however long the ledger takes."""
+
+import asyncio
+import random
+
+import grpc
+import httpx
+import pytest
+from grpc_reflection.v1alpha import reflection_pb2
+
+from sordino.app.admission import ledger_calls
+from sordino.app.inputs.tenant_executor import TenantExecutor
+from sordino.app.release import front_clock
+from sordino.app.serving import path
+from sordino.v1 import inference_pb2 as pb
+from tests.app.front import PACE, Front, ScriptedEngine, UnaryTranscript, at_once, make_plan
+from tests.metering.ledger_model import LedgerModel
+from tests.virtual_clock import now, run
+
+CLOCKED = {"front_ms": None}  # the default
+QUICK = {"first_ms": 200, "prompt_token_ms": 2, "token_ms": 4}
+
+
+@pytest.fixture(autouse=True)
+def _no_threads(monkeypatch):
+    """The virtual clock would not wait for them."""
+    monkeypatch.setattr(TenantExecutor, "run", at_once)
+
+
+def delayed_by(delay_s):
+    """A ledger behind a link: calls keep their order, and each takes `delay_s()` there and back."""
+
+    class Delayed(LedgerModel):
+        calls, _reached = 0, None
+
+        async def _later(self, method, *args):
+            started_s, total_s = now(), delay_s()
+            before, self._reached = self._reached, (reached := asyncio.Event())
+            self.calls += 1
+            try:
+                await asyncio.sleep(total_s / 2)
+                if before:
+                    await before.wait()
+                answer = await getattr(LedgerModel, method)(self, *args)
+            finally:
+                reached.set()
+            await asyncio.sleep(started_s + total_s - now())
+            return answer
+
+    for name in ("admit", "extend", "settle", "remaining"):
+        setattr(Delayed, name, lambda self, *args, name=name: self._later(name, *args))
+    return Delayed
+
+
+def test_headers_refusals_reports_and_a_calls_end_leave_30_ms_after_what_they_follow():
+    async def main():
+        front = Front(make_plan(CLOCKED, {"a": {}, "spent": {"budget": {"queries": 0}}}))
+        calls = front.call(2), front.call(1, "spent"), front.call(10**6), front.call(1, "nobody")
+        seen = await asyncio.gather(*calls, front.report("budget"))
+        await asyncio.sleep(10 - now())
+        await front.report("isolation")
+        return seen[:4], now(), front.late()
+
+    (served, *refused), reported_at, late = run(main())
+    assert (served.began_at, served.times, served.ended_at) == (0.03, [2, 3], 3.03)
+    assert [each.ended_at for each in refused] == [0.03] * 3
+    assert (reported_at, late) == (10.03, {})
+
+
+@pytest.mark.parametrize("pool", [{"pace": "none"}, {"shadow": True}])
+def test_a_pool_with_no_gate_answers_at_once(pool):
+    seen = run(Front(make_plan(CLOCKED | pool)).call(2))
+    assert (seen.began_at, seen.ended_at) == (0, 0)
+
+
+def test_an_answer_that_is_not_ready_leaves_at_the_next_multiple_and_is_counted():
+    front = Front(make_plan(CLOCKED), ledger_class=delayed_by(lambda: 0.07))
+    seen = run(front.call(1))
+    assert (seen.began_at, seen.times, seen.ended_at) == (0.09, [2], 2.09)
+    assert front.late() == {"answer": 2}
+
+
+def test_a_write_that_a_stalled_loop_delays_and_a_look_put_off_for_the_ledger_are_counted():
+    async def stalled():
+        asyncio.get_running_loop().call_at(1.99, asyncio.get_running_loop().stall, 0.02)
+        await (front := Front(make_plan(CLOCKED))).call(2)
+        return front.late()
+
+    assert run(stalled()) == {"write": 1}
+    delays_s = iter([0, 3.5, 0, 0])
+    engine, slow = ScriptedEngine(lambda n: 2.5), delayed_by(lambda: next(delays_s))
+    run((front := Front(make_plan(CLOCKED), engine, slow)).call(3))
+    assert front.late() == {"look": 1}
+
+
+def test_answers_are_dithered():
+    async def main():
+        front, took_s = Front(make_plan(CLOCKED | {"dither_ms": 10})), []
+        for _ in range(300):
+            await asyncio.sleep(1)
+            started_s = now()
+            await front.report("budget")
+            took_s.append(round(now() - started_s, 6))
+        return took_s
+
+    took_s = run(main())
+    assert 0.03 <= min(took_s) < 0.031 and 0.039 < max(took_s) <= 0.04
+
+
+def test_large_requests_get_time_by_their_size_in_turn_and_hold_up_no_small_one():
+    async def main():
+        front = Front(make_plan(CLOCKED))
+        return await asyncio.gather(*(front.call(1, size_bytes=n) for n in (50_000, 50_000, 4096)))
+
+    seen = run(main())
+    assert [each.began_at for each in seen] == [0.085, 0.14, 0.03]
+    assert [each.times for each in seen] == [[2.055], [2.11], [2]]
+
+
+def test_a_refusal_is_repeated_from_memory_until_there_may_be_room():
+    async def main():
+        plan = make_plan(CLOCKED, {"a": {"budget": {"tokens": 100, "per": "100s"}}})
+        front, seen = Front(plan, ledger_class=delayed_by(lambda: 0)), []
+        running = asyncio.create_task(front.call_and_leave(9, 90))
+        for at_s in (1, 2, 3.5, 6.5, 7, 9.1):
+            await asyncio.sleep(at_s - now())
+            calls, answer = front.ledger.calls, await front.call_and_leave(0.1, 50)
+            seen.append(
+                (answer.error and answer.error["retry_after_s"], front.ledger.calls > calls)
+            )
+        await running
+        return seen
+
+    assert run(main()) == [(50, 1), (49, 0), (48, 0), (50, 1), (50, 0), (None, 1)]
+
+
+async def busy_tenant(front):
+    """Bursts that race for slots, bits and the prompt clock, with slips, reports and leavers."""
+
+    async def later(at_s, work):
+        await asyncio.sleep(at_s)
+        return await work, now()
+
+    rng, calls = random.Random(0), []
+    for at_s in (0, 0.317, 0.503, 1.211, 12.007):
+        for _ in range(6):
+            fields = {"prompt": "x" * rng.randrange(5, 90), "n": rng.choice([1, 1, 1, 3])}
+            fields |= {"size_bytes": rng.choice([0, 0, 9000]), "seed": rng.randrange(4)}
+            call = rng.choice(
+                [
+                    lambda **each: front.call(40, **each),
+                    lambda **each: front.call(40, into=UnaryTranscript(), **each),
+                    lambda **each: front.call_and_leave(0.4051, 40, **each),
+                    lambda **each: front.call_and_leave(0.0023, 40, **each),
+                ]
+            )
+            # Timers that tie fire in no fixed order, so no two calls come at the very same time.
+            calls.append(later(at_s + rng.randrange(500) / 10**6, call(**fields)))
+    calls += [later(0.021_301 * n, front.report("budget")) for n in range(70)]
+    return await asyncio.gather(*calls), await later(20, front.report("budget"))
+
+
+def transcript_with(seed, monkeypatch, pool=CLOCKED):
+    class Engine:
+        """A token's time is the secret that the tenant pays for, so it is the same in each run."""
+
+        async def generate(self, request):
+            n, late_s = 0, now() + request.deadlines.first_due_s + 0.1
+            async for output in ScriptedEngine().generate(request):
+                if (n := n + 1) == 9 and request.sampling.seed % 2:
+                    await asyncio.sleep(late_s - now())
+                yield output
+
+    class Encoder:
+        async def encode(self, request, *_):
+            await asyncio.sleep(rng.uniform(0, 0.004))
+            return list(request.prompt.encode())
+
+    rng, budget = random.Random(seed), {"concurrent": 9, "bits": 300, "per": "100s"}
+    plan = make_plan(pool | {"pace": QUICK, "dither_ms": 10}, {"a": {"budget": budget}})
+    monkeypatch.setattr(front_clock.FrontClock, "dither", lambda _: 0.00371)
+    front = Front(plan, Engine(), delayed_by(lambda: rng.uniform(0, 0.025)), encoder=Encoder())
+    calls, last_report = run(busy_tenant(front))
+    for seen, _ in calls[:30]:  # with one dither for all, the frames of two choices can tie
+        timed = sorted(zip(seen.times, seen.frames, strict=True), key=lambda x: (x[0], x[1].index))
+        seen.frames = [frame for _, frame in timed]
+    return (calls, last_report), front.late()
+
+
+def test_the_whole_transcript_is_the_same_whatever_the_ledger_takes_below_front_ms(monkeypatch):
+    (calls, _), late = expected = transcript_with(0, monkeypatch)
+    for seed in range(1, 12):
+        assert transcript_with(seed, monkeypatch) == expected
+
+    generations = [seen for seen, _ in calls[:30]]
+    assert late == {}
+    assert {"slots_exhausted", "bits_exhausted"} & {
+        s.error["reason"] for s in generations if s.error
+    }
+    assert any(frame.usage and frame.usage.slips for seen in generations for frame in seen.frames)
+    assert len({report["bits"]["remaining"] for report, _ in calls[30:]}) > 20
+
+
+def as_of_now(monkeypatch):
+    usual = LedgerModel._advance
+    monkeypatch.setattr(LedgerModel, "_advance", lambda self, _=None: usual(self))
+
+
+def in_any_order(monkeypatch):
+    monkeypatch.setattr(ledger_calls.Turn, "wait", lambda _: asyncio.sleep(0))
+
+
+def off_the_clock(monkeypatch):
+    monkeypatch.setattr(front_clock.AnswerTimer, "wait", lambda _: asyncio.sleep(0))
+
+
+def leaving_at_once(monkeypatch):
+    monkeypatch.setattr(path, "uninterrupted", lambda work: work)
+
+
+@pytest.mark.parametrize("flaw", [as_of_now, in_any_order, off_the_clock, leaving_at_once])
+def test_the_comparison_sees_calls_that_go(flaw, monkeypatch):
+    flaw(monkeypatch)
+    assert len({repr(transcript_with(seed, monkeypatch)) for seed in range(4)}) > 1
+
+
+KEY, BAD_KEY = [("authorization", "Bearer a")], [("authorization", "Bearer wrong")]
+ASKED = pb.GenerateRequest(prompt="Hi", sampling=pb.Sampling(max_tokens=1)).SerializeToString()
+
+
+def over_http(method, route, headers=KEY, **body):
+    async def first_bytes(listen):
+        async with (
+            httpx.AsyncClient(headers=headers) as client,
+            client.stream(method, listen.http_url + route, json=body or None),
+        ):
+            pass
+
+    return first_bytes
+
+
+def over_grpc(method, message=b"", metadata=KEY):
+    async def first_bytes(listen):
+        async with grpc.aio.insecure_channel(listen.grpc_address) as channel:
+            await channel.unary_stream(method)(message, metadata=metadata).initial_metadata()
+
+    return first_bytes
+
+
+OWN = "/sordino.v1.InferenceService"
+LISTING = reflection_pb2.ServerReflectionRequest(list_services="").SerializeToString()
+CALLS = {
+    "stream": over_http("POST", "/v1/completions", prompt="Hi", stream=True),
+    "bad field": over_http("POST", "/v1/completions", prompt=7),
+    "bad key": over_http("POST", "/v1/completions", BAD_KEY, prompt="Hi"),
+    "two keys": over_http("GET", "/v1/budget", KEY * 2),
+    **{route: over_http("GET", route) for route in ("/v1/budget", "/v1/isolation", "/v1/models")},
+    **{route: over_http("GET", route, []) for route in ("/health", "/nowhere")},
+    **{name: over_grpc(f"{OWN}/{name}", ASKED) for name in ("Generate", "Complete")},
+    **{f"bad {name}": over_grpc(f"{OWN}/{name}") for name in ("Generate", "Complete")},
+    **{name: over_grpc(f"{OWN}/{name}") for name in ("GetBudget", "GetIsolation", "Nothing")},
+    "bad key, gRPC": over_grpc(f"{OWN}/Generate", ASKED, BAD_KEY),
+    "not the admin": over_grpc("/sordino.v1.AdminService/ListTenants"),
+    **{name: over_grpc(f"/grpc.health.v1.Health/{name}") for name in ("Check", "Watch")},
+    "reflection": over_grpc(
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", LISTING
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+async def test_no_byte_of_any_answer_leaves_either_transport_before_its_time(name, monkeypatch):
+    async def held(timer):
+        if timer.clock.front_s:
+            reached.set()
+            await let_go.wait()
+
+    reached, let_go = asyncio.Event(), asyncio.Event()
+    monkeypatch.setattr(front_clock.AnswerTimer, "wait", held)
+    for pool, waits in ((CLOCKED, True), ({"front_ms": 0}, False)):
+        reached.clear(), let_go.clear()
+        async with Front(make_plan(pool | {"pace": PACE})).listening() as listen:
+            answer, at_clock = map(asyncio.ensure_future, (CALLS[name](listen), reached.wait()))
+            await asyncio.wait([answer, at_clock], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([answer], timeout=0.05)
+            assert (reached.is_set(), answer.done()) == (waits, not waits)
+            let_go.set(), at_clock.cancel()
+            await answer
