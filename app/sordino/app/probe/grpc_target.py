@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from sordino.app.probe.errors import ProbeError, RejectedError, ThrottledError, quoted
 from sordino.app.probe.targets import TIMEOUT_S, Answer, Arrival, Ask, Ping, Standing, credentials
@@ -80,7 +82,7 @@ class GrpcTarget:
             elif kind == "refusal":
                 await self._stub.Complete(pb.GenerateRequest(model=self._model), **options)
             else:
-                await self._channel.unary_unary("/grpc.health.v1.Health/Check")(b"", **options)
+                await HealthStub(self._channel).Check(HealthCheckRequest(), **options)
 
     async def connection_times(self) -> dict[str, float | None]:
         return await self._transport.times()
