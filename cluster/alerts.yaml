@@ -41,6 +41,15 @@ groups:
         annotations:
           summary: Pool {{ $labels.pool }} can pay for few more changes of level, and stays slow.
           runbook: docs/telemetry.md#a-pool-is-low-on-bits
+      - alert: SordinoFrontLate
+        expr: >-
+          sum by (pool) (rate(sordino_late_total[5m]))
+          > 0.05 * sum by (pool) (rate(sordino_requests_total[5m])) + 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The front misses its clock in pool {{ $labels.pool }}, outside the bound.
+          runbook: docs/telemetry.md#the-front-is-late
       - alert: SordinoTenantFlagged
         expr: sum by (pool, tenant, template, flag) (increase(sordino_flags_total[10m])) > 0
         labels: {severity: info}

@@ -91,7 +91,7 @@ class Client(_Caller):
     def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse, None, None]:
-        """Yields one response a token. Closing the generator cancels the request."""
+        """Yields one response a frame. Closing the generator cancels the request."""
         request = _request(prompt, options)
         call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata)
         try:

@@ -70,7 +70,7 @@ class InferenceServiceServicer:
     """
 
     def Generate(self, request, context):
-        """One response a token. The last has `finish_reason` and `usage`.
+        """One response a frame, which is one token by default. The last has `finish_reason` and `usage`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

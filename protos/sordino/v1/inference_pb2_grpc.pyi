@@ -39,7 +39,7 @@ class InferenceServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> InferenceServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
-    """One response a token. The last has `finish_reason` and `usage`."""
+    """One response a frame, which is one token by default. The last has `finish_reason` and `usage`."""
     Complete: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """The same tokens, through the same gate, joined into one response."""
     GetBudget: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetBudgetRequest, _inference_pb2.Budget]
@@ -56,7 +56,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
-    """One response a token. The last has `finish_reason` and `usage`."""
+    """One response a frame, which is one token by default. The last has `finish_reason` and `usage`."""
     Complete: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """The same tokens, through the same gate, joined into one response."""
     GetBudget: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetBudgetRequest, _inference_pb2.Budget]  # type: ignore[assignment]
@@ -76,7 +76,7 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
-        """One response a token. The last has `finish_reason` and `usage`."""
+        """One response a frame, which is one token by default. The last has `finish_reason` and `usage`."""
 
     @_abc_1.abstractmethod
     def Complete(

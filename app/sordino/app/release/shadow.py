@@ -13,7 +13,9 @@ def tally_name(pool_name: str, pool: PoolPolicy) -> str:
     """Each pace that is tried keeps its own totals."""
     # Totals that were stored before a setting existed are found by a name without it.
     name = re.sub(r", (prompt_pair_us|context_token_us)=0(\.0)?\b(?!\.)", "", f"{pool.tariff}")
-    return f"shadow {pool_name} {name}" + f" {pool.config.adapt_bits:g}" * pool.config.adapts
+    name += f" {pool.config.adapt_bits:g}" * pool.config.adapts
+    frames = f" in frames of {pool.config.frame_tokens}" * (pool.config.frame_tokens > 1)
+    return f"shadow {pool_name} {name}{frames}"
 
 
 def shadow_counts(

@@ -27,6 +27,16 @@ _CACHES = {
     ),
 }
 
+_OPEN_FRONT = (
+    "Contention in the front: the network, the ingress, the Meter and Redis. The ingress receives "
+    "tokens in the engine's rhythm, which may show in how quickly it answers other calls."
+)
+_FRONT_ON_THE_CLOCK = (
+    "Contention in the front, which its clock masks but does not bound: the lag before a call is "
+    "noticed and before each write; answers, writes and looks that are late, which the operator "
+    "counts; the order of your calls across ingresses; and what TCP, TLS and HTTP answer by "
+    "themselves."
+)
 _UNPRICED_GROUP = (
     "The spending of your budget group's other members, which its refusals show, and their use of "
     "the thread that reads its requests."
@@ -53,7 +63,7 @@ def isolation_report(
         "ordering": _ordering(pool),
         "pacing": _pacing(tenant, pool),
         "speculation": _speculation(tenant, pool),
-        "frames": _frames(tenant),
+        "frames": _frames(tenant, pool.config.frame_tokens),
         "quota": _quota(tenant, pool),
         "bit_budget": _bit_budget(tenant, pool),
         "ceiling": _ceiling(pool, ceiling_bits, granted_microbits),
@@ -156,10 +166,14 @@ def _speculation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     return "ngram_visible", f"{drafted} They come in bursts, which show where the text repeats."
 
 
-def _frames(tenant: TenantPolicy) -> tuple[str, str]:
+def _frames(tenant: TenantPolicy, tokens: int) -> tuple[str, str]:
+    size = "the length of its token" if tokens == 1 else f"the joint length of its {tokens} tokens"
     if tenant.sensitive:
-        return "padded", "The frames of a response are padded to one size."
-    return "plain", "A frame's size follows the length of its token."
+        return "padded", (
+            "The frames of a response are padded to one size. Behind a proxy that drops the "
+            f"padding, a frame's size follows {size}."
+        )
+    return "plain", f"A frame's size follows {size}."
 
 
 def _ordering(pool: PoolPolicy) -> tuple[str, str]:
@@ -180,6 +194,13 @@ def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
         f"while after a slip. Your prompt lanes: {tenant.prompt_lanes}. "
         f"Each write is delayed at random by up to {pool.config.dither_ms:g} ms."
     )
+    if pool.config.frame_tokens > 1:
+        detail += f" Tokens leave {pool.config.frame_tokens} at a time, when the last is due."
+    if pool.config.front_s:
+        detail += (
+            f" Headers, refusals and reports leave {1000 * pool.config.front_s:g} ms after your "
+            "call, and later for a large one."
+        )
     if pace.prompt_pair_us or pace.context_token_us:
         detail += (
             f" Each earlier token adds {pace.prompt_pair_us:g} microseconds to a prompt token's "
@@ -259,9 +280,7 @@ def _ceiling(pool: PoolPolicy, bits: float | None, granted: int | None) -> tuple
 
 def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
     gaps = [
-        "Contention in the front: the network, the ingress, the Meter and Redis.",
-        "The ingress's own work in receiving tokens ahead of the gate, which follows the engine's "
-        "rhythm and may show in how quickly it answers other calls.",
+        _FRONT_ON_THE_CLOCK if pool.config.is_gated and pool.config.front_s else _OPEN_FRONT,
         "How many connections others hold, to whoever takes an ingress to its limit: any caller "
         "over gRPC; over HTTP a flood, several keys, or one key once others hold half the limit.",
         "What the operator does: the total of its grants, when a new config takes effect, and "
