@@ -188,7 +188,7 @@ class Front:
             headers = {"authorization": f"Bearer {tenant}", **dict(headers)}
             async with self.path.open(headers, timer := self.path.timer()) as ctx:
                 ctx.permit.size_bytes = size_bytes
-                self.path.arrive(ctx)
+                await self.path.read(ctx, lambda _: None)
                 await generate_choices(self.path, ctx, request, transcript)
                 transcript.remaining = ctx.remaining
         except ApiError as error:

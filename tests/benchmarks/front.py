@@ -1,6 +1,6 @@
 """What the front costs, with a tiny model so that the engine is not what is measured.
 
-./run bench front [overhead] [streams] [meter] [tenants]
+./run bench front [overhead] [meter] [tenants]
 """
 
 import asyncio
@@ -27,8 +27,6 @@ from tests.benchmarks.harness import UNLIMITED, cpu_of, process
 from tests.replicas.models import collect, make_request, random_prompt, save_tiny, start
 from tests.server import config_of, key_of
 
-PACE = {"first_ms": 1000, "prompt_token_ms": 0, "token_ms": 100}
-DITHER_MS = 10
 ENGINE = {"threads": 1, "max_rows": 256}
 ROOMY = UNLIMITED | {"concurrent": 10**4}
 
@@ -38,11 +36,8 @@ def tiny_service(model):
     with tempfile.TemporaryDirectory() as state_dir:
         config = config_of(
             model,
-            {pool: {"pool": pool, "budget": ROOMY} for pool in ("paced", "unpaced")},
-            pools={
-                "paced": {"pace": PACE, "engine": ENGINE | {"kv_cache_tokens": 2**18}},
-                "unpaced": {"pace": "none", "engine": ENGINE},
-            },
+            {"unpaced": {"budget": ROOMY}},
+            pools={"unpaced": {"pace": "none", "engine": ENGINE}},
             templates={"trial": {"pool": "unpaced", "budget": {"queries": 100, "per": "366d"}}},
             service_keys={"b": {"key_sha256": hash_key(key_of("b")), "templates": ["trial"]}},
             state_dir=state_dir,
@@ -70,36 +65,8 @@ async def overhead(service, model):
     print(f"{np.median(added_ms):.1f} ms, and {np.quantile(added_ms, 0.99):.1f} at p99")
 
 
-async def streams(service, _model):
-    """How late tokens reach the client, counted from its own send, beyond the dither."""
-
-    async def stream(client, tokens):
-        await asyncio.sleep(random.uniform(0, 3))
-        sent_s, late_ms = time.monotonic(), []
-        async for response in client.generate("Hello", max_tokens=tokens, ignore_eos=True):
-            due_ms = PACE["first_ms"] + len(late_ms) * PACE["token_ms"]
-            late_ms.append(1000 * (time.monotonic() - sent_s) - due_ms - DITHER_MS)
-            slips = response.usage.leakage.slips
-        return late_ms, slips
-
-    async with AsyncClient(service.grpc_address, key_of("paced")) as client:
-        for count in (50, 100, 150, 200, 300, 400):
-            with cpu_of("sordino:ingress") as used:
-                results = await asyncio.gather(*(stream(client, 100) for _ in range(count)))
-            p99 = np.quantile([late for late, slips in results if not slips] or [np.inf], 0.99)
-            print(
-                f"{count} streams: p99 {p99:.1f} ms beyond the dither, "
-                f"{sum(slips > 0 for _, slips in results)} streams slipped, "
-                f"{10 * used['sordino:ingress'] / count:.2f} ms of ingress CPU a token"
-            )
-            if p99 > 30:
-                break
-
-
 async def meter(service, _model):
-    """Admit and Settle for each request, through Serve, to a ledger that syncs every write."""
-    from sordino.app.hosting.application import handle_of
-    from sordino.metering.client import MeterClient
+    """Admit and Settle for each one-token request, on a ledger that syncs every write."""
 
     def claim(tenant):
         account = Account(tenant, Amounts(10**9, 10**12, 10**15), 3600)
@@ -115,14 +82,14 @@ async def meter(service, _model):
     async def user(ends_s):
         count = 0
         while time.monotonic() < ends_s:
-            await request(client, f"t{random.randrange(10)}")
+            await client.complete("Hello", max_tokens=1)
             count += 1
         return count
 
     facts = json.dumps({"tenant": "t", "as long as a real one": "x" * 500})
-    client = MeterClient(handle_of("meter"))
-    with cpu_of("sordino:meter", "valkey-server") as used:
-        total = sum(await asyncio.gather(*(user(time.monotonic() + 15) for _ in range(32))))
+    async with AsyncClient(service.grpc_address, key_of("unpaced")) as client:
+        with cpu_of("sordino:meter", "valkey-server") as used:
+            total = sum(await asyncio.gather(*(user(time.monotonic() + 15) for _ in range(32))))
     costs = {title: f"{1000 * seconds / total:.2f} ms" for title, seconds in used.items()}
     print(f"{total / 15:.0f} requests a second; CPU for each: {costs}")
 
@@ -178,7 +145,7 @@ async def tenants(service, _model):
 
 
 def main():
-    parts = {each.__name__: each for each in (overhead, streams, meter, tenants)}
+    parts = {each.__name__: each for each in (overhead, meter, tenants)}
     with (
         tempfile.TemporaryDirectory() as folder,
         tiny_service(model := save_tiny(Path(folder))) as service,

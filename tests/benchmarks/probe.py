@@ -19,10 +19,12 @@ from tests.server import SORDINO, config_of, key_of, serving, write_config
 # The cache is small, so that the victim's 8 prompts of 48 words overflow it.
 ENGINE = {"kv_cache_tokens": 384}
 PACE = {"first_ms": 350, "prompt_token_ms": 3.5, "token_ms": 45}
+# `front` and `transport` time no token, so a tighter pace only shortens their trials.
+QUICK = {"first_ms": 200, "prompt_token_ms": 2.5, "token_ms": 25}
 POOLS = {
     "paced": {"pace": PACE, "speculation": "ngram", "engine": ENGINE},
-    # These channels time no token, so a tighter pace only shortens their trials.
-    "quick": {"pace": {"first_ms": 200, "prompt_token_ms": 2.5, "token_ms": 25}, "engine": ENGINE},
+    "quick": {"pace": QUICK, "engine": ENGINE},
+    "undithered": {"pace": QUICK, "engine": ENGINE, "dither_ms": 0},
     "unpaced": {"pace": "none", "speculation": "ngram", "engine": ENGINE},
 }
 TENANTS = {
@@ -35,6 +37,7 @@ RUNS = {
     # Without a guaranteed share, a paced victim's own repeat is no sooner, and the control fails.
     "paced-cache": ("paced", {"guaranteed_cache_tokens": 64}, {}, ["cache"]),
     "front": ("quick", {}, {}, ["front"]),
+    "front-undithered": ("undithered", {}, {}, ["front"]),
     "transport": ("quick", {}, {}, ["transport"]),
     "sensitive": ("paced", {"sensitive": True}, {}, ["size"]),
     "unpaced": ("unpaced", {}, {}, DEFAULT_CHANNELS),

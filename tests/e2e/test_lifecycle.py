@@ -1,5 +1,6 @@
 """Starting and stopping `sordino serve`, with a tiny model."""
 
+import contextlib
 import os
 import re
 import signal
@@ -95,9 +96,13 @@ def test_a_life_from_first_start_through_a_drain_to_a_restart(tiny_model, tmp_pa
 def test_two_processes_share_the_ports_the_budget_and_a_scrape(tiny_model, tmp_path):
     def served():
         """By process. Each scrape may go to either."""
-        text = httpx.get(re.search(r"http\S+/metrics", server.output)[0]).text
+        text = httpx.get(re.search(r"http\S+/metrics", server.output)[0], timeout=4).text
         counts = re.findall(r'requests_total{outcome="served".*process="(\d)".*} (\d+)', text)
         return {process: int(count) for process, count in counts}
+
+    def scraped_unless_frozen():
+        with contextlib.suppress(httpx.TimeoutException):
+            return served()
 
     listen = {"grpc_port": 0, "http_port": 0, "metrics_port": 0, "processes": 2}
     pool = {"pace": {"first_ms": 100, "prompt_token_ms": 0, "token_ms": 10}, "frame_tokens": 4}
@@ -114,6 +119,13 @@ def test_two_processes_share_the_ports_the_budget_and_a_scrape(tiny_model, tmp_p
         for counts in (served() for _ in range(4)):
             assert all(0 < over_grpc[process] < counts[process] for process in "01")
             assert sum(counts.values()) == 48
+
+        frozen = next(p for p in server.descendants() if "sordino:ingress" in " ".join(p.cmdline()))
+        frozen.suspend()
+        try:
+            assert len(eventually(scraped_unless_frozen)) == 1
+        finally:
+            frozen.resume()
 
         (other := tmp_path / "other").mkdir()
         config["listen"] |= {"http_port": int(server.http_url.rpartition(":")[2])}

@@ -33,6 +33,8 @@ class Bucket:
         if (size, Fraction(size) / per_s) != (self.size, self.per_second):
             self.balance = math.floor(self.balance) + size - self.size
             self.size, self.per_second = size, Fraction(size) / per_s
+            return True
+        return False
 
     def wait(self, amount, now):
         if amount == 0 or amount <= self.balance:
@@ -51,6 +53,9 @@ class Books:
     early_looks: int = 1
     miss_ppm: int = 250_000
     group_refusal: tuple = (-1, None)  # until when it stands, and what it was
+
+    def copied_buckets(self):
+        return {name: copy.copy(bucket) for name, bucket in self.buckets.items()}
 
     def miss_chance(self):
         least = math.ceil(10**6 / 2 ** (EARLY / 10**6))
@@ -87,7 +92,7 @@ class LedgerModel:
         self.charged = defaultdict(Counter)
         self.tallies = defaultdict(Counter)
         self._books = defaultdict(Books)
-        self._clock = clock
+        self._clock, self._unwritten = clock, {}
         self._now = self._real = Fraction(0)
 
     async def admit(self, claim):
@@ -101,7 +106,8 @@ class LedgerModel:
         for owner, account in accounts.items():
             self._refill(owner)
             for name, size in asdict(account.limits).items():
-                self._books[owner].buckets[name].resize(size, int(account.per_s))
+                if self._books[owner].buckets[name].resize(size, int(account.per_s)):
+                    self._unwritten.pop(owner, None)
         amounts, work = asdict(claim.hold), claim.prompt
         own = self._books["tenant", claim.tenant.name]
         delay = max(0, own.prompt_clock - self._now - Fraction(work.burst_s)) if work else 0
@@ -123,7 +129,7 @@ class LedgerModel:
         refused = claim.group and self._shortage(("group", claim.group.name), claim.group, amounts)
         if is_priced:
             self._pay_for_look(me, refused)
-            own.group_refusal = (self._now + 60 * bool(refused), refused)
+            own.group_refusal = (self._now + 60, refused) if refused else own.group_refusal
         if refused:
             return refused
         miss_delay = hoped_s = 0
@@ -202,7 +208,7 @@ class LedgerModel:
 
     async def remaining(self, tenant, as_of_s=None):
         self._advance(as_of_s)
-        buckets = copy.deepcopy(self._books["tenant", tenant.name].buckets)
+        buckets = self._books["tenant", tenant.name].copied_buckets()
         for bucket in buckets.values():
             bucket.refill(self._now)
         return Amounts(
@@ -216,16 +222,22 @@ class LedgerModel:
         return max(microbits + ROOM, REFUSAL) if is_look else microbits
 
     def _pay_for_look(self, owner, refused):
+        self._unwritten.pop(owner, None)
         price = REFUSAL if refused else ROOM
         self._books[owner].buckets["microbits"].balance -= price
         self.charged[owner].update(microbits=price)
 
     def _advance(self, as_of_s=None):
+        for owner, buckets in self._unwritten.items():
+            self._books[owner].buckets = buckets
+        self._unwritten = {}
         self._real = Fraction(round(self._clock() * 10**6), 10**6)
         asked = self._real if as_of_s is None else Fraction(round(Fraction(as_of_s) * 10**6), 10**6)
         self._now = max(self._real - 10, min(asked, self._real))
 
     def _refill(self, owner):
+        """It lasts only if the call goes on to change that account."""
+        self._unwritten.setdefault(owner, self._books[owner].copied_buckets())
         for bucket in self._books[owner].buckets.values():
             bucket.refill(self._now)
 
@@ -247,6 +259,7 @@ class LedgerModel:
                 self._books[owner].buckets[name].balance -= used[name]
 
     def _move_to_hold(self, owner, name, amount):
+        self._unwritten.pop(owner, None)
         self._books[owner].buckets[name].balance -= amount
         self._books[owner].buckets[name].held += amount
 

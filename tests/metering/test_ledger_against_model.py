@@ -184,11 +184,11 @@ def test_the_scripts_follow_the_model(redis_url):
 
 def test_a_model_that_refunds_expired_holds_is_caught(redis_url):
     class Refunding(LedgerModel):
-        def _open(self, request_id):
-            self._advance()
-            if (hold := self.holds.get(request_id)) and hold.ends <= self._now:
+        def _open(self, request_id, as_of_s=None):
+            self._advance(as_of_s)
+            if (hold := self.holds.get(request_id)) and hold.ends <= self._real:
                 self._close(request_id, dict.fromkeys(hold.amounts, 0))
-            return self.holds.get(request_id)
+            return super()._open(request_id, as_of_s)
 
     with pytest.raises(AssertionError):
         check(

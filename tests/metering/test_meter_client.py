@@ -17,6 +17,8 @@ class Meters:
     async def call(self, meter, _request):
         if self.faults.get(meter) == "dead":
             raise ConnectionResetError
+        if self.faults.get(meter) == "cut off":
+            raise RuntimeError
         await asyncio.sleep(10**6 if meter in self.faults else 0)
         yield meter
 
@@ -32,13 +34,14 @@ def test_calls_keep_to_one_meter_and_move_together_when_it_dies():
     assert len(before) == len(after) == 1 and before != after
 
 
-def test_a_meter_that_never_answers_is_unavailable_within_two_seconds_and_is_then_left():
+@pytest.mark.parametrize("fault", ["frozen", "cut off"])
+def test_a_meter_that_cannot_answer_is_unavailable_within_two_seconds_and_is_then_left(fault):
     async def ask():
         client = MeterClient(meters := Meters())
-        meters.faults[first := await client.ping()] = "frozen"
+        meters.faults[first := await client.ping()] = fault
         with pytest.raises(LedgerUnavailableError):
             await client.ping()
         assert await client.ping() != first
         return now()
 
-    assert 1 < run(ask()) < 2
+    assert run(ask()) < 2

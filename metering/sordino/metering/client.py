@@ -77,8 +77,6 @@ class MeterClient:
             async with aclosing(self._meters.call(meter, request)) as answers:
                 return await anext(answers)
         except BaseException as error:
-            if self._current == meter and (
-                isinstance(error, ConnectionError) or patience.expired()
-            ):
+            if self._current == meter and (isinstance(error, Exception) or patience.expired()):
                 self._current = running[running.index(meter) - 1]
             raise

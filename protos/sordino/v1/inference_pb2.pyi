@@ -653,6 +653,7 @@ class Isolation(_message.Message):
     GRANTED_BITS_FIELD_NUMBER: _builtins.int
     ALL_GRANTED_BITS_FIELD_NUMBER: _builtins.int
     LEVELS_FIELD_NUMBER: _builtins.int
+    FRAME_TOKENS_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     pool: _builtins.str
     bounded: _builtins.bool
@@ -664,6 +665,8 @@ class Isolation(_message.Message):
     granted_bits: _builtins.float
     """What the operator has granted so far beyond the budgets: to the caller, and to all tenants."""
     all_granted_bits: _builtins.float
+    frame_tokens: _builtins.int
+    """The tokens in each frame of a stream, but for the last."""
     @_builtins.property
     def pace(self) -> Global___Isolation.Pace:
         """Absent unless tokens are released on a schedule."""
@@ -717,10 +720,11 @@ class Isolation(_message.Message):
         granted_bits: _builtins.float = ...,
         all_granted_bits: _builtins.float = ...,
         levels: Global___Isolation.Levels | None = ...,
+        frame_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "granted_bits", b"granted_bits", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frame_tokens", b"frame_tokens", "frames", b"frames", "granted_bits", b"granted_bits", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_exposure_bits: _TypeAlias = _typing.Literal["max_exposure_bits"]  # noqa: Y015
     _WhichOneofArgType__max_exposure_bits: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits"]  # noqa: Y015

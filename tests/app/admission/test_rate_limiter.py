@@ -130,8 +130,9 @@ def test_a_requests_other_choices_never_queue_behind_its_tenants_calls():
                 waiting = asyncio.create_task(front.path.rate_limiter.acquire("a"))
                 await asyncio.sleep(0.1)
                 request = Request(prompt="Hi", n=2, max_tokens=1)
+                front.path.arrive(call)
                 await generate_choices(front.path, call, request, seen)
                 await waiting
         return seen
 
-    assert run(main()).times == [2, 2]
+    assert run(main()).times == [2.1, 2.1]

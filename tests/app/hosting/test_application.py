@@ -21,6 +21,7 @@ from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.pool.scaling import Demand
 from tests.app.front import ScriptedEngine, make_config, make_plan
 from tests.replicas.models import make_request
+from tests.virtual_clock import now, run
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +65,33 @@ def test_listing_replicas_never_starts_a_ray(monkeypatch):
     monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
     with pytest.raises(RayServeException, match="within a Ray Serve deployment"):
         Peers(Mock())
+
+
+def test_a_pool_is_woken_again_if_the_replica_that_answered_was_leaving(monkeypatch):
+    from sordino.app.hosting import peers
+
+    async def wake():
+        if woken_s:
+            new = Mock(
+                replica_metadata={
+                    "host": "h",
+                    "port": 1,
+                    "callers_secret": "",
+                    "servers_secret": "",
+                }
+            )
+            pool._update(Mock(running_replicas=[new, Mock(replica_metadata={})]))
+        woken_s.append(now())
+
+    async def main():
+        nonlocal pool
+        pool = peers.Peers(Mock(wake=Mock(remote=wake)))
+        return len(await pool.running())
+
+    pool, woken_s = None, []
+    for name in ("serve", "LongPollClient", "_get_global_client", "CallerLink"):
+        monkeypatch.setattr(peers, name, Mock())
+    assert (run(main()), woken_s) == (1, [0, 1])
 
 
 def test_serve_drops_a_frozen_replica_after_half_a_minute():

@@ -138,6 +138,25 @@ async def test_answers_that_can_wait_leave_together():
         assert [each async for each in call] == [1, 2, 3, 4]
 
 
+async def test_a_server_that_drains_shows_life_and_stops_only_once_all_is_sent():
+    async def unhurried(_):
+        yield 0, False
+        await finish.wait()
+        yield 1, True
+
+    finish = asyncio.Event()
+    async with linked(unhurried) as (server, caller):
+        await anext(call := caller.call(None))
+        heard_s, draining = caller.heard_s, asyncio.create_task(server.drain())
+        while caller.heard_s == heard_s:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        finish.set()
+        await draining
+        for each in server.links:
+            each._transport.close()
+        assert [each async for each in call] == [1]
+
+
 async def test_a_step_of_the_real_engine_is_one_message_for_all_its_streams(tmp_path, monkeypatch):
     def loads(data):
         messages.append(len(items := pickle.loads(data)))

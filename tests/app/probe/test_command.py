@@ -245,3 +245,15 @@ async def test_the_front_and_the_transport_are_probed_on_real_listeners(scheme, 
     steps = {"connect_s": True, "tls_s": scheme.endswith("s"), "ping_s": "grpc" in scheme}
     assert measured["transport"] == {step for step, applies in steps.items() if applies}
     assert 'reason="invalid_field"} 8.0' in front.recorder.metrics.scrape().decode()
+
+
+async def test_watched_streams_have_several_frames_however_many_tokens_a_frame_has(tmp_path):
+    tenants = {name: {"key_sha256": hash_key(key)} for name, key in KEYS.items()}
+    async with Front(make_plan({"pace": "none", "frame_tokens": 16}, tenants)).listening() as at:
+        options = ["--url", at.http_url, "--model", "m", "--samples", 2, "--prompt-words", 24]
+        options += ["--victim-key-env", "A", "--observer-key-env", "B"]
+        options += ["--channel", "size,load,speculation", "--json", out := tmp_path / "out.json"]
+        await asyncio.to_thread(probe, *options)
+    for result in json.loads(out.read_text())["channels"].values():
+        assert result["samples"]
+        assert not any(None in sample["values"].values() for sample in result["samples"])

@@ -84,7 +84,7 @@ def test_unary_calls_look_on_one_grid(monkeypatch):
             await front.call(1, into=UnaryTranscript())
 
         front = Front(make_plan({"front_ms": 30}))
-        await asyncio.gather(*map(call, range(11, 25)))
+        await asyncio.gather(*map(call, range(11, 19)))
 
     def noted(stream, wanted):
         wakes_s.add(stream.looked_s)

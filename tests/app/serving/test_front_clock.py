@@ -134,6 +134,34 @@ def test_a_refusal_is_repeated_from_memory_until_there_may_be_room():
     assert run(main()) == [(50, 1), (49, 0), (48, 0), (50, 1), (50, 0), (None, 1)]
 
 
+def test_an_extension_that_has_begun_is_paid_for_however_soon_its_caller_leaves():
+    def charged(delay_s):
+        async def main():
+            await front.call_and_leave(2.005, 4)
+            return front.charged()["microbits"]
+
+        plan = make_plan(CLOCKED, {"a": {"budget_group": "g"}}, budget_groups={"g": {"bits": 999}})
+        front = Front(plan, ScriptedEngine(lambda n: 9), delayed_by(lambda: delay_s))
+        return run(main())
+
+    assert charged(0.002) == charged(0.02) == 16_000_000 + 2 * 1410
+
+
+def test_a_large_request_keeps_its_turn_however_long_it_takes_to_parse(monkeypatch):
+    async def slowly(_executor, _party, work):
+        await asyncio.sleep(next(delays_s, 0))
+        return work()
+
+    async def main():
+        large = asyncio.create_task(front.call(1, size_bytes=5000))
+        await asyncio.sleep(0.009)
+        return (await front.call(1)).error["reason"], (await large).error
+
+    delays_s, front = iter([0.02]), Front(make_plan(CLOCKED, {"a": {"budget": {"concurrent": 1}}}))
+    monkeypatch.setattr(TenantExecutor, "run", slowly)
+    assert run(main()) == ("slots_exhausted", None)
+
+
 async def busy_tenant(front):
     """Bursts that race for slots, bits and the prompt clock, with slips, reports and leavers."""
 
@@ -143,7 +171,7 @@ async def busy_tenant(front):
 
     rng, calls = random.Random(0), []
     for at_s in (0, 0.317, 0.503, 1.211, 12.007):
-        for _ in range(6):
+        for _ in range(12):  # more than are read at once
             fields = {"prompt": "x" * rng.randrange(5, 90), "n": rng.choice([1, 1, 1, 3])}
             fields |= {"size_bytes": rng.choice([0, 0, 9000]), "seed": rng.randrange(4)}
             call = rng.choice(
@@ -160,7 +188,7 @@ async def busy_tenant(front):
     return await asyncio.gather(*calls), await later(20, front.report("budget"))
 
 
-def transcript_with(seed, monkeypatch, pool=CLOCKED):
+def transcript_with(seed, monkeypatch, ledger_s=0.015, threads_s=0.004):
     class Engine:
         """A token's time is the secret that the tenant pays for, so it is the same in each run."""
 
@@ -171,34 +199,43 @@ def transcript_with(seed, monkeypatch, pool=CLOCKED):
                     await asyncio.sleep(late_s - now())
                 yield output
 
+    async def on_a_thread(_executor, _party, work):
+        await asyncio.sleep(rng.uniform(0, threads_s))
+        return work()
+
     class Encoder:
         async def encode(self, request, *_):
-            await asyncio.sleep(rng.uniform(0, 0.004))
+            await asyncio.sleep(rng.uniform(0, 2 * threads_s))
             return list(request.prompt.encode())
 
     rng, budget = random.Random(seed), {"concurrent": 9, "bits": 300, "per": "100s"}
-    plan = make_plan(pool | {"pace": QUICK, "dither_ms": 10}, {"a": {"budget": budget}})
+    plan = make_plan(CLOCKED | {"pace": QUICK, "dither_ms": 10}, {"a": {"budget": budget}})
+    monkeypatch.setattr(TenantExecutor, "run", on_a_thread)
     monkeypatch.setattr(front_clock.FrontClock, "dither", lambda _: 0.00371)
-    front = Front(plan, Engine(), delayed_by(lambda: rng.uniform(0, 0.025)), encoder=Encoder())
+    front = Front(plan, Engine(), delayed_by(lambda: rng.uniform(0, ledger_s)), encoder=Encoder())
     calls, last_report = run(busy_tenant(front))
-    for seen, _ in calls[:30]:  # with one dither for all, the frames of two choices can tie
+    for seen, _ in calls[:60]:  # with one dither for all, the frames of two choices can tie
         timed = sorted(zip(seen.times, seen.frames, strict=True), key=lambda x: (x[0], x[1].index))
         seen.frames = [frame for _, frame in timed]
     return (calls, last_report), front.late()
 
 
-def test_the_whole_transcript_is_the_same_whatever_the_ledger_takes_below_front_ms(monkeypatch):
-    (calls, _), late = expected = transcript_with(0, monkeypatch)
+@pytest.mark.parametrize("delays_s", [(0.0274, 0), (0.015, 0.004)])
+def test_the_whole_transcript_is_the_same_whatever_the_ledger_takes_below_front_ms(
+    delays_s, monkeypatch
+):
+    """Rounding a wait to its steps can take 2.5 ms of the 30."""
+    (calls, _), late = expected = transcript_with(0, monkeypatch, 0, 0)
     for seed in range(1, 12):
-        assert transcript_with(seed, monkeypatch) == expected
+        assert transcript_with(seed, monkeypatch, *delays_s) == expected
 
-    generations = [seen for seen, _ in calls[:30]]
+    generations = [seen for seen, _ in calls[:60]]
     assert late == {}
     assert {"slots_exhausted", "bits_exhausted"} & {
         s.error["reason"] for s in generations if s.error
     }
     assert any(frame.usage and frame.usage.slips for seen in generations for frame in seen.frames)
-    assert len({report["bits"]["remaining"] for report, _ in calls[30:]}) > 20
+    assert len({report["bits"]["remaining"] for report, _ in calls[60:]}) > 20
 
 
 def as_of_now(monkeypatch):
@@ -221,7 +258,7 @@ def leaving_at_once(monkeypatch):
 @pytest.mark.parametrize("flaw", [as_of_now, in_any_order, off_the_clock, leaving_at_once])
 def test_the_comparison_sees_calls_that_go(flaw, monkeypatch):
     flaw(monkeypatch)
-    assert len({repr(transcript_with(seed, monkeypatch)) for seed in range(4)}) > 1
+    assert transcript_with(0, monkeypatch, 0, 0) != transcript_with(1, monkeypatch)
 
 
 KEY, BAD_KEY = [("authorization", "Bearer a")], [("authorization", "Bearer wrong")]

@@ -5,8 +5,10 @@ can take the prompt clock in 8! orders, which is 15 bits.
 """
 
 import asyncio
+import math
 from collections import deque
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Self
 from weakref import WeakValueDictionary
 
@@ -35,7 +37,17 @@ class _LastAdmit:
 class _Queue:
     def __init__(self) -> None:
         self.turns: deque[Turn] = deque()
+        self.ahead: dict[Turn, float] = {}  # whose times are still to come
         self.last_admit: _LastAdmit | None = None  # if no other call has come since
+
+    def let_in(self, until_s: float) -> None:
+        """By their times, since timers that are close together fire in no fixed order."""
+        for turn, at_s in sorted(self.ahead.items(), key=itemgetter(1)):
+            if at_s <= until_s:
+                del self.ahead[turn]
+                self.turns.append(turn)
+        if self.turns:
+            self.turns[0].is_first.set()
 
 
 class LedgerCalls:
@@ -68,18 +80,18 @@ class Turn:
         if at_s is not None and calls.offset_s is not None:
             # The ledger takes no time that is ahead of its own, so this errs early.
             self._as_of_s = at_s + calls.offset_s - TOLERANCE_S
-        self._is_first, self._joining = asyncio.Event(), None
-        loop = asyncio.get_running_loop()
-        if at_s is not None and at_s > loop.time() + _LOOPS_TICK_S:
-            self._joining = loop.call_at(at_s, self._join)
-        else:
-            self._join()
+        self.is_first, loop = asyncio.Event(), asyncio.get_running_loop()
+        now_s = loop.time() + _LOOPS_TICK_S
+        queue.ahead[self] = turn_s = max(at_s or 0, now_s)
+        queue.let_in(now_s)
+        if turn_s > now_s:
+            loop.call_at(turn_s, queue.let_in, turn_s)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._leave()
+        self.leave()
 
     def again(self) -> "Turn":
         """A new one of the same kind, for now."""
@@ -87,7 +99,7 @@ class Turn:
         return self._calls.turn(self._tenant, now_s)
 
     async def wait(self) -> None:
-        await self._is_first.wait()
+        await self.is_first.wait()
 
     async def admit(self, claim: Claim) -> Admission | Refusal:
         """A refusal that the ledger would repeat is repeated from memory."""
@@ -123,16 +135,10 @@ class Turn:
     async def _take(self) -> None:
         """The next turn wakes only once this task waits again, and by then its call has begun."""
         await self.wait()
-        self._leave()
+        self.leave()
 
-    def _join(self) -> None:
-        self._queue.turns.append(self)
-        self._queue.turns[0]._is_first.set()
-
-    def _leave(self) -> None:
-        if self._joining:
-            self._joining.cancel()
-        if self in (turns := self._queue.turns):
-            turns.remove(self)
-            if turns:
-                turns[0]._is_first.set()
+    def leave(self) -> None:
+        self._queue.ahead.pop(self, None)
+        if self in self._queue.turns:
+            self._queue.turns.remove(self)
+            self._queue.let_in(-math.inf)

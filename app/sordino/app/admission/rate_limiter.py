@@ -57,7 +57,6 @@ class Permit:
     def __init__(self, limit: _Limit, has_place: bool = True, size_bytes: int = 0) -> None:
         self.size_bytes = size_bytes
         self._limit, self._has_place, self._is_excused = limit, has_place, False
-        self._read_until_s = -math.inf
 
     def companion(self) -> "Permit":
         """For another choice of the same request, which has already waited."""
@@ -70,9 +69,8 @@ class Permit:
             return arrival_s
         tokenised = min(self.size_bytes, _MOST_BYTES_A_TOKEN * context_tokens)
         takes_s = tokenised * _TOKENISE_BYTE_S + self.size_bytes * _PARSE_BYTE_S
-        self._read_until_s = max(arrival_s, self._limit.read_until_s) + takes_s
-        self._limit.read_until_s = self._read_until_s
-        return self._read_until_s
+        self._limit.read_until_s = max(arrival_s, self._limit.read_until_s) + takes_s
+        return self._limit.read_until_s
 
     def __enter__(self) -> Self:
         return self
@@ -89,14 +87,11 @@ class Permit:
     def free_place(self) -> None:
         if self._has_place:
             self._has_place = False
-            loop = asyncio.get_running_loop()
-            if self._read_until_s > loop.time():
-                loop.call_at(self._read_until_s, lambda: self._limit.places.release())
-            else:
-                self._limit.places.release()
+            self._limit.places.release()
 
     def excuse(self) -> None:
         """It was admitted, or failed through no fault of its own."""
+        self.free_place()
         if not self._is_excused:
             self._is_excused = True
             self._limit.owe(-CALL_S)

@@ -127,7 +127,7 @@ def _connector(server: Server) -> Callable[[str, str | None], Target]:
     forms = "http://HOST:PORT/v1, https://…, grpc://HOST:PORT or grpcs://…"
     try:
         url = urlsplit(server.url)
-        is_grpc = url.scheme in ("grpc", "grpcs") and url.port is not None
+        is_grpc = url.port is not None and url.scheme in ("grpc", "grpcs")
     except ValueError:
         raise SetupError(f"--url must look like {forms}") from None
     if not (url.hostname and (is_grpc or url.scheme in ("http", "https"))):

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
@@ -19,9 +19,10 @@ from sordino.app.api.ports import Addresses, free_ports
 from sordino.app.api.tls import check_certificates
 from sordino.app.config.schema import Listen
 from sordino.app.hosting.levels import LevelFeed
-from sordino.app.hosting.peers import Peers, ask_all
+from sordino.app.hosting.peers import Peers
 from sordino.app.hosting.pool_clients import PoolClients
 from sordino.app.hosting.quiet import whereabouts
+from sordino.app.hosting.scrapes import SharedScrapes
 from sordino.app.hosting.specs import ServiceSpec
 from sordino.app.inputs.model_files import Model
 from sordino.app.inputs.prompts import PromptEncoder
@@ -30,7 +31,6 @@ from sordino.app.release.timer import ExactTimer, sleep_until
 from sordino.app.serving.path import RequestPath
 from sordino.app.serving.tasks import repeating, spawn
 from sordino.app.telemetry.gauges import Gauges
-from sordino.app.telemetry.metrics import joined_scrape
 from sordino.app.telemetry.recorder import Recorder
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
 from sordino.app.tenancy.access import Access
@@ -51,7 +51,6 @@ from sordino.replicas.protocol.request import cache_owner
 _PORT_PATIENCE_S = 15  # for the ingress that this one replaces
 _STREAMS_END_S = 3
 _ADOPTION_PATIENCE_S = 10
-_SCRAPE_PATIENCE_S = 2
 
 
 class Ingress:
@@ -84,8 +83,9 @@ class Ingress:
         self._starting: asyncio.Task[None] | None = None
         self._adopted: ServiceSpec | None = None
         self._adopting: asyncio.Task[None] | None = None
-        own = serve.get_replica_context().deployment
-        self._siblings = serve.get_deployment_handle(own, _check_exists=False)
+        self._scrapes = SharedScrapes() if listen.processes > 1 else None
+        if self._scrapes:
+            await self._scrapes.start()
 
     async def reconfigure(self, packed: str) -> None:
         """Serve calls this at the start, and with each new config.
@@ -108,12 +108,8 @@ class Ingress:
         spec = self._adopted
         return (spec.id, dict(self._path.pools), self._addresses) if spec else None
 
-    async def metrics(self, node: str) -> bytes | None:
-        """For another process behind the same ports."""
-        if not self._adopted or node != _node():
-            return None
-        process = str(serve.get_replica_context().rank.local_rank)
-        return await asyncio.to_thread(self._recorder.metrics.pickled, process)
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        return await self._scrapes.record_replica_metadata() if self._scrapes else {}
 
     async def drain(self) -> None:
         if self._adopted is None:
@@ -151,7 +147,10 @@ class Ingress:
         secret = self._keyring.cache
         self._path = RequestPath(access, self._encoder, self._meter, recorder, secret, timer)
         admin = admin_methods(access, Ledger(self._redis))
-        self._listeners = Listeners(self._path, admin, self._scrape, self._listen, self._drain_s)
+        scrape: Callable[[], Awaitable[bytes]] = partial(asyncio.to_thread, recorder.metrics.scrape)
+        if self._scrapes:
+            self._scrapes.metrics, scrape = recorder.metrics, self._scrapes.scrape
+        self._listeners = Listeners(self._path, admin, scrape, self._listen, self._drain_s)
         self._addresses = Addresses.of(self._listen)
         while not await self._ledger_answers():  # noqa: ASYNC110
             await asyncio.sleep(0.2)
@@ -162,14 +161,6 @@ class Ingress:
         self._switch_to(spec, pools)
         await self._listeners.start()
         self._start_chores()
-
-    async def _scrape(self) -> bytes:
-        """Any of a machine's processes may get the call, so it answers for them all."""
-        if self._listen.processes == 1:
-            return await asyncio.to_thread(self._recorder.metrics.scrape)
-        asking = ask_all(self._siblings, "metrics", _node(), patience_s=_SCRAPE_PATIENCE_S)
-        pickles = await spawn(self._tasks, asking)
-        return await asyncio.to_thread(joined_scrape, filter(None, pickles))
 
     def _switch_to(self, spec: ServiceSpec, pools: dict[str, PoolPolicy]) -> None:
         tenancy = spec.tenancy
@@ -256,10 +247,6 @@ class Ingress:
         for wait_s in (0, _STREAMS_END_S):
             await asyncio.sleep(wait_s)
             await self._pools.purge(pool, owner)
-
-
-def _node() -> str:
-    return str(ray.get_runtime_context().get_node_id())
 
 
 async def _free_ports(listen: Listen) -> Listen:

@@ -30,6 +30,7 @@ Handler = Callable[[Any], AsyncGenerator[tuple[Any, bool], None]]
 _SECRET_BYTES, _LENGTH_BYTES = 32, 4
 _HANDSHAKE_S = 5
 _UNHURRIED_S = 0.2
+_DRAIN_POLL_S = 0.1
 
 
 class _Kind(IntEnum):
@@ -191,6 +192,7 @@ class LinkServer:
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
         self.tasks: set[asyncio.Task[None]] = set()
+        self.links: set[_ServerLink] = set()
 
     async def start(self, host: str) -> None:
         self._server = await asyncio.get_running_loop().create_server(
@@ -200,9 +202,12 @@ class LinkServer:
         self.endpoint = Endpoint(host, port, *(secrets.token_hex(_SECRET_BYTES) for _ in range(2)))
 
     async def drain(self) -> None:
+        """Until all is sent. Callers hear from it meanwhile, so they know it has not vanished."""
         self._server.close()
-        while self.tasks:
-            await asyncio.wait(self.tasks)
+        while self.tasks or any(link.has_unsent for link in self.links):
+            for link in self.links:
+                link.show_life()
+            await asyncio.sleep(_DRAIN_POLL_S)
 
 
 class _ServerLink(_Link):
@@ -211,12 +216,21 @@ class _ServerLink(_Link):
         self._server = server
         self._calls: dict[int, asyncio.Task[None]] = {}
 
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent or (self._transport and self._transport.get_write_buffer_size()))
+
+    def show_life(self) -> None:
+        self._send(-1, _Kind.END)  # of no call
+
     def close(self) -> None:
         super().close()
+        self._server.links.discard(self)
         for task in self._calls.values():
             task.cancel()
 
     def _trusted(self) -> None:
+        self._server.links.add(self)
         self._write(bytes.fromhex(self._server.endpoint.servers_secret))
 
     def _receive(self, number: int, kind: int, value: Any) -> None:

@@ -15,6 +15,7 @@ from sordino.app.hosting.link import CallerLink, Endpoint, Handler, LinkServer
 from sordino.app.serving.tasks import spawn
 
 _SILENT_S = 3
+_BROADCAST_S = 10
 
 
 class Peer:
@@ -35,10 +36,11 @@ class Peer:
 
 
 class Peers:
-    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+    def __init__(self, handle: DeploymentHandle[Any], node: str | None = None) -> None:
+        """With `node`, only those on that one."""
         # First, since it raises outside a replica, where asking for the controller would start Ray.
-        caller = serve.get_replica_context().replica_id.unique_id
-        self._handle = handle
+        self._caller = serve.get_replica_context().replica_id.unique_id
+        self._handle, self._node = handle, node
         self._endpoints: dict[str, Endpoint] = {}
         self._links: dict[str, CallerLink] = {}
         self._has_any = asyncio.Event()
@@ -48,8 +50,12 @@ class Peers:
             _get_global_client()._controller,  # type: ignore[union-attr]
             {(LongPollNamespace.DEPLOYMENT_TARGETS, handle.deployment_id): self._update},  # type: ignore[dict-item]
             asyncio.get_running_loop(),
-            f"{caller}:{handle.deployment_name}",
+            f"{self._caller}:{handle.deployment_name}",
         )
+
+    @property
+    def listed(self) -> Collection[str]:
+        return self._endpoints.keys()
 
     async def running(self) -> Collection[str]:
         """Waits until there is one."""
@@ -57,7 +63,7 @@ class Peers:
             if self._waking is None or self._waking.done():
                 self._waking = spawn(self._tasks, self._wake())
             await asyncio.shield(self._waking)
-        return self._endpoints.keys()
+        return self.listed
 
     def call(self, replica: str, request: object) -> AsyncGenerator[Any, None]:
         if self._links[replica].is_closed:
@@ -66,12 +72,15 @@ class Peers:
 
     async def _wake(self) -> None:
         await self._handle.wake.remote()
-        await self._has_any.wait()
+        with suppress(TimeoutError):  # it may have been answered by one that was leaving
+            await asyncio.wait_for(self._has_any.wait(), 1)
 
     def _update(self, targets: Any) -> None:
+        listed = {e.replica_id.unique_id: e for e in targets.running_replicas if e.replica_metadata}
         self._endpoints = {
-            each.replica_id.unique_id: Endpoint(**each.replica_metadata)
-            for each in targets.running_replicas
+            name: Endpoint(**each.replica_metadata)
+            for name, each in listed.items()
+            if name != self._caller and self._node in (None, each.node_id)
         }
         for replica in self._links.keys() - self._endpoints.keys():
             spawn(self._tasks, _retire(self._links.pop(replica)))
@@ -80,13 +89,11 @@ class Peers:
         (self._has_any.set if self._endpoints else self._has_any.clear)()
 
 
-async def ask_all(
-    handle: DeploymentHandle[Any], method: str, *args: object, patience_s: float = 10
-) -> list[Any]:
-    """The answers of the replicas that gave one. It goes through Serve, so it is for rare calls."""
+async def ask_all(handle: DeploymentHandle[Any], method: str, *args: object) -> list[Any]:
+    """The replicas' answers, or none if any hangs. It goes through Serve, which is slow."""
     with suppress(Exception):  # Serve raises when there are none
         asked = handle.broadcast(method, *args)
-        answers = await asked.results_async(timeout_s=patience_s, return_exceptions=True)
+        answers = await asked.results_async(timeout_s=_BROADCAST_S, return_exceptions=True)
         return [answer for answer in answers if not isinstance(answer, BaseException)]
     return []
 

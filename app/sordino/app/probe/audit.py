@@ -85,6 +85,7 @@ async def _open(bench: Bench, notes: list[str]) -> Standing | None:
         raise ProbeError("Both keys belong to one tenant. The probe needs two.")
     if victim and observer and victim.pool != observer.pool:
         notes.append("The two tenants are in different pools, so they share no engine.")
+    bench.frame_tokens = max(each.frame_tokens if each else 1 for each in (victim, observer))
     return observer
 
 

@@ -52,7 +52,7 @@ async def eviction(bench: Bench, flood: bool) -> list[Sample]:
 
 
 async def load(bench: Bench, neighbour: str) -> list[Sample]:
-    watched = Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS)
+    watched = Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS * bench.frame_tokens)
     answer, *_ = await together(
         bench.timed(bench.observer, watched), *_neighbours(bench, neighbour)
     )
@@ -60,7 +60,7 @@ async def load(bench: Bench, neighbour: str) -> list[Sample]:
 
 
 async def own_load(bench: Bench) -> list[Sample]:
-    ask = Ask(bench.words(), _WATCHED_TOKENS)
+    ask = Ask(bench.words(), _WATCHED_TOKENS * bench.frame_tokens)
     return [_timing("own request large", await bench.timed(bench.observer, ask))]
 
 
@@ -83,12 +83,13 @@ async def speculation(bench: Bench, predictable: bool) -> list[Sample]:
     repeats = max(4, bench.settings.prompt_words // _PHRASE_WORDS // 2)
     text = bench.words(_PHRASE_WORDS) * repeats
     text = text if predictable else bench.words(_PHRASE_WORDS * repeats)
-    answer = await bench.timed(bench.victim, Ask(f"Continue this:{text}", _LONG_STREAM_TOKENS))
+    tokens = _LONG_STREAM_TOKENS * bench.frame_tokens
+    answer = await bench.timed(bench.victim, Ask(f"Continue this:{text}", tokens))
     said = "".join(frame.text for frame in answer.frames).split()
     pairs = [f" {one} {other}" in text for one, other in itertools.pairwise(said)]
     gaps = _gaps(answer)
     # A stream that ended early has fewer gaps, which would tell the arms apart by itself.
-    is_whole = bool(gaps) and answer.tokens in (None, _LONG_STREAM_TOKENS)
+    is_whole = bool(gaps) and answer.tokens in (None, tokens)
     values = {
         "mean_gap_s": statistics.fmean(gaps) if is_whole else None,
         "shortest_gap_s": min(gaps) if is_whole else None,
@@ -112,7 +113,7 @@ async def values(bench: Bench, arm: str) -> list[Sample]:
 
 async def size(bench: Bench, long: bool) -> list[Sample]:
     """One frame of the victim's stream. The first and the last carry more than a token."""
-    ask = Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS, temperature=1)
+    ask = Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS * bench.frame_tokens, temperature=1)
     frames = (await bench.timed(bench.victim, ask)).frames[1:-1]
     frame = (max if long else min)(frames, key=lambda f: len(f.text.encode()), default=None)
     sizes = {

@@ -92,7 +92,13 @@ class GrpcTarget:
             report = await self._stub.GetIsolation(
                 pb.GetIsolationRequest(), timeout=TIMEOUT_S, metadata=self._metadata
             )
-        return Standing(report.tenant, report.pool, report.bounded, report.queries_per_hour)
+        return Standing(
+            report.tenant,
+            report.pool,
+            report.bounded,
+            report.queries_per_hour,
+            report.frame_tokens or 1,
+        )
 
     async def close(self) -> None:
         await self._channel.close()

@@ -98,6 +98,7 @@ class OpenAiTarget:
                     str(report["pool"]),
                     bool(report["bounded"]),
                     float(report["queries_per_hour"]),
+                    int(report.get("frame_tokens", 1)),
                 )
         return None
 

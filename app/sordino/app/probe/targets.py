@@ -55,6 +55,7 @@ class Standing:
     pool: str
     bounded: bool
     queries_per_hour: float
+    frame_tokens: int = 1
 
 
 class Target(Protocol):

@@ -46,6 +46,7 @@ class Bench:
     settings: Settings
     announce_wait: Callable[[float], None] = lambda _: None
     rng: random.Random = field(default_factory=random.SystemRandom)
+    frame_tokens: int = 1  # a stream that is watched needs several frames
     flood_s: float = 0  # how long the victim's last flood took
 
     def words(self, count: int | None = None) -> str:

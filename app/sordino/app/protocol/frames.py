@@ -55,13 +55,6 @@ def by_choice(frames: Sequence[Frame]) -> list[Frame]:
     return sorted(frames, key=lambda frame: frame.index)
 
 
-def answer_bytes(frames: Sequence[Frame]) -> int:
-    """Roughly, as a measure of the work to write them."""
-    first = frames[0].tokens[0]
-    logprobs = len(first.alternatives) + bool(first.logprob)
-    return sum(len(frame.tokens) for frame in frames) * (4 + 64 * logprobs)
-
-
 class Writer(Protocol):
     async def begin(self) -> None:
         """The request was admitted: headers may go."""

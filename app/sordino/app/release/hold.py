@@ -31,16 +31,22 @@ class Hold:
         self._renewed_at_s = asyncio.get_running_loop().time()
         self._ask_at_s = arrival_s + claim.lease_s / 3
         self._asked_at_s = -math.inf
-        self._asking: asyncio.Task[None] | asyncio.TimerHandle | None = None
+        self._is_open = False
+        self._timer: asyncio.TimerHandle | None = None  # None while it asks
 
     def admitted(self, admission: Admission) -> None:
         self.microbits += EARLY_MICROBITS * bool(admission.hoped_cached_tokens)
         self._wanted_microbits = self.microbits
+
+    def open(self) -> None:
+        self._is_open = True
         self._ask_later()
 
     def close(self) -> None:
-        if self._asking:
-            self._asking.cancel()
+        """An Extend that has begun goes on. Else the balance would show how far it had got."""
+        self._is_open = False
+        if self._timer:
+            self._timer.cancel()
 
     def is_leased_at(self, now_s: float) -> bool:
         return now_s < self._renewed_at_s + self._lease_s * _TRUSTED_SHARE_OF_LEASE
@@ -52,18 +58,19 @@ class Hold:
         if microbits > self._wanted_microbits:
             self._wanted_microbits, self.refusal = microbits, None
             self._ask_at_s = min(self._ask_at_s, max(at_s, self._asked_at_s + self._front_s))
-            if not isinstance(self._asking, asyncio.Task):
-                self.close()
+            if self._timer:
+                self._timer.cancel()
                 self._ask_later()
 
     def _ask_later(self) -> None:
         """Beside the stream, so that the gate never calls the ledger."""
 
         def ask() -> None:
-            self._asking = loop.create_task(self._ask(), context=Context())
+            self._timer, self._asking = None, loop.create_task(self._ask(), context=Context())
 
         loop = asyncio.get_running_loop()
-        self._asking = loop.call_at(self._ask_at_s, ask)
+        if self._is_open:
+            self._timer = loop.call_at(self._ask_at_s, ask)
 
     async def _ask(self) -> None:
         now = asyncio.get_running_loop().time

@@ -37,7 +37,7 @@ class Padding:
             token_bytes=longest_token_bytes,
             held_bytes=held + _SPLIT_CHARACTERS_BYTES,
             logprobs=0 if request.logprobs is None else request.logprobs + 1,
-            frame_tokens=frame_tokens,
+            frame_tokens=min(frame_tokens, request.max_tokens or frame_tokens),
         )
 
     def fill_proto(self, response: pb.GenerateResponse, whole: Sequence[Frame] = ()) -> None:
@@ -61,6 +61,16 @@ class Padding:
     def _text_bytes(self, whole: Sequence[Frame]) -> int:
         tokens = sum(len(frame.tokens) for frame in whole) or self.frame_tokens
         return tokens * self.token_bytes + self.held_bytes
+
+
+def writing_bytes(frames: Sequence[Frame], padding: Padding | None) -> int:
+    """Roughly, as a measure of the work to write them."""
+    first, tokens = frames[0].tokens[0], sum(len(frame.tokens) for frame in frames)
+    logprobs = len(first.alternatives) + bool(first.logprob)
+    if padding is None:
+        return tokens * (4 + 64 * logprobs)
+    filled = max(tokens, padding.frame_tokens) * (1 + logprobs) * padding.token_bytes
+    return tokens * (4 + 64 * logprobs) + filled // 4  # filling is quick
 
 
 def _room(used: int, usual: int) -> int:

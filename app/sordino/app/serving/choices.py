@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.frames import Collector, Frame, Usage, Writer
+from sordino.app.protocol.limits import SMALL_BYTES
 from sordino.app.protocol.request import Request
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.path import RequestPath
@@ -21,7 +22,7 @@ async def generate_choices(
         if index == 0:
             await path.generate(ctx, own, branch, is_unary)
             return
-        (timer := path.timer()).from_s = ctx.came_s
+        (timer := path.timer()).from_s = others.from_s
         async with path.open(ctx.headers, timer, beside=ctx) as other:
             path.arrive(other)
             merge.contexts.append(other)
@@ -31,10 +32,15 @@ async def generate_choices(
     if request.n == 1:
         await path.generate(ctx, request, writer, is_unary)
         return
-    merge = _Merge(writer, request.n, ctx)
+    merge, others = _Merge(writer, request.n, ctx), path.timer()
+    others.clock, others.from_s = ctx.timer.clock, ctx.timer.from_s
     try:
         async with asyncio.TaskGroup() as choices:
-            for index in range(request.n):
+            choices.create_task(choice(0))
+            if ctx.permit.size_bytes > SMALL_BYTES:
+                await others.wait()  # or their turns would follow how long it took to parse
+                others.restart(others.due_s, 0)
+            for index in range(1, request.n):
                 choices.create_task(choice(index))
     except ExceptionGroup as failures:
         if isinstance(first := failures.exceptions[0], ApiError):

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 
+from sordino.app.admission.ledger_calls import Turn
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.admission.rate_limiter import Permit
 from sordino.app.protocol.errors import ApiError, ClientGoneError
@@ -23,6 +24,7 @@ from sordino.metering.budget import Amounts
 class RequestContext:
     tenant: TenantPolicy
     permit: Permit
+    turn: Turn  # for its Admit, from its arrival on
 
     def __init__(
         self,

@@ -85,7 +85,7 @@ class RequestPath:
         self.ledger, self.settling = LedgerCalls(meter), Settling()
         self._encoder, self._recorder = encoder, recorder
         self._scope_secret, self._sleep_until = scope_secret, sleep_until
-        self._executor = TenantExecutor("read")
+        self._executor, self._writing = TenantExecutor("read"), TenantExecutor("write")
         self.levels: defaultdict[str, PoolLevels] = defaultdict(PoolLevels)  # by pool
         self._running: dict[Release, TenantPolicy] = {}
         self._served = 0
@@ -130,7 +130,11 @@ class RequestPath:
             timer.clock = self.clocks[ctx.tenant.pool]
             companion = beside.permit.companion() if beside else None
             async with self.permit(ctx.tenant.name, timer, companion) as ctx.permit:
-                yield ctx
+                try:
+                    yield ctx
+                finally:
+                    if hasattr(ctx, "turn"):
+                        ctx.turn.leave()
         except Exception as error:
             if ctx.usage is None:
                 ctx.refused(error)
@@ -165,7 +169,7 @@ class RequestPath:
         work = partial(parse, limits.VALUES + self._context_tokens(ctx.tenant))
         if ctx.permit.size_bytes <= limits.SMALL_BYTES:
             return work()
-        return await self._opening(ctx, self.offload(ctx, ctx.permit.size_bytes, work))
+        return await self._opening(ctx, self._reading(ctx, work))
 
     def arrive(self, ctx: RequestContext) -> None:
         """Behind a gate, a request's arrival is when its body counts as read."""
@@ -173,10 +177,17 @@ class RequestPath:
         ctx.came_s = ctx.timer.from_s
         if self.pools[ctx.tenant.pool].config.is_gated:
             ctx.timer.from_s = ctx.permit.read_by(ctx.came_s, self._context_tokens(ctx.tenant))
+        ctx.turn = self.ledger_turn(ctx.tenant, ctx.timer.from_s)
 
     async def offload(self, ctx: RequestContext, size_bytes: int, work: Callable[[], _T]) -> _T:
-        """Work on anything large leaves the loop, which every tenant's gate needs."""
+        """Work on a large answer leaves the loop, which every tenant's gate needs."""
         if size_bytes <= limits.SMALL_BYTES:
+            return work()
+        return await self._writing.run(ctx.tenant.name, work)
+
+    async def _reading(self, ctx: RequestContext, work: Callable[[], _T]) -> _T:
+        """The same for a large request. It is not yet paid for, so its whole party has a thread."""
+        if ctx.permit.size_bytes <= limits.SMALL_BYTES:
             return work()
         return await self._executor.run(ctx.tenant.party, work)
 
@@ -207,6 +218,7 @@ class RequestPath:
         if not self.access.is_current(tenant):
             release.outbox.put(SuspendedError(tenant.name))
         try:
+            hold.open()
             await ctx.timer.wait()
             ctx.permit.excuse()
             await writer.begin()
@@ -257,6 +269,7 @@ class RequestPath:
             try:
                 return await work
             except ApiError:
+                ctx.turn.leave()
                 await ctx.timer.wait()
                 raise
 
@@ -269,14 +282,13 @@ class RequestPath:
             with self.ledger_turn(ctx.tenant, at_s) as turn:
                 return await turn.extend(ctx.request_id, microbits)
 
-        with self.ledger_turn(ctx.tenant, ctx.timer.from_s) as turn:
-            try:
-                # Again, since a client can hold its body back until after its key is revoked.
-                ctx.belongs_to(await self.tenant(ctx.headers))
-                processed, claim = await self._check(ctx, request, is_unary)
-            finally:
-                ctx.permit.free_place()
+        with ctx.turn as turn:
+            # Again, since a client can hold its body back until after its key is revoked.
+            ctx.belongs_to(await self.tenant(ctx.headers))
+            processed, claim = await self._check(ctx, request, is_unary)
             await turn.wait()
+            if not ctx.timer.clock.front_s:  # else when its headers are due, which is public
+                ctx.permit.free_place()
             hold = Hold(extend, claim, processed.arrival_s, ctx.timer.clock.front_s)
             admission = await self.settling.admit(turn, claim, len(processed.prompt))
         hold.admitted(admission)
@@ -295,7 +307,7 @@ class RequestPath:
         if request.model and request.model != model:
             message = f"model: this server has only {model}"
             raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
-        await self.offload(ctx, size_bytes, request.check)
+        await self._reading(ctx, request.check)
         levels, level = self.levels[tenant.pool] if pool.config.adapts else None, None
         if levels:
             level = await levels.at(ctx.came_s)
@@ -314,7 +326,7 @@ class RequestPath:
         framing = Framing(pool.config.frame_tokens, is_unary)
         own = prompt, sampling, scope, request, ctx.request_id, structure, framing
         processed = ProcessedRequest(tenant, pool, ctx.timer.from_s, *own, levels, level)
-        check_choices(request.n, made := await self.offload(ctx, size_bytes, claim))
+        check_choices(request.n, made := await self._reading(ctx, claim))
         return processed, made
 
     def _context_tokens(self, tenant: TenantPolicy) -> int:

@@ -80,6 +80,7 @@ def isolation_report(
         "all_granted_bits": (granted_microbits or 0) / MICROBITS_PER_BIT,
         "queries_per_hour": _queries_per_hour(tenant, pool),
         "levels": _levels(pool, level),
+        "frame_tokens": pool.config.frame_tokens,
     }
 
 

@@ -8,10 +8,10 @@ from sordino.app.api.grpc.errors import Rpc, usage_message
 from sordino.app.api.grpc.intake import Headers, Method, receive, send_request_id
 from sordino.app.api.grpc.requests import read_request
 from sordino.app.protocol.errors import ApiError
-from sordino.app.protocol.frames import Collector, Frame, answer_bytes, by_choice
+from sordino.app.protocol.frames import Collector, Frame, by_choice
 from sordino.app.protocol.request import Request
 from sordino.app.release.front_clock import AnswerTimer
-from sordino.app.release.padding import Padding
+from sordino.app.release.padding import Padding, writing_bytes
 from sordino.app.serving.choices import generate_choices
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.enquiries import enquiry
@@ -52,7 +52,7 @@ class InferenceService:
                 raise
         padding = self._path.padding(ctx, request)
         respond = partial(_response, collector.frames, ctx.request_id, padding, is_whole=True)
-        return await self._path.reply(ctx, answer_bytes(collector.frames), respond)
+        return await self._path.reply(ctx, writing_bytes(collector.frames, padding), respond)
 
     async def _budget(self, headers: Headers, rpc: Rpc, timer: AnswerTimer) -> pb.Budget:
         async with enquiry(self._path, headers, timer) as asked:
@@ -92,7 +92,8 @@ class _StreamWriter:
 
     async def write(self, frame: Frame) -> None:
         respond = partial(_response, [frame], self._ctx.request_id, self._padding)
-        await self._rpc.write(await self._path.offload(self._ctx, answer_bytes([frame]), respond))
+        size_bytes = writing_bytes([frame], self._padding)
+        await self._rpc.write(await self._path.offload(self._ctx, size_bytes, respond))
 
 
 def _response(

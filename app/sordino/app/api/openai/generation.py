@@ -18,8 +18,9 @@ from sordino.app.api.http.exchange import (
 from sordino.app.api.openai.replies import Reply
 from sordino.app.api.openai.requests import Body
 from sordino.app.protocol.errors import ApiError, ClientGoneError, as_api_error
-from sordino.app.protocol.frames import Collector, Frame, answer_bytes
+from sordino.app.protocol.frames import Collector, Frame
 from sordino.app.release.outbox import ReaderBlockedError
+from sordino.app.release.padding import writing_bytes
 from sordino.app.serving.choices import generate_choices
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.path import RequestPath
@@ -45,7 +46,7 @@ async def generate(
         if body.stream:
             return await events.end()
     frames = collector.frames
-    text = await path.reply(ctx, answer_bytes(frames), partial(reply.whole, frames))
+    text = await path.reply(ctx, writing_bytes(frames, reply.padding), partial(reply.whole, frames))
     response = Response(text, headers=reply_headers(ctx), media_type="application/json")
     return await response(request.scope, request.receive, send)
 
@@ -66,7 +67,8 @@ class _EventStream:
         def events() -> str:
             return self._text(self._reply.chunks(frame, self._ctx.facts["prompt_tokens"]))
 
-        await self._send_text(await self._path.offload(self._ctx, answer_bytes([frame]), events))
+        size_bytes = writing_bytes([frame], self._reply.padding)
+        await self._send_text(await self._path.offload(self._ctx, size_bytes, events))
 
     async def fail(self, error: ApiError) -> None:
         await self._send_text(self._text([error_body(error)]))

@@ -24,7 +24,7 @@ class Reply(ABC):
 
     def __init__(self, asked: Body, request_id: str, model: str, padding: Padding | None) -> None:
         self._asked = asked
-        self._padding = padding
+        self.padding = padding
         self._head = {
             "id": request_id,
             "object": self.chunk_kind if asked.stream else self.whole_kind,
@@ -43,9 +43,9 @@ class Reply(ABC):
         return self._padded(_COMPACT.encode(event), ())
 
     def _padded(self, text: str, whole: Sequence[Frame]) -> str:
-        if self._padding is None:
+        if self.padding is None:
             return text
-        filling = self._padding.json_filling(len(text), whole, len(_COMPACT.encode(self._head)))
+        filling = self.padding.json_filling(len(text), whole, len(_COMPACT.encode(self._head)))
         return f'{text[:-1]},"obfuscation":"{filling}"}}'
 
     def body(self, frames: Sequence[Frame]) -> Json:
