@@ -6,6 +6,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import random
 import statistics
 import tempfile
@@ -120,13 +121,14 @@ async def punctual(name, arm, frame_tokens, token_ms):
             slips = response.usage.leakage.slips
         return late_ms, slips
 
-    for count in (20, 40, 60, 80, 120, 160, 240, 320, 480):
+    misses = 0
+    for count in (40, 60, 80, 120, 160, 240, 320, 480, 640):
         used_us = await arm.cpu_us(stream, count, 3) / 256
         p99 = np.quantile([late for late, slips in arm.results if not slips] or [np.inf], 0.99)
         slipped, rate = sum(slips > 0 for _, slips in arm.results), 1000 * count // token_ms
         print(f"{name}, {rate} tokens a second: p99 {p99:.1f} ms late, {slipped} slipped,", end=" ")
         print(f"{used_us:.0f} us a token", flush=True)
-        if p99 > 10 or slipped:
+        if (misses := misses + (p99 > 10 or slipped > 0)) == 2:
             return
 
 
@@ -135,6 +137,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=["cpu", "punctual"])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    gc.freeze()  # or the client's own collections would be timed
     with tempfile.TemporaryDirectory() as folder, first_release() as old_code:
         model = save_tiny(Path(tempfile.mkdtemp(dir=folder)))
         for part in args.parts:

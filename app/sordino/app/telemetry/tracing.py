@@ -42,6 +42,8 @@ class Tracing:
         self._tracer = self._provider.get_tracer("sordino")
 
     def start(self, name: str, traceparent: str) -> Span:
+        if self._provider is None:
+            return trace.INVALID_SPAN
         parent = _W3C.extract({"traceparent": traceparent}, Context())
         return self._tracer.start_span(name, parent, SpanKind.SERVER)
 
