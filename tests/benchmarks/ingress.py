@@ -25,6 +25,7 @@ from tests.server import config_of, key_of, serving, write_config
 FIRST_MS, TOKEN_MS, DITHER_MS = 1000, 100, 10
 ENGINE = {"threads": 1, "max_rows": 256, "kv_cache_tokens": 2**18}
 STREAMS, TOKENS, REQUESTS_A_SECOND, REQUESTS = 100, 128, 100, 800
+IDLE_S = 8
 
 
 class Arm:
@@ -32,6 +33,9 @@ class Arm:
         self.server, self.key = server, key_of(pool)
         titled = ((each, " ".join(each.cmdline())) for each in server.descendants())
         self.ingress = next(each for each, title in titled if "sordino:ingress" in title)
+
+    def cpu_s(self):
+        return sum(self.ingress.cpu_times()[:2])
 
     async def cpu_us(self, call, count, over_s):
         """For each call, with all else that the process does meanwhile."""
@@ -44,9 +48,9 @@ class Arm:
             AsyncClient(self.server.grpc_address, self.key) as self.client,
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as self.session,
         ):
-            before_s = sum(self.ingress.cpu_times()[:2])
+            before_s = self.cpu_s()
             self.results = await asyncio.gather(*(later() for _ in range(count)))
-            return 1e6 * (sum(self.ingress.cpu_times()[:2]) - before_s) / count
+            return 1e6 * (self.cpu_s() - before_s) / count
 
 
 async def grpc_stream(arm):
@@ -71,10 +75,10 @@ async def request(arm):
 
 
 LOADS = {
+    "a request": (request, REQUESTS, REQUESTS / REQUESTS_A_SECOND, 1),
     "a streamed token, gRPC": (grpc_stream, STREAMS, 2, TOKENS),
     "a streamed token, HTTP": (http_stream, STREAMS, 2, TOKENS),
     "a unary token": (unary, STREAMS, 2, TOKENS),
-    "a request": (request, REQUESTS, REQUESTS / REQUESTS_A_SECOND, 1),
 }
 
 
@@ -94,20 +98,31 @@ def server_with(folder, model, pools, token_ms=TOKEN_MS, **env):
 FRAMED = {"frames-8": {"frame_tokens": 8}, "frames-1": {}}
 
 
+async def idle_shares(arms):
+    before_s = [arm.cpu_s() for arm in arms.values()]
+    await asyncio.sleep(IDLE_S)
+    return {n: (arms[n].cpu_s() - s) / IDLE_S for n, s in zip(arms, before_s, strict=True)}
+
+
 async def cpu(arms, rounds):
-    used_us = defaultdict(list)
+    """All that the process uses, and then what is left without its idle use and the requests."""
+    whole_us, net_us = defaultdict(list), defaultdict(list)
     for arm in arms.values():
         await arm.cpu_us(request, 50, 1)
     for _ in range(rounds):
+        idle = await idle_shares(arms)
         for load, (call, count, over_s, units) in LOADS.items():
             for name, arm in arms.items():
-                used_us[load, name].append(await arm.cpu_us(call, count, over_s) / units)
-    for load, name in [key for key in used_us if key[0] != "a request"]:
-        admission_us = np.array(used_us["a request", name]) / TOKENS
-        used_us[f"{load}, less its request", name] = used_us[load, name] - admission_us
-    for (load, name), each in used_us.items():
-        ratios = np.round(np.divide(used_us[load, "0.1"], each), 1)
-        print(f"{load}, {name}: {statistics.median(each):.0f} us, times less: {ratios}")
+                started_s, used_us = time.monotonic(), await arm.cpu_us(call, count, over_s)
+                whole_us[load, name].append(used_us / units)
+                used_us -= 1e6 * idle[name] * (time.monotonic() - started_s) / count
+                used_us -= 0 if call is request else net_us["a request", name][-1]
+                net_us[load, name].append(used_us / units)
+        print("idle, of a core:", {name: f"{share:.1%}" for name, share in idle.items()})
+    for kind, figures_us in (("whole", whole_us), ("net", net_us)):
+        for (load, name), each in figures_us.items():
+            ratios = np.round(np.divide(figures_us[load, "0.1"], each), 1)
+            print(f"{kind}: {load}, {name}: {statistics.median(each):.0f} us, times less: {ratios}")
 
 
 async def punctual(name, arm, frame_tokens, token_ms):

@@ -24,7 +24,6 @@ QUICK = {"first_ms": 200, "prompt_token_ms": 2.5, "token_ms": 25}
 POOLS = {
     "paced": {"pace": PACE, "speculation": "ngram", "engine": ENGINE},
     "quick": {"pace": QUICK, "engine": ENGINE},
-    "undithered": {"pace": QUICK, "engine": ENGINE, "dither_ms": 0},
     "unpaced": {"pace": "none", "speculation": "ngram", "engine": ENGINE},
 }
 TENANTS = {
@@ -37,7 +36,6 @@ RUNS = {
     # Without a guaranteed share, a paced victim's own repeat is no sooner, and the control fails.
     "paced-cache": ("paced", {"guaranteed_cache_tokens": 64}, {}, ["cache"]),
     "front": ("quick", {}, {}, ["front"]),
-    "front-undithered": ("undithered", {}, {}, ["front"]),
     "transport": ("quick", {}, {}, ["transport"]),
     "sensitive": ("paced", {"sensitive": True}, {}, ["size"]),
     "unpaced": ("unpaced", {}, {}, DEFAULT_CHANNELS),
