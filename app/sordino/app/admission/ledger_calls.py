@@ -93,10 +93,10 @@ class Turn:
     def __exit__(self, *_: object) -> None:
         self.leave()
 
-    def again(self) -> "Turn":
-        """A new one of the same kind, for now."""
-        now_s = None if self._at_s is None else asyncio.get_running_loop().time()
-        return self._calls.turn(self._tenant, now_s)
+    def again(self, at_s: float | None = None) -> "Turn":
+        """A new one of the same kind, for then or for now."""
+        at_s = asyncio.get_running_loop().time() if at_s is None else at_s
+        return self._calls.turn(self._tenant, None if self._at_s is None else at_s)
 
     async def wait(self) -> None:
         await self.is_first.wait()

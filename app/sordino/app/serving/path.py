@@ -2,65 +2,42 @@
 
 import asyncio
 import contextlib
-import json
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Mapping
-from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from sordino.app.admission.checks import check_capabilities, check_choices, checked_sampling
 from sordino.app.admission.ledger_calls import LedgerCalls, Turn
-from sordino.app.admission.pool_levels import PoolLevels
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.admission.rate_limiter import Permit, RateLimiter
-from sordino.app.inputs.prefixes import cache_scope
-from sordino.app.inputs.structured_output import StructuredOutput
-from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.inputs.tool_calls import CallReader
 from sordino.app.protocol import limits
-from sordino.app.protocol.errors import ApiError, Kind
+from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.frames import Writer
 from sordino.app.protocol.request import Request
 from sordino.app.release.front_clock import AnswerTimer, FrontClock
 from sordino.app.release.hold import Hold
 from sordino.app.release.padding import Padding
 from sordino.app.release.release import Release
-from sordino.app.release.summary import ReleaseSummary
 from sordino.app.release.timer import SleepUntil
 from sordino.app.serving.context import RequestContext
-from sordino.app.serving.settling import SETTLE_WAIT_S, Settling
+from sordino.app.serving.offload import Offload
+from sordino.app.serving.processing import Encoder, Processor
+from sordino.app.serving.settling import Settling
 from sordino.app.serving.tasks import spawn, uninterrupted
-from sordino.app.serving.terms import terms_of
-from sordino.app.telemetry.events import RequestEnded
 from sordino.app.telemetry.recorder import Recorder
 from sordino.app.tenancy.access import Access, SuspendedError, credentials_of
-from sordino.app.tenancy.exposure import ceiling_bits
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.metering.budget import (
     Admission,
-    Claim,
     Extension,
     Meter,
-    Settlement,
 )
-from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.outputs import Outputs
-from sordino.replicas.protocol.request import EngineRequest, Route
+from sordino.replicas.protocol.request import EngineRequest
 
 _T = TypeVar("_T")
 
-_TENANTS_REMEMBERED = 1024
 _REPLY_BYTE_S = 1e-6  # the time allowed for a reply that is not small
-_HISTORY_TOKEN_S = 1e-6  # and for settling a long history
-
-
-class Encoder(Protocol):
-    longest_token_bytes: int
-
-    async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]: ...
-
-    async def structure(self, request: Request, party: str) -> StructuredOutput: ...
 
 
 class Replicas(Protocol):
@@ -81,12 +58,11 @@ class RequestPath:
         scope_secret: bytes,
         sleep_until: SleepUntil,
     ) -> None:
-        self.access, self.rate_limiter = access, RateLimiter()
-        self.ledger, self.settling = LedgerCalls(meter), Settling()
-        self._encoder, self._recorder = encoder, recorder
-        self._scope_secret, self._sleep_until = scope_secret, sleep_until
-        self._executor, self._writing = TenantExecutor("read"), TenantExecutor("write")
-        self.levels: defaultdict[str, PoolLevels] = defaultdict(PoolLevels)  # by pool
+        self.access, self.rate_limiter, self.offload = access, RateLimiter(), Offload()
+        self.ledger, self.settling = LedgerCalls(meter), Settling(recorder, self.offload)
+        self._processor = Processor(access.registry, encoder, scope_secret, self.offload)
+        self.levels = self._processor.levels
+        self._encoder, self._recorder, self._sleep_until = encoder, recorder, sleep_until
         self._running: dict[Release, TenantPolicy] = {}
         self._served = 0
         self.pools = {}
@@ -103,8 +79,6 @@ class RequestPath:
 
         terms = {name: (each.config.front_s, each.config.dither_ms) for name, each in pools.items()}
         self._pools, self.clocks = pools, {name: clock(name, *terms[name]) for name in pools}
-        remembering = lru_cache(_TENANTS_REMEMBERED)
-        self._terms = {name: remembering(partial(terms_of, each)) for name, each in pools.items()}
         self._strangers_clock = clock("", *max(terms.values(), default=(0, 0)))
 
     def timer(self) -> AnswerTimer:
@@ -141,7 +115,7 @@ class RequestPath:
             raise
         finally:
             if ctx.usage is None:  # else it is recorded with its charge
-                self._record(ctx)
+                self.settling.record(ctx)
 
     @contextlib.asynccontextmanager
     async def permit(
@@ -166,36 +140,25 @@ class RequestPath:
     async def read(self, ctx: RequestContext, parse: Callable[[int], _T]) -> _T:
         """Once the body has come. `parse` is given the most values that the request may hold."""
         self.arrive(ctx)
-        work = partial(parse, limits.VALUES + self._context_tokens(ctx.tenant))
+        context_tokens = self.pools[ctx.tenant.pool].context_tokens_of(ctx.tenant)
+        work = partial(parse, limits.VALUES + context_tokens)
         if ctx.permit.size_bytes <= limits.SMALL_BYTES:
             return work()
-        return await self._opening(ctx, self._reading(ctx, work))
+        return await self._opening(ctx, self.offload.request(ctx, work))
 
     def arrive(self, ctx: RequestContext) -> None:
         """Behind a gate, a request's arrival is when its body counts as read."""
         ctx.timer.resume()
         ctx.came_s = ctx.timer.from_s
-        if self.pools[ctx.tenant.pool].config.is_gated:
-            ctx.timer.from_s = ctx.permit.read_by(ctx.came_s, self._context_tokens(ctx.tenant))
+        if (pool := self.pools[ctx.tenant.pool]).config.is_gated:
+            ctx.timer.from_s = ctx.permit.read_by(ctx.came_s, pool.context_tokens_of(ctx.tenant))
         ctx.turn = self.ledger_turn(ctx.tenant, ctx.timer.from_s)
-
-    async def offload(self, ctx: RequestContext, size_bytes: int, work: Callable[[], _T]) -> _T:
-        """Work on a large answer leaves the loop, which every tenant's gate needs."""
-        if size_bytes <= limits.SMALL_BYTES:
-            return work()
-        return await self._writing.run(ctx.tenant.name, work)
-
-    async def _reading(self, ctx: RequestContext, work: Callable[[], _T]) -> _T:
-        """The same for a large request. It is not yet paid for, so its whole party has a thread."""
-        if ctx.permit.size_bytes <= limits.SMALL_BYTES:
-            return work()
-        return await self._executor.run(ctx.tenant.party, work)
 
     async def reply(self, ctx: RequestContext, size_bytes: int, write: Callable[[], _T]) -> _T:
         """Of a unary call that has ended. A large one gets time of its own."""
         if size_bytes > limits.SMALL_BYTES:
             ctx.timer.restart(ctx.timer.due_s, size_bytes * _REPLY_BYTE_S)
-        reply = await self.offload(ctx, size_bytes, write)
+        reply = await self.offload.answer(ctx, size_bytes, write)
         await ctx.timer.wait()
         return reply
 
@@ -235,7 +198,7 @@ class RequestPath:
             hold.close()
             del self._running[release]
             ctx.permit.excuse()
-            await self._end(ctx, processed, admission, release, route)
+            await self.settling.end(ctx, processed, admission, release, route)
 
     def ledger_turn(self, tenant: TenantPolicy, at_s: float) -> Turn:
         """Without a gate, times are not hidden, so no call need wait for another."""
@@ -285,7 +248,8 @@ class RequestPath:
         with ctx.turn as turn:
             # Again, since a client can hold its body back until after its key is revoked.
             ctx.belongs_to(await self.tenant(ctx.headers))
-            processed, claim = await self._check(ctx, request, is_unary)
+            terms = self.model, self.pools[ctx.tenant.pool], is_unary
+            processed, claim = await self._processor.process(ctx, request, *terms)
             await turn.wait()
             if not ctx.timer.clock.front_s:  # else when its headers are due, which is public
                 ctx.permit.free_place()
@@ -293,77 +257,3 @@ class RequestPath:
             admission = await self.settling.admit(turn, claim, len(processed.prompt))
         hold.admitted(admission)
         return processed, admission, hold
-
-    async def _check(
-        self, ctx: RequestContext, request: Request, is_unary: bool
-    ) -> tuple[ProcessedRequest, Claim]:
-        def claim() -> Claim:
-            ctx.checked(processed, terms(model, tenant, ceiling))
-            return processed.claim(json.dumps(ctx.facts), ctx.traceparent)
-
-        model, tenant, pool = self.model, ctx.tenant, self.pools[ctx.tenant.pool]
-        terms = self._terms[tenant.pool]
-        ceiling, size_bytes = ceiling_bits(self.access.registry, tenant.pool), ctx.permit.size_bytes
-        if request.model and request.model != model:
-            message = f"model: this server has only {model}"
-            raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
-        await self._reading(ctx, request.check)
-        levels, level = self.levels[tenant.pool] if pool.config.adapts else None, None
-        if levels:
-            level = await levels.at(ctx.came_s)
-            if pool.config.is_gated:
-                levels.check_not_shed(self._scope_secret, tenant.name, level, ctx.came_s)
-        context_tokens, structure = self._context_tokens(tenant), StructuredOutput()
-        # A small request is allowed no time for its party's large ones, so it has another thread.
-        thread = tenant.party if size_bytes > limits.SMALL_BYTES else f"small:{tenant.party}"
-        prompt = tuple(await self._encoder.encode(request, thread, context_tokens))
-        if request.is_structured:
-            structure = await self._encoder.structure(request, thread)
-        sampling = checked_sampling(request, len(prompt), context_tokens, structure)
-        check_capabilities(request, pool.capabilities)
-        # With the pool's id, so that no prefix history outlives the caches that it describes.
-        scope = cache_scope(self._scope_secret + pool.id.encode(), tenant, request.cache_salt)
-        framing = Framing(pool.config.frame_tokens, is_unary)
-        own = prompt, sampling, scope, request, ctx.request_id, structure, framing
-        processed = ProcessedRequest(tenant, pool, ctx.timer.from_s, *own, levels, level)
-        check_choices(request.n, made := await self._reading(ctx, claim))
-        return processed, made
-
-    def _context_tokens(self, tenant: TenantPolicy) -> int:
-        return min(self.pools[tenant.pool].context_tokens, tenant.cache_room_tokens)
-
-    async def _end(
-        self,
-        ctx: RequestContext,
-        processed: ProcessedRequest,
-        admission: Admission,
-        release: Release,
-        route: Route,
-    ) -> None:
-        """Waiting for Settle lets the caller's next request find its slot free at any ingress."""
-
-        def signed() -> Settlement:
-            ctx.answered(summary.usage, "".join(each.token.text for each in summary.outputs))
-            outcome, history = json.dumps(ctx.outcome), processed.history(summary)
-            return replace(used, history=history, outcome=outcome, trace=ctx.traceparent)
-
-        async def close() -> None:
-            with turn:
-                settlement = await self.offload(ctx, tokens, signed)
-                self._record(ctx, summary, await self.settling.settle(turn, settlement))
-
-        now_s = asyncio.get_running_loop().time()
-        processed.note_end(len(release.outputs), now_s)
-        summary = release.summary(processed.arrival_s, route)
-        used, tokens = processed.settlement(admission, release, now_s), summary.usage.total_tokens
-        more_s = tokens * _HISTORY_TOKEN_S if tokens > limits.SMALL_BYTES else 0
-        ended_s = ctx.timer.restart(release.ended_s or now_s, more_s)
-        turn = self.ledger_turn(ctx.tenant, ended_s)
-        await asyncio.wait([spawn(self.settling.tasks, close())], timeout=SETTLE_WAIT_S)
-        await ctx.timer.wait()
-
-    def _record(
-        self, ctx: RequestContext, summary: ReleaseSummary | None = None, unspent: int | None = None
-    ) -> None:
-        record, tenant = ctx.facts | ctx.outcome, getattr(ctx, "tenant", None)
-        self._recorder.record(ctx.span, RequestEnded(record, tenant, ctx.asked, summary, unspent))

@@ -74,6 +74,9 @@ class PoolPolicy:
         is_hidden = self.capabilities.invariant and self.capabilities.reproducible
         return is_hidden and self.config.is_gated and self.config.size.most > 1
 
+    def context_tokens_of(self, tenant: TenantPolicy) -> int:
+        return min(self.context_tokens, tenant.cache_room_tokens)
+
     def promise_after(self, newer: "PoolPolicy") -> str:
         """Replicas that differ in their arithmetic alone may finish what this policy admitted."""
         mine = replace(self.capabilities, fingerprint=newer.capabilities.fingerprint)

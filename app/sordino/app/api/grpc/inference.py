@@ -93,7 +93,7 @@ class _StreamWriter:
     async def write(self, frame: Frame) -> None:
         respond = partial(_response, [frame], self._ctx.request_id, self._padding)
         size_bytes = writing_bytes([frame], self._padding)
-        await self._rpc.write(await self._path.offload(self._ctx, size_bytes, respond))
+        await self._rpc.write(await self._path.offload.answer(self._ctx, size_bytes, respond))
 
 
 def _response(

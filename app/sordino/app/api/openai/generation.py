@@ -68,7 +68,7 @@ class _EventStream:
             return self._text(self._reply.chunks(frame, self._ctx.facts["prompt_tokens"]))
 
         size_bytes = writing_bytes([frame], self._reply.padding)
-        await self._send_text(await self._path.offload(self._ctx, size_bytes, events))
+        await self._send_text(await self._path.offload.answer(self._ctx, size_bytes, events))
 
     async def fail(self, error: ApiError) -> None:
         await self._send_text(self._text([error_body(error)]))

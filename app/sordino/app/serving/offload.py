@@ -1,0 +1,27 @@
+"""Work on anything large leaves the loop, which every tenant's gate needs."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from sordino.app.inputs.tenant_executor import TenantExecutor
+from sordino.app.protocol.limits import SMALL_BYTES
+from sordino.app.serving.context import RequestContext
+
+_T = TypeVar("_T")
+
+
+class Offload:
+    def __init__(self) -> None:
+        self._reading, self._writing = TenantExecutor("read"), TenantExecutor("write")
+
+    async def request(self, ctx: RequestContext, work: Callable[[], _T]) -> _T:
+        """It is not yet paid for, so its whole party has one thread."""
+        if ctx.permit.size_bytes <= SMALL_BYTES:
+            return work()
+        return await self._reading.run(ctx.tenant.party, work)
+
+    async def answer(self, ctx: RequestContext, size_bytes: int, work: Callable[[], _T]) -> _T:
+        """On its tenant's own thread, so that no other member of its party can delay a frame."""
+        if size_bytes <= SMALL_BYTES:
+            return work()
+        return await self._writing.run(ctx.tenant.name, work)

@@ -1,0 +1,87 @@
+"""Turns a request into token ids and a claim on the ledger, or refuses it."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Protocol
+
+from sordino.app.admission.checks import check_capabilities, check_choices, checked_sampling
+from sordino.app.admission.pool_levels import PoolLevels
+from sordino.app.admission.processed_request import ProcessedRequest
+from sordino.app.inputs.prefixes import cache_scope
+from sordino.app.inputs.structured_output import StructuredOutput
+from sordino.app.protocol import limits
+from sordino.app.protocol.errors import ApiError, Kind
+from sordino.app.protocol.request import Request
+from sordino.app.serving.context import RequestContext
+from sordino.app.serving.offload import Offload
+from sordino.app.serving.terms import Terms, terms_of
+from sordino.app.tenancy.exposure import ceiling_bits
+from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
+from sordino.app.tenancy.registry import Registry
+from sordino.metering.budget import (
+    Claim,
+)
+from sordino.replicas.protocol.framing import Framing
+
+_TENANTS_REMEMBERED = 1024
+
+_TermsOf = Callable[[str, TenantPolicy, float | None], Terms]
+
+
+class Encoder(Protocol):
+    longest_token_bytes: int
+
+    async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]: ...
+
+    async def structure(self, request: Request, party: str) -> StructuredOutput: ...
+
+
+class Processor:
+    def __init__(
+        self, registry: Registry, encoder: Encoder, scope_secret: bytes, offload: Offload
+    ) -> None:
+        self.levels: defaultdict[str, PoolLevels] = defaultdict(PoolLevels)  # by pool
+        self._registry, self._encoder = registry, encoder
+        self._scope_secret, self._offload = scope_secret, offload
+        self._terms: dict[str, tuple[PoolPolicy, _TermsOf]] = {}
+
+    async def process(
+        self, ctx: RequestContext, request: Request, model: str, pool: PoolPolicy, is_unary: bool
+    ) -> tuple[ProcessedRequest, Claim]:
+        def claim() -> Claim:
+            ctx.checked(processed, terms(model, tenant, ceiling))
+            return processed.claim(json.dumps(ctx.facts), ctx.traceparent)
+
+        tenant, terms = ctx.tenant, self._terms_in(ctx.tenant.pool, pool)
+        ceiling, size_bytes = ceiling_bits(self._registry, tenant.pool), ctx.permit.size_bytes
+        if request.model and request.model != model:
+            message = f"model: this server has only {model}"
+            raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
+        await self._offload.request(ctx, request.check)
+        levels, level = self.levels[tenant.pool] if pool.config.adapts else None, None
+        if levels:
+            level = await levels.at(ctx.came_s)
+            if pool.config.is_gated:
+                levels.check_not_shed(self._scope_secret, tenant.name, level, ctx.came_s)
+        context_tokens, structure = pool.context_tokens_of(tenant), StructuredOutput()
+        # A small request is allowed no time for its party's large ones, so it has another thread.
+        thread = tenant.party if size_bytes > limits.SMALL_BYTES else f"small:{tenant.party}"
+        prompt = tuple(await self._encoder.encode(request, thread, context_tokens))
+        if request.is_structured:
+            structure = await self._encoder.structure(request, thread)
+        sampling = checked_sampling(request, len(prompt), context_tokens, structure)
+        check_capabilities(request, pool.capabilities)
+        # With the pool's id, so that no prefix history outlives the caches that it describes.
+        scope = cache_scope(self._scope_secret + pool.id.encode(), tenant, request.cache_salt)
+        framing = Framing(pool.config.frame_tokens, is_unary)
+        own = prompt, sampling, scope, request, ctx.request_id, structure, framing
+        processed = ProcessedRequest(tenant, pool, ctx.timer.from_s, *own, levels, level)
+        check_choices(request.n, made := await self._offload.request(ctx, claim))
+        return processed, made
+
+    def _terms_in(self, name: str, pool: PoolPolicy) -> _TermsOf:
+        if name not in self._terms or self._terms[name][0] is not pool:
+            self._terms[name] = pool, lru_cache(_TENANTS_REMEMBERED)(partial(terms_of, pool))
+        return self._terms[name][1]
