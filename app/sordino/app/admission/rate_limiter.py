@@ -30,12 +30,6 @@ class _Limit:
         self._queue = asyncio.Lock()
         self._clear_at_s = self._slowed_until_s = self.read_until_s = -math.inf
 
-    @property
-    def is_open(self) -> bool:
-        """Then `enter` needs no timer."""
-        is_clear = self._clear_at_s - CREDIT_S < asyncio.get_running_loop().time()
-        return is_clear and not (self._queue.locked() or self.places.locked())
-
     async def enter(self) -> None:
         now = asyncio.get_running_loop().time
         async with self._queue:
@@ -110,7 +104,7 @@ class RateLimiter:
     async def acquire(self, caller: Hashable) -> Permit:
         limit = self._limits.get(caller) or self._limits.setdefault(caller, _Limit())
         try:
-            async with asyncio.timeout(None if limit.is_open else PATIENCE_S):
+            async with asyncio.timeout(PATIENCE_S):
                 await limit.enter()
         except TimeoutError:
             raise _crowded() from None
