@@ -147,7 +147,7 @@ class Users:
         self._clients = {}
         self._tasks = []
 
-    async def call(self, name, prompt=PROMPT_TOKENS, max_tokens=ANSWER_TOKENS, log=None):
+    async def call(self, name, prompt=PROMPT_TOKENS, max_tokens=ANSWER_TOKENS, log=None, tier=""):
         if name not in self._clients:
             key = key_of(f"{self.pool}-{name}")
             self._clients[name] = AsyncClient(self.service.grpc_address, key)
@@ -156,6 +156,7 @@ class Users:
         if log is not None:
             log.append(call)
         options = {"max_tokens": max_tokens, "ignore_eos": True, "temperature": 0}
+        options["service_tier"] = tier
         try:
             async for response in self._clients[name].generate(text, **options):
                 call.token_times_s.append(time.monotonic())

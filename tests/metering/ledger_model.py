@@ -45,14 +45,19 @@ class Bucket:
 
 
 @dataclass
-class Books:
-    buckets: dict = field(default_factory=lambda: {name: Bucket() for name in BUCKETS})
+class TierBooks:
     prompt_clock: Fraction = Fraction(0)
     cold_clock: Fraction = Fraction(0)
+    group_refusal: tuple = (-1, None)  # until when it stands, and what it was
+
+
+@dataclass
+class Books:
+    buckets: dict = field(default_factory=lambda: {name: Bucket() for name in BUCKETS})
+    tiers: dict = field(default_factory=lambda: defaultdict(TierBooks))
     history: dict = field(default_factory=dict)
     early_looks: int = 1
     miss_ppm: int = 250_000
-    group_refusal: tuple = (-1, None)  # until when it stands, and what it was
 
     def copied_buckets(self):
         return {name: copy.copy(bucket) for name, bucket in self.buckets.items()}
@@ -71,6 +76,7 @@ class OpenHold:
     admission: Admission
     prices_group: bool
     hoped_s: Fraction
+    tier: str
     group_refused: bool = False
 
 
@@ -109,15 +115,16 @@ class LedgerModel:
                 if self._books[owner].buckets[name].resize(size, int(account.per_s)):
                     self._unwritten.pop(owner, None)
         amounts, work = asdict(claim.hold), claim.prompt
-        own = self._books["tenant", claim.tenant.name]
+        books, tier = self._books["tenant", claim.tenant.name], claim.tier
+        own = books.tiers[tier]
         delay = max(0, own.prompt_clock - self._now - Fraction(work.burst_s)) if work else 0
         is_priced, me = bool(claim.group and claim.prices_group), ("tenant", claim.tenant.name)
         needs = amounts | {"microbits": self._own_need(amounts["microbits"], is_priced)}
-        if refused := self._shortage(me, claim.tenant, needs):
+        if refused := self._shortage(me, claim.tenant, needs, claim):
             return refused
         if work and work.enforced and delay > work.max_wait_s:
             return refusal("prompt_clock", False, delay - Fraction(work.max_wait_s))
-        cached, known = self._history(own, work) if work else (0, 0)
+        cached, known = self._history(books, work) if work else (0, 0)
         hoped = known if work and self._looks_early(claim, needs, cached, known) else 0
         amounts["microbits"] += EARLY * bool(hoped)
         if is_priced:
@@ -126,7 +133,9 @@ class LedgerModel:
                     return refusal(BUCKETS[name], True, math.inf)
             if self._now < own.group_refusal[0]:
                 return own.group_refusal[1]
-        refused = claim.group and self._shortage(("group", claim.group.name), claim.group, amounts)
+        refused = claim.group and self._shortage(
+            ("group", claim.group.name), claim.group, amounts, claim
+        )
         if is_priced:
             self._pay_for_look(me, refused)
             own.group_refusal = (self._now + 60, refused) if refused else own.group_refusal
@@ -144,14 +153,14 @@ class LedgerModel:
                 miss_delay, hoped_s = max(0, cold_delay - delay), cold_s - warm_s
                 own.cold_clock = turn + cold_s
             own.prompt_clock = max(own.prompt_clock, self._now) + warm_s
-        miss_chance = own.miss_chance() if hoped else 0
+        miss_chance = books.miss_chance() if hoped else 0
         admission = Admission(float(delay), cached, hoped, miss_chance, float(miss_delay))
         for owner in accounts:
             for name, amount in amounts.items():
                 self._move_to_hold(owner, name, amount)
         lease = int(claim.lease_s)
         self.holds[claim.request_id] = OpenHold(
-            list(accounts), amounts, lease, self._real + lease, admission, is_priced, hoped_s
+            list(accounts), amounts, lease, self._real + lease, admission, is_priced, hoped_s, tier
         )
         return admission
 
@@ -192,7 +201,7 @@ class LedgerModel:
             if settlement.was_early is not None:
                 books = self._books[hold.owners[0]]
                 books.early_looks = min(books.early_looks + 1, EARLY_LOOKS)
-                books.cold_clock -= hold.hoped_s * settlement.was_early
+                books.tiers[hold.tier].cold_clock -= hold.hoped_s * settlement.was_early
                 outcome = 0 if settlement.was_early else 10**6
                 books.miss_ppm += (outcome - books.miss_ppm) // books.early_looks
             if settlement.tally:
@@ -263,7 +272,14 @@ class LedgerModel:
         self._books[owner].buckets[name].balance -= amount
         self._books[owner].buckets[name].held += amount
 
-    def _shortage(self, owner, account, amounts):
+    def _running(self, owner, tier):
+        return sum(owner in hold.owners and hold.tier == tier for hold in self.holds.values())
+
+    def _shortage(self, owner, account, amounts, claim):
+        size, need = account.limits.microbits, amounts["microbits"]
+        spared = (account.slots - self._running(owner, "default")) * claim.spared_microbits
+        amounts = amounts | {"microbits": need + max(0, min(spared, size // 2, size - need))}
+        slots = min(account.slots, claim.window) if owner[0] == "tenant" else account.slots
         waits = {
             n: self._books[owner].buckets[n].wait(amount, self._now)
             for n, amount in amounts.items()
@@ -271,7 +287,7 @@ class LedgerModel:
         worst = max(waits, key=waits.get)
         if waits[worst]:
             return refusal(BUCKETS[worst], owner[0] == "group", waits[worst])
-        if sum(owner in hold.owners for hold in self.holds.values()) >= account.slots:
+        if self._running(owner, claim.tier) >= slots:
             return refusal("slots", owner[0] == "group", 1)
         return None
 
@@ -285,7 +301,7 @@ class LedgerModel:
     def _looks_early(self, claim, needs, cached, known):
         work, bits = claim.prompt, self._books["tenant", claim.tenant.name].buckets["microbits"]
         me, need = ("tenant", claim.tenant.name), needs["microbits"]
-        free = claim.tenant.slots - sum(me in hold.owners for hold in self.holds.values()) - 1
+        free = claim.tenant.slots - self._running(me, claim.tier) - 1
         kept = max((work.choices - 1) * need, min(free * need, bits.size / 2))
         return (
             0 < work.early_saving_s * 10**6 <= work_us(work, cached) - work_us(work, known)

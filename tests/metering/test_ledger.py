@@ -22,7 +22,7 @@ from sordino.metering.budget import (
     Tally,
 )
 from sordino.metering.ledger import Ledger
-from sordino.metering.store import connect
+from sordino.metering.store import connect, redis_key
 from tests.metering.test_ledger_against_model import TEST_CLOCK
 
 ACME = Account("acme", Amounts(5, 1000, 100_000_000), per_s=3600, slots=100)
@@ -218,3 +218,15 @@ async def test_calls_that_begin_together_take_effect_in_order_and_share_a_round_
             claims = [Claim(f"again {n}", account, None, Amounts(1), 30) for n in range(40)]
     assert [each.remaining.queries for each in answers] == [*range(49, 9, -1)]
     assert reads < 10
+
+
+async def test_flex_slots_come_back_when_a_release_with_no_tiers_has_closed_their_holds(
+    ledger, redis
+):
+    def flex():
+        return ledger.admit(replace(claim(replace(ACME, slots=1)), tier="flex"))
+
+    assert isinstance(await flex(), Admission)
+    assert (await flex()).resource == "slots"
+    await redis.hset(redis_key("tenant", "acme"), "slots_used", 0)
+    assert isinstance(await flex(), Admission)

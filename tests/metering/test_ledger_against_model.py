@@ -108,14 +108,17 @@ def machine_for(redis_url, model_class):
             prompt=st.none() | prompts,
             delayed=st.sampled_from([False] * 5 + [True]),
             priced=st.booleans(),
+            tier=st.sampled_from(["default", "default", "priority", "flex"]),
             lag_us=lags,
         )
-        def admit(self, name, limits, tokens, bits, prompt, delayed, priced, lag_us):
+        def admit(self, name, limits, tokens, bits, prompt, delayed, priced, tier, lag_us):
             self.requests += 1
             group = None if name == "a" else GROUP
             hold = Amounts(1, tokens, bits)
             claim = Claim(str(self.requests), tenant(name, limits), group, hold, 30, prompt)
-            claim = replace(claim, prices_group=priced, as_of_s=self.ago(lag_us))
+            claim = replace(claim, prices_group=priced, as_of_s=self.ago(lag_us), tier=tier)
+            if tier == "flex":
+                claim = replace(claim, window=tokens % 3 + 1, spared_microbits=bits // 2)
             if not delayed:
                 self.both("admit", claim)
             return claim

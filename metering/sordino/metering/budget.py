@@ -31,7 +31,7 @@ class Account:
     name: str
     limits: Amounts
     per_s: float
-    slots: int = NO_LIMIT
+    slots: int = NO_LIMIT  # for each tier
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,9 @@ class Claim:
     trace: str = ""  # a W3C traceparent
     prices_group: bool = False  # each answer of the group's is a look, charged to the tenant
     as_of_s: float | None = None
+    tier: str = "default"  # each has its own slots and prompt clock
+    window: int = NO_LIMIT  # of the tenant's slots, the most that may be in use
+    spared_microbits: int = 0  # for each free slot of the default tier, up to half a bucket
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,7 @@ class Gate:
         self.was_early, self._early = level is not None, None
         self.early_microbits = early.microbits(self.was_early)
         self.spent_microbits += self.early_microbits
-        if level is None:
+        if level is None or not early.releases:
             return Verdict.WAIT
         self._due_s = early.due_s
         return self._release(early.due_s, tokens, level)

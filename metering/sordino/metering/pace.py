@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from sordino.metering.budget import MICROBITS_PER_BIT
-from sordino.metering.levels.ladder import LEVELS, microbits_for
+from sordino.metering.levels.ladder import LEVELS, Level, microbits_for
 
 RUNG_MICROBITS = MICROBITS_PER_BIT  # the same for both outcomes: 1/2 + 1/2
 # A look at a budget group finds room, or a lack of one of four things: 4 / 2**12 + (1 - 2**-10).
@@ -24,17 +25,21 @@ class Pace:
     prompt_pair_us: float = 0  # for each pair of a prompt's token and one before it
     context_token_us: float = 0  # added to a gap, for each token so far
 
+    ladder: ClassVar[tuple[Level, ...]] = LEVELS
+    leeway_s: ClassVar[float] = 0  # more for a first token, which levels widen like a gap
+
     def work_s(self, prompt_tokens: int, cached_tokens: int = 0) -> float:
         pairs = (prompt_tokens**2 - cached_tokens**2) / 2
         tokens = prompt_tokens - cached_tokens
         return (self.prompt_token_ms * tokens + self.prompt_pair_us * pairs / 1000) / 1000
 
     def first_s(self, level: int = 0) -> float:
-        return self.first_ms * LEVELS[level].first / 1000
+        step = self.ladder[level]
+        return self.first_ms * step.first / 1000 + self.leeway_s * step.gap
 
     def gap_s(self, context_tokens: float = 0, level: int = 0) -> float:
         gap_ms = self.token_ms + self.context_token_us * context_tokens / 1000
-        return gap_ms * LEVELS[level].gap / 1000
+        return gap_ms * self.ladder[level].gap / 1000
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class EarlyLook:
 
     due_s: float
     miss_chance: float  # from the tenant's own record, as it stood at Admit
+    releases: bool = True  # else only its outcome counts, and the token keeps its due time
 
     def microbits(self, is_hit: bool) -> int:
         return microbits_for(1 - self.miss_chance if is_hit else self.miss_chance)

@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     json_schema: Mapping[str, Any]  # {"type": "object"} asks for any object
     tools: Sequence[Mapping[str, Any]]  # each with a name, a description and parameters
     tool_choice: str
+    service_tier: str  # priority, default or flex
 
 
 # A long answer with logprobs or padding can pass gRPC's default of 4 MiB.
@@ -46,6 +47,7 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
         options["stop"] = [stop]
     request = pb.GenerateRequest(model=model, cache_salt=cache_salt)
     request.tool_choice = options.pop("tool_choice", "")
+    request.service_tier = options.pop("service_tier", "")
     if (schema := options.pop("json_schema", None)) is not None:
         request.response_format.json_schema = json.dumps(schema)
     for tool in options.pop("tools", ()):

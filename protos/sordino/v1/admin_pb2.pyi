@@ -30,12 +30,14 @@ class TenantSettings(_message.Message):
     PER_S_FIELD_NUMBER: _builtins.int
     CONCURRENT_FIELD_NUMBER: _builtins.int
     PROMPT_LANES_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
     queries: _builtins.int
     tokens: _builtins.int
     bits: _builtins.float
     per_s: _builtins.float
     concurrent: _builtins.int
     prompt_lanes: _builtins.int
+    weight: _builtins.int
     def __init__(
         self,
         *,
@@ -45,10 +47,11 @@ class TenantSettings(_message.Message):
         per_s: _builtins.float | None = ...,
         concurrent: _builtins.int | None = ...,
         prompt_lanes: _builtins.int | None = ...,
+        weight: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_bits", b"_bits", "_concurrent", b"_concurrent", "_per_s", b"_per_s", "_prompt_lanes", b"_prompt_lanes", "_queries", b"_queries", "_tokens", b"_tokens", "bits", b"bits", "concurrent", b"concurrent", "per_s", b"per_s", "prompt_lanes", b"prompt_lanes", "queries", b"queries", "tokens", b"tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_bits", b"_bits", "_concurrent", b"_concurrent", "_per_s", b"_per_s", "_prompt_lanes", b"_prompt_lanes", "_queries", b"_queries", "_tokens", b"_tokens", "_weight", b"_weight", "bits", b"bits", "concurrent", b"concurrent", "per_s", b"per_s", "prompt_lanes", b"prompt_lanes", "queries", b"queries", "tokens", b"tokens", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bits", b"_bits", "_concurrent", b"_concurrent", "_per_s", b"_per_s", "_prompt_lanes", b"_prompt_lanes", "_queries", b"_queries", "_tokens", b"_tokens", "bits", b"bits", "concurrent", b"concurrent", "per_s", b"per_s", "prompt_lanes", b"prompt_lanes", "queries", b"queries", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_bits", b"_bits", "_concurrent", b"_concurrent", "_per_s", b"_per_s", "_prompt_lanes", b"_prompt_lanes", "_queries", b"_queries", "_tokens", b"_tokens", "_weight", b"_weight", "bits", b"bits", "concurrent", b"concurrent", "per_s", b"per_s", "prompt_lanes", b"prompt_lanes", "queries", b"queries", "tokens", b"tokens", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__bits: _TypeAlias = _typing.Literal["bits"]  # noqa: Y015
     _WhichOneofArgType__bits: _TypeAlias = _typing.Literal["_bits", b"_bits"]  # noqa: Y015
@@ -62,6 +65,8 @@ class TenantSettings(_message.Message):
     _WhichOneofArgType__queries: _TypeAlias = _typing.Literal["_queries", b"_queries"]  # noqa: Y015
     _WhichOneofReturnType__tokens: _TypeAlias = _typing.Literal["tokens"]  # noqa: Y015
     _WhichOneofArgType__tokens: _TypeAlias = _typing.Literal["_tokens", b"_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
+    _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__bits) -> _WhichOneofReturnType__bits | None: ...
     @_typing.overload
@@ -74,6 +79,8 @@ class TenantSettings(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__queries) -> _WhichOneofReturnType__queries | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tokens) -> _WhichOneofReturnType__tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 
 Global___TenantSettings: _TypeAlias = TenantSettings  # noqa: Y015
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asordino/v1/inference.proto\x12\nsordino.v1\"\x98\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12%\n\x08messages\x18\x03 \x03(\x0b\x32\x13.sordino.v1.Message\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.sordino.v1.Sampling\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x06 \x03(\x05\x12\x33\n\x0fresponse_format\x18\x07 \x01(\x0b\x32\x1a.sordino.v1.ResponseFormat\x12\x1f\n\x05tools\x18\x08 \x03(\x0b\x32\x10.sordino.v1.Tool\x12\x13\n\x0btool_choice\x18\t \x01(\t\"3\n\x0eResponseFormat\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x13\n\x0bjson_schema\x18\x02 \x01(\t\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"v\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12(\n\ntool_calls\x18\x03 \x03(\x0b\x32\x14.sordino.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\"\x98\x03\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\t \x01(\x01H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\n \x01(\x01H\x07\x88\x01\x01\x12\x0e\n\x01n\x18\x0b \x01(\x05H\x08\x88\x01\x01\x12\x12\n\x05min_p\x18\x0c \x01(\x01H\t\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x0b\n\t_logprobsB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x04\n\x02_nB\x08\n\x06_min_p\"\x91\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\rfinish_reason\x18\x02 \x01(\t\x12 \n\x05usage\x18\x03 \x01(\x0b\x32\x11.sordino.v1.Usage\x12+\n\x08logprobs\x18\x04 \x03(\x0b\x32\x19.sordino.v1.TokenLogprobs\x12\x0f\n\x07padding\x18\x05 \x01(\x0c\x12(\n\ntool_calls\x18\x06 \x03(\x0b\x32\x14.sordino.v1.ToolCall\x12\r\n\x05index\x18\x07 \x01(\x05\x12\x33\n\rother_choices\x18\x08 \x03(\x0b\x32\x1c.sordino.v1.GenerateResponse\x12\n\n\x02id\x18\t \x01(\t\")\n\x07Logprob\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\"_\n\rTokenLogprobs\x12#\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x13.sordino.v1.Logprob\x12)\n\x0c\x61lternatives\x18\x02 \x03(\x0b\x32\x13.sordino.v1.Logprob\"\x8c\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x14\n\x0ctotal_tokens\x18\x03 \x01(\x05\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\x12$\n\x07leakage\x18\x05 \x01(\x0b\x32\x13.sordino.v1.Leakage\"?\n\x07Leakage\x12\x14\n\x0c\x62its_charged\x18\x01 \x01(\x01\x12\r\n\x05slips\x18\x02 \x01(\x05\x12\x0f\n\x07\x62ounded\x18\x03 \x01(\x08\"\x12\n\x10GetBudgetRequest\"\xd9\x01\n\x06\x42udget\x12)\n\x07queries\x18\x01 \x01(\x0b\x32\x18.sordino.v1.Budget.Count\x12(\n\x06tokens\x18\x02 \x01(\x0b\x32\x18.sordino.v1.Budget.Count\x12%\n\x04\x62its\x18\x03 \x01(\x0b\x32\x17.sordino.v1.Budget.Bits\x1a)\n\x05\x43ount\x12\r\n\x05limit\x18\x01 \x01(\x03\x12\x11\n\tremaining\x18\x02 \x01(\x03\x1a(\n\x04\x42its\x12\r\n\x05limit\x18\x01 \x01(\x01\x12\x11\n\tremaining\x18\x02 \x01(\x01\"\x15\n\x13GetIsolationRequest\"\xd1\x08\n\tIsolation\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0f\n\x07\x62ounded\x18\x03 \x01(\x08\x12(\n\x04pace\x18\x04 \x01(\x0b\x32\x1a.sordino.v1.Isolation.Pace\x12\x30\n\x0b\x63\x61\x63he_scope\x18\x05 \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x33\n\x0eprefix_sharing\x18\x06 \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x34\n\x0f\x62\x61tch_isolation\x18\x07 \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12-\n\x08ordering\x18\x08 \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12+\n\x06pacing\x18\t \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x30\n\x0bspeculation\x18\n \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12*\n\x05quota\x18\x0b \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12/\n\nbit_budget\x18\x0c \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x19\n\x11outside_the_bound\x18\r \x03(\t\x12+\n\x06\x66rames\x18\x0e \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x18\n\x10queries_per_hour\x18\x0f \x01(\x01\x12,\n\x07\x63\x65iling\x18\x10 \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x1e\n\x11max_exposure_bits\x18\x11 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x0cgranted_bits\x18\x12 \x01(\x01\x12\x18\n\x10\x61ll_granted_bits\x18\x13 \x01(\x01\x12,\n\x06levels\x18\x14 \x01(\x0b\x32\x1c.sordino.v1.Isolation.Levels\x12\x14\n\x0c\x66rame_tokens\x18\x15 \x01(\r\x1a%\n\x05Layer\x12\x0c\n\x04mode\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x1au\n\x04Pace\x12\x10\n\x08\x66irst_ms\x18\x01 \x01(\x01\x12\x17\n\x0fprompt_token_ms\x18\x02 \x01(\x01\x12\x10\n\x08token_ms\x18\x03 \x01(\x01\x12\x16\n\x0eprompt_pair_us\x18\x04 \x01(\x01\x12\x18\n\x10\x63ontext_token_us\x18\x05 \x01(\x01\x1a\x8a\x01\n\x06Levels\x12\x12\n\nadapt_bits\x18\x01 \x01(\x01\x12\x0c\n\x04\x62its\x18\x02 \x01(\x01\x12\x12\n\x05level\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0c\x66irst_factor\x18\x04 \x01(\x01\x12\x12\n\ngap_factor\x18\x05 \x01(\x01\x12\x16\n\x0erefusal_chance\x18\x06 \x01(\x01\x42\x08\n\x06_levelB\x14\n\x12_max_exposure_bits2\xa9\x02\n\x10InferenceService\x12G\n\x08Generate\x12\x1b.sordino.v1.GenerateRequest\x1a\x1c.sordino.v1.GenerateResponse0\x01\x12\x45\n\x08\x43omplete\x12\x1b.sordino.v1.GenerateRequest\x1a\x1c.sordino.v1.GenerateResponse\x12=\n\tGetBudget\x12\x1c.sordino.v1.GetBudgetRequest\x1a\x12.sordino.v1.Budget\x12\x46\n\x0cGetIsolation\x12\x1f.sordino.v1.GetIsolationRequest\x1a\x15.sordino.v1.Isolationb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asordino/v1/inference.proto\x12\nsordino.v1\"\xae\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x01(\t\x12%\n\x08messages\x18\x03 \x03(\x0b\x32\x13.sordino.v1.Message\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.sordino.v1.Sampling\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x06 \x03(\x05\x12\x33\n\x0fresponse_format\x18\x07 \x01(\x0b\x32\x1a.sordino.v1.ResponseFormat\x12\x1f\n\x05tools\x18\x08 \x03(\x0b\x32\x10.sordino.v1.Tool\x12\x13\n\x0btool_choice\x18\t \x01(\t\x12\x14\n\x0cservice_tier\x18\n \x01(\t\"3\n\x0eResponseFormat\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x13\n\x0bjson_schema\x18\x02 \x01(\t\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"v\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12(\n\ntool_calls\x18\x03 \x03(\x0b\x32\x14.sordino.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\"\x98\x03\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\t \x01(\x01H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\n \x01(\x01H\x07\x88\x01\x01\x12\x0e\n\x01n\x18\x0b \x01(\x05H\x08\x88\x01\x01\x12\x12\n\x05min_p\x18\x0c \x01(\x01H\t\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x0b\n\t_logprobsB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x04\n\x02_nB\x08\n\x06_min_p\"\xa7\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x15\n\rfinish_reason\x18\x02 \x01(\t\x12 \n\x05usage\x18\x03 \x01(\x0b\x32\x11.sordino.v1.Usage\x12+\n\x08logprobs\x18\x04 \x03(\x0b\x32\x19.sordino.v1.TokenLogprobs\x12\x0f\n\x07padding\x18\x05 \x01(\x0c\x12(\n\ntool_calls\x18\x06 \x03(\x0b\x32\x14.sordino.v1.ToolCall\x12\r\n\x05index\x18\x07 \x01(\x05\x12\x33\n\rother_choices\x18\x08 \x03(\x0b\x32\x1c.sordino.v1.GenerateResponse\x12\n\n\x02id\x18\t \x01(\t\x12\x14\n\x0cservice_tier\x18\n \x01(\t\")\n\x07Logprob\x12\r\n\x05token\x18\x01 \x01(\x0c\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\"_\n\rTokenLogprobs\x12#\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x13.sordino.v1.Logprob\x12)\n\x0c\x61lternatives\x18\x02 \x03(\x0b\x32\x13.sordino.v1.Logprob\"\xa2\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x14\n\x0ctotal_tokens\x18\x03 \x01(\x05\x12\x15\n\rcached_tokens\x18\x04 \x01(\x05\x12$\n\x07leakage\x18\x05 \x01(\x0b\x32\x13.sordino.v1.Leakage\x12\x14\n\x0cservice_tier\x18\x06 \x01(\t\"?\n\x07Leakage\x12\x14\n\x0c\x62its_charged\x18\x01 \x01(\x01\x12\r\n\x05slips\x18\x02 \x01(\x05\x12\x0f\n\x07\x62ounded\x18\x03 \x01(\x08\"\x12\n\x10GetBudgetRequest\"\xd9\x01\n\x06\x42udget\x12)\n\x07queries\x18\x01 \x01(\x0b\x32\x18.sordino.v1.Budget.Count\x12(\n\x06tokens\x18\x02 \x01(\x0b\x32\x18.sordino.v1.Budget.Count\x12%\n\x04\x62its\x18\x03 \x01(\x0b\x32\x17.sordino.v1.Budget.Bits\x1a)\n\x05\x43ount\x12\r\n\x05limit\x18\x01 \x01(\x03\x12\x11\n\tremaining\x18\x02 \x01(\x03\x1a(\n\x04\x42its\x12\r\n\x05limit\x18\x01 \x01(\x01\x12\x11\n\tremaining\x18\x02 \x01(\x01\"\x15\n\x13GetIsolationRequest\"\xf1\n\n\tIsolation\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\x0f\n\x07\x62ounded\x18\x03 \x01(\x08\x12(\n\x04pace\x18\x04 \x01(\x0b\x32\x1a.sordino.v1.Isolation.Pace\x12\x30\n\x0b\x63\x61\x63he_scope\x18\x05 \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x33\n\x0eprefix_sharing\x18\x06 \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x34\n\x0f\x62\x61tch_isolation\x18\x07 \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12-\n\x08ordering\x18\x08 \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12+\n\x06pacing\x18\t \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x30\n\x0bspeculation\x18\n \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12*\n\x05quota\x18\x0b \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12/\n\nbit_budget\x18\x0c \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x19\n\x11outside_the_bound\x18\r \x03(\t\x12+\n\x06\x66rames\x18\x0e \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x18\n\x10queries_per_hour\x18\x0f \x01(\x01\x12,\n\x07\x63\x65iling\x18\x10 \x01(\x0b\x32\x1b.sordino.v1.Isolation.Layer\x12\x1e\n\x11max_exposure_bits\x18\x11 \x01(\x01H\x00\x88\x01\x01\x12\x14\n\x0cgranted_bits\x18\x12 \x01(\x01\x12\x18\n\x10\x61ll_granted_bits\x18\x13 \x01(\x01\x12,\n\x06levels\x18\x14 \x01(\x0b\x32\x1c.sordino.v1.Isolation.Levels\x12\x14\n\x0c\x66rame_tokens\x18\x15 \x01(\r\x12)\n\x05tiers\x18\x16 \x03(\x0b\x32\x1a.sordino.v1.Isolation.Tier\x1a%\n\x05Layer\x12\x0c\n\x04mode\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\x1au\n\x04Pace\x12\x10\n\x08\x66irst_ms\x18\x01 \x01(\x01\x12\x17\n\x0fprompt_token_ms\x18\x02 \x01(\x01\x12\x10\n\x08token_ms\x18\x03 \x01(\x01\x12\x16\n\x0eprompt_pair_us\x18\x04 \x01(\x01\x12\x18\n\x10\x63ontext_token_us\x18\x05 \x01(\x01\x1a\x8a\x01\n\x06Levels\x12\x12\n\nadapt_bits\x18\x01 \x01(\x01\x12\x0c\n\x04\x62its\x18\x02 \x01(\x01\x12\x12\n\x05level\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0c\x66irst_factor\x18\x04 \x01(\x01\x12\x12\n\ngap_factor\x18\x05 \x01(\x01\x12\x16\n\x0erefusal_chance\x18\x06 \x01(\x01\x42\x08\n\x06_level\x1a\xf2\x01\n\x04Tier\x12\x0c\n\x04name\x18\x01 \x01(\t\x12(\n\x04pace\x18\x02 \x01(\x0b\x32\x1a.sordino.v1.Isolation.Pace\x12\r\n\x05slots\x18\x03 \x01(\x04\x12\x16\n\x0ewaiting_places\x18\x04 \x01(\x04\x12\x13\n\x0bmost_wait_s\x18\x05 \x01(\x01\x12\x15\n\x08\x66irst_ms\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\x08token_ms\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x1b\n\x0erefusal_chance\x18\x08 \x01(\x01H\x02\x88\x01\x01\x42\x0b\n\t_first_msB\x0b\n\t_token_msB\x11\n\x0f_refusal_chanceB\x14\n\x12_max_exposure_bits2\xa9\x02\n\x10InferenceService\x12G\n\x08Generate\x12\x1b.sordino.v1.GenerateRequest\x1a\x1c.sordino.v1.GenerateResponse0\x01\x12\x45\n\x08\x43omplete\x12\x1b.sordino.v1.GenerateRequest\x1a\x1c.sordino.v1.GenerateResponse\x12=\n\tGetBudget\x12\x1c.sordino.v1.GetBudgetRequest\x1a\x12.sordino.v1.Budget\x12\x46\n\x0cGetIsolation\x12\x1f.sordino.v1.GetIsolationRequest\x1a\x15.sordino.v1.Isolationb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,45 +32,47 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'sordino.v1.inference_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATEREQUEST']._serialized_start=43
-  _globals['_GENERATEREQUEST']._serialized_end=323
-  _globals['_RESPONSEFORMAT']._serialized_start=325
-  _globals['_RESPONSEFORMAT']._serialized_end=376
-  _globals['_TOOL']._serialized_start=378
-  _globals['_TOOL']._serialized_end=439
-  _globals['_TOOLCALL']._serialized_start=441
-  _globals['_TOOLCALL']._serialized_end=496
-  _globals['_MESSAGE']._serialized_start=498
-  _globals['_MESSAGE']._serialized_end=616
-  _globals['_SAMPLING']._serialized_start=619
-  _globals['_SAMPLING']._serialized_end=1027
-  _globals['_GENERATERESPONSE']._serialized_start=1030
-  _globals['_GENERATERESPONSE']._serialized_end=1303
-  _globals['_LOGPROB']._serialized_start=1305
-  _globals['_LOGPROB']._serialized_end=1346
-  _globals['_TOKENLOGPROBS']._serialized_start=1348
-  _globals['_TOKENLOGPROBS']._serialized_end=1443
-  _globals['_USAGE']._serialized_start=1446
-  _globals['_USAGE']._serialized_end=1586
-  _globals['_LEAKAGE']._serialized_start=1588
-  _globals['_LEAKAGE']._serialized_end=1651
-  _globals['_GETBUDGETREQUEST']._serialized_start=1653
-  _globals['_GETBUDGETREQUEST']._serialized_end=1671
-  _globals['_BUDGET']._serialized_start=1674
-  _globals['_BUDGET']._serialized_end=1891
-  _globals['_BUDGET_COUNT']._serialized_start=1808
-  _globals['_BUDGET_COUNT']._serialized_end=1849
-  _globals['_BUDGET_BITS']._serialized_start=1851
-  _globals['_BUDGET_BITS']._serialized_end=1891
-  _globals['_GETISOLATIONREQUEST']._serialized_start=1893
-  _globals['_GETISOLATIONREQUEST']._serialized_end=1914
-  _globals['_ISOLATION']._serialized_start=1917
-  _globals['_ISOLATION']._serialized_end=3022
-  _globals['_ISOLATION_LAYER']._serialized_start=2703
-  _globals['_ISOLATION_LAYER']._serialized_end=2740
-  _globals['_ISOLATION_PACE']._serialized_start=2742
-  _globals['_ISOLATION_PACE']._serialized_end=2859
-  _globals['_ISOLATION_LEVELS']._serialized_start=2862
-  _globals['_ISOLATION_LEVELS']._serialized_end=3000
-  _globals['_INFERENCESERVICE']._serialized_start=3025
-  _globals['_INFERENCESERVICE']._serialized_end=3322
+  _globals['_GENERATEREQUEST']._serialized_end=345
+  _globals['_RESPONSEFORMAT']._serialized_start=347
+  _globals['_RESPONSEFORMAT']._serialized_end=398
+  _globals['_TOOL']._serialized_start=400
+  _globals['_TOOL']._serialized_end=461
+  _globals['_TOOLCALL']._serialized_start=463
+  _globals['_TOOLCALL']._serialized_end=518
+  _globals['_MESSAGE']._serialized_start=520
+  _globals['_MESSAGE']._serialized_end=638
+  _globals['_SAMPLING']._serialized_start=641
+  _globals['_SAMPLING']._serialized_end=1049
+  _globals['_GENERATERESPONSE']._serialized_start=1052
+  _globals['_GENERATERESPONSE']._serialized_end=1347
+  _globals['_LOGPROB']._serialized_start=1349
+  _globals['_LOGPROB']._serialized_end=1390
+  _globals['_TOKENLOGPROBS']._serialized_start=1392
+  _globals['_TOKENLOGPROBS']._serialized_end=1487
+  _globals['_USAGE']._serialized_start=1490
+  _globals['_USAGE']._serialized_end=1652
+  _globals['_LEAKAGE']._serialized_start=1654
+  _globals['_LEAKAGE']._serialized_end=1717
+  _globals['_GETBUDGETREQUEST']._serialized_start=1719
+  _globals['_GETBUDGETREQUEST']._serialized_end=1737
+  _globals['_BUDGET']._serialized_start=1740
+  _globals['_BUDGET']._serialized_end=1957
+  _globals['_BUDGET_COUNT']._serialized_start=1874
+  _globals['_BUDGET_COUNT']._serialized_end=1915
+  _globals['_BUDGET_BITS']._serialized_start=1917
+  _globals['_BUDGET_BITS']._serialized_end=1957
+  _globals['_GETISOLATIONREQUEST']._serialized_start=1959
+  _globals['_GETISOLATIONREQUEST']._serialized_end=1980
+  _globals['_ISOLATION']._serialized_start=1983
+  _globals['_ISOLATION']._serialized_end=3376
+  _globals['_ISOLATION_LAYER']._serialized_start=2812
+  _globals['_ISOLATION_LAYER']._serialized_end=2849
+  _globals['_ISOLATION_PACE']._serialized_start=2851
+  _globals['_ISOLATION_PACE']._serialized_end=2968
+  _globals['_ISOLATION_LEVELS']._serialized_start=2971
+  _globals['_ISOLATION_LEVELS']._serialized_end=3109
+  _globals['_ISOLATION_TIER']._serialized_start=3112
+  _globals['_ISOLATION_TIER']._serialized_end=3354
+  _globals['_INFERENCESERVICE']._serialized_start=3379
+  _globals['_INFERENCESERVICE']._serialized_end=3676
 # @@protoc_insertion_point(module_scope)

@@ -31,6 +31,7 @@ class GenerateRequest(_message.Message):
     RESPONSE_FORMAT_FIELD_NUMBER: _builtins.int
     TOOLS_FIELD_NUMBER: _builtins.int
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
+    SERVICE_TIER_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty, or the name of the served model."""
     prompt: _builtins.str
@@ -39,6 +40,8 @@ class GenerateRequest(_message.Message):
     """Divides the tenant's cache further, for its own end users. It can never widen it."""
     tool_choice: _builtins.str
     """auto (the default), none, required, or a tool's name."""
+    service_tier: _builtins.str
+    """priority, default or flex. Empty or auto is default. A flex call may wait for minutes."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]: ...
     @_builtins.property
@@ -61,10 +64,11 @@ class GenerateRequest(_message.Message):
         response_format: Global___ResponseFormat | None = ...,
         tools: _abc.Iterable[Global___Tool] | None = ...,
         tool_choice: _builtins.str = ...,
+        service_tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["response_format", b"response_format", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "messages", b"messages", "model", b"model", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "response_format", b"response_format", "sampling", b"sampling", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "messages", b"messages", "model", b"model", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "response_format", b"response_format", "sampling", b"sampling", "service_tier", b"service_tier", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -292,6 +296,7 @@ class GenerateResponse(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     OTHER_CHOICES_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
+    SERVICE_TIER_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """May be empty while text is held back for a stop string or a split character."""
     finish_reason: _builtins.str
@@ -302,6 +307,8 @@ class GenerateResponse(_message.Message):
     """With `n`: the choice that this belongs to. `Complete` gives choice 0, with the rest below."""
     id: _builtins.str
     """Beside `usage`: the id of the request's log record and span, as in `x-request-id`."""
+    service_tier: _builtins.str
+    """Beside `usage`: the tier that served it."""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     @_builtins.property
@@ -322,10 +329,11 @@ class GenerateResponse(_message.Message):
         index: _builtins.int = ...,
         other_choices: _abc.Iterable[Global___GenerateResponse] | None = ...,
         id: _builtins.str = ...,
+        service_tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "index", b"index", "logprobs", b"logprobs", "other_choices", b"other_choices", "padding", b"padding", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "id", b"id", "index", b"index", "logprobs", b"logprobs", "other_choices", b"other_choices", "padding", b"padding", "service_tier", b"service_tier", "text", b"text", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -387,6 +395,7 @@ class Usage(_message.Message):
     TOTAL_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     LEAKAGE_FIELD_NUMBER: _builtins.int
+    SERVICE_TIER_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     total_tokens: _builtins.int
@@ -394,6 +403,8 @@ class Usage(_message.Message):
     """True hits in an unpaced pool. In a paced one, those that public prefixes and the tenant's own
     history predict.
     """
+    service_tier: _builtins.str
+    """Here too, for the usage that an error carries."""
     @_builtins.property
     def leakage(self) -> Global___Leakage: ...
     def __init__(
@@ -404,10 +415,11 @@ class Usage(_message.Message):
         total_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         leakage: Global___Leakage | None = ...,
+        service_tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["leakage", b"leakage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "leakage", b"leakage", "prompt_tokens", b"prompt_tokens", "total_tokens", b"total_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "leakage", b"leakage", "prompt_tokens", b"prompt_tokens", "service_tier", b"service_tier", "total_tokens", b"total_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -633,6 +645,61 @@ class Isolation(_message.Message):
         _WhichOneofArgType__level: _TypeAlias = _typing.Literal["_level", b"_level"]  # noqa: Y015
         def WhichOneof(self, oneof_group: _WhichOneofArgType__level) -> _WhichOneofReturnType__level | None: ...
 
+    @_typing.final
+    class Tier(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: _builtins.int
+        PACE_FIELD_NUMBER: _builtins.int
+        SLOTS_FIELD_NUMBER: _builtins.int
+        WAITING_PLACES_FIELD_NUMBER: _builtins.int
+        MOST_WAIT_S_FIELD_NUMBER: _builtins.int
+        FIRST_MS_FIELD_NUMBER: _builtins.int
+        TOKEN_MS_FIELD_NUMBER: _builtins.int
+        REFUSAL_CHANCE_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
+        slots: _builtins.int
+        """Requests at once."""
+        waiting_places: _builtins.int
+        """For flex: how many requests may wait at one ingress, and for how long."""
+        most_wait_s: _builtins.float
+        first_ms: _builtins.float
+        """At the level when the call arrived, if the pool has levels."""
+        token_ms: _builtins.float
+        refusal_chance: _builtins.float
+        @_builtins.property
+        def pace(self) -> Global___Isolation.Pace:
+            """At level 0. Absent unless tokens are released on a schedule."""
+
+        def __init__(
+            self,
+            *,
+            name: _builtins.str = ...,
+            pace: Global___Isolation.Pace | None = ...,
+            slots: _builtins.int = ...,
+            waiting_places: _builtins.int = ...,
+            most_wait_s: _builtins.float = ...,
+            first_ms: _builtins.float | None = ...,
+            token_ms: _builtins.float | None = ...,
+            refusal_chance: _builtins.float | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_first_ms", b"_first_ms", "_refusal_chance", b"_refusal_chance", "_token_ms", b"_token_ms", "first_ms", b"first_ms", "pace", b"pace", "refusal_chance", b"refusal_chance", "token_ms", b"token_ms"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_ms", b"_first_ms", "_refusal_chance", b"_refusal_chance", "_token_ms", b"_token_ms", "first_ms", b"first_ms", "most_wait_s", b"most_wait_s", "name", b"name", "pace", b"pace", "refusal_chance", b"refusal_chance", "slots", b"slots", "token_ms", b"token_ms", "waiting_places", b"waiting_places"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__first_ms: _TypeAlias = _typing.Literal["first_ms"]  # noqa: Y015
+        _WhichOneofArgType__first_ms: _TypeAlias = _typing.Literal["_first_ms", b"_first_ms"]  # noqa: Y015
+        _WhichOneofReturnType__refusal_chance: _TypeAlias = _typing.Literal["refusal_chance"]  # noqa: Y015
+        _WhichOneofArgType__refusal_chance: _TypeAlias = _typing.Literal["_refusal_chance", b"_refusal_chance"]  # noqa: Y015
+        _WhichOneofReturnType__token_ms: _TypeAlias = _typing.Literal["token_ms"]  # noqa: Y015
+        _WhichOneofArgType__token_ms: _TypeAlias = _typing.Literal["_token_ms", b"_token_ms"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__first_ms) -> _WhichOneofReturnType__first_ms | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__refusal_chance) -> _WhichOneofReturnType__refusal_chance | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__token_ms) -> _WhichOneofReturnType__token_ms | None: ...
+
     TENANT_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
     BOUNDED_FIELD_NUMBER: _builtins.int
@@ -654,6 +721,7 @@ class Isolation(_message.Message):
     ALL_GRANTED_BITS_FIELD_NUMBER: _builtins.int
     LEVELS_FIELD_NUMBER: _builtins.int
     FRAME_TOKENS_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     pool: _builtins.str
     bounded: _builtins.bool
@@ -697,6 +765,10 @@ class Isolation(_message.Message):
     def levels(self) -> Global___Isolation.Levels:
         """Absent unless the pool's pace adapts to its load. `pace` is then that of level 0."""
 
+    @_builtins.property
+    def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Isolation.Tier]:
+        """Those that the caller may ask for. `pace` and `levels` are the default tier's."""
+
     def __init__(
         self,
         *,
@@ -721,10 +793,11 @@ class Isolation(_message.Message):
         all_granted_bits: _builtins.float = ...,
         levels: Global___Isolation.Levels | None = ...,
         frame_tokens: _builtins.int = ...,
+        tiers: _abc.Iterable[Global___Isolation.Tier] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frame_tokens", b"frame_tokens", "frames", b"frames", "granted_bits", b"granted_bits", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frame_tokens", b"frame_tokens", "frames", b"frames", "granted_bits", b"granted_bits", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_exposure_bits: _TypeAlias = _typing.Literal["max_exposure_bits"]  # noqa: Y015
     _WhichOneofArgType__max_exposure_bits: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits"]  # noqa: Y015

@@ -96,9 +96,11 @@ def test_only_a_few_of_a_tenants_calls_are_read_at_once_and_the_rest_wait_only_s
         return calls, await front.call(1), front.charged()["queries"]
 
     calls, later, queries = run(main())
-    assert [each.error for each in calls[:8]] == [None] * 8
-    assert {(each.ended_at, each.error["reason"]) for each in calls[8:]} == {(5, "calls_exhausted")}
-    assert (later.error, queries) == (None, 9)
+    assert [each.error for each in calls[:12]] == [None] * 12
+    assert {(each.ended_at, each.error["reason"]) for each in calls[12:]} == {
+        (5, "calls_exhausted")
+    }
+    assert (later.error, queries) == (None, 13)
 
 
 @pytest.mark.parametrize(("key", "waits"), [("flooding", True), ("another", False)])

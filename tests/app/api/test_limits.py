@@ -288,6 +288,20 @@ async def test_a_caller_cannot_count_others_connections_by_opening_its_own(monke
     assert 3 < counts[0] <= 13
 
 
+async def test_flex_requests_that_wait_cannot_take_the_connections_that_others_need():
+    flex = posting(b'{"prompt": "Hi", "stream": true, "service_tier": "flex"}')
+    tenant = {"budget": {"concurrent": 1}}
+    async with serving(ScriptedEngine(lambda _: 999), tenant, max_connections=6) as front:
+        await (await front.connect(flex))[0].readline()
+        readers = []
+        for _ in range(8):
+            readers.append((await front.connect(flex))[0])
+            await asyncio.sleep(0.05)
+        assert await until_closed(readers[0]) == b""
+        assert (await front.http.get("/v1/budget")).is_success
+        assert front.engine.running == 1
+
+
 async def test_a_connection_that_stays_silent_joins_the_keyless(monkeypatch):
     monkeypatch.setattr(connections, "_NEW_FOR_S", 0.01)
     async with serving(max_connections=8) as front:

@@ -57,6 +57,21 @@ def test_it_prints_a_table_and_settings_that_load_and_draws_a_plot(plan, tmp_pat
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_each_tier_gets_its_figures_and_a_batch_gets_the_slots_that_it_needs(plan, trace, tmp_path):
+    chats = (f"{n},500,20,chat,{['', 'Priority', 'auto'][n % 3]}" for n in range(30))
+    trace("\n".join([f"{HEADER},tenant,service_tier", *chats, *["1,200,10,nightly,flex"] * 400]))
+    found = json.loads(plan("--replicas", 1, "--json"))
+    option, tenants = found["options"][0], found["settings"]["tenants"]
+    requests = {tier: each["requests"] - each["refused"] for tier, each in option["tiers"].items()}
+    assert requests == {"priority": 10, "default": 20, "flex": 400}
+    assert option["paced"]["p99_request_s"] < 2 < option["tiers"]["flex"]["median_request_s"]
+    assert "priority" in tenants["chat"]["tiers"]
+    assert tenants["nightly"]["budget"]["concurrent"] >= 400 / 16
+    assert " flex " in plan("--replicas", 1)
+    trace(f"{HEADER},service_tier\n1,2,3,batch")
+    assert "line 2: service_tier must be one of auto, priority" in plan()
+
+
 @pytest.mark.parametrize(
     ("args", "said"),
     [

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pytest
 
+from sordino.app.admission import flex_queue
 from sordino.app.release import hold, release
 from sordino.metering.gate import Gate
 from sordino.metering.pace import EarlyLook, Tariff
@@ -22,6 +23,7 @@ from tests.virtual_clock import run
 # A slip costs 2 bits, a punctual token 0.415, and each of the two rungs 1: the cover is 4.
 POOL = {"late_bits": 2, "give_up_s": 2}
 SLOW_PROMPTS = {"pace": PACE | {"prompt_token_ms": 100}}
+TIERS = ["priority", "default", "flex"]
 UNBACKED, LONG = {"guaranteed_cache_tokens": 0}, "x" * 40
 
 
@@ -61,9 +63,12 @@ async def concurrent_streams(front):
 OBSERVERS = [one_long_stream, short_streams_in_turn, leaving_at_each_slip, concurrent_streams]
 
 
-def transcripts(observer, budget_bits, monkeypatch, pool=POOL, engine=ScriptedEngine):
+def transcripts(
+    observer, budget_bits, monkeypatch, pool=POOL, engine=ScriptedEngine, concurrent=16
+):
     """Each distinct transcript and the bits that the ledger charged, until there are too many."""
-    plan = make_plan(pool, {"a": UNBACKED | {"budget": {"bits": budget_bits, "per": "366d"}}})
+    budget = {"bits": budget_bits, "per": "366d", "concurrent": concurrent}
+    plan = make_plan(pool, {"a": UNBACKED | {"budget": budget, "tiers": TIERS}})
     adversary, found = Adversary(), {}
 
     def tokens_here(stream, wanted):
@@ -129,6 +134,40 @@ def slips_charged_only_on_release(monkeypatch):
 def test_the_same_count_is_exceeded_by_a_gate_with(flaw, observer, monkeypatch):
     flaw(monkeypatch)
     assert len(transcripts(observer, 8, monkeypatch)) > 2**8
+
+
+async def every_tier(front):
+    """Each flex request but the first waits for the slot, and the last may wait in vain."""
+
+    async def later(start_s, tier):
+        await asyncio.sleep(start_s)
+        return await front.call(1, service_tier=tier)
+
+    calls = [(0, "flex"), (0.1, "flex"), (0.2, "flex"), (9.3, "priority"), (10.4, "default")]
+    return await asyncio.gather(*(later(*call) for call in calls))
+
+
+TIERED = {"pool": POOL | {"front_ms": 30, "flex_wait_s": 26}, "concurrent": 1}
+
+
+@pytest.mark.parametrize("budget_bits", [10, 14])
+def test_tiers_and_flex_requests_that_wait_are_part_of_the_same_tree(budget_bits, monkeypatch):
+    found = transcripts(every_tier, budget_bits, monkeypatch, **TIERED)
+    assert 10 < len(found) <= 2**budget_bits and max(found.values()) <= budget_bits
+    assert 0.9999 < kraft_sum(found.values()) <= 1
+    assert {"flex_queue_exhausted" in seen for seen in found} == {False, True}
+
+
+def test_krafts_sum_is_exceeded_when_a_flex_requests_turn_follows_the_engine(monkeypatch):
+    async def when_the_engine_has_room(place):
+        return max(0, await usual(place)) + engine.choose([0, 0.5])
+
+    usual, engine, found = flex_queue.Place.turn_s, Adversary(), {}
+    monkeypatch.setattr(flex_queue.Place, "turn_s", when_the_engine_has_room)
+    for _ in engine.plays():
+        transcript = repr(run((front := Front()).call(1, service_tier="flex")))
+        found[transcript] = front.charged()["microbits"] / 1e6
+    assert kraft_sum(found.values()) > 1.9
 
 
 FRAMED = POOL | {"frame_tokens": 3, "front_ms": 30}

@@ -16,6 +16,7 @@ from sordino.metering.levels.ladder import LEAD_TICKS, LEVELS, TICK_S, LevelPric
 from sordino.metering.store import connect
 from tests.app.front import Front, make_plan
 from tests.app.serving.adversary import Adversary, kraft_sum, most_per_allowed
+from tests.app.serving.test_bound import TIERS
 from tests.virtual_clock import now, run
 
 CLOCK = "local now = tonumber(redis.call('GET', 'test:now_us'))"
@@ -62,7 +63,7 @@ def histories(redis_url, prices=PRICES, instants=INSTANTS, shows_instants=False)
 
 
 def front_knowing(changes, frame_tokens=1):
-    front = Front(make_plan(POOL | {"frame_tokens": frame_tokens}))
+    front = Front(make_plan(POOL | {"frame_tokens": frame_tokens}, {"a": {"tiers": TIERS}}))
     front.path.levels["shared"].history.learn(changes, 10**6)
     return front
 
@@ -81,7 +82,7 @@ def watched(changes):
     return run(observe())
 
 
-def streamed(changes, monkeypatch, frame_tokens=1):
+def streamed(changes, monkeypatch, frame_tokens=1, tier="default"):
     """The tenant's own bits for each transcript of one stream."""
 
     def tokens_here(_, wanted):
@@ -93,7 +94,7 @@ def streamed(changes, monkeypatch, frame_tokens=1):
     adversary, found = Adversary(), {}
     for _ in adversary.plays():
         history = (front := front_knowing(changes, frame_tokens)).path.levels["shared"].history
-        transcript = repr(run(front.call(2 * frame_tokens)))
+        transcript = repr(run(front.call(2 * frame_tokens, service_tier=tier)))
         found[transcript] = front.charged()["microbits"] / 1e6
     return found
 
@@ -110,6 +111,13 @@ def test_levels_and_looks_together_stay_within_the_sum_of_their_bits(redis_url, 
         seen.add(frozenset(own))
     assert len(seen) > 12
     assert most_per_allowed(costs) <= kraft_sum(costs) <= 1
+
+
+@pytest.mark.parametrize("tier", ["priority", "flex"])
+def test_each_tiers_answer_to_a_rise_is_part_of_the_same_tree(tier, monkeypatch):
+    steady, rising = (streamed(c, monkeypatch, tier=tier) for c in ([(0, 0)], [(0, 0), (1, 5)]))
+    assert min(steady, key=steady.get) not in rising
+    assert all(0.9999 < kraft_sum(each.values()) <= 1 for each in (steady, rising))
 
 
 def test_a_frame_that_a_rise_puts_off_is_part_of_the_same_tree(monkeypatch):

@@ -8,10 +8,10 @@ import httpx
 import pytest
 from grpc_reflection.v1alpha import reflection_pb2
 
-from sordino.app.admission import ledger_calls
+from sordino.app.admission import flex_queue, ledger_calls
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.release import front_clock
-from sordino.app.serving import path
+from sordino.app.serving import admitting
 from sordino.v1 import inference_pb2 as pb
 from tests.app.front import PACE, Front, ScriptedEngine, UnaryTranscript, at_once, make_plan
 from tests.metering.ledger_model import LedgerModel
@@ -93,7 +93,7 @@ def test_a_write_that_a_stalled_loop_delays_and_a_look_put_off_for_the_ledger_ar
     assert front.late() == {"look": 1}
 
 
-def test_answers_are_dithered():
+def test_answers_are_dithered_widely_and_with_no_sharp_edge():
     async def main():
         front, took_s = Front(make_plan(CLOCKED | {"dither_ms": 10})), []
         for _ in range(300):
@@ -104,7 +104,8 @@ def test_answers_are_dithered():
         return took_s
 
     took_s = run(main())
-    assert 0.03 <= min(took_s) < 0.031 and 0.039 < max(took_s) <= 0.04
+    assert 0.03 <= min(took_s) < 0.038 and 0.062 < max(took_s) <= 0.07
+    assert sum(not 0.034 < each < 0.066 for each in took_s) < 30  # an even spread would give 60
 
 
 def test_large_requests_get_time_by_their_size_in_turn_and_hold_up_no_small_one():
@@ -188,7 +189,26 @@ async def busy_tenant(front):
     return await asyncio.gather(*calls), await later(20, front.report("budget"))
 
 
-def transcript_with(seed, monkeypatch, ledger_s=0.015, threads_s=0.004):
+async def tenant_with_a_batch(front):
+    """Flex requests that wait, leave, find no place and run out of time, beside other tiers."""
+
+    async def later(at_s, work):
+        await asyncio.sleep(at_s)
+        return await work, now()
+
+    rng, calls = random.Random(0), []
+    for n in range(240):
+        tier = rng.choice(["flex"] * 8 + ["default", "priority"])
+        fields = {"prompt": "x" * rng.randrange(5, 90), "seed": rng.randrange(4)}
+        fields |= {"service_tier": tier, "n": rng.choice([1, 1, 1, 2])}
+        leaves_after_s = rng.choice([99, 99, 99, 0.0403, 0.0717, 3.0011])
+        at_s = n // 80 * 10.33 + rng.randrange(10**6) / 10**6
+        calls.append(later(at_s, front.call_and_leave(leaves_after_s, 10, **fields)))
+    calls += [later(0.713_01 * n, front.report("budget")) for n in range(70)]
+    return await asyncio.gather(*calls), await later(60, front.report("budget"))
+
+
+def transcript_with(seed, monkeypatch, ledger_s=0.015, threads_s=0.004, tenant=busy_tenant):
     class Engine:
         """A token's time is the secret that the tenant pays for, so it is the same in each run."""
 
@@ -209,12 +229,13 @@ def transcript_with(seed, monkeypatch, ledger_s=0.015, threads_s=0.004):
             return list(request.prompt.encode())
 
     rng, budget = random.Random(seed), {"concurrent": 9, "bits": 300, "per": "100s"}
-    plan = make_plan(CLOCKED | {"pace": QUICK, "dither_ms": 10}, {"a": {"budget": budget}})
+    own = {"budget": budget, "tiers": ["priority", "default", "flex"]}
+    plan = make_plan(CLOCKED | {"pace": QUICK, "dither_ms": 10, "flex_wait_s": 15}, {"a": own})
     monkeypatch.setattr(TenantExecutor, "run", on_a_thread)
     monkeypatch.setattr(front_clock.FrontClock, "dither", lambda _: 0.00371)
     front = Front(plan, Engine(), delayed_by(lambda: rng.uniform(0, ledger_s)), encoder=Encoder())
-    calls, last_report = run(busy_tenant(front))
-    for seen, _ in calls[:60]:  # with one dither for all, the frames of two choices can tie
+    calls, last_report = run(tenant(front))
+    for seen, _ in calls[:-70]:  # with one dither for all, the frames of two choices can tie
         timed = sorted(zip(seen.times, seen.frames, strict=True), key=lambda x: (x[0], x[1].index))
         seen.frames = [frame for _, frame in timed]
     return (calls, last_report), front.late()
@@ -238,6 +259,22 @@ def test_the_whole_transcript_is_the_same_whatever_the_ledger_takes_below_front_
     assert len({report["bits"]["remaining"] for report, _ in calls[60:]}) > 20
 
 
+def test_so_is_the_transcript_of_flex_requests_that_wait(monkeypatch):
+    monkeypatch.setattr(flex_queue, "flex_places", lambda _: 30)
+    (calls, _), late = expected = transcript_with(0, monkeypatch, 0, 0, tenant_with_a_batch)
+    for seed in range(1, 6):
+        assert transcript_with(seed, monkeypatch, tenant=tenant_with_a_batch) == expected
+
+    messages = " ".join(seen.error["message"] for seen, _ in calls[:-70] if seen.error)
+    assert "places" in messages and "did not come" in messages and late == {}
+    assert any(seen.began_at and seen.began_at > 22 for seen, _ in calls[:-70])
+
+    monkeypatch.setattr(flex_queue.Place, "answered_s", property(lambda _: 0, lambda *_: 0), False)
+    assert transcript_with(0, monkeypatch, 0, 0, tenant_with_a_batch) != transcript_with(
+        1, monkeypatch, tenant=tenant_with_a_batch
+    )
+
+
 def as_of_now(monkeypatch):
     usual = LedgerModel._advance
     monkeypatch.setattr(LedgerModel, "_advance", lambda self, _=None: usual(self))
@@ -252,7 +289,7 @@ def off_the_clock(monkeypatch):
 
 
 def leaving_at_once(monkeypatch):
-    monkeypatch.setattr(path, "uninterrupted", lambda work: work)
+    monkeypatch.setattr(admitting, "uninterrupted", lambda work: work)
 
 
 @pytest.mark.parametrize("flaw", [as_of_now, in_any_order, off_the_clock, leaving_at_once])

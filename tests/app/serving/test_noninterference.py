@@ -164,6 +164,23 @@ def test_all_is_the_same_with_the_same_levels_and_the_same_early_looks(seen_with
     assert not any(each.cached_tokens for each in replicas.outputs)
 
 
+@pytest.mark.parametrize("pool", [world.SLOW_PACE, world.LEVELLED])
+def test_all_is_the_same_with_tiers_and_flex_requests_that_wait(seen_with, pool):
+    alone, _ = seen_with(Secret(), pool, True)
+    assert differences(seen_with(SECRETS["all of them"], pool, True)[0], alone) == []
+
+    assert alone["flex"][1].began_at > alone["flex"][0].ended_at - 0.03 > 10
+    assert alone["flex"][-1].error["reason"] == "flex_queue_exhausted"
+    records = [json.loads(line) for line in alone["export"][:-1]]
+    assert {each["tier"] for each in records} == {*world.TIERS}
+    assert max(each.get("waited_ms", 0) for each in records) > 10_000
+
+
+def test_the_comparison_sees_flex_requests_wait_for_an_engine_with_no_gate(seen_with):
+    seen = [seen_with(Secret(first_token_s=s), {"pace": "none"}, True)[0] for s in (0.5, 1)]
+    assert seen[0]["flex"][1].began_at != seen[1]["flex"][1].began_at
+
+
 def test_the_comparison_sees_other_levels(seen_with):
     seen = [seen_with(s, world.LEVELLED)[0] for s in (Secret(), Secret(level_changes=((0, 0),)))]
     assert {"calls", "reports"} <= {*differences(*seen)}

@@ -33,7 +33,8 @@ from tests.replicas.models import SMOLLM, download, save_tiny
 from tests.virtual_clock import now, run
 
 VOCAB_SIZE, EOS = 49_152, 2
-ROOMY = {"budget": {"bits": 10**6, "concurrent": 100}}
+TIERS = ["priority", "default", "flex"]
+ROOMY = {"budget": {"bits": 10**6, "concurrent": 100}, "tiers": TIERS}
 TENANTS = {"observer": {"budget": {"queries": 6, "per": "366d"}}, "n0": ROOMY, "n1": ROOMY}
 SLOW_PACE = {"pace": {"first_ms": 2000, "prompt_token_ms": 1, "token_ms": 100}, "front_ms": 30}
 LEVELLED = {
@@ -144,7 +145,7 @@ class VirtualDate(datetime):
         return datetime.fromtimestamp(1_800_000_000 + cls.elapsed_s, UTC)
 
 
-def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE):
+def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=False):
     """All that the observer can get, by kind, and the replicas, to show what really happened."""
 
     def wait(work):
@@ -161,24 +162,34 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE):
 
     async def neighbour(after_s, number):
         await asyncio.sleep(after_s + number / 10_000)
-        await front.call(5 if number % 3 else 10**6, f"n{number % 2}", LONG, seed=number)
+        fields = {"seed": number, "service_tier": TIERS[number // 2 % 3 if has_tiers else 1]}
+        await front.call(5 if number % 3 else 10**6, f"n{number % 2}", LONG, **fields)
+
+    async def flex(number):
+        await asyncio.sleep(1.06 + 0.11 * number)
+        return await front.call(4, "observer", LONG, seed=number, service_tier="flex")
 
     async def play():
         wait(redis.flushall())
         seen, tenant = {"calls": [], "reports": []}, front.plan.tenants["observer"]
+        running, batch = [], [asyncio.create_task(flex(n)) for n in range(5 * has_tiers)]
         for turn, fields in enumerate(CALLS):
             count = secret.neighbours[turn % len(secret.neighbours)] if secret.neighbours else 0
             others = [asyncio.create_task(neighbour(0.9985, n)) for n in range(count)]
             await asyncio.sleep(1)
-            fields = dict(fields, tenant="observer")
+            fields = dict(
+                fields, tenant="observer", service_tier=TIERS[turn % 2 if has_tiers else 1]
+            )
             leaves_after_s = fields.pop("leaves_after_s", 15)
             seen["calls"].append(await front.call_and_leave(leaves_after_s, **fields))
             seen["reports"] += [
                 await front.report(kind, "observer") for kind in ("budget", "isolation")
             ]
-            await asyncio.gather(*others)
+            running += others
             await asyncio.sleep(20 * (turn + 1) - now())
             await front.recorder.journal.flush(*(Elsewhere(e, wait) for e in (log, flags)))
+        await asyncio.gather(*running)
+        seen["flex"] = await asyncio.gather(*batch)
         wait(log.seal(LOG_KEY, Retention(10**9, 10**9)))
         seen["export"] = wait(lines())
         seen["page"] = wait(
@@ -206,7 +217,11 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE):
         ledger, log, flags = Ledger(redis, TEST_CLOCK), Log(redis, TEST_CLOCK), flag_board(redis)
         # With no guarantee, a repeated prompt gets an early look.
         unbacked = {"observer": TENANTS["observer"] | {"guaranteed_cache_tokens": 0}}
-        plan = make_plan(pool, TENANTS | unbacked if pool is LEVELLED else TENANTS)
+        tenants = TENANTS | unbacked if pool is LEVELLED else TENANTS
+        if has_tiers:
+            own = {"tiers": TIERS, "budget": {"concurrent": 1, "per": "366d"}}
+            tenants = tenants | {"observer": tenants["observer"] | own}
+        plan = make_plan(pool | {"flex_wait_s": 50}, tenants)
         replicas = Replicas(loaded.engines, secret)
         front = Front(plan, replicas, lambda _: Elsewhere(ledger, wait), encoder=loaded.encoder)
         front.path.ledger.offset_s += 1_800_000_000

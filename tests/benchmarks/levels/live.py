@@ -49,7 +49,7 @@ class Bench:
     async def measure_capacity(self):
         async def client():
             while waiting:
-                _, prompt, output, tenant = waiting.pop()
+                _, prompt, output, tenant, _ = waiting.pop()
                 await users.call(tenant, prompt, output)
 
         part = self.trace[: self.args.requests]
@@ -80,7 +80,7 @@ class Bench:
             for worker in flood(users) if flood else ():
                 users.start(worker)
             started_s, tasks = time.monotonic(), []
-            for at_s, prompt, output, tenant in trace:
+            for at_s, prompt, output, tenant, _ in trace:
                 await asyncio.sleep(started_s + at_s - time.monotonic())
                 tasks.append(users.start(users.call(tenant, prompt, output)))
             calls = await asyncio.gather(*tasks)

@@ -28,6 +28,19 @@ def test_a_paced_request_counts_from_its_wait_on_the_prompt_clock_to_its_last_du
     assert [demand.figures(at_s)["streams"] for at_s in (1, 31.9, 32.1)] == [1, 1, 0]
 
 
+def test_flex_work_keeps_a_replica_and_asks_for_more_only_once_it_is_late():
+    def figures(made_at_s, level=0):
+        deadlines = Deadlines(12, 1, 2, 0, 1, levels=((1, 1), (2, 3)), leeway_s=10)
+        demand, request = Demand(), replace(make_request([1], 3), tier="flex", deadlines=deadlines)
+        streams = [demand.open(request, 0) for _ in range(100)]
+        demand.follow(level)
+        for stream in streams:
+            demand.note_token(stream, False, made_at_s)
+        return wanted_replicas(**demand.figures(made_at_s), running=1, target=8)
+
+    assert [figures(5), figures(13), figures(13, level=1)] == [1, 2, 1]
+
+
 def test_replicas_follow_the_sum_of_demand_unless_slack_is_short():
     def wanted(streams, tight):
         return wanted_replicas(streams, jobs=100, tight=tight, running=3, target=8)
@@ -42,7 +55,7 @@ def test_slack_runs_short_at_a_lower_load_than_tokens_slip():
     def at(load):
         rng, figures, slips = random.Random(0), {"jobs": 0, "tight": 0}, 0
         even = even_traffic(Target(), load * capacity_per_s(COSTS, Target()))
-        requests = [(at_s, traffic.request(tenant, *sizes)) for at_s, *sizes, tenant in even]
+        requests = [(at_s, traffic.request(tenant, *sizes)) for at_s, *sizes, tenant, _ in even]
         arrivals = traffic.paced(requests, pace=pace)
         ready_s = simulate(COSTS, EngineSettings(""), arrivals, noise=lambda: rng.uniform(0.8, 1.2))
         for arrival_s, request in arrivals:

@@ -101,6 +101,7 @@ def test_everything_that_fits_finishes_and_the_books_balance(seed, is_paced):
             tenant, 1, min(total - length + 1, 80), guaranteed_blocks=source.choice([0, 9])
         )
         each = replace(each, prompt=(source.randrange(2),) * length, party=max(tenant, "b"))
+        each = replace(each, tier=source.choice(["default", "default", "priority", "flex"]))
         live.append(driver.add(paced([(0.0, each)])[0][1] if is_paced else each))
         for _ in range(source.randrange(20)):
             if not driver.scheduler.idle:

@@ -4,8 +4,9 @@ import secrets
 from dataclasses import astuple
 
 from sordino.app.inputs.structured_output import StructuredOutput
-from sordino.app.protocol.errors import invalid
+from sordino.app.protocol.errors import ApiError, Kind, invalid
 from sordino.app.protocol.request import Request
+from sordino.app.tenancy.policy import TenantPolicy
 from sordino.metering.budget import Account, Amounts, Claim
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.protocol.sampling_params import SamplingParams
@@ -39,6 +40,12 @@ def checked_sampling(
         json_schema=structure.json_schema,
         **request.options(),
     )
+
+
+def check_tier(request: Request, tenant: TenantPolicy) -> None:
+    if request.tier not in tenant.tiers:
+        message = f"service_tier: this tenant has {' and '.join(tenant.tiers)}, not {request.tier}"
+        raise ApiError(Kind.FORBIDDEN, "tier_not_granted", message, field="service_tier")
 
 
 def check_capabilities(request: Request, backend: Capabilities) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from sordino.app.admission.flex_window import SCOUT_AT
+from sordino.app.admission.tiers import FlexPace
 from sordino.metering.budget import Admission
 from sordino.metering.gate import Gate, Start
 from sordino.metering.levels.history import Levels
@@ -21,7 +23,8 @@ _LANE, _NARROWEST_LANE = 0.33, 0.125
 _BURST = 4  # times first_s
 _PATIENCE = 0.4  # of first_s
 _TYPICAL_ROWS = 0.05  # of first_s: what a new stream adds to its replica's load
-_FACTORS = tuple((level.first, level.gap) for level in LEVELS)
+_FLEX_LANE = 1.0  # at level 0, and half that in work, since its pace allows a prompt twice as long
+_FLEX_BURST = 0.5  # of its leeway
 
 
 class PromptClock(NamedTuple):
@@ -32,8 +35,11 @@ class PromptClock(NamedTuple):
 def prompt_clock(pace: Pace, lanes: int, level: int | None) -> PromptClock:
     """Only levels can make the time for prompts that come at once. `level` is None without them."""
     if level is None:
-        return PromptClock(lanes, 0)
-    lane = max(_NARROWEST_LANE, _LANE / LEVELS[level].gap ** 2)
+        return PromptClock(lanes, _FLEX_BURST * pace.leeway_s)
+    gap = pace.ladder[level].gap
+    if isinstance(pace, FlexPace):
+        return PromptClock(lanes * _FLEX_LANE / gap * PROMPT_HEADROOM, _FLEX_BURST * pace.leeway_s)
+    lane = max(_NARROWEST_LANE, _LANE / gap**2)
     return PromptClock(lanes * lane * PROMPT_HEADROOM, _BURST * pace.first_s())
 
 
@@ -46,6 +52,7 @@ class Pacing:
     public_tokens: int = 0
     level: int | None = None  # of its arrival. None: the pool has no levels
     framing: Framing = Framing()  # noqa: RUF009
+    scout_chance: float = 0  # of a miss, if it scouts for its flex window
 
     @property
     def first_due_s(self) -> float:
@@ -56,6 +63,9 @@ class Pacing:
         early = None
         if due := self._early():
             early = EarlyLook(self.first_due_s - due.sooner_s, self.admission.miss_chance)
+        if self.scout_chance:
+            at_s = self.first_due_s - (1 - SCOUT_AT) * self._first_s
+            early = EarlyLook(at_s, self.scout_chance, releases=False)
         awaited = partial(self.framing.awaited, max_tokens)
         start = Start(self.prompt_tokens, self.arrival_s, self.level or 0, early, awaited)
         return Gate(tariff, self.first_due_s, max_tokens, start, levels)
@@ -66,7 +76,7 @@ class Pacing:
         return Deadlines(
             first_due_s=self.first_due_s - now_s,
             token_s=pace.gap_s(),
-            first_s=pace.first_s(),
+            first_s=pace.first_ms / 1000,
             prompt_token_s=pace.prompt_token_ms / 1000,
             prompt_lanes=clock.speed,
             prompt_pair_s=pace.prompt_pair_us / 1e6,
@@ -74,15 +84,19 @@ class Pacing:
             burst_s=clock.burst_s,
             early=self._early(),
             level=self.level or 0,
-            levels=_FACTORS if adapts else _FACTORS[:1],
+            levels=tuple(each[:2] for each in (pace.ladder if adapts else pace.ladder[:1])),
             stretch=stretch,
+            leeway_s=pace.leeway_s,
+            pool_gaps=() if pace.ladder is LEVELS else tuple(each.gap for each in LEVELS),
         )
 
     @property
     def uncached_tokens(self) -> int:
         return self.prompt_tokens - self.public_tokens - self._hoped_tokens
 
-    def spill(self) -> Spill:
+    def spill(self) -> Spill | None:
+        if self.pace.leeway_s:  # it outlasts whatever a replica is busy with now
+            return None
         warm_s = self._work_s(self._hoped_tokens)
         saved_s = (self._work_s(0) - warm_s) / PROMPT_HEADROOM
         work_s = warm_s / PROMPT_HEADROOM + _TYPICAL_ROWS * self._first_s

@@ -8,7 +8,7 @@ import math
 from sordino.app.admission.fairness import RecentParties
 from sordino.app.protocol.errors import ledger_unavailable, overloaded
 from sordino.metering.levels.history import LevelHistory
-from sordino.metering.levels.ladder import LEVELS
+from sordino.replicas.protocol.request import Tier
 
 _PATIENCE_S, _POLL_S = 1.8, 0.02
 
@@ -26,10 +26,12 @@ class PoolLevels:
             await asyncio.sleep(_POLL_S)
         raise ledger_unavailable()
 
-    def check_not_shed(self, secret: bytes, tenant: str, level: int, arrival_s: float) -> None:
+    def check_not_shed(
+        self, secret: bytes, tenant: str, tier: Tier, chance: float, arrival_s: float
+    ) -> None:
         """A refusal follows the level and a coin, so it tells nothing that is not paid for."""
         second = math.floor(arrival_s + self.history.offset_s)
         # The coin is the same throughout a second, so that quick retries gain nothing.
-        coin = hmac.digest(secret, json.dumps(["shed", tenant, second]).encode(), "sha256")
-        if int.from_bytes(coin[:8]) < (chance := LEVELS[level].refusal) * 2**64:
-            raise overloaded(chance)
+        coin = hmac.digest(secret, json.dumps(["shed", tenant, tier, second]).encode(), "sha256")
+        if int.from_bytes(coin[:8]) < chance * 2**64:
+            raise overloaded(chance, tier)

@@ -2,11 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
+from sordino.app.admission.checks import DEFAULT_MAX_TOKENS
+from sordino.app.admission.fairness import RecentParties
+from sordino.app.admission.flex_window import FlexWindow
 from sordino.app.admission.pacing import Pacing, prompt_clock
 from sordino.app.admission.pool_levels import PoolLevels
+from sordino.app.admission.tiers import tariff_of
 from sordino.app.inputs.prefixes import block_digests, conversation, public_blocks
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol.request import Request
@@ -27,7 +32,7 @@ from sordino.metering.budget import (
 from sordino.metering.gate import Gate
 from sordino.metering.levels.history import FIXED, Levels
 from sordino.metering.levels.ladder import LEVELS
-from sordino.metering.pace import Pace
+from sordino.metering.pace import EARLY_MICROBITS, Pace, Tariff
 from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, Route
 from sordino.replicas.protocol.sampling_params import SamplingParams
@@ -53,6 +58,13 @@ class ProcessedRequest:
     framing: Framing
     levels: PoolLevels | None = None  # if the pool has them
     level: int | None = None  # of its arrival
+    window: FlexWindow | None = None  # these two for flex, behind a gate
+    scout_chance: float = 0
+
+    @cached_property
+    def _tariff(self) -> Tariff | None:
+        tariff = self.pool.tariff
+        return tariff and tariff_of(self.request.tier, tariff, self.pool.config.adapts)
 
     @cached_property
     def _public_blocks(self) -> int:
@@ -71,7 +83,7 @@ class ProcessedRequest:
 
     def claim(self, facts: str, trace: str) -> Claim:
         microbits, work = self.pool.query_microbits, None
-        if tariff := self.pool.tariff:
+        if tariff := self._tariff:
             if self.pool.config.is_gated:
                 # A first token may be put off once for each level, at a punctual token's price.
                 put_offs = len(LEVELS) if self.levels else 0
@@ -80,17 +92,38 @@ class ProcessedRequest:
         hold = Amounts(1, len(self.prompt) + self.sampling.max_tokens, microbits)
         accounts = self.tenant.account, self.tenant.group
         priced = self.tenant.pays_for_group_looks(self.pool)
-        return Claim(
-            self.request_id, *accounts, hold, self.pool.lease_s, work, facts, trace, priced
+        terms = self.pool.lease_s, work, facts, trace, priced
+        return Claim(self.request_id, *accounts, hold, *terms, tier=self.request.tier)
+
+    def at_turn(
+        self, claim: Claim, arrival_s: float, level: int | None, window: FlexWindow
+    ) -> tuple[Self, Claim]:
+        """A flex request, as if it came then. Nothing that takes time is done again."""
+        own = replace(self, arrival_s=arrival_s, level=level)
+        if not (self.pool.config.is_gated and self.pool.tariff and self._tariff and claim.prompt):
+            return own, replace(claim, spared_microbits=self.pool.query_microbits)
+        size = window.size(self.tenant.account.slots)
+        clock = prompt_clock(self._tariff.pace, self.tenant.prompt_lanes, level)
+        microbits = claim.hold.microbits
+        # An account that could never hold a scout's look does without.
+        limits = (each.limits.microbits for each in (claim.tenant, claim.group) if each)
+        chance = window.scout_chance * (microbits + 2 * EARLY_MICROBITS <= min(limits))
+        return replace(own, window=window, scout_chance=chance), replace(
+            claim,
+            hold=replace(claim.hold, microbits=microbits + EARLY_MICROBITS * bool(chance)),
+            prompt=replace(claim.prompt, lanes=clock.speed),
+            window=size,
+            spared_microbits=self.pool.tariff.hold_microbits(DEFAULT_MAX_TOKENS + len(LEVELS)),
         )
 
     def engine_request(self, admission: Admission, now_s: float, trace: str) -> EngineRequest:
         deadlines, spill, config = None, None, self.pool.config
         if pacing := self._pacing(admission):
-            party, lanes, stretch = self.tenant.party, self.tenant.party_lanes, math.inf
-            if self.levels:
-                stretch = self.levels.parties.stretch(party, lanes, pacing.uncached_tokens, now_s)
-            deadlines = pacing.deadlines(now_s, lanes, stretch)
+            stretch = math.inf
+            if parties := self._parties:
+                own = self.tenant.party, self.tenant.party_weight or self.tenant.party_lanes
+                stretch = parties.stretch(*own, pacing.uncached_tokens, now_s)
+            deadlines = pacing.deadlines(now_s, self.tenant.party_lanes, stretch)
             spill = pacing.spill() if self.pool.spills else None
         return EngineRequest(
             request_id=self.request_id,
@@ -106,6 +139,8 @@ class ProcessedRequest:
             promise=self.pool.promise,
             wants_load=config.adapts or self.pool.spills,
             is_gated=config.is_gated,
+            tier=self.request.tier,
+            weight=self.tenant.party_weight or 1,
             trace=trace,
             framing=self.framing,
             route=Route(
@@ -117,11 +152,14 @@ class ProcessedRequest:
         )
 
     def release(self, admission: Admission, route: Route, clock: FrontClock) -> Release:
-        sizes, config = (len(self.prompt), self.sampling.max_tokens, self.framing), self.pool.config
-        gate = self._gate(admission)
+        sizes = len(self.prompt), self.sampling.max_tokens, self.framing, self.request.tier
+        gate, config = self._gate(admission), self.pool.config
         if gate is None or config.shadow:
             return Ungated(*sizes, self.pool.query_microbits, config.give_up_s)
-        own = admission.expected_cached_tokens, admission.hoped_cached_tokens
+        if self.window:
+            self.window.note_admitted(gate)
+        expected = admission.expected_cached_tokens
+        own = expected, admission.hoped_cached_tokens or expected
         cached = CachedTokens(*(self._public_blocks * BLOCK_TOKENS + each for each in own))
         return Gated(*sizes, cached, gate, clock, route, config.is_bounded)
 
@@ -135,29 +173,35 @@ class ProcessedRequest:
     def settlement(self, admission: Admission, release: Release, now_s: float) -> Settlement:
         """But for its history, which can take long."""
         usage, tally = release.usage(), None
-        if isinstance(release, Ungated) and (gate := self._gate(admission)):
+        is_tallied = isinstance(release, Ungated) and self.request.tier == "default"
+        if is_tallied and (gate := self._gate(admission)):
             clock_was_full = admission.delay_s > self.pool.config.max_wait_s
             waited_until_s = None if release.is_finished else now_s
             counts = shadow_counts(gate, release.ready_times_s, waited_until_s, clock_was_full)
             tally = Tally(tally_name(self.tenant.pool, self.pool), counts)
         used = Amounts(1, usage.total_tokens, usage.microbits)
-        causes, was_early = release.causes(), release.was_early()
+        causes, was_early = release.causes(), None if self.window else release.was_early()
         return Settlement(self.request_id, used, None, tally, causes=causes, was_early=was_early)
 
     def note_end(self, tokens: int, now_s: float) -> None:
-        if self.levels:
-            self.levels.parties.note_answer(
-                self.tenant.party, self.tenant.party_lanes, tokens, now_s
-            )
+        if parties := self._parties:
+            weight = self.tenant.party_weight or self.tenant.party_lanes
+            parties.note_answer(self.tenant.party, weight, tokens, now_s)
+
+    @property
+    def _parties(self) -> RecentParties | None:
+        """Flex work takes only what is left, so it counts against nobody's share."""
+        return self.levels.parties if self.levels and self.request.tier != "flex" else None
 
     def _prompt_work(self, pace: Pace) -> PromptWork:
-        config = self.pool.config
+        config, is_flex = self.pool.config, self.request.tier == "flex"
         clock = prompt_clock(pace, self.tenant.prompt_lanes, self.level)
+        looks_early = config.is_gated and not is_flex
         return PromptWork(
             tokens=self._own_tokens,
             token_us=round(pace.prompt_token_ms * 1000),
             lanes=clock.speed,
-            max_wait_s=config.max_wait_s,
+            max_wait_s=0 if is_flex else config.max_wait_s,  # it waits with no hold
             block_tokens=BLOCK_TOKENS,
             block_digests=self._digests(self.prompt),
             enforced=config.is_gated,
@@ -168,18 +212,18 @@ class ProcessedRequest:
             burst_s=clock.burst_s,
             guaranteed_blocks=self.tenant.guaranteed_blocks,
             choices=self.request.n,
-            early_saving_s=max(_EARLY_SAVING * pace.first_s(), 0.001) if config.is_gated else 0,
+            early_saving_s=max(_EARLY_SAVING * pace.first_s(), 0.001) if looks_early else 0,
         )
 
     def _pacing(self, admission: Admission) -> Pacing | None:
-        if (pace := self.pool.pace) is None:
+        if (tariff := self._tariff) is None:
             return None
         public_tokens = len(self.prompt) - self._own_tokens
-        own = public_tokens, self.level, self.framing
-        return Pacing(pace, self.arrival_s, len(self.prompt), admission, *own)
+        own = public_tokens, self.level, self.framing, self.scout_chance
+        return Pacing(tariff.pace, self.arrival_s, len(self.prompt), admission, *own)
 
     def _gate(self, admission: Admission) -> Gate | None:
-        if not ((tariff := self.pool.tariff) and (pacing := self._pacing(admission))):
+        if not ((tariff := self._tariff) and (pacing := self._pacing(admission))):
             return None
         levels: Levels = FIXED
         if self.levels:

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 from sordino.app.protocol.errors import ApiError, Kind
 from sordino.app.protocol.limits import SMALL_BYTES
 
-PLACES = 8  # for a caller's requests that are being read and checked
+PLACES = 12  # for a caller's requests that are being read and checked
 CALL_S, BYTE_S, DEAREST_BODY_S = 0.02, 2**-20, 1
 CREDIT_S, SLOWED_FROM_S = 2, 0.1
 PATIENCE_S = 5
@@ -95,6 +95,12 @@ class Permit:
         if not self._is_excused:
             self._is_excused = True
             self._limit.owe(-CALL_S)
+
+    def blame(self) -> None:
+        """It was excused while it waited, and then it was never admitted."""
+        if self._is_excused:
+            self._is_excused = False
+            self._limit.owe(CALL_S)
 
 
 class RateLimiter:

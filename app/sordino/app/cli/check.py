@@ -65,6 +65,8 @@ def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
         "speculation": "ngram" if pool.speculation == "ngram" and not tenant.sensitive else "",
         "sensitive": "passes of its own, no speculation, padded frames" * tenant.sensitive,
         "prompt lanes": "" if pool.pace == "none" else str(tenant.prompt_lanes),
+        "weight": str(tenant.party_weight or ""),
+        "tiers": ", ".join(tenant.tiers),
     }
     out.print(f"\n{title}", style="bold")
     for label, value in rows.items():

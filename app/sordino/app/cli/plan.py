@@ -2,7 +2,7 @@
 
 import math
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,10 +54,12 @@ def plan(asked: Question, picture: Path, json: bool) -> None:
         pace = choose_pace(
             sheet.costs, Target(adapts=pool.adapts, step_tokens=sheet.engine.max_step_tokens)
         )
-    tariff, lanes = Tariff(pace, pool.late_bits, pool.give_up_s), options.lanes_for(arrivals, sheet)
-    terms = sheet.costs, sheet.settings, tariff, pool.adapt_bits
-    own_terms = pool.model_dump(include={"max_wait_s", "frame_tokens"})
-    pools = [SimulatedPool(*terms, n, lanes, **own_terms) for n in sizes]
+    tariff = Tariff(pace, pool.late_bits, pool.give_up_s)
+    own_terms = pool.model_dump(include={"adapt_bits", "max_wait_s", "flex_wait_s", "frame_tokens"})
+    lanes = options.lanes_for(arrivals, sheet, pool.flex_wait_s)
+    simulated = SimulatedPool(sheet.costs, sheet.settings, tariff, lanes=lanes, **own_terms)
+    simulated = replace(simulated, flex_slots=options.flex_slots_for(arrivals, simulated))
+    pools = [replace(simulated, replicas=n) for n in sizes]
     progress(f"Simulating {len(arrivals)} requests, with replicas: {', '.join(map(str, sizes))}")
     with ProcessPoolExecutor(min(len(pools), 4)) as workers:
         tried = list(workers.map(partial(options.try_pool, sheet=sheet, trace=arrivals), pools))
@@ -68,7 +70,7 @@ def plan(asked: Question, picture: Path, json: bool) -> None:
         "replicas": {"min": chosen.replicas},
     }
     settings = {"pools": {asked.pool or "shared": own}}
-    if tenants := options.tenant_settings(chosen.run, lanes, tariff):
+    if tenants := options.tenant_settings(chosen.run, simulated, tariff):
         settings["tenants"] = tenants
     try:
         plot(chosen, sheet, picture)
@@ -125,6 +127,7 @@ def _traffic(
 
 def _as_json(option: Option) -> dict[str, Any]:
     figures = {"unpaced": asdict(option.unpaced), "paced": asdict(option.paced)}
+    figures["tiers"] = {tier: asdict(each) for tier, each in option.tiers.items()}
     return {"replicas": option.replicas, "load": option.load, **figures}
 
 
@@ -134,11 +137,14 @@ def _print(
     rows = []
     for each in tried:
         size = {"replicas": each.replicas, "load": f"{each.load:.0%}"}
-        rows += [size | _times("unpaced", each.unpaced), _times("paced", each.paced) | _price(each)]
+        paced = _times("paced", each.paced) | _price(each.paced, f"{each.slowdown:.2f}x")
+        rows += [size | _times("unpaced", each.unpaced), paced]
+        if [*each.tiers] != ["default"]:
+            rows += [_times(f"  {tier}", own) | _price(own) for tier, own in each.tiers.items()]
     out.print(
         f"Simulated, with nothing cached. {sheet.about}\nTimes are the median / p99, in seconds.\n"
     )
-    print_table(rows, *rows[0], *_price(chosen))
+    print_table(rows, *rows[0], *_price(chosen.paced))
     aim = (
         f"refuses nobody, costs at most {options.GOOD_BITS_PER_MILLION} bits a million tokens and "
         f"keeps the median request within {options.GOOD_SLOWDOWN} times unpaced"
@@ -163,10 +169,9 @@ def _times(name: str, figures: Figures) -> dict[str, object]:
     }
 
 
-def _price(option: Option) -> dict[str, object]:
-    paced = option.paced
+def _price(paced: Figures, ratio: str = "") -> dict[str, object]:
     return {
-        "ratio": f"{option.slowdown:.2f}x",
+        "ratio": ratio,
         "slipped": f"{paced.slipped / paced.requests:.2%}",
         "refused": f"{paced.refused / paced.requests:.2%}",
         "bits/M_tokens": f"{paced.bits_per_million_tokens:.0f}",

@@ -47,10 +47,11 @@ def _settings_command(action: Callable[..., Awaitable[None]]) -> Callable[..., N
         per: Per = None,
         concurrent: Amount = None,
         prompt_lanes: Amount = None,
+        weight: Amount = None,
         json: JsonOption = False,
     ) -> None:
         fields = {"queries": queries, "tokens": tokens, "bits": bits, "per": duration("--per", per)}
-        fields |= {"concurrent": concurrent, "prompt_lanes": prompt_lanes}
+        fields |= {"concurrent": concurrent, "prompt_lanes": prompt_lanes, "weight": weight}
         _show(config, name, json, lambda a: action(a, name, template, parse(Overrides, fields)))
 
     return command
@@ -138,6 +139,8 @@ def _print(view: dict[str, Any]) -> None:
         out.print(f"  refill        over {settings['per_s']:.12g} s")
         out.print(f"  concurrent    {settings['concurrent']}")
         out.print(f"  prompt lanes  {settings['prompt_lanes']}")
+        if weight := settings.get("weight"):
+            out.print(f"  weight        {weight}")
     if group := view.get("group_remaining"):
         limited = {name: n for name, n in group.items() if n < NO_LIMIT / MICROBITS_PER_BIT / 2}
         left = ", ".join(f"{n:.12g} {name}" for name, n in limited.items())

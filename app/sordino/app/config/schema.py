@@ -11,7 +11,7 @@ from sordino.app.config.cross_checks import check_references, check_sensitive, c
 from sordino.metering.levels.ladder import LEAST_ADAPT_BITS, level_bits
 from sordino.metering.store import read_url
 from sordino.replicas.protocol.framing import MOST_FRAME_TOKENS
-from sordino.replicas.protocol.request import BLOCK_TOKENS
+from sordino.replicas.protocol.request import BLOCK_TOKENS, Tier
 
 DEDICATED = "dedicated"
 DEFAULT_FRONT_MS = 30
@@ -145,6 +145,7 @@ class Pool(Section):
     frame_tokens: int = Field(default=1, ge=1, le=MOST_FRAME_TOKENS)
     give_up_s: float = Field(default=120, gt=0, le=3600)
     max_wait_s: float = Field(default=60, ge=0, le=3600)
+    flex_wait_s: float = Field(default=900, ge=1, le=86_400)
     query_bits: Bits = 1
     replicas: Replicas = Replicas()
     nodes: Nodes | None = None
@@ -229,6 +230,7 @@ class BudgetGroup(Section):
     per: Duration = 3600
     concurrent: Count | None = None
     prompt_lanes: Lanes = 1
+    weight: Lanes | None = None
     member_share: float | None = Field(default=None, gt=0, le=1)
 
 
@@ -257,6 +259,8 @@ class Template(Section):
     budget: TenantBudget = TenantBudget()
     budget_group: Name | None = None
     prompt_lanes: Lanes = 1
+    weight: Lanes | None = None
+    tiers: list[Tier] = Field(default=["default", "flex"], min_length=1)
     cache_group: Annotated[Name | None, BeforeValidator(_off_is_absent)] = None
     sensitive: bool = False
 
@@ -264,6 +268,12 @@ class Template(Section):
     def _sensitive_shares_no_cache(self) -> Self:
         if self.sensitive and self.cache_group:
             raise ValueError("a sensitive tenant cannot be in a cache_group")
+        return self
+
+    @model_validator(mode="after")
+    def _a_group_has_one_weight(self) -> Self:
+        if self.weight and self.budget_group:
+            raise ValueError("weight: a budget group's members have one share, so set the group's")
         return self
 
 

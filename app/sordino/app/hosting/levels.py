@@ -68,14 +68,16 @@ class LoadPoster:
             while quiet_posts < _QUIET_POSTS or self.wanted.is_set():
                 self.wanted.clear()
                 load, pause_s = self._backend.load(), TICK_S
-                quiet_posts = 0 if load.busy_s else quiet_posts + 1
+                stats = self._backend.stats()
+                quiet_posts = 0 if stats.running + stats.waiting else quiet_posts + 1
                 self._demand.need = load.need
                 with suppress(LedgerUnavailableError):
                     state = await board.post(pool, replica, Posted(*load))
                     pause_s -= (state.now_s - _POST_AT_S) % TICK_S
                     if state.changes[-1] != latest:
                         latest = state.changes[-1]
-                        self._backend.follow(_latest_change(state))
+                        self._backend.follow(change := _latest_change(state))
+                        self._demand.follow(change.level)
                 await asyncio.sleep(pause_s)
             self._backend.follow(None)
 

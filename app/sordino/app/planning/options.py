@@ -5,29 +5,39 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, get_args
 
-from sordino.app.config.schema import TenantBudget
+from sordino.app.admission.tiers import tariff_of
+from sordino.app.config.schema import Template, TenantBudget
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.simulation import Arrival, Run, Served, SimulatedPool, simulate_pool
 from sordino.app.planning.trace import CostSheet, busy_replicas
+from sordino.app.protocol.limits import FLEX_PLACES_A_SLOT
 from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.metering.pace import Tariff
+from sordino.replicas.protocol.request import Tier
 
 GOOD_BITS_PER_MILLION, GOOD_SLOWDOWN = 300, 2.2
 
 _LANE = 0.125  # of a replica, which a lane allows at any level
 _SPARE = 1.25
+_BUSY_LEVEL = 4  # at which flex work should still get its turn in time
 
 
 @dataclass(frozen=True)
 class Option:
     replicas: int
     load: float  # the mean, of the replicas' capacity
-    unpaced: Figures
+    unpaced: Figures  # these two leave out flex requests
     paced: Figures
     run: Run
     unpaced_run: Run
+
+    @property
+    def tiers(self) -> dict[str, Figures]:
+        """Paced, for each that had a request served."""
+        runs = {tier: self.run.of(tier) for tier in get_args(Tier)}
+        return {tier: Figures.of(run) for tier, run in runs.items() if run.served}
 
     @property
     def slowdown(self) -> float:
@@ -35,8 +45,9 @@ class Option:
 
     @property
     def is_good(self) -> bool:
-        is_cheap = self.paced.bits_per_million_tokens <= GOOD_BITS_PER_MILLION
-        return is_cheap and self.slowdown <= GOOD_SLOWDOWN and not self.paced.refused
+        bits = max(each.bits_per_million_tokens for each in self.tiers.values())
+        is_cheap = bits <= GOOD_BITS_PER_MILLION
+        return is_cheap and self.slowdown <= GOOD_SLOWDOWN and not self.run.refused
 
 
 def try_pool(pool: SimulatedPool, sheet: CostSheet, trace: Sequence[Arrival]) -> Option:
@@ -45,48 +56,82 @@ def try_pool(pool: SimulatedPool, sheet: CostSheet, trace: Sequence[Arrival]) ->
         simulate_pool(replace(pool, tariff=None, adapt_bits=0), trace),
     )
     load = busy_replicas(trace, sheet) / pool.replicas
-    return Option(pool.replicas, load, Figures.of(runs[1]), Figures.of(runs[0]), *runs)
+    paced, unpaced = (Figures.of(run.interactive) for run in runs)
+    return Option(pool.replicas, load, unpaced, paced, *runs)
 
 
-def lanes_for(trace: Sequence[Arrival], sheet: CostSheet) -> dict[str, int]:
-    """By each tenant's busiest minute. Lanes are also its weight when the pool slows down."""
-    work_s: defaultdict[tuple[str, float], float] = defaultdict(float)
+def lanes_for(
+    trace: Sequence[Arrival], sheet: CostSheet, flex_wait_s: float = SimulatedPool.flex_wait_s
+) -> dict[str, int]:
+    """By each tenant's busiest minute, or for flex the time that it may wait."""
+    spans_s = defaultdict(lambda: min(60, trace[-1].at_s), flex=flex_wait_s)
+    work_s: defaultdict[tuple[str, str, float], float] = defaultdict(float)
     for each in trace:
-        work_s[each.tenant, each.at_s // 60] += sheet.work_s(each)
+        work_s[each.tenant, each.tier, each.at_s // max(60, spans_s[each.tier])] += sheet.work_s(
+            each
+        )
     lanes: Counter[str] = Counter()
-    for (tenant, _), seconds in work_s.items():
-        needed = math.ceil(seconds / min(60, trace[-1].at_s) / _LANE)
-        lanes[tenant] = max(lanes[tenant], needed)
+    for (tenant, tier, _), seconds in work_s.items():
+        lanes[tenant] = max(lanes[tenant], math.ceil(seconds / spans_s[tier] / _LANE))
     return dict(lanes)
 
 
-def tenant_settings(run: Run, lanes: dict[str, int], tariff: Tariff) -> dict[str, Any]:
+def flex_slots_for(trace: Sequence[Arrival], pool: SimulatedPool) -> dict[str, int]:
+    """Enough for all that a tenant sends within one wait to find a place, and to be served."""
+    if pool.tariff is None:
+        return {}
+    pace = tariff_of("flex", pool.tariff, bool(pool.adapt_bits)).pace
+    level = _BUSY_LEVEL if pool.adapt_bits else 0
+    needs: defaultdict[tuple[str, float], float] = defaultdict(float)
+    for at_s, prompt, output, tenant, tier in trace:
+        if tier == "flex":
+            held_s = pace.first_s(level) + pace.work_s(prompt) + output * pace.gap_s(prompt, level)
+            part = max(held_s / pool.flex_wait_s, 1 / FLEX_PLACES_A_SLOT)
+            needs[tenant, at_s // pool.flex_wait_s] += part
+    slots: dict[str, int] = {}
+    for (tenant, _), need in needs.items():
+        slots[tenant] = max(slots.get(tenant, TenantBudget().concurrent), _round_up(need * _SPARE))
+    return slots
+
+
+def tenant_settings(run: Run, pool: SimulatedPool, tariff: Tariff) -> dict[str, Any]:
     """For the tenants that the defaults would not do for."""
     by_tenant: defaultdict[str, list[Served]] = defaultdict(list)
     for each in run.served:
         by_tenant[each.arrival.tenant].append(each)
     settings = {}
     for tenant, served in sorted(by_tenant.items()):
-        needed = _budget(served, tariff, max(run.seconds / 3600, 1 / 60))
+        hours, lanes = max(run.seconds / 3600, 1 / 60), pool.lanes[tenant]
+        needed = _budget(served, tariff, hours, pool.flex_slots.get(tenant, 0))
         budget = {name: n for name, n in needed.items() if n > getattr(TenantBudget(), name)}
-        own = {"prompt_lanes": lanes[tenant] if lanes[tenant] > 1 else None, "budget": budget}
+        own = {"prompt_lanes": lanes if lanes > 1 else None, "budget": budget}
+        if any(each.arrival.tier == "priority" for each in served):
+            own["tiers"] = ["priority", *Template().tiers]
         if own := {name: value for name, value in own.items() if value}:
             settings[tenant] = own
     return settings
 
 
-def _budget(served: list[Served], tariff: Tariff, hours: float) -> dict[str, int]:
-    starts = [(each.arrival.at_s, 1) for each in served]
-    ends = [(each.arrival.at_s + each.request_s, -1) for each in served]
-    concurrent = max(accumulate(change for _, change in sorted(starts + ends)))
-    microbits = concurrent * tariff.cover_microbits + sum(s.microbits for s in served) / hours
+def _budget(served: list[Served], tariff: Tariff, hours: float, flex_slots: int) -> dict[str, int]:
+    at_once = [_most_at_once(served, tier) for tier in ("priority", "default")]
+    # Flex leaves as many bits again for the default tier's slots.
+    covers = at_once[0] + max(at_once[1], flex_slots / _SPARE) + flex_slots / _SPARE
+    microbits = covers * tariff.cover_microbits + sum(s.microbits for s in served) / hours
     needed = {
         "queries": len(served) / hours,
         "tokens": sum(s.arrival.prompt_tokens + s.arrival.output_tokens for s in served) / hours,
         "bits": microbits / MICROBITS_PER_BIT,
-        "concurrent": concurrent,
+        "concurrent": max(at_once),
     }
-    return {name: _round_up(amount * _SPARE) for name, amount in needed.items()}
+    budget = {name: _round_up(amount * _SPARE) for name, amount in needed.items()}
+    return budget | {"concurrent": max(budget["concurrent"], flex_slots)}
+
+
+def _most_at_once(served: list[Served], tier: Tier) -> int:
+    own = [each for each in served if each.arrival.tier == tier]
+    starts = [(each.arrival.at_s, 1) for each in own]
+    ends = [(each.arrival.at_s + each.request_s, -1) for each in own]
+    return max(accumulate(change for _, change in sorted(starts + ends)), default=0)
 
 
 def _round_up(amount: float) -> int:

@@ -36,7 +36,7 @@ def plot(option: Option, sheet: CostSheet, path: Path) -> None:
         (option.run, _PACED, "paced"),
         (option.unpaced_run, _UNPACED, "unpaced"),
     ):
-        points = [(each.arrival.at_s / 60, each.request_s) for each in run.served]
+        points = [(each.arrival.at_s / 60, each.request_s) for each in run.interactive.served]
         latency.plot(*_medians(points, edges[1]), color=colour, label=name)
     latency.set(ylabel="Median request (s)", xlabel="Minutes", xlim=(0, end), ylim=(0, None))
     latency.legend(loc="upper right", ncols=2)

@@ -1,25 +1,29 @@
-"""One pool on a virtual clock. Budgets refuse nobody here, and no prefix is cached."""
+"""One pool on a virtual clock. No prefix is cached, and budgets limit only flex work's slots."""
 
 import heapq
+import math
 import random
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
 from sordino.app.admission.fairness import RecentParties
+from sordino.app.admission.flex_window import FlexWindow
 from sordino.app.admission.pacing import Pacing, prompt_clock
+from sordino.app.admission.tiers import tariff_of
+from sordino.app.config.schema import Pool, TenantBudget
 from sordino.metering.budget import Admission
-from sordino.metering.gate import replay
+from sordino.metering.gate import Gate, Verdict
 from sordino.metering.levels.controller import Controller
 from sordino.metering.levels.history import FIXED, LevelHistory
-from sordino.metering.levels.ladder import LEAD_TICKS, LEVELS, TICK_S, level_prices
-from sordino.metering.pace import Tariff
+from sordino.metering.levels.ladder import LEAD_TICKS, TICK_S, level_prices
+from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.pool.routing import Spillway, preferences
 from sordino.replicas.protocol.deadlines import LevelChange
 from sordino.replicas.protocol.framing import Framing
-from sordino.replicas.protocol.request import EngineRequest, Route
+from sordino.replicas.protocol.request import EngineRequest, Route, Tier
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
@@ -28,6 +32,8 @@ from sordino.replicas.scheduler.simulation import SimulatedReplica
 _IN_S, _OUT_S = 0.015, 0.005  # from the ingress to a replica, with admission, and back
 _POSTED_S = 0.03  # how long before a tick replicas post their loads
 _STEP_NOISE = 0.2
+_SLOTS = TenantBudget().concurrent
+_TURNS_A_TICK = 3  # of one tenant's flex requests, which are `front_ms` apart
 
 
 class Arrival(NamedTuple):
@@ -35,6 +41,7 @@ class Arrival(NamedTuple):
     prompt_tokens: int
     output_tokens: int
     tenant: str
+    tier: Tier = "default"
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,8 @@ class SimulatedPool:
     max_wait_s: float = 60
     frame_tokens: int = 1
     fullness: float = 0.5  # of the pool's bucket at the start, about where a busy pool keeps it
+    flex_slots: Mapping[str, int] = field(default_factory=dict)  # where not the default
+    flex_wait_s: float = Pool().flex_wait_s
 
 
 class Served(NamedTuple):
@@ -57,6 +66,7 @@ class Served(NamedTuple):
     request_s: float
     slips: int = 0
     microbits: int = 0
+    made_s: float = 0  # when the engine finished it
 
 
 @dataclass(frozen=True)
@@ -67,10 +77,50 @@ class Run:
     pool_microbits: int
     seconds: float
 
+    def of(self, *tiers: str) -> "Run":
+        served = [each for each in self.served if each.arrival.tier in tiers]
+        return replace(self, served=served, refused=[a for a in self.refused if a.tier in tiers])
+
+    @property
+    def interactive(self) -> "Run":
+        """Without its flex requests, unless it served no others."""
+        return run if (run := self.of("priority", "default")).served else self
+
 
 def simulate_pool(pool: SimulatedPool, trace: Sequence[Arrival], seed: int = 0) -> Run:
     """`trace` is in order of time, from zero."""
     return _Simulation(pool, seed).run(trace)
+
+
+@dataclass(eq=False)
+class _Stream:
+    arrival: Arrival
+    gate: Gate | None
+    ready_s: list[float]  # the replica adds to it
+    released_s: list[float] = field(default_factory=list)
+    gave_up: bool = False
+
+    def has_ended(self, until_s: float) -> bool:
+        """Takes the looks that are due by then."""
+        gate, tokens, released_s = self.gate, self.arrival.output_tokens, self.released_s
+        if gate is None:
+            released_s += [each + _OUT_S for each in self.ready_s[len(released_s) :]]
+            return len(released_s) == tokens and released_s[-1] <= until_s
+        while len(released_s) < tokens and not self.gave_up:
+            if (at_s := gate.look_at_s) > until_s:
+                return False
+            end = len(released_s) + (wanted := gate.frame_tokens)
+            is_here = end <= len(self.ready_s) and self.ready_s[end - 1] + _OUT_S <= at_s
+            verdict = gate.look(wanted * is_here)
+            self.gave_up = verdict is Verdict.GIVE_UP
+            released_s += [at_s] * wanted * (verdict is not Verdict.WAIT)
+        return True
+
+    def served(self) -> Served:
+        self.has_ended(math.inf)
+        first_s, last_s = (self.released_s[n] - self.arrival.at_s for n in (0, -1))
+        price = (self.gate.slips, self.gate.spent_microbits) if self.gate else (0, 0)
+        return Served(self.arrival, first_s, last_s, *price, self.ready_s[-1])
 
 
 class _Simulation:
@@ -81,8 +131,11 @@ class _Simulation:
             str(n): SimulatedReplica(pool.costs, pool.settings, noise) for n in range(pool.replicas)
         }
         self._spillway, self._parties = Spillway(), RecentParties()
-        self._prompt_clocks_s: defaultdict[str, float] = defaultdict(float)
-        self._sent: list[tuple[Arrival, Pacing | None, list[float]]] = []
+        self._prompt_clocks_s: defaultdict[tuple[str, Tier], float] = defaultdict(float)
+        self._streams: list[_Stream] = []
+        self._waiting: defaultdict[str, deque[Arrival]] = defaultdict(deque)  # flex, by tenant
+        self._running: defaultdict[str, list[_Stream]] = defaultdict(list)  # the same
+        self._windows: defaultdict[str, FlexWindow] = defaultdict(FlexWindow)
         self._ends: list[tuple[float, Arrival]] = []  # as they were due on arrival
         self._refused: list[Arrival] = []
         self._history, self._changes, self._pool_microbits = LevelHistory(), [(0, 0)], 0
@@ -91,16 +144,18 @@ class _Simulation:
 
     def run(self, trace: Sequence[Arrival]) -> Run:
         coming, tick, replicas = deque(trace), 0, self._replicas.values()
-        while coming or not all(replica.idle for replica in replicas):
+        while coming or self._waiting or not all(replica.idle for replica in replicas):
             self._tick(tick)
+            for tenant in list(self._waiting):
+                self._take_turns(tenant, tick * TICK_S)
             tick += 1
             while coming and coming[0].at_s < tick * TICK_S:
-                self._admit(coming.popleft())
+                self._arrive(coming.popleft())
             for replica in replicas:
                 replica.run(tick * TICK_S)
-        self._history = self._history.going_on()  # while the last tokens are released
+        self._history.has_ended = True  # while the last tokens are released
         levels = [(tick * TICK_S, level) for tick, level in self._changes]
-        served = [self._release(*each) for each in self._sent]
+        served = [each.served() for each in self._streams]
         return Run(served, self._refused, levels, self._pool_microbits, tick * TICK_S)
 
     def _tick(self, tick: int) -> None:
@@ -108,7 +163,7 @@ class _Simulation:
         loads = {name: each.load(now_s - _POSTED_S) for name, each in self._replicas.items()}
         self._spillway.update({name: load.busy_s for name, load in loads.items()})
         while self._ends and self._ends[0][0] <= now_s:
-            _, (_, _, tokens, tenant) = heapq.heappop(self._ends)
+            _, (_, _, tokens, tenant, _) = heapq.heappop(self._ends)
             self._parties.note_answer(tenant, self._pool.lanes.get(tenant, 1), tokens, now_s)
         if not (controller := self._controller):
             return
@@ -126,22 +181,50 @@ class _Simulation:
             self._changes.append((tick + LEAD_TICKS, new))
         self._history.learn(self._changes[-2:], tick + LEAD_TICKS)
 
-    def _admit(self, arrival: Arrival) -> None:
-        pool, name, number = self._pool, arrival.tenant, len(self._sent)
+    def _arrive(self, arrival: Arrival) -> None:
+        tariff, level = self._tariff(arrival.tier), self._level(arrival.at_s)
+        if tariff and self._random.random() < tariff.pace.ladder[level or 0].refusal:
+            self._refused.append(arrival)
+        elif arrival.tier == "flex":
+            self._waiting[arrival.tenant].append(arrival)
+        elif not self._admit(arrival, arrival.at_s, self._pool.max_wait_s):
+            self._refused.append(arrival)
+
+    def _take_turns(self, tenant: str, now_s: float) -> None:
+        waiting, running = self._waiting[tenant], self._running[tenant]
+        running[:] = [each for each in running if not each.has_ended(now_s)]
+        while waiting and waiting[0].at_s + self._pool.flex_wait_s < now_s:
+            self._refused.append(waiting.popleft())
+        slots, window = self._pool.flex_slots.get(tenant, _SLOTS), self._windows[tenant]
+        free = (min(slots, window.size(slots)) if self._pool.tariff else slots) - len(running)
+        for _ in range(min(free, len(waiting), _TURNS_A_TICK)):
+            if stream := self._admit(waiting[0], now_s, 0):
+                running.append(stream)
+                waiting.popleft()
+                if stream.gate:
+                    window.note_admitted(stream.gate)
+        if not waiting:
+            del self._waiting[tenant]
+
+    def _admit(self, arrival: Arrival, now_s: float, max_wait_s: float) -> _Stream | None:
+        """None if its prompt clock is too far ahead."""
+        pool, name, number = self._pool, arrival.tenant, len(self._streams)
         # Each tenant is spread over all the replicas, as one with this much load would be.
-        route, pacing, deadlines = Route(str(number), load=pool.replicas), None, None
-        if pool.tariff:
-            if (pacing := self._pacing(arrival, pool.tariff)) is None:
-                self._refused.append(arrival)
-                return
-            lanes = pool.lanes.get(name, 1)
-            stretch = self._parties.stretch(name, lanes, arrival.prompt_tokens, arrival.at_s)
-            gap_s = pacing.pace.gap_s(arrival.prompt_tokens, pacing.level or 0)
-            heapq.heappush(
-                self._ends, (pacing.first_due_s + arrival.output_tokens * gap_s, arrival)
-            )
-            deadlines = pacing.deadlines(arrival.at_s + _IN_S, lanes, stretch)
-            route.choose = partial(self._spillway.choose, route.conversation, pacing.spill())
+        route, gate, deadlines = Route(str(number), load=pool.replicas), None, None
+        if tariff := self._tariff(arrival.tier):
+            if (pacing := self._pacing(arrival, tariff.pace, now_s, max_wait_s)) is None:
+                return None
+            lanes, stretch = pool.lanes.get(name, 1), math.inf
+            if arrival.tier != "flex":
+                stretch = self._parties.stretch(name, lanes, arrival.prompt_tokens, now_s)
+                gap_s = pacing.pace.gap_s(arrival.prompt_tokens, pacing.level or 0)
+                ends_s = pacing.first_due_s + arrival.output_tokens * gap_s
+                heapq.heappush(self._ends, (ends_s, arrival))
+            deadlines = pacing.deadlines(now_s + _IN_S, lanes, stretch)
+            if spill := pacing.spill():
+                route.choose = partial(self._spillway.choose, route.conversation, spill)
+            levels = self._history if self._controller else FIXED
+            gate = pacing.gate(tariff, arrival.output_tokens, levels)
         request = EngineRequest(
             str(number),
             (number,) * arrival.prompt_tokens,
@@ -151,32 +234,30 @@ class _Simulation:
             name,
             deadlines=deadlines,
             sensitive=name in pool.sensitive,
+            tier=arrival.tier,
             framing=Framing(pool.frame_tokens),
         )
         replica = self._replicas[preferences(name, route, self._replicas)[0]]
-        replica.send(arrival.at_s + _IN_S, request)
-        self._sent.append((arrival, pacing, replica.ready_s[request.request_id]))
+        replica.send(now_s + _IN_S, request)
+        self._streams.append(stream := _Stream(arrival, gate, replica.ready_s[request.request_id]))
+        return stream
 
-    def _pacing(self, arrival: Arrival, tariff: Tariff) -> Pacing | None:
-        """None if it is refused."""
-        pool, pace, now_s = self._pool, tariff.pace, arrival.at_s
-        level = self._history.at(now_s) if self._controller else None
-        clock_s = max(now_s, self._prompt_clocks_s[arrival.tenant])
+    def _pacing(
+        self, arrival: Arrival, pace: Pace, now_s: float, max_wait_s: float
+    ) -> Pacing | None:
+        pool, level, own = self._pool, self._level(now_s), (arrival.tenant, arrival.tier)
+        clock_s = max(now_s, self._prompt_clocks_s[own])
         clock = prompt_clock(pace, pool.lanes.get(arrival.tenant, 1), level)
-        delay_s = max(0, clock_s - now_s - clock.burst_s)
-        if self._random.random() < LEVELS[level or 0].refusal or delay_s > pool.max_wait_s:
+        if (delay_s := max(0, clock_s - now_s - clock.burst_s)) > max_wait_s:
             return None
-        work_s = pace.work_s(arrival.prompt_tokens) / clock.speed
-        self._prompt_clocks_s[arrival.tenant] = clock_s + work_s
+        self._prompt_clocks_s[own] = clock_s + pace.work_s(arrival.prompt_tokens) / clock.speed
         framing = Framing(pool.frame_tokens)
-        return Pacing(pace, now_s, arrival.prompt_tokens, Admission(delay_s), 0, level, framing)
+        chance = self._windows[arrival.tenant].scout_chance if arrival.tier == "flex" else 0
+        terms = Admission(delay_s), 0, level, framing, chance
+        return Pacing(pace, now_s, arrival.prompt_tokens, *terms)
 
-    def _release(self, arrival: Arrival, pacing: Pacing | None, ready_s: list[float]) -> Served:
-        times_s = [each + _OUT_S for each in ready_s]
-        if not (pacing and self._pool.tariff):
-            return Served(arrival, times_s[0] - arrival.at_s, times_s[-1] - arrival.at_s)
-        levels = self._history if self._controller else FIXED
-        gate = pacing.gate(self._pool.tariff, len(times_s), levels)
-        times_s = replay(gate, times_s) or [gate.look_at_s]
-        waits_s = times_s[0] - arrival.at_s, times_s[-1] - arrival.at_s
-        return Served(arrival, *waits_s, gate.slips, gate.spent_microbits)
+    def _level(self, at_s: float) -> int | None:
+        return self._history.at(at_s) if self._controller else None
+
+    def _tariff(self, tier: Tier) -> Tariff | None:
+        return self._pool.tariff and tariff_of(tier, self._pool.tariff, bool(self._controller))

@@ -4,6 +4,7 @@ import random
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast, get_args
 
 from pydantic import ValidationError
 
@@ -11,6 +12,7 @@ from sordino.app.config.schema import Engine, Section
 from sordino.app.planning.simulation import Arrival
 from sordino.app.protocol.csv_input import Row, read_table
 from sordino.app.protocol.errors import SetupError
+from sordino.replicas.protocol.request import Tier
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 
@@ -48,7 +50,7 @@ class CostSheet(Section):
 
     def work_s(self, arrival: Arrival) -> float:
         """Of a replica that is never short of work, so that its steps are full."""
-        costs, (_, prompt, output, _) = self.costs, arrival
+        costs, (_, prompt, output, *_) = self.costs, arrival
         steps = max(prompt / self.engine.max_step_tokens, output / self.engine.max_rows)
         decode_s = output * costs.chunk_s(prompt + output // 2, 1)
         return costs.chunk_s(0, prompt) + decode_s + steps * costs.step_s
@@ -61,7 +63,9 @@ def read_trace(path: Path, tenants: int) -> list[Arrival]:
         sizes = (max(1, row.count(column)) for column in _COLUMNS[1:])
         tenant = row.cells.get("tenant") or f"tenant-{deal.randrange(tenants) + 1}"
         at_s = row.number("arrival_s", below=1e11)  # Unix times will do, in seconds
-        return Arrival(at_s, next(sizes), next(sizes), unicodedata.normalize("NFC", tenant))
+        tier = row.choice("service_tier", ("", "auto", *get_args(Tier)))
+        who = unicodedata.normalize("NFC", tenant), "default" if tier in ("", "auto") else tier
+        return Arrival(at_s, next(sizes), next(sizes), *cast(tuple[str, Tier], who))
 
     deal = random.Random(0)
     trace = sorted(read_table(path, _COLUMNS, arrival), key=lambda each: each.at_s)

@@ -137,7 +137,8 @@ async def front(bench: Bench, neighbour: str) -> list[Sample]:
 
     now = asyncio.get_running_loop().time
     pings_s: dict[Ping, list[float]] = {kind: [] for kind in PINGS}
-    answer, *_ = await together(watch(), *_neighbours(bench, neighbour))
+    # Its answers are long enough to keep it busy through all of the calls.
+    answer, *_ = await together(watch(), *_neighbours(bench, neighbour, _LONG_STREAM_TOKENS))
     calls_s = [*itertools.chain(*pings_s.values())]
     seen = {
         "median_call_s": statistics.median(calls_s),
@@ -170,10 +171,10 @@ def _against_a_request(sample: Sample, feature: str, answer: Answer) -> list[Sam
     return [sample, Sample("call", cheap), Sample("request", dear)]
 
 
-def _neighbours(bench: Bench, kind: str) -> list[Awaitable[Answer]]:
+def _neighbours(bench: Bench, kind: str, tokens: int = _WATCHED_TOKENS) -> list[Awaitable[Answer]]:
     count = None if kind == "large" else _SUFFIX_WORDS
     waits_s = () if kind == "idle" else (_JUST_BEFORE_S, _MIDWAY_S)
-    return [_neighbour(bench, each, Ask(bench.words(count), _WATCHED_TOKENS)) for each in waits_s]
+    return [_neighbour(bench, each, Ask(bench.words(count), tokens)) for each in waits_s]
 
 
 async def _neighbour(bench: Bench, wait_s: float, ask: Ask) -> Answer:

@@ -37,6 +37,11 @@ class Row:
             raise self._error(column, "a whole number such as 1200")
         return int(re.split("[.,]", written)[0])
 
+    def choice(self, column: str, words: Sequence[str]) -> str:
+        if (word := self.cells.get(column, "").lower()) not in words:
+            raise self._error(column, f"one of {', '.join(filter(None, words))}")
+        return word
+
     def _error(self, column: str, wanted: str) -> ValueError:
         written = self.cells.get(column, "")[:40]
         return ValueError(f"line {self.line}: {column} must be {wanted}, not {written!r}")

@@ -43,6 +43,7 @@ class ApiError(Exception):
         resource: str | None = None,
         retry_after_s: int | None = None,
         may_retry: bool = True,
+        by_group: bool = False,
     ) -> None:
         super().__init__(message)
         self.kind = kind
@@ -52,6 +53,7 @@ class ApiError(Exception):
         self.resource = resource
         self.retry_after_s = retry_after_s
         self.may_retry = may_retry
+        self.by_group = by_group
         self.usage: Usage | None = None  # set once the request has been admitted
         self.is_counted = False  # by the rate limiter
 
@@ -113,16 +115,27 @@ def exhausted(refusal: Refusal) -> ApiError:
         resource=refusal.resource,
         retry_after_s=retry_after_s,
         may_retry=retry_after_s is not None,
+        by_group=refusal.by_group,
     )
 
 
-def overloaded(chance: float) -> ApiError:
+def overloaded(chance: float, tier: str) -> ApiError:
     return ApiError(
         Kind.EXHAUSTED,
         "pool_overloaded",
-        f"The pool is overloaded, and refuses {chance:.0%} of requests, at no charge. "
+        f"The pool is overloaded, and refuses {chance:.0%} of {tier}-tier requests, at no charge. "
         f"Retry in {limits.OVERLOADED_RETRY_S} s.",
         resource="pool",
+        retry_after_s=limits.OVERLOADED_RETRY_S,
+    )
+
+
+def flex_refusal(cause: str) -> ApiError:
+    return ApiError(
+        Kind.EXHAUSTED,
+        "flex_queue_exhausted",
+        f"{cause}. Retry in {limits.OVERLOADED_RETRY_S} s.",
+        resource="flex_queue",
         retry_after_s=limits.OVERLOADED_RETRY_S,
     )
 

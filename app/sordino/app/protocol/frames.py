@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass, field
 from typing import Literal, Protocol
 
 from sordino.metering.budget import MICROBITS_PER_BIT
+from sordino.replicas.protocol.request import Tier
 from sordino.replicas.protocol.tokens import FinishReason, Token
 
 
@@ -16,10 +17,11 @@ class Usage:
     microbits: int
     slips: int
     bounded: bool
+    tier: Tier = "default"
 
     def __add__(self, other: "Usage") -> "Usage":
-        counts = zip(astuple(self)[:-1], astuple(other)[:-1], strict=True)
-        return Usage(*map(sum, counts), self.bounded and other.bounded)  # type: ignore[call-arg, arg-type]
+        counts = zip(astuple(self)[:-2], astuple(other)[:-2], strict=True)
+        return Usage(*map(sum, counts), self.bounded and other.bounded, self.tier)  # type: ignore[call-arg, arg-type]
 
     @property
     def total_tokens(self) -> int:

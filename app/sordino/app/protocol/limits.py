@@ -9,6 +9,7 @@ MESSAGES, TOOLS = 4096, 128
 SCHEMA_BYTES = 64 * 1024
 HEADER_BYTES, HEADERS = 16 * 1024, 100
 STREAMS_IN_A_CONNECTION = 1024
+FLEX_PLACES_A_SLOT, FLEX_PLACE_BYTES = 16, REQUEST_BYTES // 16  # a larger request takes several
 
 SEND_S = 30  # for a client's headers, and again for its body
 BLOCKED_READER_S = 30

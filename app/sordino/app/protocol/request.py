@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.json_input import check_json_limits, is_json_object
+from sordino.replicas.protocol.request import Tier
 from sordino.replicas.protocol.sampling_params import SamplingOptions
 
 _MAX_FIELD_NAME = 64
@@ -105,6 +106,11 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     response_format: ResponseFormat | None = None
     tools: list[Tool] = Field(default=[], max_length=limits.TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+    service_tier: Literal["auto", Tier] = "auto"
+
+    @property
+    def tier(self) -> Tier:
+        return "default" if self.service_tier == "auto" else self.service_tier
 
     @property
     def may_call(self) -> list[Function]:

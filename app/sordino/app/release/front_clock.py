@@ -33,6 +33,16 @@ class FrontClock:
     def dither(self) -> float:
         return _secure_random.uniform(0, self.dither_s)
 
+    @property
+    def answer_dither_s(self) -> float:
+        """Wider than a frame's, since a call is free to repeat and has no beat to keep."""
+        return min(4 * self.dither_s, self.dither_s + self.front_s)
+
+    def answer_dither(self) -> float:
+        """The sum of two draws has no sharp edge, past which a small shift would show at once."""
+        both = self.dither() + self.dither()
+        return both and both / (2 * self.dither_s) * self.answer_dither_s
+
     def on_grid(self, at_s: float) -> float:
         """For looks that write nothing, to share wake-ups. A grid would undo a write's dither."""
         return math.ceil(at_s / self.front_s) * self.front_s
@@ -63,7 +73,7 @@ class AnswerTimer:
     @property
     def dither_s(self) -> float:
         if self._dither_s is None:
-            self._dither_s = self.clock.dither()
+            self._dither_s = self.clock.answer_dither()
         return self._dither_s
 
     def pause(self) -> None:

@@ -16,8 +16,8 @@ from sordino.v1 import inference_pb2 as pb
 
 _SPLIT_CHARACTERS_BYTES = 64  # text held back while token after token ends inside a character
 _CALL_HEAD_BYTES = 256  # text that might have been a call's start, or a call's id and name
-_PROTO_FRAME_BYTES, _PROTO_LOGPROB_BYTES = 136, 24  # all but the text
-_JSON_FRAME_BYTES, _JSON_LOGPROB_BYTES = 448, 72
+_PROTO_FRAME_BYTES, _PROTO_LOGPROB_BYTES = 160, 24  # all but the text
+_JSON_FRAME_BYTES, _JSON_LOGPROB_BYTES = 480, 72
 _JSON_ESCAPE = len(r"\u0000")  # the most that one byte can become
 _JSON_LISTED_BYTE = len("255,")
 

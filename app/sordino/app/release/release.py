@@ -20,7 +20,7 @@ from sordino.app.release.summary import ReleaseSummary, Slip
 from sordino.metering.gate import Gate
 from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.outputs import EngineOutput, Outputs
-from sordino.replicas.protocol.request import Route
+from sordino.replicas.protocol.request import Route, Tier
 
 _PATIENCE_RENEWED_S = 0.1  # and not for each token of a frame, since a timer is dear
 
@@ -35,7 +35,7 @@ class CachedTokens(NamedTuple):
 class Release(ABC):
     """A tenant sees the outbox and the usage. The rest is for the ledger and the operator."""
 
-    def __init__(self, prompt_tokens: int, max_tokens: int, framing: Framing) -> None:
+    def __init__(self, prompt_tokens: int, max_tokens: int, framing: Framing, tier: Tier) -> None:
         self.outbox = Outbox()
         self.ended_s: float | None = None  # when a gate was to take its last look
         self.outputs: list[EngineOutput] = []  # released, whatever the engine has computed
@@ -46,6 +46,7 @@ class Release(ABC):
         self._prompt_tokens = prompt_tokens
         self._max_tokens = max_tokens
         self._framing = framing
+        self._tier = tier
         self._inbox: list[EngineOutput] = []  # all that came, released or not
 
     async def run(self, outputs: Outputs, hold: Hold) -> None:
@@ -113,13 +114,14 @@ class Gated(Release):
         prompt_tokens: int,
         max_tokens: int,
         framing: Framing,
+        tier: Tier,
         cached_tokens: CachedTokens,
         gate: Gate,
         clock: FrontClock,
         route: Route,
         bounded: bool,
     ) -> None:
-        super().__init__(prompt_tokens, max_tokens, framing)
+        super().__init__(prompt_tokens, max_tokens, framing, tier)
         self._cached_tokens = cached_tokens
         self._gate = gate
         self._clock = clock
@@ -147,6 +149,7 @@ class Gated(Release):
             self._gate.spent_microbits,
             self._gate.slips,
             self._bounded,
+            self._tier,
         )
 
     def slips(self) -> list[Slip]:
@@ -194,10 +197,11 @@ class Ungated(Release):
         prompt_tokens: int,
         max_tokens: int,
         framing: Framing,
+        tier: Tier,
         query_microbits: int,
         give_up_s: float,
     ) -> None:
-        super().__init__(prompt_tokens, max_tokens, framing)
+        super().__init__(prompt_tokens, max_tokens, framing, tier)
         self._query_microbits = query_microbits
         self._give_up_s = give_up_s
 
@@ -234,6 +238,7 @@ class Ungated(Release):
             self._query_microbits,
             slips=0,
             bounded=False,
+            tier=self._tier,
         )
 
     def causes(self) -> dict[str, int]:

@@ -32,7 +32,7 @@ async def generate_choices(
     if request.n == 1:
         await path.generate(ctx, request, writer, is_unary)
         return
-    merge, others = _Merge(writer, request.n, ctx), path.timer()
+    merge, others = _Merge(writer, request, ctx), path.timer()
     others.clock, others.from_s = ctx.timer.clock, ctx.timer.from_s
     try:
         async with asyncio.TaskGroup() as choices:
@@ -49,9 +49,11 @@ async def generate_choices(
 
 
 class _Merge:
-    def __init__(self, writer: Writer, count: int, first: RequestContext) -> None:
-        self.writer, self.contexts, self.unfinished = writer, [first], count
-        self.admitted = asyncio.Barrier(count)
+    def __init__(self, writer: Writer, request: Request, first: RequestContext) -> None:
+        self.writer, self.contexts, self.unfinished = writer, [first], request.n
+        # Flex choices take their turns apart: waiting for each other, they could fill every slot.
+        self.admitted = asyncio.Barrier(1 if request.tier == "flex" else request.n)
+        self.has_begun = False
         self.writing = asyncio.Lock()
 
     def usage(self) -> Usage | None:
@@ -65,9 +67,11 @@ class _Branch:
 
     async def begin(self) -> None:
         """Headers wait for every admission, so that a refusal is still a plain one."""
-        if await self._merge.admitted.wait() == 0:
-            await self._merge.writer.begin()
         await self._merge.admitted.wait()
+        async with self._merge.writing:
+            if not self._merge.has_begun:
+                self._merge.has_begun = True
+                await self._merge.writer.begin()
 
     async def write(self, frame: Frame) -> None:
         async with self._merge.writing:

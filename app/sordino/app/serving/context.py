@@ -1,5 +1,6 @@
 """One authenticated request, from its headers to its record. It holds nothing from a replica."""
 
+import contextlib
 import secrets
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
@@ -38,6 +39,9 @@ class RequestContext:
         self.request_id = id_prefix + secrets.token_hex(16)
         self.span = recorder.tracing.start("request", headers.get("traceparent", ""))
         self.traceparent = traceparent(self.span)
+        # Tells its transport that it is only waiting, for at most so many seconds.
+        self.kept_waiting: Callable[[float], contextlib.AbstractContextManager[object]]
+        self.kept_waiting = contextlib.nullcontext
         self.asked: Asked | None = None
         self.remaining: Amounts | None = None  # this and the next are set once it is admitted
         self.usage: Callable[[], Usage] | None = None
@@ -67,6 +71,10 @@ class RequestContext:
         }
         model = terms.policy["model"]
         self.asked = Asked(model, is_chat, prompt, processed.sampling, terms.isolation)
+
+    def waited(self, seconds: float, level: int | None) -> None:
+        """For its turn. `level` is the pool's when that came."""
+        self.facts |= {"waited_ms": round(1000 * seconds), "level": level}
 
     def refused(self, error: Exception) -> None:
         if isinstance(error, SuspendedError):

@@ -24,7 +24,7 @@ class Enquiry:
     async def budget(self) -> dict[str, Any]:
         self.timer.resume()
         # With the answer's own dither, or a refilling bucket would give the arrival without any.
-        at_s = self.timer.from_s + self.timer.dither_s - self.timer.clock.dither_s
+        at_s = self.timer.from_s + self.timer.dither_s - self.timer.clock.answer_dither_s
         with ledger_errors(), self.path.ledger_turn(self.tenant, at_s) as turn:
             return budget_report(self.tenant, await turn.remaining())
 

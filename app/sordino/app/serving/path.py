@@ -2,36 +2,31 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine, Hashable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from sordino.app.admission.ledger_calls import LedgerCalls, Turn
-from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.admission.rate_limiter import Permit, RateLimiter
 from sordino.app.inputs.tool_calls import CallReader
 from sordino.app.protocol import limits
-from sordino.app.protocol.errors import ApiError
+from sordino.app.protocol.errors import ApiError, Kind
 from sordino.app.protocol.frames import Writer
 from sordino.app.protocol.request import Request
 from sordino.app.release.front_clock import AnswerTimer, FrontClock
-from sordino.app.release.hold import Hold
 from sordino.app.release.padding import Padding
 from sordino.app.release.release import Release
 from sordino.app.release.timer import SleepUntil
+from sordino.app.serving.admitting import Admitter, Processed, opening
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.offload import Offload
 from sordino.app.serving.processing import Encoder, Processor
 from sordino.app.serving.settling import Settling
-from sordino.app.serving.tasks import spawn, uninterrupted
+from sordino.app.serving.tasks import spawn
 from sordino.app.telemetry.recorder import Recorder
 from sordino.app.tenancy.access import Access, SuspendedError, credentials_of
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
-from sordino.metering.budget import (
-    Admission,
-    Extension,
-    Meter,
-)
+from sordino.metering.budget import Meter
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
 
@@ -61,7 +56,7 @@ class RequestPath:
         self.access, self.rate_limiter, self.offload = access, RateLimiter(), Offload()
         self.ledger, self.settling = LedgerCalls(meter), Settling(recorder, self.offload)
         self._processor = Processor(access.registry, encoder, scope_secret, self.offload)
-        self.levels = self._processor.levels
+        self.levels, self._admitter = self._processor.levels, Admitter(self.settling)
         self._encoder, self._recorder, self._sleep_until = encoder, recorder, sleep_until
         self._running: dict[Release, TenantPolicy] = {}
         self._served = 0
@@ -144,7 +139,7 @@ class RequestPath:
         work = partial(parse, limits.VALUES + context_tokens)
         if ctx.permit.size_bytes <= limits.SMALL_BYTES:
             return work()
-        return await self._opening(ctx, self.offload.request(ctx, work))
+        return await opening(ctx, self.offload.request(ctx, work))
 
     def arrive(self, ctx: RequestContext) -> None:
         """Behind a gate, a request's arrival is when its body counts as read."""
@@ -166,8 +161,10 @@ class RequestPath:
         self, ctx: RequestContext, request: Request, writer: Writer, is_unary: bool = False
     ) -> None:
         """Cancelling this cancels the work, charges what was used and frees the rest."""
-        admitting = self._admit(ctx, request, is_unary)
-        processed, admission, hold = await self._opening(ctx, admitting)
+        admit = self._admitter.in_turn if request.tier == "flex" else self._admitter.at_once
+        processed, admission, hold = await admit(
+            ctx, partial(self._process, ctx, request, is_unary)
+        )
         now = asyncio.get_running_loop().time
         engine_request = processed.engine_request(admission, now(), ctx.traceparent)
         route, pool, tenant = engine_request.route, processed.pool, processed.tenant
@@ -221,39 +218,21 @@ class RequestPath:
     async def tenant(self, headers: Mapping[str, str]) -> TenantPolicy:
         return await self.access.tenant(await self.access.identify(headers), headers)
 
-    async def _opening(self, ctx: RequestContext, work: Coroutine[Any, Any, _T]) -> _T:
-        """On the clock, a cancellation waits until the first answer is due, and so does a refusal.
-
-        Else a caller that left at a chosen instant would learn, from its balance, how far the
-        front had got. A refusal cancels the request's other choices.
-        """
-
-        async def refusing_on_time() -> _T:
-            try:
-                return await work
-            except ApiError:
-                ctx.turn.leave()
-                await ctx.timer.wait()
-                raise
-
-        return await (uninterrupted(refusing_on_time()) if ctx.timer.clock.front_s else work)
-
-    async def _admit(
-        self, ctx: RequestContext, request: Request, is_unary: bool
-    ) -> tuple[ProcessedRequest, Admission, Hold]:
-        async def extend(microbits: int, at_s: float) -> Extension | None:
-            with self.ledger_turn(ctx.tenant, at_s) as turn:
-                return await turn.extend(ctx.request_id, microbits)
-
-        with ctx.turn as turn:
-            # Again, since a client can hold its body back until after its key is revoked.
-            ctx.belongs_to(await self.tenant(ctx.headers))
-            terms = self.model, self.pools[ctx.tenant.pool], is_unary
-            processed, claim = await self._processor.process(ctx, request, *terms)
-            await turn.wait()
-            if not ctx.timer.clock.front_s:  # else when its headers are due, which is public
-                ctx.permit.free_place()
-            hold = Hold(extend, claim, processed.arrival_s, ctx.timer.clock.front_s)
-            admission = await self.settling.admit(turn, claim, len(processed.prompt))
-        hold.admitted(admission)
-        return processed, admission, hold
+    async def _process(
+        self, ctx: RequestContext, request: Request, is_unary: bool, earlier: Processed | None
+    ) -> Processed:
+        if earlier and not self.access.is_current(ctx.tenant):  # a service key would make it anew
+            raise SuspendedError(ctx.tenant.name)
+        # Again, since a client can hold its body back, or wait, until after its key is revoked.
+        ctx.belongs_to(await self.tenant(ctx.headers))
+        pool = self.pools[ctx.tenant.pool]
+        if earlier and (before := earlier[0]):
+            if before.tenant == ctx.tenant and before.pool is pool:
+                return earlier
+            if (
+                len({(each.config.is_gated, each.config.front_s) for each in (before.pool, pool)})
+                > 1
+            ):
+                message = "The pool's pacing changed while this request waited. Send it again."
+                raise ApiError(Kind.UNAVAILABLE, "pool_changed", message)
+        return await self._processor.process(ctx, request, self.model, pool, is_unary)

@@ -6,9 +6,15 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Protocol
 
-from sordino.app.admission.checks import check_capabilities, check_choices, checked_sampling
+from sordino.app.admission.checks import (
+    check_capabilities,
+    check_choices,
+    check_tier,
+    checked_sampling,
+)
 from sordino.app.admission.pool_levels import PoolLevels
 from sordino.app.admission.processed_request import ProcessedRequest
+from sordino.app.admission.tiers import tariff_of
 from sordino.app.inputs.prefixes import cache_scope
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol import limits
@@ -20,9 +26,7 @@ from sordino.app.serving.terms import Terms, terms_of
 from sordino.app.tenancy.exposure import ceiling_bits
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.app.tenancy.registry import Registry
-from sordino.metering.budget import (
-    Claim,
-)
+from sordino.metering.budget import Claim
 from sordino.replicas.protocol.framing import Framing
 
 _TENANTS_REMEMBERED = 1024
@@ -59,12 +63,15 @@ class Processor:
         if request.model and request.model != model:
             message = f"model: this server has only {model}"
             raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
+        ctx.facts["tier"] = tier = request.tier
+        check_tier(request, tenant)
         await self._offload.request(ctx, request.check)
         levels, level = self.levels[tenant.pool] if pool.config.adapts else None, None
         if levels:
             level = await levels.at(ctx.came_s)
-            if pool.config.is_gated:
-                levels.check_not_shed(self._scope_secret, tenant.name, level, ctx.came_s)
+            if pool.config.is_gated and pool.tariff and not ctx.asked:  # not after it has waited
+                chance = tariff_of(tier, pool.tariff, True).pace.ladder[level].refusal
+                levels.check_not_shed(self._scope_secret, tenant.name, tier, chance, ctx.came_s)
         context_tokens, structure = pool.context_tokens_of(tenant), StructuredOutput()
         # A small request is allowed no time for its party's large ones, so it has another thread.
         thread = tenant.party if size_bytes > limits.SMALL_BYTES else f"small:{tenant.party}"

@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from sordino.app.admission.flex_queue import flex_places
+from sordino.app.admission.tiers import tariff_of
 from sordino.app.config.schema import Pool
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
@@ -11,7 +13,7 @@ from sordino.metering.gate import MAX_SLOWDOWN
 from sordino.metering.levels.ladder import LEVELS
 from sordino.metering.names import public_name
 from sordino.metering.pace import EARLY_MICROBITS, GROUP_REFUSAL_MICROBITS
-from sordino.replicas.protocol.request import BLOCK_TOKENS
+from sordino.replicas.protocol.request import BLOCK_TOKENS, Tier
 
 _CACHES = {
     "salted": (
@@ -81,6 +83,7 @@ def isolation_report(
         "queries_per_hour": _queries_per_hour(tenant, pool),
         "levels": _levels(pool, level),
         "frame_tokens": pool.config.frame_tokens,
+        "tiers": [_tier(each, tenant, pool, level) for each in tenant.tiers],
     }
 
 
@@ -102,6 +105,22 @@ def _levels(pool: PoolPolicy, level: int | None) -> dict[str, float] | None:
         return terms
     names = "first_factor", "gap_factor", "refusal_chance"
     return terms | {"level": level, **dict(zip(names, LEVELS[level], strict=True))}
+
+
+def _tier(tier: Tier, tenant: TenantPolicy, pool: PoolPolicy, level: int | None) -> dict[str, Any]:
+    terms: dict[str, Any] = {"name": tier, "pace": None, "slots": tenant.account.slots}
+    if tier == "flex":
+        terms |= {"waiting_places": flex_places(tenant), "most_wait_s": pool.config.flex_wait_s}
+    if pool.tariff and pool.config.is_gated:
+        pace = tariff_of(tier, pool.tariff, pool.config.adapts).pace
+        terms["pace"] = asdict(pace) | {"first_ms": round(1000 * pace.first_s(), 3)}
+        if level is not None:
+            terms |= {
+                "first_ms": round(1000 * pace.first_s(level), 3),
+                "token_ms": round(1000 * pace.gap_s(0, level), 3),
+                "refusal_chance": pace.ladder[level].refusal,
+            }
+    return terms
 
 
 def _queries_per_hour(tenant: TenantPolicy, pool: PoolPolicy) -> float:
@@ -200,7 +219,7 @@ def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     if pool.config.front_s:
         detail += (
             f" Headers, refusals and reports leave {1000 * pool.config.front_s:g} ms after your "
-            "call, and later for a large one."
+            "call, later for a large one, and with a wider delay at random."
         )
     if pace.prompt_pair_us or pace.context_token_us:
         detail += (
@@ -217,6 +236,8 @@ def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
             f" That is level 0. Under load the pool moves to one of {len(LEVELS) - 1} slower "
             "levels, the same for all its tenants. The last few refuse requests at random."
         )
+    if tenant.tiers != ("default",):
+        detail += " That is the default tier. Each other has a pace and a prompt clock of its own."
     return "paced", detail
 
 
@@ -224,7 +245,8 @@ def _quota(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     account = tenant.account
     detail = (
         f"{account.limits.queries} queries and {account.limits.tokens} tokens, refilled over "
-        f"{account.per_s:.0f} s; {account.slots} requests at once."
+        f"{account.per_s:.0f} s; {account.slots} requests at once"
+        f"{' in each tier' * (len(tenant.tiers) > 1)}."
     )
     if tenant.pays_for_group_looks(pool):
         return "tenant_and_group", (

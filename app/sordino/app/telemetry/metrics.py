@@ -33,6 +33,7 @@ MOST_NAMED_TENANTS = 100
 _WHO = ("pool", "tenant", "template")
 _COUNTS = (0, 1, 2, 4, 8, 16, 64)
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_LONG_SECONDS = (1, 10, 30, 60, 120, 300, 600, 1200, 3600)
 
 
 class Metrics:
@@ -69,6 +70,9 @@ class Metrics:
         self._first_token = histogram(
             "first_token_seconds", "From arrival to the first token.", _SECONDS, "pool", "stage"
         )
+        self._flex_wait = histogram(
+            "flex_wait_seconds", "From arrival to a flex request's turn.", _LONG_SECONDS, "pool"
+        )
         self._mates = histogram(
             "batch_other_tenants", "The most in a request's passes.", _COUNTS, "pool"
         )
@@ -102,6 +106,9 @@ class Metrics:
     def count_late(self, pool: str, kind: Lateness) -> None:
         self._series(self._late, pool, kind).inc()
 
+    def count_flex_wait(self, pool: str, seconds: float) -> None:
+        self._series(self._flex_wait, pool).observe(seconds)
+
     def count_flag(self, tenant: TenantPolicy, flag: str) -> None:
         self._series(self._flags, *self._who(tenant), flag).inc()
 
@@ -119,6 +126,8 @@ class Metrics:
         self._series(self._cached, pool, "reported").inc(usage.cached_tokens)
         self._series(self._drafts, pool).inc(engine["sordino.drafts_accepted"])
         self._series(self._mates, pool).observe(engine["sordino.batch.other_tenants"])
+        if usage.tier == "flex":  # its times would drown the others'
+            return
         for stage, times_s in (("ready", release.ready_s), ("released", release.released_s)):
             self._series(self._first_token, pool, stage).observe(times_s[0] - release.arrival_s)
         if release.slacks_s:

@@ -35,6 +35,8 @@ class Recorder:
             describe(span, ended, now_s)
         if tenant and ended.release:  # the ledger has logged it, with its charge
             self.metrics.count_release(tenant, ended.release)
+            if "waited_ms" in ended.record:
+                self.metrics.count_flex_wait(tenant.pool, ended.record["waited_ms"] / 1000)
             slips = ended.release.slips
             is_shared = self._shared[tenant.pool].note(tenant.party, bool(slips), now_s)
             if is_shared := is_shared or any(each.cause == "replica_failure" for each in slips):

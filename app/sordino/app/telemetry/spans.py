@@ -21,6 +21,10 @@ def describe(span: Span, ended: RequestEnded, now_s: float) -> None:
     span.set_attribute("sordino.outcome", ended.record["event"])
     if ended.record.get("level") is not None:
         span.set_attribute("sordino.level", ended.record["level"])
+    if "tier" in ended.record:
+        span.set_attribute("sordino.tier", ended.record["tier"])
+    if "waited_ms" in ended.record:
+        span.set_attribute("sordino.waited_ms", ended.record["waited_ms"])
     if "choice_of" in ended.record:
         span.set_attribute("sordino.choice_of", ended.record["choice_of"])
     if ended.record["reason"]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from sordino.app.config.placement import Hosts, may_meet
 from sordino.app.config.schema import BudgetGroup, Config, Pool, Template, TenantBudget
@@ -14,7 +14,7 @@ from sordino.app.tenancy.credentials import Holder, configured_keys
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account, Amounts
 from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.backends.base import Capabilities
-from sordino.replicas.protocol.request import BLOCK_TOKENS
+from sordino.replicas.protocol.request import BLOCK_TOKENS, Tier
 
 DEFAULT_TEMPLATE = ""  # all defaults: what `tenant add` uses if the config has no templates
 
@@ -35,6 +35,8 @@ class TenantPolicy:
     template: str | None = None  # set if it was made at run time
     generation: str = ""
     granted_microbits: int = 0
+    tiers: tuple[Tier, ...] = ("default", "flex")
+    party_weight: int | None = None  # None: 1 within a replica, and its lanes for the levels
 
     @property
     def party(self) -> str:
@@ -100,6 +102,7 @@ class ResolvedTemplate:
     def tenant(self, name: str, overrides: Mapping[str, Any] | None = None) -> TenantPolicy:
         settings, overrides = self.settings, dict(overrides or {})
         lanes = overrides.pop("prompt_lanes", settings.prompt_lanes)
+        weight = overrides.pop("weight", settings.weight)
         account, group = account_of(name, settings.budget.model_copy(update=overrides)), None
         if self.group and settings.budget_group:
             group = account_of(settings.budget_group, self.group)
@@ -116,6 +119,8 @@ class ResolvedTemplate:
             cache_room_tokens=self.cache_room_tokens,
             cache_group=settings.cache_group,
             sensitive=settings.sensitive,
+            tiers=tuple(each for each in get_args(Tier) if each in settings.tiers),
+            party_weight=self.group.weight if self.group else weight,
         )
 
 

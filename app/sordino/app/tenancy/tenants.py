@@ -31,6 +31,7 @@ class Overrides(Strict):
     per: float | None = Field(default=None, ge=1, le=366 * 86_400)
     concurrent: Count | None = None
     prompt_lanes: Lanes | None = None
+    weight: Lanes | None = None
 
     def over(self, earlier: str = "{}") -> str:
         return json.dumps(json.loads(earlier) | self.model_dump(exclude_none=True), sort_keys=True)
@@ -141,6 +142,8 @@ class TenantAdmin:
     def _change(self, action: str, name: str, old: TenantEntry | None, new: TenantEntry) -> Change:
         before = self.registry.policy(name, old) if old else None
         after = None if new.state == "removed" else self.registry.policy(name, new)
+        if after and after.group and "weight" in json.loads(new.overrides):
+            raise invalid("weight", "a budget group's members have one share, so set the group's")
         kept = 0.0
         if before and after and before.pool == after.pool:
             kept = min(own_bits(before), own_bits(after))

@@ -22,6 +22,8 @@ def tenant_summary(registry: Registry, name: str) -> dict[str, Any]:
         return view | {"state": "orphaned"}
     account = tenant.account
     limits = {"per_s": account.per_s, "concurrent": account.slots}
+    if tenant.party_weight:
+        limits["weight"] = tenant.party_weight
     return view | {
         "pool": tenant.pool,
         "budget_group": tenant.group.name if tenant.group else None,

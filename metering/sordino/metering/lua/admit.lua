@@ -31,14 +31,17 @@ local function work_us(prompt, cached)
 end
 
 -- The bucket that takes longest to refill, so that its retry time is good for all of them.
-local function shortage(account, policy, needs)
+local function shortage(account, policy, needs, window)
+  local limit, bits = account['microbits:limit'], needs.microbits
+  local spared = math.min((policy.slots - slots_used(account)) * (args.spared or 0), math.floor(limit / 2), limit - bits)
+  needs = {queries = needs.queries, tokens = needs.tokens, microbits = bits + math.max(0, spared)}
   local worst, worst_wait
   for _, r in ipairs(RESOURCES) do
     local wait = wait_for(account, r, needs[r])
     if wait == -1 then return r, wait end
     if wait and wait > (worst_wait or 0) then worst, worst_wait = r, wait end
   end
-  if not worst and account.slots_used >= policy.slots then return 'slots', 1000000 end
+  if not worst and slots_used(account, args.tier) >= math.min(policy.slots, window or policy.slots) then return 'slots', 1000000 end
   return worst, worst_wait
 end
 
@@ -49,14 +52,17 @@ for i, policy in ipairs(args.accounts) do
 end
 
 local tenant, prompt = accounts[1], args.prompt
-local delay_us = prompt and math.max(0, tenant.prompt_clock - as_of - prompt.burst_us) or 0
+local CLOCK, COLD_CLOCK = of_tier('prompt_clock', args.tier), of_tier('cold_clock', args.tier)
+local REFUSED_FOR, REFUSED_UNTIL = of_tier('group_refused_for', args.tier), of_tier('group_refused_until', args.tier)
+local prompt_clock = tenant[CLOCK] or 0
+local delay_us = prompt and math.max(0, prompt_clock - as_of - prompt.burst_us) or 0
 local clock_is_full = prompt and delay_us > prompt.max_wait_us
 
 -- The tenant's own reasons come first: a group's refusal tells of the other members.
 local look, tenant_key = args.group_look, args.accounts[1].key
 local needs = {queries = args.hold.queries, tokens = args.hold.tokens, microbits = args.hold.microbits}
 if look then needs.microbits = math.max(needs.microbits + look.room, look.refusal) end
-local resource, wait = shortage(tenant, args.accounts[1], needs)
+local resource, wait = shortage(tenant, args.accounts[1], needs, args.window)
 if resource then return {'refused', resource, 0, wait} end
 if clock_is_full and prompt.enforced then
   return {'refused', 'prompt_clock', 0, delay_us - prompt.max_wait_us}
@@ -70,7 +76,7 @@ if prompt then
   cached_tokens, known = history_tokens(tenant_key, prompt)
   local saving_us, more = work_us(prompt, cached_tokens) - work_us(prompt, known), prompt.early_microbits
   local is_worth_it = prompt.early_saving_us > 0 and saving_us >= prompt.early_saving_us
-  local for_slots = (args.accounts[1].slots - tenant.slots_used - 1) * needs.microbits
+  local for_slots = (args.accounts[1].slots - slots_used(tenant, args.tier) - 1) * needs.microbits
   local kept = math.max((prompt.choices - 1) * needs.microbits, math.min(for_slots, tenant['microbits:limit'] / 2))
   local is_affordable = needs.microbits + more + kept <= balance(tenant, 'microbits')
     and 2 * tenant['microbits:spent'] <= tenant['microbits:limit']
@@ -87,12 +93,12 @@ if look then
   for _, r in ipairs(RESOURCES) do
     if args.hold[r] > args.accounts[2].limits[r] then return {'refused', r, 1, -1} end
   end
-  if (tenant.group_refused_until or 0) > as_of then return {'refused', tenant.group_refused_for, 1, 0} end
+  if (tenant[REFUSED_UNTIL] or 0) > as_of then return {'refused', tenant[REFUSED_FOR], 1, 0} end
 end
 if accounts[2] then resource, wait = shortage(accounts[2], args.accounts[2], args.hold) end
 if look then charge_group_look(tenant_key, tenant, resource and look.refusal or look.room) end
 if look and resource then
-  tenant.group_refused_for, tenant.group_refused_until = resource, as_of + look.remembered_us
+  tenant[REFUSED_FOR], tenant[REFUSED_UNTIL] = resource, as_of + look.remembered_us
   write_hash(tenant_key, tenant)
   record(tenant_key, args.facts .. ',{"event":"group_refusal"},' .. group_charge(look.refusal))
 end
@@ -103,12 +109,12 @@ if resource then return {'refused', resource, 1, wait} end
 local miss_us, hoped_us = 0, 0
 if prompt and not clock_is_full then
   local lane_us = math.ceil(work_us(prompt, math.max(cached_tokens, hoped_tokens)) / prompt.lanes)
-  local cold_clock = math.max(as_of, tenant.prompt_clock, tenant.cold_clock or 0)
-  tenant.prompt_clock = math.max(as_of, tenant.prompt_clock) + lane_us
+  local cold_clock = math.max(as_of, prompt_clock, tenant[COLD_CLOCK] or 0)
+  tenant[CLOCK] = math.max(as_of, prompt_clock) + lane_us
   if hoped_tokens > 0 then
     miss_us = math.max(0, math.min(cold_clock - as_of - prompt.burst_us, prompt.max_wait_us) - delay_us)
     hoped_us = math.ceil(work_us(prompt, cached_tokens) / prompt.lanes) - lane_us
-    tenant.cold_clock = cold_clock + lane_us + hoped_us
+    tenant[COLD_CLOCK] = cold_clock + lane_us + hoped_us
   end
 end
 
@@ -119,7 +125,7 @@ local load = recent_load(tenant, streams + busy_lanes * (prompt and prompt.lane_
 for i, policy in ipairs(args.accounts) do
   local account = accounts[i]
   for _, r in ipairs(RESOURCES) do account[r .. ':held'] = account[r .. ':held'] + args.hold[r] end
-  account.slots_used = account.slots_used + 1
+  count_slot(account, args.tier, 1)
   write_hash(policy.key, account)
 end
 
@@ -127,7 +133,7 @@ local hold = args.hold
 hold.tenant, hold.group = args.accounts[1].key, args.accounts[2] and args.accounts[2].key
 hold.lease_us, hold.delay_us, hold.cached_tokens = args.lease_us, delay_us, cached_tokens
 hold.hoped_tokens, hold.miss_ppm, hold.miss_us, hold.hoped_us = hoped_tokens, miss_ppm, miss_us, hoped_us
-hold.load, hold.facts = load, args.facts
+hold.load, hold.facts, hold.tier = load, args.facts, args.tier
 if look then hold.room, hold.refusal, hold.group_microbits = look.room, look.refusal, look.room end
 renew(args.id, hold)
 return admitted(hold, tenant)

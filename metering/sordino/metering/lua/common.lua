@@ -54,6 +54,20 @@ local function drain(account, r)
   end
 end
 
+-- The default tier is nil here, and its fields have the plain names.
+local function of_tier(field, tier) return tier and field .. ':' .. tier or field end
+
+-- The field `slots_used` counts every tier's.
+local function slots_used(account, tier)
+  if tier then return account[of_tier('slots_used', tier)] or 0 end
+  return account.slots_used - slots_used(account, 'priority') - slots_used(account, 'flex')
+end
+
+local function count_slot(account, tier, more)
+  account.slots_used = math.max(0, account.slots_used + more)
+  if tier then account[of_tier('slots_used', tier)] = math.max(0, slots_used(account, tier) + more) end
+end
+
 local function load_account(key)
   local account = read_hash(key)
   if not account.per_us then
@@ -63,6 +77,10 @@ local function load_account(key)
     end
   end
   for _, r in ipairs(RESOURCES) do drain(account, r) end
+  -- In an upgrade, a Meter that knows no tiers may have closed their holds.
+  for _, field in ipairs({'slots_used:priority', 'slots_used:flex'}) do
+    account[field] = account[field] and math.min(account[field], account.slots_used)
+  end
   return account
 end
 
@@ -158,7 +176,7 @@ local function close(id, hold, used, outcome, causes)
       account[r .. ':held'] = math.max(0, account[r .. ':held'] - hold[r])
       account[r .. ':spent'] = account[r .. ':spent'] + used[r]
     end
-    account.slots_used = math.max(0, account.slots_used - 1)
+    count_slot(account, hold.tier, -1)
     write_hash(key, account)
   end
   bury(id)

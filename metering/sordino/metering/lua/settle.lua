@@ -29,7 +29,8 @@ local tenant = load_account(hold.tenant)
 if args.was_early ~= nil then
   local looks, ppm = math.min((tenant.early_looks or 1) + 1, EARLY_LOOKS), tenant.miss_ppm or FIRST_MISS_PPM
   ppm = ppm + math.floor(((args.was_early and 0 or 1e6) - ppm) / looks)
-  local cold_clock = math.max(0, (tenant.cold_clock or 0) - (args.was_early and hold.hoped_us or 0))
-  write_hash(hold.tenant, {early_looks = looks, miss_ppm = ppm, cold_clock = cold_clock})
+  local field = of_tier('cold_clock', hold.tier)
+  local cold_clock = math.max(0, (tenant[field] or 0) - (args.was_early and hold.hoped_us or 0))
+  write_hash(hold.tenant, {early_looks = looks, miss_ppm = ppm, [field] = cold_clock})
 end
 return math.max(0, tenant['microbits:limit'] - tenant['microbits:spent'])

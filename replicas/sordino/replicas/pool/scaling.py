@@ -20,13 +20,15 @@ class Stream:
     tokens: int = 0
     is_tight: bool = False
     ends_s: float = math.inf
+    peak_level: int = 0  # of the pool, since it came
 
 
 class Demand:
     """One replica's. It takes times as arguments.
 
     A paced request counts from its arrival, however far ahead its tenant's prompt clock is, until
-    its last token is due, however early the engine finished it.
+    its last token is due, however early the engine finished it. Flex work counts only once it is
+    late: it is there to fill the replicas that the pool has.
     """
 
     def __init__(self) -> None:
@@ -39,17 +41,23 @@ class Demand:
         self._streams.add(stream := Stream(request, now_s))
         return stream
 
+    def follow(self, level: int) -> None:
+        for stream in self._streams:
+            stream.peak_level = max(stream.peak_level, level)
+
     def note_token(self, stream: Stream, is_last: bool, now_s: float) -> None:
         if due := stream.request.deadlines:
-            due_s = stream.received_s + due.first_due_s + stream.tokens * due.gap_at(due.level)
-            if not stream.tokens:
+            is_flex = stream.request.tier == "flex"
+            level = max(due.level, stream.peak_level) if is_flex else due.level
+            due_s = stream.received_s + due.first_due_s + stream.tokens * due.gap_at(level)
+            due_s += due.first_at(level) - due.first_at(due.level)
+            if not (stream.tokens or is_flex):
                 self._arrivals.append(now_s)
+            is_tight = due_s - now_s < _TIGHT * due.first_s
+            if due.adapts and not is_flex:
+                is_tight = self.need >= _TIGHT_LEVEL
             # A resumed request is late because a replica failed, which more would not mend.
-            is_counted = stream.is_tight or stream.request.produced
-            is_tight = (
-                self.need >= _TIGHT_LEVEL if due.adapts else due_s - now_s < _TIGHT * due.first_s
-            )
-            if is_tight and not is_counted:
+            if is_tight and not (stream.is_tight or stream.request.produced):
                 stream.is_tight = True
                 self._tight.append(now_s)
             if is_last:
@@ -68,7 +76,9 @@ class Demand:
         for times_s in (self._arrivals, self._tight):
             while times_s and times_s[0] < now_s - _WINDOW_S:
                 times_s.popleft()
-        streams = self.by_tenant(now_s).total()
+        running = self.by_tenant(now_s).total()
+        flex = sum(stream.request.tier == "flex" for stream in self._streams)
+        streams = max(running - flex, min(running, 1))  # the last replica stays for it
         return {"streams": streams, "jobs": len(self._arrivals), "tight": len(self._tight)}
 
 

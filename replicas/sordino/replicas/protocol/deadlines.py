@@ -26,21 +26,33 @@ class Deadlines:
     level: int = 0  # of its arrival
     levels: tuple[tuple[float, float], ...] = ((1, 1),)  # times `first_s`, and times the gap
     stretch: float = math.inf  # how much its party alone may widen the pool's gaps
+    leeway_s: float = 0  # more for its first token, which levels widen like a gap
+    pool_gaps: tuple[float, ...] = ()  # the factors that `stretch` means, if not its own
 
     @property
     def adapts(self) -> bool:
         return len(self.levels) > 1
 
     def first_at(self, level: int) -> float:
-        return self.first_s * self.levels[min(level, len(self.levels) - 1)][0]
+        return self.notice_at(level) + self.leeway_s * self._factors(level)[1]
+
+    def notice_at(self, level: int) -> float:
+        """The time that a new request gives the engine, if it has no leeway."""
+        return self.first_s * self._factors(level)[0]
 
     def gap_at(self, level: int, context_tokens: int = 0) -> float:
         gap_s = self.token_s + self.context_token_s * context_tokens
-        return gap_s * self.levels[min(level, len(self.levels) - 1)][1]
+        return gap_s * self._factors(level)[1]
+
+    def pool_gap_at(self, level: int) -> float:
+        return self.pool_gaps[level] if self.pool_gaps else self._factors(level)[1]
 
     def work_s(self, tokens: int, cached_tokens: int) -> float:
         pairs = (tokens**2 - cached_tokens**2) / 2
         return self.prompt_token_s * (tokens - cached_tokens) + self.prompt_pair_s * pairs
+
+    def _factors(self, level: int) -> tuple[float, float]:
+        return self.levels[min(level, len(self.levels) - 1)]
 
 
 class LevelChange(NamedTuple):

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 BLOCK_TOKENS = 16
+
+Tier = Literal["priority", "default", "flex"]
 
 
 def blocks_for(tokens: int) -> int:
@@ -62,6 +64,8 @@ class EngineRequest:
     promise: str = ""  # what the front takes its pool to do. A replica with another declines it
     wants_load: bool = False  # the front follows the replicas' loads, so they must post them
     is_gated: bool = False  # no token is wanted before it is due
+    tier: Tier = "default"
+    weight: int = 1  # of its party's fair share
     trace: str = ""  # a W3C traceparent
     framing: Framing = Framing()  # noqa: RUF009
     route: Route = field(default_factory=Route, compare=False, repr=False)

@@ -50,7 +50,7 @@ class ScheduleBuilder:
         # An accepted draft spares its stream a row, and the row's part of a pass.
         part_of_pass_s = self.costs.step_s * len(self._compartments) / max(1, len(self.chunks))
         for seq, chunk in self.chunks.items():
-            if not (seq.proposer and seq.decoding) or seq.beyond_share:
+            if not (seq.proposer and seq.decoding) or seq.standing:
                 continue
             draft_s = self.costs.draft_s(chunk.start)
             saved_s = part_of_pass_s + self.costs.chunk_s(chunk.start, 1)

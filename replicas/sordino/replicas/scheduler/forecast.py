@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sordino.replicas.protocol.deadlines import Load
+from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.costs import LEAST_NOISE
 from sordino.replicas.scheduler.timetable import Timetable
 
@@ -20,10 +21,12 @@ _GUARD_S = 0.08  # for transit, and the step in progress
 _NOISY_GAPS = 4  # of slack that a stream keeps in hand, for each unit of noise above the least
 _LEAST_ANSWER = 16  # tokens
 _LEAST_HORIZON_S = 0.3  # no rise comes soon enough for what is due before this
+_MOST_FLEX_LEVEL = 8  # so that it gets nobody refused
+_FLEX_LEVEL = 3  # the most that flex work may ask for, or else one more than the rest needs
 
 
 class Pending(NamedTuple):
-    party: str
+    request: EngineRequest
     timetable: Timetable
     context_tokens: int
     generated: int
@@ -50,6 +53,19 @@ class TypicalAnswer:
 
 def forecast(pending: Sequence[Pending], capacity: Capacity, now: float) -> tuple[Load, str | None]:
     """The load, and the party that asks for more than its share of the pool's slowness, if any."""
+    others = [each for each in pending if each.request.tier != "flex"]
+    load, greedy = _forecast(others, capacity, now)
+    if len(others) < len(pending):
+        # It is not counted as busy, since it gives way to any new request.
+        most = min(max(_FLEX_LEVEL, load.need + 1), _MOST_FLEX_LEVEL)
+        for_flex = _lowest_level(pending, capacity, now, most) if most > load.need else 0
+        load = load._replace(need=max(load.need, for_flex))
+    return load, greedy
+
+
+def _forecast(
+    pending: Sequence[Pending], capacity: Capacity, now: float
+) -> tuple[Load, str | None]:
     if not pending:
         return Load(), None
     timetable = pending[-1].timetable
@@ -61,18 +77,22 @@ def forecast(pending: Sequence[Pending], capacity: Capacity, now: float) -> tupl
         return Load(0, busy_s), None
     work_s: defaultdict[str, float] = defaultdict(float)
     for each in pending:
-        work_s[each.party] += each.prompt_s + each.row_s * capacity.answer_tokens
+        work_s[each.request.party] += each.prompt_s + each.row_s * capacity.answer_tokens
     heaviest = max(work_s, key=work_s.__getitem__)
-    deadlines = next(p for p in reversed(pending) if p.party == heaviest).timetable.deadlines
-    others = _lowest_level([each for each in pending if each.party != heaviest], capacity, now)
-    widest_s = deadlines.gap_at(others) * deadlines.stretch
-    allowed = max(n for n in range(need + 1) if n <= others or deadlines.gap_at(n) <= widest_s)
+    own = (each for each in reversed(pending) if each.request.party == heaviest)
+    deadlines = next(own).timetable.deadlines
+    others = _lowest_level([p for p in pending if p.request.party != heaviest], capacity, now)
+    widest = deadlines.pool_gap_at(others) * deadlines.stretch
+    allowed = max(n for n in range(need + 1) if n <= others or deadlines.pool_gap_at(n) <= widest)
     return Load(allowed, busy_s), heaviest if need > max(allowed, timetable.level) else None
 
 
-def _lowest_level(pending: Sequence[Pending], capacity: Capacity, now: float) -> int:
+def _lowest_level(
+    pending: Sequence[Pending], capacity: Capacity, now: float, most: int = 2**16
+) -> int:
     pending = [each for each in pending if each.timetable.deadlines.adapts]
     fits, fails = max((len(p.timetable.deadlines.levels) - 1 for p in pending), default=0), -1
+    fits = min(fits, most)
     while fits - fails > 1:
         level = (fits + fails) // 2 if fails >= 0 else 0  # most of the time, 0 will do
         if _keeps_up(pending, capacity, level, now):

@@ -1,8 +1,8 @@
 """Gives requests their blocks, and decides who waits or is pre-empted when blocks run out.
 
 Every request that fits in the pool finishes. A running request takes blocks only from those after
-it in `_seniority`, and a waiting one only from requests beyond their share, so nobody pre-empts the
-oldest. Once it is alone, guarantees give way too.
+it in `_seniority`, and a waiting one only from those of a worse standing, so nobody pre-empts the
+first. Once it is alone, guarantees give way too.
 """
 
 from collections.abc import Container
@@ -28,8 +28,8 @@ class KVCacheManager:
         needed = blocks_for(len(seq.tokens)) - len(hits)
         # A spare block for each running request, or admission would soon cause a pre-emption.
         while self.holders and not self._has(seq, needed + len(self.holders), hits):
-            victim = None if seq.beyond_share else self._most_junior(planned)
-            if victim is None or not victim.beyond_share:
+            victim = self._most_junior(planned)
+            if victim is None or victim.standing <= seq.standing:
                 return False
             self._preempt(victim)
         self.pool.share(hits)
@@ -85,5 +85,5 @@ class KVCacheManager:
         self.preemptions += 1
 
 
-def _seniority(seq: SequenceState) -> tuple[bool, int]:
-    return seq.beyond_share, seq.arrival
+def _seniority(seq: SequenceState) -> tuple[int, int]:
+    return seq.standing, seq.arrival

@@ -13,24 +13,29 @@ _TRANSIT_S = 0.03  # a token must be ready this long before the gate looks
 _SPARE_SLACK = 0.25  # the part of a stream's slack that work in no hurry may use up
 _EFFICIENT_STEP = 6  # times a step's fixed cost: no pace caps steps below this
 
-# In units of the pace's first_s:
+# In units of a request's `notice_s`:
 _LONGEST_STEP = 0.25  # a new arrival waits for the step in progress
 _LONGEST_OVERLOADED_STEP = 0.6
 _URGENT = 2  # a prompt due this soon may use up all the streams' slack
 _LONG_PROMPT = 0.5  # with more work left than this, a prompt could make new arrivals late
 _YIELDING = 4  # such a prompt, or one beyond its party's lanes, ranks as due no sooner than this
 _GRACE = 10  # how far a prompt that will slip anyway steps back for the others
+_KEPT_SLACK = 0.5  # that flex work leaves each of the others, for the next burst
 
 
-def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int) -> None:
+def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int, steps: int) -> None:
     """Rows are dealt round the parties. Streams go first, then parties' prompts take turns."""
+
+    def order(seq: SequenceState) -> tuple[int, bool, bool, int, int]:
+        waited = (steps - seq.party.last_turn + 1) * (weight := seq.party.weight)
+        return seq.standing, not seq.decoding, seq.request.tier != "priority", -waited, -weight
+
     place = {
-        seq: (index, seq.arrival)
+        seq: (seq.is_flex, index / party.weight, seq.request.tier != "priority", seq.arrival)
         for party in {seq.party for seq in seqs}
         for index, seq in enumerate(party.seqs)
     }
-    chosen = heapq.nsmallest(max_rows, seqs, key=place.__getitem__)
-    for seq in sorted(chosen, key=lambda r: (r.beyond_share, not r.decoding, r.party.last_turn)):
+    for seq in sorted(heapq.nsmallest(max_rows, seqs, key=place.__getitem__), key=order):
         builder.add(seq)
     # Those left out may hold the very blocks that the chosen are waiting for.
     for seq in seqs:
@@ -40,50 +45,54 @@ def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int) -> None:
 
 
 def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, noise: float) -> None:
-    """Earliest due first; requests beyond their party's share get only what is left."""
-    newest = seqs[-1].timetable
-    step = _PacedStep(builder, seqs, newest.deadlines.first_at(newest.level), noise)
-    step.serve([seq for seq in seqs if not seq.beyond_share])
+    """Earliest due first. Requests beyond their party's share get what is left, and then flex."""
+    by_standing: tuple[_Seqs, ...] = ([], [], [])
+    for seq in seqs:
+        by_standing[seq.standing].append(seq)
+    within_share, beyond_share, flex = by_standing
+    notice_s = min(each.timetable.notice_s for each in {s.request.tier: s for s in seqs}.values())
+    step = _PacedStep(builder, within_share + beyond_share, notice_s, noise)
+    step.serve(within_share)
     step.leave_slack()
-    step.serve([seq for seq in seqs if seq.beyond_share])
+    step.serve(beyond_share)
+    step.fill(flex)
     step.speculate()
 
 
-def _rank(
-    seqs: _Seqs, builder: ScheduleBuilder, first_s: float
-) -> tuple[dict[SequenceState, float], bool]:
+def _rank(seqs: _Seqs, builder: ScheduleBuilder) -> tuple[dict[SequenceState, float], bool]:
     """The due time by which each request is served, and whether the engine is overloaded."""
     rank = {seq: seq.timetable.promised for seq in seqs}
     work_s = {r: r.prefill_s(builder.costs) for r in seqs if not r.decoding}
-    overdrawn = {
-        prompt for prompt in work_s if prompt.timetable.promised > prompt.timetable.due + first_s
-    }
+    notice_s = {prompt: prompt.timetable.notice_s for prompt in work_s}
+    overdrawn = {p for p in work_s if p.timetable.promised > p.timetable.due + notice_s[p]}
     # Where there are levels, they make the time for a backlog or a long prompt.
     fixed = {prompt for prompt in work_s if not prompt.timetable.deadlines.adapts}
     overdue = set()
     for prompt in fixed - overdrawn:
         # Hurrying a lost cause would make the next prompt late as well, and so on down the queue.
         if builder.now + work_s[prompt] > prompt.timetable.due:
-            rank[prompt] += _GRACE * first_s
+            rank[prompt] += _GRACE * notice_s[prompt]
         if rank[prompt] < builder.now:
             overdue.add(prompt)
     # One party's backlog is its own trouble, unless nobody else is here.
-    parties = len({seq.party for seq in seqs})
-    overloaded = len({prompt.party for prompt in overdue}) >= min(2, parties)
+    parties = len({seq.request.party for seq in seqs})
+    overloaded = len({prompt.request.party for prompt in overdue}) >= min(2, parties or 1)
     yielding = overdrawn
     if not overloaded:
-        yielding |= overdue | {p for p in fixed if work_s[p] > _LONG_PROMPT * first_s}
+        yielding |= overdue | {p for p in fixed if work_s[p] > _LONG_PROMPT * notice_s[p]}
     for prompt in yielding:
-        rank[prompt] = max(rank[prompt], builder.now + _YIELDING * first_s)
+        rank[prompt] = max(rank[prompt], builder.now + _YIELDING * notice_s[prompt])
     return rank, overloaded
 
 
 class _PacedStep:
-    def __init__(self, builder: ScheduleBuilder, seqs: _Seqs, first_s: float, noise: float) -> None:
-        self._builder, self._first_s, self._noise = builder, first_s, noise
-        self._rank, self._overloaded = _rank(seqs, builder, first_s)
+    def __init__(
+        self, builder: ScheduleBuilder, seqs: _Seqs, notice_s: float, noise: float
+    ) -> None:
+        self._builder, self._noise = builder, noise
+        self._rank, self._overloaded = _rank(seqs, builder)
         longest = _LONGEST_OVERLOADED_STEP if self._overloaded else _LONGEST_STEP
-        self._cap_s = max(first_s * longest, builder.costs.step_s * _EFFICIENT_STEP)
+        self._cap_s = max(notice_s * longest, builder.costs.step_s * _EFFICIENT_STEP)
         self._cap_s *= LEAST_NOISE / noise
         # How long the step may be for urgent work, and for work that can wait.
         self._limit_s = self._relaxed_limit_s = self._cap_s
@@ -104,7 +113,7 @@ class _PacedStep:
             if seq in builder.chunks:
                 continue
             was_decoding = seq.decoding
-            urgent = was_decoding or self._rank[seq] - builder.now < _URGENT * self._first_s
+            urgent = was_decoding or self._is_urgent(seq, self._rank[seq])
             chunk = builder.add(seq, self._limit_s if urgent else self._relaxed_limit_s)
             if chunk and chunk.samples and not was_decoding:
                 self._finish_in_time(seq)
@@ -113,8 +122,25 @@ class _PacedStep:
         """From here on, nothing may eat into the slack of those served so far."""
         self._limit_s = self._stream_limit_s = self._relaxed_limit_s
 
+    def fill(self, flex: _Seqs) -> None:
+        """Flex work lengthens a step only while all the others have slack to spare."""
+        if not flex:
+            return
+        builder = self._builder
+        kept_s = (s.timetable.promised - _KEPT_SLACK * s.timetable.notice_s for s in self._rank)
+        spare_s = (min(kept_s, default=math.inf) - builder.now) * _SPARE_SLACK
+        for seq in sorted(flex, key=lambda seq: seq.timetable.promised):
+            is_urgent = self._is_urgent(seq, seq.timetable.promised)
+            limit_s = self._relaxed_limit_s if is_urgent else min(self._relaxed_limit_s, spare_s)
+            if builder.full or (builder.chunks and builder.duration_s >= limit_s):
+                return
+            builder.add(seq, limit_s)
+
     def speculate(self) -> None:
         self._builder.add_drafts(self._relaxed_limit_s)
+
+    def _is_urgent(self, seq: SequenceState, due: float) -> bool:
+        return due - self._builder.now < _URGENT * seq.timetable.notice_s
 
     def _time_left_s(self, seq: SequenceState) -> float:
         return (seq.timetable.promised - self._builder.now - _TRANSIT_S) / self._noise

@@ -9,7 +9,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from sordino.replicas.protocol.deadlines import Deadlines, LevelChange, Load
-from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, blocks_for
+from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, Tier, blocks_for
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.block_pool import BlockPool
 from sordino.replicas.scheduler.builder import ScheduleBuilder
@@ -53,7 +53,7 @@ class Scheduler:
         self._settings = settings
         self._kv_cache = KVCacheManager(self.pool)
         self._seqs: dict[SequenceState, None] = {}
-        self._parties: dict[str, Party] = {}
+        self._parties: dict[tuple[str, Tier], Party] = {}
         self._arrivals = 0
         self._steps = 0
         self._drafts = self._accepted = 0
@@ -73,7 +73,9 @@ class Scheduler:
 
     def add(self, request: EngineRequest, received: float) -> SequenceState:
         self._check(request)
-        party = self._parties.setdefault(request.party, Party(last_turn=self._steps))
+        sharer = request.party, request.tier
+        party = self._parties.setdefault(sharer, Party(*sharer, last_turn=self._steps))
+        party.weight = request.weight
         timetable = Timetable(request.deadlines or _NEVER, received, bool(request.produced))
         self._arrivals += 1
         tokens = [*request.prompt, *request.produced]
@@ -104,7 +106,7 @@ class Scheduler:
         token_s = costs.step_s / self._settings.max_step_tokens
         pending = [
             Pending(
-                seq.request.party,
+                seq.request,
                 seq.timetable,
                 len(seq.tokens),
                 seq.generated,
@@ -126,13 +128,13 @@ class Scheduler:
         self._answers.note(seq.generated)
         del self._seqs[seq], seq.party.seqs[seq]
         if not seq.party.seqs:
-            del self._parties[seq.request.party]
+            del self._parties[seq.party.name, seq.party.tier]
 
     def plan(self, now: float, unready: Container[object] = ()) -> list[ScheduledChunk]:
         """The next step, empty only if idle or some are unready. Apply it before any other call."""
         costs = self.estimate.costs
-        greedy = self._parties.get(self._greedy_party or "")
-        mark_shares(self._parties.values(), costs, self.pool.size, greedy)
+        sharing = [each for each in self._parties.values() if each.tier != "flex"]
+        mark_shares(sharing, costs, self.pool.size, self._greedy_party)
         ready = [seq for seq in self._seqs if seq not in unready]
         paced = [seq for seq in ready if seq.request.deadlines]
         unpaced = [seq for seq in ready if not seq.request.deadlines]
@@ -143,7 +145,7 @@ class Scheduler:
             if paced:
                 fill_paced(builder, paced, self.estimate.noise)
             if unpaced and not builder.chunks:
-                fill_unpaced(builder, unpaced, self._settings.max_rows)
+                fill_unpaced(builder, unpaced, self._settings.max_rows, self._steps)
             if builder.chunks or not builder.reordered:
                 return list(builder.chunks.values())
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.protocol.request import EngineRequest, Tier
 from sordino.replicas.scheduler.costs import StepCosts, Work
 from sordino.replicas.scheduler.ngram_proposer import NgramProposer
 from sordino.replicas.scheduler.timetable import Timetable
@@ -12,8 +12,11 @@ from sordino.replicas.scheduler.timetable import Timetable
 
 @dataclass(slots=True, eq=False, repr=False)
 class Party:
-    """Exists only while it has requests."""
+    """A party's requests of one tier. Each tier has a share and a prompt clock of its own."""
 
+    name: str
+    tier: Tier
+    weight: int = 1
     seqs: dict["SequenceState", None] = field(default_factory=dict)  # oldest first
     prompt_clock: float = -math.inf
     last_turn: int = 0  # the step that last ran one of its prompts
@@ -39,6 +42,15 @@ class SequenceState:
     def compartment(self) -> str | None:
         """Requests share a pass only if this is equal."""
         return self.request.tenant if self.request.sensitive else None
+
+    @property
+    def is_flex(self) -> bool:
+        return self.request.tier == "flex"
+
+    @property
+    def standing(self) -> int:
+        """Those of a lower one are served first, and may take the blocks of a higher."""
+        return 2 if self.is_flex else self.beyond_share
 
     @property
     def pending(self) -> int:

@@ -15,25 +15,29 @@ _HOPELESS_DECODE_TIME = 1 / 8
 
 
 def mark_shares(
-    parties: Collection[Party], costs: StepCosts, pool_blocks: int, greedy: Party | None = None
+    parties: Collection[Party], costs: StepCosts, pool_blocks: int, greedy: str | None = None
 ) -> None:
-    """Max-min fairness in each resource. A party's oldest request is within its share.
+    """Weighted max-min fairness in each resource. A party's oldest request is within its share.
 
     Where there are levels, they make the time for every party but a `greedy` one. Beside others,
     even its oldest yields, or its overdue prompts would each go first in turn.
     """
     time = [list(_decode_times(party, costs)) for party in parties]
     room = [[_room(seq, pool_blocks) for seq in party.seqs] for party in parties]
-    time_share = min(_water_level([sum(each) for each in time]), _MOST_DECODE_TIME)
-    room_share = _water_level([sum(each) for each in room])
-    for party, times, rooms in zip(parties, time, room, strict=True):
-        allowed = time_share if sum(times) <= 1 else min(time_share, _HOPELESS_DECODE_TIME)
+    has_others = any(party.name != greedy for party in parties)
+    total_weight = sum(party.weight for party in parties)
+    weights = [party.weight * len(parties) / total_weight for party in parties]
+    time_level = _water_level([sum(each) for each in time], weights)
+    room_level = _water_level([sum(each) for each in room], weights)
+    for party, weight, times, rooms in zip(parties, weights, time, room, strict=True):
+        most = _MOST_DECODE_TIME if sum(times) <= 1 else _HOPELESS_DECODE_TIME
+        allowed, is_greedy = min(time_level, most / min(1, weight)), party.name == greedy
         time_used = room_used = 0.0
         for index, seq in enumerate(party.seqs):
-            time_used += times[index]
-            room_used += rooms[index]
-            is_over = time_used > allowed or room_used > room_share or party is greedy
-            seq.beyond_share = is_over and (index > 0 or (party is greedy and len(parties) > 1))
+            time_used += times[index] / weight
+            room_used += rooms[index] / weight
+            is_over = time_used > allowed or room_used > room_level or is_greedy
+            seq.beyond_share = is_over and (index > 0 or (is_greedy and has_others))
 
 
 def _decode_times(party: Party, costs: StepCosts) -> Iterator[float]:
@@ -55,12 +59,11 @@ def _room(seq: SequenceState, pool_blocks: int) -> float:
     return (len(seq.tokens) // BLOCK_TOKENS - seq.public_blocks + 2) / pool_blocks
 
 
-def _water_level(demands: list[float]) -> float:
-    """The cap at which the capped demands add up to 1. There is none if they all fit."""
-    left = 1.0
-    for served, demand in enumerate(sorted(demands)):
-        level = left / (len(demands) - served)
-        if demand > level:
+def _water_level(demands: list[float], weights: list[float]) -> float:
+    """The cap for each unit of weight at which the demands add up to 1. None if they all fit."""
+    left, weight_left = 1.0, sum(weights)
+    for demand, weight in sorted(zip(demands, weights, strict=True), key=lambda p: p[0] / p[1]):
+        if demand / weight > (level := left / weight_left):
             return level
-        left -= demand
+        left, weight_left = left - demand, weight_left - weight
     return math.inf

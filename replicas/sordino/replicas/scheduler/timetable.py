@@ -26,6 +26,10 @@ class Timetable:
     def gap_s(self) -> float:
         return self.deadlines.gap_at(self.level)
 
+    @property
+    def notice_s(self) -> float:
+        return self.deadlines.notice_at(self.level)
+
     def aim_early(self, cached_tokens: int) -> None:
         """A prompt that is not cached after all makes no haste."""
         early = self.deadlines.early
@@ -83,7 +87,8 @@ class Timetable:
         self.promised += shift
 
     def first_due_at(self, level: int) -> float:
-        """Had the pool been at that level all along."""
+        """Had the pool been at that level all along. Leeway outlasts a level, so it is kept."""
         deadlines = self.deadlines
+        level = max(level, self._first_level) if deadlines.leeway_s else level
         first_due = self.first_due if self._cold_due is None else self._cold_due
         return first_due + deadlines.first_at(level) - deadlines.first_at(self._first_level)

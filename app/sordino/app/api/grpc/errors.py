@@ -41,6 +41,7 @@ def usage_message(usage: Usage) -> pb.Usage:
         total_tokens=usage.total_tokens,
         cached_tokens=usage.cached_tokens,
         leakage=leakage,
+        service_tier=usage.tier,
     )
 
 

@@ -103,7 +103,7 @@ def _response(
     if others:
         response.other_choices.extend(others)
     if usage := frames[-1].usage:
-        response.id = request_id
+        response.id, response.service_tier = request_id, usage.tier
         response.usage.CopyFrom(usage_message(usage))
     if padding:
         padding.fill_proto(response, frames if is_whole else ())

@@ -26,6 +26,7 @@ def read_request(data: bytes, most_values: int) -> Request:
         "stop": list(request.sampling.stop),
         "model": request.model,
         "cache_salt": request.cache_salt,
+        "service_tier": request.service_tier or "auto",
         "prompt": request.prompt or None,
         "prompt_token_ids": list(request.prompt_token_ids) or None,
         "messages": [_message(message) for message in request.messages] or None,

@@ -5,7 +5,8 @@ until it lost one would learn how many the others have.
 """
 
 import asyncio
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar
 
 import h11
@@ -66,7 +67,10 @@ class _Parser(h11.Connection):
 
 
 class _Connection(H11Protocol):
-    """It counts as idle, and may be dropped for another, until its request's body is asked for."""
+    """It counts as idle, and may be dropped for another, until its request's body is asked for.
+
+    So it does while a flex request waits for its turn, which is free.
+    """
 
     most: ClassVar[int]
     key_of: ClassVar[Callable[[str], str | None]]  # of an authorization header
@@ -141,6 +145,7 @@ class _Connection(H11Protocol):
         has_room = self._take_owner(Headers(scope=scope).get("authorization", ""))
         app = self._app if has_room else JSONResponse(error_body(_FULL), 503, _CLOSE)
         self._idle_for(limits.SEND_S)
+        scope["sordino.kept_waiting"] = self._kept_waiting
         self._awaiting_permit = task = asyncio.current_task()
         try:
             await app(scope, reading, send)
@@ -150,6 +155,15 @@ class _Connection(H11Protocol):
         finally:
             if self._awaiting_permit is task:
                 self._awaiting_permit = None
+
+    @contextlib.contextmanager
+    def _kept_waiting(self, most_s: float) -> Iterator[None]:
+        if self in self.connections:
+            self._idle_for(most_s + limits.SEND_S)
+        try:
+            yield
+        finally:
+            self._end_idling()
 
     def _read_on(self, owner: Hashable, until_s: float) -> None:
         if self.discarding_until_s.get(owner) == until_s:

@@ -53,6 +53,7 @@ def usage_body(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.total_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "service_tier": usage.tier,
         "leakage": {
             "bits_charged": usage.bits_charged,
             "slips": usage.slips,

@@ -33,6 +33,7 @@ async def generate(
 ) -> None:
     async with path.open(headers_of(request), timer_of(request), kind.id_prefix) as ctx:
         request.scope["sordino.ctx"] = ctx
+        ctx.kept_waiting = request.scope["sordino.kept_waiting"]
         body = await path.read(ctx, partial(read, await receive_body(request, ctx.permit)))
         reply = kind(body, ctx.request_id, path.model, path.padding(ctx, body.request))
         events, collector = _EventStream(path, send, reply, ctx), Collector()

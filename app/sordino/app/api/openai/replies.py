@@ -30,6 +30,7 @@ class Reply(ABC):
             "object": self.chunk_kind if asked.stream else self.whole_kind,
             "created": int(time.time()),
             "model": model,
+            "service_tier": asked.request.tier,
         }
         self._tokens_sent: Counter[int] = Counter()  # these two by choice
         self._characters_sent: Counter[int] = Counter()

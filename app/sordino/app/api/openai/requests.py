@@ -18,7 +18,6 @@ _NEUTRAL: dict[str, object] = {
     "store": False,
     "metadata": {},
     "modalities": ["text"],
-    "service_tier": "auto",
     "logit_bias": {},
     **UNSUPPORTED,
     "skip_special_tokens": True,

@@ -65,4 +65,4 @@ def _pending(stream: Stream) -> Pending:
     tokens = len(request.prompt) + stream.generated
     if stream.last_token_s is None:
         prompt_s = max(_PROMPT_PART * timetable.deadlines.work_s(tokens, 0), 1e-3)
-    return Pending(request.party, timetable, tokens, stream.generated, prompt_s, 0)
+    return Pending(request, timetable, tokens, stream.generated, prompt_s, 0)

@@ -1,0 +1,244 @@
+"""Service tiers as a tenant meets them, on the virtual clock."""
+
+import asyncio
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+
+from sordino.app.admission.tiers import tariff_of
+from sordino.app.protocol import limits
+from sordino.metering.levels.ladder import LEVELS, SLOWEST_SERVING
+from sordino.metering.pace import Pace, Tariff
+from sordino.v1.inference_pb2 import Isolation
+from tests.app.admission.test_pacing import ADAPTIVE, ROOMY, SLOW_PROMPTS, front_at
+from tests.app.front import Front, Transcript, make_plan
+from tests.app.telemetry.test_telemetry import samples
+from tests.virtual_clock import now, run
+
+TIERS = ["priority", "default", "flex"]
+ALL = {"tiers": TIERS}
+CLOCKED = {"front_ms": 30}
+
+
+def front_with(pool=None, **budget):
+    return Front(make_plan(CLOCKED | (pool or {}), {"a": ALL | {"budget": budget}}))
+
+
+async def later(at_s, work):
+    await asyncio.sleep(at_s)
+    return await work
+
+
+def flex(front, count, max_tokens=1, **fields):
+    calls = (front.call(max_tokens, service_tier="flex", **fields) for _ in range(count))
+    return asyncio.gather(*(later(n / 10**4, each) for n, each in enumerate(calls)))
+
+
+def play(*works):
+    async def main():
+        return await asyncio.gather(*(work() for work in works))
+
+    return run(main())
+
+
+def reasons(seen):
+    return [each.error and each.error["reason"] for each in seen]
+
+
+def test_no_tier_and_auto_are_the_default_whose_pace_is_the_pools():
+    asked = ({}, {"service_tier": "auto"}, {"service_tier": "default"})
+    plain, auto, default = (run(front_with().call(2, **each)) for each in asked)
+    assert plain == auto == default
+    assert (plain.times, plain.usage.tier) == ([2, 3], "default")
+
+
+@pytest.mark.parametrize(("tier", "times"), [("priority", [1.5, 2.5]), ("flex", [12.03, 15.03])])
+def test_each_other_tier_has_a_pace_of_its_own(tier, times):
+    front = front_with()
+    seen = run(front.call(2, service_tier=tier))
+    assert (seen.times, seen.usage.tier, front.engine.requests[0].tier) == (times, tier, tier)
+    assert front.engine.requests[0].deadlines.first_at(0) == pytest.approx(times[0], abs=0.04)
+
+
+def test_a_tier_that_was_not_granted_is_refused_for_free():
+    front = Front()
+    error = run(front.call(1, service_tier="priority")).error
+    assert error["message"] == "service_tier: this tenant has default and flex, not priority"
+    assert not front.charged()
+
+
+@pytest.mark.parametrize("first_ms", [0, 400, 30_000])
+def test_levels_slow_and_shed_flex_first_and_priority_last(first_ms):
+    paces = [tariff_of(tier, Tariff(Pace(first_ms, 1, 10)), True).pace for tier in TIERS]
+    for level in range(1, len(LEVELS)):
+        for quicker, slower in pairwise(paces):
+            waits_s = [each.first_s(level) - each.first_s() for each in (quicker, slower)]
+            assert waits_s[0] <= waits_s[1]
+            assert quicker.ladder[level].gap <= slower.ladder[level].gap
+            assert quicker.ladder[level].refusal <= slower.ladder[level].refusal
+    refusing = [[each.ladder[SLOWEST_SERVING + n].refusal for each in paces] for n in (0, 1)]
+    assert refusing == [[0, 0, 0], [0, 1 / 3, 1]]
+
+
+@pytest.mark.parametrize(("tier", "chance"), [("priority", 1 / 3), ("default", 2 / 3), ("flex", 1)])
+def test_each_tier_is_shed_by_its_own_chance(tier, chance):
+    front = front_at(11, tenants={"a": ROOMY | ALL})
+    seen = play(*(lambda n=n: later(n, front.call(1, service_tier=tier)) for n in range(300)))
+    assert reasons(seen).count("pool_overloaded") / 300 == pytest.approx(chance, abs=0.08)
+
+
+def test_each_tier_has_its_own_slots_and_prompt_clock():
+    front = front_with(SLOW_PROMPTS, concurrent=1)
+    calls = [lambda t=t: front.call(1, prompt=t[0] * 40, service_tier=t) for t in TIERS]
+    *served, again = play(*calls, lambda: later(1, front.call(1)))
+    assert [each.times for each in served] == [[5.5], [6], [20.03]]
+    assert reasons([again]) == ["slots_exhausted"]
+
+
+def test_200_flex_requests_wait_in_order_with_no_cover_and_delay_no_other_call():
+    async def watch():
+        while now() < 100:
+            held.append(len(front.ledger.holds))
+            await asyncio.sleep(0.1)
+
+    front, held = front_with(), []
+    batch, chat, _ = play(lambda: flex(front, 200), lambda: later(50, front.call(1)), watch)
+    assert reasons(batch) == [None] * 200
+    assert [each.times for each in batch] == sorted(each.times for each in batch)
+    assert max(held) == 16 + 1
+    assert (chat.began_at, chat.times) == (50.03, [52])
+    assert front.charged()["microbits"] == 201 * 23
+    assert [s.value for s in samples(front) if s.name == "sordino_flex_wait_seconds_count"] == [200]
+
+
+def test_flex_waits_on_its_prompt_clock_before_it_is_admitted():
+    front = front_with(SLOW_PROMPTS)
+    seen = play(*(lambda c=c: front.call(1, prompt=c * 40, service_tier="flex") for c in "abc"))
+    assert sorted(each.began_at for each in seen) == pytest.approx([0, 3, 11], abs=0.4)
+    assert {round(each.times[0] - each.began_at, 2) for each in seen} == {19.97}
+
+
+def test_flex_starts_at_the_level_of_its_turn():
+    front = Front(make_plan(ADAPTIVE | CLOCKED, {"a": {"budget": {"concurrent": 1}}}))
+    front.path.levels["shared"].history.learn([(0, 0), (121, 2)], 10**9)
+    [(first, second)] = play(lambda: flex(front, 2))
+    assert first.times == [12.03]
+    assert second.times[0] - second.began_at == pytest.approx(2 * 1.6 + 10 * 1.9 - 0.03)
+
+
+def test_flex_leaves_the_bits_that_the_default_tier_needs():
+    front = front_with(bits=100, concurrent=2)
+    batch, *chats = play(lambda: flex(front, 6), *[lambda: later(1, front.call(1))] * 2)
+    assert reasons([*batch, *chats]) == [None] * 8
+    only_one = front_with(bits=30)
+    assert reasons(play(lambda: flex(only_one, 2))[0]) == [None] * 2
+
+
+@pytest.mark.parametrize(
+    ("budget", "reason"), [({"queries": 1}, "queries_exhausted"), ({"bits": 5}, "bits_exhausted")]
+)
+def test_flex_does_not_wait_for_a_quota_or_for_what_can_never_fit(budget, reason):
+    front = front_with(**budget)
+    last = play(lambda: flex(front, 2))[0][-1]
+    assert (reasons([last]), last.ended_at < 1) == ([reason], True)
+
+
+def test_flex_waits_no_longer_than_the_limit_and_pays_nothing_for_it():
+    front = front_with({"flex_wait_s": 20}, concurrent=1)
+    seen, chat = play(lambda: flex(front, 16), lambda: later(20.1, front.call(1)))
+    assert reasons(seen) == [None] * 2 + ["flex_queue_exhausted"] * 14
+    assert all(20 < each.ended_at < 20.2 for each in seen[2:])
+    assert (front.charged()["queries"], chat.began_at) == (3, 20.13)
+
+
+@pytest.mark.parametrize(("size_bytes", "places"), [(0, 16), (4000, 8)])
+def test_only_so_many_may_wait(size_bytes, places, monkeypatch):
+    monkeypatch.setattr(limits, "FLEX_PLACE_BYTES", 2000)
+    front = front_with(concurrent=1)
+    running = lambda: front.call(9, service_tier="flex")  # noqa: E731
+    _, seen = play(running, lambda: later(1, many(front, 20, size_bytes)))
+    assert reasons(seen) == [None] * places + ["flex_queue_exhausted"] * (20 - places)
+
+
+async def many(front, count, size_bytes=0):
+    return await flex(front, count, size_bytes=size_bytes)
+
+
+@pytest.mark.parametrize("leaves_after_s", [0.01, 0.04, 0.07, 0.33, 5])
+def test_a_request_that_leaves_while_it_waits_costs_nothing_and_blocks_nobody(leaves_after_s):
+    front = front_with(concurrent=1)
+    leaving = lambda: front.call_and_leave(leaves_after_s, 1, service_tier="flex")  # noqa: E731
+    *_, last = play(
+        lambda: many(front, 1),
+        lambda: later(0.001, leaving()),
+        lambda: later(0.002, many(front, 1)),
+    )
+    assert last[0].began_at == pytest.approx(12.2, abs=0.2)
+    assert (front.charged()["queries"], front.ledger.holds) == (2, {})
+
+
+def test_waiting_and_leaving_is_no_way_round_the_debt_for_calls_that_are_never_admitted():
+    front = front_with(concurrent=16)
+    leaving = lambda: front.call_and_leave(5 - now(), 1, service_tier="flex")  # noqa: E731
+    *_, chat = play(*[leaving] * 216, lambda: later(5.01, front.call(1)))
+    assert chat.began_at == pytest.approx(7, abs=0.1)
+
+
+def test_a_waiting_request_meets_the_terms_that_hold_at_its_turn():
+    async def lower_the_budget():
+        await asyncio.sleep(5)
+        tenant = front.plan.tenants["a"]
+        account = replace(tenant.account, limits=replace(tenant.account.limits, queries=1))
+        front.registry.spec = replace(
+            front.plan.tenancy, tenants={"a": replace(tenant, account=account)}
+        )
+
+    front = front_with(concurrent=1)
+    seen, _ = play(lambda: flex(front, 2), lower_the_budget)
+    assert reasons(seen) == [None, "queries_exhausted"]
+
+
+def test_the_choices_of_flex_requests_never_wait_for_each_other():
+    front = front_with(concurrent=4)
+    seen = play(*[lambda: front.call(1, n=3, service_tier="flex", into=Transcript())] * 4)
+    assert [len(each.frames) for each in seen] == [3] * 4
+    assert max(each.ended_at for each in seen) < 40
+
+
+def test_without_a_pace_flex_waits_for_its_slots_alone():
+    front = Front(make_plan({"pace": "none"}, {"a": {"budget": {"concurrent": 2}}}))
+    front.engine._ready_s = lambda n: 1
+    [seen] = play(lambda: flex(front, 4))
+    assert [each.times[0] for each in seen] == pytest.approx([1, 1, 2, 2], abs=0.3)
+
+
+def test_a_groups_refusal_of_flex_is_paid_for_once_a_minute_and_stops_no_other_tier():
+    members = {name: {"budget_group": "g"} for name in "ab"}
+    front = Front(make_plan(CLOCKED, members, budget_groups={"g": {"concurrent": 1}}))
+    _, [waited], chat = play(
+        lambda: front.call(1, "b", service_tier="flex"),
+        lambda: later(1, many(front, 1)),
+        lambda: later(2, front.call(1)),
+    )
+    assert (chat.times, waited.began_at) == ([4], pytest.approx(61.2, abs=0.2))
+    assert front.charged()["microbits"] == 12_000_000 + 2 * (1410 + 23)
+
+
+def test_the_report_gives_each_granted_tiers_terms():
+    tiers = Isolation(**run(front_at(4, tenants={"a": ALL}).report("isolation"))).tiers
+    assert [(t.name, t.pace.first_ms, t.first_ms, t.token_ms, t.most_wait_s) for t in tiers] == [
+        ("priority", 2000, 3200, 1550, 0),
+        ("default", 2000, 6000, 1850, 0),
+        ("flex", 12_000, 42_000, 10_800, 900),
+    ]
+    assert [each["name"] for each in run(Front().report("isolation"))["tiers"]] == TIERS[1:]
+
+
+@pytest.mark.parametrize(
+    ("own", "weight"), [({}, 1), ({"weight": 3}, 3), ({"budget_group": "g"}, 5)]
+)
+def test_a_replica_is_told_the_weight_of_the_tenant_or_its_group(own, weight):
+    front = Front(make_plan(None, {"a": own}, budget_groups={"g": {"weight": 5}}))
+    run(front.call(1))
+    assert front.engine.requests[0].weight == weight
