@@ -7,12 +7,13 @@ from itertools import pairwise
 import pytest
 
 from sordino.app.admission.tiers import tariff_of
+from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.protocol import limits
-from sordino.metering.levels.ladder import LEVELS, SLOWEST_SERVING
+from sordino.metering.levels.ladder import LEVELS, SLOWEST_SERVING, microbits_for
 from sordino.metering.pace import Pace, Tariff
 from sordino.v1.inference_pb2 import Isolation
 from tests.app.admission.test_pacing import ADAPTIVE, ROOMY, SLOW_PROMPTS, front_at
-from tests.app.front import Front, Transcript, make_plan
+from tests.app.front import Front, Transcript, at_once, make_plan
 from tests.app.telemetry.test_telemetry import samples
 from tests.virtual_clock import now, run
 
@@ -53,7 +54,7 @@ def test_no_tier_and_auto_are_the_default_whose_pace_is_the_pools():
     assert (plain.times, plain.usage.tier) == ([2, 3], "default")
 
 
-@pytest.mark.parametrize(("tier", "times"), [("priority", [1.5, 2.5]), ("flex", [12.03, 15.03])])
+@pytest.mark.parametrize(("tier", "times"), [("priority", [1.5, 2.5]), ("flex", [17.03, 20.03])])
 def test_each_other_tier_has_a_pace_of_its_own(tier, times):
     front = front_with()
     seen = run(front.call(2, service_tier=tier))
@@ -92,7 +93,7 @@ def test_each_tier_has_its_own_slots_and_prompt_clock():
     front = front_with(SLOW_PROMPTS, concurrent=1)
     calls = [lambda t=t: front.call(1, prompt=t[0] * 40, service_tier=t) for t in TIERS]
     *served, again = play(*calls, lambda: later(1, front.call(1)))
-    assert [each.times for each in served] == [[5.5], [6], [20.03]]
+    assert [each.times for each in served] == [[5.5], [6], [25.03]]
     assert reasons([again]) == ["slots_exhausted"]
 
 
@@ -108,23 +109,50 @@ def test_200_flex_requests_wait_in_order_with_no_cover_and_delay_no_other_call()
     assert [each.times for each in batch] == sorted(each.times for each in batch)
     assert max(held) == 16 + 1
     assert (chat.began_at, chat.times) == (50.03, [52])
-    assert front.charged()["microbits"] == 201 * 23
+    assert front.charged()["microbits"] < 3_000_000
     assert [s.value for s in samples(front) if s.name == "sordino_flex_wait_seconds_count"] == [200]
+
+
+def test_the_window_follows_the_engine_through_scouts_that_are_paid_for():
+    async def watch():
+        while now() < 400:
+            held.append(len(front.ledger.holds))
+            await asyncio.sleep(1)
+
+    front, held = front_with(), []
+    slowing = lambda: later(100, set_ready_s(front, 10))  # noqa: E731
+    batch, *_ = play(lambda: flex(front, 200), slowing, watch)
+    assert (held[1], held[6], held[99], held[399]) == (2, 4, 16, 1)
+    assert not any(each.usage.slips for each in batch if each.usage)
+    scouts = sorted(each.usage.microbits for each in batch if each.usage)
+    assert scouts[0] == 23 and 3_000_000 < scouts[-1] < 6_000_000
+
+
+async def set_ready_s(front, seconds):
+    front.engine._ready_s = lambda n: seconds
+
+
+def test_a_scouts_look_releases_nothing_and_leaves_the_record_of_early_looks_alone():
+    front = front_with()
+    [(first, scout)] = play(lambda: flex(front, 2))
+    assert scout.times[0] - scout.began_at == pytest.approx(first.times[0] - first.began_at)
+    assert scout.usage.microbits - first.usage.microbits == microbits_for(7 / 8)
+    assert front.ledger._books["tenant", "a"].early_looks == 1
 
 
 def test_flex_waits_on_its_prompt_clock_before_it_is_admitted():
     front = front_with(SLOW_PROMPTS)
-    seen = play(*(lambda c=c: front.call(1, prompt=c * 40, service_tier="flex") for c in "abc"))
-    assert sorted(each.began_at for each in seen) == pytest.approx([0, 3, 11], abs=0.4)
-    assert {round(each.times[0] - each.began_at, 2) for each in seen} == {19.97}
+    seen = play(*(lambda c=c: front.call(1, prompt=c * 60, service_tier="flex") for c in "ab"))
+    assert sorted(each.began_at for each in seen) == pytest.approx([0, 12 - 7.5], abs=0.4)
+    assert {round(each.times[0] - each.began_at, 2) for each in seen} == {28.97}
 
 
 def test_flex_starts_at_the_level_of_its_turn():
     front = Front(make_plan(ADAPTIVE | CLOCKED, {"a": {"budget": {"concurrent": 1}}}))
-    front.path.levels["shared"].history.learn([(0, 0), (121, 2)], 10**9)
+    front.path.levels["shared"].history.learn([(0, 0), (171, 2)], 10**9)
     [(first, second)] = play(lambda: flex(front, 2))
-    assert first.times == [12.03]
-    assert second.times[0] - second.began_at == pytest.approx(2 * 1.6 + 10 * 1.9 - 0.03)
+    assert first.times == [17.03]
+    assert second.times[0] - second.began_at == pytest.approx(2 * 1.6 + 15 * 1.55 - 0.03)
 
 
 def test_flex_leaves_the_bits_that_the_default_tier_needs():
@@ -174,7 +202,7 @@ def test_a_request_that_leaves_while_it_waits_costs_nothing_and_blocks_nobody(le
         lambda: later(0.001, leaving()),
         lambda: later(0.002, many(front, 1)),
     )
-    assert last[0].began_at == pytest.approx(12.2, abs=0.2)
+    assert last[0].began_at == pytest.approx(17.2, abs=0.2)
     assert (front.charged()["queries"], front.ledger.holds) == (2, {})
 
 
@@ -182,7 +210,7 @@ def test_waiting_and_leaving_is_no_way_round_the_debt_for_calls_that_are_never_a
     front = front_with(concurrent=16)
     leaving = lambda: front.call_and_leave(5 - now(), 1, service_tier="flex")  # noqa: E731
     *_, chat = play(*[leaving] * 216, lambda: later(5.01, front.call(1)))
-    assert chat.began_at == pytest.approx(7, abs=0.1)
+    assert chat.began_at == pytest.approx(5 + 214 * 0.02 - 2, abs=0.1)
 
 
 def test_a_waiting_request_meets_the_terms_that_hold_at_its_turn():
@@ -199,11 +227,41 @@ def test_a_waiting_request_meets_the_terms_that_hold_at_its_turn():
     assert reasons(seen) == [None, "queries_exhausted"]
 
 
+def test_a_waiting_request_ends_when_its_pool_begins_to_pace_or_its_tenant_is_removed():
+    async def change(how):
+        await asyncio.sleep(0.5)
+        how()
+
+    def pace():
+        front.path.pools = make_plan(CLOCKED).pools
+
+    def remove():
+        front.path.access.is_current = lambda _: False
+
+    for how, reason in ((pace, "pool_changed"), (remove, "tenant_suspended")):
+        front = Front(make_plan({"pace": "none"}, {"a": {"budget": {"concurrent": 1}}}))
+        front.engine._ready_s = lambda n: 1
+        seen, _ = play(lambda: flex(front, 2), lambda: change(how))  # noqa: B023
+        assert reasons(seen) == [None, reason]
+
+
+def test_a_choice_that_leaves_while_it_waits_holds_up_no_call_behind_it(monkeypatch):
+    monkeypatch.setattr(TenantExecutor, "run", at_once)
+    front = front_with(concurrent=2)
+    large = {"service_tier": "flex", "n": 2, "size_bytes": 2_000_000}
+    *_, chat = play(
+        lambda: flex(front, 2),
+        lambda: later(1, front.call_and_leave(0.4, 1, **large)),
+        lambda: later(3, front.call(1)),
+    )
+    assert chat.times == [pytest.approx(5, abs=0.02)]
+
+
 def test_the_choices_of_flex_requests_never_wait_for_each_other():
     front = front_with(concurrent=4)
     seen = play(*[lambda: front.call(1, n=3, service_tier="flex", into=Transcript())] * 4)
     assert [len(each.frames) for each in seen] == [3] * 4
-    assert max(each.ended_at for each in seen) < 40
+    assert max(each.ended_at for each in seen) < 80
 
 
 def test_without_a_pace_flex_waits_for_its_slots_alone():
@@ -225,12 +283,20 @@ def test_a_groups_refusal_of_flex_is_paid_for_once_a_minute_and_stops_no_other_t
     assert front.charged()["microbits"] == 12_000_000 + 2 * (1410 + 23)
 
 
+def test_flex_leaves_bits_in_its_groups_bucket_too():
+    members = {name: {"budget_group": "g"} for name in "abcd"}
+    front = Front(make_plan(CLOCKED, members, budget_groups={"g": {"bits": 100}}))
+    batches = [lambda t=t: front.call(1, t, service_tier="flex") for t in "bcd"]
+    *_, chat, again = play(*batches, *[lambda: later(1, front.call(1))] * 2)
+    assert reasons([chat, again]) == [None, None]
+
+
 def test_the_report_gives_each_granted_tiers_terms():
     tiers = Isolation(**run(front_at(4, tenants={"a": ALL}).report("isolation"))).tiers
     assert [(t.name, t.pace.first_ms, t.first_ms, t.token_ms, t.most_wait_s) for t in tiers] == [
         ("priority", 2000, 3200, 1550, 0),
         ("default", 2000, 6000, 1850, 0),
-        ("flex", 12_000, 42_000, 10_800, 900),
+        ("flex", 17_000, 42_000, 7200, 900),
     ]
     assert [each["name"] for each in run(Front().report("isolation"))["tiers"]] == TIERS[1:]
 

@@ -143,11 +143,11 @@ async def every_tier(front):
         await asyncio.sleep(start_s)
         return await front.call(1, service_tier=tier)
 
-    calls = [(0, "flex"), (0.1, "flex"), (0.2, "flex"), (9.3, "priority"), (10.4, "default")]
+    calls = [(0, "flex"), (0.1, "flex"), (0.2, "flex"), (14.3, "priority"), (15.4, "default")]
     return await asyncio.gather(*(later(*call) for call in calls))
 
 
-TIERED = {"pool": POOL | {"front_ms": 30, "flex_wait_s": 26}, "concurrent": 1}
+TIERED = {"pool": POOL | {"front_ms": 30, "flex_wait_s": 36}, "concurrent": 1}
 
 
 @pytest.mark.parametrize("budget_bits", [10, 14])
@@ -156,6 +156,23 @@ def test_tiers_and_flex_requests_that_wait_are_part_of_the_same_tree(budget_bits
     assert 10 < len(found) <= 2**budget_bits and max(found.values()) <= budget_bits
     assert 0.9999 < kraft_sum(found.values()) <= 1
     assert {"flex_queue_exhausted" in seen for seen in found} == {False, True}
+
+
+async def a_batch(front):
+    async def later(start_s):
+        await asyncio.sleep(start_s)
+        return await front.call(1, service_tier="flex")
+
+    return await asyncio.gather(*(later(n / 10) for n in range(4)))
+
+
+@pytest.mark.parametrize("is_priced", [True, False])
+def test_scouts_are_part_of_the_same_tree_unless_their_looks_are_free(is_priced, monkeypatch):
+    if not is_priced:
+        monkeypatch.setattr(EarlyLook, "microbits", lambda *_: 0)
+    pool = {"late_bits": 2, "give_up_s": 0.1, "front_ms": 30}
+    total = kraft_sum(transcripts(a_batch, 60, monkeypatch, pool).values())
+    assert 0.9999 < total <= 1 if is_priced else total > 1.9
 
 
 def test_krafts_sum_is_exceeded_when_a_flex_requests_turn_follows_the_engine(monkeypatch):

@@ -205,7 +205,7 @@ async def tenant_with_a_batch(front):
         at_s = n // 80 * 10.33 + rng.randrange(10**6) / 10**6
         calls.append(later(at_s, front.call_and_leave(leaves_after_s, 10, **fields)))
     calls += [later(0.713_01 * n, front.report("budget")) for n in range(70)]
-    return await asyncio.gather(*calls), await later(60, front.report("budget"))
+    return await asyncio.gather(*calls), await later(80, front.report("budget"))
 
 
 def transcript_with(seed, monkeypatch, ledger_s=0.015, threads_s=0.004, tenant=busy_tenant):
@@ -230,7 +230,7 @@ def transcript_with(seed, monkeypatch, ledger_s=0.015, threads_s=0.004, tenant=b
 
     rng, budget = random.Random(seed), {"concurrent": 9, "bits": 300, "per": "100s"}
     own = {"budget": budget, "tiers": ["priority", "default", "flex"]}
-    plan = make_plan(CLOCKED | {"pace": QUICK, "dither_ms": 10, "flex_wait_s": 15}, {"a": own})
+    plan = make_plan(CLOCKED | {"pace": QUICK, "dither_ms": 10, "flex_wait_s": 25}, {"a": own})
     monkeypatch.setattr(TenantExecutor, "run", on_a_thread)
     monkeypatch.setattr(front_clock.FrontClock, "dither", lambda _: 0.00371)
     front = Front(plan, Engine(), delayed_by(lambda: rng.uniform(0, ledger_s)), encoder=Encoder())
@@ -267,12 +267,24 @@ def test_so_is_the_transcript_of_flex_requests_that_wait(monkeypatch):
 
     messages = " ".join(seen.error["message"] for seen, _ in calls[:-70] if seen.error)
     assert "places" in messages and "did not come" in messages and late == {}
-    assert any(seen.began_at and seen.began_at > 22 for seen, _ in calls[:-70])
+    assert any(seen.began_at and seen.began_at > 16 for seen, _ in calls[:-70])
 
-    monkeypatch.setattr(flex_queue.Place, "answered_s", property(lambda _: 0, lambda *_: 0), False)
+    monkeypatch.setattr(flex_queue.Place, "left_s", lambda _, now_s: now_s)
     assert transcript_with(0, monkeypatch, 0, 0, tenant_with_a_batch) != transcript_with(
         1, monkeypatch, tenant=tenant_with_a_batch
     )
+
+
+def test_a_flex_requests_turn_shows_a_slow_ledger_only_in_whole_multiples_which_are_counted():
+    def second_turn(ledger_s):
+        async def main():
+            return await asyncio.gather(*(front.call(1, service_tier="flex") for _ in range(2)))
+
+        front = Front(make_plan(CLOCKED), ledger_class=delayed_by(lambda: ledger_s))
+        return max(each.times[0] for each in run(main())), bool(front.late())
+
+    assert second_turn(0.001) == second_turn(0.027) == (17.06, False)
+    assert second_turn(0.034) == second_turn(0.055) == (17.09, True)
 
 
 def as_of_now(monkeypatch):

@@ -188,7 +188,7 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
             running += others
             await asyncio.sleep(20 * (turn + 1) - now())
             await front.recorder.journal.flush(*(Elsewhere(e, wait) for e in (log, flags)))
-        await asyncio.gather(*running)
+        await asyncio.gather(*running, asyncio.sleep(1000 - now()))
         seen["flex"] = await asyncio.gather(*batch)
         wait(log.seal(LOG_KEY, Retention(10**9, 10**9)))
         seen["export"] = wait(lines())

@@ -19,7 +19,6 @@ BATCHES = {
     "none": (0, 0),
     "8x16": (8, 16),
     "32x16": (32, 16),
-    "1x256": (1, 256),
     "1x1024": (1, 1024),
 }
 
@@ -68,6 +67,10 @@ def play(trace, most_per_s, args, job):
                     "request_s": own.median_request_s,
                 }
                 figures[tier] |= {"p99_s": own.p99_request_s, "refused": own.refused}
+    if tenants:
+        spent = sum(each.microbits for each in run.of("flex").served) / 1e6
+        figures["flex"] |= {"served": len(run.of("flex").served)}
+        figures["flex"] |= {"bits_a_tenant_an_hour": spent / tenants * 3600 / seconds}
     figures["pool_bits"] = own.pool_bits_an_hour
     print(
         *job, json.loads(json.dumps(figures), parse_float=lambda n: round(float(n), 2)), flush=True

@@ -8,6 +8,7 @@ from sordino.app.admission.pacing import Pacing
 from sordino.app.admission.tiers import tariff_of
 from sordino.app.planning.calibration import Target, choose_pace
 from sordino.metering.budget import Admission
+from sordino.metering.levels.ladder import SLOWEST_SERVING
 from sordino.metering.pace import Tariff
 from tests.replicas.scheduler.test_scheduler import Driver
 from tests.replicas.scheduler.traffic import COSTS, PACE, honest, late_tokens, paced, request, run
@@ -31,7 +32,7 @@ def test_a_backlog_of_overdue_flex_work_makes_no_other_token_late_and_fills_the_
     others = paced(honest(0.3, 60, seed=0))
     (late, done), (late_as_default, _) = with_backlog("flex"), with_backlog("default")
     assert late == 0 < late_as_default
-    assert done > 150
+    assert done > 100
 
 
 @pytest.mark.parametrize("is_paced", [False, True])
@@ -68,15 +69,23 @@ def test_a_tenants_flex_work_puts_none_of_its_chats_beyond_its_share():
 
 
 def test_flex_asks_for_a_level_only_if_it_would_be_late_and_never_for_a_high_one():
-    def load(tier, count):
+    def load(tier, count, now=0):
         driver = Driver(blocks=10_000)
         for n in range(count):
             driver.add(of_tier(tier, request(f"t{n}"), level=0))
-        return driver.scheduler.load(0)
+        return driver.scheduler.load(now)
 
-    assert load("flex", 16) == (0, 0)
+    assert load("flex", 400) == (0, 0)
     assert load("default", 16).need > 3
-    assert 0 < load("flex", 400).need <= 3
+    assert load("flex", 400, now=16).need == 3
+
+
+@pytest.mark.parametrize("tiers", [["default"], ["priority"], ["default", "priority"]])
+def test_one_party_gets_nobody_refused_whichever_tiers_it_floods(tiers):
+    driver = Driver(blocks=10**5)
+    for tier in tiers * 1000:
+        driver.add(of_tier(tier, request("a", 16), level=0))
+    assert driver.scheduler.load(0).need == SLOWEST_SERVING
 
 
 @pytest.mark.parametrize("weight", [1, 3])

@@ -2,15 +2,15 @@
 
 Nothing free may follow that time. So one request in each window is a scout: its gate takes one
 more priced look, well before its first token is due. The window grows if the token is here, and
-shrinks if not, like TCP's. That costs under a bit, where overrunning would cost each request a slip.
+shrinks if not, like TCP's. That costs about a bit, and spares each request a slip.
 """
 
 from sordino.metering.gate import Gate
 
-SCOUT_AT = 0.4  # of the time that a flex request's first token is allowed
+SCOUT_AT = 0.25  # of the time that a flex request's first token is allowed
 
 _FIRST_SIZE = 2
-_GROWTH, _FIRST_GROWTH, _SHRINKAGE = 1.1, 2, 0.75
+_GROWTH, _FIRST_GROWTH, _SHRINKAGE = 1.15, 2, 0.8
 _LEAST_CHANCE, _FIRST_CHANCE, _MOST_CHANCE, _CHANCE_RATE = 1 / 32, 1 / 8, 1 / 2, 1 / 8
 
 

@@ -92,8 +92,8 @@ class ProcessedRequest:
         hold = Amounts(1, len(self.prompt) + self.sampling.max_tokens, microbits)
         accounts = self.tenant.account, self.tenant.group
         priced = self.tenant.pays_for_group_looks(self.pool)
-        terms = self.pool.lease_s, work, facts, trace, priced
-        return Claim(self.request_id, *accounts, hold, *terms, tier=self.request.tier)
+        terms = self.request_id, *accounts, hold, self.pool.lease_s, work, facts, trace, priced
+        return Claim(*terms, tier=self.request.tier)
 
     def at_turn(
         self, claim: Claim, arrival_s: float, level: int | None, window: FlexWindow

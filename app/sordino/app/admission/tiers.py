@@ -6,7 +6,7 @@ from sordino.metering.levels.ladder import LEVELS, Level
 from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.protocol.request import Tier
 
-_FLEX_GAPS = (1, 1.4, 1.9, 2.6, 3.6, 5, 7, 10, 14, 20, 26, 32, 32)
+_FLEX_GAPS = (1, 1.25, 1.55, 1.9, 2.4, 3, 3.8, 5, 7, 10, 13, 16, 20)
 _FLEX_PROMPT, _FLEX_GAP = 2, 3  # times the pool's
 # At a fixed pace. Level 0 of any other leaves no more than the time that a rise takes.
 _PRIORITY_FIRST, _LEAST_FIRST_MS = 0.75, 100
@@ -25,7 +25,7 @@ class FlexPace(Pace):
         Level(level.first, gap, float(level.refusal > 0))
         for level, gap in zip(LEVELS, _FLEX_GAPS, strict=True)
     )
-    leeway_s = 10
+    leeway_s = 15
 
 
 def tariff_of(tier: Tier, tariff: Tariff, adapts: bool) -> Tariff:

@@ -45,8 +45,7 @@ class Option:
 
     @property
     def is_good(self) -> bool:
-        bits = max(each.bits_per_million_tokens for each in self.tiers.values())
-        is_cheap = bits <= GOOD_BITS_PER_MILLION
+        is_cheap = self.paced.bits_per_million_tokens <= GOOD_BITS_PER_MILLION
         return is_cheap and self.slowdown <= GOOD_SLOWDOWN and not self.run.refused
 
 
@@ -104,7 +103,7 @@ def tenant_settings(run: Run, pool: SimulatedPool, tariff: Tariff) -> dict[str, 
         hours, lanes = max(run.seconds / 3600, 1 / 60), pool.lanes[tenant]
         needed = _budget(served, tariff, hours, pool.flex_slots.get(tenant, 0))
         budget = {name: n for name, n in needed.items() if n > getattr(TenantBudget(), name)}
-        own = {"prompt_lanes": lanes if lanes > 1 else None, "budget": budget}
+        own: dict[str, object] = {"prompt_lanes": lanes if lanes > 1 else None, "budget": budget}
         if any(each.arrival.tier == "priority" for each in served):
             own["tiers"] = ["priority", *Template().tiers]
         if own := {name: value for name, value in own.items() if value}:

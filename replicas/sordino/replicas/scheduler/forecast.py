@@ -21,6 +21,7 @@ _GUARD_S = 0.08  # for transit, and the step in progress
 _NOISY_GAPS = 4  # of slack that a stream keeps in hand, for each unit of noise above the least
 _LEAST_ANSWER = 16  # tokens
 _LEAST_HORIZON_S = 0.3  # no rise comes soon enough for what is due before this
+_FLEX_SOON_S = 2
 _MOST_FLEX_LEVEL = 8  # so that it gets nobody refused
 _FLEX_LEVEL = 3  # the most that flex work may ask for, or else one more than the rest needs
 
@@ -55,11 +56,10 @@ def forecast(pending: Sequence[Pending], capacity: Capacity, now: float) -> tupl
     """The load, and the party that asks for more than its share of the pool's slowness, if any."""
     others = [each for each in pending if each.request.tier != "flex"]
     load, greedy = _forecast(others, capacity, now)
-    if len(others) < len(pending):
-        # It is not counted as busy, since it gives way to any new request.
-        most = min(max(_FLEX_LEVEL, load.need + 1), _MOST_FLEX_LEVEL)
-        for_flex = _lowest_level(pending, capacity, now, most) if most > load.need else 0
-        load = load._replace(need=max(load.need, for_flex))
+    # Flex work gives way, so it never counts as busy, and asks for a level only as a last resort.
+    soon = [p for p in pending if p.request.tier == "flex" and p.timetable.due < now + _FLEX_SOON_S]
+    if soon and (most := min(max(_FLEX_LEVEL, load.need + 1), _MOST_FLEX_LEVEL)) > load.need:
+        load = load._replace(need=max(load.need, _lowest_level(others + soon, capacity, now, most)))
     return load, greedy
 
 

@@ -129,12 +129,15 @@ class _PacedStep:
         builder = self._builder
         kept_s = (s.timetable.promised - _KEPT_SLACK * s.timetable.notice_s for s in self._rank)
         spare_s = (min(kept_s, default=math.inf) - builder.now) * _SPARE_SLACK
-        for seq in sorted(flex, key=lambda seq: seq.timetable.promised):
-            is_urgent = self._is_urgent(seq, seq.timetable.promised)
+        urgent = {seq for seq in flex if self._is_urgent(seq, seq.timetable.promised)}
+        # Streams finish before new prompts start, so that a backlog shows in first tokens.
+        for seq in sorted(
+            flex, key=lambda s: (s not in urgent, not s.decoding, s.timetable.promised)
+        ):
+            is_urgent = seq in urgent
             limit_s = self._relaxed_limit_s if is_urgent else min(self._relaxed_limit_s, spare_s)
-            if builder.full or (builder.chunks and builder.duration_s >= limit_s):
+            if not builder.add(seq, limit_s) and builder.chunks and (seq.blocks or builder.full):
                 return
-            builder.add(seq, limit_s)
 
     def speculate(self) -> None:
         self._builder.add_drafts(self._relaxed_limit_s)
