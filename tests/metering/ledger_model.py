@@ -279,15 +279,18 @@ class LedgerModel:
         size, need = account.limits.microbits, amounts["microbits"]
         spared = (account.slots - self._running(owner, "default")) * claim.spared_microbits
         amounts = amounts | {"microbits": need + max(0, min(spared, size // 2, size - need))}
-        slots = min(account.slots, claim.window) if owner[0] == "tenant" else account.slots
         waits = {
             n: self._books[owner].buckets[n].wait(amount, self._now)
             for n, amount in amounts.items()
         }
         worst = max(waits, key=waits.get)
         if waits[worst]:
+            bucket, is_own = self._books[owner].buckets[worst], owner[0] == "tenant"
+            is_held = waits[worst] < math.inf and amounts[worst] <= bucket.balance + bucket.held
+            if claim.tier == "flex" and is_own and worst != "microbits" and is_held:
+                return refusal("slots", False, 1)
             return refusal(BUCKETS[worst], owner[0] == "group", waits[worst])
-        if self._running(owner, claim.tier) >= slots:
+        if self._running(owner, claim.tier) >= account.slots:
             return refusal("slots", owner[0] == "group", 1)
         return None
 

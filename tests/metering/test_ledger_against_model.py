@@ -118,7 +118,7 @@ def machine_for(redis_url, model_class):
             claim = Claim(str(self.requests), tenant(name, limits), group, hold, 30, prompt)
             claim = replace(claim, prices_group=priced, as_of_s=self.ago(lag_us), tier=tier)
             if tier == "flex":
-                claim = replace(claim, window=tokens % 3 + 1, spared_microbits=bits // 2)
+                claim = replace(claim, spared_microbits=bits // 2)
             if not delayed:
                 self.both("admit", claim)
             return claim

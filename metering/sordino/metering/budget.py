@@ -67,7 +67,6 @@ class Claim:
     prices_group: bool = False  # each answer of the group's is a look, charged to the tenant
     as_of_s: float | None = None
     tier: str = "default"  # each has its own slots and prompt clock
-    window: int = NO_LIMIT  # of the tenant's slots, the most that may be in use
     spared_microbits: int = 0  # for each free slot of the default tier, up to half a bucket
 
 

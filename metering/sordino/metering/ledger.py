@@ -45,7 +45,7 @@ class Ledger:
             "facts": claim.facts,
         } | _as_of(claim.as_of_s)
         if claim.tier != "default":
-            args |= {"tier": claim.tier, "window": claim.window, "spared": claim.spared_microbits}
+            args |= {"tier": claim.tier, "spared": claim.spared_microbits}
         if claim.group and claim.prices_group:
             prices = {"room": GROUP_ROOM_MICROBITS, "refusal": GROUP_REFUSAL_MICROBITS}
             args["group_look"] = prices | {"remembered_us": _us(_GROUP_RETRY_S)}

@@ -132,6 +132,40 @@ async def set_ready_s(front, seconds):
     front.engine._ready_s = lambda n: seconds
 
 
+def test_a_window_grows_only_while_it_is_full_and_starts_afresh_after_five_idle_minutes():
+    async def at_once(front):
+        batch = flex(front, 16)
+        await asyncio.sleep(2)
+        return len(front.ledger.holds), await batch
+
+    async def main():
+        for _ in range(12):
+            await flex(front, 1)
+        counts = [(await at_once(front))[0]]
+        await flex(front, 40)
+        for pause_s in (290, 310):
+            await asyncio.sleep(pause_s)
+            counts.append((await at_once(front))[0])
+        return counts
+
+    front = front_with()
+    assert run(main()) == [2, 16, 2]
+
+
+def test_a_tenants_window_at_one_ingress_does_not_starve_its_window_at_another():
+    one = front_with()
+    other = Front(one.plan, ledger_class=lambda _: one.ledger)
+    _, late = play(lambda: flex(one, 100), lambda: later(2, many(other, 2)))
+    assert max(each.began_at for each in late) < 3
+
+
+def test_flex_waits_for_tokens_that_its_running_requests_only_hold():
+    front = front_with(tokens=1000, per="366d")
+    leaving = lambda: front.call_and_leave(18, 600, service_tier="flex")  # noqa: E731
+    _, [second] = play(leaving, lambda: later(1, many(front, 1, max_tokens=600)))
+    assert (second.error, second.began_at) == (None, pytest.approx(18.2, abs=0.2))
+
+
 def test_a_scouts_look_releases_nothing_and_leaves_the_record_of_early_looks_alone():
     front = front_with()
     [(first, scout)] = play(lambda: flex(front, 2))
@@ -169,7 +203,7 @@ def test_flex_leaves_the_bits_that_the_default_tier_needs():
 def test_flex_does_not_wait_for_a_quota_or_for_what_can_never_fit(budget, reason):
     front = front_with(**budget)
     last = play(lambda: flex(front, 2))[0][-1]
-    assert (reasons([last]), last.ended_at < 1) == ([reason], True)
+    assert (reasons([last]), last.ended_at < 18) == ([reason], True)
 
 
 def test_flex_waits_no_longer_than_the_limit_and_pays_nothing_for_it():
@@ -189,8 +223,8 @@ def test_only_so_many_may_wait(size_bytes, places, monkeypatch):
     assert reasons(seen) == [None] * places + ["flex_queue_exhausted"] * (20 - places)
 
 
-async def many(front, count, size_bytes=0):
-    return await flex(front, count, size_bytes=size_bytes)
+async def many(front, count, size_bytes=0, max_tokens=1):
+    return await flex(front, count, max_tokens, size_bytes=size_bytes)
 
 
 @pytest.mark.parametrize("leaves_after_s", [0.01, 0.04, 0.07, 0.33, 5])

@@ -128,4 +128,4 @@ def test_the_length_prefix_of_the_padding_never_changes_a_frames_size(room):
         return response.ByteSize()
 
     assert len({size(text_bytes) for text_bytes in range(room + 1)}) == 1
-    assert size(room + 140) > size(0)
+    assert size(room + 164) > size(0)

@@ -7,15 +7,13 @@ until the ledger's answer was due, however soon that came.
 import asyncio
 import contextlib
 import math
+from collections import OrderedDict
 from collections.abc import Iterator
-from weakref import WeakValueDictionary
 
-from sordino.app.admission.flex_window import FlexWindow
+from sordino.app.admission.flex_window import REMEMBERED_S, FlexWindow
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import flex_refusal
 from sordino.app.tenancy.policy import TenantPolicy
-
-_REMEMBERED_S = 300  # a tenant's window, after its last request has left
 
 
 class _Queue:
@@ -25,6 +23,9 @@ class _Queue:
         self.taken = 0
         self.free_s = -math.inf  # from when the first may try
         self.window = FlexWindow()
+
+    def is_idle_since(self, at_s: float) -> bool:
+        return not self.waiting and self.free_s < at_s and self.window.is_idle_since(at_s)
 
 
 class Place:
@@ -51,16 +52,16 @@ class Place:
 
 class FlexQueues:
     def __init__(self) -> None:
-        self._queues: WeakValueDictionary[str, _Queue] = WeakValueDictionary()
+        self._queues: OrderedDict[str, _Queue] = OrderedDict()
 
     @contextlib.contextmanager
     def place(
         self, tenant: TenantPolicy, size_bytes: int, arrival_s: float, front_s: float
     ) -> Iterator[Place]:
         """A tenant's requests must come in the order of their arrival."""
-        loop, queue = asyncio.get_running_loop(), self._queues.setdefault(tenant.name, _Queue())
-        if not queue.waiting and arrival_s > queue.free_s + _REMEMBERED_S:
-            queue.window = FlexWindow()
+        loop = asyncio.get_running_loop()
+        self._forget_some(loop.time() - 2 * REMEMBERED_S)
+        queue = self._queues.setdefault(tenant.name, _Queue())
         queue.taken -= sum(room for left_s, room in queue.leaving if left_s <= arrival_s)
         queue.leaving = [each for each in queue.leaving if each[0] > arrival_s]
         room, most = max(1, -(-size_bytes // limits.FLEX_PLACE_BYTES)), flex_places(tenant)
@@ -78,8 +79,13 @@ class FlexQueues:
                 queue.free_s = max(queue.free_s, left_s)
             if queue.waiting:
                 next(iter(queue.waiting)).is_first.set()
-            else:  # queues are held weakly, and the timer holds this one
-                loop.call_at(left_s + 2 * _REMEMBERED_S, id, queue)
+
+    def _forget_some(self, idle_since_s: float) -> None:
+        """Only those that would start afresh anyway, so that it shows in no tenant's times."""
+        for _ in range(min(2, len(self._queues))):
+            name, queue = self._queues.popitem(last=False)
+            if not queue.is_idle_since(idle_since_s):
+                self._queues[name] = queue
 
 
 def flex_places(tenant: TenantPolicy) -> int:

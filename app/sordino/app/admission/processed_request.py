@@ -102,7 +102,6 @@ class ProcessedRequest:
         own = replace(self, arrival_s=arrival_s, level=level)
         if not (self.pool.config.is_gated and self.pool.tariff and self._tariff and claim.prompt):
             return own, replace(claim, spared_microbits=self.pool.query_microbits)
-        size = window.size(self.tenant.account.slots)
         clock = prompt_clock(self._tariff.pace, self.tenant.prompt_lanes, level)
         microbits = claim.hold.microbits
         # An account that could never hold a scout's look does without.
@@ -112,7 +111,6 @@ class ProcessedRequest:
             claim,
             hold=replace(claim.hold, microbits=microbits + EARLY_MICROBITS * bool(chance)),
             prompt=replace(claim.prompt, lanes=clock.speed),
-            window=size,
             spared_microbits=self.pool.tariff.hold_microbits(DEFAULT_MAX_TOKENS + len(LEVELS)),
         )
 
@@ -157,7 +155,7 @@ class ProcessedRequest:
         if gate is None or config.shadow:
             return Ungated(*sizes, self.pool.query_microbits, config.give_up_s)
         if self.window:
-            self.window.note_admitted(gate)
+            self.window.note_start(self.request_id, gate, clock.dither_s + 2 * clock.front_s)
         expected = admission.expected_cached_tokens
         own = expected, admission.hoped_cached_tokens or expected
         cached = CachedTokens(*(self._public_blocks * BLOCK_TOKENS + each for each in own))
@@ -184,6 +182,8 @@ class ProcessedRequest:
         return Settlement(self.request_id, used, None, tally, causes=causes, was_early=was_early)
 
     def note_end(self, tokens: int, now_s: float) -> None:
+        if self.window:
+            self.window.note_end(self.request_id, now_s + self.pool.config.front_s)
         if parties := self._parties:
             weight = self.tenant.party_weight or self.tenant.party_lanes
             parties.note_answer(self.tenant.party, weight, tokens, now_s)

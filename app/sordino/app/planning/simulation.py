@@ -192,17 +192,18 @@ class _Simulation:
 
     def _take_turns(self, tenant: str, now_s: float) -> None:
         waiting, running = self._waiting[tenant], self._running[tenant]
-        running[:] = [each for each in running if not each.has_ended(now_s)]
+        slots, window = self._pool.flex_slots.get(tenant, _SLOTS), self._windows[tenant]
+        for ended in [each for each in running if each.has_ended(now_s)]:
+            running.remove(ended)
+            window.note_end(str(id(ended)), now_s)
         while waiting and waiting[0].at_s + self._pool.flex_wait_s < now_s:
             self._refused.append(waiting.popleft())
-        slots, window = self._pool.flex_slots.get(tenant, _SLOTS), self._windows[tenant]
-        free = (min(slots, window.size(slots)) if self._pool.tariff else slots) - len(running)
-        for _ in range(min(free, len(waiting), _TURNS_A_TICK)):
-            if stream := self._admit(waiting[0], now_s, 0):
+        for _ in range(min(slots - len(running), len(waiting), _TURNS_A_TICK)):
+            if window.has_room(slots, now_s) and (stream := self._admit(waiting[0], now_s, 0)):
                 running.append(stream)
                 waiting.popleft()
                 if stream.gate:
-                    window.note_admitted(stream.gate)
+                    window.note_start(str(id(stream)), stream.gate, 0)
         if not waiting:
             del self._waiting[tenant]
 

@@ -97,6 +97,11 @@ class Admitter:
             """If it must wait on, for how long."""
             nonlocal made
             processed, claim = made = await process(made)
+            slots = ctx.tenant.account.slots
+            if processed.pool.config.is_gated and not place.window.has_room(slots, at_s):
+                ctx.turn.leave()
+                await ctx.timer.wait()
+                return _RETRY_S
             level = await processed.levels.at(at_s) if processed.levels else None
             ctx.waited(at_s - came_s, level if processed.pool.config.is_gated else None)
             claim = replace(claim, facts=json.dumps(ctx.facts))

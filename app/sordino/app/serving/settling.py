@@ -73,11 +73,11 @@ class Settling:
                 self.record(ctx, summary, await self._settle(turn, settlement))
 
         now_s = asyncio.get_running_loop().time()
-        processed.note_end(len(release.outputs), now_s)
         summary = release.summary(processed.arrival_s, route)
         used, tokens = processed.settlement(admission, release, now_s), summary.usage.total_tokens
         more_s = tokens * _HISTORY_TOKEN_S if tokens > limits.SMALL_BYTES else 0
         ended_s = ctx.timer.restart(release.ended_s or now_s, more_s)
+        processed.note_end(len(release.outputs), ended_s)
         turn = ctx.turn.again(ended_s)
         await asyncio.wait([spawn(self.tasks, close())], timeout=_SETTLE_WAIT_S)
         await ctx.timer.wait()

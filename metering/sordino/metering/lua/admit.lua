@@ -31,7 +31,7 @@ local function work_us(prompt, cached)
 end
 
 -- The bucket that takes longest to refill, so that its retry time is good for all of them.
-local function shortage(account, policy, needs, window)
+local function shortage(account, policy, needs)
   local limit, bits = account['microbits:limit'], needs.microbits
   local spared = math.min((policy.slots - slots_used(account)) * (args.spared or 0), math.floor(limit / 2), limit - bits)
   needs = {queries = needs.queries, tokens = needs.tokens, microbits = bits + math.max(0, spared)}
@@ -41,7 +41,7 @@ local function shortage(account, policy, needs, window)
     if wait == -1 then return r, wait end
     if wait and wait > (worst_wait or 0) then worst, worst_wait = r, wait end
   end
-  if not worst and slots_used(account, args.tier) >= math.min(policy.slots, window or policy.slots) then return 'slots', 1000000 end
+  if not worst and slots_used(account, args.tier) >= policy.slots then return 'slots', 1000000 end
   return worst, worst_wait
 end
 
@@ -62,7 +62,12 @@ local clock_is_full = prompt and delay_us > prompt.max_wait_us
 local look, tenant_key = args.group_look, args.accounts[1].key
 local needs = {queries = args.hold.queries, tokens = args.hold.tokens, microbits = args.hold.microbits}
 if look then needs.microbits = math.max(needs.microbits + look.room, look.refusal) end
-local resource, wait = shortage(tenant, args.accounts[1], needs, args.window)
+local resource, wait = shortage(tenant, args.accounts[1], needs)
+if args.tier == 'flex' and (resource == 'queries' or resource == 'tokens') and wait > 0 then
+  -- What running requests only hold may come back, like their slots.
+  local unspent = tenant[resource .. ':limit'] - tenant[resource .. ':spent']
+  if unspent >= needs[resource] then resource, wait = 'slots', 1000000 end
+end
 if resource then return {'refused', resource, 0, wait} end
 if clock_is_full and prompt.enforced then
   return {'refused', 'prompt_clock', 0, delay_us - prompt.max_wait_us}

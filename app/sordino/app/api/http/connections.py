@@ -135,8 +135,9 @@ class _Connection(H11Protocol):
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def reading() -> Message:
-            self._awaiting_permit = None
-            self._end_idling()
+            if self._awaiting_permit is task:
+                self._awaiting_permit = None
+                self._end_idling()
             return await receive()
 
         if self.transport.is_closing():
