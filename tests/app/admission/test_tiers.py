@@ -113,6 +113,12 @@ def test_200_flex_requests_wait_in_order_with_no_cover_and_delay_no_other_call()
     assert [s.value for s in samples(front) if s.name == "sordino_flex_wait_seconds_count"] == [200]
 
 
+def test_a_chat_right_behind_a_batch_is_read_before_most_of_it():
+    front = front_with()
+    _, chat = play(lambda: flex(front, 200), lambda: later(0.05, front.call(1)))
+    assert chat.times[0] < 2.1
+
+
 def test_the_window_follows_the_engine_through_scouts_that_are_paid_for():
     async def watch():
         while now() < 400:

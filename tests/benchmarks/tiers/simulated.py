@@ -17,7 +17,6 @@ PACES = {"auto": (2048, None), "30 ms": (2048, 30), "fixed 30 ms": (0, 30)}
 # Tenants that send flex work, and the slots of each.
 BATCHES = {
     "none": (0, 0),
-    "8x16": (8, 16),
     "32x16": (32, 16),
     "1x1024": (1, 1024),
 }
@@ -91,7 +90,7 @@ def main():
     trace = [a._replace(tier="priority") if a.tenant in args.priority else a for a in trace]
     print("unpaced and saturated:", round(most_per_s := saturated(trace)), "tokens a second")
     with ProcessPoolExecutor() as workers:
-        jobs = [(pace, batch) for pace in args.paces for batch in args.batches]
+        jobs = [(pace, batch) for batch in args.batches for pace in args.paces]
         list(workers.map(partial(play, trace, most_per_s, args), jobs))
 
 

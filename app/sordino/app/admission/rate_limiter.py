@@ -19,6 +19,7 @@ PLACES = 12  # for a caller's requests that are being read and checked
 CALL_S, BYTE_S, DEAREST_BODY_S = 0.02, 2**-20, 1
 CREDIT_S, SLOWED_FROM_S = 2, 0.1
 PATIENCE_S = 5
+_BURST_GAP_S = 0.01
 
 # The time allowed for a body that is not small: to tokenise what can fit, and to parse it all.
 _TOKENISE_BYTE_S, _PARSE_BYTE_S, _MOST_BYTES_A_TOKEN = 1e-6, 1e-7, 16
@@ -27,12 +28,16 @@ _TOKENISE_BYTE_S, _PARSE_BYTE_S, _MOST_BYTES_A_TOKEN = 1e-6, 1e-7, 16
 class _Limit:
     def __init__(self) -> None:
         self.places = asyncio.Semaphore(PLACES)
-        self._queue = asyncio.Lock()
+        self._queue, self._burst, self._came_s = asyncio.Lock(), asyncio.Lock(), -math.inf
         self._clear_at_s = self._slowed_until_s = self.read_until_s = -math.inf
 
     async def enter(self) -> None:
         now = asyncio.get_running_loop().time
-        async with self._queue:
+        # Calls that come together take turns as one, so that a chat need not wait for a batch.
+        if now() > self._came_s + _BURST_GAP_S:
+            self._burst = asyncio.Lock()
+        self._came_s = now()
+        async with self._burst, self._queue:
             while (wait_s := self._clear_at_s - CREDIT_S - now()) > CALL_S / 2:  # noqa: ASYNC110
                 await asyncio.sleep(wait_s)
             if self._slowed_until_s > now():
