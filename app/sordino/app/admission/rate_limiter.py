@@ -34,7 +34,7 @@ class _Limit:
     async def enter(self) -> None:
         now = asyncio.get_running_loop().time
         # Calls that come together take turns as one, so that a chat need not wait for a batch.
-        if now() > self._came_s + _BURST_GAP_S:
+        if now() > max(self._came_s + _BURST_GAP_S, self._slowed_until_s):
             self._burst = asyncio.Lock()
         self._came_s = now()
         async with self._burst, self._queue:
