@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from sordino.app.admission.flex_window import SCOUT_AT
@@ -10,7 +10,7 @@ from sordino.app.admission.tiers import FlexPace
 from sordino.metering.budget import Admission
 from sordino.metering.gate import Gate, Start
 from sordino.metering.levels.history import Levels
-from sordino.metering.levels.ladder import LEVELS
+from sordino.metering.levels.ladder import LEVELS, Level
 from sordino.metering.pace import EarlyLook, Pace, Tariff
 from sordino.replicas.protocol.deadlines import Deadlines, EarlyDue
 from sordino.replicas.protocol.framing import Framing
@@ -25,6 +25,7 @@ _PATIENCE = 0.4  # of first_s
 _TYPICAL_ROWS = 0.05  # of first_s: what a new stream adds to its replica's load
 _FLEX_LANE = 1.0  # at level 0, and half that in work, since its pace allows a prompt twice as long
 _FLEX_BURST = 0.5  # of its leeway
+_POOL_GAPS = tuple(level.gap for level in LEVELS)
 
 
 class PromptClock(NamedTuple):
@@ -41,6 +42,11 @@ def prompt_clock(pace: Pace, lanes: int, level: int | None) -> PromptClock:
         return PromptClock(lanes * _FLEX_LANE / gap * PROMPT_HEADROOM, _FLEX_BURST * pace.leeway_s)
     lane = max(_NARROWEST_LANE, _LANE / gap**2)
     return PromptClock(lanes * lane * PROMPT_HEADROOM, _BURST * pace.first_s())
+
+
+@cache
+def _factors(ladder: tuple[Level, ...]) -> tuple[tuple[float, float], ...]:
+    return tuple((level.first, level.gap) for level in ladder)
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ class Pacing:
 
     def deadlines(self, now_s: float, lanes: int, stretch: float) -> Deadlines:
         pace, adapts = self.pace, self.level is not None
-        clock = prompt_clock(pace, lanes, self.level)
+        clock, factors = prompt_clock(pace, lanes, self.level), _factors(pace.ladder)
         return Deadlines(
             first_due_s=self.first_due_s - now_s,
             token_s=pace.gap_s(),
@@ -84,10 +90,10 @@ class Pacing:
             burst_s=clock.burst_s,
             early=self._early(),
             level=self.level or 0,
-            levels=tuple(each[:2] for each in (pace.ladder if adapts else pace.ladder[:1])),
+            levels=factors if adapts else factors[:1],
             stretch=stretch,
             leeway_s=pace.leeway_s,
-            pool_gaps=() if pace.ladder is LEVELS else tuple(each.gap for each in LEVELS),
+            pool_gaps=() if pace.ladder is LEVELS else _POOL_GAPS,
         )
 
     @property

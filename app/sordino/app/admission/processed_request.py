@@ -119,7 +119,7 @@ class ProcessedRequest:
         if pacing := self._pacing(admission):
             stretch = math.inf
             if parties := self._parties:
-                own = self.tenant.party, self.tenant.party_weight or self.tenant.party_lanes
+                own = self.tenant.party, self.tenant.level_weight
                 stretch = parties.stretch(*own, pacing.uncached_tokens, now_s)
             deadlines = pacing.deadlines(now_s, self.tenant.party_lanes, stretch)
             spill = pacing.spill() if self.pool.spills else None
@@ -185,8 +185,7 @@ class ProcessedRequest:
         if self.window:
             self.window.note_end(self.request_id, now_s + self.pool.config.front_s)
         if parties := self._parties:
-            weight = self.tenant.party_weight or self.tenant.party_lanes
-            parties.note_answer(self.tenant.party, weight, tokens, now_s)
+            parties.note_answer(self.tenant.party, self.tenant.level_weight, tokens, now_s)
 
     @property
     def _parties(self) -> RecentParties | None:

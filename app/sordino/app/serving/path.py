@@ -229,10 +229,8 @@ class RequestPath:
         if earlier and (before := earlier[0]):
             if before.tenant == ctx.tenant and before.pool is pool:
                 return earlier
-            if (
-                len({(each.config.is_gated, each.config.front_s) for each in (before.pool, pool)})
-                > 1
-            ):
+            old, new = before.pool.config, pool.config
+            if (old.is_gated, old.front_s) != (new.is_gated, new.front_s):
                 message = "The pool's pacing changed while this request waited. Send it again."
                 raise ApiError(Kind.UNAVAILABLE, "pool_changed", message)
         return await self._processor.process(ctx, request, self.model, pool, is_unary)

@@ -42,6 +42,10 @@ class TenantPolicy:
     def party(self) -> str:
         return f"group:{self.group.name}" if self.group else f"tenant:{self.name}"
 
+    @property
+    def level_weight(self) -> int:
+        return self.party_weight or self.party_lanes
+
     def pays_for_group_looks(self, pool: "PoolPolicy") -> bool:
         """Only where there is a bound to keep, and the group has a limit to run into."""
         limits = (*vars(self.group.limits).values(), self.group.slots) if self.group else ()
