@@ -1,10 +1,19 @@
 # From the project's root: docker build -f cluster/Dockerfile -t sordino:0.2.0 .
+# For pools that run vLLM, add: --build-arg VLLM_VERSION=0.32.0
 FROM python:3.11-slim-bookworm
 
-# Triton compiles a launcher with gcc. Ray's launcher needs ssh, rsync and boto3 on its head.
+# At run time Triton compiles C, and vLLM's torch.compile may compile C++.
+# Ray's launcher needs ssh, rsync and boto3 on its head.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev openssh-client rsync \
+    && apt-get install --yes --no-install-recommends gcc g++ libc6-dev openssh-client rsync \
     && rm -rf /var/lib/apt/lists/*
+
+# Its pins clash with Sordino's, so it gets an environment of its own. There is no nvcc here,
+# so it does without the kernels that FlashInfer would compile at run time.
+ARG VLLM_VERSION=
+RUN if [ -n "$VLLM_VERSION" ]; then \
+        python -m venv /opt/vllm && /opt/vllm/bin/pip install --no-cache-dir "vllm==$VLLM_VERSION"; \
+    fi
 
 COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY app /src/app
@@ -18,4 +27,7 @@ USER 1000
 WORKDIR /home/sordino
 # Without this file, Ray asks three cloud metadata services which cloud it is on.
 RUN echo '{}' > ray_bootstrap_config.yaml
-ENV RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 NUMBA_CACHE_DIR=/home/sordino/.cache/numba
+ENV RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1
+ENV RAY_worker_niceness=0 NUMBA_CACHE_DIR=/home/sordino/.cache/numba
+# GKE mounts the driver here, and does not tell the linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin

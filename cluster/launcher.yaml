@@ -1,5 +1,6 @@
 # Machines on AWS for cluster/cluster.yaml: ray up cluster/launcher.yaml
-# Set the image, and put sordino.env and secrets.json beside this file. docs/deployment.md says how.
+# Set docker.image and ImageId, and put sordino.env and secrets.json beside this file.
+# docs/deployment.md says what they hold.
 cluster_name: sordino
 max_workers: 12
 
@@ -20,20 +21,32 @@ head_node_type: head
 available_node_types:
   head:
     resources: {CPU: 0}
-    node_config: {InstanceType: m6i.xlarge}
+    node_config:
+      InstanceType: m6i.xlarge
+      # Ray's default is an Ubuntu 18.04 image, from before the driver that torch needs. Fill in
+      # the id that this prints. A fixed id keeps all of a pool's machines on one driver.
+      #   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text \
+      #     --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      ImageId: &machine_image FILL-IN
+      BlockDeviceMappings: &disk
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150}}
   front:
     min_workers: 2
     max_workers: 2
     resources: {}
     labels: {sordino/nodes: front}
-    node_config: {InstanceType: c6i.xlarge}
+    node_config: {InstanceType: c6i.xlarge, ImageId: *machine_image, BlockDeviceMappings: *disk}
   paced:
     min_workers: 2
     max_workers: 8
     resources: {}
     labels: {sordino/nodes: paced}
+    # Ray only picks NVIDIA's runtime, which gives this image no GPU unless asked.
+    docker: &gpu_container
+      worker_run_options: [--gpus all]
     node_config: &gpu_machine
       InstanceType: g6e.2xlarge
+      ImageId: *machine_image
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300}}
   dedicated:
@@ -41,6 +54,7 @@ available_node_types:
     max_workers: 2
     resources: {}
     labels: {sordino/nodes: dedicated}
+    docker: *gpu_container
     node_config: *gpu_machine
 
 file_mounts:

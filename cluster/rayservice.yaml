@@ -6,11 +6,34 @@ metadata:
 spec:
   # KubeRay would send traffic to Serve's proxy on the head, and Sordino runs none.
   excludeHeadPodFromServeSvc: true
+  # KubeRay points this at one cluster, and moves it when an upgrade's cluster is ready.
+  # It selects every worker, so the ports go by names that only the front's pods have.
+  serveService:
+    metadata: {name: sordino-api}
+    spec:
+      ports:
+        - {name: serve, port: 8000, targetPort: serve}
+        - {name: serve-grpc, port: 9000, targetPort: serve-grpc}
   serveConfigV2: |
     proxy_location: Disabled
     applications:
       - name: sordino
         import_path: sordino.app.cluster:build
+        # Serve runs the builder where this selector says, which must be the config's front_nodes.
+        # These options replace all of the Meter's own, so they repeat them.
+        deployments:
+          - name: meter
+            ray_actor_options:
+              label_selector: {sordino/nodes: front}
+              num_cpus: 0
+              num_gpus: 0
+              runtime_env:
+                env_vars:
+                  RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+                  RAY_SERVE_ENABLE_DIRECT_INGRESS: "0"
+                  RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE: "1"
+                  RAY_SERVE_METRICS_EXPORT_INTERVAL_MS: "5000"
+                  TOKENIZERS_PARALLELISM: "false"
         args:
           config:
             model: Qwen/Qwen2.5-7B-Instruct
@@ -52,21 +75,23 @@ spec:
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
       template:
         metadata:
-          labels: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: head}
+          # Leave app.kubernetes.io/name to KubeRay: the head's Service selects by it.
+          labels: {app.kubernetes.io/part-of: sordino, app.kubernetes.io/component: head}
         spec:
           containers:
             - name: ray
               image: &image sordino:0.2.0
-              # The builder runs here, and passes on only the keys' hashes.
-              envFrom:
-                - secretRef: {name: sordino-keys}
               env:
                 - &ledger_password
                   name: LEDGER_PASSWORD
                   valueFrom:
                     secretKeyRef: {name: sordino-redis, key: LEDGER_PASSWORD}
-              volumeMounts:
-                - &secrets_mount {name: secrets, mountPath: /etc/sordino/secrets, readOnly: true}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                # Unused here, but KubeRay drops any port of serveService that the head does not name.
+                - {name: serve, containerPort: 8000}
+                - {name: serve-grpc, containerPort: 9000}
               resources:
                 requests: {cpu: "2", memory: 8Gi}
                 limits: {memory: 8Gi}
@@ -80,10 +105,6 @@ spec:
                 httpGet: {path: /api/gcs_healthz, port: 8265}
                 periodSeconds: 5
                 timeoutSeconds: 5
-          volumes:
-            - &secrets_volume
-              name: secrets
-              secret: {secretName: sordino-secrets}
     workerGroupSpecs:
       - groupName: front
         replicas: 2
@@ -92,7 +113,7 @@ spec:
         labels: {sordino/nodes: front}
         template:
           metadata:
-            labels: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: front}
+            labels: {app.kubernetes.io/part-of: sordino, app.kubernetes.io/component: front}
           spec:
             # A pod is a Ray node, so only this keeps the front off the engines' machines.
             affinity:
@@ -100,18 +121,21 @@ spec:
                 requiredDuringSchedulingIgnoredDuringExecution:
                   - topologyKey: kubernetes.io/hostname
                     labelSelector:
-                      matchLabels: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: paced}
+                      matchLabels: {app.kubernetes.io/part-of: sordino, app.kubernetes.io/component: paced}
             terminationGracePeriodSeconds: 60
             containers:
               - name: ray
                 image: *image
+                # For the builder, which passes on only the keys' hashes.
+                envFrom:
+                  - secretRef: {name: sordino-keys}
                 env: [*ledger_password]
                 ports:
                   - {name: serve, containerPort: 8000}
-                  - {name: grpc, containerPort: 9000}
+                  - {name: serve-grpc, containerPort: 9000}
                   - {name: operator, containerPort: 9464}
                 volumeMounts:
-                  - *secrets_mount
+                  - {name: secrets, mountPath: /etc/sordino/secrets, readOnly: true}
                   - {name: tls, mountPath: /etc/sordino/tls, readOnly: true}
                 resources:
                   requests: {cpu: "4", memory: 8Gi}
@@ -126,7 +150,8 @@ spec:
                   preStop:
                     exec: {command: [sleep, "40"]}
             volumes:
-              - *secrets_volume
+              - name: secrets
+                secret: {secretName: sordino-secrets}
               - name: tls
                 secret: {secretName: sordino-tls}
       - groupName: paced
@@ -136,12 +161,14 @@ spec:
         labels: {sordino/nodes: paced}
         template:
           metadata:
-            labels: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: paced}
+            labels: {app.kubernetes.io/part-of: sordino, app.kubernetes.io/component: paced}
           spec:
             containers:
               - name: ray
                 image: *image
                 env: [*ledger_password]
+                # A replica's GPUs must all be in one pod. KubeRay mounts a /dev/shm as large as
+                # the memory limit, which is what vLLM's tensor-parallel workers talk through.
                 resources:
                   requests: {cpu: "8", memory: 48Gi, nvidia.com/gpu: 1}
                   limits: {cpu: "8", memory: 48Gi, nvidia.com/gpu: 1}
@@ -151,17 +178,6 @@ spec:
                   httpGet: {path: /api/local_raylet_healthz, port: 52365}
                   periodSeconds: 5
 ---
-# Call this one. The Service that KubeRay makes also selects the engines' pods.
-apiVersion: v1
-kind: Service
-metadata:
-  name: sordino-api
-spec:
-  selector: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: front}
-  ports:
-    - {name: grpc, port: 9000, targetPort: grpc}
-    - {name: https, port: 8000, targetPort: serve}
----
 # Ray's ports run any code that they are sent, so only Sordino's own pods and KubeRay reach them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -169,15 +185,17 @@ metadata:
   name: sordino-within
 spec:
   podSelector:
-    matchLabels: {app.kubernetes.io/name: sordino}
+    matchLabels: {app.kubernetes.io/part-of: sordino}
   policyTypes: [Ingress]
   ingress:
     - from:
         - podSelector:
-            matchLabels: {app.kubernetes.io/name: sordino}
+            matchLabels: {app.kubernetes.io/part-of: sordino}
     - from:
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: kuberay-system}
+            matchLabels: {sordino/kuberay: "true"}
+          podSelector:
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
       ports:
         - {port: 8265}
 ---
@@ -187,7 +205,7 @@ metadata:
   name: sordino-front
 spec:
   podSelector:
-    matchLabels: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: front}
+    matchLabels: {app.kubernetes.io/part-of: sordino, app.kubernetes.io/component: front}
   policyTypes: [Ingress]
   ingress:
     - from:
@@ -196,8 +214,9 @@ spec:
       ports:
         - {port: 8000}
         - {port: 9000}
+    # The metrics take no key, and tell of every tenant's load.
     - from:
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: monitoring}
+            matchLabels: {sordino/scraper: "true"}
       ports:
         - {port: 9464}

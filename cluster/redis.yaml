@@ -7,10 +7,10 @@ spec:
   serviceName: sordino-ledger
   replicas: 1
   selector:
-    matchLabels: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: ledger}
+    matchLabels: {app.kubernetes.io/part-of: sordino, app.kubernetes.io/component: ledger}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: ledger}
+      labels: {app.kubernetes.io/part-of: sordino, app.kubernetes.io/component: ledger}
     spec:
       containers:
         - name: valkey
@@ -37,7 +37,7 @@ kind: Service
 metadata:
   name: sordino-ledger
 spec:
-  selector: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: ledger}
+  selector: {app.kubernetes.io/part-of: sordino, app.kubernetes.io/component: ledger}
   ports:
     - {name: redis, port: 6379}
 ---
@@ -50,10 +50,10 @@ spec:
   serviceName: sordino-gcs
   replicas: 1
   selector:
-    matchLabels: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: gcs}
+    matchLabels: {app.kubernetes.io/part-of: sordino, app.kubernetes.io/component: gcs}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: gcs}
+      labels: {app.kubernetes.io/part-of: sordino, app.kubernetes.io/component: gcs}
     spec:
       containers:
         - name: valkey
@@ -80,6 +80,6 @@ kind: Service
 metadata:
   name: sordino-gcs
 spec:
-  selector: {app.kubernetes.io/name: sordino, app.kubernetes.io/component: gcs}
+  selector: {app.kubernetes.io/part-of: sordino, app.kubernetes.io/component: gcs}
   ports:
     - {name: redis, port: 6379}
