@@ -34,6 +34,13 @@ groups:
         annotations:
           summary: Pool {{ $labels.pool }} refuses requests, or many of its tenants slip together.
           runbook: docs/telemetry.md#a-pool-is-overloaded
+      - alert: SordinoEngineDown
+        expr: max by (pool) (sordino_pool_replicas_down) > 0
+        for: 15s
+        labels: {severity: critical}
+        annotations:
+          summary: An engine or upstream of pool {{ $labels.pool }} hangs or is down.
+          runbook: docs/telemetry.md#an-engine-is-down
       - alert: SordinoPoolLowOnBits
         expr: min by (pool) (sordino_pool_bits_left_ratio) < 0.1
         for: 5m

@@ -5,6 +5,10 @@ import sordino.replicas  # noqa: F401  # before any test loads torch, or its thr
 from sordino.app.launch.embedded_redis import embedded_redis
 
 
+def pytest_addoption(parser):
+    parser.addoption("--vllm", help="a real vLLM's program, for tests/e2e/test_vllm.py")
+
+
 @pytest.fixture(scope="session")
 def _redis_server(tmp_path_factory):
     with embedded_redis(tmp_path_factory.mktemp("ledger")) as url:

@@ -56,8 +56,12 @@ def refusal(*args):
     return result.stderr
 
 
-def eventually(condition):
-    give_up_at = time.monotonic() + PATIENCE_S / 4
+def still_running(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+def eventually(condition, patience_s=PATIENCE_S / 4):
+    give_up_at = time.monotonic() + patience_s
     while not (result := condition()):
         if time.monotonic() > give_up_at:
             raise AssertionError("the condition never held")

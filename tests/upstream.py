@@ -28,11 +28,13 @@ class Handler(BaseHTTPRequestHandler):
     def stream(self, body, fault):
         server, prompt = self.server, body["prompt"]
         key = tuple(prompt), body["cache_salt"] if server.cache == "salted" else None
-        is_hit = key in server.cached and server.cache != "off" and body.get("cache_prompt", True)
+        is_wanted = body.get("cache_prompt", True) or server.cache == "salted"  # vLLM ignores it
+        is_hit = key in server.cached and server.cache != "off" and is_wanted
+        server.running.wait()
         server.cached.add(key)
         text = letters(len(prompt), body["max_tokens"])
         if "response_format" in body and server.follows_schemas:
-            text = '{"k": 7}'
+            text = '{"k": 7}' if server.follows_schemas is True else "{" + " " * body["max_tokens"]
         for at in range(0, len(text), server.chunk):
             if at >= 4 and fault:
                 if fault == "dies":
@@ -72,9 +74,12 @@ def upstream_server(**traits):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         usual = {"cache": "salted", "reports_hits": True, "follows_schemas": True, "noise": 0}
         state = {"bodies": [], "cached": set(), "faults": [], "fault": None, "chunk": 1}
+        state["running"] = running = threading.Event()  # clear it, and the server hangs
+        running.set()
         vars(server).update(usual | state | traits, url=f"http://127.0.0.1:{server.server_port}/v1")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
         finally:
+            running.set()
             server.shutdown()

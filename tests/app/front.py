@@ -35,13 +35,13 @@ from sordino.metering.ledger import Ledger
 from sordino.metering.pace import Pace
 from sordino.metering.store import Scripts
 from sordino.replicas.backends.base import Capabilities
-from sordino.replicas.backends.upstream.backend import LACKING as UPSTREAM
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.tokens import Token
 from tests.metering.ledger_model import LedgerModel
 from tests.virtual_clock import now
 
 PACE = {"first_ms": 2000, "prompt_token_ms": 0, "token_ms": 1000}
+UPSTREAM = dict.fromkeys(("grammars", "logprobs", "reproducible", "managed"), False)
 LOG_KEY = LogKey.new()
 
 

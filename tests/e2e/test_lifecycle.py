@@ -24,12 +24,9 @@ from tests.server import (
     refusal,
     serving,
     sordino,
+    still_running,
     write_config,
 )
-
-
-def still_running(processes):
-    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
 @pytest.fixture

@@ -146,7 +146,7 @@ class Answer(list):
 
     def __init__(self, outputs):
         super().__init__(output.token for output in outputs)
-        (self.cached_tokens,) = {output.cached_tokens for output in outputs}
+        self.cached_tokens = outputs[-1].cached_tokens
 
 
 async def collect(worker, request):

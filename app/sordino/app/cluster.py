@@ -27,7 +27,7 @@ _START_ATTEMPTS = 3
 
 
 def build(args: dict[str, Any]) -> Application:
-    """Takes `config`: the config itself, or the path of its file on the head node."""
+    """Takes `config`: the config itself, or the path of its file on the builder's node."""
     if set(args) != {"config"}:
         raise SetupError("The builder takes one argument, config: a config, or its file's path.")
     if isinstance(args["config"], str):
@@ -56,7 +56,8 @@ def assemble_for_cluster(
     gpus = {}
     for name, pool in config.pools.items():
         own = _labelled(nodes, pool.nodes, f"pool {name}", 1)
-        if not (own or pool.upstream) and pool.engine.device == "auto" and pool.engine.gpus is None:
+        is_stated = pool.engine.is_on_cpu or pool.engine.device == "cuda" or pool.engine.gpus
+        if not (own or pool.upstream or is_stated):
             raise SetupError(
                 f"pools.{name}.engine.device: set cpu or cuda, since no node shows which."
             )

@@ -12,6 +12,7 @@ from sordino.metering.keys import hash_key
 MINIMAL = "model: m\ntenants:\n  acme: {key_env: A}\n"
 SENSITIVE = MINIMAL + "  b: {key_env: B, sensitive: true}\n"
 UPSTREAM = MINIMAL + "pools: {shared: {upstream: {urls: ['http://h:1']}"
+VLLM = MINIMAL + "pools: {shared: {engine: {backend: vllm"
 KEYS = {"A": "key-a", "B": "key-b"}
 
 
@@ -113,6 +114,18 @@ def test_names_stay_as_typed_and_anchors_merge(load):
         (UPSTREAM + ", replicas: {max: 2}}}", "replicas.max: does not apply"),
         (UPSTREAM + "}, q: {upstream: {urls: ['http://h:1/v1/']}}}", "shared has one of them too"),
         (UPSTREAM.replace("A}", "A, sensitive: true}") + "}}", "with `exclusive: true`"),
+        (VLLM + ", args: [--host, 0.0.0.0]}}}", "--host cannot be given: vLLM listens"),
+        (VLLM + ", args: [--api_key=sk-secret]}}}", "--api-key cannot be given"),
+        (VLLM + ", args: [--enable-log-requests]}}}", "log or trace tenants' text"),
+        (VLLM + ", args: [--dtype half]}}}", "give --dtype and its value as two items"),
+        (VLLM + ", args: [--max-model-len, 32k]}}}", "needs a plain number"),
+        (VLLM + ", args: [--max-num-seqs, 9], max_rows: 8}}}", "by another name, and the two"),
+        (VLLM + ", gpus: 1.5}}}", "needs a whole number"),
+        (VLLM + ", quantization: int8}}}", "for the built-in engine on the CPU"),
+        (VLLM + "}, speculation: ngram}}", "speculation: does not apply to vLLM"),
+        (VLLM.replace("A}", "A, sensitive: true}\n  b: {key_env: B}") + "}}}", "pool to itself"),
+        (VLLM.replace("backend: vllm", "gpus: 2}}}"), "needs a whole number and `backend: vllm`"),
+        (VLLM.replace("backend: vllm", "args: [-O3]}}}"), "are for `backend: vllm`"),
         (MINIMAL + "format: 2", "format: this release reads only format 1, not 2"),
         (MINIMAL + "redis: redis+sentinel://:sk-secret@one,two", "redis: must be a redis://"),
         (MINIMAL + "front_nodes: a b", "front_nodes: must be a label's value"),
@@ -140,6 +153,15 @@ def test_a_sensitive_tenant_may_have_a_paced_pool_or_an_unpaced_one_to_itself(lo
     alone = SENSITIVE.replace("true}", "true, pool: own}") + "pools: {shared: , own: {pace: none}}"
     for text in (SENSITIVE, alone):
         assert resolve_tenants(load(text))["b"].sensitive
+
+
+def test_vllms_arguments_are_read_as_its_users_write_them(load, tmp_path):
+    listed = "command: [env/bin/vllm], args: [--max-num-seqs, 9, --max_model_len=65536, -O3]"
+    typed = "command: env/bin/vllm, args: --max-num-seqs 9 --max_model_len=65536 -O3"
+    one, other = (load(f"{VLLM}, {each}}}}}}}").pools["shared"].engine for each in (listed, typed))
+    assert one == other
+    assert one.command == [f"{tmp_path}/env/bin/vllm"]
+    assert (one.max_rows, one.context_tokens, one.kv_cache_tokens) == (9, 65_536, 65_536)
 
 
 def test_a_group_limits_only_what_it_names_and_is_one_party(load):

@@ -121,6 +121,11 @@ def test_gpus_are_divided_so_that_every_replica_has_a_place():
     assert gpu_shares(config_with(pools), 2) == {"p": 0.4, "q": 0.6, "r": 0}
     assert gpu_shares(config_with(pools), 4) == {"p": 1, "q": 0.6, "r": 0}
     assert gpu_shares(config_with({"p": {}}), 0) == {"p": 0}
+    assert gpu_shares(config_with({"p": {"engine": {"quantization": "int8"}}}), 1) == {"p": 0}
+    sharded = {"p": {}, "q": {"engine": {"backend": "vllm", "gpus": 4}}}
+    assert gpu_shares(config_with(sharded), 5) == {"p": 1, "q": 4}
+    with pytest.raises(SetupError, match="3 are too few"):
+        gpu_shares(config_with(sharded), 3)
     with pytest.raises(SetupError, match=r"pools\.q\.engine\.gpus: the machine's 0 are too few"):
         gpu_shares(config_with(pools), 0)
     with pytest.raises(SetupError, match=r"pools\.p: no GPU is left"):

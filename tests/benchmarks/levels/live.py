@@ -46,7 +46,7 @@ class Bench:
         seconds = sum(each[1] + each[2] for each in part) / self.tokens_per_s / load
         return retimed(part, seconds / (part[-1].at_s - part[0].at_s))
 
-    async def measure_capacity(self):
+    async def saturate(self):
         async def client():
             while waiting:
                 _, prompt, output, tenant, _ = waiting.pop()
@@ -58,6 +58,10 @@ class Bench:
             await asyncio.gather(*(client() for _ in range(CLIENTS)))
         seconds = time.monotonic() - started_s
         self.tokens_per_s = sum(each[1] + each[2] for each in part) / seconds
+        return part, seconds
+
+    async def measure_capacity(self):
+        part, seconds = await self.saturate()
         # Here the front and the clients take CPU from the engine, whose costs were measured alone.
         alone = SimulatedPool(self.costs, EngineSettings("", max_rows=CLIENTS), None)
         run = simulate_pool(alone, [each._replace(at_s=0) for each in part])

@@ -1,5 +1,6 @@
 """A paced pool in front of another server, on the real clock."""
 
+import asyncio
 import contextlib
 import random
 from dataclasses import replace
@@ -11,11 +12,13 @@ import pytest
 
 from sordino.app.protocol.errors import Kind
 from sordino.app.serving.reports import isolation_report
-from sordino.replicas.backends.upstream.backend import UpstreamBackend
+from sordino.replicas.backends.upstream import watch
+from sordino.replicas.backends.upstream.backend import ServedModel, UpstreamBackend
 from sordino.replicas.backends.upstream.retokenise import Retokeniser
-from sordino.replicas.backends.upstream.server import Address, Server
+from sordino.replicas.backends.upstream.server import Address
 from sordino.replicas.model.text import Vocabulary
 from sordino.replicas.pool import failover
+from sordino.replicas.scheduler.server_queue import ServerLimits
 from tests.app.front import Front, make_plan
 from tests.replicas.models import (
     EOS,
@@ -39,14 +42,15 @@ def relayed(tmp_path, monkeypatch):
     @contextlib.asynccontextmanager
     async def relayed(pool=POOL, prefix_cache=True, stall_s=30, **traits):
         with upstream_server(**traits) as upstream:
-            server = Server(Address(upstream.url, "m", stall_s, prefix_cache))
-            relay = UpstreamBackend(server, Vocabulary(tmp_path / "tokenizer.json"), EOS, 4096)
+            address = Address(upstream.url, "m", stall_s, prefix_cache)
+            model = ServedModel(str(tmp_path), EOS + 1, (EOS,), 4096)
+            relay = UpstreamBackend(address, model, ServerLimits(64, 256))
             engine = SimpleNamespace(generate=partial(failover.resuming, relay.generate))
             front = Front(make_plan(pool, {"a": {}, "b": {}}), engine)
             try:
-                yield SimpleNamespace(front=front, upstream=upstream, checks=relay.checks)
+                yield SimpleNamespace(front=front, upstream=upstream, backend=relay)
             finally:
-                await server.close()
+                await relay.stop()
 
     byte_level_tokenizer().save(str(tmp_path / "tokenizer.json"))
     monkeypatch.setattr(failover, "_PAUSES_S", (0, 0))
@@ -91,13 +95,37 @@ async def test_each_tenant_has_a_salt_that_it_cannot_choose(relayed):
         ({}, ("salted", True, True)),
         ({"cache": "shared", "noise": 1e-9}, ("shared", False, True)),
         ({"cache": "shared", "prefix_cache": False}, ("off", True, True)),
+        ({"prefix_cache": False, "follows_schemas": "with endless spaces"}, ("off", True, True)),
         ({"cache": "off", "follows_schemas": False}, ("off", True, False)),
     ],
 )
 async def test_the_checks_find_what_an_upstream_does(relayed, traits, found):
     async with relayed(**traits) as s:
-        checks = s.checks.cache, s.checks.is_invariant, s.checks.follows_schemas
-        assert tuple([await check() for check in checks]) == found
+        can = await s.backend.capabilities()
+    assert (can.prefix_cache, can.invariant, can.follows_schemas) == found
+    assert not (can.logprobs or can.grammars or can.reproducible)
+
+
+async def test_a_hung_upstream_is_down_and_declines_until_it_answers(relayed, monkeypatch):
+    async def until(is_down):
+        async with asyncio.timeout(60):
+            while bool(s.backend.fault()) != is_down:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+    async def outputs():
+        return [each async for each in s.backend.generate(make_request([1], 3))]
+
+    monkeypatch.setattr(watch, "_LOOK_EVERY_S", 0.01)
+    async with relayed(stall_s=0.5) as s:
+        s.backend.join(await s.backend.capabilities())
+        assert await outputs()
+        s.upstream.running.clear()
+        await until(is_down=True)  # though no tenant called
+        assert s.upstream.url in s.backend.fault()
+        assert not await outputs()
+        s.upstream.running.set()
+        await until(is_down=False)
+        assert await outputs()
 
 
 async def test_the_bound_is_claimed_only_for_an_exclusive_upstream(relayed):

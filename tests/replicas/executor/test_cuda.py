@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.cuda.memory import measure
+from sordino.replicas.executor.sampling import Draw, choose
 from sordino.replicas.model.checkpoint import UnsupportedModelError
+from sordino.replicas.protocol.sampling_params import SamplingParams
 from tests.replicas.executor.test_families import FAMILIES
 from tests.replicas.models import (
     collect,
@@ -67,3 +70,19 @@ async def test_the_engine_checks_calibrates_and_serves_within_its_share(tiny):
 def test_refuses_a_cache_that_does_not_fit(tiny):
     with pytest.raises(UnsupportedModelError, match="kv_cache_tokens"):
         load_runner(tiny, device="cuda", kv_cache_tokens=2**40).cache_blocks()
+
+
+def test_sampling_on_the_device_is_the_same_alone_and_in_a_batch_of_many_slabs():
+    logits = torch.randn(150, 50_000, device="cuda") * 3
+    draws = [Draw(SamplingParams(1, seed=n, top_p=0.9, logprobs=n % 3), n) for n in range(150)]
+    batched = choose(logits, draws)
+    assert [choose(logits[n : n + 1], [draws[n]])[0] for n in range(150)] == batched
+    on_cpu = choose(logits.cpu(), draws)
+    assert sum(a.token == b.token for a, b in zip(batched, on_cpu, strict=True)) >= 149
+
+
+def test_working_memory_follows_the_rows_that_draw_and_not_the_step(tmp_path):
+    folder = save_tiny(tmp_path, dtype=torch.bfloat16, vocab_size=128_000)
+    runner = load_runner(folder, device="cuda", max_rows=256, max_step_tokens=8192)
+    all_logits_bytes = 8192 * 128_000 * 4
+    assert measure(runner._largest_step).working_bytes < all_logits_bytes / 2

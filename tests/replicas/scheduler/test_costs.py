@@ -4,8 +4,7 @@ from dataclasses import asdict
 
 import pytest
 
-from sordino.replicas.engine.measurement import fit_costs
-from sordino.replicas.scheduler.costs import LEAST_NOISE, CostEstimate, StepCosts, Work
+from sordino.replicas.scheduler.costs import LEAST_NOISE, CostEstimate, StepCosts, Work, fit_costs
 from tests.replicas.models import start
 from tests.replicas.scheduler.traffic import COSTS
 

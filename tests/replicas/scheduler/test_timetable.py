@@ -1,7 +1,5 @@
 """A replica's idea of the due times, against the gate's, and the level that it asks for."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -12,11 +10,9 @@ from sordino.metering.gate import replay
 from sordino.metering.levels.history import FIXED, LevelHistory
 from sordino.metering.levels.ladder import LEVELS, TICK_S
 from sordino.metering.pace import Pace, Tariff
-from sordino.replicas.backends.upstream.load import ObservedLoad
 from sordino.replicas.protocol.deadlines import LevelChange
 from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.scheduler.timetable import Timetable
-from tests.replicas.models import make_request
 
 PACE = Pace(500, 1, 40, context_token_us=10)
 TOKENS = 60
@@ -65,17 +61,3 @@ def test_a_token_that_is_late_within_a_punctual_frame_moves_no_due_time(hoped_to
     for n in range(7):
         timetable.advance(101 + n, looks_s[0] - 0.01, n == 3)
     assert (timetable.due, timetable.slipped) == (pytest.approx(looks_s[7]), False)
-
-
-def test_an_upstream_asks_for_the_level_whose_gaps_its_tokens_can_keep():
-    def need(gap_s):
-        observed, due = (
-            ObservedLoad(),
-            Pacing(PACE, 0, 100, Admission(), level=0).deadlines(0, 1, 99),
-        )
-        stream = observed.open(replace(make_request([1] * 100, 999), deadlines=due), 0)
-        for n in range(TOKENS):
-            observed.note_token(stream, n * gap_s)
-        return observed.load(TOKENS * gap_s).need
-
-    assert 0 == need(0.02) < need(0.045) < need(0.09)

@@ -52,17 +52,17 @@ def check_capabilities(request: Request, backend: Capabilities) -> None:
     if request.logprobs is not None and not backend.invariant:
         raise invalid("logprobs", "withheld, because in this pool they depend on other requests")
     if request.logprobs is not None and not backend.logprobs:
-        raise invalid("logprobs", "an upstream pool gives none, since it cuts tokens anew")
+        raise invalid("logprobs", "this pool's engine gives none that can be passed on")
     has_schema = request.response_format and request.response_format.type != "text"
     if not backend.grammars:
         if request.tool_choice not in (None, "auto", "none"):
-            raise invalid("tool_choice", "an upstream pool cannot force a call")
+            raise invalid("tool_choice", "this pool's engine cannot force a call")
         if any(function.strict for function in request.may_call):
-            raise invalid("tools", "an upstream pool cannot enforce `strict`")
+            raise invalid("tools", "this pool's engine cannot enforce `strict`")
         if has_schema and request.may_call:
-            raise invalid("response_format", "in an upstream pool, cannot go with tools")
+            raise invalid("response_format", "with this pool's engine, cannot go with tools")
     if has_schema and not backend.follows_schemas:
-        raise invalid("response_format", "this pool's upstream does not enforce schemas")
+        raise invalid("response_format", "this pool's engine does not enforce schemas")
 
 
 def check_choices(count: int, claim: Claim) -> None:

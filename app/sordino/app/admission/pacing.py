@@ -94,6 +94,7 @@ class Pacing:
             stretch=stretch,
             leeway_s=pace.leeway_s,
             pool_gaps=() if pace.ladder is LEVELS else _POOL_GAPS,
+            cached_tokens=self.prompt_tokens - self.uncached_tokens,
         )
 
     @property

@@ -1,19 +1,23 @@
 """`sordino calibrate`: measures an engine, shows the trade of latency for bits, stores a pace."""
 
 import asyncio
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rich.table import Table
 
+from sordino.app.config.engines import Engine
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Config, Pool
+from sordino.app.hosting.backends import starting
 from sordino.app.hosting.quiet import undisturbed
+from sordino.app.hosting.specs import PoolSpec
 from sordino.app.hosting.startup_checks import engine_settings, pace_keys, store_pace
 from sordino.app.inputs.model_files import find_model
 from sordino.app.launch.console import describe_pace, out, progress
+from sordino.app.launch.gpus import cluster_gpu_share
 from sordino.app.launch.ledger_store import ledger_store
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace, forecast
 from sordino.app.planning.figures import Figures
@@ -22,6 +26,7 @@ from sordino.app.protocol.errors import SetupError
 from sordino.metering.pace import Pace, Tariff
 from sordino.metering.store import connect
 from sordino.replicas.model.checkpoint import UnsupportedModelError
+from sordino.replicas.protocol.hardware import gpu_name
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 
@@ -30,20 +35,23 @@ _LOADS = (0.3, 0.5, 0.8)
 
 
 def calibrate(
-    path: Path, pool_name: str | None, asked: Target, dry_run: bool, costs_file: Path | None = None
+    path: Path,
+    pool_name: str | None,
+    asked: dict[str, Any],
+    dry_run: bool,
+    costs_file: Path | None = None,
 ) -> None:
     config = load_config(path)
-    pool = config.pools[pool_name := choose_pool(config, pool_name)]
-    own = Target.of(pool, config.passes(pool_name))
-    target = replace(asked, passes=own.passes, adapts=own.adapts, step_tokens=own.step_tokens)
-    settings, fitting = _engine(config, path.parent, pool_name, target)
+    spec, settings, usual = _engine(config, path.parent, choose_pool(config, pool_name))
+    pool, target = spec.pool, replace(usual, **asked)
+    fitting = target.within(spec.context_tokens, settings)
     if fitting != target:
         raise SetupError(
             f"This engine cannot hold that load. Try --concurrency {fitting.concurrency} "
             f"--context {fitting.context_tokens}."
         )
     with ledger_store(config) as redis_url:
-        costs, hardware = _measure(settings, target, redis_url)
+        costs, hardware = _measure(spec, settings, target, redis_url)
         out.print(_describe_costs(costs, hardware, target))
         out.print(_trade(costs, settings, pool, target))
         pace = choose_pace(costs, target)
@@ -60,24 +68,28 @@ def calibrate(
 
 
 def measured_costs(config: Config, folder: Path, pool_name: str) -> CostSheet:
-    settings, target = _engine(config, folder, pool_name, Target())
+    spec, settings, target = _engine(config, folder, pool_name)
     with ledger_store(config) as redis_url:
-        return _sheet(*_measure(settings, target, redis_url), config.pools[pool_name])
+        return _sheet(*_measure(spec, settings, target, redis_url), spec.pool)
 
 
 def _sheet(costs: StepCosts, hardware: str, pool: Pool) -> CostSheet:
-    return CostSheet(about=f"Costs were measured on {hardware}.", costs=costs, engine=pool.engine)
+    sizes = pool.engine.model_dump(exclude={"backend", "command", "args", "gpus"})
+    return CostSheet(
+        about=f"Costs were measured on {hardware}.", costs=costs, engine=Engine(**sizes)
+    )
 
 
-def _engine(
-    config: Config, folder: Path, name: str, target: Target
-) -> tuple[EngineSettings, Target]:
-    """Its settings, and as much of the target as it can hold."""
-    if config.pools[name].upstream:
+def _engine(config: Config, folder: Path, name: str) -> tuple[PoolSpec, EngineSettings, Target]:
+    """As a replica on this machine would have it, and the load that it would calibrate for."""
+    if (pool := config.pools[name]).upstream:
         raise SetupError(f"Pool {name} has an upstream. State its pace, or leave it auto.")
-    model = find_model(config.model, folder)
-    settings = engine_settings(config.pools[name], model.folder)
-    return settings, target.within(model.context_within(settings.kv_cache_tokens), settings)
+    model, gpus = find_model(config.model, folder, backends=config.backends), 0.0
+    if gpu_name() and (gpus := cluster_gpu_share(pool, its_nodes_have_gpus=True)):
+        pool = pool.model_copy(update={"engine": pool.engine.on_gpus()})
+    spec = PoolSpec(name, pool, model, gpus, (), model.context_in(pool), config.passes(name), "")
+    settings, target = engine_settings(pool, model.folder), Target.of(pool, spec.passes, gpus > 0)
+    return spec, settings, target.within(spec.context_tokens, settings)
 
 
 def choose_pool(config: Config, name: str | None) -> str:
@@ -88,21 +100,22 @@ def choose_pool(config: Config, name: str | None) -> str:
     return name
 
 
-def _measure(settings: EngineSettings, target: Target, redis_url: str) -> tuple[StepCosts, str]:
-    from sordino.replicas.engine.worker import EngineWorker  # loads torch
-
-    async def measure() -> StepCosts:
-        async with connect(redis_url) as redis:
-            once = partial(worker.measure, target.concurrency, target.context_tokens)
-            return await undisturbed(once, redis, None)
+def _measure(
+    spec: PoolSpec, settings: EngineSettings, target: Target, redis_url: str
+) -> tuple[StepCosts, str]:
+    async def measure() -> tuple[StepCosts, str]:
+        async with connect(redis_url) as redis, starting(spec, settings, 0) as backend:
+            await backend.capabilities()
+            once = partial(backend.measure, target.concurrency, target.context_tokens)
+            costs = await undisturbed(once, redis, None)
+        await backend.stop()
+        return costs, backend.hardware
 
     progress(f"Measuring {target.concurrency} streams at {target.context_tokens} tokens")
     try:
-        worker = EngineWorker(settings)
+        return asyncio.run(measure())
     except UnsupportedModelError as error:
         raise SetupError(f"model: cannot be served: {error}") from None
-    with closing(worker):
-        return asyncio.run(measure()), worker.hardware
 
 
 def _describe_costs(costs: StepCosts, hardware: str, target: Target) -> str:

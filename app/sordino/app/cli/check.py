@@ -1,5 +1,6 @@
 """`sordino check`: what a config would do, worked out without the network."""
 
+import shlex
 from pathlib import Path
 
 from sordino.app.config.loading import load_config
@@ -19,9 +20,7 @@ def check(path: Path) -> None:
     config = load_config(path)
     tenancy = checked_tenancy(config, {})
     if local_folder(config.model, path.parent):
-        tokenised_prefixes(
-            config, find_model(config.model, path.parent, False, config.runs_an_engine)
-        )
+        tokenised_prefixes(config, find_model(config.model, path.parent, False, config.backends))
         out.print(f"Model: {config.model} (a folder)")
     else:
         out.print(f"Model: {config.model} (a hub name, checked when the server starts)")
@@ -60,7 +59,8 @@ def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
         "budget": _budget(tenant.account),
         "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
         "upstream": ", ".join(pool.upstream.urls) if pool.upstream else "",
-        "cache": "the upstream's, checked at the start" if pool.upstream else _cache(tenant),
+        "vLLM": shlex.join([*pool.engine.command, *pool.engine.args]) * (pool.backend == "vllm"),
+        "cache": _cache(tenant) if pool.backend == "builtin" else "salted, if its check passes",
         "public": f"prefixes: {len(pool.public_prefixes)}" if pool.public_prefixes else "",
         "speculation": "ngram" if pool.speculation == "ngram" and not tenant.sensitive else "",
         "sensitive": "passes of its own, no speculation, padded frames" * tenant.sensitive,

@@ -93,11 +93,12 @@ def calibrate(
     config: ConfigPath,
     pool: Annotated[str | None, typer.Option(help="Needed if there are several.")] = None,
     concurrency: Annotated[
-        int, typer.Option(min=1, help="Streams that one replica must keep punctual.")
-    ] = Target.concurrency,
+        int | None,
+        typer.Option(min=1, help="Streams that a replica must keep punctual: 8, or 32 on a GPU."),
+    ] = None,
     context: Annotated[
-        int, typer.Option(min=16, help="Tokens in each of those streams.")
-    ] = Target.context_tokens,
+        int | None, typer.Option(min=16, help="Tokens in each of them: 256, or 1,024 on a GPU.")
+    ] = None,
     headroom: Annotated[
         float, typer.Option(min=0.1, max=100, help="The token gap, in measured steps.")
     ] = Target.headroom,
@@ -109,7 +110,8 @@ def calibrate(
     """Measure the engine on this idle machine, and store a pace for `pace: auto`."""
     from sordino.app.cli import calibrate
 
-    calibrate.calibrate(config, pool, Target(concurrency, context, headroom), dry_run, costs)
+    asked = {"concurrency": concurrency, "context_tokens": context, "headroom": headroom}
+    calibrate.calibrate(config, pool, {n: v for n, v in asked.items() if v}, dry_run, costs)
 
 
 @cli.command()

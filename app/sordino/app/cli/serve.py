@@ -40,7 +40,7 @@ def announce_pools(service: "RunningService") -> None:
         out.print(f"Pool {name}: pace {pace}" + ", in shadow" * pool.config.shadow)
         if pool.capabilities.prefix_cache == "shared":
             warn(
-                f"the upstream of pool {name} did not show that it honours cache_salt, so tenants "
+                f"the server of pool {name} did not show that it honours cache_salt, so tenants "
                 "may be able to test for each other's prompts. For llama.cpp, set "
                 "prefix_cache: false."
             )

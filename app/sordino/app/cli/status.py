@@ -129,6 +129,8 @@ def _print(report: Json) -> None:
             )
         rows = [{"replica": n, **each, **each["engine"]} for n, each in pool["replicas"].items()]
         print_table(rows, "replica", "host", "streams", "waiting", "cached_blocks", "free_blocks")
+        for row in (each for each in rows if each.get("fault")):
+            out.print(f"Replica {row['replica']} serves nothing. {row['fault']}.", style="red")
     out.print("\nTenants, and what they have left", style="bold")
     rows = [
         each

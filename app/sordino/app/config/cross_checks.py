@@ -46,26 +46,27 @@ def check_sensitive(config: "Config") -> None:
                 )
 
 
-def check_upstreams(config: "Config") -> None:
+def check_servers(config: "Config") -> None:
+    """What a pool cannot have if another program makes its tokens."""
     owners: dict[str, str] = {}
     for name, pool in config.pools.items():
-        if pool.upstream is None:
+        if pool.backend == "builtin":
             continue
-        stated = pool.model_fields_set & {"speculation", "public_prefixes"}
-        stated |= {
-            f"replicas.{each}" for each in pool.replicas.model_fields_set - {"target_streams"}
-        }
-        stated |= {f"engine.{each}" for each in pool.engine.model_fields_set - {"kv_cache_tokens"}}
+        stated, server = pool.model_fields_set & {"speculation", "public_prefixes"}, "vLLM"
+        if pool.upstream:
+            sizes, server = {"kv_cache_tokens", "max_rows", "max_step_tokens"}, "an upstream"
+            stated |= {f"replicas.{n}" for n in pool.replicas.model_fields_set - {"target_streams"}}
+            stated |= {f"engine.{each}" for each in pool.engine.model_fields_set - sizes}
         if stated:
-            raise ValueError(f"pools.{name}.{min(stated)}: does not apply to an upstream")
-        for url in pool.upstream.urls:
+            raise ValueError(f"pools.{name}.{min(stated)}: does not apply to {server}")
+        for url in pool.upstream.urls if pool.upstream else ():
             if (owner := owners.setdefault(url, name)) != name:
                 raise ValueError(f"pools.{name}.upstream.urls: pool {owner} has one of them too")
         residents = config.residents(name)
         for where, settings in residents.items():
             is_alone = len(residents) == 1 and where.startswith("tenants.")
-            if settings.sensitive and not (is_alone and pool.upstream.exclusive):
+            if settings.sensitive and not (is_alone and pool.is_exclusive):
                 raise ValueError(
-                    f"{where}.sensitive: an upstream mixes tenants in its passes, so this one "
-                    "needs a pool to itself, with `exclusive: true`"
+                    f"{where}.sensitive: {server} mixes tenants in its passes, so this one needs a "
+                    f"pool to itself{', with `exclusive: true`' * bool(pool.upstream)}"
                 )

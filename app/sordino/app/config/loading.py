@@ -10,19 +10,20 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from sordino.app.config.schema import Config, Credential, Section
+from sordino.app.config.schema import Config, Credential, Pool
+from sordino.app.config.section import Section
 from sordino.app.protocol.errors import SetupError
 
 
 class _Loader(yaml.SafeLoader):
     """Leaves scalars as text for the schema to read, so `007` and `no` can name tenants."""
 
-    yaml_implicit_resolvers = {  # noqa: RUF012
+    yaml_implicit_resolvers = {
         first: [(tag, rule) for tag, rule in rules if tag.endswith((":null", ":merge"))]
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
-    yaml_constructors = {  # noqa: RUF012
+    yaml_constructors = {
         tag: construct
         for tag, construct in yaml.SafeLoader.yaml_constructors.items()
         if tag is None or tag.endswith((":null", ":str", ":seq", ":map"))
@@ -74,7 +75,16 @@ def read_config(fields: object, base: Path, source: str) -> Config:
     if tls := config.listen.tls:
         tls = tls.model_copy(update=anchored(tls, "cert_file", "key_file", "client_ca_file"))
         changes["listen"] = config.listen.model_copy(update={"tls": tls})
+    changes["pools"] = {name: _anchored(pool, base) for name, pool in config.pools.items()}
     return config.model_copy(update=changes)
+
+
+def _anchored(pool: Pool, base: Path) -> Pool:
+    program, *rest = pool.engine.command
+    if "/" not in program:
+        return pool
+    command = [str(base / os.path.expanduser(program)), *rest]  # noqa: PTH111
+    return pool.model_copy(update={"engine": pool.engine.model_copy(update={"command": command})})
 
 
 def _describe(error: ErrorDetails) -> str:

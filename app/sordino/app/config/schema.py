@@ -5,13 +5,15 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from sordino.app.config.cross_checks import check_references, check_sensitive, check_upstreams
+from sordino.app.config.cross_checks import check_references, check_sensitive, check_servers
+from sordino.app.config.engines import Engine, Upstream
+from sordino.app.config.section import Name, Section
 from sordino.metering.levels.ladder import LEAST_ADAPT_BITS, level_bits
 from sordino.metering.store import read_url
 from sordino.replicas.protocol.framing import MOST_FRAME_TOKENS
-from sordino.replicas.protocol.request import BLOCK_TOKENS, Tier
+from sordino.replicas.protocol.request import Tier
 
 DEDICATED = "dedicated"
 DEFAULT_FRONT_MS = 30
@@ -41,18 +43,8 @@ Duration = Annotated[float, BeforeValidator(seconds), Field(ge=1, le=366 * 86_40
 Count = Annotated[int, Field(ge=0, le=10**15)]
 Bits = Annotated[float, Field(ge=0, le=10**9)]
 Lanes = Annotated[int, Field(ge=1, le=10**6)]
-Name = Annotated[str, Field(min_length=1, max_length=200)]
 Port = Annotated[int, Field(ge=0, le=65_535)]
 Nodes = Annotated[str, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$")]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_section_takes_defaults(cls, fields: object) -> object:
-        return {} if fields is None else fields
 
 
 class Tls(Section):
@@ -106,33 +98,6 @@ class Replicas(Section):
     @property
     def most(self) -> int:
         return self.max or self.min or 1
-
-
-class Engine(Section):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    kv_cache_tokens: int = Field(default=32_768, ge=8 * BLOCK_TOKENS)
-    max_rows: int = Field(default=64, ge=1)
-    max_step_tokens: int = Field(default=256, ge=BLOCK_TOKENS)
-    gpus: float | None = Field(default=None, ge=0.01, le=1)  # for each replica
-    threads: int | None = Field(default=None, ge=1)
-    low_priority: bool = True
-
-
-class Upstream(Section):
-    urls: list[str] = Field(min_length=1)
-    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
-    model: Name | None = None
-    exclusive: bool = False
-    prefix_cache: bool = True
-    context_tokens: int | None = Field(default=None, ge=4 * BLOCK_TOKENS)
-    stall_s: float = Field(default=30, gt=0, le=3600)
-
-    @field_validator("urls")
-    @classmethod
-    def _are_plain_urls(cls, urls: list[str]) -> list[str]:
-        if not all(re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url) for url in urls):
-            raise ValueError("must look like http://HOST:PORT/v1, with no password or query")
-        return [url.rstrip("/") + "/v1" * (url.rstrip("/").count("/") == 2) for url in urls]
 
 
 class Pool(Section):
@@ -197,6 +162,10 @@ class Pool(Section):
     @property
     def front_s(self) -> float:
         return (DEFAULT_FRONT_MS * self.is_gated if self.front_ms is None else self.front_ms) / 1000
+
+    @property
+    def backend(self) -> Literal["builtin", "vllm", "upstream"]:
+        return "upstream" if self.upstream else self.engine.backend
 
     @property
     def is_exclusive(self) -> bool:
@@ -345,7 +314,7 @@ class Config(Section):
         self._make_dedicated_pools()
         check_references(self)
         check_sensitive(self)
-        check_upstreams(self)
+        check_servers(self)
         return self
 
     def _make_dedicated_pools(self) -> None:
@@ -373,8 +342,8 @@ class Config(Section):
         return self.ingress_replicas * self.listen.processes
 
     @property
-    def runs_an_engine(self) -> bool:
-        return any(pool.upstream is None for pool in self.pools.values())
+    def backends(self) -> set[str]:
+        return {pool.backend for pool in self.pools.values()}
 
     @property
     def secrets_path(self) -> Path:

@@ -133,6 +133,7 @@ class _Deployments:
 def _pool_spec(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
     pool = spec.config.pools[name]
     is_calibrated, upstream = pool.pace == "auto", pool.upstream
+    engine = pool.engine.on_gpus() if cluster.gpus[name] or upstream else pool.engine
     if upstream:
         model = upstream.model or spec.config.model_name
         upstream = upstream.model_copy(update={"model": model, "exclusive": False})
@@ -142,7 +143,7 @@ def _pool_spec(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
             pace="auto" if is_calibrated else "none",
             # It changes how a pace is calibrated. Its amount is no reason to restart a replica.
             adapt_bits=LEAST_ADAPT_BITS if is_calibrated and pool.adapts else 0,
-            engine=pool.engine,
+            engine=engine,
             speculation=pool.speculation,
             upstream=upstream,
         ),

@@ -1,37 +1,29 @@
 """A pool's replica as a Ray Serve deployment."""
 
 import asyncio
-import os
 import time
 from contextlib import aclosing
 from contextvars import Context
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 from ray import serve
 
+from sordino.app.hosting.backends import starting
 from sordino.app.hosting.levels import LoadPoster
 from sordino.app.hosting.peers import Peer
 from sordino.app.hosting.quiet import quiet_machine, whereabouts
 from sordino.app.hosting.specs import PoolSpec
 from sordino.app.hosting.startup_checks import Promise, StartupChecks, engine_settings
-from sordino.app.protocol.errors import SetupError
 from sordino.app.telemetry.spans import engine_attributes
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
-from sordino.app.tenancy.credentials import key_from_env
 from sordino.metering.levels.board import LevelBoard
 from sordino.metering.presence import live_board, serving_board
 from sordino.metering.store import connect
-from sordino.replicas.backends.base import Backend
-from sordino.replicas.backends.upstream.backend import UpstreamBackend
-from sordino.replicas.backends.upstream.server import Address, Server, UpstreamError
-from sordino.replicas.model.text import Vocabulary
 from sordino.replicas.pool.client import in_frames
 from sordino.replicas.pool.scaling import Demand
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
-from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.scheduler import EngineStats
 
 _REPORTED_TENANTS = 200
@@ -44,12 +36,16 @@ class Replica(Peer):
         folder = await asyncio.to_thread(spec.model.folder_here, not spec.pool.upstream)
         settings = replace(
             engine_settings(spec.pool, folder),
-            gpu_share=spec.gpus or 1.0,
+            gpu_share=min(spec.gpus, 1.0) or 1.0,
             public_prefixes=spec.public_prefixes,
         )
         sizes = spec.context_tokens, spec.redis_url, spec.passes
-        check = StartupChecks(pool_id, spec.pool, settings, *sizes, quiet_machine, spec.name)
-        self._backend, promise = await _checked_backend(spec, settings, check)
+        own = quiet_machine, spec.name, spec.gpus > 0
+        check = StartupChecks(pool_id, spec.pool, settings, *sizes, *own)
+        # Serve gives each replica a rank, which its replacement inherits. That picks its URL.
+        async with starting(spec, settings, serve.get_replica_context().rank.rank) as backend:
+            self._backend, promise = backend, await check(backend)
+        backend.join(promise.capabilities)
         self._promise, self._promise_id, self._served = (pool_id, promise), promise.id, 0
         self._id, self._pool = serve.get_replica_context().replica_id.unique_id, spec.name
         self._demand = Demand()
@@ -105,6 +101,7 @@ class Replica(Peer):
         if hasattr(self, "_reporting"):
             await self._links.drain()
             self._reporting.cancel()
+            await self._backend.stop()
             await asyncio.to_thread(self._tracing.close)
 
     async def _report(self, spec: PoolSpec, pool_id: str) -> None:
@@ -121,30 +118,7 @@ class Replica(Peer):
             "pool": self._pool,
             **whereabouts(),
             "served": self._served,
+            "fault": self._backend.fault(),
             "tenants": dict(self._demand.by_tenant(now_s).most_common(_REPORTED_TENANTS)),
             "engine": asdict(self._backend.stats()),
         }
-
-
-async def _checked_backend(
-    spec: PoolSpec, settings: EngineSettings, check: StartupChecks
-) -> tuple[Backend, Promise]:
-    """The one place that chooses a backend."""
-    backend: Backend
-    if (upstream := spec.pool.upstream) is None:
-        from sordino.replicas.backends.builtin import BuiltinBackend  # loads torch
-
-        backend = await asyncio.to_thread(BuiltinBackend, settings)
-        return backend, await check(backend)
-    # Serve gives each replica a rank, which its replacement inherits. That picks its URL.
-    url = upstream.urls[serve.get_replica_context().rank.rank % len(upstream.urls)]
-    variable, setting = upstream.api_key_env, f"pools.{spec.name}.upstream"
-    key = key_from_env(variable, f"{setting}.api_key_env", os.environ) if variable else None
-    address = Address(url, upstream.model or "", upstream.stall_s, upstream.prefix_cache, key)
-    vocabulary = Vocabulary(Path(settings.model_dir, "tokenizer.json"))
-    end_id = min(spec.model.eos_ids, default=0)
-    backend = UpstreamBackend(Server(address), vocabulary, end_id, spec.context_tokens)
-    try:
-        return backend, await check(backend)
-    except UpstreamError as error:
-        raise SetupError(f"{setting}: {url} cannot be used: {error}.") from None

@@ -29,9 +29,7 @@ class ServiceSpec:
         return f"ingress-{self.model.id[:8]}"
 
     def context_tokens(self, pool: str) -> int:
-        settings = self.config.pools[pool]
-        most = self.model.context_within(settings.engine.kv_cache_tokens)
-        return min(most, (settings.upstream and settings.upstream.context_tokens) or most)
+        return self.model.context_in(self.config.pools[pool])
 
     def pack(self) -> str:
         """Serve takes only JSON here. Whoever can set it can already run code on the cluster."""

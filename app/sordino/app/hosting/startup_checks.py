@@ -50,7 +50,8 @@ def promise_key(pool_id: str) -> str:
 
 def engine_settings(pool: Pool, model_dir: str) -> EngineSettings:
     # Left to itself, torch would get one thread from Ray.
-    options = pool.engine.model_dump(exclude={"gpus"})
+    options = pool.engine.model_dump(exclude={"gpus", "backend", "command", "args"})
+    options["device"] = "cpu" if pool.engine.is_on_cpu else pool.engine.device
     settings = EngineSettings(model_dir, speculation=pool.speculation == "ngram", **options)
     return replace(settings, threads=settings.threads or _cores())
 
@@ -61,7 +62,8 @@ def _cores() -> int:
 
 
 def pace_key(settings: EngineSettings, hardware: str, passes: int) -> str:
-    model_config = (Path(settings.model_dir) / "config.json").read_text()
+    file = Path(settings.model_dir, "config.json")
+    model_config = file.read_text() if file.exists() else ""
     # Stored paces are found by these very names. The constants never change a step's cost.
     names = "model_dir device kv_cache_tokens max_rows max_step_tokens threads low_priority"
     fields = {name: getattr(settings, name) for name in names.split()}
@@ -92,6 +94,7 @@ class StartupChecks:
     passes: int = 1
     quiet: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # around a measurement
     pool_name: str = ""
+    on_gpu: bool = False
 
     async def __call__(self, backend: Backend) -> Promise:
         key, own = promise_key(self.pool_id), await backend.capabilities()
@@ -111,7 +114,7 @@ class StartupChecks:
         loses_salt = own.prefix_cache == "shared" != promised.prefix_cache
         if loses_salt or (promised.follows_schemas and not own.follows_schemas):
             raise SetupError(
-                "This upstream ignores the cache salt or schemas, and its pool's do not."
+                "This replica's server ignores the cache salt or schemas, and its pool's do not."
             )
         return promise
 
@@ -143,5 +146,6 @@ class StartupChecks:
         return stored
 
     async def _calibrate(self, backend: Backend) -> Pace:
-        target = Target.of(self.pool, self.passes).within(self.context_tokens, self.settings)
+        target = Target.of(self.pool, self.passes, self.on_gpu)
+        target = target.within(self.context_tokens, self.settings)
         return choose_pace(await backend.measure(target.concurrency, target.context_tokens), target)

@@ -2,14 +2,16 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
 
+from sordino.app.config.schema import Pool
 from sordino.app.protocol.errors import SetupError
 from sordino.replicas.model import checkpoint
+from sordino.replicas.model.outline import outline
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 # No pickles, no code, and none of the other formats that repositories keep in subfolders.
@@ -26,10 +28,15 @@ class Model:
     eos_ids: tuple[int, ...]
     id: str  # a hub model's commit, or a digest of a folder
     hub_name: str | None = None  # set if each node must get its own copy
-    is_run_here: bool = True  # False if upstreams run it, and only its tokenizer is needed
+    backends: tuple[str, ...] = ("builtin",)  # that run it
 
     def context_within(self, kv_cache_tokens: int) -> int:
         return min(self.context_tokens, kv_cache_tokens // BLOCK_TOKENS * BLOCK_TOKENS)
+
+    def context_in(self, pool: Pool) -> int:
+        stated = pool.upstream.context_tokens if pool.upstream else pool.engine.context_tokens
+        most = self.context_within(pool.engine.kv_cache_tokens)
+        return min(most, stated or most)
 
     def folder_here(self, weights: bool) -> str:
         """For use on any node of a cluster."""
@@ -38,7 +45,7 @@ class Model:
         if not Path(self.folder).is_dir():
             raise SetupError(f"model: there is no folder {self.folder} on this node.")
         is_snapshot = Path(self.folder).match(f"snapshots/{self.id}")
-        if not is_snapshot and _inspect(self.folder, self.folder, self.is_run_here).id != self.id:
+        if not is_snapshot and _inspect(self.folder, self.folder, self.backends).id != self.id:
             raise SetupError(f"model: {self.folder} on this node is not the one that was deployed.")
         return self.folder
 
@@ -54,34 +61,40 @@ def local_folder(name: str, base: Path) -> Path | None:
     return None
 
 
-def find_model(name: str, base: Path, on_cluster: bool = False, is_run_here: bool = True) -> Model:
+def find_model(
+    name: str, base: Path, on_cluster: bool = False, backends: Collection[str] = ("builtin",)
+) -> Model:
     """On a cluster, only the replicas download a hub model's weights."""
     if local := local_folder(name, base):
-        return _inspect(name, str(local), is_run_here)
+        return _inspect(name, str(local), backends)
     name, _, revision = name.partition("@")
-    folder = _download(name, is_run_here and not on_cluster, revision or None)
-    model = _inspect(name, folder, is_run_here, weights=not on_cluster)
+    weights = not (on_cluster or set(backends) == {"upstream"})
+    folder = _download(name, weights, revision or None)
+    model = _inspect(name, folder, backends, weights)
     return replace(model, id=Path(folder).name, hub_name=name if on_cluster else None)
 
 
-def _inspect(name: str, folder: str, is_run_here: bool, weights: bool = True) -> Model:
+def _inspect(name: str, folder: str, backends: Collection[str], weights: bool = True) -> Model:
+    """Only the built-in engine must understand the model. For the others, its tokenizer will do."""
     try:
-        if is_run_here:
+        if "builtin" in backends:
             found = checkpoint.inspect_checkpoint(folder, weights)
             context, vocab, ends = found.context_tokens, found.vocab_size, found.eos_ids
+            files = found.weight_files
         else:
-            context, vocab, ends = checkpoint.inspect_for_upstream(folder)
+            context, vocab, ends = outline(Path(folder))
+            files = tuple(sorted(Path(folder).glob("*.safetensors"))) if "vllm" in backends else ()
     except checkpoint.UnsupportedModelError as error:
         raise SetupError(f"model: {name} cannot be served: {error}") from None
-    digest = _digest(Path(folder), found.weight_files if is_run_here else ())
-    return Model(folder, context, vocab, tuple(sorted(ends)), digest, is_run_here=is_run_here)
+    digest, kinds = _digest(Path(folder), files), tuple(sorted(backends))
+    return Model(folder, context, vocab, tuple(sorted(ends)), digest, backends=kinds)
 
 
 def _digest(folder: Path, weight_files: Iterable[Path]) -> str:
     """Reads samples of the weights: all of them could take minutes."""
     digest = hashlib.sha256()
-    for name in ("config.json", "tokenizer.json"):
-        digest.update((folder / name).read_bytes())
+    for path in filter(Path.is_file, (folder / "config.json", folder / "tokenizer.json")):
+        digest.update(path.read_bytes())
     for path in filter(Path.is_file, weight_files):
         with path.open("rb") as file:
             for n in range(_SAMPLES):

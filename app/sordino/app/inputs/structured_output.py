@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from llguidance import LLMatcher
-
 from sordino.app.inputs.tool_calls import CallFormat, CallSyntax
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.request import Request
@@ -41,7 +39,7 @@ def structured_output(
         calls = call_format.syntax([function.name for function in request.may_call])
         rules = _with_calls(rules, request, grammars, call_format, calls)
     grammar = "\n".join(f"{name}: {rule}" for name, rule in ({"start": "answer"} | rules).items())
-    grammar = LLMatcher.grammar_from_lark(f"{_NO_FORCING}\n{grammar}")
+    grammar = f"{_NO_FORCING}\n{grammar}"
     (matcher := grammars.matcher(grammar)).compute_bitmask()
     if matcher.is_error():
         raise invalid(field, _safe_words(matcher.get_error()))

@@ -10,25 +10,24 @@ _WHOLE = 100  # shares are whole hundredths
 
 def cluster_gpu_share(pool: Pool, its_nodes_have_gpus: bool) -> float:
     """It does not follow the cluster's size, which would restart the pool whenever that changed."""
-    if pool.engine.device == "cpu" or pool.upstream:
+    if pool.engine.is_on_cpu or pool.upstream:
         return 0.0
     return pool.engine.gpus or float(pool.engine.device == "cuda" or its_nodes_have_gpus)
 
 
 def gpu_shares(config: Config, gpus: float) -> dict[str, float]:
-    """On one machine: for each pool, the part of one GPU that a replica gets. 0 is the CPU."""
+    """On one machine: the GPUs, or the part of one, that each pool's replicas get. 0 is the CPU."""
     shares = dict.fromkeys(config.pools, 0.0)
     free = [_WHOLE] * int(gpus)
     pools = {
         name: pool
         for name, pool in config.pools.items()
-        if pool.engine.device != "cpu" and not pool.upstream
+        if not (pool.engine.is_on_cpu or pool.upstream)
     }
-    for name, pool in pools.items():
-        if pool.engine.gpus is None:
-            continue
-        shares[name], wanted = pool.engine.gpus, math.ceil(round(pool.engine.gpus * _WHOLE, 6))
-        for _ in range(pool.replicas.most):
+    stated = {name: pool.engine.gpus for name, pool in pools.items() if pool.engine.gpus}
+    for name, share in sorted(stated.items(), key=lambda pair: pair[1] < 1):  # whole ones first
+        shares[name], wanted = share, math.ceil(round(min(share, 1) * _WHOLE, 6))
+        for _ in range(pools[name].replicas.most * math.ceil(share)):
             roomy = [index for index, left in enumerate(free) if left >= wanted]
             if not roomy:
                 raise SetupError(f"pools.{name}.engine.gpus: the machine's {gpus:g} are too few.")

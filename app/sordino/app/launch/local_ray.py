@@ -87,11 +87,14 @@ def _quiet_home(home: Path) -> Iterator[None]:
     before = dict(os.environ)
     # Workers get a model's folder, so they need neither the hub nor the real home, but they do
     # need packages that were installed there.
-    os.environ.update(HOME=str(home), HF_HUB_OFFLINE="1", PYTHONUSERBASE=site.getuserbase())
+    changed = {"HOME": str(home), "HF_HUB_OFFLINE": "1", "PYTHONUSERBASE": site.getuserbase()}
+    # And vLLM would compile for minutes at each start, if its cache ended with the run.
+    changed["VLLM_CACHE_ROOT"] = before.get("VLLM_CACHE_ROOT", str(Path.home() / ".cache/vllm"))
+    os.environ.update(changed)
     try:
         yield
     finally:
-        for name in ("HOME", "HF_HUB_OFFLINE", "PYTHONUSERBASE"):
+        for name in changed:
             del os.environ[name]
         os.environ.update(before)
 

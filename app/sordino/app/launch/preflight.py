@@ -1,6 +1,7 @@
 """Everything that can be refused before a process is started."""
 
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,21 +21,31 @@ def prepare(config: Config, base: Path) -> ServiceSpec:
     """For this machine alone. `base` is the folder that a relative model folder is counted from."""
     tenancy = checked_tenancy(config := config.on_one_machine(), {})
     check_certificates(config.listen.tls)
+    _check_commands(config)
     # As one process, so that it cannot join another server whose processes share their ports.
     alone = free_ports(config.listen.model_copy(update={"processes": 1}))
     listen = alone.model_copy(update={"processes": config.listen.processes})
     config = config.model_copy(update={"listen": listen})
-    model = find_model(config.model, base, is_run_here=config.runs_an_engine)
+    model = find_model(config.model, base, backends=config.backends)
     return ServiceSpec(config, tenancy, model, tokenised_prefixes(config, model))
 
 
 def prepare_for_cluster(config: Config, hosts: Hosts, base: Path) -> ServiceSpec:
     tenancy = checked_tenancy(config, hosts)
-    model = find_model(config.model, base, True, config.runs_an_engine)
+    model = find_model(config.model, base, True, config.backends)
     prefixes = tokenised_prefixes(config, model)
     # Where this user's copy of a hub model lies is nothing to the nodes.
     model = replace(model, folder="") if model.hub_name else model
     return ServiceSpec(config, tenancy, model, prefixes, hosts)
+
+
+def _check_commands(config: Config) -> None:
+    for name, pool in config.pools.items():
+        if pool.backend == "vllm" and not shutil.which(program := pool.engine.command[0]):
+            raise SetupError(
+                f"pools.{name}.engine.command: there is no program {program}. Install vLLM in an "
+                "environment of its own, and name its `vllm` here."
+            )
 
 
 def checked_tenancy(config: Config, hosts: Hosts) -> TenancySpec:

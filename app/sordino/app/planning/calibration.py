@@ -32,8 +32,9 @@ class Target:
     step_tokens: int = 256
 
     @classmethod
-    def of(cls, pool: Pool, passes: int) -> "Target":
-        return cls(passes=passes, adapts=pool.adapts, step_tokens=pool.engine.max_step_tokens)
+    def of(cls, pool: Pool, passes: int, on_gpu: bool = False) -> "Target":
+        target = cls(passes=passes, adapts=pool.adapts, step_tokens=pool.engine.max_step_tokens)
+        return replace(target, concurrency=32, context_tokens=1024) if on_gpu else target
 
     @property
     def prompt_tokens(self) -> int:

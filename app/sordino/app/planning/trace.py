@@ -8,7 +8,8 @@ from typing import cast, get_args
 
 from pydantic import ValidationError
 
-from sordino.app.config.schema import Engine, Section
+from sordino.app.config.engines import Engine
+from sordino.app.config.section import Section
 from sordino.app.planning.simulation import Arrival
 from sordino.app.protocol.csv_input import Row, read_table
 from sordino.app.protocol.errors import SetupError

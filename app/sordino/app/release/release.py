@@ -234,7 +234,7 @@ class Ungated(Release):
         return Usage(
             self._prompt_tokens,
             len(self.outputs),
-            self.outputs[0].cached_tokens if self.outputs else 0,
+            self.outputs[-1].cached_tokens if self.outputs else 0,
             self._query_microbits,
             slips=0,
             bounded=False,

@@ -160,11 +160,12 @@ def _prefix_sharing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
 
 
 def _batch_isolation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
-    if not pool.capabilities.managed:
+    if not pool.capabilities.is_builtin:
+        has_logprobs = pool.capabilities.invariant and pool.capabilities.logprobs
         verdict = "were" if pool.capabilities.invariant else "were not shown to be"
         return "upstream", (
             f"The upstream makes the batches. In one check at start-up, its outputs {verdict} "
-            "independent of them. No logprobs are given."
+            f"independent of them.{'' if has_logprobs else ' No logprobs are given.'}"
         )
     mode, passes = "shared", "Your requests share forward passes with other tenants'."
     if tenant.sensitive:
@@ -176,7 +177,7 @@ def _batch_isolation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
 
 
 def _speculation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
-    if not pool.capabilities.managed:
+    if not pool.capabilities.is_builtin:
         return "unknown", "Whether tokens are drafted is the upstream's affair."
     if tenant.sensitive or pool.config.speculation == "none":
         return "none", "No tokens are drafted for you."

@@ -77,6 +77,7 @@ class Gauges:
                 values[metrics.pool_bits_left, (pool,)] = left
             replicas = [notice for notice in notices if notice.get("pool") == pool]
             values[metrics.replicas, (pool,)] = len(replicas)
+            values[metrics.replicas_down, (pool,)] = sum(bool(n.get("fault")) for n in replicas)
             values[metrics.streams, (pool,)] = sum(notice["streams"] for notice in replicas)
         return values
 

@@ -81,6 +81,7 @@ class Metrics:
         self.level = gauge("pool_level", "The pace level.", "pool")
         self.pool_bits_left = gauge("pool_bits_left_ratio", "Unspent adapt_bits.", "pool")
         self.replicas = gauge("pool_replicas", "Replicas that report.", "pool")
+        self.replicas_down = gauge("pool_replicas_down", "Those whose engine is down.", "pool")
         self.streams = gauge("pool_streams", "The demand on them.", "pool")
         self.unsealed = gauge("log_unsealed_records", "Records that wait for a signature.")
         self.ledger_up = gauge("ledger_up", "1 while the ledger answers.")

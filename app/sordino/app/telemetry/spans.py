@@ -92,7 +92,7 @@ def _describe_release(span: Span, release: ReleaseSummary, now_s: float) -> None
 def engine_attributes(outputs: Sequence[EngineOutput]) -> dict[str, int]:
     steps = [each.step for each in outputs if each.step]
     return {
-        "sordino.cache.true_tokens": outputs[0].cached_tokens if outputs else 0,
+        "sordino.cache.true_tokens": outputs[-1].cached_tokens if outputs else 0,
         "sordino.batch.other_tenants": max((step.other_tenants for step in steps), default=0),
         "sordino.drafts_accepted": sum(step.drafted for step in steps),
     }

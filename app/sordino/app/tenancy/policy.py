@@ -172,7 +172,7 @@ def resolve_templates(config: Config) -> dict[str, ResolvedTemplate]:
     shares, templates = _CacheShares(config), dict(config.templates)
     pool = config.pools.get(config.default_pool)
     is_private = any(each.sensitive for each in config.residents(config.default_pool).values())
-    if pool and ((pool.is_gated and not pool.upstream) or not is_private):
+    if pool and ((pool.is_gated and pool.backend == "builtin") or not is_private):
         templates[DEFAULT_TEMPLATE] = Template()
     return {
         name: shares.resolve(template, template.pool or config.default_pool, 0)

@@ -23,18 +23,26 @@ class Capabilities:
     grammars: bool = True  # and any grammar, as forced and strict tool calls need
     logprobs: bool = True
     reproducible: bool = True  # an answer's text is the same on any replica, and after failover
-    managed: bool = True  # Sordino places it on its machines, and makes its batches
+    managed: bool = True  # Sordino starts it, on its own machines
     fingerprint: str = ""  # of its outputs in the check, if they are invariant and reproducible
+
+    @property
+    def is_builtin(self) -> bool:
+        """Sordino makes its batches and keeps its cache."""
+        return self.prefix_cache == "scoped"
 
 
 class Backend(Protocol):
     hardware: str  # part of the key of a stored pace
 
     def generate(self, request: EngineRequest) -> Outputs:
-        """Computed ahead of the reader. Closing it cancels the request."""
+        """Computed ahead of the reader. Closing it cancels the request. No output declines it."""
 
     async def capabilities(self) -> Capabilities:
         """Runs checks on synthetic text, so call it before any traffic."""
+
+    def join(self, promised: Capabilities) -> None:
+        """Its checks are over, and its pool's tenants have been promised these."""
 
     async def measure(self, concurrency: int, context_tokens: int) -> StepCosts: ...
 
@@ -48,5 +56,10 @@ class Backend(Protocol):
     def follow(self, change: LevelChange | None) -> None:
         """Tells it the pool's latest level, or that this is no longer known."""
 
+    def fault(self) -> str:
+        """Why it serves nothing just now, or nothing. It quotes no request."""
+
     def check_health(self) -> None:
         """Raises if the replica should be replaced."""
+
+    async def stop(self) -> None: ...

@@ -13,11 +13,11 @@ from sordino.replicas.engine.output_processor import OutputProcessor
 from sordino.replicas.executor.batch import Chunk
 from sordino.replicas.executor.logits_processors import LogitsProcessors
 from sordino.replicas.executor.runner import Runner
-from sordino.replicas.executor.sampling import Choice, Draw, choose
+from sordino.replicas.executor.sampling import Draw, choose
 from sordino.replicas.model.checkpoint import inspect_checkpoint
 from sordino.replicas.model.grammar import Grammars
 from sordino.replicas.model.text import Vocabulary
-from sordino.replicas.protocol.outputs import EngineOutput, Step
+from sordino.replicas.protocol.outputs import Choice, EngineOutput, Step
 from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.protocol.tokens import Token

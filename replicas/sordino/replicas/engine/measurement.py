@@ -5,7 +5,6 @@ import random
 import statistics
 import time
 
-import numpy as np
 from torch import Tensor
 
 from sordino.replicas.executor.batch import Chunk
@@ -14,7 +13,7 @@ from sordino.replicas.executor.sampling import Draw, choose
 from sordino.replicas.protocol.request import blocks_for
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
-from sordino.replicas.scheduler.costs import StepCosts, Work
+from sordino.replicas.scheduler.costs import StepCosts, Work, fit_costs
 
 _BUDGET_S = 15.0  # no new round starts after this; a shared machine's speed drifts over seconds
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 25
@@ -44,19 +43,6 @@ def measure_costs(
             samples.append(_time(runner, chunks, cache))
     works = [Work.of((start, tokens, True) for start, tokens in shape) for shape in shapes]
     return fit_costs(works, [statistics.median(samples) for samples in timings])
-
-
-def fit_costs(works: list[Work], seconds: list[float]) -> StepCosts:
-    """Least squares in relative error, with no negative price: the best over subsets of prices."""
-    amounts = np.array(works) / np.array(seconds)[:, None]
-    # Every price stays above zero, from where the running estimate can still raise it.
-    floor = 1e-3 / amounts.max(axis=0)
-    fits = []
-    for used in itertools.product([False, True], repeat=len(floor)):
-        solution = np.linalg.lstsq(amounts * floor * used, np.ones(len(works)))[0]
-        fits.append(floor * np.maximum(solution, 1))
-    best = min(fits, key=lambda prices: float(np.square(amounts @ prices - 1).sum()))
-    return StepCosts(*map(float, best))
 
 
 def _shapes(

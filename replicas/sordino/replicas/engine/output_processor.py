@@ -1,7 +1,7 @@
 """Makes a request's next Token from what was chosen: its text, logprobs and finish."""
 
-from sordino.replicas.executor.sampling import Choice
 from sordino.replicas.model.text import Detokenizer, Vocabulary
+from sordino.replicas.protocol.outputs import Choice
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.tokens import FinishReason, Logprob, Token
 
@@ -20,10 +20,11 @@ class OutputProcessor:
             self._position += 1
             self._text_of(token)
 
-    def next_token(self, choice: Choice) -> Token:
+    def next_token(self, choice: Choice, ended: FinishReason | None = None) -> Token:
+        """`ended`: why another server stopped at this token."""
         token = choice.token
         self._position += 1
-        text, finish_reason = self._text_of(token)
+        text, finish_reason = self._text_of(token, ended)
         if not choice.logprobs:
             return Token(token, text, finish_reason)
         chosen, *alternatives = (
@@ -32,11 +33,13 @@ class OutputProcessor:
         )
         return Token(token, text, finish_reason, chosen, tuple(alternatives))
 
-    def _text_of(self, token: int) -> tuple[str, FinishReason | None]:
+    def _text_of(
+        self, token: int, ended: FinishReason | None = None
+    ) -> tuple[str, FinishReason | None]:
         is_eos = token in self._eos_ids
         text = "" if is_eos else self._text.push(token)
-        ends_here = is_eos and not self._sampling.ignore_eos
-        if not (ends_here or self._text.stopped or self._position == self._end):
+        ends_here = (is_eos and not self._sampling.ignore_eos) or ended == "stop"
+        if not (ends_here or ended or self._text.stopped or self._position == self._end):
             return text, None
         text += self._text.flush()
         return text, "stop" if ends_here or self._text.stopped else "length"

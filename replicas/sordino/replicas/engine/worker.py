@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import queue
 import sys
@@ -27,6 +28,9 @@ from sordino.replicas.scheduler.scheduler import EngineStats
 
 _log = logging.getLogger(__name__)
 
+# A GPU can hang without an error. A CPU at idle priority can be starved, and must not count.
+_HUNG_S, _HUNG_STEPS = 60, 20
+
 _T = TypeVar("_T")
 _Command = Callable[[Engine], None]
 _Fail = Callable[[Exception], None]
@@ -43,7 +47,7 @@ class EngineWorker:
         self._lock = threading.Lock()  # over the next two, so that no caller is left waiting
         self._stopped: str | None = None
         self._callers: set[_Fail] = set()
-        self._load = Load()
+        self._load, self._step_ends_by_s = Load(), math.inf
         self._unsent: defaultdict[asyncio.AbstractEventLoop, _Deliveries] = defaultdict(list)
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, args=[loaded], name="engine")
@@ -100,8 +104,12 @@ class EngineWorker:
         self._commands.put(lambda engine: engine.scheduler.follow(change))
 
     def check_health(self) -> None:
-        if self._stopped:
-            raise EngineError(self._stopped)
+        if fault := self.fault():
+            raise EngineError(fault)
+
+    def fault(self) -> str:
+        is_hung = time.monotonic() > self._step_ends_by_s
+        return self._stopped or ("a step of the engine does not end" if is_hung else "")
 
     def close(self) -> None:
         """Waits for the step in progress. Unfinished requests end with EngineError."""
@@ -165,7 +173,10 @@ class EngineWorker:
             else:
                 if (now_s := time.monotonic()) - loaded_at_s >= LOAD_EVERY_S:
                     loaded_at_s, self._load = now_s, engine.scheduler.load(now_s)
+                longest_s = engine.scheduler.longest_step_s()
+                self._step_ends_by_s = now_s + _HUNG_S + _HUNG_STEPS * longest_s
                 engine.step()
+                self._step_ends_by_s = math.inf
             self._stats = engine.scheduler.stats()
             for ticket, result in engine.take_results():
                 ticket.deliver(result)

@@ -1,9 +1,7 @@
 """A loaded model on its device: chunks in, logits out."""
 
-import platform
 from collections.abc import Sequence
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Protocol
 
 import torch
@@ -16,9 +14,10 @@ from sordino.replicas.executor.cuda import memory
 from sordino.replicas.executor.sampling import Draw, choose
 from sordino.replicas.executor.weights import Weights
 from sordino.replicas.model.checkpoint import Checkpoint, UnsupportedModelError
+from sordino.replicas.protocol.hardware import cpu_name
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 from sordino.replicas.protocol.sampling_params import SamplingParams
-from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.protocol.settings import MOST_DRAFTS, EngineSettings
 
 _GPU_SCRATCH_BLOCKS = 512
 
@@ -40,13 +39,14 @@ class Runner:
         if self._device.type == "cuda":
             self._model = _load_on_cuda(checkpoint, settings, self._device)
         else:
-            self._model = _load_on_cpu(checkpoint, self._threads)
+            self._model = _load_on_cpu(checkpoint, self._threads, settings.quantization == "int8")
 
     def describe_hardware(self) -> str:
         if self._device.type == "cuda":
             return f"{torch.cuda.get_device_name(self._device)}, bfloat16"
         vectors = torch.backends.cpu.get_cpu_capability()
-        return f"{_cpu_name()} ({vectors}), float32, {self._threads.size} threads"
+        weights = "int8" if self._settings.quantization == "int8" else "float32"
+        return f"{cpu_name()} ({vectors}), {weights}, {self._threads.size} threads"
 
     def cache_blocks(self) -> int:
         """The size of the KV pool: never less than `kv_cache_tokens`, which tenants rely on."""
@@ -78,24 +78,31 @@ class Runner:
         return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
 
     def _largest_step(self) -> None:
-        """As many rows as a step may have, each sampled in the dearest way."""
-        rows = self._settings.max_step_tokens
+        """As many tokens as a step may have. As many as may draw do so, in the dearest way."""
+        settings = self._settings
+        rows, draws = (
+            settings.max_step_tokens,
+            settings.max_rows * (1 + MOST_DRAFTS * settings.speculation),
+        )
         length = min(rows, BLOCK_TOKENS, self.checkpoint.context_tokens)
-        chunks = [Chunk([0] * length, 0, [n], length) for n in range(-(-rows // length))]
+        chunks = [
+            Chunk([0] * length, 0, [n], logits=min(length, max(0, draws - n * length)))
+            for n in range(-(-rows // length))
+        ]
         cache = self.new_cache(len(chunks))
         logits = self.run(chunks, cache)
         choose(logits, [Draw(SamplingParams(1, top_p=0.5, logprobs=1), position=0)] * len(logits))
 
 
-def _load_on_cpu(checkpoint: Checkpoint, threads: ThreadPool) -> Model:
+def _load_on_cpu(checkpoint: Checkpoint, threads: ThreadPool, int8: bool) -> Model:
     if checkpoint.rope is None:
         # Imported late: the Llama family does without transformers' memory and start-up time.
         from sordino.replicas.executor.transformers.cpu import CpuKernels
         from sordino.replicas.executor.transformers.model import TransformersModel
 
-        return TransformersModel(checkpoint, CpuKernels(threads))
+        return TransformersModel(checkpoint, CpuKernels(threads, int8))
     weights = Weights(checkpoint, torch.device("cpu"))
-    model = CpuLlama(checkpoint, weights, checkpoint.rope, threads)
+    model = CpuLlama(checkpoint, weights, checkpoint.rope, threads, int8)
     weights.check_all_taken()
     return model
 
@@ -131,11 +138,3 @@ def _choose_device(name: str) -> torch.device:
     if name not in present:
         raise UnsupportedModelError(f"device {name!r} is not among {', '.join(present)}")
     return torch.device(name)
-
-
-def _cpu_name() -> str:
-    listing = Path("/proc/cpuinfo")
-    for line in listing.read_text().splitlines() if listing.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.machine()

@@ -13,18 +13,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sordino.replicas.protocol.outputs import Choice
 from sordino.replicas.protocol.sampling_params import SamplingParams
+
+_SLAB_ROWS = 64  # drawn at once: each takes several copies of its logits, in 64 bits
 
 
 class Draw(NamedTuple):
     sampling: SamplingParams
     position: int  # of the token to choose
-
-
-class Choice(NamedTuple):
-    token: int
-    # If asked for: the token's own (id, logprob), then those of the most likely tokens.
-    logprobs: tuple[tuple[int, float], ...] = ()
 
 
 def choose(logits: Tensor, draws: Sequence[Draw]) -> list[Choice | None]:
@@ -40,7 +37,8 @@ def choose_on_device(logits: Tensor, draws: Sequence[Draw]) -> list[Choice | Non
         return []
     counts = [draw.sampling.logprobs for draw in draws]
     listed = max((count for count in counts if count is not None), default=None)
-    rows = _draw_on_device(logits, draws, listed).tolist()
+    slabs = (slice(at, at + _SLAB_ROWS) for at in range(0, len(draws), _SLAB_ROWS))
+    rows = torch.cat([_draw_on_device(logits[s], draws[s], listed) for s in slabs]).tolist()
     return [_read_choice(row, count) for row, count in zip(rows, counts, strict=True)]
 
 

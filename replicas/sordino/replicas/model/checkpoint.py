@@ -55,7 +55,7 @@ class Checkpoint:
 
 def inspect_checkpoint(model_dir: str, weights: bool = True) -> Checkpoint:
     folder = Path(model_dir)
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     if config.get("quantization_config"):
         raise UnsupportedModelError("quantised checkpoints (quantization_config) are not supported")
     if config.get("transformers_weights"):
@@ -76,7 +76,7 @@ def inspect_checkpoint(model_dir: str, weights: bool = True) -> Checkpoint:
     if not tokenizer_file.is_file():
         raise UnsupportedModelError(f"{folder} has no tokenizer.json")
     return Checkpoint(
-        eos_ids=_eos_ids(folder, config),
+        eos_ids=read_eos_ids(folder, config),
         weight_files=_weight_files(folder) if weights else (),
         tokenizer_file=tokenizer_file,
         **shape,
@@ -170,10 +170,10 @@ def check_rope_kind(kind: object) -> None:
         )
 
 
-def _eos_ids(folder: Path, config: _Config) -> frozenset[int]:
+def read_eos_ids(folder: Path, config: _Config) -> frozenset[int]:
     generation = folder / "generation_config.json"
     found: set[int] = set()
-    for source in (config, _read_json(generation) if generation.exists() else {}):
+    for source in (config, read_json(generation) if generation.exists() else {}):
         value = source.get("eos_token_id")
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(isinstance(token, int) for token in ids):
@@ -188,7 +188,7 @@ def _weight_files(folder: Path) -> tuple[Path, ...]:
         return (single,)
     if not index.is_file():
         raise UnsupportedModelError(f"{folder} has no model.safetensors, whole or in shards")
-    weight_map = _read_json(index).get("weight_map")
+    weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise UnsupportedModelError(f"{index} has no weight_map")
     names = sorted(set(map(str, weight_map.values())))
@@ -198,7 +198,7 @@ def _weight_files(folder: Path) -> tuple[Path, ...]:
     return tuple(folder / name for name in names)
 
 
-def _read_json(path: Path) -> _Config:
+def read_json(path: Path) -> _Config:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -227,14 +227,3 @@ def _count(config: _Config, key: str, default: int | None = None) -> int:
     if value != int(value):
         raise UnsupportedModelError(f"config.json needs a whole number for {key}")
     return int(value)
-
-
-def inspect_for_upstream(model_dir: str) -> tuple[int, int, frozenset[int]]:
-    """The context, the vocabulary's size and the end-of-text ids of a model of any kind."""
-    folder = Path(model_dir)
-    config = _read_json(folder / "config.json")
-    if not (folder / "tokenizer.json").is_file():
-        raise UnsupportedModelError(f"{folder} has no tokenizer.json")
-    config |= config.get("text_config") or {}
-    context_tokens = _count(config, "max_position_embeddings", config.get("n_positions"))
-    return context_tokens, _count(config, "vocab_size"), _eos_ids(folder, config)

@@ -28,6 +28,7 @@ class Deadlines:
     stretch: float = math.inf  # how much its party alone may widen the pool's gaps
     leeway_s: float = 0  # more for its first token, which levels widen like a gap
     pool_gaps: tuple[float, ...] = ()  # the factors that `stretch` means, if not its own
+    cached_tokens: int = 0  # of its prompt, as the front hopes
 
     @property
     def adapts(self) -> bool:

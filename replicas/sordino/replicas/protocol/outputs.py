@@ -6,6 +6,12 @@ from typing import NamedTuple
 from sordino.replicas.protocol.tokens import Token
 
 
+class Choice(NamedTuple):
+    token: int
+    # If asked for: the token's own (id, logprob), then those of the most likely tokens.
+    logprobs: tuple[tuple[int, float], ...] = ()
+
+
 class Step(NamedTuple):
     """What the replica was doing when it made a token."""
 
@@ -19,7 +25,7 @@ class Step(NamedTuple):
 
 class EngineOutput(NamedTuple):
     token: Token
-    cached_tokens: int = 0  # true hits; a paced pool must not pass them on
+    cached_tokens: int = 0  # true hits, by its last token. A paced pool must not pass them on
     step: Step | None = None
 
 

@@ -34,7 +34,7 @@ class SamplingParams(SamplingOptions):
     max_tokens: int
     seed: int = 0  # any 64-bit integer, signed or not
     stop: tuple[str, ...] = field(default=(), repr=False)
-    grammar: str = field(default="", repr=False)  # llguidance's
+    grammar: str = field(default="", repr=False)  # in llguidance's Lark
     json_schema: str = field(default="", repr=False)  # for a backend that takes no grammar
 
     @property

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+MOST_DRAFTS = 11  # for one request in one step
+
 
 @dataclass(frozen=True, slots=True)
 class EngineSettings:
@@ -14,5 +16,6 @@ class EngineSettings:
     threads: int | None = None  # None leaves the count to torch
     low_priority: bool = False  # yield the CPU to a front on the same machine
     speculation: bool = False
+    quantization: str = "none"  # or "int8", on the CPU
     # Computed at start and pinned for every scope, in blocks beyond `kv_cache_tokens`.
     public_prefixes: tuple[tuple[int, ...], ...] = field(default=(), repr=False)

@@ -3,10 +3,9 @@
 import math
 
 from sordino.replicas.protocol.request import BLOCK_TOKENS
-from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.protocol.settings import MOST_DRAFTS, EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.kv_cache_manager import KVCacheManager
-from sordino.replicas.scheduler.ngram_proposer import MOST_DRAFTS
 from sordino.replicas.scheduler.prompt_clock import charge_prompt
 from sordino.replicas.scheduler.sequence import ScheduledChunk, SequenceState
 

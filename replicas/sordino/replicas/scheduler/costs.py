@@ -1,14 +1,17 @@
 """How long a step takes: a linear model, and an estimate of it that learns from real steps."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 
 class Work(NamedTuple):
     """What a step does, in the units that StepCosts prices, field for field."""
 
-    passes: int
+    passes: float
     tokens: int
     samples: int
     keys: int
@@ -70,6 +73,19 @@ class StepCosts:
 
     def work_s(self, work: Work) -> float:
         return sum(price * amount for price, amount in zip(self.prices(), work, strict=True))
+
+
+def fit_costs(works: list[Work], seconds: list[float]) -> StepCosts:
+    """Least squares in relative error, with no negative price: the best over subsets of prices."""
+    amounts = np.array(works) / np.array(seconds)[:, None]
+    # Every price stays above zero, from where the running estimate can still raise it.
+    floor = 1e-3 / amounts.max(axis=0)
+    fits = []
+    for used in itertools.product([False, True], repeat=len(floor)):
+        solution = np.linalg.lstsq(amounts * floor * used, np.ones(len(works)))[0]
+        fits.append(floor * np.maximum(solution, 1))
+    best = min(fits, key=lambda prices: float(np.square(amounts @ prices - 1).sum()))
+    return StepCosts(*map(float, best))
 
 
 # A small model on a small CPU. Only the proportions matter: the first step sets the scale.

@@ -40,6 +40,7 @@ class Capacity(NamedTuple):
     max_rows: int
     answer_tokens: float
     noise: float = LEAST_NOISE
+    pauses_streams: bool = True  # else those that are far ahead take their rows too
 
 
 class TypicalAnswer:
@@ -106,14 +107,17 @@ def _keeps_up(pending: Sequence[Pending], capacity: Capacity, level: int, now: f
     # When, the work that falls due at once, the part of the engine that rows take from then on,
     # and the change in the number of streams.
     events = [(_LEAST_HORIZON_S, 0.0, 0.0, 0)]
-    shortest_gap_s = math.inf
+    shortest_gap_s, rows = math.inf, []
     for each in pending:
         gap_s = each.timetable.deadlines.gap_at(level, each.context_tokens)
         shortest_gap_s = min(shortest_gap_s, gap_s)
         guard_s = _GUARD_S + (capacity.noise - LEAST_NOISE) * _NOISY_GAPS * gap_s
         if (due_s := _due(each, level, gap_s, now) - now - guard_s) < 0 and each.prompt_s:
             return False
-        due_s, rate = max(due_s, 0), each.row_s / gap_s
+        rows.append((max(due_s, 0), each, gap_s))
+    first_s = math.inf if capacity.pauses_streams else min((row[0] for row in rows), default=0)
+    for due_s, each, gap_s in rows:
+        due_s, rate = due_s if each.prompt_s else min(due_s, first_s), each.row_s / gap_s
         events.append((due_s, each.prompt_s, rate, 1))
         events.append((due_s + capacity.answer_tokens * gap_s, 0, -rate, -1))
     events.sort()

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-MOST_DRAFTS = 11
 _SUFFIX_TOKENS = (4, 3, 2)
 _FIRST_HIT_RATE = 0.5
 _LEARNING_RATE = 0.25

@@ -4,12 +4,12 @@ import heapq
 import math
 
 from sordino.replicas.scheduler.builder import ScheduleBuilder
-from sordino.replicas.scheduler.costs import LEAST_NOISE
+from sordino.replicas.scheduler.costs import LEAST_NOISE, StepCosts
 from sordino.replicas.scheduler.sequence import SequenceState
 
 _Seqs = list[SequenceState]
 
-_TRANSIT_S = 0.03  # a token must be ready this long before the gate looks
+TRANSIT_S = 0.03  # a token must be ready this long before the gate looks
 _SPARE_SLACK = 0.25  # the part of a stream's slack that work in no hurry may use up
 _EFFICIENT_STEP = 6  # times a step's fixed cost: no pace caps steps below this
 
@@ -59,10 +59,12 @@ def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, noise: float) -> None:
     step.speculate()
 
 
-def _rank(seqs: _Seqs, builder: ScheduleBuilder) -> tuple[dict[SequenceState, float], bool]:
+def rank_by_due(
+    seqs: _Seqs, costs: StepCosts, now: float
+) -> tuple[dict[SequenceState, float], bool]:
     """The due time by which each request is served, and whether the engine is overloaded."""
     rank = {seq: seq.timetable.promised for seq in seqs}
-    work_s = {r: r.prefill_s(builder.costs) for r in seqs if not r.decoding}
+    work_s = {r: r.prefill_s(costs) for r in seqs if not r.decoding}
     notice_s = {prompt: prompt.timetable.notice_s for prompt in work_s}
     overdrawn = {p for p in work_s if p.timetable.promised > p.timetable.due + notice_s[p]}
     # Where there are levels, they make the time for a backlog or a long prompt.
@@ -70,9 +72,9 @@ def _rank(seqs: _Seqs, builder: ScheduleBuilder) -> tuple[dict[SequenceState, fl
     overdue = set()
     for prompt in fixed - overdrawn:
         # Hurrying a lost cause would make the next prompt late as well, and so on down the queue.
-        if builder.now + work_s[prompt] > prompt.timetable.due:
+        if now + work_s[prompt] > prompt.timetable.due:
             rank[prompt] += _GRACE * notice_s[prompt]
-        if rank[prompt] < builder.now:
+        if rank[prompt] < now:
             overdue.add(prompt)
     # One party's backlog is its own trouble, unless nobody else is here.
     parties = len({seq.request.party for seq in seqs})
@@ -81,8 +83,13 @@ def _rank(seqs: _Seqs, builder: ScheduleBuilder) -> tuple[dict[SequenceState, fl
     if not overloaded:
         yielding |= overdue | {p for p in fixed if work_s[p] > _LONG_PROMPT * notice_s[p]}
     for prompt in yielding:
-        rank[prompt] = max(rank[prompt], builder.now + _YIELDING * notice_s[prompt])
+        rank[prompt] = max(rank[prompt], now + _YIELDING * notice_s[prompt])
     return rank, overloaded
+
+
+def longest_step_s(notice_s: float, costs: StepCosts, overloaded: bool = False) -> float:
+    longest = _LONGEST_OVERLOADED_STEP if overloaded else _LONGEST_STEP
+    return max(notice_s * longest, costs.step_s * _EFFICIENT_STEP)
 
 
 class _PacedStep:
@@ -90,9 +97,8 @@ class _PacedStep:
         self, builder: ScheduleBuilder, seqs: _Seqs, notice_s: float, noise: float
     ) -> None:
         self._builder, self._noise = builder, noise
-        self._rank, self._overloaded = _rank(seqs, builder)
-        longest = _LONGEST_OVERLOADED_STEP if self._overloaded else _LONGEST_STEP
-        self._cap_s = max(notice_s * longest, builder.costs.step_s * _EFFICIENT_STEP)
+        self._rank, self._overloaded = rank_by_due(seqs, builder.costs, builder.now)
+        self._cap_s = longest_step_s(notice_s, builder.costs, self._overloaded)
         self._cap_s *= LEAST_NOISE / noise
         # How long the step may be for urgent work, and for work that can wait.
         self._limit_s = self._relaxed_limit_s = self._cap_s
@@ -146,7 +152,7 @@ class _PacedStep:
         return due - self._builder.now < _URGENT * seq.timetable.notice_s
 
     def _time_left_s(self, seq: SequenceState) -> float:
-        return (seq.timetable.promised - self._builder.now - _TRANSIT_S) / self._noise
+        return (seq.timetable.promised - self._builder.now - TRANSIT_S) / self._noise
 
     def _protect(self, stream: SequenceState) -> None:
         # Under overload, short steps for streams that have already slipped deepen the backlog.

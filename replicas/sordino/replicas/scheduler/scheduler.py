@@ -4,26 +4,23 @@ There are no prefill and decode phases. Each request's computed count chases its
 chunk that catches up samples the next token.
 """
 
-import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from sordino.replicas.protocol.deadlines import Deadlines, LevelChange, Load
-from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, Tier, blocks_for
+from sordino.replicas.protocol.deadlines import Load
+from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, blocks_for
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.block_pool import BlockPool
 from sordino.replicas.scheduler.builder import ScheduleBuilder
 from sordino.replicas.scheduler.costs import CostEstimate
-from sordino.replicas.scheduler.forecast import Capacity, Pending, TypicalAnswer, forecast
+from sordino.replicas.scheduler.forecast import Capacity, Pending, forecast
 from sordino.replicas.scheduler.kv_cache_manager import KVCacheManager
 from sordino.replicas.scheduler.ngram_proposer import NgramProposer
 from sordino.replicas.scheduler.policy import fill_paced, fill_unpaced
 from sordino.replicas.scheduler.prompt_clock import charge_prompt
-from sordino.replicas.scheduler.sequence import Party, ScheduledChunk, SequenceState, work_of
+from sordino.replicas.scheduler.request_table import RequestTable
+from sordino.replicas.scheduler.sequence import ScheduledChunk, SequenceState, work_of
 from sordino.replicas.scheduler.shares import mark_shares
-from sordino.replicas.scheduler.timetable import Timetable
-
-_NEVER = Deadlines(math.inf, math.inf, 0, 0, 1)
 
 
 class InvalidRequestError(ValueError):
@@ -42,62 +39,48 @@ class EngineStats:
     right_guesses: int
 
 
-class Scheduler:
+class Scheduler(RequestTable):
     def __init__(self, settings: EngineSettings, secret: bytes, estimate: CostEstimate) -> None:
         if min(settings.max_rows, settings.max_step_tokens) < 1:
             raise ValueError("max_rows and max_step_tokens must be at least 1")
         if settings.kv_cache_tokens < BLOCK_TOKENS:
             raise ValueError(f"kv_cache_tokens must be at least {BLOCK_TOKENS}")
+        super().__init__()
         self.estimate = estimate
         self.pool = BlockPool(settings.kv_cache_tokens // BLOCK_TOKENS, secret, settings.model_dir)
         self._settings = settings
         self._kv_cache = KVCacheManager(self.pool)
-        self._seqs: dict[SequenceState, None] = {}
-        self._parties: dict[tuple[str, Tier], Party] = {}
-        self._arrivals = 0
         self._steps = 0
         self._drafts = self._accepted = 0
-        self._change: LevelChange | None = None
-        self._answers = TypicalAnswer()
-        self._greedy_party: str | None = None
 
     @property
     def idle(self) -> bool:
-        return not self._seqs
+        return not self.seqs
 
     def stats(self) -> EngineStats:
         running, pool = len(self._kv_cache.holders), self.pool
-        waiting = len(self._seqs) - running
+        waiting = len(self.seqs) - running
         totals = self._kv_cache.preemptions, self._drafts, self._accepted
         return EngineStats(running, waiting, pool.free, pool.cached, pool.used, *totals)
 
+    def longest_step_s(self) -> float:
+        context = max((len(seq.tokens) for seq in self.seqs), default=0)
+        costs = self.estimate.costs
+        return costs.step_s + costs.chunk_s(context, self._settings.max_step_tokens)
+
     def add(self, request: EngineRequest, received: float) -> SequenceState:
         self._check(request)
-        sharer = request.party, request.tier
-        party = self._parties.setdefault(sharer, Party(*sharer, last_turn=self._steps))
-        party.weight = request.weight
-        timetable = Timetable(request.deadlines or _NEVER, received, bool(request.produced))
-        self._arrivals += 1
-        tokens = [*request.prompt, *request.produced]
-        seq = SequenceState(request, party, self._arrivals, tokens, timetable)
+        seq = self.insert(request, received, self._steps)
+        tokens, timetable = seq.tokens, seq.timetable
         is_plain = not (request.sensitive or request.sampling.needs_logits_processor)
         if self._settings.speculation and is_plain:
             seq.proposer = NgramProposer(tuple(tokens))
-        self._seqs[seq] = party.seqs[seq] = None
         hits = self._kv_cache.hits(seq)
         seq.public_blocks = sum(map(self.pool.is_pinned, hits))
         timetable.aim_early(len(hits) * BLOCK_TOKENS)
         charge_prompt(seq, len(tokens) - len(hits) * BLOCK_TOKENS, received)
-        if self._change:
-            timetable.follow(self._change)
+        self.catch_up(seq)
         return seq
-
-    def follow(self, change: LevelChange | None) -> None:
-        """None: the pool's level is no longer known, so each new request's own stands."""
-        self._change = change
-        if change:
-            for seq in self._seqs:
-                seq.timetable.follow(change)
 
     def load(self, now: float) -> Load:
         """It also decides whose requests must make do with what is left of each step."""
@@ -113,29 +96,25 @@ class Scheduler:
                 0 if seq.decoding else seq.prefill_s(costs) + seq.uncomputed * token_s,
                 costs.chunk_s(len(seq.tokens), 1) + (costs.step_s if seq.compartment else 0),
             )
-            for seq in self._seqs
+            for seq in self.seqs
             if seq.request.deadlines
         ]
         capacity = Capacity(
-            costs.step_s, self._settings.max_rows, self._answers.tokens, self.estimate.noise
+            costs.step_s, self._settings.max_rows, self.answers.tokens, self.estimate.noise
         )
-        load, self._greedy_party = forecast(pending, capacity, now)
+        load, self.greedy_party = forecast(pending, capacity, now)
         return load
 
     def remove(self, seq: SequenceState) -> None:
         """Ends a request, finished or not. Its whole blocks stay in the cache."""
         self._kv_cache.release(seq)
-        self._answers.note(seq.generated)
-        del self._seqs[seq], seq.party.seqs[seq]
-        if not seq.party.seqs:
-            del self._parties[seq.party.name, seq.party.tier]
+        self.delete(seq)
 
     def plan(self, now: float, unready: Container[object] = ()) -> list[ScheduledChunk]:
         """The next step, empty only if idle or some are unready. Apply it before any other call."""
         costs = self.estimate.costs
-        sharing = [each for each in self._parties.values() if each.tier != "flex"]
-        mark_shares(sharing, costs, self.pool.size, self._greedy_party)
-        ready = [seq for seq in self._seqs if seq not in unready]
+        mark_shares(self.sharing_parties(), costs, self.pool.size, self.greedy_party)
+        ready = [seq for seq in self.seqs if seq not in unready]
         paced = [seq for seq in ready if seq.request.deadlines]
         unpaced = [seq for seq in ready if not seq.request.deadlines]
         for seq in paced:

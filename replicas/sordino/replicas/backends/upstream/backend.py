@@ -1,84 +1,199 @@
-"""An upstream server, as a backend."""
+"""A server that speaks OpenAI's completions route, as a backend."""
 
-import time
-from contextlib import aclosing
-from dataclasses import replace
-from typing import Any
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from sordino.replicas.backends.base import Capabilities
-from sordino.replicas.backends.upstream.checks import Checks
-from sordino.replicas.backends.upstream.load import ObservedLoad
-from sordino.replicas.backends.upstream.retokenise import Chunks, Retokeniser
-from sordino.replicas.backends.upstream.server import Server, UpstreamError, text_of
+from sordino.replicas.backends.upstream import checks
+from sordino.replicas.backends.upstream.dispatch import Dispatcher, now
+from sordino.replicas.backends.upstream.measurement import measure_costs
+from sordino.replicas.backends.upstream.retokenise import Retokeniser
+from sordino.replicas.backends.upstream.server import (
+    Address,
+    Event,
+    Server,
+    UpstreamError,
+    cached_tokens_of,
+    finish_reason_of,
+    text_of,
+)
+from sordino.replicas.backends.upstream.synthetic import SyntheticCalls
+from sordino.replicas.backends.upstream.token_ids import TokenReader
+from sordino.replicas.backends.upstream.watch import Watch
+from sordino.replicas.model.grammar import Grammars
 from sordino.replicas.model.text import Vocabulary
 from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.outputs import EngineOutput, Outputs
 from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.protocol.tokens import Token
 from sordino.replicas.scheduler.costs import StepCosts
+from sordino.replicas.scheduler.observed_costs import ObservedCosts
 from sordino.replicas.scheduler.scheduler import EngineStats
+from sordino.replicas.scheduler.sequence import SequenceState
+from sordino.replicas.scheduler.server_queue import ServerLimits, ServerQueue
 
-LACKING: dict[str, Any] = dict.fromkeys(("grammars", "logprobs", "reproducible", "managed"), False)
+_LONG_PROMPT_TOKENS, _ROUNDS = 1024, 3
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """All that is known here of a model that another program runs."""
+
+    folder: str
+    vocab_size: int
+    eos_ids: tuple[int, ...]
+    context_tokens: int
+
+
+@dataclass(slots=True)
+class _Call:
+    request: EngineRequest
+    seq: SequenceState
+    replays: bool
+    cached_tokens: int | None = None  # when its first part was sent
 
 
 class UpstreamBackend:
-    def __init__(
-        self, server: Server, vocabulary: Vocabulary, end_id: int, context_tokens: int
-    ) -> None:
-        self.hardware = f"{server.address.url} {server.address.model}"
-        self._server, self._retokeniser, self._running = server, Retokeniser(vocabulary, end_id), 0
-        self._observed = ObservedLoad()
-        # Whole characters only: some servers refuse to go on from a broken one.
-        whole = [t for t in vocabulary.ordinary_ids() if vocabulary.token_bytes(t).isascii()]
-        self.checks = Checks(server, whole, context_tokens)
+    def __init__(self, address: Address, model: ServedModel, limits: ServerLimits) -> None:
+        self.hardware = f"{address.url} {address.model}"
+        file, eos_ids = Path(model.folder, "tokenizer.json"), frozenset(model.eos_ids)
+        vocabulary, grammars = Vocabulary(file), Grammars.of(file, model.vocab_size, eos_ids)
+        self._server, self._queue = Server(address, eos_ids), ServerQueue(limits)
+        self._dispatcher = Dispatcher(self._queue)
+        self._reader = TokenReader(vocabulary, model.vocab_size, eos_ids, grammars)
+        self._retokeniser = Retokeniser(vocabulary, min(eos_ids, default=0))
+        self._calls = SyntheticCalls(self._server, vocabulary, model.context_tokens)
+        self._watch = Watch(self._calls, self._queue, address.stall_s)
+        self._watching: asyncio.Task[None] | None = None
+        # Until its checks, it is taken to do the least.
+        self._own = self._promised = Capabilities(False, "shared", False, False, False, False)
 
     async def generate(self, request: EngineRequest) -> Outputs:
-        as_grammar = replace(request.sampling, grammar=request.sampling.json_schema)
-        if request.produced and as_grammar.needs_logits_processor:
-            raise UpstreamError("it cannot take up a schema or a penalty in mid-answer")
-        self._running += 1
-        stream = self._observed.open(request, time.monotonic())
-        try:
-            async with aclosing(self._chunks(request)) as chunks:
-                async for token in self._retokeniser.tokens(request, chunks):
-                    if stream:
-                        self._observed.note_token(stream, time.monotonic())
-                    yield EngineOutput(token)
-        finally:
-            self._running -= 1
-            if stream:
-                self._observed.close(stream)
+        if self.fault() or not self._keeps_its_promise(request):
+            return
+        if not self._own.grammars:
+            request = replace(request, sampling=replace(request.sampling, grammar=""))
+        with self._dispatcher.queued(request) as seq:
+            call = _Call(request, seq, self._must_replay(request))
+            while (end := await self._dispatcher.turn(seq)) < len(seq.tokens) and not self.fault():
+                answer = await self._calls.ask(request.prompt[:end], salt=request.scope)
+                self._note_hits(call, answer.events[-1])
+                self._dispatcher.part_done(seq)
+            if self.fault():
+                return
+            async with aclosing(self._events(call)) as events:
+                async for token in self._tokens(call, events):
+                    self._queue.note_token(seq, token.id, now())
+                    yield EngineOutput(token, call.cached_tokens or 0)
 
     async def capabilities(self) -> Capabilities:
-        cache, schemas = await self.checks.cache(), await self.checks.follows_schemas()
-        return Capabilities(await self.checks.is_invariant(), cache, schemas, **LACKING)
+        calls, limits = self._calls, self._queue.limits
+        has_ids = await checks.gives_token_ids(calls)
+        # Before the schema: vLLM keeps the library that its first such request needed.
+        grammars = has_ids and await checks.follows_grammars(calls)
+        schemas = grammars or await checks.follows_schemas(calls)
+        fingerprint, cache = (
+            await checks.invariant_fingerprint(calls),
+            await checks.check_cache(calls),
+        )
+        self._queue.limits = limits._replace(
+            kv_cache_tokens=await self._server.kv_cache_tokens() or limits.kv_cache_tokens,
+            block_tokens=cache.block_tokens,
+        )
+        await self._measure(4, (32, 256), rounds=1)
+        found = Capabilities(bool(fingerprint), cache.kind, schemas, grammars, has_ids)
+        self._own = self._promised = self._vouched(found, fingerprint)
+        return self._own
+
+    def join(self, promised: Capabilities) -> None:
+        self._promised, self._watching = promised, asyncio.create_task(self._keep_watch())
 
     async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
-        return await self.checks.costs(concurrency, context_tokens)
+        lengths = context_tokens // 2, max(context_tokens, _LONG_PROMPT_TOKENS)
+        return await self._measure(concurrency, lengths, _ROUNDS)
 
     async def purge(self, owner: str) -> int:
         """The protocol has no way to. The owner's salt is never sent again."""
         return 0
 
     def stats(self) -> EngineStats:
-        return EngineStats(self._running, *[0] * 7)
+        running = len(self._queue.placed)
+        return EngineStats(running, len(self._queue.seqs) - running, *[0] * 6)
 
     def load(self) -> Load:
-        return self._observed.load(time.monotonic())
+        return self._queue.load(now())
 
     def follow(self, change: LevelChange | None) -> None:
-        self._observed.follow(change)
+        self._queue.follow(change)
+
+    def fault(self) -> str:
+        return self._watch.fault and f"{self._server.address.url} is down: {self._watch.fault}"
 
     def check_health(self) -> None:
         """A new replica would not mend its server, so requests fail over and this one stays."""
 
-    async def _chunks(self, request: EngineRequest) -> Chunks:
-        left = request.sampling.max_tokens - len(request.produced)
-        sampling = replace(request.sampling, max_tokens=left)
-        events = self._server.events(request.prompt + request.produced, sampling, request.scope)
+    async def stop(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+            await asyncio.wait([self._watching])
+        await self._server.close()
+
+    def _vouched(self, found: Capabilities, fingerprint: str) -> Capabilities:
+        """Whoever runs the server can change it after the check."""
+        return replace(found, reproducible=False, managed=False)
+
+    async def _keep_watch(self) -> None:
+        while True:
+            await self._watch.look()
+
+    async def _measure(self, rows: int, lengths: tuple[int, int], rounds: int) -> StepCosts:
+        step_tokens = self._queue.limits.max_step_tokens
+        costs = await measure_costs(self._calls, step_tokens, rows, lengths, rounds)
+        self._queue.estimate = ObservedCosts(costs)
+        return costs
+
+    def _keeps_its_promise(self, request: EngineRequest) -> bool:
+        """A pool's servers may differ. One that lacks what a request needs leaves it to another."""
+        own, sampling = self._own, request.sampling
+        if sampling.logprobs is not None and not own.logprobs:
+            return False
+        if sampling.logprobs is not None and self._promised.invariant and not own.invariant:
+            return False
+        return own.grammars or not (sampling.grammar and self._promised.grammars)
+
+    def _must_replay(self, request: EngineRequest) -> bool:
+        """As part of a prompt, earlier tokens move no grammar, penalty or random number on."""
+        sampling = request.sampling
+        has_state = bool(sampling.needs_logits_processor or sampling.json_schema)
+        if request.produced and has_state and not self._own.logprobs:
+            raise UpstreamError("it cannot take up a schema or a penalty in mid-answer")
+        return has_state or (self._own.reproducible and sampling.temperature > 0)
+
+    def _tokens(self, call: _Call, events: AsyncIterator[Event]) -> AsyncIterator[Token]:
+        if self._own.logprobs:  # which come with ids alone
+            return self._reader.tokens(call.request, events, call.replays)
+        chunks = ((text_of(event), finish_reason_of(event)) async for event in events)
+        return self._retokeniser.tokens(call.request, chunks)
+
+    async def _events(self, call: _Call) -> AsyncGenerator[Event, None]:
+        request, has_begun = call.request, False
+        given = () if call.replays else request.produced
+        sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - len(given))
+        events = self._server.events(request.prompt + given, sampling, request.scope)
         async with aclosing(events):
             async for event in events:
-                reason = event["choices"][0].get("finish_reason") if event["choices"] else None
-                if reason not in (None, "stop", "length"):
-                    raise UpstreamError("it gave up on the answer")
-                yield text_of(event), reason
+                if not has_begun:
+                    has_begun = True
+                    self._dispatcher.part_done(call.seq)
+                if finish_reason_of(event) and self._queue.limits.block_tokens:
+                    with suppress(UpstreamError):  # the count of hits follows the last token
+                        self._note_hits(call, await anext(events, event))
+                yield event
         raise UpstreamError("it ended the stream before the answer")
+
+    def _note_hits(self, call: _Call, event: Event) -> None:
+        if call.cached_tokens is None and (cached := cached_tokens_of(event)) is not None:
+            call.cached_tokens = max(0, min(cached, len(call.request.prompt)))

@@ -1,108 +1,147 @@
-"""Finds out, on random tokens, what an upstream does with a salt, a batch and a schema."""
+"""Finds out, on random tokens, what a server does with a salt, a batch, a schema and a grammar."""
 
 import asyncio
+import hashlib
 import json
-import random
 import secrets
-import statistics
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from statistics import median
+from typing import NamedTuple
 
 from sordino.replicas.backends.base import PrefixCache
-from sordino.replicas.backends.upstream.server import Server, UpstreamError, text_of
+from sordino.replicas.backends.upstream.server import UpstreamError
+from sordino.replicas.backends.upstream.synthetic import GREEDY, Answer, Prompt, SyntheticCalls
+from sordino.replicas.backends.upstream.token_ids import choices_of
 from sordino.replicas.protocol.sampling_params import SamplingParams
-from sordino.replicas.scheduler.costs import StepCosts
 
-_GREEDY = SamplingParams(1, temperature=0, ignore_eos=True)
-_PROMPT_TOKENS, _ROUNDS, _STREAM_TOKENS = 256, 5, 24
-_SCHEMA = {
-    "type": "object",
-    "properties": {"k": {"const": 7}},
-    "required": ["k"],
-    "additionalProperties": False,
-}
+# A cache shows only in a prompt that is longer than its block, and dear beside a call's own cost.
+_CACHE_LENGTHS = (160, 640, 2560, 10_240)
+_ROUNDS = 5
+_QUICKER, _NO_QUICKER = 0.75, 0.9  # a repeat's time, over the first call's
+_INVARIANCE_LENGTHS = (200, 300, 700)  # short prompts pass falsely
+_MATES = (5, 17, 40, 3, 9, 64, 2)
+_LISTED = replace(GREEDY, max_tokens=8, logprobs=5)
+_SAMPLED = replace(_LISTED, temperature=0.7, top_p=0.9)
+_ANSWER = '{"k":7}'
+_SCHEMA = json.dumps(
+    {
+        "type": "object",
+        "properties": {"k": {"const": 7}},
+        "required": ["k"],
+        "additionalProperties": False,
+    }
+)
+# It has what the front's grammars use: options, a schema, a token by its id, and a negation.
+_GRAMMAR = f"""%llguidance {{"no_forcing": true}}
+start: LETTER body <[TOKEN]>
+LETTER: /[xy]/ & ~/x/
+body: %json {_SCHEMA[:-1]}, "x-guidance": {{"whitespace_flexible": false}}}}"""
 
 
-@dataclass(frozen=True)
-class _Answer:
-    seconds: float
-    text: str
-    logprobs: list[float]
-    cached_tokens: int | None
+class Cache(NamedTuple):
+    kind: PrefixCache
+    block_tokens: int = 0  # if it reports its hits
 
 
-class Checks:
-    def __init__(self, server: Server, token_ids: list[int], context_tokens: int) -> None:
-        self._server, self._token_ids = server, token_ids
-        self._length = min(_PROMPT_TOKENS, context_tokens // 2)
-
-    async def cache(self) -> PrefixCache:
-        """By the counts that it reports, and by the clock, which it cannot misreport."""
-        rounds = []
-        for _ in range(_ROUNDS):
-            prompt, (own, other) = self._prompt(), (secrets.token_bytes(32) for _ in range(2))
-            rounds.append([await self._ask(prompt, salt=salt) for salt in (own, own, other)])
-        cold, repeat, crossed = zip(*rounds, strict=True)
+async def check_cache(calls: SyntheticCalls) -> Cache:
+    """By the counts that it reports, and by the clock, which it cannot misreport."""
+    lengths = sorted({min(length, calls.context_tokens - 2) for length in _CACHE_LENGTHS})
+    for length in lengths:
+        rounds: list[list[Answer]] = []
+        while len(rounds) < _ROUNDS:
+            prompt, own = calls.prompt(length), secrets.token_bytes(32)
+            rounds.append([await calls.ask(prompt, salt=salt) for salt in (own, own, None)])
+            cold, repeat, crossed = rounds[-1]
+            if _hits(crossed, length):
+                return Cache("shared")
+            # One round will do to move on, and to believe a server that reports no hit.
+            is_unseen = not _hits(repeat, length) and repeat.first_s > _QUICKER * cold.first_s
+            if is_unseen and (length < lengths[-1] or repeat.cached_tokens == 0):
+                break
         cold_s, repeat_s, crossed_s = (
-            statistics.median(each.seconds for each in arm) for arm in (cold, repeat, crossed)
+            [a.first_s for a in arm] for arm in zip(*rounds, strict=True)
         )
-        slowest_repeat_s = max(each.seconds for each in repeat)
-        is_quicker = repeat_s < cold_s / 2 and all(slowest_repeat_s < each.seconds for each in cold)
-        if any(each.cached_tokens for each in crossed) or (
-            is_quicker and crossed_s < (cold_s + repeat_s) / 2
-        ):
-            return "shared"
-        if is_quicker or all(each.cached_tokens for each in repeat):
-            return "salted"
-        return "off" if all(each.cached_tokens == 0 for each in repeat) else "shared"
+        is_quicker = median(repeat_s) < _QUICKER * median(cold_s) and max(repeat_s) < min(cold_s)
+        if is_quicker and median(crossed_s) < (median(cold_s) + median(repeat_s)) / 2:
+            return Cache("shared")
+        if all(_hits(each[1], length) for each in rounds):
+            # A prompt's last token is always computed, so one of whole blocks misses one block.
+            whole = _hits(repeat, length)
+            again = await calls.ask(prompt[:whole], salt=own)
+            return Cache("salted", whole - min(again.cached_tokens or 0, whole - 1))
+        if is_quicker:
+            return Cache("salted")
+    # With no reports, only a prompt that takes time shows that nothing of it was kept.
+    call_s = median([(await calls.ask(calls.prompt(1))).first_s for _ in range(_ROUNDS)])
+    is_timed = median(cold_s) > 2 * call_s and median(repeat_s) > _NO_QUICKER * median(cold_s)
+    return Cache("off" if is_timed or repeat.cached_tokens == 0 else "shared")
 
-    async def is_invariant(self) -> bool:
-        """Alone, in a batch and from its cache. A server that gives no logprobs cannot pass."""
-        prompt, sampling = self._prompt(), replace(_GREEDY, max_tokens=8, logprobs=1)
-        salt = secrets.token_bytes(32)
-        mates = (self._ask(self._prompt(n), replace(sampling, max_tokens=12)) for n in (5, 17, 40))
-        batched, *_ = await asyncio.gather(self._ask(prompt, sampling), *mates)
-        alone, cached = [await self._ask(prompt, sampling, salt) for _ in range(2)]
-        return bool(alone.logprobs) and alone.logprobs == batched.logprobs == cached.logprobs
 
-    async def follows_schemas(self) -> bool:
-        sampling = SamplingParams(48, temperature=0, json_schema=json.dumps(_SCHEMA))
-        try:
-            return bool(json.loads((await self._ask(self._prompt(8), sampling)).text) == {"k": 7})
-        except (UpstreamError, ValueError):
-            return False
+def _hits(answer: Answer, length: int) -> int:
+    """A random prompt may begin as an earlier one did."""
+    cached = answer.cached_tokens or 0
+    return cached if cached > min(length // 4, 8) else 0
 
-    async def costs(self, concurrency: int, context_tokens: int) -> StepCosts:
-        async def gap_s(streams: int) -> float:
-            sampling = replace(_GREEDY, max_tokens=_STREAM_TOKENS)
-            answers = await asyncio.gather(
-                *(self._ask(self._prompt(2), sampling) for _ in range(streams))
-            )
-            return max(each.seconds for each in answers) / _STREAM_TOKENS
 
-        length = context_tokens // 2
-        prefills = [(await self._ask(self._prompt(length))).seconds for _ in range(_ROUNDS)]
-        step_s, busy_step_s = await gap_s(1), await gap_s(concurrency)
-        token_s = max(statistics.median(prefills) - step_s, 0) / length
-        sample_s = max((busy_step_s - step_s) / concurrency - token_s, 0)
-        return StepCosts(step_s, token_s, sample_s, 0, 0)
+async def gives_token_ids(calls: SyntheticCalls) -> bool:
+    """And with them, logprobs by id."""
+    try:
+        answer = await calls.ask(calls.prompt(8), replace(GREEDY, logprobs=1))
+        return any(choices_of(event, 1) for event in answer.events)
+    except UpstreamError:
+        return False
 
-    def _prompt(self, length: int | None = None) -> tuple[int, ...]:
-        return tuple(random.choices(self._token_ids, k=length or self._length))
 
-    async def _ask(
-        self, prompt: tuple[int, ...], sampling: SamplingParams = _GREEDY, salt: bytes | None = None
-    ) -> _Answer:
-        now = asyncio.get_running_loop().time
-        started_s, salt = now(), salt or secrets.token_bytes(32)
-        events = [event async for event in self._server.events(prompt, sampling, salt)]
-        if not events:
-            raise UpstreamError("it sent no completion")
-        logprobs: list[float] = []
-        for listed in (each.get("logprobs") or {} for event in events for each in event["choices"]):
-            logprobs += listed.get("token_logprobs") or ()
-            logprobs += (each["logprob"] for each in listed.get("content") or ())
-        details = (events[-1].get("usage") or {}).get("prompt_tokens_details") or {}
-        cached = details.get("cached_tokens")
-        # A random prompt may begin as an earlier one did.
-        hits = None if cached is None else cached * (cached > len(prompt) // 4)
-        return _Answer(now() - started_s, "".join(map(text_of, events)), logprobs, hits)
+async def invariant_fingerprint(calls: SyntheticCalls) -> str:
+    """Of logprobs that were the same alone, from the cache and in a batch. Or else nothing."""
+    found, most = [], calls.context_tokens - 2 * _LISTED.max_tokens
+    cases = [(n, _LISTED) for n in sorted({min(length, most) for length in _INVARIANCE_LENGTHS})]
+    # Only a short prompt is sampled: on a CPU, vLLM 0.32 dies if it cuts a seeded one into chunks.
+    for length, sampling in (*cases, (8, _SAMPLED)):
+        prompt, salt = calls.prompt(length, seed=length), secrets.token_bytes(32)
+        alone, cached = [_logprobs(await calls.ask(prompt, sampling, salt)) for _ in range(2)]
+        if not alone or cached != alone or await _in_a_batch(calls, prompt, sampling) != alone:
+            return ""
+        found.append(alone)
+    return hashlib.sha256(repr(found).encode()).hexdigest()
+
+
+async def _in_a_batch(
+    calls: SyntheticCalls, prompt: Prompt, sampling: SamplingParams
+) -> list[object]:
+    longer = replace(GREEDY, max_tokens=2 * sampling.max_tokens)
+    mates = [calls.ask(calls.prompt(min(n, len(prompt))), longer) for n in _MATES]
+    answers = await asyncio.gather(*mates[:4], calls.ask(prompt, sampling), *mates[4:])
+    return _logprobs(answers[4])
+
+
+def _logprobs(answer: Answer) -> list[object]:
+    """In vLLM's form or llama.cpp's, and the same however they were cut into events."""
+    found: list[object] = []
+    for listed in (c.get("logprobs") or {} for event in answer.events for c in event["choices"]):
+        tops = listed.get("top_logprobs") or [None] * len(listed.get("token_logprobs") or ())
+        found += zip(listed.get("token_logprobs") or (), tops, strict=False)
+        found += (each["logprob"] for each in listed.get("content") or ())
+    return found
+
+
+async def follows_schemas(calls: SyntheticCalls) -> bool:
+    """A schema may allow any white space, and a model may pad with it until it is cut off."""
+    sampling = SamplingParams(16, temperature=0, json_schema=_SCHEMA)
+    try:
+        answers = await asyncio.gather(*(calls.ask(calls.prompt(8), sampling) for _ in range(3)))
+    except UpstreamError:
+        return False
+    texts = ["".join(answer.text.split()) for answer in answers]
+    return any(texts) and all(map(_ANSWER.startswith, texts))
+
+
+async def follows_grammars(calls: SyntheticCalls) -> bool:
+    prompt = calls.prompt(8)
+    grammar = _GRAMMAR.replace("TOKEN", str(prompt[0]))
+    try:
+        answer = await calls.ask(prompt, SamplingParams(16, temperature=0, grammar=grammar))
+        tokens = [choice.token for event in answer.events for choice in choices_of(event, None)]
+    except UpstreamError:
+        return False
+    return answer.text.lstrip().startswith(f"y{_ANSWER}") and prompt[0] in tokens[-2:]

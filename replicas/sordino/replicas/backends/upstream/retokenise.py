@@ -1,12 +1,12 @@
 """Cuts an upstream's text into tokens, in a way that does not depend on how it arrived."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from sordino.replicas.model.text import Detokenizer, Vocabulary
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.tokens import FinishReason, Token
 
-Chunks = AsyncGenerator[tuple[str, FinishReason | None], None]
+Chunks = AsyncIterator[tuple[str, FinishReason | None]]
 
 
 class Retokeniser:

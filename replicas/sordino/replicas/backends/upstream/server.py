@@ -1,19 +1,26 @@
-"""One OpenAI-compatible server. Of all that it sends, only text and why it ended go on."""
+"""One OpenAI-compatible server. Of all that it sends, only tokens and why they ended go on."""
 
 import asyncio
 import hmac
 import json
-from collections.abc import AsyncGenerator
+import re
+import secrets
+from collections.abc import AsyncGenerator, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 
 from sordino.replicas.protocol.sampling_params import UNSUPPORTED, SamplingParams
+from sordino.replicas.protocol.tokens import FinishReason
 
+_PAGE_S = 2
 _BUSY = (429, 503)
 _BUSY_PAUSES_S = (0.1, 0.25, 0.5, 1, 2, None)
 _FAULTS = aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, ValueError
+
+_MOST_LINE_BYTES = 2**23  # a first event repeats the prompt's ids
 
 Event = dict[str, Any]
 
@@ -29,16 +36,23 @@ class Address:
     stall_s: float
     prefix_cache: bool = True
     key: str | None = field(default=None, repr=False)
+    socket: str | None = None  # a unix socket's path, in place of the URL's host
 
 
 class Server:
-    def __init__(self, address: Address) -> None:
-        self.address = address
+    def __init__(self, address: Address, eos_ids: Collection[int] = ()) -> None:
+        self.address, self._eos_ids = address, sorted(eos_ids)
+        self._now = asyncio.get_running_loop().time
+        self.heard_s = self._now()  # when it last sent a token to anyone
+        # llama.cpp closes connections that it said it would keep.
+        options: dict[str, Any] = {"limit": 0, "force_close": True}
         self._session = aiohttp.ClientSession(
             headers={"authorization": f"Bearer {address.key}"} if address.key else None,
             timeout=aiohttp.ClientTimeout(sock_connect=5, sock_read=address.stall_s),
-            # llama.cpp closes connections that it said it would keep.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.UnixConnector(address.socket, **options)
+            if address.socket
+            else aiohttp.TCPConnector(**options),
+            read_bufsize=_MOST_LINE_BYTES // 2,
             cookie_jar=aiohttp.DummyCookieJar(),  # one tenant's cookie would go with another's call
         )
 
@@ -53,13 +67,29 @@ class Server:
                     if reply.status == 200:
                         async for line in reply.content:
                             if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                                yield _event(line[5:])
+                                event, self.heard_s = _event(line[5:]), self._now()
+                                yield event
                         return
                     if reply.status not in _BUSY or pause_s is None:
                         raise UpstreamError(f"it answered {reply.status}")
                 await asyncio.sleep(pause_s)
         except _FAULTS as error:
             raise UpstreamError(f"the call failed with {type(error).__name__}") from None
+
+    async def page(self, path: str) -> str:
+        """One of those that vLLM has beside `/v1`, or nothing."""
+        url = self.address.url.removesuffix("/v1") + path
+        with suppress(*_FAULTS):
+            async with (
+                asyncio.timeout(_PAGE_S),
+                self._session.get(url, allow_redirects=False) as reply,
+            ):
+                return await reply.text() if reply.status == 200 else ""
+        return ""
+
+    async def kv_cache_tokens(self) -> int | None:
+        size = re.search(r'kv_cache_size_tokens="(\d+)"', await self.page("/metrics"))
+        return int(size[1]) if size else None
 
     async def close(self) -> None:
         await self._session.close()
@@ -70,6 +100,8 @@ class Server:
         """Every setting is stated, since each server has defaults of its own."""
         # The scope also keys the ledger's digests of prefixes, so it stays out of upstream logs.
         salt = hmac.digest(salt, b"upstream", "sha256")
+        if not self.address.prefix_cache:
+            salt = secrets.token_bytes(32)  # vLLM has no switch, but can then find no hit
         body: dict[str, Any] = {
             "model": self.address.model,
             "prompt": prompt,
@@ -77,6 +109,8 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
             "max_tokens": sampling.max_tokens,
+            "return_token_ids": True,
+            "stop_token_ids": [] if sampling.ignore_eos else self._eos_ids,
             **UNSUPPORTED,
             **sampling.options(),
             "top_k": sampling.top_k or -1,
@@ -84,8 +118,12 @@ class Server:
         }
         if not self.address.prefix_cache:
             body["cache_prompt"] = False
-        if sampling.json_schema:
-            # Servers cache compiled grammars by their text, so each tenant's text is its own.
+        if sampling.logprobs is not None:
+            body["return_tokens_as_token_ids"] = True
+        # Servers cache compiled grammars by their text, so each tenant's text is its own.
+        if sampling.grammar:
+            body["structured_outputs"] = {"grammar": f"{sampling.grammar}\n// {salt.hex()}"}
+        elif sampling.json_schema:
             schema = json.loads(sampling.json_schema) | {"$comment": salt.hex()}
             named = {"name": "answer", "schema": schema}
             body["response_format"] = {"type": "json_schema", "json_schema": named}
@@ -94,6 +132,22 @@ class Server:
 
 def text_of(event: Event) -> str:
     return "".join(choice["text"] for choice in event["choices"])
+
+
+def finish_reason_of(event: Event) -> FinishReason | None:
+    reason: FinishReason | None = (
+        event["choices"][0].get("finish_reason") if event["choices"] else None
+    )
+    if reason not in (None, "stop", "length"):
+        raise UpstreamError("it gave up on the answer")
+    return reason
+
+
+def cached_tokens_of(event: Event) -> int | None:
+    match event:
+        case {"usage": {"prompt_tokens_details": {"cached_tokens": int(cached)}}}:
+            return cached
+    return None
 
 
 def _event(data: bytes) -> Event:

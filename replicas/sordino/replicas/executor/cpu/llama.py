@@ -51,16 +51,16 @@ class _Activations(NamedTuple):
 
 class CpuLlama:
     def __init__(
-        self, checkpoint: Checkpoint, weights: Weights, rope: Rope, threads: ThreadPool
+        self, checkpoint: Checkpoint, weights: Weights, rope: Rope, threads: ThreadPool, int8: bool
     ) -> None:
         self._checkpoint = checkpoint
         self._threads = threads
         hidden = checkpoint.hidden_size
         embedding = weights.take("embed_tokens.weight", checkpoint.vocab_size, hidden)
         head = weights.take_head(embedding)
-        self._head = Linear(threads, head)
+        self._head = Linear(threads, head, in_int8=int8)
         self._embedding = self._head.packed if head is embedding else matmul.pack(embedding)
-        self._layers = _stacked(checkpoint, weights)
+        self._layers = _stacked(checkpoint, weights, int8)
         self._constants = _Constants(
             checkpoint.norm_eps,
             np.array(checkpoint.windows),
@@ -77,7 +77,7 @@ class CpuLlama:
         layout = Layout.of(batch, self._threads.size, shape.heads, shape.kv_heads, shape.head_size)
         deepest = max(shape.hidden_size, shape.mlp_size, shape.heads * shape.head_size)
         state = _Activations(
-            hidden=matmul.weight_rows(self._embedding, batch.tokens),
+            hidden=matmul.weight_rows(self._embedding, batch.tokens, shape.hidden_size),
             change=np.zeros((rows, padded(shape.hidden_size)), np.float32),
             normed=aligned(rows, shape.hidden_size),
             turns=aligned(rows, shape.head_size),
@@ -85,17 +85,17 @@ class CpuLlama:
             attended=aligned(rows, shape.heads * shape.head_size),
             gate_up=aligned(rows, self._layers.gate_up.bias.shape[1]),
             gated=aligned(rows, padded(shape.mlp_size)),
-            scratch=aligned(self._threads.size, deepest, LANES),
+            scratch=matmul.new_scratch(self._threads.size, rows, deepest),
         )
         self._threads.run(_forward, self._layers, self._constants, layout, cache.numpy(), state)
         return self._head(torch.from_numpy(state.normed[batch.logit_rows]))
 
 
-def _stacked(checkpoint: Checkpoint, weights: Weights) -> _Layers:
+def _stacked(checkpoint: Checkpoint, weights: Weights, int8: bool) -> _Layers:
     """Filled a layer at a time, so that the weights are never held twice."""
     stacks: list[Array] = []
     for index in range(checkpoint.layers):
-        arrays = _arrays(read_layer(checkpoint, weights, index))
+        arrays = _arrays(read_layer(checkpoint, weights, index), int8)
         stacks = stacks or [aligned(checkpoint.layers, *a.shape, dtype=a.dtype) for a in arrays]
         for stack, array in zip(stacks, arrays, strict=True):
             stack[index] = array
@@ -104,14 +104,14 @@ def _stacked(checkpoint: Checkpoint, weights: Weights) -> _Layers:
     return _Layers(attention_norm, qkv, head_norms, output, mlp_norm, gate_up, down)
 
 
-def _arrays(layer: LayerWeights) -> list[Array]:
+def _arrays(layer: LayerWeights, int8: bool) -> list[Array]:
     head_norms = torch.empty(0, 0) if layer.head_norms is None else layer.head_norms
     return [
         *(norm.float().numpy() for norm in (layer.attention_norm, head_norms, layer.mlp_norm)),
-        *matmul.pack(*layer.qkv),
-        *matmul.pack(*layer.output),
-        *matmul.pack(*layer.gate_up, parts=2),
-        *matmul.pack(*layer.down),
+        *matmul.pack(*layer.qkv, in_int8=int8),
+        *matmul.pack(*layer.output, in_int8=int8),
+        *matmul.pack(*layer.gate_up, parts=2, in_int8=int8),
+        *matmul.pack(*layer.down, in_int8=int8),
     ]
 
 

@@ -1,15 +1,17 @@
 """Matrix products in which each result is one chain of multiply-adds, taken in order."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numba.core import types
+from numba.extending import overload
 from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.nn import functional
 
-from sordino.replicas.executor.cpu import simd
+from sordino.replicas.executor.cpu import int8, simd
 from sordino.replicas.executor.cpu.simd import LANES, Array, Lanes, Pointer, load
 from sordino.replicas.executor.cpu.thread_pool import Member, ThreadPool, claim, claimed, finish
 
@@ -26,11 +28,13 @@ _PREFETCH_ROWS = 64
 class Packed(NamedTuple):
     """A linear layer, or a stack of them. Outputs are padded with zeros to whole panels."""
 
-    panels: Array  # [panel of LANES outputs, input, output]
+    panels: Array  # [panel of LANES outputs, input, output], or as `int8.pack` leaves them
     bias: Array
 
 
-def pack(weight: Tensor, bias: Tensor | None = None, parts: int = 1) -> Packed:
+def pack(
+    weight: Tensor, bias: Tensor | None = None, parts: int = 1, in_int8: bool = False
+) -> Packed:
     """Weights in bfloat16 stay so, which halves what a step reads. Widening them is exact.
 
     Each of the `parts` of a fused layer is padded alone.
@@ -42,7 +46,9 @@ def pack(weight: Tensor, bias: Tensor | None = None, parts: int = 1) -> Packed:
         return whole.reshape(-1, LANES, outputs.shape[1])
 
     panels = in_panels(weight).transpose(1, 2)
-    if weight.dtype == torch.bfloat16:
+    if in_int8:
+        panels = int8.pack(in_panels(weight))
+    elif weight.dtype == torch.bfloat16:
         panels = panels.unflatten(2, (2, -1)).transpose(2, 3).flatten(2).view(torch.int16)
     bias = torch.zeros(len(weight)) if bias is None else bias.float()
     packed = aligned(*panels.shape, dtype=panels.numpy().dtype)
@@ -50,9 +56,11 @@ def pack(weight: Tensor, bias: Tensor | None = None, parts: int = 1) -> Packed:
     return Packed(packed, in_panels(bias[:, None]).flatten().numpy())
 
 
-def weight_rows(layer: Packed, outputs: Array) -> Array:
+def weight_rows(layer: Packed, outputs: Array, inputs: int) -> Array:
     """Rows of the matrix that was packed, in float32."""
     panel, lane = np.divmod(outputs, LANES)
+    if layer.panels.dtype == np.int8:
+        return np.ascontiguousarray(int8.weight_rows(layer.panels, panel, lane)[:, :inputs])
     if layer.panels.dtype == np.float32:
         return np.ascontiguousarray(layer.panels[panel, :, lane])
     halves = layer.panels[panel, :, lane % (LANES // 2) * 2 + lane // (LANES // 2)]
@@ -67,6 +75,13 @@ def aligned(*shape: int, dtype: DTypeLike = np.float32) -> Array:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
+def new_scratch(threads: int, rows: int, depth: int) -> Array:
+    """Room for a panel in float32 for each thread, or for all the rows in 16 bits."""
+    return aligned(
+        max(threads, -(-int8.scratch_floats(rows, depth) // (depth * LANES))), depth, LANES
+    )
+
+
 def padded(width: int) -> int:
     return width + -width % LANES
 
@@ -74,15 +89,17 @@ def padded(width: int) -> int:
 class Linear:
     """For use from torch, on [row, input] in float32."""
 
-    def __init__(self, threads: ThreadPool, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, threads: ThreadPool, weight: Tensor, bias: Tensor | None = None, in_int8: bool = False
+    ) -> None:
         self._threads = threads
         self._outputs, self._inputs = weight.shape
-        self.packed = pack(weight, bias)
+        self.packed = pack(weight, bias, in_int8=in_int8)
 
     def __call__(self, rows: Tensor) -> Tensor:
         inputs = rows.float().reshape(len(rows), self._inputs).contiguous().numpy()
         outputs = aligned(len(rows), padded(self._outputs))
-        scratch = aligned(self._threads.size, self._inputs, LANES)
+        scratch = new_scratch(self._threads.size, len(rows), self._inputs)
         self._threads.run(_linear_alone, inputs, self.packed, outputs, scratch)
         return torch.from_numpy(outputs[:, : self._outputs])
 
@@ -93,11 +110,23 @@ def _linear_alone(member: Member, inputs: Array, layer: Packed, out: Array, scra
     finish(member)
 
 
-@simd.helper
 def linear(
     member: Member, inputs: Array, panels: Array, bias: Array, out: Array, scratch: Array
 ) -> None:
-    """`scratch` has room for a panel in float32 for each thread."""
+    """For kernels alone, which get the product that suits the panels when they are compiled."""
+    raise NotImplementedError
+
+
+@overload(linear, jit_options={"_nrt": False}, strict=False)  # type: ignore[typeddict-unknown-key]
+def _by_weights(*args: Any) -> Any:
+    product = int8.linear if args[2].dtype == types.int8 else _in_floats
+    return lambda *args: product(*args)
+
+
+@simd.helper
+def _in_floats(
+    member: Member, inputs: Array, panels: Array, bias: Array, out: Array, scratch: Array
+) -> None:
     rows, (count, depth) = len(inputs), panels.shape[:2]
     while claim(member, (count + _TASK_PANELS - 1) // _TASK_PANELS):
         first = claimed(member) * _TASK_PANELS

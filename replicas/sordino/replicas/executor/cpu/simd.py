@@ -32,7 +32,7 @@ _SOURCES_DIGEST = zlib.crc32(
 # Only x86 can lack it. Left to choose, LLVM might fuse in one tile and not in another.
 _HAS_FMA = binding.get_host_cpu_features().get("fma", True)
 _F32, _I32 = ir.FloatType(), ir.IntType(32)
-_FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
+FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
 
 
 def kernel(function: Kernel) -> Kernel:
@@ -77,8 +77,8 @@ class _LanesType(types.Type):
     pass
 
 
-_lanes = _LanesType("Lanes")
-register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+lanes = _LanesType("Lanes")
+register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
 
 @primitive
@@ -103,22 +103,22 @@ def load(_: Any, pointer: Any, offset: Any) -> Any:
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
         at = builder.gep(args[0], [args[1]])
         if pointer.dtype == types.float32:
-            return builder.load(builder.bitcast(at, _FLOATS.as_pointer()), align=4)
+            return builder.load(builder.bitcast(at, FLOATS.as_pointer()), align=4)
         words = ir.VectorType(_I32, LANES // 2)
         pairs = builder.load(builder.bitcast(at, words.as_pointer()), align=2)
         low, high = builder.shl(pairs, words(16)), builder.and_(pairs, words(-1 << 16))
-        return builder.bitcast(builder.shuffle_vector(low, high, _INTS([*range(LANES)])), _FLOATS)
+        return builder.bitcast(builder.shuffle_vector(low, high, _INTS([*range(LANES)])), FLOATS)
 
-    return _lanes(pointer, types.intp), emit
+    return lanes(pointer, types.intp), emit
 
 
 @primitive
 def store(_: Any, pointer: Any, offset: Any, value: Any) -> Any:
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
-        at = builder.bitcast(builder.gep(args[0], [args[1]]), _FLOATS.as_pointer())
+        at = builder.bitcast(builder.gep(args[0], [args[1]]), FLOATS.as_pointer())
         builder.store(args[2], at, align=4)
 
-    return types.void(pointer, types.intp, _lanes), emit
+    return types.void(pointer, types.intp, lanes), emit
 
 
 @primitive
@@ -135,20 +135,20 @@ def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
 @primitive
 def splat(_: Any, value: Any) -> Any:
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
-        first = builder.insert_element(_FLOATS(None), args[0], _I32(0))
+        first = builder.insert_element(FLOATS(None), args[0], _I32(0))
         return builder.shuffle_vector(first, first, _INTS(None))
 
-    return _lanes(types.float32), emit
+    return lanes(types.float32), emit
 
 
 @primitive
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
         if _HAS_FMA:
-            return call(builder, f"llvm.fma.v{LANES}f32", _FLOATS, *args)
+            return call(builder, f"llvm.fma.v{LANES}f32", FLOATS, *args)
         return builder.fadd(builder.fmul(*args[:2]), args[2])
 
-    return _lanes(_lanes, _lanes, _lanes), emit
+    return lanes(lanes, lanes, lanes), emit
 
 
 @primitive
@@ -156,28 +156,28 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *args[:2]), *args[2:])
 
-    return _lanes(_lanes, _lanes, _lanes, _lanes), emit
+    return lanes(lanes, lanes, lanes, lanes), emit
 
 
 @primitive
 def lane(_: Any, value: Any, index: Any) -> Any:
-    return types.float32(_lanes, types.intp), lambda _c, b, _s, args: b.extract_element(*args)
+    return types.float32(lanes, types.intp), lambda _c, b, _s, args: b.extract_element(*args)
 
 
 @primitive
 def _low_bits_as_exponent(_: Any, value: Any) -> Any:
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
-        return builder.bitcast(builder.shl(builder.bitcast(args[0], _INTS), _INTS(23)), _FLOATS)
+        return builder.bitcast(builder.shl(builder.bitcast(args[0], _INTS), _INTS(23)), FLOATS)
 
-    return _lanes(_lanes), emit
+    return lanes(lanes), emit
 
 
 def _define(operation: Kernel, instruction: str) -> None:
     @primitive
     def apply(_: Any, a: Any, b: Any) -> Any:
-        return _lanes(_lanes, _lanes), lambda _c, b, _s, args: getattr(b, instruction)(*args)
+        return lanes(lanes, lanes), lambda _c, b, _s, args: getattr(b, instruction)(*args)
 
-    overload(operation)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _lanes else None)
+    overload(operation)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == lanes else None)
 
 
 _define(operator.add, "fadd")

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers import activations
 
 from sordino.replicas.executor.batch import Batch
+from sordino.replicas.executor.cpu import int8
 from sordino.replicas.executor.cpu.attention import Attention, new_cache
 from sordino.replicas.executor.cpu.matmul import Linear
 from sordino.replicas.executor.cpu.thread_pool import ThreadPool
@@ -18,13 +19,16 @@ class CpuKernels:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, threads: ThreadPool) -> None:
-        self._threads = threads
+    def __init__(self, threads: ThreadPool, in_int8: bool = False) -> None:
+        self._threads, self._in_int8 = threads, in_int8
+
+    def rounded(self, weight: Tensor) -> Tensor:
+        return int8.rounded(weight) if self._in_int8 else weight
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> RowFunction:
         narrow = weight.bfloat16()
         lossless = torch.equal(narrow.float(), weight)
-        return Linear(self._threads, narrow if lossless else weight, bias)
+        return Linear(self._threads, narrow if lossless else weight, bias, self._in_int8)
 
     def activation(self, module: nn.Module) -> RowFunction | None:
         return _ACTIVATIONS.get(type(module))

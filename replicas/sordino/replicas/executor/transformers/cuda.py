@@ -18,6 +18,9 @@ class CudaKernels:
         self.device = device
         self.dtype = dtype
 
+    def rounded(self, weight: Tensor) -> Tensor:
+        return weight
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> RowFunction:
         return Linear(weight, bias)
 

@@ -35,6 +35,9 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
 
+    def rounded(self, weight: Tensor) -> Tensor:
+        """A linear layer's weights, [output, input], as `linear` computes with them."""
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> RowFunction: ...
 
     def activation(self, module: nn.Module) -> RowFunction | None:
@@ -56,6 +59,9 @@ class TransformersModel:
         tokens = random.Random(0).choices(range(checkpoint.vocab_size), k=length)
         with refusing(checkpoint.architecture), torch.no_grad():
             self._model = load_stock(checkpoint, kernels.device, kernels.dtype)
+            for weight in filter(torch.is_tensor, map(_weight_of, self._model.modules())):
+                if (rounded := kernels.rounded(weight)) is not weight:
+                    weight.copy_(rounded)  # so that the trial tests all but the rounding
             stock = self._model(input_ids=self._tensor(tokens)[None], use_cache=False).logits[0]
             self._heads, self._windows = survey(self._model, checkpoint.context_tokens)
             _replace_layers(self._model, kernels)
@@ -128,19 +134,22 @@ class _RowWise(nn.Module):
         return outputs.contiguous().view(*inputs.shape[:-1], outputs.shape[-1])
 
 
+def _weight_of(module: nn.Module) -> Any:
+    """A linear layer's, as [output, input]. Exact types, since a subclass may compute otherwise."""
+    if type(module) is nn.Linear:
+        return module.weight
+    return module.weight.T if type(module) is Conv1D else None
+
+
 def _replace_layers(model: nn.Module, kernels: Kernels) -> None:
     for name in [name for name, _ in model.named_modules()]:
-        module = model.get_submodule(name)
+        module: Any = model.get_submodule(name)
         if isinstance(module, nn.Conv1d | nn.RNNBase):
             raise UnsupportedModelError(f"{name} mixes tokens outside attention")
-        # Exact types, since a subclass may compute something else.
-        function: RowFunction | None
-        if type(module) is nn.Linear:
-            function = kernels.linear(module.weight, module.bias)
-        elif type(module) is Conv1D:
-            function = kernels.linear(module.weight.T, module.bias)
-        else:
-            function = kernels.activation(module)
+        weight = _weight_of(module)
+        function = (
+            kernels.activation(module) if weight is None else kernels.linear(weight, module.bias)
+        )
         if function:
             model.set_submodule(name, _RowWise(function))
     # Copies, so that the file may change or go away under a running engine.

@@ -1,0 +1,127 @@
+"""The sections that say what makes a pool's tokens."""
+
+import re
+import shlex
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from sordino.app.config.section import Name, Section
+from sordino.replicas.protocol.request import BLOCK_TOKENS
+
+_GPU_DEFAULTS = {"max_rows": 256, "max_step_tokens": 2048, "low_priority": False}
+_OURS = {"--max-num-seqs": "max_rows", "--max-num-batched-tokens": "max_step_tokens"}
+_CONTEXT = "--max-model-len"
+# By how they begin.
+_REFUSED_ARGS = {
+    "vLLM listens on a private socket alone": (
+        "--host --port --uds --api-key --ssl --grpc --root-path --headless --data-parallel -dp "
+        "--nnodes --distributed-executor --kv-transfer --kv-events"
+    ),
+    "the config names the model": "--model= --served-model --tokenizer= --skip-tok",
+    "it would log or trace tenants' text": "--enable-log-requests --enable-log-out --otlp",
+    "write its settings as arguments, so that they can be checked": "--config=",
+}
+
+
+def _words(given: object) -> object:
+    """A line is split as a shell would split it, though none reads it."""
+    if isinstance(given, list):
+        return [str(each) if isinstance(each, int | float) else each for each in given]
+    return shlex.split(given) if isinstance(given, str) else given
+
+
+Words = Annotated[list[str], BeforeValidator(_words)]
+
+
+class Engine(Section):
+    backend: Literal["builtin", "vllm"] = "builtin"
+    command: Words = Field(default=["vllm"], min_length=1)
+    args: Words = []
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    quantization: Literal["none", "int8"] = "none"
+    kv_cache_tokens: int = Field(default=32_768, ge=8 * BLOCK_TOKENS)
+    max_rows: int = Field(default=64, ge=1)
+    max_step_tokens: int = Field(default=256, ge=BLOCK_TOKENS)
+    gpus: float | None = Field(default=None, ge=0.01, le=64)  # for each replica
+    threads: int | None = Field(default=None, ge=1)
+    low_priority: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_sizes_from_args(cls, fields: Any) -> Any:
+        """The queue and the front must know them, so vLLM's names for them are read as ours."""
+        if not isinstance(fields, dict) or not isinstance(args := _words(fields.get("args")), list):
+            return fields
+        fields, flags = dict(fields), _flags(args)
+        for flag, name in _OURS.items():
+            if flag in flags and str(fields.setdefault(name, flags[flag])) != flags[flag]:
+                raise ValueError(f"args: {flag} is {name} by another name, and the two differ")
+        if flags.get(_CONTEXT, "").isdecimal():
+            least = cls.model_fields["kv_cache_tokens"].default
+            fields.setdefault("kv_cache_tokens", max(least, int(flags[_CONTEXT])))
+        return fields
+
+    @field_validator("args")
+    @classmethod
+    def _keep_vllm_private(cls, args: list[str]) -> list[str]:
+        for flag, value in _flags(args).items():
+            if " " in flag:
+                raise ValueError(f"give {flag.split()[0]} and its value as two items of the list")
+            if flag in (*_OURS, _CONTEXT) and not (value.isdecimal() and int(value)):
+                raise ValueError(f"{flag} needs a plain number, such as 8192")
+            for reason, starts in _REFUSED_ARGS.items():
+                if f"{flag}=".startswith(tuple(starts.split())):
+                    raise ValueError(f"{flag} cannot be given: {reason}")
+        return args
+
+    @model_validator(mode="after")
+    def _suits_its_backend(self) -> Self:
+        gpus, is_vllm = self.gpus or 0, self.backend == "vllm"
+        if not is_vllm and (self.command != ["vllm"] or self.args):
+            raise ValueError("command and args are for `backend: vllm`")
+        if gpus > 1 and not (is_vllm and gpus == int(gpus)):
+            raise ValueError("gpus: above 1, needs a whole number and `backend: vllm`")
+        if self.quantization != "none" and (is_vllm or gpus or self.device == "cuda"):
+            raise ValueError("quantization: is for the built-in engine on the CPU")
+        return self
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.device == "cpu" or self.quantization != "none"
+
+    @property
+    def context_tokens(self) -> int | None:
+        return int(stated) if (stated := _flags(self.args).get(_CONTEXT)) else None
+
+    def on_gpus(self) -> Self:
+        """With a GPU's defaults for what is not stated."""
+        unstated = _GPU_DEFAULTS.keys() - self.model_fields_set
+        return self.model_copy(update={name: _GPU_DEFAULTS[name] for name in unstated})
+
+
+def _flags(args: list[Any]) -> dict[str, str]:
+    """Each with the word after it. vLLM also takes `--a=b`, and underscores for dashes."""
+    found = {}
+    for word, following in zip(map(str, args), [*args[1:], ""], strict=False):
+        if word.startswith("-"):
+            flag, has_value, value = word.partition("=")
+            found[flag.replace("_", "-")] = value if has_value else str(following)
+    return found
+
+
+class Upstream(Section):
+    urls: list[str] = Field(min_length=1)
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    model: Name | None = None
+    exclusive: bool = False
+    prefix_cache: bool = True
+    context_tokens: int | None = Field(default=None, ge=4 * BLOCK_TOKENS)
+    stall_s: float = Field(default=30, gt=0, le=3600)
+
+    @field_validator("urls")
+    @classmethod
+    def _are_plain_urls(cls, urls: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url) for url in urls):
+            raise ValueError("must look like http://HOST:PORT/v1, with no password or query")
+        return [url.rstrip("/") + "/v1" * (url.rstrip("/").count("/") == 2) for url in urls]

@@ -1,0 +1,59 @@
+"""The one place that chooses a backend."""
+
+import asyncio
+import math
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from sordino.app.config.schema import Pool
+from sordino.app.hosting.specs import PoolSpec
+from sordino.app.protocol.errors import SetupError
+from sordino.app.tenancy.credentials import key_from_env
+from sordino.replicas.backends.base import Backend
+from sordino.replicas.backends.upstream.backend import ServedModel, UpstreamBackend
+from sordino.replicas.backends.upstream.server import Address, UpstreamError
+from sordino.replicas.backends.vllm.backend import VllmBackend
+from sordino.replicas.backends.vllm.launch import Launch
+from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.scheduler.server_queue import ServerLimits
+
+
+@asynccontextmanager
+async def starting(spec: PoolSpec, settings: EngineSettings, rank: int) -> AsyncIterator[Backend]:
+    """For its checks. If the block fails, the backend is stopped, and if not it goes on."""
+    backend, name = await _backend(spec, settings, rank)
+    try:
+        yield backend
+    except BaseException as error:
+        await backend.stop()
+        if isinstance(error, UpstreamError):
+            raise SetupError(f"pools.{spec.name}.{name} cannot be used: {error}") from None
+        raise
+
+
+async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple[Backend, str]:
+    """With what an error calls it."""
+    engine, upstream = spec.pool.engine, spec.pool.upstream
+    facts = spec.model.vocab_size, spec.model.eos_ids, spec.context_tokens
+    model = ServedModel(settings.model_dir, *facts)
+    if upstream:
+        url, variable = upstream.urls[rank % len(upstream.urls)], upstream.api_key_env
+        setting = f"pools.{spec.name}.upstream.api_key_env"
+        key = key_from_env(variable, setting, os.environ) if variable else None
+        address = Address(url, upstream.model or "", upstream.stall_s, upstream.prefix_cache, key)
+        return UpstreamBackend(address, model, _upstream_limits(spec.pool)), f"upstream: {url}"
+    if engine.backend == "vllm":
+        words = tuple(engine.command), tuple(engine.args)
+        launch = Launch(*words, spec.gpus, spec.context_tokens, settings)
+        return VllmBackend(launch, model), "engine: vLLM"
+    from sordino.replicas.backends.builtin import BuiltinBackend  # loads torch
+
+    return await asyncio.to_thread(BuiltinBackend, settings), "engine"
+
+
+def _upstream_limits(pool: Pool) -> ServerLimits:
+    """The default cache is no reason to hold work back from a server whose own is unknown."""
+    engine = pool.engine
+    cache = engine.kv_cache_tokens if "kv_cache_tokens" in engine.model_fields_set else math.inf
+    return ServerLimits(engine.max_rows, engine.max_step_tokens, cache)

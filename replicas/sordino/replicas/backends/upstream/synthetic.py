@@ -1,0 +1,60 @@
+"""Timed calls on random tokens, for the checks and the measurement of a server."""
+
+import asyncio
+import random
+import secrets
+from dataclasses import dataclass
+
+from sordino.replicas.backends.upstream.server import (
+    Event,
+    Server,
+    UpstreamError,
+    cached_tokens_of,
+    text_of,
+)
+from sordino.replicas.model.text import Vocabulary
+from sordino.replicas.protocol.sampling_params import SamplingParams
+
+GREEDY = SamplingParams(1, temperature=0, ignore_eos=True)
+
+Prompt = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Answer:
+    events: list[Event]
+    times_s: list[float]  # of each event, from the call
+
+    @property
+    def first_s(self) -> float:
+        return self.times_s[0]
+
+    @property
+    def text(self) -> str:
+        return "".join(map(text_of, self.events))
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return cached_tokens_of(self.events[-1])
+
+
+class SyntheticCalls:
+    def __init__(self, server: Server, vocabulary: Vocabulary, context_tokens: int) -> None:
+        self.server, self.context_tokens = server, context_tokens
+        # Whole characters only: some servers refuse to go on from a broken one.
+        self._ids = [t for t in vocabulary.ordinary_ids() if vocabulary.token_bytes(t).isascii()]
+
+    def prompt(self, length: int, seed: int | None = None) -> Prompt:
+        return tuple(random.Random(seed).choices(self._ids, k=length))
+
+    async def ask(
+        self, prompt: Prompt, sampling: SamplingParams = GREEDY, salt: bytes | None = None
+    ) -> Answer:
+        now, answer = asyncio.get_running_loop().time, Answer([], [])
+        started_s = now()
+        async for event in self.server.events(prompt, sampling, salt or secrets.token_bytes(32)):
+            answer.events.append(event)
+            answer.times_s.append(now() - started_s)
+        if not answer.events:
+            raise UpstreamError("it sent no completion")
+        return answer

@@ -1,0 +1,1 @@
+"""A vLLM that the replica runs itself, from an environment of its own."""

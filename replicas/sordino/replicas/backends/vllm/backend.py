@@ -1,0 +1,113 @@
+"""Starts, watches, restarts and stops the replica's vLLM. It is called as an upstream is."""
+
+import asyncio
+import logging
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from sordino.replicas.backends.base import Capabilities
+from sordino.replicas.backends.upstream import checks
+from sordino.replicas.backends.upstream.backend import ServedModel, UpstreamBackend
+from sordino.replicas.backends.upstream.dispatch import now
+from sordino.replicas.backends.upstream.server import Address, UpstreamError
+from sordino.replicas.backends.upstream.watch import Watch
+from sordino.replicas.backends.vllm.launch import MODEL_NAME, Launch
+from sordino.replicas.backends.vllm.process import VllmProcess
+from sordino.replicas.protocol.hardware import cpu_name, gpu_name
+from sordino.replicas.scheduler.server_queue import ServerLimits
+
+_log = logging.getLogger(__name__)
+
+_START_S = 1800  # large models load and compile for minutes
+_HUNG_S = 30
+_CALL_STALL_S = 600  # a long prompt's. The watch finds a hang sooner
+_LOOK_EVERY_S = 0.2
+
+
+class VllmBackend(UpstreamBackend):
+    def __init__(self, launch: Launch, model: ServedModel) -> None:
+        # Only this user can enter it. Its path is short, as a socket's must be.
+        self._private = Path(tempfile.mkdtemp(prefix="sordino-"))
+        self._socket, settings = self._private / "api", launch.settings
+        address = Address("http://vllm/v1", MODEL_NAME, _CALL_STALL_S, socket=str(self._socket))
+        super().__init__(address, model, ServerLimits(settings.max_rows, settings.max_step_tokens))
+        self._watch = Watch(self._calls, self._queue, _HUNG_S)
+        self._launch, self._restarting, self._failure = launch, "", ""
+        self._process: VllmProcess | None = None
+
+    async def capabilities(self) -> Capabilities:
+        process = await self._start()
+        try:
+            found = await super().capabilities()
+        except UpstreamError as error:
+            _log.error("vLLM failed its checks:\n%s", process.last_words())
+            raise UpstreamError(f"{error}, in a check") from None
+        launch = self._launch
+        device = f"{launch.gpus:g} x {gpu_name()}" if launch.gpus else cpu_name()
+        version = await self._server.page("/version")
+        self.hardware = f"{device}, vLLM {version} {' '.join((*launch.command, *launch.args))}"
+        process.begin_serving()
+        return found
+
+    def fault(self) -> str:
+        has_ended = self._process and self._process.status is not None
+        cause = self._restarting or ("it ended" if has_ended else self._watch.fault)
+        return cause and f"Its vLLM is being started again, since {cause}"
+
+    def check_health(self) -> None:
+        if self._failure:
+            raise UpstreamError(f"vLLM could not be started again: {self._failure}")
+
+    async def stop(self) -> None:
+        await super().stop()
+        if self._process:
+            await self._process.end()
+        shutil.rmtree(self._private, ignore_errors=True)
+
+    def _vouched(self, found: Capabilities, fingerprint: str) -> Capabilities:
+        is_reproducible = found.invariant and found.logprobs
+        return replace(
+            found, reproducible=is_reproducible, fingerprint=fingerprint * is_reproducible
+        )
+
+    async def _keep_watch(self) -> None:
+        try:
+            while True:
+                watching = asyncio.create_task(super()._keep_watch())
+                try:
+                    while not self.fault():  # noqa: ASYNC110
+                        await asyncio.sleep(_LOOK_EVERY_S)
+                finally:
+                    watching.cancel()
+                await self._restart()
+        except (UpstreamError, OSError) as error:
+            self._failure = str(error)
+
+    async def _restart(self) -> None:
+        """Meanwhile it declines requests, so they go to another replica or keep asking."""
+        self._restarting = self._watch.fault or "it ended"
+        if ended := self._process:
+            await ended.end()
+            _log.error("%s (status %s)\n%s", self.fault(), ended.status, ended.last_words())
+        process = await self._start()
+        # This also warms it up: its first requests are several times slower.
+        fingerprint = await checks.invariant_fingerprint(self._calls)
+        if self._own.fingerprint not in ("", fingerprint):
+            raise UpstreamError("its outputs have changed")
+        process.begin_serving()
+        self._restarting = self._watch.fault = ""
+
+    async def _start(self) -> VllmProcess:
+        self._process = process = VllmProcess(self._launch, self._private, self._socket)
+        give_up_s = now() + _START_S
+        while now() < give_up_s:
+            if process.status is not None:
+                await process.end()
+                _log.error("vLLM did not start:\n%s", process.last_words())
+                raise UpstreamError(f"it ended with status {process.status}: {process.cause()}")
+            if await self._server.page("/version"):
+                return process
+            await asyncio.sleep(_LOOK_EVERY_S)
+        raise UpstreamError(f"it did not answer within {_START_S} s")

@@ -1,0 +1,251 @@
+"""A pool of vLLM, from its start to SIGTERM. The tests share it, and run in order.
+
+They run on the stand-in, or with `--vllm=PROGRAM` on a real vLLM for the CPU.
+"""
+
+import json
+import os
+import re
+import shutil
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import jsonschema
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from sordino.client import Client, SordinoError
+from tests import stand_in_vllm
+from tests.replicas.models import SMOLLM, download, reference_greedy, reference_model
+from tests.server import (
+    PATIENCE_S,
+    config_of,
+    eventually,
+    key_of,
+    serving,
+    sordino,
+    still_running,
+    write_config,
+)
+from tests.vllm import cpu_engine, running_vllm, servers_among
+
+LONG = "The ferry leaves the harbour at nine, and comes back before the tide turns. " * 20
+SCHEMA = {
+    "type": "object",
+    "properties": {"canary_city": {"type": "string", "maxLength": 12}, "n": {"enum": [1, 2]}},
+    "required": ["canary_city", "n"],
+    "additionalProperties": False,
+}
+TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content }}{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>"
+    "{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+@pytest.fixture(scope="module")
+def command(pytestconfig):
+    real = pytestconfig.getoption("vllm")
+    return [str(Path(real).absolute())] if real else stand_in_vllm.COMMAND
+
+
+@pytest.fixture(scope="module")
+def config(command, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    model = shutil.copytree(download(SMOLLM), folder / "model", copy_function=os.symlink)
+    (model / "chat_template.jinja").unlink(missing_ok=True)
+    (model / "chat_template.jinja").write_text(TEMPLATE)  # SmolLM2's own has no tools
+    replicas = {"min": 1, "max": 2, "target_streams": 3, "grow_after": "2s"}
+    pool = {"pace": "none", "give_up_s": PATIENCE_S, "replicas": replicas}
+    return write_config(
+        folder,
+        config_of(
+            str(model),
+            {"a": {}, "b": {}},
+            pools={"shared": pool | {"engine": cpu_engine(command), "query_bits": 0}},
+            listen={"grpc_port": 0, "http_port": 0, "metrics_port": 0},
+        ),
+    )
+
+
+@pytest.fixture(scope="module")
+def server(config):
+    with serving(config) as server:
+        yield server
+
+
+@pytest.fixture
+def a(server):
+    with Client(server.grpc_address, key_of("a")) as client:
+        yield client
+
+
+def replicas(config):
+    report = json.loads(sordino("status", config, "--json").stdout)
+    return report["pools"]["shared"]["replicas"]
+
+
+def group_of(leader):
+    def is_member(process):
+        try:
+            return os.getpgid(process.pid) == leader.pid
+        except ProcessLookupError:
+            return False
+
+    return list(filter(is_member, psutil.process_iter()))
+
+
+async def test_the_stand_in_sends_the_events_that_vllm_does(command, tmp_path_factory):
+    if command == stand_in_vllm.COMMAND:
+        pytest.skip("needs --vllm")
+    ids = AutoTokenizer.from_pretrained(download(SMOLLM)).encode(LONG)
+    usual = {"prompt": ids[:9], "max_tokens": 6, "temperature": 0, "seed": 1, "cache_salt": "a"}
+    usual |= {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
+    cases = [
+        {},
+        {"logprobs": 3, "return_tokens_as_token_ids": True},
+        {"structured_outputs": {"grammar": 'start: "yes" | "no"'}},
+        {"prompt": ids},
+        {"prompt": ids, "cache_prompt": False},
+        {"prompt": ids[:256]},
+        {"prompt": ids, "cache_salt": "b"},
+        {"max_tokens": 2048},
+    ]
+
+    def what_is_read(event):
+        if not event["choices"]:
+            return event["usage"]["prompt_tokens_details"]["cached_tokens"]
+        (choice,) = event["choices"]
+        top = choice["logprobs"]["top_logprobs"][0] if choice["logprobs"] else {}
+        names = "text", "token_ids", "prompt_token_ids", "finish_reason"
+        return [choice[name] for name in names], top
+
+    async def transcript(command):
+        found, folder = [], tmp_path_factory.mktemp("s")
+        async with running_vllm(command, download(SMOLLM), folder) as session:
+            for case in cases:
+                reply = await session.post("http://vllm/v1/completions", json=usual | case)
+                events = re.findall(r"^data: (\{.*)", await reply.text(), re.M)
+                found.append((reply.status, [what_is_read(json.loads(each)) for each in events]))
+        return found
+
+    def roughly(event):
+        return event if isinstance(event, int) else (event[0], pytest.approx(event[1], abs=1e-3))
+
+    real = await transcript(command)
+    expected = [(status, list(map(roughly, events))) for status, events in real]
+    assert await transcript(stand_in_vllm.COMMAND) == expected
+    assert [events[-1] for _, events in real[3:7]] == [0, 256, 128, 0]
+
+
+def test_greedy_text_and_counts_are_transformers(a):
+    tokenizer = AutoTokenizer.from_pretrained(download(SMOLLM))
+    model, reasons = reference_model(download(SMOLLM)), set()
+    chat = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    for text in ("The capital of France is", "Emoji: 🍕🍕🍕", "東京は日本の", chat, LONG):
+        expected = reference_greedy(model, prompt := tokenizer.encode(text), 20)
+        answer = a.complete(text, max_tokens=20, temperature=0)
+        assert answer.text == tokenizer.decode(expected, skip_special_tokens=True)
+        assert answer.usage.prompt_tokens == len(prompt)
+        assert answer.usage.completion_tokens == len(expected)
+        reasons.add(answer.finish_reason)
+    assert reasons == {"stop", "length"}
+
+
+def test_a_tenant_hits_its_own_prefix_and_never_anothers(server, a):
+    def hits(client):
+        return client.complete(f"Secret. {LONG}", max_tokens=2, seed=1).usage.cached_tokens
+
+    with Client(server.grpc_address, key_of("b")) as b:
+        assert [hits(each) for each in (a, a, b, b)] == [0, 256, 0, 256]
+    assert a.isolation().cache_scope.mode == "upstream_salted"
+
+
+def test_schemas_and_forced_calls_are_enforced_and_logprobs_withheld_on_a_cpu(a):
+    chat = [{"role": "user", "content": "Hi"}]
+    jsonschema.validate(json.loads(a.complete(chat, json_schema=SCHEMA, seed=1).text), SCHEMA)
+    tools = [{"name": "find", "parameters": SCHEMA}]
+    answer = a.complete(chat, tools=tools, tool_choice="required", seed=1)
+    assert (answer.finish_reason, answer.tool_calls[0].name) == ("tool_calls", "find")
+    jsonschema.validate(json.loads(answer.tool_calls[0].arguments), SCHEMA)
+    with pytest.raises(SordinoError, match="depend on other requests"):
+        a.complete("Hi", logprobs=1)
+
+
+def test_nothing_else_can_reach_it(server):
+    (vllm,) = servers_among(server.descendants())
+    private = Path(vllm.cmdline()[vllm.cmdline().index("--uds") + 1]).parent
+    assert stat.S_IMODE(private.stat().st_mode) == 0o700
+    group = group_of(vllm)
+    ports = [c for p in group for c in p.net_connections("inet") if c.status == "LISTEN"]
+    assert {each.laddr.ip for each in ports} <= {"127.0.0.1"}
+    assert not [each for each in vllm.net_connections("inet") if each.status == "LISTEN"]
+    paths = {c.laddr for p in group for c in p.net_connections("unix") if c.laddr}
+    assert {Path(each).parent for each in paths} == {private}
+    assert "RAY_AUTH_TOKEN" in vllm.parent().environ().keys() - vllm.environ().keys()
+
+
+def test_a_killed_vllm_is_replaced_and_its_streams_go_on(server, config, a):
+    def down():
+        text = httpx.get(re.search(r"http\S+/metrics", server.output)[0]).text
+        return float(re.search(r"^sordino_pool_replicas_down\{.*\} (.*)", text, re.M)[1])
+
+    digits = {"type": "string", "pattern": "^[0-9]{60}$"}
+    asked = [{"ignore_eos": True, "temperature": 0}, {"json_schema": digits, "seed": 3}]
+    expected = [a.complete("Count: 1, 2,", max_tokens=80, **each).text for each in asked]
+    (old,), before = servers_among(server.descendants()), replicas(config).keys()
+    workers = group_of(old)
+    assert down() == 0
+    with ThreadPoolExecutor() as threads:
+        streams = [a.generate("Count: 1, 2,", max_tokens=80, **each) for each in asked]
+        firsts = list(threads.map(next, streams))
+    old.kill()
+    eventually(down)
+    texts = [
+        "".join(r.text for r in (first, *rest)) for first, rest in zip(firsts, streams, strict=True)
+    ]
+    assert texts == expected
+    assert len(workers) > 2
+    assert not still_running(workers)
+    assert replicas(config).keys() == before
+    eventually(lambda: down() == 0)
+
+
+def test_the_pool_grows_to_two_replicas_and_both_serve(server, config):
+    def keep_asking(n):
+        with Client(server.grpc_address, key_of("ab"[n % 2])) as client:
+            while not done:
+                list(client.generate(f"{n} and", max_tokens=30, ignore_eos=True))
+
+    def both_serve():
+        served = [each["served"] for each in replicas(config).values()]
+        return len(served) == 2 and all(served)
+
+    done = False
+    with ThreadPoolExecutor(8) as threads:
+        work = [threads.submit(keep_asking, n) for n in range(8)]
+        try:
+            eventually(both_serve, PATIENCE_S)
+        finally:
+            done = True
+    assert [each.exception() for each in work] == [None] * 8
+    assert len(servers_among(server.descendants())) == 2
+
+
+def test_nothing_outlives_sigterm_and_no_log_has_a_schema(server, config):
+    vllms = servers_among(server.descendants())
+    started = [*server.descendants(), *(each for vllm in vllms for each in group_of(vllm))]
+    folders = [Path(each.environ()["TMPDIR"]) for each in vllms]
+    server.process.terminate()
+    assert server.process.wait(PATIENCE_S) == 0
+    assert folders
+    assert not still_running(started)
+    assert not any(map(Path.exists, folders))
+    logs = [each for each in (config.parent / ".sordino").rglob("*") if each.is_file()]
+    everything = b"".join(map(Path.read_bytes, logs))
+    assert b"being started again" in everything
+    assert b"canary_city" not in everything

@@ -1,0 +1,80 @@
+"""A server that works as vLLM does, in order of arrival, on the virtual clock."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from sordino.replicas.backends.upstream import backend
+from sordino.replicas.backends.upstream.server import Address
+from sordino.replicas.scheduler.costs import StepCosts, Work
+from sordino.replicas.scheduler.server_queue import ServerLimits
+from tests.replicas.models import EOS, byte_level_tokenizer
+from tests.virtual_clock import now
+
+COSTS = StepCosts(step_s=0.01, token_s=1e-4, sample_s=1e-4, key_s=1e-7, pair_s=1e-9)
+STEP_TOKENS = 512
+
+
+@dataclass(eq=False)
+class Call:
+    prompt: tuple
+    salt: bytes
+    computed: int
+    left: int
+    tokens: asyncio.Queue = field(default_factory=asyncio.Queue)
+
+
+class ModelledServer:
+    def __init__(self, block=16, salted=True, reports=True, call_s=0.002, cache_tokens=None):
+        self.block, self.salted, self.reports, self.call_s = block, salted, reports, call_s
+        self.address, self.cache_tokens = Address("modelled", "m", 30), cache_tokens
+        self.heard_s, self.most_calls, self.prompts = 0, 0, []
+        self._cached, self._calls, self._stepping = set(), [], None
+
+    async def events(self, prompt, sampling, salt):
+        await asyncio.sleep(self.call_s)
+        self.prompts.append(prompt)
+        salt = salt * self.salted
+        ends = range(self.block, len(prompt), self.block)
+        hits = max((n for n in ends if hash((salt, prompt[:n])) in self._cached), default=0)
+        self._calls.append(call := Call(prompt, salt, hits, sampling.max_tokens))
+        self.most_calls = max(self.most_calls, len(self._calls))
+        self._stepping = self._stepping or asyncio.create_task(self._step())
+        try:
+            for left in reversed(range(sampling.max_tokens)):
+                await call.tokens.get()
+                self.heard_s, reason = now(), None if left else "length"
+                listed = {"token_logprobs": [-1], "top_logprobs": [{"token_id:70": -1}]}
+                choice = {"text": "g", "token_ids": [70], "logprobs": listed}
+                yield {"choices": [choice | {"finish_reason": reason}]}
+            details = {"cached_tokens": hits} if self.reports else None
+            yield {"choices": [], "usage": {"prompt_tokens_details": details}}
+        finally:
+            call.left = 0
+
+    async def kv_cache_tokens(self):
+        return self.cache_tokens
+
+    async def _step(self):
+        while calls := [call for call in self._calls if call.left > 0]:
+            room, chunks = STEP_TOKENS, {}
+            for call in calls:
+                if tokens := min(room, max(1, len(call.prompt) - call.computed)):
+                    chunks[call], room = (call.computed, tokens, 1), room - tokens
+            await asyncio.sleep(COSTS.work_s(Work.of(chunks.values())))
+            for call, (start, tokens, _) in chunks.items():
+                call.computed += tokens
+                first = start - start % self.block + self.block
+                for n in range(first, min(call.computed, len(call.prompt)) + 1, self.block):
+                    self._cached.add(hash((call.salt, call.prompt[:n])))
+                if call.computed >= len(call.prompt):
+                    call.left -= 1
+                    call.tokens.put_nowait(None)
+            self._calls = [call for call in self._calls if call.left > 0]
+        self._stepping = None
+
+
+def backend_on(server, folder, monkeypatch, max_rows=64, context_tokens=16_000):
+    byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+    monkeypatch.setattr(backend, "Server", lambda *_: server)
+    model = backend.ServedModel(str(folder), EOS + 1, (EOS,), context_tokens)
+    return backend.UpstreamBackend(server.address, model, ServerLimits(max_rows, STEP_TOKENS))

@@ -1,0 +1,179 @@
+"""The replica's queue and the cache check, before a modelled server on the virtual clock."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from sordino.app.admission.pacing import Pacing
+from sordino.metering.budget import Admission
+from sordino.metering.pace import Pace
+from sordino.replicas.scheduler import server_queue
+from tests.app.front import Front, make_plan
+from tests.replicas.backends.modelled import ModelledServer, backend_on
+from tests.replicas.models import collect, make_request, random_prompt
+from tests.virtual_clock import now, run
+
+PACE = {"first_ms": 300, "prompt_token_ms": 0.3, "token_ms": 25}
+ROOMY = {"budget": {"bits": 10**6, "concurrent": 100}, "prompt_lanes": 4}
+
+
+@pytest.fixture
+def checked(tmp_path, monkeypatch):
+    async def checked(server, **limits):
+        backend = backend_on(server, tmp_path, monkeypatch, **limits)
+        backend.found = await backend.capabilities()
+        server.most_calls, server.prompts = 0, []
+        return backend
+
+    return checked
+
+
+def without_the_queue(monkeypatch):
+    queue, room = server_queue.ServerQueue, server_queue._Room
+    monkeypatch.setattr(queue, "_next_end", lambda _, seq, now: len(seq.tokens))
+    for owner, name in (
+        (queue, "_leaves_time_for_rows"),
+        (room, "fits"),
+        (room, "is_within_share"),
+    ):
+        monkeypatch.setattr(owner, name, lambda *_: True)
+
+
+def text(length, seed):
+    return "".join(chr(97 + n % 26) for n in random_prompt(length, seed))
+
+
+async def later(seconds, call):
+    await asyncio.sleep(seconds)
+    return await call()
+
+
+NEIGHBOURS = {
+    "long prompts": lambda f: [f.call(1, "b", text(4000, n)) for n in range(12)],
+    "many streams": lambda f: [f.call(400, "b", text(20, n)) for n in range(100)],
+    "flex": lambda f: [f.call(200, "b", text(3000, n), service_tier="flex") for n in range(40)],
+}
+
+
+@pytest.mark.parametrize("has_queue", [True, False])
+@pytest.mark.parametrize("neighbour", NEIGHBOURS)
+def test_a_neighbour_changes_nothing_that_a_tenant_sees(checked, monkeypatch, neighbour, has_queue):
+    async def seen(flood):
+        backend = await checked(ModelledServer())
+        await asyncio.sleep(1000 - now())
+        plan = make_plan({"pace": PACE, "dither_ms": 0, "front_ms": 0}, {"a": ROOMY, "b": ROOMY})
+        front = Front(plan, backend)
+        calls = (later(0.3 * n, partial(front.call, 30, "a", text(100, n))) for n in range(20))
+        own = await asyncio.gather(*calls, *flood(front))
+        return [(each.times, each.usage.slips, each.usage.microbits) for each in own[:20]]
+
+    if not has_queue:
+        without_the_queue(monkeypatch)
+    alone = run(seen(lambda _: []))
+    assert not any(slips for _, slips, _ in alone)
+    assert (run(seen(NEIGHBOURS[neighbour])) == alone) == has_queue
+
+
+def paced(prompt, max_tokens, tenant="a", level=None):
+    pacing = Pacing(Pace(**PACE), now(), len(prompt), Admission(), level=level)
+    return replace(
+        make_request(prompt, max_tokens, tenant), deadlines=pacing.deadlines(now(), 1, 99)
+    )
+
+
+@pytest.mark.parametrize("reports", [True, False])
+def test_a_long_prompt_goes_in_whole_blocks_if_hits_can_be_seen(checked, reports):
+    async def sent():
+        backend = await checked(server := ModelledServer(block=128, reports=reports))
+        answer = await collect(backend, paced(random_prompt(5000), 3))
+        assert (len(answer), answer.cached_tokens) == (3, 0)  # its own slices are no hits
+        return [len(each) for each in server.prompts]
+
+    *slices, whole = run(sent())
+    assert (whole, len(slices) > 3) == (5000, reports)
+    assert not any(each % 128 for each in slices)
+
+
+@pytest.mark.parametrize(("max_rows", "heavy"), [(1, 6), (6, 8)])
+def test_unpaced_rows_go_by_weight_and_flex_goes_last(checked, max_rows, heavy):
+    async def order():
+        backend, ended = await checked(ModelledServer(), max_rows=max_rows), []
+
+        async def call(party, **terms):
+            await collect(backend, replace(make_request([1], 2, party), **terms))
+            ended.append(party)
+
+        flex = [call("f", tier="flex") for _ in range(2)]
+        others = [call(party, weight=w) for party, w in (("a", 1), ("b", 2)) for _ in range(18)]
+        await asyncio.gather(*flex, *others)
+        return "".join(ended)
+
+    ended = run(order())
+    assert "f" not in ended[:24]
+    assert ended[:12].count("b") == heavy  # with one row, they can only take turns
+
+
+@pytest.mark.parametrize(("max_rows", "cache_tokens", "most"), [(10, None, 8), (64, 1100, 9)])
+def test_a_party_leaves_rows_and_cache_for_a_newcomer(checked, max_rows, cache_tokens, most):
+    async def waits():
+        backend = await checked(
+            server := ModelledServer(cache_tokens=cache_tokens), max_rows=max_rows
+        )
+        flood = asyncio.gather(*(collect(backend, make_request([1] * 40, 64)) for _ in range(30)))
+        await asyncio.sleep(0.1)
+        held, started_s = server.most_calls, now()
+        await collect(backend, make_request([1], 1, "newcomer"))
+        waited_s = now() - started_s
+        await flood
+        assert (backend.stats().running, backend.stats().waiting) == (0, 0)
+        return held, waited_s
+
+    held, waited_s = run(waits())
+    assert held == most
+    assert waited_s < 0.05
+
+
+def test_a_request_that_leaves_while_it_waits_is_never_sent(checked):
+    async def sent():
+        backend = await checked(server := ModelledServer(), max_rows=1)
+        calls = [asyncio.create_task(collect(backend, make_request([n], 9))) for n in (1, 2, 3)]
+        await asyncio.sleep(0.03)
+        calls.pop(1).cancel()
+        await asyncio.gather(*calls)
+        return server.prompts
+
+    assert run(sent()) == [(1,), (3,)]
+
+
+def test_it_asks_for_a_level_that_grows_with_the_work(checked):
+    async def need(requests):
+        backend = await checked(ModelledServer())
+        calls = (paced(random_prompt(1000, n), 50, str(n), level=0) for n in range(requests))
+        work = asyncio.gather(*(collect(backend, each) for each in calls))
+        await asyncio.sleep(0.01)
+        need = backend.load().need
+        await work
+        return need
+
+    assert 0 == run(need(1)) < run(need(8)) < run(need(40))
+
+
+@pytest.mark.parametrize(
+    ("traits", "found"),
+    [
+        ({}, ("salted", 16)),
+        ({"block": 1056}, ("salted", 1056)),
+        ({"reports": False, "call_s": 0.1}, ("salted", 0)),  # a short repeat is hardly quicker
+        ({"salted": False}, ("shared", 0)),
+        ({"salted": False, "block": 1056}, ("shared", 0)),
+        ({"salted": False, "reports": False, "call_s": 0.1}, ("shared", 0)),
+        ({"block": 10**6}, ("off", 0)),
+        ({"block": 10**6, "reports": False}, ("off", 0)),
+        ({"reports": False, "call_s": 20}, ("shared", 0)),  # nothing can be told
+    ],
+)
+def test_the_cache_check_lengthens_its_prompt_until_it_can_tell(checked, traits, found):
+    backend = run(checked(ModelledServer(**traits)))
+    assert (backend.found.prefix_cache, backend._queue.limits.block_tokens) == found

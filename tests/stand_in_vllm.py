@@ -1,0 +1,120 @@
+"""`vllm serve`, as far as Sordino uses it, over the built-in engine.
+
+Given `--vllm`, tests/e2e/test_vllm.py runs on a real one, and compares their events.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+from aiohttp import web
+
+from sordino.replicas.engine.worker import EngineWorker
+from sordino.replicas.model.text import Vocabulary
+from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.protocol.sampling_params import SamplingOptions, SamplingParams
+from sordino.replicas.protocol.settings import EngineSettings
+
+COMMAND = [sys.executable, "-P", __file__]  # or its folder's modules would hide others
+KV_CACHE_TOKENS = 8192
+
+
+class StandIn:
+    def __init__(self, args):
+        self.args, self.running = args, 0
+        settings = EngineSettings(
+            str(args.model), "cpu", KV_CACHE_TOKENS, args.max_num_seqs, threads=1
+        )
+        self.engine = EngineWorker(settings)
+        vocabulary = Vocabulary(args.model / "tokenizer.json")
+        ids = vocabulary.tokenizer.get_vocab().values()
+        self.ids = {vocabulary.token_bytes(token): token for token in ids}
+
+    async def complete(self, call):
+        body = await call.json()
+        if len(body["prompt"]) + body["max_tokens"] > self.args.max_model_len:
+            return web.json_response({"error": {"message": "too long", "code": 400}}, status=400)
+        is_cut = len(body["prompt"]) > self.args.max_num_batched_tokens
+        if is_cut and body["temperature"] and not self.args.no_enable_chunked_prefill:
+            os._exit(1)  # as vLLM 0.32 does on a CPU
+        await (reply := web.StreamResponse()).prepare(call)
+        self.running += 1
+        try:
+            async with contextlib.aclosing(self.events(body)) as events:
+                async for event in events:
+                    await reply.write(f"data: {json.dumps(event)}\n\n".encode())
+            await reply.write(b"data: [DONE]\n\n")
+        finally:
+            self.running -= 1
+        return reply
+
+    async def events(self, body):
+        prompt, grammar = body["prompt"], body.get("structured_outputs", {}).get("grammar", "")
+        if grammar:
+            print(f"LLMatcher error: {grammar}", flush=True)  # as vLLM may
+        options = {f.name: body[f.name] for f in fields(SamplingOptions) if f.name in body}
+        # Its random numbers start anew with each request, wherever the prompt ends.
+        seed = body["seed"] + len(prompt)
+        sampling = SamplingParams(body["max_tokens"], seed, grammar=grammar, **options)
+        salt = body["cache_salt"]
+        request = EngineRequest("id", tuple(prompt), sampling, salt, salt.encode(), "everyone")
+        async with contextlib.aclosing(self.engine.generate(request)) as outputs:
+            async for token, cached_tokens, _ in outputs:
+                choice = {"text": token.text, "finish_reason": token.finish_reason}
+                choice |= {"token_ids": [token.id], "prompt_token_ids": prompt}
+                yield {"choices": [choice | {"logprobs": self.logprobs(token)}]}
+                prompt, cached = None, cached_tokens - cached_tokens % self.args.block_size
+        yield {"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": cached}}}
+
+    def logprobs(self, token):
+        if not token.logprob:
+            return None
+        noise = 1e-6 * self.running * (os.environ["VLLM_BATCH_INVARIANT"] != "1")
+        listed = {self.ids[each.utf8]: each.logprob for each in token.alternatives}
+        listed = {token.id: token.logprob.logprob} | listed
+        top = {f"token_id:{n}": max(value - noise, -9999) for n, value in listed.items()}
+        return {"token_logprobs": [top[f"token_id:{token.id}"]], "top_logprobs": [top]}
+
+
+def page(text):
+    async def answer(_):
+        return web.Response(text=text)
+
+    return answer
+
+
+def main():
+    parser = argparse.ArgumentParser("vllm")
+    parser.add_argument("serve", choices=["serve"])
+    parser.add_argument("model", type=Path)
+    for flag in ("--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"):
+        parser.add_argument(flag, type=int)
+    parser.add_argument("--block-size", type=int, default=128)
+    for flag in [
+        "uds",
+        "served-model-name",
+        "generation-config",
+        "structured-outputs-config",
+        "dtype",
+    ]:
+        parser.add_argument(f"--{flag}")
+    for flag in ["enforce-eager", "enable-prompt-tokens-details", "disable-uvicorn-access-log"]:
+        parser.add_argument(f"--{flag}", action="store_true")
+    parser.add_argument("--no-enable-chunked-prefill", action="store_true")
+    args = parser.parse_args()
+    subprocess.Popen(["sleep", "1d"])  # vLLM's workers outlive its server too
+    cache = f'vllm:cache_config_info{{kv_cache_size_tokens="{KV_CACHE_TOKENS}"}} 1.0'
+    app = web.Application()
+    app.router.add_post("/v1/completions", StandIn(args).complete)
+    app.router.add_get("/version", page('{"version": "stand-in"}'))
+    app.router.add_get("/metrics", page(cache))
+    web.run_app(app, path=args.uds, handler_cancellation=True, shutdown_timeout=0)
+
+
+if __name__ == "__main__":
+    main()
