@@ -1,9 +1,13 @@
 import asyncio
 import json
+from dataclasses import asdict
 
 from sordino.metering.levels.board import LevelBoard
 from sordino.metering.levels.ladder import level_prices
+from sordino.metering.presence import live_board
 from sordino.metering.store import connect
+from sordino.replicas.pool.scaling import Demand
+from sordino.replicas.scheduler.scheduler import EngineStats
 from tests.app.front import make_config
 from tests.server import write_config
 
@@ -21,3 +25,18 @@ def test_status_shows_a_pools_level_and_bits(sordino, tmp_path, redis_url):
     asyncio.run(rise())
     assert "Level 11 of 12, refusing 67% of requests; 2036 of" in status({"adapt_bits": 2048})
     assert json.loads(status({}, "--json"))["pools"]["shared"]["levels"] is None
+
+
+def test_status_says_why_a_replica_serves_nothing(sordino, tmp_path, redis_url):
+    async def post(notice):
+        async with connect(redis_url) as redis:
+            await live_board(redis).post("r1", notice)
+
+    def status(**more):
+        notice = Demand().figures(0) | {"pool": "shared", "host": "h", "tenants": {}}
+        asyncio.run(post(notice | {"engine": asdict(EngineStats(*[0] * 8))} | more))
+        path = write_config(tmp_path, make_config(redis=redis_url))
+        return sordino("status", path, config=False)
+
+    assert "r1 serves nothing. http://[::1]/v1 is down." in status(fault="http://[::1]/v1 is down")
+    assert "serves nothing" not in status(fault="") + status()

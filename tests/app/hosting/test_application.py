@@ -12,6 +12,7 @@ from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
 from sordino.app.hosting.startup_checks import Promise, promise_key
 from sordino.app.inputs.model_files import Model
 from sordino.app.launch.local_ray import configure_ray
+from sordino.app.planning.calibration import Target
 from sordino.app.telemetry.tracing import Tracing
 from sordino.app.tenancy.policy import PoolPolicy, TenancySpec
 from sordino.metering.pace import Pace
@@ -168,3 +169,17 @@ async def test_a_replica_declines_a_request_that_was_admitted_under_another_prom
     )
     replica._promise_id, replica._served, replica._id = "new", 0, "r"
     assert [await tokens(promise) for promise in ("new", "", "old")] == [2, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "expected"), [(0, (100, 256, True, 8)), (0.5, (100, 2048, False, 32))]
+)
+def test_a_gpu_has_its_own_defaults_for_what_is_not_stated(gpus, expected):
+    from sordino.app.hosting.application import _pool_spec
+
+    config = Config.model_validate(make_config({"engine": {"max_rows": 100}}))
+    spec = replace(spec_with(shared=1), config=config)
+    pool = _pool_spec(spec, "shared", ClusterSpec("", "", {"shared": gpus}, {})).pool
+    engine, target = pool.engine, Target.of(pool, 1, gpus > 0)
+    sizes = engine.max_rows, target.step_tokens, engine.low_priority, target.concurrency
+    assert sizes == expected

@@ -128,6 +128,15 @@ async def test_a_hung_upstream_is_down_and_declines_until_it_answers(relayed, mo
         assert await outputs()
 
 
+@pytest.mark.parametrize("needs", [{}, {"logprobs": 1}, {"grammar": 'start: "a"'}])
+async def test_a_server_declines_what_only_its_pools_others_can_do(relayed, needs):
+    async with relayed() as s:
+        own = await s.backend.capabilities()
+        s.backend.join(replace(own, logprobs=True, grammars=True))
+        outputs = [each async for each in s.backend.generate(make_request([1], 3, **needs))]
+    assert bool(outputs) == (not needs)
+
+
 async def test_the_bound_is_claimed_only_for_an_exclusive_upstream(relayed):
     async with relayed(POOL | {"upstream": {"urls": ["http://unused"]}}) as s:
         usage = (await s.front.call(2)).usage

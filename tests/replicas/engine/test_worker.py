@@ -3,8 +3,10 @@ import os
 import random
 import sys
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -177,6 +179,34 @@ async def test_a_dead_engine_fails_its_requests_and_its_health_check(tiny, monke
                 await call
         with pytest.raises(EngineError, match="died"):
             worker.check_health()
+
+
+async def test_a_step_that_hangs_fails_the_health_check(tiny, monkeypatch):
+    step, entered, freed = Engine.step, threading.Event(), threading.Event()
+
+    def hanging(engine):
+        entered.set()
+        freed.wait()
+        step(engine)
+
+    def an_hour_on():
+        later_s = time.monotonic() + 3600
+        monkeypatch.setattr("sordino.replicas.engine.worker.time", Mock(monotonic=lambda: later_s))
+
+    with start(tiny) as worker:
+        monkeypatch.setattr(Engine, "step", hanging)
+        answer = asyncio.create_task(collect(worker, make_request(PROMPT)))
+        try:
+            await asyncio.to_thread(entered.wait)
+            worker.check_health()
+            an_hour_on()
+            with pytest.raises(EngineError, match="does not end"):
+                worker.check_health()
+        finally:
+            freed.set()
+        await answer
+        await settle(worker)
+        worker.check_health()
 
 
 async def test_a_fault_that_breaks_every_pass_fails_the_health_check(tiny, monkeypatch):
