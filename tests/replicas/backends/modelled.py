@@ -28,6 +28,7 @@ class ModelledServer:
         self.block, self.salted, self.reports, self.call_s = block, salted, reports, call_s
         self.address, self.cache_tokens = Address("modelled", "m", 30), cache_tokens
         self.heard_s, self.most_calls, self.prompts = 0, 0, []
+        self.slowness, self.decode_error = 1, 0
         self._cached, self._calls, self._stepping = set(), [], None
 
     async def events(self, prompt, sampling, salt):
@@ -43,7 +44,8 @@ class ModelledServer:
             for left in reversed(range(sampling.max_tokens)):
                 await call.tokens.get()
                 self.heard_s, reason = now(), None if left else "length"
-                listed = {"token_logprobs": [-1], "top_logprobs": [{"token_id:70": -1}]}
+                logprob = -1 - self.decode_error * (left < sampling.max_tokens - 1)
+                listed = {"token_logprobs": [logprob], "top_logprobs": [{"token_id:70": logprob}]}
                 choice = {"text": "g", "token_ids": [70], "logprobs": listed}
                 yield {"choices": [choice | {"finish_reason": reason}]}
             details = {"cached_tokens": hits} if self.reports else None
@@ -60,7 +62,7 @@ class ModelledServer:
             for call in calls:
                 if tokens := min(room, max(1, len(call.prompt) - call.computed)):
                     chunks[call], room = (call.computed, tokens, 1), room - tokens
-            await asyncio.sleep(COSTS.work_s(Work.of(chunks.values())))
+            await asyncio.sleep(self.slowness * COSTS.work_s(Work.of(chunks.values())))
             for call, (start, tokens, _) in chunks.items():
                 call.computed += tokens
                 first = start - start % self.block + self.block

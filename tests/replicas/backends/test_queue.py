@@ -1,6 +1,8 @@
 """The replica's queue and the cache check, before a modelled server on the virtual clock."""
 
 import asyncio
+import contextlib
+import random
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +13,7 @@ from sordino.metering.budget import Admission
 from sordino.metering.pace import Pace
 from sordino.replicas.scheduler import server_queue
 from tests.app.front import Front, make_plan
+from tests.replicas.backends import modelled
 from tests.replicas.backends.modelled import ModelledServer, backend_on
 from tests.replicas.models import collect, make_request, random_prompt
 from tests.virtual_clock import now, run
@@ -76,11 +79,59 @@ def test_a_neighbour_changes_nothing_that_a_tenant_sees(checked, monkeypatch, ne
     assert (run(seen(NEIGHBOURS[neighbour])) == alone) == has_queue
 
 
-def paced(prompt, max_tokens, tenant="a", level=None):
+def paced(prompt, max_tokens, tenant="a", level=None, **terms):
     pacing = Pacing(Pace(**PACE), now(), len(prompt), Admission(), level=level)
-    return replace(
-        make_request(prompt, max_tokens, tenant), deadlines=pacing.deadlines(now(), 1, 99)
-    )
+    deadlines = replace(pacing.deadlines(now(), 1, 99), **terms)
+    return replace(make_request(prompt, max_tokens, tenant), deadlines=deadlines)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_request_ends_however_they_crowd_the_server(checked, seed):
+    async def call(backend, n):
+        await asyncio.sleep(draw.uniform(0, 2))
+        prompt = random_prompt(draw.choice([5, 300, 3000, 5000, 7000]), n)
+        request = paced(prompt, draw.choice([1, 30]), draw.choice("abc"), draw.choice([None, 0]))
+        request = replace(request, tier=draw.choice(["default", "flex", "priority"]))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(draw.choice([None, None, 1])):
+                await collect(backend, request)
+
+    async def left():
+        server = ModelledServer(cache_tokens=8192)
+        backend = await checked(server, max_rows=draw.choice([1, 3, 64]))
+        await asyncio.wait_for(asyncio.gather(*(call(backend, n) for n in range(12))), 60)
+        return backend._queue.seqs
+
+    draw = random.Random(seed)
+    assert not run(left())
+
+
+@pytest.mark.parametrize(("hoped_tokens", "waits_s"), [(14_992, None), (0, 1)])
+def test_a_server_that_is_only_busy_is_not_taken_for_hung(
+    checked, monkeypatch, hoped_tokens, waits_s
+):
+    async def faults():
+        server, seen = ModelledServer(reports=False), set()
+        server.slowness, server.address = 40, replace(server.address, stall_s=5)
+        backend = await checked(server)
+        backend.join(backend.found)
+        request = paced(random_prompt(15_000), 1, cached_tokens=hoped_tokens)
+        call = asyncio.create_task(asyncio.wait_for(collect(backend, request), waits_s))
+        for _ in range(120):
+            await asyncio.sleep(1)
+            seen.add(backend.fault())
+        await asyncio.gather(call, return_exceptions=True)
+        backend._watching.cancel()
+        return seen
+
+    monkeypatch.setattr(modelled, "STEP_TOKENS", 16_000)  # as on a CPU, it cuts no prompt
+    assert run(faults()) == {""}
+
+
+@pytest.mark.parametrize("decode_error", [0, 1e-6])
+def test_an_answer_must_be_the_same_when_it_is_computed_as_a_prompt(checked, decode_error):
+    (server := ModelledServer()).decode_error = decode_error
+    assert run(checked(server)).found.invariant == (not decode_error)
 
 
 @pytest.mark.parametrize("reports", [True, False])

@@ -15,9 +15,10 @@ from sordino.app.serving.reports import isolation_report
 from sordino.replicas.backends.upstream import watch
 from sordino.replicas.backends.upstream.backend import ServedModel, UpstreamBackend
 from sordino.replicas.backends.upstream.retokenise import Retokeniser
-from sordino.replicas.backends.upstream.server import Address
+from sordino.replicas.backends.upstream.server import Address, UpstreamError
 from sordino.replicas.model.text import Vocabulary
 from sordino.replicas.pool import failover
+from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.scheduler.server_queue import ServerLimits
 from tests.app.front import Front, make_plan
 from tests.replicas.models import (
@@ -112,8 +113,8 @@ async def test_a_hung_upstream_is_down_and_declines_until_it_answers(relayed, mo
             while bool(s.backend.fault()) != is_down:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
 
-    async def outputs():
-        return [each async for each in s.backend.generate(make_request([1], 3))]
+    async def outputs(**terms):
+        return [each async for each in s.backend.generate(replace(make_request([1], 3), **terms))]
 
     monkeypatch.setattr(watch, "_LOOK_EVERY_S", 0.01)
     async with relayed(stall_s=0.5) as s:
@@ -122,10 +123,19 @@ async def test_a_hung_upstream_is_down_and_declines_until_it_answers(relayed, mo
         s.upstream.running.clear()
         await until(is_down=True)  # though no tenant called
         assert s.upstream.url in s.backend.fault()
-        assert not await outputs()
+        assert not await outputs(deadlines=Deadlines(1, 1, 1, 1, 1))
+        with pytest.raises(UpstreamError, match="is down"):
+            await outputs()
         s.upstream.running.set()
         await until(is_down=False)
         assert await outputs()
+
+
+async def test_a_server_is_always_asked_for_as_many_logprobs(relayed):
+    async with relayed() as s:
+        for asked in (0, 5):
+            await s.backend._calls.ask((1,), make_request([1], 1, logprobs=asked).sampling)
+    assert [body["logprobs"] for body in s.upstream.bodies] == [20, 20]
 
 
 @pytest.mark.parametrize("needs", [{}, {"logprobs": 1}, {"grammar": 'start: "a"'}])

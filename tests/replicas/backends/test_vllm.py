@@ -57,7 +57,7 @@ def its_server():
 
 @pytest.mark.slow
 async def test_tokens_are_the_engines_own_and_survive_a_failover_and_a_hang(folder, monkeypatch):
-    monkeypatch.setattr(vllm_backend, "_HUNG_S", 3)
+    monkeypatch.setattr(EngineSettings, "hung_s", 3)
     monkeypatch.setattr(watch, "_LOOK_EVERY_S", 0.1)
     monkeypatch.setattr(process, "_GRACE_S", 0.5)
     ask = make_request(prompt := random_prompt(300), 20, logprobs=3)
@@ -137,13 +137,15 @@ def test_vllm_gets_the_gpus_that_ray_gave_the_replica():
     assert flags(1, "--gpu-memory-utilization", "0.8")["--gpu-memory-utilization"] == "0.8"
     assert [flags(n)["--max-num-batched-tokens"] for n in (1, 0)] == ["256", "4096"]
     ours = {"CUDA_VISIBLE_DEVICES": "2,3", "PYTHONPATH": "ours", "VLLM_NO_USAGE_STATS": "0"}
+    secrets = ["LEDGER_PASSWORD", "HF_TOKEN", "VLLM_KEY", "RAY_AUTH_TOKEN", "anything"]
+    ours |= dict.fromkeys(secrets, "secret")
     gpu, cpu = (
         Launch(("vllm",), (), gpus, 8, EngineSettings("m")).environment(ours, Path("/p"))
         for gpus in (2, 0)
     )
     assert (gpu["CUDA_VISIBLE_DEVICES"], cpu["CUDA_VISIBLE_DEVICES"]) == ("2,3", "")
     assert (gpu["VLLM_BATCH_INVARIANT"], gpu["VLLM_NO_USAGE_STATS"]) == ("1", "1")
-    assert "PYTHONPATH" not in gpu
+    assert not {"ours", "secret"} & set(gpu.values())
 
 
 async def read(folder, chunks, reason="stop", **sampling):

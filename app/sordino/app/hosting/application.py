@@ -133,7 +133,7 @@ class _Deployments:
 def _pool_spec(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
     pool = spec.config.pools[name]
     is_calibrated, upstream = pool.pace == "auto", pool.upstream
-    engine = pool.engine.on_gpus() if cluster.gpus[name] or upstream else pool.engine
+    engine = pool.engine.on_gpus() if cluster.gpus[name] else pool.engine
     if upstream:
         model = upstream.model or spec.config.model_name
         upstream = upstream.model_copy(update={"model": model, "exclusive": False})

@@ -54,6 +54,6 @@ async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple
 
 def _upstream_limits(pool: Pool) -> ServerLimits:
     """The default cache is no reason to hold work back from a server whose own is unknown."""
-    engine = pool.engine
+    engine = pool.engine.on_gpus()
     cache = engine.kv_cache_tokens if "kv_cache_tokens" in engine.model_fields_set else math.inf
     return ServerLimits(engine.max_rows, engine.max_step_tokens, cache)

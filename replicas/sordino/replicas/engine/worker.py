@@ -28,8 +28,7 @@ from sordino.replicas.scheduler.scheduler import EngineStats
 
 _log = logging.getLogger(__name__)
 
-# A GPU can hang without an error. A CPU at idle priority can be starved, and must not count.
-_HUNG_S, _HUNG_STEPS = 60, 20
+_HUNG_STEPS = 20  # times its estimate
 
 _T = TypeVar("_T")
 _Command = Callable[[Engine], None]
@@ -174,7 +173,7 @@ class EngineWorker:
                 if (now_s := time.monotonic()) - loaded_at_s >= LOAD_EVERY_S:
                     loaded_at_s, self._load = now_s, engine.scheduler.load(now_s)
                 longest_s = engine.scheduler.longest_step_s()
-                self._step_ends_by_s = now_s + _HUNG_S + _HUNG_STEPS * longest_s
+                self._step_ends_by_s = now_s + self._settings.hung_s + _HUNG_STEPS * longest_s
                 engine.step()
                 self._step_ends_by_s = math.inf
             self._stats = engine.scheduler.stats()

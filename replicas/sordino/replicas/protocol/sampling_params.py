@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+MOST_LOGPROBS = 20
 # Other servers' parameters, at the values that do nothing. No other is taken, or sent upstream.
 UNSUPPORTED = {"repetition_penalty": 1}
 
@@ -18,7 +19,7 @@ class SamplingOptions:
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0  # 0 and -1 keep every token
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0  # as a part of the likeliest token's chance
     ignore_eos: bool = False
-    logprobs: Annotated[int | None, Field(ge=0, le=20)] = None  # alternatives beside each token
+    logprobs: Annotated[int | None, Field(ge=0, le=MOST_LOGPROBS)] = None  # other tokens listed
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
 

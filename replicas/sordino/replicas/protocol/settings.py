@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 MOST_DRAFTS = 11  # for one request in one step
+_HUNG_S = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,3 +20,8 @@ class EngineSettings:
     quantization: str = "none"  # or "int8", on the CPU
     # Computed at start and pinned for every scope, in blocks beyond `kv_cache_tokens`.
     public_prefixes: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+
+    @property
+    def hung_s(self) -> float:
+        """A GPU can hang without an error. At idle priority, an engine may only be starved."""
+        return _HUNG_S * (10 if self.low_priority else 1)

@@ -50,13 +50,17 @@ class ServerQueue(RequestTable):
         self.placed: dict[SequenceState, None] = {}  # each has a row, from its first part on
         self._parts: dict[SequenceState, _Part] = {}  # that the server is computing
         self._streams: dict[SequenceState, None] = {}
-        self._turns = 0
+        self._turns, self._abandoned_s = 0, 0.0
         self._chat_gap_s = math.inf  # of the latest request that was not flex
 
     @property
     def busy_s(self) -> float:
-        """How long the server may rightly be silent."""
         return sum(part.seconds for part in self._parts.values())
+
+    @property
+    def most_silence_s(self) -> float:
+        """Its cache may have lost any part's beginning, and it may finish one whose caller left."""
+        return self._abandoned_s + sum(self._cold_s(part) for part in self._parts.values())
 
     def add(self, request: EngineRequest, now: float) -> SequenceState:
         self.waiting[seq := self.insert(request, now, self._turns)] = None
@@ -73,12 +77,13 @@ class ServerQueue(RequestTable):
         released, room = [], _Room(self.limits, self.answers.tokens, list(self.placed))
         if not (self._parts or self._streams):
             self.estimate.restart(now)
+        is_full = False  # then nobody may overtake, but those who have room must go on to free it
         for seq in self._in_order(room, now):
             if seq not in self.placed:
                 if not (room.is_within_share(seq) and self._leaves_time_for_rows(seq, room)):
                     continue
-                if not room.fits(seq):
-                    break
+                if is_full := is_full or not room.fits(seq):
+                    continue
             if not (end := self._next_end(seq, now)):
                 break
             if seq not in self.placed:
@@ -91,7 +96,7 @@ class ServerQueue(RequestTable):
 
     def part_done(self, seq: SequenceState, now: float) -> None:
         """A slice is in the cache, or the answer has begun."""
-        end, start = self._parts.pop(seq).end, seq.computed
+        end, start, self._abandoned_s = self._parts.pop(seq).end, seq.computed, 0.0
         # Beside streams, their tokens count the passes.
         passes = 0 if self._streams else math.ceil((end - start) / self.limits.max_step_tokens)
         self.estimate.note(Work.of([(start, end - start, 1)], passes))
@@ -110,6 +115,8 @@ class ServerQueue(RequestTable):
         seq.append(token, now)
 
     def remove(self, seq: SequenceState) -> None:
+        if part := self._parts.get(seq):
+            self._abandoned_s = max(self._abandoned_s, self._cold_s(part))
         for each in (self.waiting, self.placed, self._parts, self._streams):
             each.pop(seq, None)
         self.delete(seq)
@@ -203,6 +210,9 @@ class ServerQueue(RequestTable):
         costs, tokens = self.estimate.costs, end - seq.computed
         steps = math.ceil(tokens / self.limits.max_step_tokens)
         return costs.chunk_s(seq.computed, tokens) + steps * costs.step_s
+
+    def _cold_s(self, part: _Part) -> float:
+        return self.estimate.costs.chunk_s(0, part.end)
 
     def _step_s(self) -> float:
         """With no prompt in it."""

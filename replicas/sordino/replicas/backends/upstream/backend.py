@@ -72,6 +72,8 @@ class UpstreamBackend:
         self._own = self._promised = Capabilities(False, "shared", False, False, False, False)
 
     async def generate(self, request: EngineRequest) -> Outputs:
+        if self.fault() and not (self._own.managed or request.deadlines):
+            raise UpstreamError(self.fault())  # nobody here will mend it, so waiting is no use
         if self.fault() or not self._keeps_its_promise(request):
             return
         if not self._own.grammars:

@@ -93,15 +93,23 @@ async def gives_token_ids(calls: SyntheticCalls) -> bool:
 
 
 async def invariant_fingerprint(calls: SyntheticCalls) -> str:
-    """Of logprobs that were the same alone, from the cache and in a batch. Or else nothing."""
+    """Of logprobs that were the same alone, cached, in a batch and resumed. Or else nothing."""
     found, most = [], calls.context_tokens - 2 * _LISTED.max_tokens
     cases = [(n, _LISTED) for n in sorted({min(length, most) for length in _INVARIANCE_LENGTHS})]
     # Only a short prompt is sampled: on a CPU, vLLM 0.32 dies if it cuts a seeded one into chunks.
     for length, sampling in (*cases, (8, _SAMPLED)):
         prompt, salt = calls.prompt(length, seed=length), secrets.token_bytes(32)
-        alone, cached = [_logprobs(await calls.ask(prompt, sampling, salt)) for _ in range(2)]
+        first = await calls.ask(prompt, sampling, salt)
+        alone, cached = _logprobs(first), _logprobs(await calls.ask(prompt, sampling, salt))
         if not alone or cached != alone or await _in_a_batch(calls, prompt, sampling) != alone:
             return ""
+        # After a failover, a pre-emption or an eviction, an answer is computed as a prompt.
+        sent = (choice for event in first.events for choice in event["choices"])
+        made = [token for choice in sent for token in choice.get("token_ids") or ()][:4]
+        if made and not sampling.temperature:
+            rest = replace(sampling, max_tokens=sampling.max_tokens - len(made))
+            if _logprobs(await calls.ask((*prompt, *made), rest)) != alone[len(made) :]:
+                return ""
         found.append(alone)
     return hashlib.sha256(repr(found).encode()).hexdigest()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import aiohttp
 
-from sordino.replicas.protocol.sampling_params import UNSUPPORTED, SamplingParams
+from sordino.replicas.protocol.sampling_params import MOST_LOGPROBS, UNSUPPORTED, SamplingParams
 from sordino.replicas.protocol.tokens import FinishReason
 
 _PAGE_S = 2
@@ -119,7 +119,8 @@ class Server:
         if not self.address.prefix_cache:
             body["cache_prompt"] = False
         if sampling.logprobs is not None:
-            body["return_tokens_as_token_ids"] = True
+            # vLLM lists the most that anyone in a batch asks for, and breaks ties by that number.
+            body |= {"logprobs": MOST_LOGPROBS, "return_tokens_as_token_ids": True}
         # Servers cache compiled grammars by their text, so each tenant's text is its own.
         if sampling.grammar:
             body["structured_outputs"] = {"grammar": f"{sampling.grammar}\n// {salt.hex()}"}

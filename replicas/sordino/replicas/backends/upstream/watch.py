@@ -31,7 +31,7 @@ class Watch:
         self.fault = fault
 
     async def _ask(self) -> str:
-        patience_s = self._stall_s + _SLOWNESS * self._queue.busy_s
+        patience_s = self._stall_s + _SLOWNESS * self._queue.most_silence_s
         try:
             await asyncio.wait_for(self._calls.ask(self._calls.prompt(1)), patience_s)
         except TimeoutError:

@@ -21,7 +21,6 @@ from sordino.replicas.scheduler.server_queue import ServerLimits
 _log = logging.getLogger(__name__)
 
 _START_S = 1800  # large models load and compile for minutes
-_HUNG_S = 30
 _CALL_STALL_S = 600  # a long prompt's. The watch finds a hang sooner
 _LOOK_EVERY_S = 0.2
 
@@ -33,7 +32,7 @@ class VllmBackend(UpstreamBackend):
         self._socket, settings = self._private / "api", launch.settings
         address = Address("http://vllm/v1", MODEL_NAME, _CALL_STALL_S, socket=str(self._socket))
         super().__init__(address, model, ServerLimits(settings.max_rows, settings.max_step_tokens))
-        self._watch = Watch(self._calls, self._queue, _HUNG_S)
+        self._watch = Watch(self._calls, self._queue, settings.hung_s)
         self._launch, self._restarting, self._failure = launch, "", ""
         self._process: VllmProcess | None = None
 
@@ -45,7 +44,7 @@ class VllmBackend(UpstreamBackend):
             _log.error("vLLM failed its checks:\n%s", process.last_words())
             raise UpstreamError(f"{error}, in a check") from None
         launch = self._launch
-        device = f"{launch.gpus:g} x {gpu_name()}" if launch.gpus else cpu_name()
+        device = f"{max(launch.gpus, 1):g} x {gpu_name()}" if launch.gpus else cpu_name()
         version = await self._server.page("/version")
         self.hardware = f"{device}, vLLM {version} {' '.join((*launch.command, *launch.args))}"
         process.begin_serving()

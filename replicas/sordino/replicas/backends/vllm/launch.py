@@ -10,8 +10,12 @@ from sordino.replicas.protocol.settings import EngineSettings
 MODEL_NAME = "model"
 
 _GPU_MEMORY = 0.9  # of the replica's share
-# They would put our packages before vLLM's, or hand it a credential or a place to send traces.
-_WITHHELD = ("PYTHON", "RAY_", "OTEL_", "SORDINO_", "VLLM_API_KEY", "VLLM_SERVER_DEV_MODE")
+# By how they begin. Any other variable may hold a key, or put our packages before vLLM's.
+_INHERITED = (
+    "PATH HOME USER LANG LC_ XDG_ LD_ CC CXX HF_HOME HF_HUB_ "
+    "VLLM_ CUDA NVIDIA_ NCCL_ HIP_ ROC TORCH PYTORCH_ TRITON_ FLASHINFER_"
+)
+_WITHHELD = "_KEY", "VLLM_SERVER_DEV_MODE"  # by how they end
 
 
 @dataclass(frozen=True)
@@ -65,12 +69,12 @@ class Launch:
         }
         if not self.gpus:
             fixed["CUDA_VISIBLE_DEVICES"] = ""
-            defaults["VLLM_CPU_OMP_THREADS_BIND"] = (
-                "nobind"  # or replicas would take the same cores
-            )
+            # Or replicas would take the same cores.
+            defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         if folder := os.path.dirname(self.command[0]):  # noqa: PTH120 (a bare name has none)
             fixed["PATH"] = f"{folder}:{inherited.get('PATH', os.defpath)}"  # for its compilers
-        kept = {name: value for name, value in inherited.items() if not name.startswith(_WITHHELD)}
+        names = (name for name in inherited if name.startswith(tuple(_INHERITED.split())))
+        kept = {name: inherited[name] for name in names if not name.endswith(_WITHHELD)}
         return defaults | kept | fixed
 
 
