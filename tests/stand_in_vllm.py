@@ -37,7 +37,8 @@ class StandIn:
 
     async def complete(self, call):
         body = await call.json()
-        if len(body["prompt"]) + body["max_tokens"] > self.args.max_model_len:
+        body["max_tokens"] = min(body["max_tokens"], self.args.max_model_len - len(body["prompt"]))
+        if body["max_tokens"] < 1:
             return web.json_response({"error": {"message": "too long", "code": 400}}, status=400)
         is_cut = len(body["prompt"]) > self.args.max_num_batched_tokens
         if is_cut and body["temperature"] and not self.args.no_enable_chunked_prefill:

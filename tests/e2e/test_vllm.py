@@ -113,7 +113,8 @@ async def test_the_stand_in_sends_the_events_that_vllm_does(command, tmp_path_fa
         {"prompt": ids, "cache_prompt": False},
         {"prompt": ids[:256]},
         {"prompt": ids, "cache_salt": "b"},
-        {"max_tokens": 2048},
+        {"prompt": (ids * 9)[:2044], "cache_salt": "c"},
+        {"prompt": ids * 9},
     ]
 
     def what_is_read(event):
@@ -145,7 +146,8 @@ async def test_the_stand_in_sends_the_events_that_vllm_does(command, tmp_path_fa
 def test_greedy_text_and_counts_are_transformers(a):
     tokenizer = AutoTokenizer.from_pretrained(download(SMOLLM))
     model, reasons = reference_model(download(SMOLLM)), set()
-    chat = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    chat = "<|im_start|>system\nBe brief.<|im_end|>\n"
+    chat += "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
     for text in ("The capital of France is", "Emoji: 🍕🍕🍕", "東京は日本の", chat, LONG):
         expected = reference_greedy(model, prompt := tokenizer.encode(text), 20)
         answer = a.complete(text, max_tokens=20, temperature=0)

@@ -19,6 +19,11 @@ async def measure(service, args):
         report("capacity", tokens_per_s=bench.tokens_per_s)
     for number in args.windows:
         report(f"window {number}", **await bench.replay("paced", bench.window(number, args.load)))
+    if not args.capacity:
+        report(
+            "the first, unpaced",
+            **await bench.replay("unpaced", bench.window(args.windows[0], args.load)),
+        )
 
 
 def main():
