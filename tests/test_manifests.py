@@ -144,7 +144,7 @@ def test_pinning_the_builder_changes_none_of_the_meters_options(monkeypatch):
     for credential in CONFIG.credentials.values():
         monkeypatch.setenv(credential.key_env, credential.key_env)
     model = Model("", 4096, 256, (0,), "0" * 40)
-    spec = ServiceSpec(CONFIG, checked_tenancy(CONFIG, {}), model, {"shared": ()})
+    spec = ServiceSpec(CONFIG, checked_tenancy(CONFIG, {}), {"shared": model}, {"shared": ()})
     ingress, _ = assemble(spec, ClusterSpec(CONFIG.redis, "", {"shared": 1}, REPLICA_ENVIRONMENT))
     arguments = ingress._bound_deployment.init_args
     (meter,) = (each._bound_deployment for each in arguments if isinstance(each, Application))

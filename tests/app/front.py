@@ -71,19 +71,24 @@ def make_config(pool=None, tenants=None, **sections):
 
 def make_plan(pool=None, tenants=None, invariant=True, longest_token_bytes=1, **sections):
     config = Config.model_validate(make_config(pool, tenants, **sections))
-    shared = config.pools["shared"]
-    pace = Pace(**shared.pace.model_dump()) if isinstance(shared.pace, PaceConfig) else None
-    public = tuple(tuple(text.encode()) for text in shared.public_prefixes)
-    backend = (
-        Capabilities(invariant, "salted", **UPSTREAM)
-        if shared.upstream
-        else Capabilities(invariant)
-    )
     tenancy = TenancySpec.of(config, {}, {})
-    known = {"public_prefixes": public, "has_neighbours": len(tenancy.meeting["shared"]) > 1}
-    return Plan(
-        {"shared": PoolPolicy(shared, pace, backend, 4096, **known)}, tenancy, longest_token_bytes
-    )
+
+    def policy(name, pool):
+        pace = Pace(**pool.pace.model_dump()) if isinstance(pool.pace, PaceConfig) else None
+        more = {"prefix_cache": "salted", **UPSTREAM} if pool.upstream else {}
+        return PoolPolicy(
+            pool,
+            pace,
+            Capabilities(invariant, **more),
+            4096,
+            public_prefixes=tuple(tuple(text.encode()) for text in pool.public_prefixes),
+            has_neighbours=len(tenancy.meeting[name]) > 1,
+            model=config.model_name(name),
+            deployment=name,
+        )
+
+    pools = {name: policy(name, pool) for name, pool in config.pools.items()}
+    return Plan(pools, tenancy, longest_token_bytes)
 
 
 async def at_once(_executor, _party, work):
@@ -174,21 +179,23 @@ class Front:
         )
         self.recorder = Recorder(LOG_KEY, Tracing("ingress", exporter))
         self.encoder.longest_token_bytes = self.plan.longest_token_bytes
-        parts = Access(self.registry), self.encoder, self.ledger, self.recorder
+        parts = Access(self.registry), self.ledger, self.recorder
         self.path = path = RequestPath(*parts, b"secret", sleep_until)
-        path.model, path.pools, path.replicas = "m", self.plan.pools, {"shared": self.engine}
+        path.pools, path.replicas = self.plan.pools, dict.fromkeys(self.plan.pools, self.engine)
+        path.encoders = dict.fromkeys(self.plan.pools, self.encoder)
         path.ledger.offset_s = None if redis else TOLERANCE_S
 
     async def call(
         self, max_tokens, tenant="a", prompt="hello", into=None, headers=(), size_bytes=0, **fields
     ):
         transcript = into or Transcript()
-        request = Request(prompt=prompt, max_tokens=max_tokens, **fields)
+        request = fields.get("request") or Request(prompt=prompt, max_tokens=max_tokens, **fields)
         try:
             headers = {"authorization": f"Bearer {tenant}", **dict(headers)}
             async with self.path.open(headers, timer := self.path.timer()) as ctx:
                 ctx.permit.size_bytes = size_bytes
                 await self.path.read(ctx, lambda _: None)
+                self.path.route(ctx, request)
                 await generate_choices(self.path, ctx, request, transcript)
                 transcript.remaining = ctx.remaining
         except ApiError as error:
@@ -197,11 +204,11 @@ class Front:
         transcript.ended_at = now()
         return transcript
 
-    async def report(self, kind, tenant="a"):
+    async def report(self, kind, tenant="a", **asked_for):
         async with enquiry(
             self.path, {"authorization": f"Bearer {tenant}"}, self.path.timer()
         ) as asked:
-            return await getattr(asked, kind)()
+            return await getattr(asked, kind)(**asked_for)
 
     @contextlib.asynccontextmanager
     async def listening(self, **settings):

@@ -76,7 +76,7 @@ async def test_format_1s_log_goes_on_unbroken_in_both_chains(redis_url):
         own = [line async for line in export(log, keyring, name)]
         assert verify(own, public)["trimmed"] is False
         assert [json.loads(line)["seq"] for line in own[:-1]] == [1, 2, 3, 4, 5, 6]
-        page = await render(log, make_plan().tenants["a"], Pool(), own, keyring.current)
+        page = await render(log, make_plan().tenants["a"], {"shared": Pool()}, own, keyring.current)
         assert verify_report(page, public).unbounded_requests == 1
 
 

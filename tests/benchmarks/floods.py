@@ -32,7 +32,7 @@ def evicted_prompts(users, log):
 
     async def plant_and_send():
         text, ids = Words().prompt(1500)
-        blocks = tenant.guaranteed_blocks
+        blocks = tenant.seat.guaranteed_blocks
         digests = block_digests(scope, ids, blocks)
         ledger = Ledger(connect(users.service.redis_url))
         await ledger.admit(Claim(digests[-1], tenant.account, None, Amounts(), 30))

@@ -48,23 +48,28 @@ class Bucket:
 class TierBooks:
     prompt_clock: Fraction = Fraction(0)
     cold_clock: Fraction = Fraction(0)
-    group_refusal: tuple = (-1, None)  # until when it stands, and what it was
 
 
 @dataclass
-class Books:
-    buckets: dict = field(default_factory=lambda: {name: Bucket() for name in BUCKETS})
+class PoolBooks:
     tiers: dict = field(default_factory=lambda: defaultdict(TierBooks))
     history: dict = field(default_factory=dict)
     early_looks: int = 1
     miss_ppm: int = 250_000
 
-    def copied_buckets(self):
-        return {name: copy.copy(bucket) for name, bucket in self.buckets.items()}
-
     def miss_chance(self):
         least = math.ceil(10**6 / 2 ** (EARLY / 10**6))
         return min(max(self.miss_ppm, least), 10**6 - least) / 10**6
+
+
+@dataclass
+class Books:
+    buckets: dict = field(default_factory=lambda: {name: Bucket() for name in BUCKETS})
+    pools: dict = field(default_factory=lambda: defaultdict(PoolBooks))
+    group_refusals: dict = field(default_factory=dict)  # by tier: until when it stands, and itself
+
+    def copied_buckets(self):
+        return {name: copy.copy(bucket) for name, bucket in self.buckets.items()}
 
 
 @dataclass
@@ -77,6 +82,7 @@ class OpenHold:
     prices_group: bool
     hoped_s: Fraction
     tier: str
+    books: PoolBooks
     group_refused: bool = False
 
 
@@ -115,7 +121,8 @@ class LedgerModel:
                 if self._books[owner].buckets[name].resize(size, int(account.per_s)):
                     self._unwritten.pop(owner, None)
         amounts, work = asdict(claim.hold), claim.prompt
-        books, tier = self._books["tenant", claim.tenant.name], claim.tier
+        everywhere, tier = self._books["tenant", claim.tenant.name], claim.tier
+        books, standing = everywhere.pools[claim.pool], everywhere.group_refusals
         own = books.tiers[tier]
         delay = max(0, own.prompt_clock - self._now - Fraction(work.burst_s)) if work else 0
         is_priced, me = bool(claim.group and claim.prices_group), ("tenant", claim.tenant.name)
@@ -131,14 +138,15 @@ class LedgerModel:
             for name, size in asdict(claim.group.limits).items():
                 if amounts[name] > size:
                     return refusal(BUCKETS[name], True, math.inf)
-            if self._now < own.group_refusal[0]:
-                return own.group_refusal[1]
+            if tier in standing and self._now < standing[tier][0]:
+                return standing[tier][1]
         refused = claim.group and self._shortage(
             ("group", claim.group.name), claim.group, amounts, claim
         )
         if is_priced:
             self._pay_for_look(me, refused)
-            own.group_refusal = (self._now + 60, refused) if refused else own.group_refusal
+            if refused:
+                standing[tier] = self._now + 60, refused
         if refused:
             return refused
         miss_delay = hoped_s = 0
@@ -159,9 +167,8 @@ class LedgerModel:
             for name, amount in amounts.items():
                 self._move_to_hold(owner, name, amount)
         lease = int(claim.lease_s)
-        self.holds[claim.request_id] = OpenHold(
-            list(accounts), amounts, lease, self._real + lease, admission, is_priced, hoped_s, tier
-        )
+        terms = self._real + lease, admission, is_priced, hoped_s, tier, books
+        self.holds[claim.request_id] = OpenHold(list(accounts), amounts, lease, *terms)
         return admission
 
     async def extend(self, request_id, microbits, as_of_s=None):
@@ -191,15 +198,14 @@ class LedgerModel:
     async def settle(self, settlement):
         if hold := self._open(settlement.request_id, settlement.as_of_s):
             self._close(settlement.request_id, asdict(settlement.used))
+            books = hold.books
             if history := settlement.history:
-                books = self._books[hold.owners[0]]
                 for depth, digest in enumerate(history.block_digests, 1):
                     expires = self._now + int(history.lifetime_s) - Fraction(depth, 10**6)
                     books.history[digest] = expires
                 newest = sorted(books.history.items(), key=lambda item: item[::-1], reverse=True)
                 books.history = dict(newest[: history.max_blocks])
             if settlement.was_early is not None:
-                books = self._books[hold.owners[0]]
                 books.early_looks = min(books.early_looks + 1, EARLY_LOOKS)
                 books.tiers[hold.tier].cold_clock -= hold.hoped_s * settlement.was_early
                 outcome = 0 if settlement.was_early else 10**6

@@ -109,14 +109,16 @@ def machine_for(redis_url, model_class):
             delayed=st.sampled_from([False] * 5 + [True]),
             priced=st.booleans(),
             tier=st.sampled_from(["default", "default", "priority", "flex"]),
+            pool=st.sampled_from(["", "", "1e3"]),
             lag_us=lags,
         )
-        def admit(self, name, limits, tokens, bits, prompt, delayed, priced, tier, lag_us):
+        def admit(self, name, limits, tokens, bits, prompt, delayed, priced, tier, pool, lag_us):
             self.requests += 1
             group = None if name == "a" else GROUP
             hold = Amounts(1, tokens, bits)
             claim = Claim(str(self.requests), tenant(name, limits), group, hold, 30, prompt)
             claim = replace(claim, prices_group=priced, as_of_s=self.ago(lag_us), tier=tier)
+            claim = replace(claim, pool=pool)
             if tier == "flex":
                 claim = replace(claim, spared_microbits=bits // 2)
             if not delayed:

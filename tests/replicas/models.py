@@ -21,6 +21,7 @@ from sordino.replicas.protocol.settings import EngineSettings
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 VOCAB_SIZE = 300
 EOS = 256
 
@@ -82,6 +83,30 @@ def save_tiny(folder, family="llama", shard_size="1GB", dtype=torch.float32, **o
             parameter.add_(torch.randn_like(parameter), alpha=0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+    return str(folder)
+
+
+def save_tiny_embedder(folder, family="bert", pooling="mean", dense=False):
+    """As sentence-transformers saves one, with MiniLM's tokenizer."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(download(MINILM))
+    shape = {"hidden_size": 72, "intermediate_size": 100, "hidden_dim": 100}
+    heads = {"num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 6}
+    ids = {"vocab_size": len(tokenizer), "pad_token_id": 0, "max_position_embeddings": 512}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **shape, **heads, **ids)
+    model = transformers.AutoModel.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.15)
+    for each in (model, tokenizer):
+        each.save_pretrained(folder)
+    parts = [modules.Transformer(str(folder), max_seq_length=400), modules.Pooling(72, pooling)]
+    if dense:
+        parts += [modules.Dense(parts[1].get_embedding_dimension(), 10), modules.Normalize()]
+    SentenceTransformer(modules=parts).save(str(folder), create_model_card=False)
     return str(folder)
 
 

@@ -67,6 +67,7 @@ class Claim:
     prices_group: bool = False  # each answer of the group's is a look, charged to the tenant
     as_of_s: float | None = None
     tier: str = "default"  # each has its own slots and prompt clock
+    pool: str = ""  # if the tenant has several. Each has its own prompt clocks and history
     spared_microbits: int = 0  # for each free slot of the default tier, up to half a bucket
 
 

@@ -63,7 +63,7 @@ class Change:
     keys: Mapping[str, KeyEntry] = field(default_factory=dict)
     depends_on_all: bool = False  # it was checked against a sum over every tenant
     grant: tuple[Account, Account | None, int] | None = None  # tenant, group, micro-bits
-    forget_history: bool = False
+    forget_history: tuple[str, ...] | None = None  # in these pools
 
 
 class Directory:
@@ -129,7 +129,8 @@ class Directory:
             + ([account_policy("group", group)] if group else []),
             "granted_microbits": microbits,
             "tenant": redis_key("tenant", change.tenant) if change.tenant else None,
-            "forget_history": change.forget_history,
+            "forget_history": change.forget_history is not None
+            and ["", *(f"@{pool}" for pool in change.forget_history)],
             "record": json.dumps({"event": "admin", "tenant": change.tenant, **change.record}),
         }
 

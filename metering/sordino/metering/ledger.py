@@ -46,6 +46,8 @@ class Ledger:
         } | _as_of(claim.as_of_s)
         if claim.tier != "default":
             args |= {"tier": claim.tier, "spared": claim.spared_microbits}
+        if claim.pool:
+            args["pool"] = f"@{claim.pool}"
         if claim.group and claim.prices_group:
             prices = {"room": GROUP_ROOM_MICROBITS, "refusal": GROUP_REFUSAL_MICROBITS}
             args["group_look"] = prices | {"remembered_us": _us(_GROUP_RETRY_S)}

@@ -62,6 +62,15 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     return request
 
 
+def _embed_request(
+    inputs: str | Sequence[str], model: str, cut_to: int | None, tier: str
+) -> pb.EmbedRequest:
+    texts = [inputs] if isinstance(inputs, str) else inputs
+    return pb.EmbedRequest(
+        model=model, input=texts, truncate_prompt_tokens=cut_to, service_tier=tier
+    )
+
+
 class _Caller:
     def __init__(self, key: str) -> None:
         self._metadata: tuple[tuple[str, str], ...] = (("authorization", f"Bearer {key}"),)
@@ -109,16 +118,29 @@ class Client(_Caller):
         with translated_errors():
             return self._stub.Complete(request, timeout=timeout_s, metadata=self._metadata)
 
+    def embed(
+        self,
+        inputs: str | Sequence[str],
+        *,
+        model: str = "",
+        truncate_prompt_tokens: int | None = None,
+        service_tier: str = "",
+        timeout_s: float | None = None,
+    ) -> pb.EmbedResponse:
+        request = _embed_request(inputs, model, truncate_prompt_tokens, service_tier)
+        with translated_errors():
+            return self._stub.Embed(request, timeout=timeout_s, metadata=self._metadata)
+
     def budget(self, *, timeout_s: float | None = None) -> pb.Budget:
         with translated_errors():
             return self._stub.GetBudget(
                 pb.GetBudgetRequest(), timeout=timeout_s, metadata=self._metadata
             )
 
-    def isolation(self, *, timeout_s: float | None = None) -> pb.Isolation:
+    def isolation(self, *, model: str = "", timeout_s: float | None = None) -> pb.Isolation:
         with translated_errors():
             return self._stub.GetIsolation(
-                pb.GetIsolationRequest(), timeout=timeout_s, metadata=self._metadata
+                pb.GetIsolationRequest(model=model), timeout=timeout_s, metadata=self._metadata
             )
 
     def close(self) -> None:
@@ -164,16 +186,29 @@ class AsyncClient(_Caller):
         with translated_errors():
             return await self._stub.Complete(request, timeout=timeout_s, metadata=self._metadata)
 
+    async def embed(
+        self,
+        inputs: str | Sequence[str],
+        *,
+        model: str = "",
+        truncate_prompt_tokens: int | None = None,
+        service_tier: str = "",
+        timeout_s: float | None = None,
+    ) -> pb.EmbedResponse:
+        request = _embed_request(inputs, model, truncate_prompt_tokens, service_tier)
+        with translated_errors():
+            return await self._stub.Embed(request, timeout=timeout_s, metadata=self._metadata)
+
     async def budget(self, *, timeout_s: float | None = None) -> pb.Budget:
         with translated_errors():
             return await self._stub.GetBudget(
                 pb.GetBudgetRequest(), timeout=timeout_s, metadata=self._metadata
             )
 
-    async def isolation(self, *, timeout_s: float | None = None) -> pb.Isolation:
+    async def isolation(self, *, model: str = "", timeout_s: float | None = None) -> pb.Isolation:
         with translated_errors():
             return await self._stub.GetIsolation(
-                pb.GetIsolationRequest(), timeout=timeout_s, metadata=self._metadata
+                pb.GetIsolationRequest(model=model), timeout=timeout_s, metadata=self._metadata
             )
 
     async def close(self) -> None:

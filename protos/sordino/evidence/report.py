@@ -70,14 +70,10 @@ def figures(lines: Sequence[str], seal: Mapping[str, Record]) -> Figures:
     *records, end = map(json.loads, lines)
     isolations = {isolation_digest(text): json.loads(text) for text in seal["isolations"].values()}
     admitted = sorted((r for r in records if "charged" in r and "policy" in r), key=_arrival)
-    periods = []
-    for (digest, policy), run in groupby(admitted, lambda r: (r.get("isolation"), r["policy"])):
-        times = [each["arrived"] for each in run]
-        periods.append(
-            Period(times[0], times[-1], len(times), policy, isolations.get(digest or ""))
-        )
+    # A request to another pool changes no terms, so each pool has periods of its own.
+    periods = _periods(sorted(admitted, key=lambda each: each["policy"]["pool"]), isolations)
     spent = [r for r in records if "charged" in r or "group_bits" in r]
-    budgets = [p.isolation["budget"] if p.isolation else seal["budget"] for p in periods]
+    budgets = [(p.isolation or seal)["budget"] for p in _periods(admitted, isolations)]
     ends = min(datetime.fromisoformat(each) for each in (end["until"], end["at"]) if each)
     span_s = (ends - min(map(_arrival, spent), default=ends)).total_seconds()
     # Levels show to a tenant that spends nothing too.
@@ -124,6 +120,16 @@ def verify_report(text: str, public_keys: Iterable[Ed25519PublicKey]) -> Figures
     lines = html.unescape(records[1]).splitlines()
     verify(lines, keys.values())
     return figures(lines, seal)
+
+
+def _periods(records: Sequence[Record], isolations: Mapping[str, Record]) -> list[Period]:
+    periods = []
+    for (digest, policy), run in groupby(records, lambda r: (r.get("isolation"), r["policy"])):
+        times = [each["arrived"] for each in run]
+        periods.append(
+            Period(times[0], times[-1], len(times), policy, isolations.get(digest or ""))
+        )
+    return periods
 
 
 def _arrival(record: Record) -> datetime:

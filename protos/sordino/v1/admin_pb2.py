@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16sordino/v1/admin.proto\x12\nsordino.v1\"\x80\x02\n\x0eTenantSettings\x12\x14\n\x07queries\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x13\n\x06tokens\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x11\n\x04\x62its\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05per_s\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x17\n\nconcurrent\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x19\n\x0cprompt_lanes\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x13\n\x06weight\x18\x07 \x01(\x03H\x06\x88\x01\x01\x42\n\n\x08_queriesB\t\n\x07_tokensB\x07\n\x05_bitsB\x08\n\x06_per_sB\r\n\x0b_concurrentB\x0f\n\r_prompt_lanesB\t\n\x07_weight\"\x1a\n\nTenantName\x12\x0c\n\x04name\x18\x01 \x01(\t\"`\n\x10\x41\x64\x64TenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.sordino.v1.TenantSettings\"`\n\x10SetTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.sordino.v1.TenantSettings\"6\n\x12ListTenantsRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\"1\n\nTenantList\x12#\n\x07tenants\x18\x01 \x03(\x0b\x32\x12.sordino.v1.Tenant\"\xc3\x03\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x10\n\x08template\x18\x04 \x01(\t\x12\x0c\n\x04pool\x18\x05 \x01(\t\x12\x14\n\x0c\x62udget_group\x18\x06 \x01(\t\x12,\n\x08settings\x18\x07 \x01(\x0b\x32\x1a.sordino.v1.TenantSettings\x12\x14\n\x0cgranted_bits\x18\x08 \x01(\x01\x12/\n\tremaining\x18\t \x01(\x0b\x32\x1c.sordino.v1.Tenant.Remaining\x12\x35\n\x0fgroup_remaining\x18\n \x01(\x0b\x32\x1c.sordino.v1.Tenant.Remaining\x12:\n\rbits_by_cause\x18\x0b \x03(\x0b\x32#.sordino.v1.Tenant.BitsByCauseEntry\x1a:\n\tRemaining\x12\x0f\n\x07queries\x18\x01 \x01(\x03\x12\x0e\n\x06tokens\x18\x02 \x01(\x03\x12\x0c\n\x04\x62its\x18\x03 \x01(\x01\x1a\x32\n\x10\x42itsByCauseEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\">\n\x10GrantBitsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62its\x18\x02 \x01(\x01\x12\x0e\n\x06reason\x18\x03 \x01(\t\"_\n\x10\x43reateKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07service\x18\x02 \x01(\t\x12\x19\n\x0c\x65xpires_in_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_expires_in_s\"C\n\x0fListKeysRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\"(\n\x07KeyList\x12\x1d\n\x04keys\x18\x01 \x03(\x0b\x32\x0f.sordino.v1.Key\"\x13\n\x05KeyId\x12\n\n\x02id\x18\x01 \x01(\t\"l\n\x10RotateKeyRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x07grace_s\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x0c\x65xpires_in_s\x18\x03 \x01(\x01H\x01\x88\x01\x01\x42\n\n\x08_grace_sB\x0f\n\r_expires_in_s\"\x80\x01\n\x03Key\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x0f\n\x07service\x18\x04 \x01(\t\x12\r\n\x05state\x18\x05 \x01(\t\x12\x0e\n\x06source\x18\x06 \x01(\t\x12\x0f\n\x07\x63reated\x18\x07 \x01(\t\x12\x0f\n\x07\x65xpires\x18\x08 \x01(\t2\xe7\x05\n\x0c\x41\x64minService\x12=\n\tAddTenant\x12\x1c.sordino.v1.AddTenantRequest\x1a\x12.sordino.v1.Tenant\x12=\n\tSetTenant\x12\x1c.sordino.v1.SetTenantRequest\x1a\x12.sordino.v1.Tenant\x12\x45\n\x0bListTenants\x12\x1e.sordino.v1.ListTenantsRequest\x1a\x16.sordino.v1.TenantList\x12\x37\n\tGetTenant\x12\x16.sordino.v1.TenantName\x1a\x12.sordino.v1.Tenant\x12;\n\rSuspendTenant\x12\x16.sordino.v1.TenantName\x1a\x12.sordino.v1.Tenant\x12:\n\x0cResumeTenant\x12\x16.sordino.v1.TenantName\x1a\x12.sordino.v1.Tenant\x12:\n\x0cRemoveTenant\x12\x16.sordino.v1.TenantName\x1a\x12.sordino.v1.Tenant\x12=\n\tGrantBits\x12\x1c.sordino.v1.GrantBitsRequest\x1a\x12.sordino.v1.Tenant\x12:\n\tCreateKey\x12\x1c.sordino.v1.CreateKeyRequest\x1a\x0f.sordino.v1.Key\x12<\n\x08ListKeys\x12\x1b.sordino.v1.ListKeysRequest\x1a\x13.sordino.v1.KeyList\x12:\n\tRotateKey\x12\x1c.sordino.v1.RotateKeyRequest\x1a\x0f.sordino.v1.Key\x12/\n\tRevokeKey\x12\x11.sordino.v1.KeyId\x1a\x0f.sordino.v1.Keyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16sordino/v1/admin.proto\x12\nsordino.v1\"\x80\x02\n\x0eTenantSettings\x12\x14\n\x07queries\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x13\n\x06tokens\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x11\n\x04\x62its\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05per_s\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x17\n\nconcurrent\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x19\n\x0cprompt_lanes\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x13\n\x06weight\x18\x07 \x01(\x03H\x06\x88\x01\x01\x42\n\n\x08_queriesB\t\n\x07_tokensB\x07\n\x05_bitsB\x08\n\x06_per_sB\r\n\x0b_concurrentB\x0f\n\r_prompt_lanesB\t\n\x07_weight\"\x1a\n\nTenantName\x12\x0c\n\x04name\x18\x01 \x01(\t\"`\n\x10\x41\x64\x64TenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.sordino.v1.TenantSettings\"`\n\x10SetTenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12,\n\x08settings\x18\x03 \x01(\x0b\x32\x1a.sordino.v1.TenantSettings\"6\n\x12ListTenantsRequest\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\"1\n\nTenantList\x12#\n\x07tenants\x18\x01 \x03(\x0b\x32\x12.sordino.v1.Tenant\"\xd2\x03\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x10\n\x08template\x18\x04 \x01(\t\x12\x0c\n\x04pool\x18\x05 \x01(\t\x12\r\n\x05pools\x18\x0c \x03(\t\x12\x14\n\x0c\x62udget_group\x18\x06 \x01(\t\x12,\n\x08settings\x18\x07 \x01(\x0b\x32\x1a.sordino.v1.TenantSettings\x12\x14\n\x0cgranted_bits\x18\x08 \x01(\x01\x12/\n\tremaining\x18\t \x01(\x0b\x32\x1c.sordino.v1.Tenant.Remaining\x12\x35\n\x0fgroup_remaining\x18\n \x01(\x0b\x32\x1c.sordino.v1.Tenant.Remaining\x12:\n\rbits_by_cause\x18\x0b \x03(\x0b\x32#.sordino.v1.Tenant.BitsByCauseEntry\x1a:\n\tRemaining\x12\x0f\n\x07queries\x18\x01 \x01(\x03\x12\x0e\n\x06tokens\x18\x02 \x01(\x03\x12\x0c\n\x04\x62its\x18\x03 \x01(\x01\x1a\x32\n\x10\x42itsByCauseEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\">\n\x10GrantBitsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62its\x18\x02 \x01(\x01\x12\x0e\n\x06reason\x18\x03 \x01(\t\"_\n\x10\x43reateKeyRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x0f\n\x07service\x18\x02 \x01(\t\x12\x19\n\x0c\x65xpires_in_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0f\n\r_expires_in_s\"C\n\x0fListKeysRequest\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\x05\"(\n\x07KeyList\x12\x1d\n\x04keys\x18\x01 \x03(\x0b\x32\x0f.sordino.v1.Key\"\x13\n\x05KeyId\x12\n\n\x02id\x18\x01 \x01(\t\"l\n\x10RotateKeyRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x07grace_s\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x0c\x65xpires_in_s\x18\x03 \x01(\x01H\x01\x88\x01\x01\x42\n\n\x08_grace_sB\x0f\n\r_expires_in_s\"\x80\x01\n\x03Key\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\x12\x0f\n\x07service\x18\x04 \x01(\t\x12\r\n\x05state\x18\x05 \x01(\t\x12\x0e\n\x06source\x18\x06 \x01(\t\x12\x0f\n\x07\x63reated\x18\x07 \x01(\t\x12\x0f\n\x07\x65xpires\x18\x08 \x01(\t2\xe7\x05\n\x0c\x41\x64minService\x12=\n\tAddTenant\x12\x1c.sordino.v1.AddTenantRequest\x1a\x12.sordino.v1.Tenant\x12=\n\tSetTenant\x12\x1c.sordino.v1.SetTenantRequest\x1a\x12.sordino.v1.Tenant\x12\x45\n\x0bListTenants\x12\x1e.sordino.v1.ListTenantsRequest\x1a\x16.sordino.v1.TenantList\x12\x37\n\tGetTenant\x12\x16.sordino.v1.TenantName\x1a\x12.sordino.v1.Tenant\x12;\n\rSuspendTenant\x12\x16.sordino.v1.TenantName\x1a\x12.sordino.v1.Tenant\x12:\n\x0cResumeTenant\x12\x16.sordino.v1.TenantName\x1a\x12.sordino.v1.Tenant\x12:\n\x0cRemoveTenant\x12\x16.sordino.v1.TenantName\x1a\x12.sordino.v1.Tenant\x12=\n\tGrantBits\x12\x1c.sordino.v1.GrantBitsRequest\x1a\x12.sordino.v1.Tenant\x12:\n\tCreateKey\x12\x1c.sordino.v1.CreateKeyRequest\x1a\x0f.sordino.v1.Key\x12<\n\x08ListKeys\x12\x1b.sordino.v1.ListKeysRequest\x1a\x13.sordino.v1.KeyList\x12:\n\tRotateKey\x12\x1c.sordino.v1.RotateKeyRequest\x1a\x0f.sordino.v1.Key\x12/\n\tRevokeKey\x12\x11.sordino.v1.KeyId\x1a\x0f.sordino.v1.Keyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,25 +46,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TENANTLIST']._serialized_start=577
   _globals['_TENANTLIST']._serialized_end=626
   _globals['_TENANT']._serialized_start=629
-  _globals['_TENANT']._serialized_end=1080
-  _globals['_TENANT_REMAINING']._serialized_start=970
-  _globals['_TENANT_REMAINING']._serialized_end=1028
-  _globals['_TENANT_BITSBYCAUSEENTRY']._serialized_start=1030
-  _globals['_TENANT_BITSBYCAUSEENTRY']._serialized_end=1080
-  _globals['_GRANTBITSREQUEST']._serialized_start=1082
-  _globals['_GRANTBITSREQUEST']._serialized_end=1144
-  _globals['_CREATEKEYREQUEST']._serialized_start=1146
-  _globals['_CREATEKEYREQUEST']._serialized_end=1241
-  _globals['_LISTKEYSREQUEST']._serialized_start=1243
-  _globals['_LISTKEYSREQUEST']._serialized_end=1310
-  _globals['_KEYLIST']._serialized_start=1312
-  _globals['_KEYLIST']._serialized_end=1352
-  _globals['_KEYID']._serialized_start=1354
-  _globals['_KEYID']._serialized_end=1373
-  _globals['_ROTATEKEYREQUEST']._serialized_start=1375
-  _globals['_ROTATEKEYREQUEST']._serialized_end=1483
-  _globals['_KEY']._serialized_start=1486
-  _globals['_KEY']._serialized_end=1614
-  _globals['_ADMINSERVICE']._serialized_start=1617
-  _globals['_ADMINSERVICE']._serialized_end=2360
+  _globals['_TENANT']._serialized_end=1095
+  _globals['_TENANT_REMAINING']._serialized_start=985
+  _globals['_TENANT_REMAINING']._serialized_end=1043
+  _globals['_TENANT_BITSBYCAUSEENTRY']._serialized_start=1045
+  _globals['_TENANT_BITSBYCAUSEENTRY']._serialized_end=1095
+  _globals['_GRANTBITSREQUEST']._serialized_start=1097
+  _globals['_GRANTBITSREQUEST']._serialized_end=1159
+  _globals['_CREATEKEYREQUEST']._serialized_start=1161
+  _globals['_CREATEKEYREQUEST']._serialized_end=1256
+  _globals['_LISTKEYSREQUEST']._serialized_start=1258
+  _globals['_LISTKEYSREQUEST']._serialized_end=1325
+  _globals['_KEYLIST']._serialized_start=1327
+  _globals['_KEYLIST']._serialized_end=1367
+  _globals['_KEYID']._serialized_start=1369
+  _globals['_KEYID']._serialized_end=1388
+  _globals['_ROTATEKEYREQUEST']._serialized_start=1390
+  _globals['_ROTATEKEYREQUEST']._serialized_end=1498
+  _globals['_KEY']._serialized_start=1501
+  _globals['_KEY']._serialized_end=1629
+  _globals['_ADMINSERVICE']._serialized_start=1632
+  _globals['_ADMINSERVICE']._serialized_end=2375
 # @@protoc_insertion_point(module_scope)

@@ -253,6 +253,7 @@ class Tenant(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
     BUDGET_GROUP_FIELD_NUMBER: _builtins.int
     SETTINGS_FIELD_NUMBER: _builtins.int
     GRANTED_BITS_FIELD_NUMBER: _builtins.int
@@ -266,8 +267,11 @@ class Tenant(_message.Message):
     """config or runtime."""
     template: _builtins.str
     pool: _builtins.str
+    """The first of `pools`."""
     budget_group: _builtins.str
     granted_bits: _builtins.float
+    @_builtins.property
+    def pools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def settings(self) -> Global___TenantSettings:
         """In effect, with a group's member_share applied."""
@@ -292,6 +296,7 @@ class Tenant(_message.Message):
         source: _builtins.str = ...,
         template: _builtins.str = ...,
         pool: _builtins.str = ...,
+        pools: _abc.Iterable[_builtins.str] | None = ...,
         budget_group: _builtins.str = ...,
         settings: Global___TenantSettings | None = ...,
         granted_bits: _builtins.float = ...,
@@ -301,7 +306,7 @@ class Tenant(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["group_remaining", b"group_remaining", "remaining", b"remaining", "settings", b"settings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits_by_cause", b"bits_by_cause", "budget_group", b"budget_group", "granted_bits", b"granted_bits", "group_remaining", b"group_remaining", "name", b"name", "pool", b"pool", "remaining", b"remaining", "settings", b"settings", "source", b"source", "state", b"state", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bits_by_cause", b"bits_by_cause", "budget_group", b"budget_group", "granted_bits", b"granted_bits", "group_remaining", b"group_remaining", "name", b"name", "pool", b"pool", "pools", b"pools", "remaining", b"remaining", "settings", b"settings", "source", b"source", "state", b"state", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -33,7 +33,7 @@ class GenerateRequest(_message.Message):
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     SERVICE_TIER_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Empty, or the name of the served model."""
+    """A model's name or an alias, which picks one of the caller's pools. Empty picks the first."""
     prompt: _builtins.str
     """Exactly one of `prompt`, `prompt_token_ids` and `messages`."""
     cache_salt: _builtins.str
@@ -452,6 +452,113 @@ class Leakage(_message.Message):
 Global___Leakage: _TypeAlias = Leakage  # noqa: Y015
 
 @_typing.final
+class EmbedRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class TokenIds(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        IDS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            ids: _abc.Iterable[_builtins.int] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    INPUT_IDS_FIELD_NUMBER: _builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    SERVICE_TIER_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """As in a request to generate. Empty picks the caller's first pool that embeds."""
+    truncate_prompt_tokens: _builtins.int
+    """Cuts each input to this many tokens, or with -1 to the model's limit. Else a long one is refused."""
+    service_tier: _builtins.str
+    @_builtins.property
+    def input(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Exactly one of these two. Ids are taken as they are, with no special token added."""
+
+    @_builtins.property
+    def input_ids(self) -> _containers.RepeatedCompositeFieldContainer[Global___EmbedRequest.TokenIds]: ...
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        input: _abc.Iterable[_builtins.str] | None = ...,
+        input_ids: _abc.Iterable[Global___EmbedRequest.TokenIds] | None = ...,
+        truncate_prompt_tokens: _builtins.int | None = ...,
+        service_tier: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens", "input", b"input", "input_ids", b"input_ids", "model", b"model", "service_tier", b"service_tier", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["truncate_prompt_tokens"]  # noqa: Y015
+    _WhichOneofArgType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate_prompt_tokens) -> _WhichOneofReturnType__truncate_prompt_tokens | None: ...
+
+Global___EmbedRequest: _TypeAlias = EmbedRequest  # noqa: Y015
+
+@_typing.final
+class EmbedResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Embedding(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        VALUES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+        def __init__(
+            self,
+            *,
+            values: _abc.Iterable[_builtins.float] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    SERVICE_TIER_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    service_tier: _builtins.str
+    @_builtins.property
+    def embeddings(self) -> _containers.RepeatedCompositeFieldContainer[Global___EmbedResponse.Embedding]:
+        """In the order of the inputs."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage: ...
+    def __init__(
+        self,
+        *,
+        embeddings: _abc.Iterable[Global___EmbedResponse.Embedding] | None = ...,
+        usage: Global___Usage | None = ...,
+        id: _builtins.str = ...,
+        service_tier: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embeddings", b"embeddings", "id", b"id", "service_tier", b"service_tier", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EmbedResponse: _TypeAlias = EmbedResponse  # noqa: Y015
+
+@_typing.final
 class GetBudgetRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -540,12 +647,17 @@ Global___Budget: _TypeAlias = Budget  # noqa: Y015
 class GetIsolationRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """Picks one of the caller's pools, as in a request to generate."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -702,6 +814,7 @@ class Isolation(_message.Message):
 
     TENANT_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     BOUNDED_FIELD_NUMBER: _builtins.int
     PACE_FIELD_NUMBER: _builtins.int
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
@@ -735,6 +848,10 @@ class Isolation(_message.Message):
     all_granted_bits: _builtins.float
     frame_tokens: _builtins.int
     """The tokens in each frame of a stream, but for the last."""
+    @_builtins.property
+    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that pick it."""
+
     @_builtins.property
     def pace(self) -> Global___Isolation.Pace:
         """Absent unless tokens are released on a schedule."""
@@ -774,6 +891,7 @@ class Isolation(_message.Message):
         *,
         tenant: _builtins.str = ...,
         pool: _builtins.str = ...,
+        models: _abc.Iterable[_builtins.str] | None = ...,
         bounded: _builtins.bool = ...,
         pace: Global___Isolation.Pace | None = ...,
         cache_scope: Global___Isolation.Layer | None = ...,
@@ -797,7 +915,7 @@ class Isolation(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frame_tokens", b"frame_tokens", "frames", b"frames", "granted_bits", b"granted_bits", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant", "tiers", b"tiers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frame_tokens", b"frame_tokens", "frames", b"frames", "granted_bits", b"granted_bits", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "models", b"models", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_exposure_bits: _TypeAlias = _typing.Literal["max_exposure_bits"]  # noqa: Y015
     _WhichOneofArgType__max_exposure_bits: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits"]  # noqa: Y015

@@ -49,6 +49,11 @@ class InferenceServiceStub:
                 request_serializer=sordino_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=sordino_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/sordino.v1.InferenceService/Embed',
+                request_serializer=sordino_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=sordino_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.GetBudget = channel.unary_unary(
                 '/sordino.v1.InferenceService/GetBudget',
                 request_serializer=sordino_dot_v1_dot_inference__pb2.GetBudgetRequest.SerializeToString,
@@ -83,6 +88,13 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """A vector for each input, from a pool with `task: embed`. To the gate, the reply is one token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetBudget(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -107,6 +119,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Complete,
                     request_deserializer=sordino_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=sordino_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=sordino_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=sordino_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
             ),
             'GetBudget': grpc.unary_unary_rpc_method_handler(
                     servicer.GetBudget,
@@ -178,6 +195,33 @@ class InferenceService:
             '/sordino.v1.InferenceService/Complete',
             sordino_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             sordino_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sordino.v1.InferenceService/Embed',
+            sordino_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            sordino_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

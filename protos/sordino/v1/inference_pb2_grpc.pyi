@@ -42,6 +42,8 @@ class InferenceServiceStub:
     """One response a frame, which is one token by default. The last has `finish_reason` and `usage`."""
     Complete: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """The same tokens, through the same gate, joined into one response."""
+    Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
+    """A vector for each input, from a pool with `task: embed`. To the gate, the reply is one token."""
     GetBudget: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetBudgetRequest, _inference_pb2.Budget]
     GetIsolation: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetIsolationRequest, _inference_pb2.Isolation]
 
@@ -59,6 +61,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """One response a frame, which is one token by default. The last has `finish_reason` and `usage`."""
     Complete: _aio.UnaryUnaryMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """The same tokens, through the same gate, joined into one response."""
+    Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
+    """A vector for each input, from a pool with `task: embed`. To the gate, the reply is one token."""
     GetBudget: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetBudgetRequest, _inference_pb2.Budget]  # type: ignore[assignment]
     GetIsolation: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetIsolationRequest, _inference_pb2.Isolation]  # type: ignore[assignment]
 
@@ -85,6 +89,14 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GenerateResponse, _abc.Awaitable[_inference_pb2.GenerateResponse]]:
         """The same tokens, through the same gate, joined into one response."""
+
+    @_abc_1.abstractmethod
+    def Embed(
+        self,
+        request: _inference_pb2.EmbedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EmbedResponse, _abc.Awaitable[_inference_pb2.EmbedResponse]]:
+        """A vector for each input, from a pool with `task: embed`. To the gate, the reply is one token."""
 
     @_abc_1.abstractmethod
     def GetBudget(

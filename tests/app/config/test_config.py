@@ -172,7 +172,7 @@ def test_a_group_limits_only_what_it_names_and_is_one_party(load):
     acme, namesake = resolve_tenants(config).values()
     assert acme.group.limits == Amounts(NO_LIMIT, NO_LIMIT, 2_500_000)
     assert (acme.party_lanes, acme.party != namesake.party) == (1, True)
-    assert (acme.guaranteed_blocks, namesake.guaranteed_blocks) == (1000, 48)
+    assert (acme.seat.guaranteed_blocks, namesake.seat.guaranteed_blocks) == (1000, 48)
 
 
 @pytest.mark.parametrize(
@@ -188,8 +188,11 @@ def test_a_dedicated_tenant_has_a_pool_from_the_pattern_and_its_own_settings(loa
         MINIMAL + "  b: {key_env: B, pool: dedicated, dedicated: {replicas: {min: 0, max: 3}}}\n"
         "pools: {main: {}, dedicated: {pace: none, replicas: {max: 9}}}"
     )
-    own = config.pools[config.pool_of("b")]
-    assert (list(config.pools), config.pool_of("acme")) == (["main", "dedicated:b"], "main")
+    own = config.pools["dedicated:b"]
+    assert (list(config.pools), config.members["tenants.acme"][1]) == (
+        ["main", "dedicated:b"],
+        ["main"],
+    )
     assert (own.pace, own.query_bits, own.replicas.min, own.replicas.most) == ("none", 0, 0, 3)
     alone = load(MINIMAL.replace("A}", "A, pool: dedicated}"))
     assert [pool.is_gated for pool in alone.pools.values()] == [True]

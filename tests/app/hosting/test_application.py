@@ -37,7 +37,11 @@ def spec_with(**least_replicas):
     model, prefixes = Model("folder", 4096, 256, (0,), "id"), dict.fromkeys(pools, ())
     deployments = {name: (name, f"{name}-id") for name in pools}
     return ServiceSpec(
-        config, TenancySpec.of(config, {}, {}), model, prefixes, deployments=deployments
+        config,
+        TenancySpec.of(config, {}, {}),
+        dict.fromkeys(pools, model),
+        prefixes,
+        deployments=deployments,
     )
 
 

@@ -48,10 +48,10 @@ def test_a_model_that_another_program_runs_needs_only_its_tokenizer(tmp_path, co
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     if config:
         (tmp_path / "config.json").write_text(json.dumps(config))
-    model = model_files.find_model(str(tmp_path), tmp_path, backends={"vllm", "upstream"})
+    model = model_files.find_model(str(tmp_path), tmp_path, backend="vllm")
     assert (model.context_tokens, model.vocab_size, model.eos_ids) == found
     assert model.folder_here(weights=True) == str(tmp_path)
     assert PromptEncoder(model.folder, model.vocab_size, model.eos_ids).public_forms("Hi")
     assert pace_key(EngineSettings(model.folder), "", 1)
     with pytest.raises(SetupError, match="cannot be served"):
-        model_files.find_model(str(tmp_path), tmp_path, backends={"vllm", "builtin"})
+        model_files.find_model(str(tmp_path), tmp_path)

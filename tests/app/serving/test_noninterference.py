@@ -11,17 +11,24 @@ from dataclasses import asdict
 from functools import partial
 
 import pytest
+import torch
 
+from sordino.app.inputs.model_files import find_model
+from sordino.app.inputs.prompts import PromptEncoder
+from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace
+from sordino.app.protocol.request import EmbedRequest
 from sordino.metering import export
 from sordino.metering.budget import MICROBITS_PER_BIT
+from sordino.replicas.backends.embedding import EmbeddingBackend
 from sordino.replicas.executor.logits_processors import LogitsProcessor
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.simulation import simulate
-from tests.app.front import Front, ScriptedEngine, make_plan
+from tests.app.front import Front, ScriptedEngine, at_once, make_plan
 from tests.app.serving import world
 from tests.app.serving.world import Secret
+from tests.replicas.models import save_tiny_embedder
 from tests.virtual_clock import now, run
 
 COSTS = StepCosts(step_s=0.04, token_s=0.003, sample_s=0.001, key_s=5e-6, pair_s=1e-6)
@@ -219,3 +226,32 @@ def test_the_comparison_sees_a_resumed_grammar_that_skips_its_masks(seen_with, m
 def test_the_comparison_sees_an_eviction_without_a_pace(seen_with):
     seen = [seen_with(secret, {"pace": "none"})[0] for secret in (Secret(), Secret(evicts=True))]
     assert "calls" in differences(*seen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_paced", [True, False])
+def test_vectors_and_their_times_are_the_same_whatever_the_neighbours_embed(
+    tmp_path, monkeypatch, is_paced
+):
+    async def on_the_virtual_clock(_backend, work):
+        await asyncio.sleep(0.01)
+        return work()
+
+    async def seen(neighbours):
+        backend = await EmbeddingBackend.load_model(EngineSettings(folder, "cpu", threads=threads))
+        pool = {"task": "embed", "front_ms": 30} | ({} if is_paced else {"pace": "none"})
+        front = Front(make_plan(pool, {"a": {}, "b": {}}), backend, encoder=encoder)
+        calls = [("b", ["ferry " * n] * 9) for n in neighbours] + [("a", ["Hi", "tide " * 90] * 5)]
+        *_, own = await asyncio.gather(
+            *(front.call(1, name, request=EmbedRequest(input_texts=each)) for name, each in calls)
+        )
+        assert len(own.frames[0].tokens[0].vectors) == 10 * 72 * 4
+        return own, await front.report("budget"), await front.report("isolation")
+
+    folder, threads = save_tiny_embedder(tmp_path), torch.get_num_threads()
+    model = find_model(folder, tmp_path, backend="embedder")
+    encoder = PromptEncoder(folder, model.vocab_size, (), model.embedder)
+    monkeypatch.setattr(TenantExecutor, "run", at_once)
+    monkeypatch.setattr(EmbeddingBackend, "_on_thread", on_the_virtual_clock)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    assert (run(seen([])) == run(seen([1, 20, 70]))) == is_paced

@@ -61,7 +61,7 @@ def test_a_cache_group_pools_its_members_shares():
             for name, (group, tokens) in groups.items()
         }
     )
-    assert [tenant.cache_share_blocks for tenant in plan.tenants.values()] == [6, 6, 1, 3, 0]
+    assert [tenant.seat.cache_share_blocks for tenant in plan.tenants.values()] == [6, 6, 1, 3, 0]
 
 
 def test_the_gate_hides_bursts():
@@ -105,10 +105,10 @@ def config_with(pools, model="m"):
 def test_a_prefix_has_a_chat_form_where_the_model_has_chats(name, forms, tmp_path):
     model = find_model(download(name), tmp_path)
     config = config_with({"p": {"public_prefixes": ["Be brief."]}, "q": {}})
-    prefixes = tokenised_prefixes(config, model)
+    prefixes = tokenised_prefixes(config, dict.fromkeys(config.pools, model))
     assert (len(prefixes["p"]), prefixes["q"]) == (forms, ())
     with pytest.raises(SetupError, match=r"pools.p.public_prefixes.0: has 9\d\d\d tokens"):
-        tokenised_prefixes(config_with({"p": {"public_prefixes": [" a" * 9000]}}), model)
+        tokenised_prefixes(config_with({"p": {"public_prefixes": [" a" * 9000]}}), {"p": model})
 
 
 def test_gpus_are_divided_so_that_every_replica_has_a_place():
@@ -149,7 +149,7 @@ def test_what_an_engine_reserves_on_a_cluster(engine, without_gpus, with_gpus):
 def test_a_node_gets_the_model_that_was_deployed_or_none(tmp_path):
     pinned = f"{SMOLLM}@{Path(download(SMOLLM)).name}"
     assert find_model(pinned, tmp_path, on_cluster=True).folder_here(True) == download(SMOLLM)
-    assert config_with({"p": {}}, pinned).model_name == SMOLLM
+    assert config_with({"p": {}}, pinned).model_name("p") == SMOLLM
     model = find_model(save_tiny(tmp_path), tmp_path, on_cluster=True)
     assert model.folder_here(True) == str(tmp_path)
     with (tmp_path / "model.safetensors").open("r+b") as weights:

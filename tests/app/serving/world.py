@@ -193,7 +193,13 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
         wait(log.seal(LOG_KEY, Retention(10**9, 10**9)))
         seen["export"] = wait(lines())
         seen["page"] = wait(
-            render(log, tenant, front.plan.pools["shared"].config, seen["export"], LOG_KEY)
+            render(
+                log,
+                tenant,
+                {n: p.config for n, p in front.plan.pools.items()},
+                seen["export"],
+                LOG_KEY,
+            )
         )
         return seen
 

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -101,6 +102,10 @@ def test_another_model_by_serve_deploy_and_a_rollback_refill_nothing_and_mix_not
             opening = steady.complete("Hi", **LONG | {"max_tokens": 20}).text
             return opening, spent.budget().queries.remaining
 
+    def serves_the_second():
+        with contextlib.suppress(SordinoError), cluster.client("steady") as steady:
+            return steady.isolation().models == [second["model"]]
+
     with cluster.client("chatty") as client:
         whole = client.complete("Hi", **LONG).text
     first = copy.deepcopy(cluster.usual_config) | {
@@ -120,14 +125,13 @@ def test_another_model_by_serve_deploy_and_a_rollback_refill_nothing_and_mix_not
     application["args"] = {"config": str(write_config(cluster.folder, second))}
     serve_config = {"proxy_location": "Disabled", "applications": [application]}
     (path := cluster.folder / "serve.yaml").write_text(yaml.safe_dump(serve_config))
-    old = {each["pid"] for each in cluster.ingresses()}
     cluster.config = second
     with ThreadPoolExecutor(1) as threads:
         running = threads.submit(stream, cluster.client("steady"))
         cluster.run("serve", "deploy", path, "--address", cluster.dashboard)
-        eventually(lambda: (now := {each["pid"] for each in cluster.ingresses()}) and not now & old)
         text, code = running.result()
         assert (whole.startswith(text), code) == (True, grpc.StatusCode.UNAVAILABLE)
+        eventually(serves_the_second)
         opening, queries = opening_and_queries_left()
         assert (whole.startswith(opening[:8]), queries) == (False, 0)
 
@@ -137,3 +141,33 @@ def test_another_model_by_serve_deploy_and_a_rollback_refill_nothing_and_mix_not
         assert (text[:8], code) == (opening[:8], grpc.StatusCode.UNAVAILABLE)
     opening, queries = opening_and_queries_left()
     assert (opening[:8], queries) == (whole[:8], 0)
+
+
+def test_an_alias_moves_to_another_model_under_load_and_no_request_fails(cluster):
+    def keep_asking():
+        texts = []
+        with cluster.client("steady") as client:
+            while not done:
+                texts.append(client.complete("Hi", model="chat", **short).text)
+        return list(dict.fromkeys(texts))
+
+    config, short, done = copy.deepcopy(cluster.config), LONG | {"max_tokens": 30}, False
+    pools, ingresses = config["pools"], pids(cluster, "ingress")
+    pools["paced"]["aliases"] = ["chat"]
+    cluster.deploy(config)
+    with ThreadPoolExecutor(4) as threads:
+        callers = [threads.submit(keep_asking) for _ in range(4)]
+        try:
+            model = save_tiny(cluster.folder / "newer", hidden_size=48)
+            pools["newer"] = pools["paced"] | {"model": model, "replicas": {"min": 1}}
+            del pools["paced"]["aliases"]
+            config["tenants"]["steady"]["pool"] = "newer"
+            cluster.deploy(config)
+            del pools["paced"], config["tenants"]["narrow"], config["tenants"]["stranded"]
+            cluster.deploy(config)
+            eventually(lambda: not pids(cluster, "pool-paced"))
+        finally:
+            done = True
+    old_and_new, *others = (each.result() for each in callers)
+    assert (len(old_and_new), others) == (2, [old_and_new] * 3)
+    assert pids(cluster, "ingress") == ingresses

@@ -52,7 +52,7 @@ class Place:
 
 class FlexQueues:
     def __init__(self) -> None:
-        self._queues: OrderedDict[str, _Queue] = OrderedDict()
+        self._queues: OrderedDict[tuple[str, str], _Queue] = OrderedDict()
 
     @contextlib.contextmanager
     def place(
@@ -61,7 +61,7 @@ class FlexQueues:
         """A tenant's requests must come in the order of their arrival."""
         loop = asyncio.get_running_loop()
         self._forget_some(loop.time() - 2 * REMEMBERED_S)
-        queue = self._queues.setdefault(tenant.name, _Queue())
+        queue = self._queues.setdefault((tenant.name, tenant.pool), _Queue())
         queue.taken -= sum(room for left_s, room in queue.leaving if left_s <= arrival_s)
         queue.leaving = [each for each in queue.leaving if each[0] > arrival_s]
         room, most = max(1, -(-size_bytes // limits.FLEX_PLACE_BYTES)), flex_places(tenant)

@@ -104,7 +104,7 @@ class Turn:
     async def admit(self, claim: Claim) -> Admission | Refusal:
         """A refusal that the ledger would repeat is repeated from memory."""
         await self._take()
-        asked, at_s = (self._tenant, claim.tier, claim.hold), self._at_s or 0
+        asked, at_s = (self._tenant, claim.pool, claim.tier, claim.hold), self._at_s or 0
         if not ((last := self._queue.last_admit) and last.asked == asked):
             last = self._queue.last_admit = _LastAdmit(asked)
         if refusal := last.refusal_at(at_s):

@@ -58,6 +58,7 @@ class ProcessedRequest:
     framing: Framing
     levels: PoolLevels | None = None  # if the pool has them
     level: int | None = None  # of its arrival
+    input_tokens: tuple[int, ...] = ()  # of each input to embed
     window: FlexWindow | None = None  # these two for flex, behind a gate
     scout_chance: float = 0
 
@@ -79,7 +80,7 @@ class ProcessedRequest:
     def _history_blocks(self) -> int:
         cache_blocks = self.pool.config.engine.kv_cache_tokens // BLOCK_TOKENS
         hoped = min(cache_blocks, _MOST_HISTORY_BLOCKS) if self.pool.config.is_gated else 0
-        return max(self.tenant.guaranteed_blocks, hoped)
+        return max(self.tenant.seat.guaranteed_blocks, hoped)
 
     def claim(self, facts: str, trace: str) -> Claim:
         microbits, work = self.pool.query_microbits, None
@@ -93,7 +94,8 @@ class ProcessedRequest:
         accounts = self.tenant.account, self.tenant.group
         priced = self.tenant.pays_for_group_looks(self.pool)
         terms = self.request_id, *accounts, hold, self.pool.lease_s, work, facts, trace, priced
-        return Claim(*terms, tier=self.request.tier)
+        pool = self.tenant.pool if len(self.tenant.seats) > 1 else ""
+        return Claim(*terms, tier=self.request.tier, pool=pool)
 
     def at_turn(
         self, claim: Claim, arrival_s: float, level: int | None, window: FlexWindow
@@ -130,7 +132,7 @@ class ProcessedRequest:
             tenant=self.tenant.name,
             scope=self.scope,
             party=self.tenant.party,
-            guaranteed_blocks=self.tenant.cache_share_blocks,
+            guaranteed_blocks=self.tenant.seat.cache_share_blocks,
             deadlines=deadlines,
             sensitive=self.tenant.sensitive,
             cache_group=self.tenant.cache_group,
@@ -140,6 +142,7 @@ class ProcessedRequest:
             tier=self.request.tier,
             weight=self.tenant.party_weight or 1,
             trace=trace,
+            input_tokens=self.input_tokens,
             framing=self.framing,
             route=Route(
                 conversation(self.scope, self.request, self.prompt[-self._own_tokens :]),
@@ -159,7 +162,7 @@ class ProcessedRequest:
         expected = admission.expected_cached_tokens
         own = expected, admission.hoped_cached_tokens or expected
         cached = CachedTokens(*(self._public_blocks * BLOCK_TOKENS + each for each in own))
-        return Gated(*sizes, cached, gate, clock, route, config.is_bounded)
+        return Gated(*sizes, cached, gate, clock, route, self.pool.is_bounded)
 
     def history(self, summary: ReleaseSummary) -> History | None:
         """Only a released token shows that the prompt was computed."""
@@ -209,7 +212,7 @@ class ProcessedRequest:
             pair_us=pace.prompt_pair_us,
             public_tokens=len(self.prompt) - self._own_tokens,
             burst_s=clock.burst_s,
-            guaranteed_blocks=self.tenant.guaranteed_blocks,
+            guaranteed_blocks=self.tenant.seat.guaranteed_blocks,
             choices=self.request.n,
             early_saving_s=max(_EARLY_SAVING * pace.first_s(), 0.001) if looks_early else 0,
         )
@@ -231,6 +234,6 @@ class ProcessedRequest:
         return pacing.gate(tariff, self.sampling.max_tokens, levels)
 
     def _digests(self, tokens: Sequence[int]) -> tuple[str, ...]:
-        if self.pool.capabilities.prefix_cache == "off":
+        if not self.pool.capabilities.caches:
             return ()
         return block_digests(self.scope, tokens, self._history_blocks, self._public_blocks)

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from sordino.app.api.http.errors import Json, error_body, error_headers, error_status
 from sordino.app.api.http.exchange import headers_of, reply_headers, timer_of
-from sordino.app.api.openai import chat, completions, models
+from sordino.app.api.openai import chat, completions, embeddings, models
 from sordino.app.protocol import errors
 from sordino.app.protocol.errors import ApiError, ClientGoneError, Kind
 from sordino.app.release.outbox import ReaderBlockedError
@@ -28,6 +28,7 @@ class HttpApi:
         self._routes: dict[str, Route] = {
             "POST /v1/completions": completions.route,
             "POST /v1/chat/completions": chat.route,
+            "POST /v1/embeddings": embeddings.route,
             "GET /v1/models": partial(models.route, int(time.time())),
             "GET /v1/budget": self._budget,
             "GET /v1/isolation": self._isolation,
@@ -59,7 +60,7 @@ class HttpApi:
 
     async def _isolation(self, path: RequestPath, request: Request, _: Send) -> Json:
         async with enquiry(path, headers_of(request), timer_of(request)) as asked:
-            return await asked.isolation()
+            return await asked.isolation(request.query_params.get("model"))
 
     async def _health(self, *_: object) -> Json:
         if not self._is_healthy():

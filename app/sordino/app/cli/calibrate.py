@@ -15,10 +15,10 @@ from sordino.app.hosting.backends import starting
 from sordino.app.hosting.quiet import undisturbed
 from sordino.app.hosting.specs import PoolSpec
 from sordino.app.hosting.startup_checks import engine_settings, pace_keys, store_pace
-from sordino.app.inputs.model_files import find_model
 from sordino.app.launch.console import describe_pace, out, progress
 from sordino.app.launch.gpus import cluster_gpu_share
 from sordino.app.launch.ledger_store import ledger_store
+from sordino.app.launch.preflight import find_models
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace, forecast
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.trace import CostSheet
@@ -84,7 +84,11 @@ def _engine(config: Config, folder: Path, name: str) -> tuple[PoolSpec, EngineSe
     """As a replica on this machine would have it, and the load that it would calibrate for."""
     if (pool := config.pools[name]).upstream:
         raise SetupError(f"Pool {name} has an upstream. State its pace, or leave it auto.")
-    model, gpus = find_model(config.model, folder, backends=config.backends), 0.0
+    if pool.task == "embed":
+        raise SetupError(
+            f"Pool {name} embeds, which is not simulated. State its pace, or leave it auto."
+        )
+    model, gpus = find_models(config, [name], folder)[name], 0.0
     if gpu_name() and (gpus := cluster_gpu_share(pool, its_nodes_have_gpus=True)):
         pool = pool.model_copy(update={"engine": pool.engine.on_gpus()})
     spec = PoolSpec(name, pool, model, gpus, (), model.context_in(pool), config.passes(name), "")

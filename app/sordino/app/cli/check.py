@@ -5,9 +5,9 @@ from pathlib import Path
 
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import PaceConfig, Pool
-from sordino.app.inputs.model_files import find_model, local_folder
+from sordino.app.inputs.model_files import local_folder
 from sordino.app.launch.console import describe_pace, out, warn, warn_of_open_channels
-from sordino.app.launch.preflight import checked_tenancy, tokenised_prefixes
+from sordino.app.launch.preflight import checked_tenancy, find_models, tokenised_prefixes
 from sordino.app.tenancy.exposure import exposure_bits
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
@@ -19,26 +19,29 @@ from sordino.replicas.protocol.request import BLOCK_TOKENS
 def check(path: Path) -> None:
     config = load_config(path)
     tenancy = checked_tenancy(config, {})
-    if local_folder(config.model, path.parent):
-        tokenised_prefixes(config, find_model(config.model, path.parent, False, config.backends))
-        out.print(f"Model: {config.model} (a folder)")
-    else:
-        out.print(f"Model: {config.model} (a hub name, checked when the server starts)")
+    local = [name for name in config.pools if local_folder(config.model_of(name), path.parent)]
+    tokenised_prefixes(config, find_models(config, local, path.parent))
+    for model, is_local in {config.model_of(name): name in local for name in config.pools}.items():
+        kind = "a folder" if is_local else "a hub name, checked when the server starts"
+        out.print(f"Model: {model} ({kind})")
     out.print("Ledger: " + ("external Redis" if config.redis else f"embedded, {config.state_dir}"))
     for name, tenant in tenancy.tenants.items():
         key_env = config.tenants[name].key_env
         key = f"${key_env}" if key_env else "by its SHA-256"
-        _describe(f"Tenant {name}", tenant, config.pools[tenant.pool], key)
+        for seat in tenant.seats:
+            _describe(f"Tenant {name}", tenant.at(seat), config.pools[seat.pool], key)
     for name in config.templates:
         tenant = tenancy.templates[name].tenant(f"of template {name}")
         services = [each for each, key in config.service_keys.items() if name in key.templates]
         key = ", or ".join(["made at run time", *(f"service key {each}" for each in services)])
-        _describe(f"Template {name}", tenant, config.pools[tenant.pool], key)
-        if tenant.sensitive and config.pools[tenant.pool].pace == "auto":
-            warn(
-                f"template {name} is sensitive, so each of its tenants takes a pass of its own, "
-                f"but pool {tenant.pool} is calibrated for only one of them. State a slower pace."
-            )
+        for seat in tenant.seats:
+            _describe(f"Template {name}", tenant.at(seat), config.pools[seat.pool], key)
+            if tenant.sensitive and config.pools[seat.pool].pace == "auto":
+                warn(
+                    f"template {name} is sensitive, so each of its tenants takes a pass of its "
+                    f"own, but pool {seat.pool} is calibrated for only one of them. State a slower "
+                    "pace."
+                )
     for name, ceiling in tenancy.ceilings.items():
         bits = exposure_bits(tenancy, name)
         out.print(f"\nPool {name}: the budgets in this file take {bits:g} of {ceiling:g} bits.")
@@ -53,6 +56,7 @@ def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
     rows = {
         "key": key,
         "pool": tenant.pool,
+        "model": ", ".join(tenant.seat.names),
         "pace": _pace(pool),
         "levels": _levels(pool),
         "leakage": _leakage(pool),
@@ -60,7 +64,7 @@ def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
         "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
         "upstream": ", ".join(pool.upstream.urls) if pool.upstream else "",
         "vLLM": shlex.join([*pool.engine.command, *pool.engine.args]) * (pool.backend == "vllm"),
-        "cache": _cache(tenant) if pool.backend == "builtin" else "salted, if its check passes",
+        "cache": _cache(tenant, pool),
         "public": f"prefixes: {len(pool.public_prefixes)}" if pool.public_prefixes else "",
         "speculation": "ngram" if pool.speculation == "ngram" and not tenant.sensitive else "",
         "sensitive": "passes of its own, no speculation, padded frames" * tenant.sensitive,
@@ -91,11 +95,13 @@ def _levels(pool: Pool) -> str:
     return f"{pool.adapt_bits:g} bits an hour, which buy {changes:.0f} changes of level"
 
 
-def _cache(tenant: TenantPolicy) -> str:
+def _cache(tenant: TenantPolicy, pool: Pool) -> str:
+    if pool.backend != "builtin":
+        return "none: it embeds" if pool.task == "embed" else "salted, if its check passes"
     scope = f"shared in group {tenant.cache_group}" if tenant.cache_group else "its own"
     return (
-        f"{scope}; {tenant.cache_share_blocks * BLOCK_TOKENS} tokens guaranteed, "
-        f"and room for a request of {tenant.cache_room_tokens}"
+        f"{scope}; {tenant.seat.cache_share_blocks * BLOCK_TOKENS} tokens guaranteed, "
+        f"and room for a request of {tenant.seat.cache_room_tokens}"
     )
 
 

@@ -1,6 +1,7 @@
 """`sordino report`: one page for a customer's security reviewer."""
 
 import json
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib.resources import files
 from pathlib import Path
@@ -34,9 +35,7 @@ def report(
                 "`sordino log export --tenant` still gives its records."
             )
         key = load_keyring(session.config.secrets_path).current
-        return await render(
-            Log(session.redis), policy, session.config.pools[policy.pool], lines, key
-        )
+        return await render(Log(session.redis), policy, session.config.pools, lines, key)
 
     span = time_span(since, until)
     if span[0] and span[0] > datetime.now(UTC):
@@ -48,7 +47,9 @@ def report(
         raise SetupError(f"Cannot write {out}: {error.strerror}.") from None
 
 
-async def render(log: Log, tenant: TenantPolicy, pool: Pool, lines: list[str], key: LogKey) -> str:
+async def render(
+    log: Log, tenant: TenantPolicy, pools: Mapping[str, Pool], lines: list[str], key: LogKey
+) -> str:
     digests = {json.loads(line).get("isolation") for line in lines} - {None}
     seal: Record = {
         "isolations": await log.isolations(sorted(digests)),
@@ -57,7 +58,7 @@ async def render(log: Log, tenant: TenantPolicy, pool: Pool, lines: list[str], k
             "per_s": tenant.account.per_s,
             "granted_bits": tenant.granted_microbits / MICROBITS_PER_BIT,
         },
-        "levels": {tenant.pool: level_terms(pool)},
+        "levels": {pool: level_terms(pools[pool]) for pool in tenant.pools},
     }
     source = (files(__package__) / "report.html").read_text("utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)

@@ -45,17 +45,22 @@ def announce_pools(service: "RunningService") -> None:
                 "prefix_cache: false."
             )
         if pool.config.replicas.min and not pool.capabilities.invariant:
-            warn(f"outputs in pool {name} may depend on the batch, so it withholds logprobs.")
+            cost = "reports no bound" if pool.config.task == "embed" else "withholds logprobs"
+            warn(f"outputs in pool {name} may depend on the batch, so it {cost}.")
 
 
 def _announce(config: Config, service: "RunningService") -> None:
     announce_pools(service)
-    key_env = next((t.key_env for t in config.tenants.values() if t.key_env), "YOUR_KEY")
+    keyed = [(t.key_env, config.pools_of(t, n)) for n, t in config.tenants.items() if t.key_env]
+    key_env, pools = keyed[0] if keyed else ("YOUR_KEY", next(iter(config.members.values()))[1])
     metrics = f"Metrics  {url}\n" if (url := service.ingresses[0].metrics_url) else ""
-    body = {"model": config.model_name, "prompt": "The capital of France is", "max_tokens": 8}
+    route, body = "completions", {"prompt": "The capital of France is", "max_tokens": 8}
+    if config.pools[pools[0]].task == "embed":
+        route, body = "embeddings", {"input": "Paris"}
+    body = {"model": config.model_name(pools[0])} | body
     out.print(
         f"\ngRPC  {service.grpc_address}\nHTTP  {service.http_url}/v1\n{metrics}\n"
-        f'curl {service.http_url}/v1/completions -H "authorization: Bearer ${key_env}" '
+        f'curl {service.http_url}/v1/{route} -H "authorization: Bearer ${key_env}" '
         f"-H 'content-type: application/json' -d {shlex.quote(json.dumps(body))}\n\n"
         "Sordino is ready. Ctrl-C stops it."
     )

@@ -56,7 +56,7 @@ async def read_status(session: AdminSession, asked_for: list[str]) -> Json:
         entry = existing(session.registry, name)
         if policy := session.registry.policy(name, entry):
             own_flags = [flag["flag"] for flag in flags.values() if flag["tenant"] == name]
-            figures = await _tenant(policy, pools[policy.pool], Ledger(session.redis))
+            figures = await _tenant(policy, pools, Ledger(session.redis))
             tenants[name] = {"state": entry.state, **figures, "flags": own_flags}
     ingresses = {name: each for name, each in live.items() if "grpc_address" in each}
     return {"ingresses": ingresses, "pools": pools, "tenants": tenants}
@@ -90,16 +90,24 @@ def _levels(pool: Pool, state: LevelState) -> Json:
     }
 
 
-async def _tenant(tenant: TenantPolicy, pool: Json, ledger: Ledger) -> Json:
+async def _tenant(tenant: TenantPolicy, pools: Json, ledger: Ledger) -> Json:
+    own = [pools[name] for name in tenant.pools]
     statement = await ledger.statement(tenant.account)
     owner, limited_by = cache_owner(tenant.name, tenant.cache_group), None
-    if statement.running and pool["is_short"]:
+    if statement.running and any(pool["is_short"] for pool in own):
         limited_by = "replicas"
     elif statement.prompt_delay_s >= _WAITING_S:
         limited_by = "lanes"
     return {
         "pool": tenant.pool,
-        "replicas": placement(owner, statement.load, pool["target_streams"], pool["replicas"]),
+        "pools": tenant.pools,
+        "replicas": [
+            replica
+            for pool in own
+            for replica in placement(
+                owner, statement.load, pool["target_streams"], pool["replicas"]
+            )
+        ],
         "running": statement.running,
         "load": statement.load,
         "prompt_delay_s": statement.prompt_delay_s,
@@ -134,7 +142,7 @@ def _print(report: Json) -> None:
     out.print("\nTenants, and what they have left", style="bold")
     rows = [
         each
-        | {"tenant": name, "replicas": " ".join(each["replicas"])}
+        | {"tenant": name, "pool": " ".join(each["pools"]), "replicas": " ".join(each["replicas"])}
         | {n: f"{left:.0f}/{each['limits'][n]:.0f}" for n, left in each["remaining"].items()}
         for name, each in report["tenants"].items()
     ]

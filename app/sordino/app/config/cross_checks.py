@@ -9,17 +9,14 @@ if TYPE_CHECKING:
 def check_references(config: "Config") -> None:
     if not (config.tenants or config.templates):
         raise ValueError("tenants: needs at least one, or a template")
-    pools = {f"tenants.{name}": config.pool_of(name) for name in config.tenants}
-    for name, template in config.templates.items():
-        if (template.pool or "").startswith("dedicated") and template.pool not in config.pools:
-            raise ValueError(f"templates.{name}.pool: only a tenant in this file can be dedicated")
-        pools[f"templates.{name}"] = template.pool or config.default_pool
-    everyone = [*config.tenants.values(), *config.templates.values()]
-    for (where, pool), settings in zip(pools.items(), everyone, strict=True):
-        if pool not in config.pools or (settings.pool or "").startswith("dedicated:"):
-            raise ValueError(
-                f"{where}.pool: no pool is named {pool!r}; the pools are {', '.join(config.pools)}"
-            )
+    for where, (settings, pools) in config.members.items():
+        setting = f"{where}.{'pools' if settings.pools else 'pool'}"
+        for stated, pool in zip(settings.stated_pools or pools, pools, strict=True):
+            if where.startswith("templates.") and stated.partition(":")[0] == "dedicated":
+                raise ValueError(f"{setting}: only a tenant in this file can be dedicated")
+            if pool not in config.pools or stated.startswith("dedicated:"):
+                known = ", ".join(config.pools)
+                raise ValueError(f"{setting}: no pool is named {pool!r}; the pools are {known}")
         if (group := settings.budget_group) and group not in config.budget_groups:
             raise ValueError(f"{where}.budget_group: no budget group is named {group!r}")
     for name, key in config.service_keys.items():
@@ -33,6 +30,24 @@ def check_references(config: "Config") -> None:
             )
         if each.shadow and each.pace == "none":
             raise ValueError(f"pools.{name}: shadow tries out a pace, so pace cannot be none")
+
+
+def check_models(config: "Config") -> None:
+    if bare := [name for name in config.pools if not config.model_of(name)]:
+        raise ValueError(f"model: is required, since pool {bare[0]} names none")
+    for where, (_, pools) in config.members.items():
+        names = config.names_among(pools)
+        for pool in pools:
+            if taken := [each for each in config.pools[pool].aliases if names[each] != pool]:
+                other = names[taken[0]]
+                raise ValueError(
+                    f"{where}.pools: {other} and {pool} both have the alias {taken[0]}"
+                )
+            if pool not in (pools[0], *names.values()):
+                raise ValueError(
+                    f"{where}.pools: no request could pick {pool}, since its model's name picks "
+                    f"{names[config.model_name(pool)]}. Give it `aliases`"
+                )
 
 
 def check_sensitive(config: "Config") -> None:
@@ -50,7 +65,7 @@ def check_servers(config: "Config") -> None:
     """What a pool cannot have if another program makes its tokens."""
     owners: dict[str, str] = {}
     for name, pool in config.pools.items():
-        if pool.backend == "builtin":
+        if pool.backend not in ("vllm", "upstream"):
             continue
         stated, server = pool.model_fields_set & {"speculation", "public_prefixes"}, "vLLM"
         if pool.upstream:

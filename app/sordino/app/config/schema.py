@@ -7,13 +7,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from sordino.app.config.cross_checks import check_references, check_sensitive, check_servers
+from sordino.app.config.cross_checks import (
+    check_models,
+    check_references,
+    check_sensitive,
+    check_servers,
+)
 from sordino.app.config.engines import Engine, Upstream
 from sordino.app.config.section import Name, Section
 from sordino.metering.levels.ladder import LEAST_ADAPT_BITS, level_bits
 from sordino.metering.store import read_url
 from sordino.replicas.protocol.framing import MOST_FRAME_TOKENS
-from sordino.replicas.protocol.request import Tier
+from sordino.replicas.protocol.request import Task, Tier
 
 DEDICATED = "dedicated"
 DEFAULT_FRONT_MS = 30
@@ -101,6 +106,9 @@ class Replicas(Section):
 
 
 class Pool(Section):
+    model: str | None = Field(default=None, min_length=1)
+    aliases: list[Name] = []
+    task: Task = "generate"
     pace: PaceConfig | Literal["auto", "none"] = "auto"
     adapt_bits: Bits = 0  # an hour
     shadow: bool = False
@@ -141,6 +149,19 @@ class Pool(Section):
             raise ValueError("adapt_bits: needs a pace to adapt, and this pool has `pace: none`")
         return self
 
+    @model_validator(mode="after")
+    def _an_embedder_is_built_in(self) -> Self:
+        unsuited = {
+            "upstream": self.upstream,
+            "engine.backend": self.engine.backend != "builtin",
+            "engine.quantization": self.engine.quantization != "none",
+            "speculation": self.speculation != "none",
+            "public_prefixes": self.public_prefixes,
+        }
+        if self.task == "embed" and (stated := [name for name in unsuited if unsuited[name]]):
+            raise ValueError(f"{stated[0]}: does not go with `task: embed`")
+        return self
+
     @property
     def is_paced(self) -> bool:
         return type(self.pace) is PaceConfig or self.pace == "auto"  # pydantic compares slowly
@@ -164,7 +185,9 @@ class Pool(Section):
         return (DEFAULT_FRONT_MS * self.is_gated if self.front_ms is None else self.front_ms) / 1000
 
     @property
-    def backend(self) -> Literal["builtin", "vllm", "upstream"]:
+    def backend(self) -> Literal["builtin", "vllm", "upstream", "embedder"]:
+        if self.task == "embed":
+            return "embedder"
         return "upstream" if self.upstream else self.engine.backend
 
     @property
@@ -225,6 +248,7 @@ class ServiceKey(Credential):
 
 class Template(Section):
     pool: Name | None = None
+    pools: list[Name] | None = Field(default=None, min_length=1)
     budget: TenantBudget = TenantBudget()
     budget_group: Name | None = None
     prompt_lanes: Lanes = 1
@@ -232,6 +256,16 @@ class Template(Section):
     tiers: list[Tier] = Field(default=["default", "flex"], min_length=1)
     cache_group: Annotated[Name | None, BeforeValidator(_off_is_absent)] = None
     sensitive: bool = False
+
+    @property
+    def stated_pools(self) -> list[str]:
+        return list(dict.fromkeys(self.pools or ([self.pool] if self.pool else [])))
+
+    @model_validator(mode="after")
+    def _names_its_pools_once(self) -> Self:
+        if self.pool and self.pools:
+            raise ValueError("give `pool` or `pools`, not both")
+        return self
 
     @model_validator(mode="after")
     def _sensitive_shares_no_cache(self) -> Self:
@@ -252,7 +286,7 @@ class Tenant(Template, Credential):
 
     @model_validator(mode="after")
     def _dedicated_settings_need_the_pool(self) -> Self:
-        if self.dedicated and self.pool != DEDICATED:
+        if self.dedicated and DEDICATED not in self.stated_pools:
             raise ValueError(
                 "`dedicated` holds the settings of `pool: dedicated`, which is not set"
             )
@@ -263,7 +297,7 @@ class Config(Section):
     """Once loaded, `pools` has a pool for each dedicated tenant in place of their pattern."""
 
     format: int = 1
-    model: str = Field(min_length=1)
+    model: str | None = Field(default=None, min_length=1)  # for pools that name none
     tenants: dict[Name, Tenant]
     listen: Listen = Listen()
     redis: str | None = Field(default=None, repr=False)
@@ -313,6 +347,7 @@ class Config(Section):
     def _holds_together(self) -> Self:
         self._make_dedicated_pools()
         check_references(self)
+        check_models(self)
         check_sensitive(self)
         check_servers(self)
         return self
@@ -321,29 +356,35 @@ class Config(Section):
         pattern = self.pools.pop(DEDICATED, Pool())
         if taken := [name for name in self.pools if is_dedicated(name)]:
             raise ValueError(f"pools.{taken[0]}: such names are kept for dedicated tenants")
-        named = {tenant.pool for tenant in self.tenants.values()}
+        named = {p for tenant in self.tenants.values() for p in tenant.stated_pools or [""]}
         if named == {DEDICATED} and not (self.templates or "pools" in self.model_fields_set):
             self.pools.clear()
         for name, tenant in self.tenants.items():
-            if tenant.pool == DEDICATED:
+            if DEDICATED in tenant.stated_pools:
                 own = tenant.dedicated or Pool()
                 stated = {f: getattr(p, f) for p in (pattern, own) for f in p.model_fields_set}
-                self.pools[self.pool_of(name)] = Pool().model_copy(
+                self.pools[f"{DEDICATED}:{name}"] = Pool().model_copy(
                     update={"query_bits": 0} | stated
                 )
 
-    @property
-    def model_name(self) -> str:
+    def model_of(self, pool: str) -> str:
+        return self.pools[pool].model or self.model or ""
+
+    def model_name(self, pool: str) -> str:
         """As callers give it: without a hub model's revision."""
-        return re.sub(r"^([\w.-]+/[\w.-]+)@.+$", r"\1", self.model)
+        return re.sub(r"^([\w.-]+/[\w.-]+)@.+$", r"\1", self.model_of(pool))
+
+    def names_among(self, pools: list[str]) -> dict[str, str]:
+        """The pool that each name picks. An alias wins over a model's name, and then the first."""
+        names: dict[str, str] = {}
+        aliases = [(alias, pool) for pool in pools for alias in self.pools[pool].aliases]
+        for name, pool in aliases + [(self.model_name(each), each) for each in pools]:
+            names.setdefault(name, pool)
+        return names
 
     @property
     def ingress_processes(self) -> int:
         return self.ingress_replicas * self.listen.processes
-
-    @property
-    def backends(self) -> set[str]:
-        return {pool.backend for pool in self.pools.values()}
 
     @property
     def secrets_path(self) -> Path:
@@ -361,18 +402,23 @@ class Config(Section):
         shared = [name for name in self.pools if not is_dedicated(name)]
         return shared[0] if len(shared) == 1 else "shared"
 
-    def pool_of(self, tenant: str) -> str:
-        pool = self.tenants[tenant].pool
-        return f"{DEDICATED}:{tenant}" if pool == DEDICATED else pool or self.default_pool
+    def pools_of(self, settings: Template, name: str = "") -> list[str]:
+        """A tenant's or a template's. The first serves a request that names no model."""
+        stated = settings.stated_pools or [self.default_pool]
+        return [f"{DEDICATED}:{name}" if each == DEDICATED else each for each in stated]
+
+    @property
+    def members(self) -> dict[str, tuple[Template, list[str]]]:
+        """Tenants and templates with their pools, by their place in the config."""
+        sections = ("tenants", self.tenants), ("templates", self.templates)
+        return {
+            f"{section}.{name}": (settings, self.pools_of(settings, name))
+            for section, named in sections
+            for name, settings in named.items()
+        }
 
     def residents(self, pool: str) -> dict[str, Template]:
-        """Its tenants and its templates, by their place in the config."""
-        tenants = {f"tenants.{n}": t for n, t in self.tenants.items() if self.pool_of(n) == pool}
-        return tenants | {
-            f"templates.{name}": template
-            for name, template in self.templates.items()
-            if (template.pool or self.default_pool) == pool
-        }
+        return {where: each for where, (each, pools) in self.members.items() if pool in pools}
 
     def passes(self, pool: str) -> int:
         """In a step: one for each sensitive tenant or template, and one for all the others."""

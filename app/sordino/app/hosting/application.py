@@ -21,7 +21,7 @@ from sordino.app.hosting.specs import ClusterSpec, PoolSpec, ServiceSpec
 from sordino.metering.levels.ladder import LEAST_ADAPT_BITS
 from sordino.metering.log import Retention
 
-APPLICATION = "sordino"
+APPLICATION, INGRESS = "sordino", "ingress"
 
 # The ledger and the scheduler do the limiting. Serve's own queue is first come, first served.
 _NEVER_QUEUE = 1_000_000
@@ -32,11 +32,10 @@ _HEALTH_TIMEOUT_S = 10
 
 def assemble(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, ServiceSpec]:
     config, deployments = spec.config, _Deployments(cluster)
-    # The model is in the names, so a new one gets new deployments, and no stream can cross over.
-    model = spec.model.id[:8]
     pools, bound = {}, []
     for name, pool in config.pools.items():
-        deployment = pool_deployment_name(name, model)
+        # The model is in the name, so a new one gets a new deployment, and no stream crosses over.
+        deployment = pool_deployment_name(name, f"{spec.models[name].id[:8]} {pool.task}")
         pool_spec = _pool_spec(spec, name, cluster)
         pools[name] = deployment, (pool_id := deployments.fingerprint(pool_spec, pool.nodes))
         options = _size(pool.size) | {
@@ -64,10 +63,10 @@ def assemble(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, Serv
     hosts = sorted((label, sorted(each)) for label, each in spec.hosts.items())
     spec_id = deployments.fingerprint(shown, spec.tenancy.keys, pools, hosts)
     spec = replace(spec, config=shown, id=spec_id, deployments=pools)
-    fixed = spec.model, config.listen, config.drain_s, config.secrets_path, cluster.redis_url
+    fixed = config.listen, config.drain_s, config.secrets_path, cluster.redis_url
     ingress = deployments.make(
         Ingress,
-        spec.ingress,
+        INGRESS,
         deployments.fingerprint(*fixed, config.front_nodes),
         config.front_nodes,
         num_replicas=config.ingress_processes,
@@ -135,11 +134,12 @@ def _pool_spec(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
     is_calibrated, upstream = pool.pace == "auto", pool.upstream
     engine = pool.engine.on_gpus() if cluster.gpus[name] else pool.engine
     if upstream:
-        model = upstream.model or spec.config.model_name
+        model = upstream.model or spec.config.model_name(name)
         upstream = upstream.model_copy(update={"model": model, "exclusive": False})
     return PoolSpec(
         name,
         Pool(
+            task=pool.task,
             pace="auto" if is_calibrated else "none",
             # It changes how a pace is calibrated. Its amount is no reason to restart a replica.
             adapt_bits=LEAST_ADAPT_BITS if is_calibrated and pool.adapts else 0,
@@ -147,7 +147,7 @@ def _pool_spec(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
             speculation=pool.speculation,
             upstream=upstream,
         ),
-        spec.model,
+        spec.models[name],
         cluster.gpus[name],
         spec.public_prefixes[name],
         spec.context_tokens(name),

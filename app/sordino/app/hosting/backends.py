@@ -47,6 +47,10 @@ async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple
         words = tuple(engine.command), tuple(engine.args)
         launch = Launch(*words, spec.gpus, spec.context_tokens, settings)
         return VllmBackend(launch, model), "engine: vLLM"
+    if spec.pool.task == "embed":
+        from sordino.replicas.backends.embedding import EmbeddingBackend  # loads torch
+
+        return await EmbeddingBackend.load_model(settings), "model"
     from sordino.replicas.backends.builtin import BuiltinBackend  # loads torch
 
     return await asyncio.to_thread(BuiltinBackend, settings), "engine"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict, replace
@@ -48,6 +49,8 @@ from sordino.metering.presence import flag_board, live_board
 from sordino.metering.store import Scripts, check_format, connect
 from sordino.replicas.protocol.request import cache_owner
 
+_log = logging.getLogger(__name__)
+
 _PORT_PATIENCE_S = 15  # for the ingress that this one replaces
 _STREAMS_END_S = 3
 _ADOPTION_PATIENCE_S = 10
@@ -58,7 +61,6 @@ class Ingress:
 
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self,
-        model: Model,
         listen: Listen,
         drain_s: float,
         secrets_file: Path,
@@ -71,10 +73,7 @@ class Ingress:
         self._keyring = load_keyring(secrets_file)
         self._redis, self._meter = connect(redis_url), MeterClient(Peers(meter))
         await check_format(self._redis)
-        folder = await asyncio.to_thread(model.folder_here, weights=False)
-        self._encoder = await asyncio.to_thread(
-            PromptEncoder, folder, model.vocab_size, model.eos_ids
-        )
+        self._encoders: dict[Model, PromptEncoder] = {}
         self._pools = PoolClients(self._redis)
         self._log, self._flags = Log(self._redis), flag_board(self._redis)
         self._board, self._fed = LevelBoard(self._redis), set[str]()
@@ -96,6 +95,12 @@ class Ingress:
         if self._adopting:
             self._adopting.cancel()
         self._latest = ServiceSpec.unpack(packed)
+        if self._adopted:
+            old, new = (
+                {d for d, _ in s.deployments.values()} for s in (self._adopted, self._latest)
+            )
+            self._path.gone |= old - new
+            spawn(self._tasks, self._end_streams_left_in(old - new))
         self._adopting = spawn(self._tasks, self._adopt(self._latest))
         await asyncio.wait([self._adopting], timeout=_ADOPTION_PATIENCE_S)
         await self.check_health()
@@ -130,11 +135,34 @@ class Ingress:
             await self.drain()
 
     async def _adopt(self, spec: ServiceSpec) -> None:
-        pools = await self._pools.policies(spec)
+        for model in spec.models.values():
+            await self._load_encoder(model)
+        arriving = set[str]()
+        if self._adopted:
+            serving = {each for each, _ in self._adopted.deployments.values()} - self._path.gone
+            arriving = {each for each, _ in spec.deployments.values()} - serving
+        pools = await self._pools.policies(spec, arriving)
         self._starting = self._starting or spawn(self._tasks, self._start(spec, pools))
         await asyncio.shield(self._starting)
         self._switch_to(spec, pools)
         self._recorder.journal.add({"event": "configured", "deployment_id": spec.id})
+
+    async def _load_encoder(self, model: Model) -> None:
+        """A model that this node cannot get must not end the service of the others."""
+        while model not in self._encoders:
+            try:
+                self._encoders[model] = await asyncio.to_thread(_encoder, model)
+            except SetupError as error:
+                if not self._adopted:
+                    raise
+                _log.error("The last config stays in force, since %s", error)
+                await asyncio.sleep(_ADOPTION_PATIENCE_S)
+
+    async def _end_streams_left_in(self, removed: set[str]) -> None:
+        """Their replicas are gone by then, and paced tenants would pay for waiting."""
+        await asyncio.sleep(self._drain_s)
+        if self._adopted:
+            self._path.end_streams_in(removed & self._path.gone)
 
     async def _start(self, spec: ServiceSpec, pools: dict[str, PoolPolicy]) -> None:
         self._registry = registry = Registry(spec.tenancy, Directory(Scripts(self._redis)))
@@ -145,7 +173,7 @@ class Ingress:
         access = Access(registry)
         timer = ExactTimer().sleep_until if sys.platform == "linux" else sleep_until
         secret = self._keyring.cache
-        self._path = RequestPath(access, self._encoder, self._meter, recorder, secret, timer)
+        self._path = RequestPath(access, self._meter, recorder, secret, timer)
         admin = admin_methods(access, Ledger(self._redis))
         scrape: Callable[[], Awaitable[bytes]] = partial(asyncio.to_thread, recorder.metrics.scrape)
         if self._scrapes:
@@ -167,7 +195,11 @@ class Ingress:
         tenancy = spec.tenancy
         # A call that has found its tenant may still need a pool that the new config lacks.
         self._path.pools = {**self._path.pools, **pools}
-        self._path.model, self._path.replicas = spec.config.model_name, self._pools.by_name
+        self._path.gone -= {each.deployment for each in pools.values()}
+        self._path.replicas |= self._pools.by_deployment
+        self._path.encoders |= {
+            p.deployment: self._encoders[spec.models[n]] for n, p in pools.items()
+        }
         self._registry.spec, self._pool_configs = tenancy, spec.config.pools
         made = (replace(m.tenant(""), template=name) for name, m in tenancy.templates.items())
         self._recorder.journal.retain_s = spec.config.log.retain
@@ -177,11 +209,13 @@ class Ingress:
             self._feed_levels(name)
 
     def _feed_levels(self, name: str) -> None:
-        history, spillway = self._path.levels[name].history, self._pools.by_name[name].spillway
-        feed = LevelFeed(self._board, name, history, spillway)
+        feed = LevelFeed(self._board, name, self._path.levels[name].history)
 
         async def tick() -> None:
-            await feed.tick(self._path.pools[name] if name in self._pool_configs else None)
+            spillway = self._pools.by_deployment[
+                (pool := self._path.pools[name]).deployment
+            ].spillway
+            await feed.tick(pool if name in self._pool_configs else None, spillway)
 
         self._tasks.add(repeating(0, tick))
         self._fed.add(name)
@@ -241,13 +275,19 @@ class Ingress:
             self._path.end_streams(name)
         tenant = self._registry.policy(name, old) if is_gone or has_moved else None
         if tenant and old.state != "removed":
-            spawn(self._tasks, self._purge(tenant.pool, cache_owner(name, tenant.cache_group)))
+            for pool in tenant.pools:
+                spawn(self._tasks, self._purge(pool, cache_owner(name, tenant.cache_group)))
 
     async def _purge(self, pool: str, owner: str) -> None:
         """Twice, since the blocks of a stream are free only once its ingress has ended it."""
         for wait_s in (0, _STREAMS_END_S):
             await asyncio.sleep(wait_s)
-            await self._pools.purge(pool, owner)
+            await self._pools.purge(self._path.pools[pool].deployment, owner)
+
+
+def _encoder(model: Model) -> PromptEncoder:
+    folder = model.folder_here(weights=False)
+    return PromptEncoder(folder, model.vocab_size, model.eos_ids, model.embedder)
 
 
 async def _free_ports(listen: Listen) -> Listen:

@@ -24,13 +24,11 @@ _UNUSED_S = 0.5
 class LevelFeed:
     """One pool's, in one ingress. Any ingress may set a level: the first in each tick does."""
 
-    def __init__(
-        self, board: LevelBoard, name: str, history: LevelHistory, spillway: Spillway
-    ) -> None:
-        self._board, self._name, self._history, self._spillway = board, name, history, spillway
+    def __init__(self, board: LevelBoard, name: str, history: LevelHistory) -> None:
+        self._board, self._name, self._history = board, name, history
         self._controller: Controller | None = None
 
-    async def tick(self, pool: PoolPolicy | None) -> None:
+    async def tick(self, pool: PoolPolicy | None, spillway: Spillway) -> None:
         """Waits for the next tick, and does its work. None: the pool has left the config."""
         now = asyncio.get_running_loop().time
         prices = level_prices(pool.config.adapt_bits) if pool and pool.config.adapts else None
@@ -46,7 +44,7 @@ class LevelFeed:
         self._history.offset_s = followed_offset(
             self._history.offset_s, state.now_s, asked_s, now()
         )
-        self._spillway.update({name: load.busy_s for name, load in state.loads.items()})
+        spillway.update({name: load.busy_s for name, load in state.loads.items()})
         if controller := self._controller:
             need = max((load.need for load in state.loads.values()), default=0)
             new = controller.choose(state.level, need, state.balance, now())

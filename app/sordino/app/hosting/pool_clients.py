@@ -1,6 +1,7 @@
 """The pools that an ingress calls, and what their replicas were found to do."""
 
 import asyncio
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -26,24 +27,29 @@ from sordino.replicas.pool.client import PoolClient
 class PoolClients:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
-        self.by_name: dict[str, PoolClient] = {}
+        self.by_deployment: dict[str, PoolClient] = {}
         self._handles: dict[str, DeploymentHandle[Any]] = {}
         self._unchecked: set[str] = set()  # ids of pools that have never had a replica
-        self._ids: dict[str, dict[str, None]] = {}  # that each pool has had here
+        self._ids: dict[str, dict[str, None]] = {}  # that each deployment has had here
 
     def has_unchecked(self, spec: ServiceSpec) -> bool:
         return any(pool_id in self._unchecked for _, pool_id in spec.deployments.values())
 
-    async def policies(self, spec: ServiceSpec) -> dict[str, PoolPolicy]:
-        """Waits until each pool has first reached its minimum."""
+    async def policies(
+        self, spec: ServiceSpec, arriving: Collection[str] = ()
+    ) -> dict[str, PoolPolicy]:
+        """Waits until each pool has once reached its minimum, and each `arriving` one has it."""
         config, policies = spec.config, {}
         for name, (deployment, pool_id) in spec.deployments.items():
-            if name not in self.by_name:
+            if deployment not in self._handles:
                 handle = serve.get_deployment_handle(deployment, _check_exists=False)
-                self._handles[name], self.by_name[name] = handle, PoolClient(Peers(handle))
+                self._handles[deployment] = handle
+                self.by_deployment[deployment] = PoolClient(Peers(handle))
             pool = config.pools[name]
             if pool.replicas.min:
-                promise = await self._promise(name, pool_id, pool.size.min)
+                promise = await self._promise(
+                    deployment, pool_id, pool.size.min, deployment in arriving
+                )
                 self._unchecked.discard(pool_id)
             else:
                 promise = await self._promise_so_far(pool_id)
@@ -59,14 +65,16 @@ class PoolClients:
                 config.lease_s,
                 "" if pool_id in self._unchecked else promise.id,
                 len(spec.tenancy.meeting[name]) > 1,
+                config.model_name(name),
+                deployment,
             )
         return policies
 
     async def rolled(self, spec: ServiceSpec, name: str, old: PoolPolicy) -> PoolPolicy:
         """The policy of the newest replicas that run. A rollout can stall, or be rolled back."""
-        _, newest = spec.deployments.get(name, ("", old.id))
-        (known := self._ids.setdefault(name, {}))[old.id] = None
-        if known.keys() == {newest}:
+        deployment, newest = spec.deployments.get(name, (old.deployment, old.id))
+        (known := self._ids.setdefault(old.deployment, {}))[old.id] = None
+        if known.keys() == {newest} or deployment != old.deployment:
             return old
         running = await serving_board(self._redis).read()
         pool_id = next((each for each in (newest, old.id, *known) if each in running), old.id)
@@ -88,8 +96,8 @@ class PoolClients:
             promise=promise.id,
         )
 
-    async def purge(self, name: str, owner: str) -> None:
-        await ask_all(self._handles[name], "purge", owner)
+    async def purge(self, deployment: str, owner: str) -> None:
+        await ask_all(self._handles[deployment], "purge", owner)
 
     async def _promise_so_far(self, pool_id: str) -> Promise:
         """A pool at zero is not woken, and promises nothing until it has been."""
@@ -100,17 +108,18 @@ class PoolClients:
         self._unchecked.add(pool_id)
         return Promise(Capabilities(invariant=False))
 
-    async def _promise(self, name: str, pool_id: str, least: int) -> Promise:
+    async def _promise(self, deployment: str, pool_id: str, least: int, is_new: bool) -> Promise:
         """Once it is stored, an ingress can start whatever state the replicas are in."""
         key = f"{promise_key(pool_id)}:ready"
         while True:
             with suppress(LedgerUnavailableError), unavailable_on_error():
-                if stored := await self._redis.get(key):
+                if not is_new and (stored := await self._redis.get(key)):
                     return Promise.parse(stored)
-                answers = await ask_all(self._handles[name], "promise")
+                answers = await ask_all(self._handles[deployment], "promise")
                 own = [promise for each, promise in answers if each == pool_id]
                 if len(own) >= least:
                     await self._redis.set(key, own[0].dumps())
+                    is_new = False
                     continue
             await asyncio.sleep(0.2)
 

@@ -18,18 +18,14 @@ class ServiceSpec:
 
     config: Config
     tenancy: TenancySpec
-    model: Model
+    models: dict[str, Model]  # by pool
     public_prefixes: dict[str, tuple[tuple[int, ...], ...]] = field(repr=False)  # by pool
     hosts: Hosts = field(default_factory=dict)
     id: str = ""  # this and the next are set by `assemble`
     deployments: dict[str, tuple[str, str]] = field(default_factory=dict)  # each pool's, and its id
 
-    @property
-    def ingress(self) -> str:
-        return f"ingress-{self.model.id[:8]}"
-
     def context_tokens(self, pool: str) -> int:
-        return self.model.context_in(self.config.pools[pool])
+        return self.models[pool].context_in(self.config.pools[pool])
 
     def pack(self) -> str:
         """Serve takes only JSON here. Whoever can set it can already run code on the cluster."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,12 +11,18 @@ from huggingface_hub import errors, snapshot_download
 from sordino.app.config.schema import Pool
 from sordino.app.protocol.errors import SetupError
 from sordino.replicas.model import checkpoint
+from sordino.replicas.model.embedder import Embedder, inspect_embedder
 from sordino.replicas.model.outline import outline
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 # No pickles, no code, and none of the other formats that repositories keep in subfolders.
-_WANTED, _WEIGHTS = ["*.json", "*.txt", "*.jinja"], ["model*.safetensors"]
-_UNWANTED = ["*/*.json", "*/*.txt", "*/*.safetensors"]  # additional_chat_templates/ is wanted
+_WANTED, _WEIGHTS = (
+    ["*.json", "*.txt", "*.jinja"],
+    ["model*.safetensors", "[0-9]*_Dense/*.safetensors"],
+)
+# Of the subfolders, additional_chat_templates/ is wanted, and numbered ones, such as 1_Pooling/.
+_UNWANTED = [f"[!0-9]*/*.{kind}" for kind in ("json", "txt", "safetensors")]
+_ALL_INPUTS = 2**31  # their tokens together are limited by the pool alone
 _SAMPLES, _SAMPLE_BYTES = 64, 16_384
 
 
@@ -28,7 +34,8 @@ class Model:
     eos_ids: tuple[int, ...]
     id: str  # a hub model's commit, or a digest of a folder
     hub_name: str | None = None  # set if each node must get its own copy
-    backends: tuple[str, ...] = ("builtin",)  # that run it
+    backend: str = "builtin"  # that runs it
+    embedder: Embedder | None = None
 
     def context_within(self, kv_cache_tokens: int) -> int:
         return min(self.context_tokens, kv_cache_tokens // BLOCK_TOKENS * BLOCK_TOKENS)
@@ -45,7 +52,7 @@ class Model:
         if not Path(self.folder).is_dir():
             raise SetupError(f"model: there is no folder {self.folder} on this node.")
         is_snapshot = Path(self.folder).match(f"snapshots/{self.id}")
-        if not is_snapshot and _inspect(self.folder, self.folder, self.backends).id != self.id:
+        if not is_snapshot and _inspect(self.folder, self.folder, self.backend).id != self.id:
             raise SetupError(f"model: {self.folder} on this node is not the one that was deployed.")
         return self.folder
 
@@ -61,38 +68,42 @@ def local_folder(name: str, base: Path) -> Path | None:
     return None
 
 
-def find_model(
-    name: str, base: Path, on_cluster: bool = False, backends: Collection[str] = ("builtin",)
-) -> Model:
+def find_model(name: str, base: Path, on_cluster: bool = False, backend: str = "builtin") -> Model:
     """On a cluster, only the replicas download a hub model's weights."""
     if local := local_folder(name, base):
-        return _inspect(name, str(local), backends)
+        return _inspect(name, str(local), backend)
     name, _, revision = name.partition("@")
-    weights = not (on_cluster or set(backends) == {"upstream"})
+    weights = not (on_cluster or backend == "upstream")
     folder = _download(name, weights, revision or None)
-    model = _inspect(name, folder, backends, weights)
+    model = _inspect(name, folder, backend, weights)
     return replace(model, id=Path(folder).name, hub_name=name if on_cluster else None)
 
 
-def _inspect(name: str, folder: str, backends: Collection[str], weights: bool = True) -> Model:
+def _inspect(name: str, folder: str, backend: str, weights: bool = True) -> Model:
     """Only the built-in engine must understand the model. For the others, its tokenizer will do."""
     try:
-        if "builtin" in backends:
+        if backend == "builtin":
             found = checkpoint.inspect_checkpoint(folder, weights)
             context, vocab, ends = found.context_tokens, found.vocab_size, found.eos_ids
             files = found.weight_files
         else:
             context, vocab, ends = outline(Path(folder))
-            files = tuple(sorted(Path(folder).glob("*.safetensors"))) if "vllm" in backends else ()
+            files = (
+                tuple(sorted(Path(folder).glob("*.safetensors"))) if backend != "upstream" else ()
+            )
+        embedder = inspect_embedder(Path(folder)) if backend == "embedder" else None
+        if embedder:
+            files += tuple(Path(folder, each.weights) for each in embedder.dense)
     except checkpoint.UnsupportedModelError as error:
         raise SetupError(f"model: {name} cannot be served: {error}") from None
-    digest, kinds = _digest(Path(folder), files), tuple(sorted(backends))
-    return Model(folder, context, vocab, tuple(sorted(ends)), digest, backends=kinds)
+    digest = _digest(Path(folder), files, embedder)
+    context = _ALL_INPUTS if embedder else context
+    return Model(folder, context, vocab, tuple(sorted(ends)), digest, None, backend, embedder)
 
 
-def _digest(folder: Path, weight_files: Iterable[Path]) -> str:
+def _digest(folder: Path, weight_files: Iterable[Path], embedder: Embedder | None) -> str:
     """Reads samples of the weights: all of them could take minutes."""
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(repr(embedder).encode() if embedder else b"")
     for path in filter(Path.is_file, (folder / "config.json", folder / "tokenizer.json")):
         digest.update(path.read_bytes())
     for path in filter(Path.is_file, weight_files):

@@ -14,12 +14,14 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from tokenizers.models import BPE, Unigram
 
+from sordino.app.inputs.embedding_inputs import InputEncoder
 from sordino.app.inputs.prefixes import common_length
 from sordino.app.inputs.structured_output import StructuredOutput, structured_output
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.inputs.tool_calls import CallFormat, find_call_format
 from sordino.app.protocol.errors import ApiError, SetupError, invalid
-from sordino.app.protocol.request import Message, Request, Tool
+from sordino.app.protocol.request import EmbedRequest, Message, Request, Tool
+from sordino.replicas.model.embedder import Embedder
 from sordino.replicas.model.grammar import Grammars
 from sordino.replicas.model.text import Vocabulary
 
@@ -28,7 +30,13 @@ _SLICE, _TINY = 8192, 256  # characters
 
 
 class PromptEncoder:
-    def __init__(self, model_dir: str, vocab_size: int, eos_ids: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        model_dir: str,
+        vocab_size: int,
+        eos_ids: Collection[int] = (),
+        embedder: Embedder | None = None,
+    ) -> None:
         # Imported here because it loads torch, which the command line does not need.
         from transformers import AutoTokenizer
 
@@ -40,6 +48,7 @@ class PromptEncoder:
         self._vocab_size, tokenizer_file = vocab_size, Path(model_dir, "tokenizer.json")
         self.longest_token_bytes = Vocabulary(tokenizer_file).longest_token_bytes()
         self._tokenizer = _private_tokenizer(serialised)
+        self._inputs = InputEncoder(self._tokenizer, embedder, vocab_size) if embedder else None
         self._executor = TenantExecutor("tokenise")
         self._literal_tokenizer = _private_tokenizer(serialised)
         self._literal_tokenizer.encode_special_tokens = True
@@ -52,7 +61,7 @@ class PromptEncoder:
         controls = "|".join(map(re.escape, longest_first)) or "(?!)"
         self._control = re.compile(f"({controls})")
         self._start_of_control = re.compile(f"(?={controls})(.)", re.DOTALL)
-        self._grammars = Grammars.of(tokenizer_file, vocab_size, eos_ids)
+        self._grammars = None if embedder else Grammars.of(tokenizer_file, vocab_size, eos_ids)
         self._call_format: CallFormat | None = None
         with contextlib.suppress(ApiError):  # the template knows no tools, or there is none
             ends = [end for each in eos_ids if (end := self._tokenizer.id_to_token(each))]
@@ -66,6 +75,13 @@ class PromptEncoder:
         if request.prompt and len(request.prompt) <= _TINY:
             return encode()  # which takes less than handing it to a thread
         return await self._executor.run(party, encode)
+
+    async def encode_inputs(
+        self, request: EmbedRequest, party: str, most_tokens: int
+    ) -> list[list[int]]:
+        if self._inputs is None:
+            raise invalid("model", "that one cannot embed text")
+        return await self._executor.run(party, partial(self._inputs.encode, request, most_tokens))
 
     async def structure(self, request: Request, party: str) -> StructuredOutput:
         work = partial(structured_output, request, self._grammars, self._call_format)

@@ -49,13 +49,13 @@ def warn_of_open_channels(config: Config, hosts: Hosts) -> None:
                 f"pool {name} is unpaced and may share a machine with {', '.join(others)}. "
                 "Its tenants can watch the load there without a bound."
             )
-    group_pools: dict[str, set[str]] = {}
-    for name in config.pools:
-        for resident in config.residents(name).values():
-            if resident.cache_group:
-                group_pools.setdefault(resident.cache_group, set()).add(name)
-    for group, pools in group_pools.items():
-        if len(pools) > 1:
+    group_pools: dict[str, set[frozenset[str]]] = {}
+    for settings, own in config.members.values():
+        if settings.cache_group:
+            group_pools.setdefault(settings.cache_group, set()).add(frozenset(own))
+    for group, choices in group_pools.items():
+        pools = set[str]().union(*choices)
+        if len(choices) > 1:
             warn(f"cache group {group} spans several pools, and no cache is shared between them.")
         is_gated = all(config.pools[pool].is_gated for pool in pools)
         price = "at the price of a slip for each miss" if is_gated else "without a bound"

@@ -14,7 +14,7 @@ from ray.serve import Application
 from ray.serve.handle import DeploymentHandle
 
 from sordino.app.api.ports import Addresses
-from sordino.app.hosting.application import APPLICATION, assemble, handle_of
+from sordino.app.hosting.application import APPLICATION, INGRESS, assemble, handle_of
 from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
 from sordino.app.launch.gpus import gpu_shares
 from sordino.app.protocol.errors import SetupError
@@ -60,7 +60,7 @@ def deployed(spec: ServiceSpec, redis_url: str, progress: Progress) -> Iterator[
     finally:
         # First, while the pools and the Meter still answer.
         with suppress(Exception):
-            handle_of(spec.ingress).broadcast("drain").results()
+            handle_of(INGRESS).broadcast("drain").results()
         serve.delete(APPLICATION)
 
 
@@ -81,7 +81,7 @@ def run(application: Application, spec: ServiceSpec, redis_url: str) -> RunningS
         serve.run(application, name=APPLICATION, route_prefix=None)
     except RuntimeError:
         raise SetupError(_why_it_failed()) from None
-    ingress = handle_of(spec.ingress)
+    ingress = handle_of(INGRESS)
     while True:
         answers = ingress.broadcast("describe").results(return_exceptions=True)
         adopted = [a for a in answers if isinstance(a, tuple) and a[0] == spec.id]

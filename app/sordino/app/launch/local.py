@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def local_service(
     config: Config, base: Path, progress: Callable[[str], None]
 ) -> Iterator["RunningService"]:
-    progress(f"Finding the model {config.model}")
+    progress(f"Finding the model {', '.join(dict.fromkeys(map(config.model_of, config.pools)))}")
     spec = prepare(config, base)
     warn_of_open_channels(spec.config, {})
     with local_machine(config, progress) as redis_url:

@@ -2,7 +2,9 @@
 
 import os
 import shutil
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from sordino.app.api.ports import free_ports
@@ -26,17 +28,31 @@ def prepare(config: Config, base: Path) -> ServiceSpec:
     alone = free_ports(config.listen.model_copy(update={"processes": 1}))
     listen = alone.model_copy(update={"processes": config.listen.processes})
     config = config.model_copy(update={"listen": listen})
-    model = find_model(config.model, base, backends=config.backends)
-    return ServiceSpec(config, tenancy, model, tokenised_prefixes(config, model))
+    models = find_models(config, config.pools, base)
+    return ServiceSpec(config, tenancy, models, tokenised_prefixes(config, models))
 
 
 def prepare_for_cluster(config: Config, hosts: Hosts, base: Path) -> ServiceSpec:
     tenancy = checked_tenancy(config, hosts)
-    model = find_model(config.model, base, True, config.backends)
-    prefixes = tokenised_prefixes(config, model)
+    models = find_models(config, config.pools, base, on_cluster=True)
+    prefixes = tokenised_prefixes(config, models)
     # Where this user's copy of a hub model lies is nothing to the nodes.
-    model = replace(model, folder="") if model.hub_name else model
-    return ServiceSpec(config, tenancy, model, prefixes, hosts)
+    models = {n: replace(each, folder="") if each.hub_name else each for n, each in models.items()}
+    return ServiceSpec(config, tenancy, models, prefixes, hosts)
+
+
+def find_models(
+    config: Config, pools: Iterable[str], base: Path, on_cluster: bool = False
+) -> dict[str, Model]:
+    find, models = cache(find_model), {}
+    for name in pools:
+        try:
+            models[name] = find(config.model_of(name), base, on_cluster, config.pools[name].backend)
+        except SetupError as error:
+            raise SetupError(
+                f"pools.{name}." * bool(config.pools[name].model) + str(error)
+            ) from None
+    return models
 
 
 def _check_commands(config: Config) -> None:
@@ -55,12 +71,14 @@ def checked_tenancy(config: Config, hosts: Hosts) -> TenancySpec:
     return tenancy
 
 
-def tokenised_prefixes(config: Config, model: Model) -> dict[str, tuple[tuple[int, ...], ...]]:
-    prefixes: dict[str, tuple[tuple[int, ...], ...]] = dict.fromkeys(config.pools, ())
-    if not any(pool.public_prefixes for pool in config.pools.values()):
-        return prefixes
-    encoder = PromptEncoder(model.folder, model.vocab_size)
-    for name, pool in config.pools.items():
+def tokenised_prefixes(
+    config: Config, models: Mapping[str, Model]
+) -> dict[str, tuple[tuple[int, ...], ...]]:
+    prefixes: dict[str, tuple[tuple[int, ...], ...]] = dict.fromkeys(models, ())
+    for name, model in models.items():
+        if not (pool := config.pools[name]).public_prefixes:
+            continue
+        encoder = PromptEncoder(model.folder, model.vocab_size)
         context = model.context_within(pool.engine.kv_cache_tokens)
         for index, text in enumerate(pool.public_prefixes):
             where = f"pools.{name}.public_prefixes.{index}"

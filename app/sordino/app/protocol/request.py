@@ -1,14 +1,14 @@
 """A generation request, as both transports hand it over."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.json_input import check_json_limits, is_json_object
-from sordino.replicas.protocol.request import Tier
+from sordino.replicas.protocol.request import Task, Tier
 from sordino.replicas.protocol.sampling_params import SamplingOptions
 
 _MAX_FIELD_NAME = 64
@@ -88,6 +88,8 @@ class ResponseFormat(Strict):
 class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is frozen too
     """Has exactly one of `prompt`, `prompt_token_ids` and `messages`."""
 
+    task: ClassVar[Task] = "generate"
+
     model: str | None = None
     prompt: str | None = Field(default=None, min_length=1, repr=False)
     prompt_token_ids: Annotated[list[TokenId], Field(fail_fast=True)] | None = Field(
@@ -111,6 +113,13 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     @property
     def tier(self) -> Tier:
         return "default" if self.service_tier == "auto" else self.service_tier
+
+    @property
+    def operation(self) -> Literal["chat", "text_completion", "embeddings"]:
+        """As OpenTelemetry names it."""
+        if self.task == "embed":
+            return "embeddings"
+        return "text_completion" if self.messages is None else "chat"
 
     @property
     def may_call(self) -> list[Function]:
@@ -168,6 +177,34 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     @property
     def text_field(self) -> str:
         return "prompt" if self.messages is None else "messages"
+
+
+class EmbedRequest(Request):  # type: ignore[misc]  # frozen too
+    """To the gate, its answer is one token."""
+
+    task: ClassVar[Task] = "embed"
+
+    input_texts: list[Annotated[str, Field(min_length=1)]] = Field(
+        default=[], max_length=limits.INPUTS, repr=False, fail_fast=True
+    )
+    input_ids: list[Annotated[list[TokenId], Field(min_length=1, fail_fast=True)]] = Field(
+        default=[], max_length=limits.INPUTS, repr=False, fail_fast=True
+    )
+    dimensions: int | None = Field(default=None, ge=1)
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)  # -1: to the model's limit
+    max_tokens: int | None = 1
+
+    @property
+    def inputs(self) -> Sequence[str | list[int]]:
+        return self.input_texts or self.input_ids
+
+    @property
+    def text_field(self) -> str:
+        return "input"
+
+    def check(self) -> None:
+        if not self.inputs:
+            raise invalid("input", "is required, and may not be empty")
 
 
 def _is_larger(value: object, most_bytes: int) -> bool:

@@ -64,7 +64,7 @@ class AnswerTimer:
 
     def __init__(self, clock: FrontClock) -> None:
         self._now = asyncio.get_running_loop().time
-        self.clock = clock  # until the caller is known, that of callers with no pool
+        self.clock = clock  # until the pool is known, the slowest that it could be
         self.from_s = self.due_s = self._now()  # the second is of the answer that last left
         self._paused_s: float | None = None
         self._dither_s: float | None = None

@@ -87,6 +87,10 @@ class Release(ABC):
             len(route.failed),
         )
 
+    @property
+    def _completion_tokens(self) -> int:
+        return 0 if self.outputs and self.outputs[0].token.vectors else len(self.outputs)
+
     def tokens_here(self, wanted: int) -> int:
         waiting = len(self._inbox) - len(self.outputs)
         if waiting >= wanted:
@@ -144,7 +148,7 @@ class Gated(Release):
     def usage(self) -> Usage:
         return Usage(
             self._prompt_tokens,
-            len(self.outputs),
+            self._completion_tokens,
             self._cached_tokens.if_early if self._gate.was_early else self._cached_tokens.expected,
             self._gate.spent_microbits,
             self._gate.slips,
@@ -233,7 +237,7 @@ class Ungated(Release):
     def usage(self) -> Usage:
         return Usage(
             self._prompt_tokens,
-            len(self.outputs),
+            self._completion_tokens,
             self.outputs[-1].cached_tokens if self.outputs else 0,
             self._query_microbits,
             slips=0,

@@ -25,6 +25,7 @@ async def generate_choices(
         (timer := path.timer()).from_s = others.from_s
         async with path.open(ctx.headers, timer, beside=ctx) as other:
             path.arrive(other)
+            path.route(other, own)
             merge.contexts.append(other)
             await path.generate(other, own, branch, is_unary)
 

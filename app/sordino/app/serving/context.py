@@ -26,6 +26,7 @@ class RequestContext:
     tenant: TenantPolicy
     permit: Permit
     turn: Turn  # for its Admit, from its arrival on
+    transport_terms: object  # of the pool that it first picked
 
     def __init__(
         self,
@@ -60,7 +61,6 @@ class RequestContext:
 
     def checked(self, processed: ProcessedRequest, terms: Terms) -> None:
         pool, prompt = processed.pool, processed.prompt
-        is_chat = processed.request.messages is not None
         self.facts |= {
             "policy": terms.policy,
             "level": processed.level if pool.config.is_gated else None,
@@ -69,8 +69,8 @@ class RequestContext:
             "max_tokens": processed.sampling.max_tokens,
             "prompt_digest": self._key.digest(self.request_id, prompt_form(processed.request)),
         }
-        model = terms.policy["model"]
-        self.asked = Asked(model, is_chat, prompt, processed.sampling, terms.isolation)
+        model, operation = terms.policy["model"], processed.request.operation
+        self.asked = Asked(model, operation, prompt, processed.sampling, terms.isolation)
 
     def waited(self, seconds: float, level: int | None) -> None:
         """For its turn. `level` is the pool's when that came."""

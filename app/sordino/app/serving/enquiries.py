@@ -28,9 +28,9 @@ class Enquiry:
         with ledger_errors(), self.path.ledger_turn(self.tenant, at_s) as turn:
             return budget_report(self.tenant, await turn.remaining())
 
-    async def isolation(self) -> dict[str, Any]:
+    async def isolation(self, model: str | None = None) -> dict[str, Any]:
         self.timer.resume()
-        tenant, registry, level = self.tenant, self.path.access.registry, None
+        tenant, registry, level = self.tenant.asking_for(model), self.path.access.registry, None
         if (pool := self.path.pools[tenant.pool]).config.level_bits:
             level = await self.path.levels[tenant.pool].at(self.timer.from_s)
         ceiling = ceiling_bits(registry, tenant.pool)
@@ -43,6 +43,6 @@ async def enquiry(
 ) -> AsyncIterator[Enquiry]:
     """Reports are free, so they have a limit of their own."""
     tenant = await path.tenant(headers)
-    timer.clock = path.clocks[tenant.pool]
+    timer.clock = path.clock_of(tenant)
     async with path.permit((tenant.name, "reports"), timer) as permit:
         yield Enquiry(path, tenant, permit, timer)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from sordino.app.admission.ledger_calls import LedgerCalls, Turn
+from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.admission.rate_limiter import Permit, RateLimiter
 from sordino.app.inputs.tool_calls import CallReader
 from sordino.app.protocol import limits
@@ -33,6 +34,7 @@ from sordino.replicas.protocol.request import EngineRequest
 _T = TypeVar("_T")
 
 _REPLY_BYTE_S = 1e-6  # the time allowed for a reply that is not small
+_REPLACING = "The operator is replacing this model"
 
 
 class Replicas(Protocol):
@@ -40,14 +42,9 @@ class Replicas(Protocol):
 
 
 class RequestPath:
-    # A new config replaces these, and `pools`.
-    model: str
-    replicas: Mapping[str, Replicas]
-
     def __init__(
         self,
         access: Access,
-        encoder: Encoder,
         meter: Meter,
         recorder: Recorder,
         scope_secret: bytes,
@@ -55,10 +52,14 @@ class RequestPath:
     ) -> None:
         self.access, self.rate_limiter, self.offload = access, RateLimiter(), Offload()
         self.ledger, self.settling = LedgerCalls(meter), Settling(recorder, self.offload)
-        self._processor = Processor(access.registry, encoder, scope_secret, self.offload)
+        self._processor = Processor(access.registry, scope_secret, self.offload)
         self.levels, self._admitter = self._processor.levels, Admitter(self.settling)
-        self._encoder, self._recorder, self._sleep_until = encoder, recorder, sleep_until
-        self._running: dict[Release, TenantPolicy] = {}
+        self._recorder, self._sleep_until = recorder, sleep_until
+        # By deployment. A new config adds to these, and replaces `pools`.
+        self.encoders: dict[str, Encoder] = {}
+        self.replicas: dict[str, Replicas] = {}
+        self.gone: set[str] = set()  # deployments that a config not yet in force has removed
+        self._running: dict[Release, ProcessedRequest] = {}
         self._served = 0
         self.pools = {}
 
@@ -80,6 +81,11 @@ class RequestPath:
         """A transport starts one as each call comes, and waits on it before any answer."""
         return AnswerTimer(self._strangers_clock)
 
+    def clock_of(self, tenant: TenantPolicy) -> FrontClock:
+        """For an answer that is about none of its pools, or before its `model` is known."""
+        clocks = (self.clocks[seat.pool] for seat in tenant.seats)
+        return max(clocks, key=lambda clock: (clock.front_s, clock.dither_s))
+
     @contextlib.asynccontextmanager
     async def open(
         self,
@@ -96,7 +102,7 @@ class RequestPath:
             ctx.facts["choice_of"] = beside.request_id
         try:
             ctx.belongs_to(await self.access.tenant(caller, headers))
-            timer.clock = self.clocks[ctx.tenant.pool]
+            timer.clock = self.clock_of(ctx.tenant)
             companion = beside.permit.companion() if beside else None
             async with self.permit(ctx.tenant.name, timer, companion) as ctx.permit:
                 try:
@@ -135,8 +141,7 @@ class RequestPath:
     async def read(self, ctx: RequestContext, parse: Callable[[int], _T]) -> _T:
         """Once the body has come. `parse` is given the most values that the request may hold."""
         self.arrive(ctx)
-        context_tokens = self.pools[ctx.tenant.pool].context_tokens_of(ctx.tenant)
-        work = partial(parse, limits.VALUES + context_tokens)
+        work = partial(parse, limits.VALUES + self._most_tokens(ctx.tenant))
         if ctx.permit.size_bytes <= limits.SMALL_BYTES:
             return work()
         return await opening(ctx, self.offload.request(ctx, work))
@@ -145,9 +150,19 @@ class RequestPath:
         """Behind a gate, a request's arrival is when its body counts as read."""
         ctx.timer.resume()
         ctx.came_s = ctx.timer.from_s
-        if (pool := self.pools[ctx.tenant.pool]).config.is_gated:
-            ctx.timer.from_s = ctx.permit.read_by(ctx.came_s, pool.context_tokens_of(ctx.tenant))
+        if any(seat.is_gated for seat in ctx.tenant.seats):
+            ctx.timer.from_s = ctx.permit.read_by(ctx.came_s, self._most_tokens(ctx.tenant))
         ctx.turn = self.ledger_turn(ctx.tenant, ctx.timer.from_s)
+
+    def route(self, ctx: RequestContext, request: Request) -> Padding | None:
+        """Picks its pool, whose clock it keeps from here on. Returns how its frames are padded."""
+        ctx.belongs_to(tenant := ctx.tenant.asking_for(request.model, request.task))
+        ctx.timer.clock = self.clocks[tenant.pool]
+        if len(tenant.seats) > 1 and not tenant.seat.is_gated:
+            ctx.turn.leave()
+            ctx.turn, ctx.timer.from_s = self.ledger.turn(tenant, None), ctx.came_s
+        ctx.transport_terms = self._transport_terms(tenant, request)
+        return self._padding(tenant, request)
 
     async def reply(self, ctx: RequestContext, size_bytes: int, write: Callable[[], _T]) -> _T:
         """Of a unary call that has ended. A large one gets time of its own."""
@@ -170,11 +185,11 @@ class RequestPath:
         route, pool, tenant = engine_request.route, processed.pool, processed.tenant
         route.current_promise = lambda: pool.promise_after(self.pools[tenant.pool])
         release = processed.release(admission, route, ctx.timer.clock)
-        outputs = self.replicas[tenant.pool].generate(engine_request)
+        outputs = self.replicas[pool.deployment].generate(engine_request)
         releasing = spawn(self.settling.tasks, release.run(outputs, hold))
         ctx.remaining, ctx.usage = admission.remaining, release.usage
         writer = CallReader(writer, calls) if (calls := processed.structure.calls) else writer
-        self._running[release] = tenant
+        self._running[release] = processed
         if not self.access.is_current(tenant):
             release.outbox.put(SuspendedError(tenant.name))
         try:
@@ -199,24 +214,41 @@ class RequestPath:
 
     def ledger_turn(self, tenant: TenantPolicy, at_s: float) -> Turn:
         """Without a gate, times are not hidden, so no call need wait for another."""
-        return self.ledger.turn(tenant, at_s if self.pools[tenant.pool].config.is_gated else None)
-
-    def padding(self, ctx: RequestContext, request: Request) -> Padding | None:
-        if not ctx.tenant.sensitive:
-            return None
-        frame_tokens = self.pools[ctx.tenant.pool].config.frame_tokens
-        return Padding.of(request, self._encoder.longest_token_bytes, frame_tokens)
+        is_gated = any(seat.is_gated for seat in tenant.seats)
+        return self.ledger.turn(tenant, at_s if is_gated else None)
 
     def traffic(self) -> dict[str, int]:
         return {"streams": len(self._running), "served": self._served}
 
     def end_streams(self, tenant: str) -> None:
-        for release, policy in self._running.items():
-            if policy.name == tenant:
+        for release, processed in self._running.items():
+            if processed.tenant.name == tenant:
                 release.outbox.put(SuspendedError(tenant))
+
+    def end_streams_in(self, deployments: set[str]) -> None:
+        for release, processed in self._running.items():
+            if processed.pool.deployment in deployments:
+                release.outbox.put(_pool_changed(_REPLACING))
 
     async def tenant(self, headers: Mapping[str, str]) -> TenantPolicy:
         return await self.access.tenant(await self.access.identify(headers), headers)
+
+    def _most_tokens(self, tenant: TenantPolicy) -> int:
+        return max(
+            min(self.pools[s.pool].context_tokens, s.cache_room_tokens) for s in tenant.seats
+        )
+
+    def _padding(self, tenant: TenantPolicy, request: Request) -> Padding | None:
+        if not tenant.sensitive or request.task == "embed":  # whose size is fixed
+            return None
+        pool = self.pools[tenant.pool]
+        longest_bytes = self.encoders[pool.deployment].longest_token_bytes
+        return Padding.of(request, longest_bytes, pool.config.frame_tokens)
+
+    def _transport_terms(self, tenant: TenantPolicy, request: Request) -> object:
+        """What a transport has fixed by the time that its request is processed."""
+        config = self.pools[tenant.pool].config
+        return config.is_gated, config.front_s, self._padding(tenant, request)
 
     async def _process(
         self, ctx: RequestContext, request: Request, is_unary: bool, earlier: Processed | None
@@ -224,13 +256,17 @@ class RequestPath:
         if earlier and not self.access.is_current(ctx.tenant):  # a service key would make it anew
             raise SuspendedError(ctx.tenant.name)
         # Again, since a client can hold its body back, or wait, until after its key is revoked.
-        ctx.belongs_to(await self.tenant(ctx.headers))
+        ctx.belongs_to((await self.tenant(ctx.headers)).asking_for(request.model, request.task))
         pool = self.pools[ctx.tenant.pool]
-        if earlier and (before := earlier[0]):
-            if before.tenant == ctx.tenant and before.pool is pool:
-                return earlier
-            old, new = before.pool.config, pool.config
-            if (old.is_gated, old.front_s) != (new.is_gated, new.front_s):
-                message = "The pool's pacing changed while this request waited. Send it again."
-                raise ApiError(Kind.UNAVAILABLE, "pool_changed", message)
-        return await self._processor.process(ctx, request, self.model, pool, is_unary)
+        if pool.deployment in self.gone:
+            raise _pool_changed(_REPLACING)
+        if earlier and earlier[0].tenant == ctx.tenant and earlier[0].pool is pool:
+            return earlier
+        if self._transport_terms(ctx.tenant, request) != ctx.transport_terms:
+            raise _pool_changed("The pool's pacing or padding changed while this request waited")
+        encoder = self.encoders[pool.deployment]
+        return await self._processor.process(ctx, request, pool, encoder, is_unary)
+
+
+def _pool_changed(what: str) -> ApiError:
+    return ApiError(Kind.UNAVAILABLE, "pool_changed", f"{what}. Send the request again.")

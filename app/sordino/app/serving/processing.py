@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Protocol
 
 from sordino.app.admission.checks import (
@@ -18,8 +19,7 @@ from sordino.app.admission.tiers import tariff_of
 from sordino.app.inputs.prefixes import cache_scope
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol import limits
-from sordino.app.protocol.errors import ApiError, Kind
-from sordino.app.protocol.request import Request
+from sordino.app.protocol.request import EmbedRequest, Request
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.offload import Offload
 from sordino.app.serving.terms import Terms, terms_of
@@ -31,7 +31,7 @@ from sordino.replicas.protocol.framing import Framing
 
 _TENANTS_REMEMBERED = 1024
 
-_TermsOf = Callable[[str, TenantPolicy, float | None], Terms]
+_TermsOf = Callable[[TenantPolicy, float | None], Terms]
 
 
 class Encoder(Protocol):
@@ -39,30 +39,33 @@ class Encoder(Protocol):
 
     async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]: ...
 
+    async def encode_inputs(
+        self, request: EmbedRequest, party: str, most_tokens: int
+    ) -> list[list[int]]: ...
+
     async def structure(self, request: Request, party: str) -> StructuredOutput: ...
 
 
 class Processor:
-    def __init__(
-        self, registry: Registry, encoder: Encoder, scope_secret: bytes, offload: Offload
-    ) -> None:
+    def __init__(self, registry: Registry, scope_secret: bytes, offload: Offload) -> None:
         self.levels: defaultdict[str, PoolLevels] = defaultdict(PoolLevels)  # by pool
-        self._registry, self._encoder = registry, encoder
-        self._scope_secret, self._offload = scope_secret, offload
+        self._registry, self._scope_secret, self._offload = registry, scope_secret, offload
         self._terms: dict[str, tuple[PoolPolicy, _TermsOf]] = {}
 
     async def process(
-        self, ctx: RequestContext, request: Request, model: str, pool: PoolPolicy, is_unary: bool
+        self,
+        ctx: RequestContext,
+        request: Request,
+        pool: PoolPolicy,
+        encoder: Encoder,
+        is_unary: bool,
     ) -> tuple[ProcessedRequest, Claim]:
         def claim() -> Claim:
-            ctx.checked(processed, terms(model, tenant, ceiling))
+            ctx.checked(processed, terms(tenant, ceiling))
             return processed.claim(json.dumps(ctx.facts), ctx.traceparent)
 
         tenant, terms = ctx.tenant, self._terms_in(ctx.tenant.pool, pool)
         ceiling, size_bytes = ceiling_bits(self._registry, tenant.pool), ctx.permit.size_bytes
-        if request.model and request.model != model:
-            message = f"model: this server has only {model}"
-            raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
         ctx.facts["tier"] = tier = request.tier
         check_tier(request, tenant)
         await self._offload.request(ctx, request.check)
@@ -75,16 +78,20 @@ class Processor:
         context_tokens, structure = pool.context_tokens_of(tenant), StructuredOutput()
         # A small request is allowed no time for its party's large ones, so it has another thread.
         thread = tenant.party if size_bytes > limits.SMALL_BYTES else f"small:{tenant.party}"
-        prompt = tuple(await self._encoder.encode(request, thread, context_tokens))
+        if isinstance(request, EmbedRequest):
+            inputs = await encoder.encode_inputs(request, thread, context_tokens)
+            prompt, lengths = tuple(chain.from_iterable(inputs)), tuple(map(len, inputs))
+        else:
+            prompt, lengths = tuple(await encoder.encode(request, thread, context_tokens)), ()
         if request.is_structured:
-            structure = await self._encoder.structure(request, thread)
+            structure = await encoder.structure(request, thread)
         sampling = checked_sampling(request, len(prompt), context_tokens, structure)
         check_capabilities(request, pool.capabilities)
         # With the pool's id, so that no prefix history outlives the caches that it describes.
         scope = cache_scope(self._scope_secret + pool.id.encode(), tenant, request.cache_salt)
         framing = Framing(pool.config.frame_tokens, is_unary)
         own = prompt, sampling, scope, request, ctx.request_id, structure, framing
-        processed = ProcessedRequest(tenant, pool, ctx.timer.from_s, *own, levels, level)
+        processed = ProcessedRequest(tenant, pool, ctx.timer.from_s, *own, levels, level, lengths)
         check_choices(request.n, made := await self._offload.request(ctx, claim))
         return processed, made
 

@@ -21,6 +21,7 @@ _CACHES = {
         "Your requests carry a secret cache salt, which the upstream honoured in a check at "
         "start-up. None of its cache is guaranteed to you.",
     ),
+    "none": ("none", "An embedding model keeps no cache."),
     "off": ("upstream_off", "In a check at start-up, the upstream cached no prefix."),
     "shared": (
         "upstream_shared",
@@ -65,7 +66,7 @@ def isolation_report(
         "ordering": _ordering(pool),
         "pacing": _pacing(tenant, pool),
         "speculation": _speculation(tenant, pool),
-        "frames": _frames(tenant, pool.config.frame_tokens),
+        "frames": _frames(tenant, pool.config),
         "quota": _quota(tenant, pool),
         "bit_budget": _bit_budget(tenant, pool),
         "ceiling": _ceiling(pool, ceiling_bits, granted_microbits),
@@ -73,7 +74,8 @@ def isolation_report(
     return {
         "tenant": public_name(tenant.name),
         "pool": tenant.pool,
-        "bounded": pool.config.is_bounded,
+        "models": list(tenant.seat.names),
+        "bounded": pool.is_bounded,
         "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
         **{name: {"mode": mode, "detail": detail} for name, (mode, detail) in layers.items()},
         "outside_the_bound": _gaps(tenant, pool),
@@ -90,7 +92,7 @@ def isolation_report(
 def recorded_isolation(tenant: TenantPolicy, pool: PoolPolicy, ceiling_bits: float | None) -> str:
     """What a request's record vouches for, as JSON. It changes only when this tenant's terms do."""
     report = isolation_report(tenant, pool, ceiling_bits, granted_microbits=None)
-    del report["tenant"], report["all_granted_bits"]
+    del report["tenant"], report["models"], report["all_granted_bits"]
     bits = tenant.account.limits.microbits / MICROBITS_PER_BIT
     budget = {"bits": bits, "per_s": tenant.account.per_s}
     return json.dumps(report | {"budget": budget, "unmet": _unmet_assumptions(pool)})
@@ -132,7 +134,7 @@ def _queries_per_hour(tenant: TenantPolicy, pool: PoolPolicy) -> float:
 
 
 def _cache_scope(tenant: TenantPolicy) -> tuple[str, str]:
-    kept = f"below {tenant.cache_share_blocks * BLOCK_TOKENS} cached tokens on a replica."
+    kept = f"below {tenant.seat.cache_share_blocks * BLOCK_TOKENS} cached tokens on a replica."
     if tenant.cache_group:
         return "cache_group", (
             "Only your cache group can hit your cached prefixes; cache_salt divides them further. "
@@ -145,6 +147,8 @@ def _cache_scope(tenant: TenantPolicy) -> tuple[str, str]:
 
 
 def _prefix_sharing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
+    if pool.config.task == "embed":
+        return "none", "No prefix is shared with another tenant."
     if pool.capabilities.prefix_cache == "shared":
         return "everyone", "Any tenant may be able to test for your prompts."
     public = "The operator's public prefixes are always cached for everyone, so a hit says nothing."
@@ -171,9 +175,10 @@ def _batch_isolation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     if tenant.sensitive:
         mode, passes = "own", "Your forward passes hold no other tenant's rows."
     check = "the start-up check that outputs do not depend on the batch or its chunking"
+    cost = ": no logprobs" * (pool.config.task == "generate")
     if pool.capabilities.invariant:
         return f"{mode}_invariant", f"{passes} The pool has passed {check}."
-    return f"{mode}_variant", f"{passes} The pool has not passed {check}: no logprobs."
+    return f"{mode}_variant", f"{passes} The pool has not passed {check}{cost}."
 
 
 def _speculation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
@@ -187,7 +192,10 @@ def _speculation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     return "ngram_visible", f"{drafted} They come in bursts, which show where the text repeats."
 
 
-def _frames(tenant: TenantPolicy, tokens: int) -> tuple[str, str]:
+def _frames(tenant: TenantPolicy, pool: Pool) -> tuple[str, str]:
+    if pool.task == "embed":
+        return "fixed", "The reply is one frame, whose size follows from the number of inputs."
+    tokens = pool.frame_tokens
     size = "the length of its token" if tokens == 1 else f"the joint length of its {tokens} tokens"
     if tenant.sensitive:
         return "padded", (
@@ -206,11 +214,11 @@ def _ordering(pool: PoolPolicy) -> tuple[str, str]:
 def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     if not (pool.pace and pool.config.is_gated):
         return "shadow" if pool.pace else "none", "Tokens are sent as soon as they are ready."
-    pace, is_cached = pool.pace, pool.capabilities.prefix_cache != "off"
+    pace, is_cached = pool.pace, pool.capabilities.caches
     detail = (
         f"The first token is due {pace.first_ms:g} ms after your prompt's turn, plus "
         f"{pace.prompt_token_ms:g} ms for each prompt token not in a public prefix"
-        f"{' or your recent history' if tenant.guaranteed_blocks and is_cached else ''}; "
+        f"{' or your recent history' if tenant.seat.guaranteed_blocks and is_cached else ''}; "
         f"then one every {pace.token_ms:g} ms, and up to {MAX_SLOWDOWN} times slower for a "
         f"while after a slip. Your prompt lanes: {tenant.prompt_lanes}. "
         f"Each write is delayed at random by up to {pool.config.dither_ms:g} ms."
@@ -222,6 +230,12 @@ def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
             f" Headers, refusals and reports leave {1000 * pool.config.front_s:g} ms after your "
             "call, later for a large one, and with a wider delay at random."
         )
+        if len(tenant.seats) > 1:
+            detail += (
+                " Reports, and refusals before a pool is picked, keep your slowest pool's time."
+            )
+    if pool.config.task == "embed":
+        detail += " An embedding reply is one token."
     if pace.prompt_pair_us or pace.context_token_us:
         detail += (
             f" Each earlier token adds {pace.prompt_pair_us:g} microseconds to a prompt token's "
@@ -270,12 +284,19 @@ def _bit_budget(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
             "Your bits are charged as usual, but they bound nothing: the operator has not declared "
             "that only Sordino reaches the upstream."
         )
+    if pool.config.is_gated and not pool.is_bounded:
+        return "not_invariant", (
+            "Your bits are charged as usual, but they bound nothing: this pool's vectors were not "
+            "shown to be independent of other tenants' inputs."
+        )
     if pool.config.is_gated:
         if level_bits := pool.config.level_bits:
             budget += (
                 f". With the pool's levels, which add {level_bits} at once and "
                 f"{pool.config.adapt_bits:.12g} an hour, that is {bits + level_bits:.12g} at once"
             )
+        if len(tenant.seats) > 1:
+            budget += ". Your other pools draw on the same bits, and each adds its own levels"
         return "bound", (
             f"{budget}. It bounds what the times of your tokens tell you about other tenants, "
             "apart from the gaps listed. The same holds for each tenant of this pool, and those "
@@ -295,7 +316,7 @@ def _ceiling(pool: PoolPolicy, bits: float | None, granted: int | None) -> tuple
     if bits is None:
         return "none", f"Nothing caps the sum of the budgets of {whose.rstrip(',')}."
     so_far = "" if granted is None else f": {granted / MICROBITS_PER_BIT:.12g} so far"
-    return "bound" if pool.config.is_bounded and not pool.shares_machine_with else "estimate", (
+    return "bound" if pool.is_bounded and not pool.shares_machine_with else "estimate", (
         f"All of {whose} together can be charged {bits:.12g} bits at once for their tokens and "
         "for any pace levels, and "
         f"{bits:.12g} more each hour, plus the operator's grants{so_far}."
@@ -322,6 +343,10 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         gaps.append("Your prompts, which members of your cache group can test for.")
     if not pool.config.is_gated:
         gaps.append("All timing, and cache eviction as seen in cached_tokens: no gate is applied.")
+    if len(tenant.seats) > 1:
+        gaps.append(
+            "What the reports of your other pools list here, since all share your balances."
+        )
     gaps += _unmet_assumptions(pool)
     if tenant.group:
         gaps.append(_PRICED_GROUP if tenant.pays_for_group_looks(pool) else _UNPRICED_GROUP)

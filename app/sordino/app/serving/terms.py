@@ -15,9 +15,9 @@ class Terms(NamedTuple):
     isolation_digest: str
 
 
-def terms_of(pool: PoolPolicy, model: str, tenant: TenantPolicy, ceiling: float | None) -> Terms:
+def terms_of(pool: PoolPolicy, tenant: TenantPolicy, ceiling: float | None) -> Terms:
     policy = {
-        "model": model,
+        "model": pool.model,
         "pool": tenant.pool,
         "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
         "late_bits": pool.config.late_bits,

@@ -1,6 +1,7 @@
 """What telemetry is told of a request: one plain value, when it has ended."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from sordino.app.release.summary import ReleaseSummary
 from sordino.app.tenancy.policy import TenantPolicy
@@ -11,7 +12,7 @@ from sordino.replicas.protocol.sampling_params import SamplingParams
 @dataclass(frozen=True, repr=False)
 class Asked:
     model: str
-    is_chat: bool
+    operation: Literal["chat", "text_completion", "embeddings"]
     prompt: tuple[int, ...]
     sampling: SamplingParams
     isolation: str  # as JSON. The record has its digest

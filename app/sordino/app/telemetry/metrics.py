@@ -91,7 +91,7 @@ class Metrics:
         tenants = list(tenants)
         configured = [tenant.name for tenant in tenants if tenant.template is None]
         self.named = frozenset(configured[:MOST_NAMED_TENANTS])
-        for who in {self._who(tenant) for tenant in tenants}:
+        for who in {self._who(tenant.at(seat)) for tenant in tenants for seat in tenant.seats}:
             self._slips.labels(*who)
             self.shared_slips.labels(who[0])
             for kind in get_args(Lateness):

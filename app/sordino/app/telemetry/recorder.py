@@ -53,7 +53,9 @@ class Recorder:
         if not (ended.tenant and ended.asked and ended.release):
             return
         name, account, usage = ended.tenant.name, ended.tenant.account, ended.release.usage
-        yield self._detector.note_request(name, ended.asked.prompt, usage.completion_tokens, now_s)
+        if ended.asked.operation != "embeddings":  # which have no cache to search
+            tokens = usage.completion_tokens
+            yield self._detector.note_request(name, ended.asked.prompt, tokens, now_s)
         if (unspent := ended.unspent_microbits) is not None and (size := account.limits.microbits):
             before, after = (unspent + usage.microbits) / size, unspent / size
             if is_shared:

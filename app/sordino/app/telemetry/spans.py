@@ -40,11 +40,10 @@ def describe(span: Span, ended: RequestEnded, now_s: float) -> None:
 
 
 def _describe_asked(span: Span, asked: Asked) -> None:
-    operation = "chat" if asked.is_chat else "text_completion"
-    span.update_name(f"{operation} {asked.model}")
+    span.update_name(f"{asked.operation} {asked.model}")
     span.set_attributes(
         {
-            "gen_ai.operation.name": operation,
+            "gen_ai.operation.name": asked.operation,
             "gen_ai.provider.name": "sordino",
             "gen_ai.request.model": asked.model,
             "gen_ai.request.max_tokens": asked.sampling.max_tokens,

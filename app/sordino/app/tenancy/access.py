@@ -82,6 +82,24 @@ class Access:
             raise SuspendedError(name)
         return policy
 
+    def models(self, caller: Caller, headers: Mapping[str, str]) -> list[str]:
+        """The names that it may ask for. A key that acts for nobody gets all that it reaches."""
+        spec, name = self.registry.spec, caller.holder.name
+        templates = (
+            list(spec.templates) if caller.holder.role == "admin" else spec.services.get(name, [])
+        )
+        reached = list(spec.tenants.values()) if caller.holder.role == "admin" else []
+        if caller.holder.role == "service" and TENANT_HEADER in headers:
+            entry = self.registry.entry(self._own_name(_tenant_named(headers), templates) or "")
+            is_own = entry and entry.template in templates
+            templates = [entry.template or ""] if entry and is_own else templates[:1]
+        elif caller.holder.role == "tenant":
+            entry, templates = self.registry.entry(name), []
+            policy = self.registry.policy(name, entry) if entry else None
+            reached = [policy] if policy else []
+        reached += [spec.templates[each].tenant("") for each in templates]
+        return list(dict.fromkeys(model for tenant in reached for model in tenant.models))
+
     def is_current(self, tenant: TenantPolicy) -> bool:
         entry = self.registry.entry(tenant.name)
         return bool(entry and entry.state == "active" and entry.generation == tenant.generation)
@@ -89,13 +107,7 @@ class Access:
     async def _acted_for(self, caller: Caller, headers: Mapping[str, str]) -> str:
         if TENANT_HEADER not in headers:
             raise invalid(TENANT_HEADER, "is required with a service key")
-        try:  # HTTP's headers come as Latin-1, which gives the bytes back
-            name = unquote_to_bytes(headers[TENANT_HEADER].encode("latin-1")).decode()
-        except UnicodeError:
-            raise invalid(TENANT_HEADER, "must be UTF-8, percent-encoded") from None
-        check_name(name, TENANT_HEADER)
-        if public_name(name) != name:
-            raise invalid(TENANT_HEADER, "ends as the names that Sordino makes up do")
+        name = _tenant_named(headers)
         templates = self.registry.spec.services[caller.holder.name]
         for _ in range(2):  # another key may take the name first
             stored = self._own_name(name, templates)
@@ -132,6 +144,17 @@ class Access:
         """The id of a key that is known to be good, without asking Redis."""
         sha256 = hash_key(authorization.partition(" ")[2].strip())
         return key_id(sha256) if self.registry.holder(sha256) else None
+
+
+def _tenant_named(headers: Mapping[str, str]) -> str:
+    try:  # HTTP's headers come as Latin-1, which gives the bytes back
+        name = unquote_to_bytes(headers[TENANT_HEADER].encode("latin-1")).decode()
+    except UnicodeError:
+        raise invalid(TENANT_HEADER, "must be UTF-8, percent-encoded") from None
+    check_name(name, TENANT_HEADER)
+    if public_name(name) != name:
+        raise invalid(TENANT_HEADER, "ends as the names that Sordino makes up do")
+    return name
 
 
 def _forbidden(reason: str, message: str) -> ApiError:

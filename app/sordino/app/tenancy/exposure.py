@@ -24,14 +24,14 @@ _MEETING_KEY = f"{KEY_PREFIX}meeting"
 
 
 def own_bits(tenant: TenantPolicy) -> float:
-    """What it adds to its pool's sum. A group that limits bits counts in place of its members."""
+    """What it adds to its pools' sums. A group that limits bits counts in place of its members."""
     return 0 if _limiting_group(tenant) else _hourly_bits(tenant.account)
 
 
 def exposure_bits(tenancy: TenancySpec, pool: str, directory: Directory | None = None) -> float:
-    pools = tenancy.meeting[pool]
-    tenants = [tenant for tenant in tenancy.tenants.values() if tenant.pool in pools]
-    templates = {name: each for name, each in tenancy.templates.items() if each.pool in pools}
+    pools = set(tenancy.meeting[pool])
+    tenants = [tenant for tenant in tenancy.tenants.values() if pools & {*tenant.pools}]
+    templates = {n: t for n, t in tenancy.templates.items() if pools & {s.pool for s in t.seats}}
     members = [*tenants, *(template.tenant("") for template in templates.values())]
     bits = sum(map(_hourly_bits, set(filter(None, map(_limiting_group, members)))))
     bits += sum(map(own_bits, tenants)) + sum(tenancy.level_bits.get(each, 0) for each in pools)
@@ -45,8 +45,11 @@ def exposure_bits(tenancy: TenancySpec, pool: str, directory: Directory | None =
         if template in templates:
             bits += count * own_bits(templates[template].tenant("", json.loads(overrides)))
     now_s = time.time()
-    retiring = (each for entries in directory.retiring.values() for each in entries)
-    return bits + sum(b for where, b, until_s in retiring if where in pools and until_s > now_s)
+    for entries in directory.retiring.values():
+        # A budget that served several pools is listed for each, and counts once.
+        lowered = {(amount, until_s) for where, amount, until_s in entries if where in pools}
+        bits += sum(amount for amount, until_s in lowered if until_s > now_s)
+    return bits
 
 
 def ceiling_bits(registry: Registry, pool: str) -> float | None:

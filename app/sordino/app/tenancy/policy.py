@@ -5,31 +5,43 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 from sordino.app.config.placement import Hosts, may_meet
 from sordino.app.config.schema import BudgetGroup, Config, Pool, Template, TenantBudget
-from sordino.app.protocol.errors import SetupError
+from sordino.app.protocol.errors import ApiError, Kind, SetupError, invalid
 from sordino.app.tenancy.credentials import Holder, configured_keys
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account, Amounts
 from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.backends.base import Capabilities
-from sordino.replicas.protocol.request import BLOCK_TOKENS, Tier
+from sordino.replicas.protocol.request import BLOCK_TOKENS, Task, Tier
 
 DEFAULT_TEMPLATE = ""  # all defaults: what `tenant add` uses if the config has no templates
 
 
+class Seat(NamedTuple):
+    """What a tenant has in one of its pools."""
+
+    pool: str
+    names: tuple[str, ...]  # that pick it, as a request's `model`
+    guaranteed_blocks: int
+    cache_share_blocks: int  # its guarantee, or the sum of its cache group's
+    cache_room_tokens: int  # a longer request would eat into other tenants' guarantees
+    is_gated: bool
+    task: Task
+
+
 @dataclass(frozen=True)
 class TenantPolicy:
+    """As it stands in one of its pools: the first, until a request's `model` picks another."""
+
     name: str
-    pool: str
+    seat: Seat
+    seats: tuple[Seat, ...]
     account: Account
     group: Account | None
     prompt_lanes: int
     party_lanes: int  # the lanes that the scheduler allows the tenant's group, or the tenant
-    guaranteed_blocks: int
-    cache_share_blocks: int  # its guarantee, or the sum of its cache group's
-    cache_room_tokens: int  # a longer request would eat into other tenants' guarantees
     cache_group: str | None = None
     sensitive: bool = False
     template: str | None = None  # set if it was made at run time
@@ -37,6 +49,32 @@ class TenantPolicy:
     granted_microbits: int = 0
     tiers: tuple[Tier, ...] = ("default", "flex")
     party_weight: int | None = None  # None: 1 within a replica, and its lanes for the levels
+
+    @property
+    def pool(self) -> str:
+        return self.seat.pool
+
+    @property
+    def pools(self) -> list[str]:
+        return [seat.pool for seat in self.seats]
+
+    @property
+    def models(self) -> list[str]:
+        return [name for seat in self.seats for name in seat.names]
+
+    def at(self, seat: Seat) -> Self:
+        return self if seat is self.seat else replace(self, seat=seat)
+
+    def asking_for(self, model: str | None, task: Task | None = None) -> Self:
+        """Another tenant's model is refused like one that does not exist."""
+        named = [seat for seat in self.seats if not model or model in seat.names]
+        if suited := [seat for seat in named if task in (None, seat.task)]:
+            return self.at(suited[0])
+        if named:
+            which = "that one cannot" if model else "this key has none that can"
+            raise invalid("model", f"{which} {'embed' if task == 'embed' else 'generate'} text")
+        message = f"model: this key has only {', '.join(self.models)}"
+        raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
 
     @property
     def party(self) -> str:
@@ -67,6 +105,8 @@ class PoolPolicy:
     lease_s: float = 30
     promise: str = ""  # names the capabilities. Empty until a replica has shown any
     has_neighbours: bool = False  # another pool may run on its machines
+    model: str = ""
+    deployment: str = ""  # new with each model, so that no request can cross from one to another
 
     @cached_property
     def tariff(self) -> Tariff | None:
@@ -75,13 +115,19 @@ class PoolPolicy:
         return Tariff(self.pace, self.config.late_bits, self.config.give_up_s)
 
     @property
+    def is_bounded(self) -> bool:
+        """A vector that depends on its batch cannot be withheld, as logprobs are."""
+        is_sealed = self.config.task != "embed" or self.capabilities.invariant
+        return self.config.is_bounded and is_sealed
+
+    @property
     def spills(self) -> bool:
         """Routing may follow others' load only if neither times nor text show where it went."""
         is_hidden = self.capabilities.invariant and self.capabilities.reproducible
         return is_hidden and self.config.is_gated and self.config.size.most > 1
 
     def context_tokens_of(self, tenant: TenantPolicy) -> int:
-        return min(self.context_tokens, tenant.cache_room_tokens)
+        return min(self.context_tokens, tenant.seat.cache_room_tokens)
 
     def promise_after(self, newer: "PoolPolicy") -> str:
         """Replicas that differ in their arithmetic alone may finish what this policy admitted."""
@@ -99,9 +145,7 @@ class ResolvedTemplate:
 
     settings: Template
     group: BudgetGroup | None
-    pool: str
-    cache_share_blocks: int
-    cache_room_tokens: int
+    seats: tuple[Seat, ...]
 
     def tenant(self, name: str, overrides: Mapping[str, Any] | None = None) -> TenantPolicy:
         settings, overrides = self.settings, dict(overrides or {})
@@ -113,14 +157,12 @@ class ResolvedTemplate:
             account = _within_share(account, group, self.group.member_share)
         return TenantPolicy(
             name=name,
-            pool=self.pool,
+            seat=self.seats[0],
+            seats=self.seats,
             account=account,
             group=group,
             prompt_lanes=lanes,
             party_lanes=self.group.prompt_lanes if self.group else lanes,
-            guaranteed_blocks=0,
-            cache_share_blocks=self.cache_share_blocks,
-            cache_room_tokens=self.cache_room_tokens,
             cache_group=settings.cache_group,
             sensitive=settings.sensitive,
             tiers=tuple(each for each in get_args(Tier) if each in settings.tiers),
@@ -159,46 +201,41 @@ class TenancySpec:
 
 def resolve_tenants(config: Config) -> dict[str, TenantPolicy]:
     shares = _CacheShares(config)
-    return {
-        name: replace(
-            shares.resolve(tenant, config.pool_of(name), shares.blocks[name]).tenant(name),
-            guaranteed_blocks=shares.blocks[name],
-        )
-        for name, tenant in config.tenants.items()
-    }
+    return {name: shares.resolve(each, name).tenant(name) for name, each in config.tenants.items()}
 
 
 def resolve_templates(config: Config) -> dict[str, ResolvedTemplate]:
     shares, templates = _CacheShares(config), dict(config.templates)
     pool = config.pools.get(config.default_pool)
     is_private = any(each.sensitive for each in config.residents(config.default_pool).values())
-    if pool and ((pool.is_gated and pool.backend == "builtin") or not is_private):
+    if pool and ((pool.is_gated and pool.backend in ("builtin", "embedder")) or not is_private):
         templates[DEFAULT_TEMPLATE] = Template()
-    return {
-        name: shares.resolve(template, template.pool or config.default_pool, 0)
-        for name, template in templates.items()
-    }
+    return {name: shares.resolve(template) for name, template in templates.items()}
 
 
 class _CacheShares:
     def __init__(self, config: Config) -> None:
-        self.blocks = _guaranteed_blocks(config)
         self._config = config
-        self._claimed: Counter[str] = Counter()
+        self._blocks = {pool: _guaranteed_blocks(config, pool) for pool in config.pools}
+        self._claimed = {pool: sum(each.values()) for pool, each in self._blocks.items()}
         self._pooled: Counter[tuple[str, str | None]] = Counter()
-        for name, blocks in self.blocks.items():
-            self._claimed[config.pool_of(name)] += blocks
-            self._pooled[config.pool_of(name), config.tenants[name].cache_group] += blocks
+        for pool, tenants in self._blocks.items():
+            for name, blocks in tenants.items():
+                self._pooled[pool, config.tenants[name].cache_group] += blocks
 
-    def resolve(self, settings: Template, pool: str, own_blocks: int) -> ResolvedTemplate:
-        blocks = self._config.pools[pool].engine.kv_cache_tokens // BLOCK_TOKENS
-        return ResolvedTemplate(
-            settings,
-            self._config.budget_groups.get(settings.budget_group or ""),
-            pool,
-            self._pooled[pool, settings.cache_group] if settings.cache_group else own_blocks,
-            (blocks - self._claimed[pool] + own_blocks) * BLOCK_TOKENS,
-        )
+    def resolve(self, settings: Template, tenant: str = "") -> ResolvedTemplate:
+        config, seats = self._config, []
+        names = config.names_among(pools := config.pools_of(settings, tenant))
+        for pool in pools:
+            own, terms = self._blocks[pool].get(tenant, 0), config.pools[pool]
+            share = self._pooled[pool, settings.cache_group] if settings.cache_group else own
+            room = terms.engine.kv_cache_tokens // BLOCK_TOKENS - self._claimed[pool] + own
+            picking = tuple(name for name in names if names[name] == pool)
+            seats.append(
+                Seat(pool, picking, own, share, room * BLOCK_TOKENS, terms.is_gated, terms.task)
+            )
+        group = config.budget_groups.get(settings.budget_group or "")
+        return ResolvedTemplate(settings, group, tuple(seats))
 
 
 def account_of(name: str, budget: TenantBudget | BudgetGroup) -> Account:
@@ -224,22 +261,18 @@ def _within_share(own: Account, group: Account, share: float | None) -> Account:
     return replace(own, limits=Amounts(*limits), slots=slots)
 
 
-def _guaranteed_blocks(config: Config) -> dict[str, int]:
+def _guaranteed_blocks(config: Config, pool: str) -> dict[str, int]:
     """Tenants that state no share split half of what the stated shares leave."""
-    blocks: dict[str, int] = {}
-    for pool_name, pool in config.pools.items():
-        asked = {
-            name: tenant.guaranteed_cache_tokens
-            for name, tenant in config.tenants.items()
-            if config.pool_of(name) == pool_name
-        }
-        left = pool.engine.kv_cache_tokens - sum(tokens or 0 for tokens in asked.values())
-        if left < 0:
-            raise SetupError(
-                f"pools.{pool_name}.engine.kv_cache_tokens: its tenants' guaranteed_cache_tokens "
-                f"add up to {-left} more than the cache holds."
-            )
-        default = left // 2 // max(1, sum(tokens is None for tokens in asked.values()))
-        for name, tokens in asked.items():
-            blocks[name] = (default if tokens is None else tokens) // BLOCK_TOKENS
-    return blocks
+    asked = {
+        name: tenant.guaranteed_cache_tokens
+        for name, tenant in config.tenants.items()
+        if pool in config.pools_of(tenant, name) and config.pools[pool].task == "generate"
+    }
+    left = config.pools[pool].engine.kv_cache_tokens - sum(each or 0 for each in asked.values())
+    if left < 0:
+        raise SetupError(
+            f"pools.{pool}.engine.kv_cache_tokens: its tenants' guaranteed_cache_tokens "
+            f"add up to {-left} more than the cache holds."
+        )
+    default = left // 2 // max(1, sum(tokens is None for tokens in asked.values()))
+    return {name: (default if n is None else n) // BLOCK_TOKENS for name, n in asked.items()}

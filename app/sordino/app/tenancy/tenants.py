@@ -95,7 +95,8 @@ class TenantAdmin:
                 generation=secrets.token_hex(8),
                 barred=old.state == "suspended",
             )
-            return replace(self._change("tenant_remove", name, old, new), forget_history=True)
+            pools = tuple(self.registry.spec.meeting)
+            return replace(self._change("tenant_remove", name, old, new), forget_history=pools)
 
         await self.registry.directory.commit(decide)
 
@@ -145,11 +146,12 @@ class TenantAdmin:
         if after and after.group and "weight" in json.loads(new.overrides):
             raise invalid("weight", "a budget group's members have one share, so set the group's")
         kept = 0.0
-        if before and after and before.pool == after.pool:
+        if before and after and before.pools == after.pools:
             kept = min(own_bits(before), own_bits(after))
         retiring = [each for each in new.retiring if each[2] > time.time()]
         if before and own_bits(before) > kept:
-            retiring.append((before.pool, own_bits(before) - kept, time.time() + HOUR_S))
+            lowered = own_bits(before) - kept, time.time() + HOUR_S
+            retiring += [(pool, *lowered) for pool in before.pools]
         settings = {"template": new.template, "settings": json.loads(new.overrides)}
         return Change(
             self._record(action, **settings),
@@ -162,15 +164,16 @@ class TenantAdmin:
     def _check_ceiling(self, tenant: TenantPolicy, more_bits: float) -> bool:
         """True if there was a sum to check."""
         tenancy = self.registry.spec
-        watched = [p for p in tenancy.ceilings if more_bits and tenant.pool in tenancy.meeting[p]]
+        own = set(tenant.pools)
+        watched = [p for p in tenancy.ceilings if more_bits and own & {*tenancy.meeting[p]}]
         for pool in watched:
             ceiling = tenancy.ceilings[pool]
             if exposure_bits(tenancy, pool, self.registry.directory) + more_bits > ceiling:
                 # A service key hears this, and a dedicated pool bears its tenant's name.
-                which = f"pool {pool}" if pool == tenant.pool else "a pool on the same machines"
+                which = f"pool {pool}" if pool in own else "a pool on the same machines"
                 message = (
                     f"This budget would take {which} over its max_exposure_bits"
-                    + f" of {ceiling:.12g}" * (pool == tenant.pool)
+                    + f" of {ceiling:.12g}" * (pool in own)
                     + ". A budget that was lowered or removed counts for another hour."
                 )
                 raise ApiError(Kind.EXHAUSTED, "exposure_ceiling", message, may_retry=False)

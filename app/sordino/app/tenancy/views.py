@@ -26,6 +26,7 @@ def tenant_summary(registry: Registry, name: str) -> dict[str, Any]:
         limits["weight"] = tenant.party_weight
     return view | {
         "pool": tenant.pool,
+        "pools": tenant.pools,
         "budget_group": tenant.group.name if tenant.group else None,
         "settings": amounts(account.limits) | limits | {"prompt_lanes": tenant.prompt_lanes},
     }

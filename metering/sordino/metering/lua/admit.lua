@@ -13,7 +13,7 @@ if redis.call('EXISTS', hold_key(args.id)) == 1 then return {'closed'} end
 
 -- The prompt's tokens that a guarantee backs, and all that are in the tenant's history.
 local function history_tokens(tenant_key, prompt)
-  local key, backed, known = history_key(tenant_key), 0, 0
+  local key, backed, known = history_key(tenant_key, args.pool), 0, 0
   for _, digest in ipairs(prompt.block_digests) do
     local expires = redis.call('ZSCORE', key, digest)
     if not expires or tonumber(expires) <= as_of then break end
@@ -52,7 +52,7 @@ for i, policy in ipairs(args.accounts) do
 end
 
 local tenant, prompt = accounts[1], args.prompt
-local CLOCK, COLD_CLOCK = of_tier('prompt_clock', args.tier), of_tier('cold_clock', args.tier)
+local CLOCK, COLD_CLOCK = of_tier(of_pool('prompt_clock', args.pool), args.tier), of_tier(of_pool('cold_clock', args.pool), args.tier)
 local REFUSED_FOR, REFUSED_UNTIL = of_tier('group_refused_for', args.tier), of_tier('group_refused_until', args.tier)
 local prompt_clock = tenant[CLOCK] or 0
 local delay_us = prompt and math.max(0, prompt_clock - as_of - prompt.burst_us) or 0
@@ -88,7 +88,7 @@ if prompt then
     and not (accounts[2] and args.hold.microbits + more > args.accounts[2].limits.microbits)
   if is_worth_it and is_affordable then
     local least = math.ceil(1e6 * 2 ^ (-more / 1e6))
-    hoped_tokens, miss_ppm = known, math.max(least, math.min(tenant.miss_ppm or FIRST_MISS_PPM, 1e6 - least))
+    hoped_tokens, miss_ppm = known, math.max(least, math.min(tenant[of_pool('miss_ppm', args.pool)] or FIRST_MISS_PPM, 1e6 - least))
     args.hold.microbits = args.hold.microbits + more
   end
 end
@@ -138,7 +138,7 @@ local hold = args.hold
 hold.tenant, hold.group = args.accounts[1].key, args.accounts[2] and args.accounts[2].key
 hold.lease_us, hold.delay_us, hold.cached_tokens = args.lease_us, delay_us, cached_tokens
 hold.hoped_tokens, hold.miss_ppm, hold.miss_us, hold.hoped_us = hoped_tokens, miss_ppm, miss_us, hoped_us
-hold.load, hold.facts, hold.tier = load, args.facts, args.tier
+hold.load, hold.facts, hold.tier, hold.pool = load, args.facts, args.tier, args.pool
 if look then hold.room, hold.refusal, hold.group_microbits = look.room, look.refusal, look.room end
 renew(args.id, hold)
 return admitted(hold, tenant)

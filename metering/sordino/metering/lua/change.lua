@@ -24,6 +24,6 @@ for _, policy in ipairs(args.granted_to) do
   account['microbits:spent'] = account['microbits:spent'] - args.granted_microbits
   write_hash(policy.key, account)
 end
-if args.forget_history then redis.call('DEL', history_key(args.tenant)) end
+for _, pool in ipairs(args.forget_history or {}) do redis.call('DEL', history_key(args.tenant, pool)) end
 record(args.tenant, args.record)
 return 1

@@ -57,6 +57,9 @@ end
 -- The default tier is nil here, and its fields have the plain names.
 local function of_tier(field, tier) return tier and field .. ':' .. tier or field end
 
+-- So is a tenant's only pool.
+local function of_pool(field, pool) return field .. (pool or '') end
+
 -- The field `slots_used` counts every tier's.
 local function slots_used(account, tier)
   if tier then return account[of_tier('slots_used', tier)] or 0 end
@@ -198,4 +201,4 @@ local function renew(id, hold)
   redis.call('ZADD', LEASES, hold.lease_ends, id)
 end
 
-local function history_key(tenant_key) return tenant_key .. ':history' end
+local function history_key(tenant_key, pool) return of_pool(tenant_key .. ':history', pool) end

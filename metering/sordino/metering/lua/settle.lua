@@ -10,7 +10,7 @@ close(args.id, hold, args.used, args.outcome, args.causes)
 
 local history = args.history
 if history then
-  local key = history_key(hold.tenant)
+  local key = history_key(hold.tenant, hold.pool)
   -- Later blocks expire, and are trimmed, a little sooner: a block is no use without its parent.
   for i, digest in ipairs(history.block_digests) do
     redis.call('ZADD', key, as_of + history.lifetime_us - i, digest)
@@ -27,10 +27,11 @@ if args.tally then
 end
 local tenant = load_account(hold.tenant)
 if args.was_early ~= nil then
-  local looks, ppm = math.min((tenant.early_looks or 1) + 1, EARLY_LOOKS), tenant.miss_ppm or FIRST_MISS_PPM
+  local LOOKS, PPM = of_pool('early_looks', hold.pool), of_pool('miss_ppm', hold.pool)
+  local looks, ppm = math.min((tenant[LOOKS] or 1) + 1, EARLY_LOOKS), tenant[PPM] or FIRST_MISS_PPM
   ppm = ppm + math.floor(((args.was_early and 0 or 1e6) - ppm) / looks)
-  local field = of_tier('cold_clock', hold.tier)
+  local field = of_tier(of_pool('cold_clock', hold.pool), hold.tier)
   local cold_clock = math.max(0, (tenant[field] or 0) - (args.was_early and hold.hoped_us or 0))
-  write_hash(hold.tenant, {early_looks = looks, miss_ppm = ppm, [field] = cold_clock})
+  write_hash(hold.tenant, {[LOOKS] = looks, [PPM] = ppm, [field] = cold_clock})
 end
 return math.max(0, tenant['microbits:limit'] - tenant['microbits:spent'])

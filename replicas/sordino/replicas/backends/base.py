@@ -10,7 +10,8 @@ from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.scheduler import EngineStats
 
 # scoped: by owner, with guarantees. salted: hits stay within a salt. shared: that was not shown.
-PrefixCache = Literal["scoped", "salted", "shared", "off"]
+# off: another server kept nothing in a check. none: an embedding model has no cache.
+PrefixCache = Literal["scoped", "salted", "shared", "off", "none"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,11 @@ class Capabilities:
     @property
     def is_builtin(self) -> bool:
         """Sordino makes its batches and keeps its cache."""
-        return self.prefix_cache == "scoped"
+        return self.prefix_cache in ("scoped", "none")
+
+    @property
+    def caches(self) -> bool:
+        return self.prefix_cache not in ("off", "none")
 
 
 class Backend(Protocol):

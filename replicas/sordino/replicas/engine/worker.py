@@ -142,7 +142,7 @@ class EngineWorker:
     def _main(self, loaded: Future[None]) -> None:
         try:
             if self._settings.low_priority:
-                _yield_the_cpu()
+                yield_the_cpu()
             engine = Engine(self._settings)
             self.hardware = engine.runner.describe_hardware()
             self._stats = engine.scheduler.stats()
@@ -202,7 +202,7 @@ def _put_all(deliveries: _Deliveries) -> None:
         results.put_nowait(result)
 
 
-def _yield_the_cpu() -> None:
+def yield_the_cpu() -> None:
     """Lowers this thread alone. The OpenMP threads that it starts later inherit the policy."""
     if sys.platform == "linux":
         try:

@@ -21,7 +21,7 @@ def outline(folder: Path) -> Outline:
         raise UnsupportedModelError(f"{folder} has no tokenizer.json")
     tokenizer = Vocabulary(folder / "tokenizer.json").tokenizer
     whole, settings = (
-        _optional(folder / f"{name}.json") for name in ("config", "tokenizer_config")
+        optional_json(folder / f"{name}.json") for name in ("config", "tokenizer_config")
     )
     config = whole | (whole.get("text_config") or {})
     context_tokens = (
@@ -39,7 +39,7 @@ def outline(folder: Path) -> Outline:
     return Outline(context_tokens or _NO_LIMIT, vocab_size, eos_ids)
 
 
-def _optional(path: Path) -> dict[str, Any]:
+def optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 

@@ -11,6 +11,7 @@ from sordino.replicas.protocol.sampling_params import SamplingParams
 BLOCK_TOKENS = 16
 
 Tier = Literal["priority", "default", "flex"]
+Task = Literal["generate", "embed"]
 
 
 def blocks_for(tokens: int) -> int:
@@ -67,6 +68,7 @@ class EngineRequest:
     tier: Tier = "default"
     weight: int = 1  # of its party's fair share
     trace: str = ""  # a W3C traceparent
+    input_tokens: tuple[int, ...] = ()  # of each input to embed. The prompt has them end to end
     framing: Framing = Framing()  # noqa: RUF009
     route: Route = field(default_factory=Route, compare=False, repr=False)
 

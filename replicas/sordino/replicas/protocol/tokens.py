@@ -19,6 +19,7 @@ class Token(NamedTuple):
     finish_reason: FinishReason | None = None
     logprob: Logprob | None = None
     alternatives: tuple[Logprob, ...] = ()
+    vectors: bytes = b""  # of an embedding request, whose only token this is: little-endian float32
 
     def __repr__(self) -> str:
         return "Token(...)"

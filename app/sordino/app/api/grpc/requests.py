@@ -6,10 +6,25 @@ from sordino.app.api.grpc.proto_input import read_proto
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.json_input import read_json
-from sordino.app.protocol.request import Request, parse
+from sordino.app.protocol.request import EmbedRequest, Request, parse
 from sordino.v1 import inference_pb2 as pb
 
 _WIRE_NAMES = {name: f"sampling.{name}" for name in pb.Sampling.DESCRIPTOR.fields_by_name}
+
+
+def read_embed_request(data: bytes, most_values: int) -> EmbedRequest:
+    request = read_proto(pb.EmbedRequest, data, most_values)
+    if request.input and request.input_ids:
+        raise invalid("input", "send input or input_ids, not both")
+    fields: dict[str, Any] = {
+        "model": request.model,
+        "service_tier": request.service_tier or "auto",
+        "input_texts": list(request.input),
+        "input_ids": [list(each.ids) for each in request.input_ids],
+    }
+    if request.HasField("truncate_prompt_tokens"):
+        fields["truncate_prompt_tokens"] = request.truncate_prompt_tokens
+    return parse(EmbedRequest, fields, {"input_texts": "input"})
 
 
 def read_request(data: bytes, most_values: int) -> Request:

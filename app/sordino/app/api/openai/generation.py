@@ -35,7 +35,9 @@ async def generate(
         request.scope["sordino.ctx"] = ctx
         ctx.kept_waiting = request.scope["sordino.kept_waiting"]
         body = await path.read(ctx, partial(read, await receive_body(request, ctx.permit)))
-        reply = kind(body, ctx.request_id, path.model, path.padding(ctx, body.request))
+        padding = path.route(ctx, body.request)
+        model = body.request.model or path.pools[ctx.tenant.pool].model
+        reply = kind(body, ctx.request_id, model, padding)
         events, collector = _EventStream(path, send, reply, ctx), Collector()
         try:
             writer = events if body.stream else collector

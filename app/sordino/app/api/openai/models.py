@@ -9,6 +9,10 @@ from sordino.app.serving.path import RequestPath
 
 
 async def route(started: int, path: RequestPath, request: Request, _: Send) -> Json:
-    async with path.permit(await path.access.identify(headers_of(request)), timer_of(request)):
-        model = {"id": path.model, "object": "model", "owned_by": "sordino", "created": started}
-    return {"object": "list", "data": [model]}
+    caller = await path.access.identify(headers := headers_of(request))
+    async with path.permit(caller, timer_of(request)):
+        names = path.access.models(caller, headers)
+    models = (
+        {"id": n, "object": "model", "owned_by": "sordino", "created": started} for n in names
+    )
+    return {"object": "list", "data": list(models)}

@@ -64,7 +64,7 @@ class TransformersModel:
                     weight.copy_(rounded)  # so that the trial tests all but the rounding
             stock = self._model(input_ids=self._tensor(tokens)[None], use_cache=False).logits[0]
             self._heads, self._windows = survey(self._model, checkpoint.context_tokens)
-            _replace_layers(self._model, kernels)
+            replace_layers(self._model, kernels)
             self._model.config._attn_implementation = _IMPLEMENTATION
             self._check_against(stock.float(), tokens)
 
@@ -141,7 +141,7 @@ def _weight_of(module: nn.Module) -> Any:
     return module.weight.T if type(module) is Conv1D else None
 
 
-def _replace_layers(model: nn.Module, kernels: Kernels) -> None:
+def replace_layers(model: nn.Module, kernels: Kernels) -> None:
     for name in [name for name, _ in model.named_modules()]:
         module: Any = model.get_submodule(name)
         if isinstance(module, nn.Conv1d | nn.RNNBase):

@@ -1,0 +1,174 @@
+"""A sentence-transformers model as a backend. A request's one token carries all its vectors."""
+
+import asyncio
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+from typing import Self, TypeVar
+
+import torch
+
+from sordino.replicas.backends.base import Capabilities
+from sordino.replicas.engine.core import EngineError
+from sordino.replicas.engine.worker import yield_the_cpu
+from sordino.replicas.executor.transformers.embedding import EmbeddingModel
+from sordino.replicas.protocol.deadlines import LevelChange, Load
+from sordino.replicas.protocol.outputs import EngineOutput, Outputs
+from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.protocol.tokens import Token
+from sordino.replicas.scheduler.costs import CostEstimate, StepCosts, Work
+from sordino.replicas.scheduler.embedding_queue import EmbeddingQueue, Part
+from sordino.replicas.scheduler.scheduler import EngineStats
+from sordino.replicas.scheduler.sequence import SequenceState
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+_CHECKED_LENGTHS = (1, 5, 17, 64, 200, 3, 300, 9)
+_SHORT_TOKENS, _ROUNDS = 3, 5
+_HUNG_STEPS = 20
+
+
+class EmbeddingBackend:
+    _model: EmbeddingModel
+    hardware: str
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings, self._queue = settings, EmbeddingQueue(settings.max_step_tokens)
+        self._thread = ThreadPoolExecutor(
+            1, "engine", yield_the_cpu if settings.low_priority else None
+        )
+        self._vectors: dict[SequenceState, asyncio.Queue[bytes | None]] = {}  # None: it failed
+        self._stepping: asyncio.Task[None] | None = None
+        self._step_ends_by_s, self._failure = math.inf, ""
+
+    @classmethod
+    async def load_model(cls, settings: EngineSettings) -> Self:
+        backend = cls(settings)
+        backend._model = model = await backend._on_thread(lambda: EmbeddingModel(settings))
+        backend.hardware = f"{model.hardware}, embeddings"
+        return backend
+
+    async def generate(self, request: EngineRequest) -> Outputs:
+        seq, parts = self._queue.add(request, time.monotonic()), list[bytes]()
+        made = self._vectors[seq] = asyncio.Queue()
+        self._stepping = self._stepping or asyncio.create_task(self._step())
+        try:
+            while len(parts) < len(request.input_tokens):
+                if (vector := await made.get()) is None:
+                    raise EngineError("an input could not be embedded")
+                parts.append(vector)
+        finally:
+            del self._vectors[seq]
+            self._queue.remove(seq)
+        vectors = b"".join(parts)
+        # The log digests an answer's text.
+        yield EngineOutput(Token(0, hashlib.sha256(vectors).hexdigest(), "stop", vectors=vectors))
+
+    async def capabilities(self) -> Capabilities:
+        def fingerprint() -> str:
+            inputs = [self._model.random_input(length, length) for length in _CHECKED_LENGTHS]
+            alone = torch.cat([self._model.embed([each]) for each in inputs])
+            batches = self._model.embed(inputs), self._model.embed(inputs[::-1]).flip(0)
+            is_invariant = all(torch.equal(each, alone) for each in batches)
+            return hashlib.sha256(alone.numpy().tobytes()).hexdigest() * is_invariant
+
+        found = await self._on_thread(fingerprint)
+        self._queue.estimate = CostEstimate(await self._on_thread(lambda: self._costs(1, 512)))
+        return Capabilities(bool(found), "none", fingerprint=found)
+
+    def join(self, promised: Capabilities) -> None:
+        """A replica that could not keep to them has been refused."""
+
+    async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
+        longest = self._model.embedder.input_tokens
+        return await self._on_thread(lambda: self._costs(_ROUNDS, longest))
+
+    async def purge(self, owner: str) -> int:
+        return 0
+
+    def stats(self) -> EngineStats:
+        running = sum(seq.computed > 0 for seq in self._queue.seqs)
+        return EngineStats(running, len(self._queue.seqs) - running, *[0] * 6)
+
+    def load(self) -> Load:
+        return self._queue.load(time.monotonic())
+
+    def follow(self, change: LevelChange | None) -> None:
+        self._queue.follow(change)
+
+    def fault(self) -> str:
+        is_hung = time.monotonic() > self._step_ends_by_s
+        return self._failure or ("a step of the engine does not end" if is_hung else "")
+
+    def check_health(self) -> None:
+        if fault := self.fault():
+            raise EngineError(fault)
+
+    async def stop(self) -> None:
+        if self._stepping:
+            self._stepping.cancel()
+        self._thread.shutdown(wait=False)
+
+    async def _step(self) -> None:
+        try:
+            while parts := self._queue.take_step(started_s := time.monotonic()):
+                work = Work(1, sum(len(each) for part in parts for each in part.inputs), 0, 0, 0)
+                expected_s = self._queue.estimate.costs.work_s(work)
+                self._step_ends_by_s = started_s + self._settings.hung_s + _HUNG_STEPS * expected_s
+                if not await self._run(parts):
+                    await self._find_the_culprit(parts)
+                self._queue.estimate.observe(work, time.monotonic() - started_s)
+        finally:
+            self._stepping, self._step_ends_by_s = None, math.inf
+
+    async def _run(self, parts: list[Part]) -> bool:
+        inputs = [each for part in parts for each in part.inputs]
+        if (rows := await self._on_thread(lambda: self._embed(inputs))) is None:
+            return False
+        for seq, row in zip((part.seq for part in parts for _ in part.inputs), rows, strict=True):
+            if seq in self._vectors:
+                self._vectors[seq].put_nowait(row)
+        return True
+
+    async def _find_the_culprit(self, parts: list[Part]) -> None:
+        """It fails alone. If a synthetic input fails too, the replica is replaced."""
+        for part in parts:
+            if not await self._run([part]) and part.seq in self._vectors:
+                self._vectors[part.seq].put_nowait(None)
+        if not await self._on_thread(lambda: self._embed([self._model.random_input(3, 0)])):
+            self._failure = "the engine can embed nothing"
+
+    def _embed(self, inputs: list[list[int]]) -> list[bytes] | None:
+        try:
+            vectors = self._model.embed(inputs)
+        except Exception as error:
+            _log.error("a step failed with %s", type(error).__name__)  # its words may quote ids
+            return None
+        rows = [row.tobytes() for row in vectors.numpy().astype("<f4")]
+        return rows if vectors.isfinite().all() else None
+
+    def _costs(self, rounds: int, longest: int) -> StepCosts:
+        """A request's due time follows its total, so a token is priced at its dearest."""
+
+        def seconds(length: int, count: int) -> float:
+            inputs, taken = [self._model.random_input(length) for _ in range(count)], []
+            for _ in range(rounds):
+                started_s = time.monotonic()
+                self._model.embed(inputs)
+                taken.append(time.monotonic() - started_s)
+            return median(taken)
+
+        token_s = 0.0
+        for length in (_SHORT_TOKENS, min(longest, self._model.embedder.input_tokens)):
+            count = max(1, self._settings.max_step_tokens // length)
+            token_s = max(token_s, seconds(length, count) / (length * count))
+        return StepCosts(seconds(1, 1), token_s, 0, 0, 0)
+
+    async def _on_thread(self, work: Callable[[], _T]) -> _T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)

@@ -1,0 +1,97 @@
+"""Two chat models and an embedder behind one key."""
+
+import httpx
+import numpy as np
+import openai
+import pytest
+
+from sordino.client import Client, SordinoError
+from tests.replicas.models import MINILM, SMOLLM, save_tiny
+from tests.server import config_of, key_of, serving, write_config
+
+CHAT = [{"role": "user", "content": "What is the capital of France?"}]
+TEXTS = ["The ferry leaves at nine.", "When does the boat depart?", "Quarks have colour."]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    save_tiny(folder / "tiny")
+    (folder / "tiny" / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    pools = {
+        "large": {"pace": "none", "aliases": ["chat"]},
+        "small": {"model": "./tiny", "pace": "none"},
+        "vectors": {"model": MINILM, "task": "embed", "adapt_bits": 2048},
+    }
+    budget = {"queries": 100, "tokens": 10**5, "per": "366d"}
+    tenants = {"a": {"pools": list(pools), "budget": budget}, "b": {"pool": "small"}}
+    with serving(write_config(folder, config_of(SMOLLM, tenants, pools=pools))) as server:
+        yield server
+
+
+def test_three_models_answer_on_one_budget_over_both_transports(server):
+    sdk = openai.OpenAI(base_url=f"{server.http_url}/v1", api_key=key_of("a"), max_retries=0)
+    options, texts, usages = {"max_tokens": 8, "temperature": 0}, [], []
+    with sdk, Client(server.grpc_address, key_of("a")) as client:
+        before = client.budget()
+        assert [each.id for each in sdk.models.list()] == ["chat", SMOLLM, "./tiny", MINILM]
+        for model in ("chat", "./tiny"):
+            over_http = sdk.chat.completions.create(model=model, messages=CHAT, **options)
+            over_grpc = client.complete(CHAT, model=model, **options)
+            assert (over_http.model, over_http.choices[0].message.content) == (
+                model,
+                over_grpc.text,
+            )
+            texts.append(over_grpc.text)
+            usages += [over_http.usage, over_grpc.usage]
+        assert ["Paris" in each for each in texts] == [True, False]
+
+        in_base64 = sdk.embeddings.create(model=MINILM, input=TEXTS)
+        in_floats = sdk.embeddings.create(model=MINILM, input=TEXTS, encoding_format="float")
+        alone = [client.embed(text) for text in TEXTS]
+        vectors = np.float32([each.embeddings[0].values for each in alone])
+        for reply in (in_base64, in_floats):
+            assert np.array_equal(np.float32([each.embedding for each in reply.data]), vectors)
+        assert vectors[0] @ vectors[1] > 0.5 > vectors[0] @ vectors[2]
+        assert in_floats.usage.total_tokens == sum(each.usage.prompt_tokens for each in alone)
+        assert all(each.usage.leakage.bounded for each in alone)
+        usages += [each.usage for each in (in_base64, in_floats, *alone)]
+
+        after = client.budget()
+        assert client.isolation(model=MINILM).batch_isolation.mode == "shared_invariant"
+    assert before.queries.remaining - after.queries.remaining == len(usages)
+    spent = sum(each.prompt_tokens + each.completion_tokens for each in usages)
+    assert before.tokens.remaining - after.tokens.remaining == spent
+
+
+def test_bad_embedding_requests_are_refused_by_name(server):
+    def post(key="a", **body):
+        headers = {"authorization": f"Bearer {key_of(key)}"}
+        return httpx.post(f"{server.http_url}/v1/embeddings", json=body, headers=headers)
+
+    for body, field in [
+        ({}, "input"),
+        ({"input": []}, "input"),
+        ({"input": 7}, "input"),
+        ({"input": ["a", ""]}, "input.1"),
+        ({"input": ["a", [1]]}, "input.1"),
+        ({"input": [[1], []]}, "input.1"),
+        ({"input": "word " * 300}, "input.0"),
+        ({"input": ["a"] * 2049}, "input"),
+        ({"input": "a", "max_tokens": 9}, "max_tokens"),
+        ({"input": "a", "encoding_format": "hex"}, "encoding_format"),
+        ({"input": "a", "model": "chat"}, "model"),
+    ]:
+        reply = post(**body)
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
+    assert post("b", input="a", model=MINILM).json() == post("b", input="a", model="none").json()
+    with (
+        Client(server.grpc_address, key_of("a")) as client,
+        pytest.raises(SordinoError, match="256"),
+    ):
+        client.embed("word " * 300)
+
+    cut = post(input=["word " * 300, "other " * 300], truncate_prompt_tokens=-1, user="u").json()
+    assert cut["usage"]["prompt_tokens"] == 512
+    sizes = {len(post(input=each).text.partition('"data"')[2]) for each in ("a", TEXTS[0], [5, 6])}
+    assert len(sizes) == 1
