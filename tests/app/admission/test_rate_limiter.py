@@ -133,6 +133,7 @@ def test_a_requests_other_choices_never_queue_behind_its_tenants_calls():
                 await asyncio.sleep(0.1)
                 request = Request(prompt="Hi", n=2, max_tokens=1)
                 front.path.arrive(call)
+                front.path.route(call, request)
                 await generate_choices(front.path, call, request, seen)
                 await waiting
         return seen

@@ -177,7 +177,7 @@ def test_a_scouts_look_releases_nothing_and_leaves_the_record_of_early_looks_alo
     [(first, scout)] = play(lambda: flex(front, 2))
     assert scout.times[0] - scout.began_at == pytest.approx(first.times[0] - first.began_at)
     assert scout.usage.microbits - first.usage.microbits == microbits_for(7 / 8)
-    assert front.ledger._books["tenant", "a"].early_looks == 1
+    assert front.ledger._books["tenant", "a"].pools[""].early_looks == 1
 
 
 def test_flex_waits_on_its_prompt_clock_before_it_is_admitted():

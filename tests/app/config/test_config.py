@@ -73,7 +73,7 @@ def test_names_stay_as_typed_and_anchors_merge(load):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "model: is required"),
+        ("", "tenants: is required"),
         ("- a list", "must be a mapping"),
         ("model: [", "line 1: not valid YAML"),
         ("model: caf\xe9".encode("latin-1"), "not UTF-8"),

@@ -103,7 +103,8 @@ def test_another_model_by_serve_deploy_and_a_rollback_refill_nothing_and_mix_not
             return opening, spent.budget().queries.remaining
 
     def serves_the_second():
-        with contextlib.suppress(SordinoError), cluster.client("steady") as steady:
+        # Its `drain_s` differs too, so for a while there is no ingress.
+        with contextlib.suppress(SordinoError, IndexError), cluster.client("steady") as steady:
             return steady.isolation().models == [second["model"]]
 
     with cluster.client("chatty") as client:

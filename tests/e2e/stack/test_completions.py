@@ -174,4 +174,4 @@ def test_health_and_reflection_need_no_key(service):
         described = ProtoReflectionDescriptorDatabase(channel).FindFileContainingSymbol(name)
     assert health.status == health_pb2.HealthCheckResponse.SERVING
     methods = [method.name for method in described.service[0].method]
-    assert methods == ["Generate", "Complete", "GetBudget", "GetIsolation"]
+    assert methods == ["Generate", "Complete", "Embed", "GetBudget", "GetIsolation"]
