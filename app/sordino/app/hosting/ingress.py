@@ -96,11 +96,9 @@ class Ingress:
             self._adopting.cancel()
         self._latest = ServiceSpec.unpack(packed)
         if self._adopted:
-            old, new = (
-                {d for d, _ in s.deployments.values()} for s in (self._adopted, self._latest)
-            )
-            self._path.gone |= old - new
-            spawn(self._tasks, self._end_streams_left_in(old - new))
+            removed = self._adopted.deployment_names - self._latest.deployment_names
+            self._path.gone |= removed
+            spawn(self._tasks, self._end_streams_left_in(removed))
         self._adopting = spawn(self._tasks, self._adopt(self._latest))
         await asyncio.wait([self._adopting], timeout=_ADOPTION_PATIENCE_S)
         await self.check_health()
@@ -139,8 +137,7 @@ class Ingress:
             await self._load_encoder(model)
         arriving = set[str]()
         if self._adopted:
-            serving = {each for each, _ in self._adopted.deployments.values()} - self._path.gone
-            arriving = {each for each, _ in spec.deployments.values()} - serving
+            arriving = spec.deployment_names - (self._adopted.deployment_names - self._path.gone)
         pools = await self._pools.policies(spec, arriving)
         self._starting = self._starting or spawn(self._tasks, self._start(spec, pools))
         await asyncio.shield(self._starting)
@@ -195,7 +192,7 @@ class Ingress:
         tenancy = spec.tenancy
         # A call that has found its tenant may still need a pool that the new config lacks.
         self._path.pools = {**self._path.pools, **pools}
-        self._path.gone -= {each.deployment for each in pools.values()}
+        self._path.gone -= spec.deployment_names
         self._path.replicas |= self._pools.by_deployment
         self._path.encoders |= {
             p.deployment: self._encoders[spec.models[n]] for n, p in pools.items()
@@ -212,9 +209,8 @@ class Ingress:
         feed = LevelFeed(self._board, name, self._path.levels[name].history)
 
         async def tick() -> None:
-            spillway = self._pools.by_deployment[
-                (pool := self._path.pools[name]).deployment
-            ].spillway
+            pool = self._path.pools[name]
+            spillway = self._pools.by_deployment[pool.deployment].spillway
             await feed.tick(pool if name in self._pool_configs else None, spillway)
 
         self._tasks.add(repeating(0, tick))

@@ -24,6 +24,10 @@ class ServiceSpec:
     id: str = ""  # this and the next are set by `assemble`
     deployments: dict[str, tuple[str, str]] = field(default_factory=dict)  # each pool's, and its id
 
+    @property
+    def deployment_names(self) -> set[str]:
+        return {name for name, _ in self.deployments.values()}
+
     def context_tokens(self, pool: str) -> int:
         return self.models[pool].context_in(self.config.pools[pool])
 

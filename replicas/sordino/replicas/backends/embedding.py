@@ -31,7 +31,6 @@ _T = TypeVar("_T")
 
 _CHECKED_LENGTHS = (1, 5, 17, 64, 200, 3, 300, 9)
 _SHORT_TOKENS, _ROUNDS = 3, 5
-_HUNG_STEPS = 20
 
 
 class EmbeddingBackend:
@@ -120,7 +119,7 @@ class EmbeddingBackend:
             while parts := self._queue.take_step(started_s := time.monotonic()):
                 work = Work(1, sum(len(each) for part in parts for each in part.inputs), 0, 0, 0)
                 expected_s = self._queue.estimate.costs.work_s(work)
-                self._step_ends_by_s = started_s + self._settings.hung_s + _HUNG_STEPS * expected_s
+                self._step_ends_by_s = started_s + self._settings.hung_after_s(expected_s)
                 if not await self._run(parts):
                     await self._find_the_culprit(parts)
                 self._queue.estimate.observe(work, time.monotonic() - started_s)

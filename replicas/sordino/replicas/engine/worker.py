@@ -28,7 +28,6 @@ from sordino.replicas.scheduler.scheduler import EngineStats
 
 _log = logging.getLogger(__name__)
 
-_HUNG_STEPS = 20  # times its estimate
 
 _T = TypeVar("_T")
 _Command = Callable[[Engine], None]
@@ -173,7 +172,7 @@ class EngineWorker:
                 if (now_s := time.monotonic()) - loaded_at_s >= LOAD_EVERY_S:
                     loaded_at_s, self._load = now_s, engine.scheduler.load(now_s)
                 longest_s = engine.scheduler.longest_step_s()
-                self._step_ends_by_s = now_s + self._settings.hung_s + _HUNG_STEPS * longest_s
+                self._step_ends_by_s = now_s + self._settings.hung_after_s(longest_s)
                 engine.step()
                 self._step_ends_by_s = math.inf
             self._stats = engine.scheduler.stats()

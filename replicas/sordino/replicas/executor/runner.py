@@ -34,7 +34,7 @@ class Runner:
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
         self.checkpoint = checkpoint
         self._settings = settings
-        self._device = _choose_device(settings.device)
+        self._device = choose_device(settings.device)
         self._threads = ThreadPool(settings.threads or torch.get_num_threads())
         if self._device.type == "cuda":
             self._model = _load_on_cuda(checkpoint, settings, self._device)
@@ -130,7 +130,7 @@ def _load_on_cuda(checkpoint: Checkpoint, settings: EngineSettings, device: torc
     return Graphed(model, settings.max_rows, record)
 
 
-def _choose_device(name: str) -> torch.device:
+def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 MOST_DRAFTS = 11  # for one request in one step
-_HUNG_S = 30
+_HUNG_S, _HUNG_STEPS = 30, 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,3 +25,7 @@ class EngineSettings:
     def hung_s(self) -> float:
         """A GPU can hang without an error. At idle priority, an engine may only be starved."""
         return _HUNG_S * (10 if self.low_priority else 1)
+
+    def hung_after_s(self, expected_s: float) -> float:
+        """A step that takes longer has hung."""
+        return self.hung_s + _HUNG_STEPS * expected_s

@@ -18,6 +18,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, AutoModel
 
 from sordino.replicas.executor.cpu.thread_pool import ThreadPool
+from sordino.replicas.executor.runner import choose_device
 from sordino.replicas.executor.transformers.cpu import CpuKernels
 from sordino.replicas.executor.transformers.model import replace_layers
 from sordino.replicas.model.checkpoint import UnsupportedModelError
@@ -48,10 +49,8 @@ class EmbeddingModel:
     def __init__(self, settings: EngineSettings) -> None:
         folder = Path(settings.model_dir)
         self.embedder: Embedder = inspect_embedder(folder)
-        is_on_gpu = settings.device == "cuda" or (
-            settings.device == "auto" and torch.cuda.is_available()
-        )
-        self._device, self._is_end_to_end = torch.device("cuda" if is_on_gpu else "cpu"), False
+        self._device, self._is_end_to_end = choose_device(settings.device), False
+        is_on_gpu = self._device.type == "cuda"
         torch.set_num_threads(threads := settings.threads or torch.get_num_threads())
         self.hardware = torch.cuda.get_device_name() if is_on_gpu else f"{cpu_name()}, {threads}"
         with refusing("its transformer"):
