@@ -85,6 +85,7 @@ def make_plan(pool=None, tenants=None, invariant=True, longest_token_bytes=1, **
             has_neighbours=len(tenancy.meeting[name]) > 1,
             model=config.model_name(name),
             deployment=name,
+            adapters=config.adapter_terms.get(name),
         )
 
     pools = {name: policy(name, pool) for name, pool in config.pools.items()}

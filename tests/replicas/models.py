@@ -122,7 +122,10 @@ def reference_model(folder):
 def reference_greedy(model, prompt, max_tokens):
     ids = torch.tensor([prompt])
     output = model.generate(
-        ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=max_tokens
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        max_new_tokens=max_tokens,
     )
     return output[0, len(prompt) :].tolist()
 
@@ -147,17 +150,20 @@ def load_runner(folder, **settings):
     return Runner(inspect_checkpoint(str(folder)), settings)
 
 
-def logits_in_chunks(runner, tokens, step, stale=0.0, stranger=0):
-    """Every token's logits, from scattered blocks that held `stale`, behind a stranger's tokens."""
+def logits_in_chunks(runner, tokens, step, stale=0.0, stranger=0, loras=(None, None)):
+    """Every token's logits, from scattered blocks that held `stale`, behind a stranger's tokens.
+
+    `loras` are its own and the stranger's.
+    """
     count = blocks_for(len(tokens)) + blocks_for(stranger)
     cache = runner.new_cache(count).fill_(stale)
     blocks = random.Random(0).sample(range(count), count)
     own, others = blocks[: blocks_for(len(tokens))], blocks[blocks_for(len(tokens)) :]
     parts = []
     for at in range(0, len(tokens), step):
-        mates = [Chunk(random_prompt(stranger, at), 0, others, 0)] if stranger else []
+        mates = [Chunk(random_prompt(stranger, at), 0, others, 0, loras[1])] if stranger else []
         part = tokens[at : at + step]
-        parts.append(runner.run([*mates, Chunk(part, at, own, len(part))], cache))
+        parts.append(runner.run([*mates, Chunk(part, at, own, len(part), loras[0])], cache))
     return torch.cat(parts).cpu()
 
 

@@ -24,6 +24,17 @@ _TIMEOUT_S = 1.8
 
 
 @dataclass(frozen=True, slots=True)
+class AdapterEntry:
+    name: str
+    pool: str
+    model: str  # the pool's, when it was added
+    path: str
+    digest: str = ""  # this and the rest come from its files
+    rank: int = 0
+    parameters: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class TenantEntry:
     template: str | None = None  # None: the config defines the tenant
     overrides: str = "{}"  # JSON
@@ -34,6 +45,7 @@ class TenantEntry:
     barred: bool = False  # it was removed while suspended, so no service key may make it anew
     # Budgets that it gave up, which count against a ceiling for a while yet: pool, bits, until.
     retiring: tuple[tuple[str, float, float], ...] = ()
+    adapters: tuple[AdapterEntry, ...] = ()
 
     @property
     def stands_on_template(self) -> bool:
@@ -121,7 +133,7 @@ class Directory:
             "read_revision": self.revision,
             "revision": self.revision if change.depends_on_all else None,
             "entries": {
-                f"{kind}:{name}": json.dumps(asdict(entry))
+                f"{kind}:{name}": _stored(entry)
                 for kind, entries in kinds.items()
                 for name, entry in entries.items()
             },
@@ -140,6 +152,7 @@ class Directory:
             self.keys[name] = KeyEntry(**fields)
         else:
             fields["retiring"] = tuple(map(tuple, fields["retiring"]))
+            fields["adapters"] = tuple(AdapterEntry(**each) for each in fields.get("adapters", ()))
             self._apply_tenant(name, TenantEntry(**fields))
 
     def _apply_tenant(self, name: str, new: TenantEntry) -> None:
@@ -155,3 +168,9 @@ class Directory:
         else:
             self.retiring.pop(name, None)
         self.on_tenant_change(name, old, new)
+
+
+def _stored(entry: TenantEntry | KeyEntry) -> str:
+    """An ingress of an earlier release reads it too in a rollout, and knows no adapters."""
+    fields = asdict(entry)
+    return json.dumps({name: fields[name] for name in fields if fields[name] or name != "adapters"})

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdminServiceStub:
-    """Tenants, keys and grants at run time. Every call carries `authorization: Bearer KEY`, with the
+    """Tenants, keys, adapters and grants at run time. Every call carries `authorization: Bearer KEY`, with the
     key that the config's `admin` names. A change reaches every ingress within 2 s.
     """
 
@@ -96,10 +96,25 @@ class AdminServiceStub:
                 request_serializer=sordino_dot_v1_dot_admin__pb2.KeyId.SerializeToString,
                 response_deserializer=sordino_dot_v1_dot_admin__pb2.Key.FromString,
                 _registered_method=True)
+        self.AddAdapter = channel.unary_unary(
+                '/sordino.v1.AdminService/AddAdapter',
+                request_serializer=sordino_dot_v1_dot_admin__pb2.AddAdapterRequest.SerializeToString,
+                response_deserializer=sordino_dot_v1_dot_admin__pb2.Adapter.FromString,
+                _registered_method=True)
+        self.ListAdapters = channel.unary_unary(
+                '/sordino.v1.AdminService/ListAdapters',
+                request_serializer=sordino_dot_v1_dot_admin__pb2.TenantName.SerializeToString,
+                response_deserializer=sordino_dot_v1_dot_admin__pb2.AdapterList.FromString,
+                _registered_method=True)
+        self.RemoveAdapter = channel.unary_unary(
+                '/sordino.v1.AdminService/RemoveAdapter',
+                request_serializer=sordino_dot_v1_dot_admin__pb2.AdapterName.SerializeToString,
+                response_deserializer=sordino_dot_v1_dot_admin__pb2.Adapter.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer:
-    """Tenants, keys and grants at run time. Every call carries `authorization: Bearer KEY`, with the
+    """Tenants, keys, adapters and grants at run time. Every call carries `authorization: Bearer KEY`, with the
     key that the config's `admin` names. A change reaches every ingress within 2 s.
     """
 
@@ -177,6 +192,26 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddAdapter(self, request, context):
+        """Reads and checks the files before it answers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListAdapters(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveAdapter(self, request, context):
+        """Requests that are running finish.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -240,6 +275,21 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=sordino_dot_v1_dot_admin__pb2.KeyId.FromString,
                     response_serializer=sordino_dot_v1_dot_admin__pb2.Key.SerializeToString,
             ),
+            'AddAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddAdapter,
+                    request_deserializer=sordino_dot_v1_dot_admin__pb2.AddAdapterRequest.FromString,
+                    response_serializer=sordino_dot_v1_dot_admin__pb2.Adapter.SerializeToString,
+            ),
+            'ListAdapters': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAdapters,
+                    request_deserializer=sordino_dot_v1_dot_admin__pb2.TenantName.FromString,
+                    response_serializer=sordino_dot_v1_dot_admin__pb2.AdapterList.SerializeToString,
+            ),
+            'RemoveAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveAdapter,
+                    request_deserializer=sordino_dot_v1_dot_admin__pb2.AdapterName.FromString,
+                    response_serializer=sordino_dot_v1_dot_admin__pb2.Adapter.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'sordino.v1.AdminService', rpc_method_handlers)
@@ -249,7 +299,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService:
-    """Tenants, keys and grants at run time. Every call carries `authorization: Bearer KEY`, with the
+    """Tenants, keys, adapters and grants at run time. Every call carries `authorization: Bearer KEY`, with the
     key that the config's `admin` names. A change reaches every ingress within 2 s.
     """
 
@@ -567,6 +617,87 @@ class AdminService:
             '/sordino.v1.AdminService/RevokeKey',
             sordino_dot_v1_dot_admin__pb2.KeyId.SerializeToString,
             sordino_dot_v1_dot_admin__pb2.Key.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sordino.v1.AdminService/AddAdapter',
+            sordino_dot_v1_dot_admin__pb2.AddAdapterRequest.SerializeToString,
+            sordino_dot_v1_dot_admin__pb2.Adapter.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListAdapters(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sordino.v1.AdminService/ListAdapters',
+            sordino_dot_v1_dot_admin__pb2.TenantName.SerializeToString,
+            sordino_dot_v1_dot_admin__pb2.AdapterList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/sordino.v1.AdminService/RemoveAdapter',
+            sordino_dot_v1_dot_admin__pb2.AdapterName.SerializeToString,
+            sordino_dot_v1_dot_admin__pb2.Adapter.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AdminServiceStub:
-    """Tenants, keys and grants at run time. Every call carries `authorization: Bearer KEY`, with the
+    """Tenants, keys, adapters and grants at run time. Every call carries `authorization: Bearer KEY`, with the
     key that the config's `admin` names. A change reaches every ingress within 2 s.
     """
 
@@ -49,10 +49,15 @@ class AdminServiceStub:
     RotateKey: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RotateKeyRequest, _admin_pb2.Key]
     """Returns a new key, and makes the old one expire after the grace period."""
     RevokeKey: _grpc.UnaryUnaryMultiCallable[_admin_pb2.KeyId, _admin_pb2.Key]
+    AddAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.AddAdapterRequest, _admin_pb2.Adapter]
+    """Reads and checks the files before it answers."""
+    ListAdapters: _grpc.UnaryUnaryMultiCallable[_admin_pb2.TenantName, _admin_pb2.AdapterList]
+    RemoveAdapter: _grpc.UnaryUnaryMultiCallable[_admin_pb2.AdapterName, _admin_pb2.Adapter]
+    """Requests that are running finish."""
 
 @_typing.type_check_only
 class AdminServiceAsyncStub(AdminServiceStub):
-    """Tenants, keys and grants at run time. Every call carries `authorization: Bearer KEY`, with the
+    """Tenants, keys, adapters and grants at run time. Every call carries `authorization: Bearer KEY`, with the
     key that the config's `admin` names. A change reaches every ingress within 2 s.
     """
 
@@ -71,9 +76,14 @@ class AdminServiceAsyncStub(AdminServiceStub):
     RotateKey: _aio.UnaryUnaryMultiCallable[_admin_pb2.RotateKeyRequest, _admin_pb2.Key]  # type: ignore[assignment]
     """Returns a new key, and makes the old one expire after the grace period."""
     RevokeKey: _aio.UnaryUnaryMultiCallable[_admin_pb2.KeyId, _admin_pb2.Key]  # type: ignore[assignment]
+    AddAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.AddAdapterRequest, _admin_pb2.Adapter]  # type: ignore[assignment]
+    """Reads and checks the files before it answers."""
+    ListAdapters: _aio.UnaryUnaryMultiCallable[_admin_pb2.TenantName, _admin_pb2.AdapterList]  # type: ignore[assignment]
+    RemoveAdapter: _aio.UnaryUnaryMultiCallable[_admin_pb2.AdapterName, _admin_pb2.Adapter]  # type: ignore[assignment]
+    """Requests that are running finish."""
 
 class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Tenants, keys and grants at run time. Every call carries `authorization: Bearer KEY`, with the
+    """Tenants, keys, adapters and grants at run time. Every call carries `authorization: Bearer KEY`, with the
     key that the config's `admin` names. A change reaches every ingress within 2 s.
     """
 
@@ -162,5 +172,28 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.KeyId,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.Key, _abc.Awaitable[_admin_pb2.Key]]: ...
+
+    @_abc_1.abstractmethod
+    def AddAdapter(
+        self,
+        request: _admin_pb2.AddAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Adapter, _abc.Awaitable[_admin_pb2.Adapter]]:
+        """Reads and checks the files before it answers."""
+
+    @_abc_1.abstractmethod
+    def ListAdapters(
+        self,
+        request: _admin_pb2.TenantName,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.AdapterList, _abc.Awaitable[_admin_pb2.AdapterList]]: ...
+
+    @_abc_1.abstractmethod
+    def RemoveAdapter(
+        self,
+        request: _admin_pb2.AdapterName,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Adapter, _abc.Awaitable[_admin_pb2.Adapter]]:
+        """Requests that are running finish."""
 
 def add_AdminServiceServicer_to_server(servicer: AdminServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -835,6 +835,7 @@ class Isolation(_message.Message):
     LEVELS_FIELD_NUMBER: _builtins.int
     FRAME_TOKENS_FIELD_NUMBER: _builtins.int
     TIERS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     pool: _builtins.str
     bounded: _builtins.bool
@@ -886,6 +887,10 @@ class Isolation(_message.Message):
     def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Isolation.Tier]:
         """Those that the caller may ask for. `pace` and `levels` are the default tier's."""
 
+    @_builtins.property
+    def adapters(self) -> Global___Isolation.Layer:
+        """Absent unless the pool takes adapters."""
+
     def __init__(
         self,
         *,
@@ -912,10 +917,11 @@ class Isolation(_message.Message):
         levels: Global___Isolation.Levels | None = ...,
         frame_tokens: _builtins.int = ...,
         tiers: _abc.Iterable[Global___Isolation.Tier] | None = ...,
+        adapters: Global___Isolation.Layer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "adapters", b"adapters", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frame_tokens", b"frame_tokens", "frames", b"frames", "granted_bits", b"granted_bits", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "models", b"models", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant", "tiers", b"tiers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "adapters", b"adapters", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frame_tokens", b"frame_tokens", "frames", b"frames", "granted_bits", b"granted_bits", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "models", b"models", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant", "tiers", b"tiers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_exposure_bits: _TypeAlias = _typing.Literal["max_exposure_bits"]  # noqa: Y015
     _WhichOneofArgType__max_exposure_bits: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits"]  # noqa: Y015

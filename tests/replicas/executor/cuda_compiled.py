@@ -36,14 +36,14 @@ def test_every_batch_uses_the_same_code_and_it_compiles(
     monkeypatch.setattr(JITFunction, "run", note_variant)
     folder = save_tiny(tmp_path, family, dtype=torch.bfloat16, attention_bias=bias, **SHAPE)
     checkpoint, cpu = inspect_checkpoint(folder), torch.device("cpu")
-    model = CudaLlama(checkpoint, Weights(checkpoint, cpu), checkpoint.rope)
+    model = CudaLlama(checkpoint, Weights(checkpoint, cpu), checkpoint.rope, max_rank=32)
     counts = set()
     for rows in (1, 2, 7, 16, 65):
         batch = Batch([Chunk([0] * rows, 3, range(5), rows)], 1, 80, 5)
         model.forward(Layout.of(batch, model.run_tokens, cpu), model.new_cache(5))
         counts.add(len(variants))
     assert len(counts) == 1
-    assert len({name for name, _ in variants}) == 6
+    assert len({name for name, _ in variants}) == 8
     for source in variants.values():
         compiled = triton.compile(source, target)
         assert compiled.asm["cubin"]

@@ -1,18 +1,23 @@
 """The GPU's kernels in Triton's interpreter, in float32. test_cuda_logic.py runs this file."""
 
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from triton.runtime import interpreter
 
 from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.cuda import lora
 from sordino.replicas.executor.cuda.graphs import Graphed
 from sordino.replicas.executor.cuda.llama import CudaLlama
+from sordino.replicas.executor.lora import Lora
 from sordino.replicas.executor.transformers.cuda import CudaKernels
 from sordino.replicas.executor.transformers.model import TransformersModel
 from sordino.replicas.executor.weights import Weights
+from sordino.replicas.model.adapter import read_adapter
 from sordino.replicas.model.checkpoint import inspect_checkpoint
+from tests.replicas.adapters import limits_of, reference_adapted, save_adapter
 from tests.replicas.models import (
     load_runner,
     logits_in_chunks,
@@ -42,12 +47,15 @@ class Recorder:
         return replay
 
 
-def interpreted(folder, record=None, rows=1):
+def interpreted(folder, record=None, rows=1, limits=None):
+    max_rank, names = (limits.max_rank, [e.name for e in limits.layers]) if limits else (0, [])
     runner, checkpoint = load_runner(folder), inspect_checkpoint(str(folder))
     if checkpoint.rope is None:
-        runner._model = TransformersModel(checkpoint, CudaKernels(CPU, torch.float32))
+        runner._model = TransformersModel(
+            checkpoint, CudaKernels(CPU, torch.float32, max_rank), names
+        )
     else:
-        model = CudaLlama(checkpoint, Weights(checkpoint, CPU), checkpoint.rope)
+        model = CudaLlama(checkpoint, Weights(checkpoint, CPU), checkpoint.rope, max_rank)
         runner._model = Graphed(model, rows, record or Recorder())
     return runner
 
@@ -80,6 +88,22 @@ def test_chunking_changes_no_bit(tmp_path, monkeypatch):
     runner, tokens = interpreted(save_tiny(tmp_path, "qwen2", **SMALL, **WINDOW)), random_prompt(44)
     whole = logits_in_chunks(runner, tokens, 44)
     assert torch.equal(logits_in_chunks(runner, tokens, 39, stranger=2), whole)
+
+
+@pytest.mark.parametrize(("family", "shape"), [("llama", SMALL), ("gpt2", {"n_layer": 1})])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_adapters_match_peft_in_any_batch_and_in_a_graph(tmp_path, monkeypatch, family, shape):
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot_in_order)
+    model, tokens = save_tiny(tmp_path / "model", family, **shape), random_prompt(13)
+    folders = [save_adapter(model, tmp_path / f"{rank}", rank, r=rank) for rank in (20, 3)]
+    runner = interpreted(model, rows=4, limits=(limits := limits_of(model)))
+    pack, sites = partial(lora.pack, CPU, torch.float32), runner._model.sites
+    own, other = (Lora.of(read_adapter(each, limits)[0], sites, pack) for each in folders)
+    whole = logits_in_chunks(runner, tokens, 13, stranger=2, loras=(own, None))
+    with torch.no_grad():
+        expected = reference_adapted(model, folders[0])(input_ids=torch.tensor([tokens])).logits[0]
+    torch.testing.assert_close(whole, expected, atol=2e-4, rtol=0)
+    assert torch.equal(logits_in_chunks(runner, tokens, 11, 0, 1, (own, other)), whole)
 
 
 def test_a_padded_replay_equals_a_plain_pass_and_writes_only_its_own_slots(tmp_path):

@@ -6,6 +6,7 @@ import torch
 from sordino.replicas.executor.batch import Chunk
 from sordino.replicas.executor.cuda.memory import measure
 from sordino.replicas.executor.sampling import Draw, choose
+from sordino.replicas.model.adapter import read_adapter
 from sordino.replicas.model.checkpoint import UnsupportedModelError
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from tests.replicas.executor.test_families import FAMILIES
@@ -45,6 +46,23 @@ def test_graphs_chunks_and_mates_change_no_bit(tmp_path, name):
     whole = logits_in_chunks(runner, tokens, 700)
     for step, stranger in [(1, 0), (3, 2), (61, 0), (200, 33)]:
         assert torch.equal(logits_in_chunks(runner, tokens, step, torch.nan, stranger), whole)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_adapters_are_close_to_pefts_and_no_mate_or_graph_changes_a_bit(tmp_path, name):
+    pytest.importorskip("peft")
+    from tests.replicas.adapters import limits_of, reference_adapted, save_adapter
+
+    model, tokens = save(tmp_path / "model", name), random_prompt(300)
+    folder, limits = save_adapter(model, tmp_path / "adapter", r=20), limits_of(model)
+    runner = load_runner(model, device="cuda", adapters=limits)
+    own, (other,) = runner.load_lora(read_adapter(folder, limits)[0]), runner.synthetic_loras(1)
+    whole = logits_in_chunks(runner, tokens, 300, loras=(own, None))
+    with torch.no_grad():
+        expected = reference_adapted(model, folder)(input_ids=torch.tensor([tokens])).logits[0]
+    assert (whole - expected).std() < 0.05 * expected.std()
+    if name in TUNED:
+        assert torch.equal(logits_in_chunks(runner, tokens, 3, torch.nan, 2, (own, other)), whole)
 
 
 def test_padding_rows_write_nothing(tiny):

@@ -59,10 +59,13 @@ class Pacing:
     level: int | None = None  # of its arrival. None: the pool has no levels
     framing: Framing = Framing()  # noqa: RUF009
     scout_chance: float = 0  # of a miss, if it scouts for its flex window
+    load_s: float = 0  # for its adapter
 
     @property
     def first_due_s(self) -> float:
-        start_s = self.arrival_s + self.admission.delay_s + self.admission.miss_delay_s
+        start_s = (
+            self.arrival_s + self.load_s + self.admission.delay_s + self.admission.miss_delay_s
+        )
         return start_s + self._work_s(self.admission.expected_cached_tokens) + self._first_s
 
     def gate(self, tariff: Tariff, max_tokens: int, levels: Levels) -> Gate:

@@ -12,7 +12,7 @@ from sordino.app.admission.flex_window import FlexWindow
 from sordino.app.admission.pacing import Pacing, prompt_clock
 from sordino.app.admission.pool_levels import PoolLevels
 from sordino.app.admission.tiers import tariff_of
-from sordino.app.inputs.prefixes import block_digests, conversation, public_blocks
+from sordino.app.inputs.prefixes import adapter_id, block_digests, conversation, public_blocks
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol.request import Request
 from sordino.app.release.front_clock import FrontClock
@@ -33,6 +33,7 @@ from sordino.metering.gate import Gate
 from sordino.metering.levels.history import FIXED, Levels
 from sordino.metering.levels.ladder import LEVELS
 from sordino.metering.pace import EARLY_MICROBITS, Pace, Tariff
+from sordino.replicas.protocol.adapters import AdapterRef
 from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, Route
 from sordino.replicas.protocol.sampling_params import SamplingParams
@@ -70,7 +71,8 @@ class ProcessedRequest:
     @cached_property
     def _public_blocks(self) -> int:
         """They cost no time and take no room in the history, so the ledger never sees them."""
-        return public_blocks(self.pool.public_prefixes, self.prompt)
+        prefixes = () if self.tenant.adapter else self.pool.public_prefixes  # are the bare model's
+        return public_blocks(prefixes, self.prompt)
 
     @property
     def _own_tokens(self) -> int:
@@ -117,7 +119,7 @@ class ProcessedRequest:
         )
 
     def engine_request(self, admission: Admission, now_s: float, trace: str) -> EngineRequest:
-        deadlines, spill, config = None, None, self.pool.config
+        deadlines, spill, config, adapter = None, None, self.pool.config, self.tenant.adapter
         if pacing := self._pacing(admission):
             stretch = math.inf
             if parties := self._parties:
@@ -143,6 +145,9 @@ class ProcessedRequest:
             weight=self.tenant.party_weight or 1,
             trace=trace,
             input_tokens=self.input_tokens,
+            adapter=AdapterRef(adapter_id(self.tenant), adapter.path, adapter.digest)
+            if adapter
+            else None,
             framing=self.framing,
             route=Route(
                 conversation(self.scope, self.request, self.prompt[-self._own_tokens :]),
@@ -221,7 +226,13 @@ class ProcessedRequest:
         if (tariff := self._tariff) is None:
             return None
         public_tokens = len(self.prompt) - self._own_tokens
-        own = public_tokens, self.level, self.framing, self.scout_chance
+        own = (
+            public_tokens,
+            self.level,
+            self.framing,
+            self.scout_chance,
+            self.pool.load_s(self.tenant.adapter),
+        )
         return Pacing(tariff.pace, self.arrival_s, len(self.prompt), admission, *own)
 
     def _gate(self, admission: Admission) -> Gate | None:

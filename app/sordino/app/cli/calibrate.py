@@ -18,11 +18,12 @@ from sordino.app.hosting.startup_checks import engine_settings, pace_keys, store
 from sordino.app.launch.console import describe_pace, out, progress
 from sordino.app.launch.gpus import cluster_gpu_share
 from sordino.app.launch.ledger_store import ledger_store
-from sordino.app.launch.preflight import find_models
+from sordino.app.launch.preflight import find_models, with_layers
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace, forecast
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.trace import CostSheet
 from sordino.app.protocol.errors import SetupError
+from sordino.app.tenancy.policy import TenancySpec
 from sordino.metering.pace import Pace, Tariff
 from sordino.metering.store import connect
 from sordino.replicas.model.checkpoint import UnsupportedModelError
@@ -92,7 +93,9 @@ def _engine(config: Config, folder: Path, name: str) -> tuple[PoolSpec, EngineSe
     if gpu_name() and (gpus := cluster_gpu_share(pool, its_nodes_have_gpus=True)):
         pool = pool.model_copy(update={"engine": pool.engine.on_gpus()})
     spec = PoolSpec(name, pool, model, gpus, (), model.context_in(pool), config.passes(name), "")
-    settings, target = engine_settings(pool, model.folder), Target.of(pool, spec.passes, gpus > 0)
+    tenancy = with_layers(TenancySpec.of(config, {}, {}, keys_required=False), {name: model})
+    settings = replace(engine_settings(pool, model.folder), adapters=tenancy.adapter_limits(name))
+    target = Target.of(pool, spec.passes, gpus > 0)
     return spec, settings, target.within(spec.context_tokens, settings)
 
 

@@ -7,7 +7,12 @@ from sordino.app.config.loading import load_config
 from sordino.app.config.schema import PaceConfig, Pool
 from sordino.app.inputs.model_files import local_folder
 from sordino.app.launch.console import describe_pace, out, warn, warn_of_open_channels
-from sordino.app.launch.preflight import checked_tenancy, find_models, tokenised_prefixes
+from sordino.app.launch.preflight import (
+    checked_tenancy,
+    find_models,
+    tokenised_prefixes,
+    with_adapters,
+)
 from sordino.app.tenancy.exposure import exposure_bits
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
@@ -20,7 +25,8 @@ def check(path: Path) -> None:
     config = load_config(path)
     tenancy = checked_tenancy(config, {})
     local = [name for name in config.pools if local_folder(config.model_of(name), path.parent)]
-    tokenised_prefixes(config, find_models(config, local, path.parent))
+    tokenised_prefixes(config, models := find_models(config, local, path.parent))
+    with_adapters(tenancy, models)
     for model, is_local in {config.model_of(name): name in local for name in config.pools}.items():
         kind = "a folder" if is_local else "a hub name, checked when the server starts"
         out.print(f"Model: {model} ({kind})")
@@ -57,6 +63,7 @@ def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
         "key": key,
         "pool": tenant.pool,
         "model": ", ".join(tenant.seat.names),
+        "adapters": ", ".join(each.name for each in tenant.adapters if each.pool == tenant.pool),
         "pace": _pace(pool),
         "levels": _levels(pool),
         "leakage": _leakage(pool),

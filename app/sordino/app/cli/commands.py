@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from sordino.app.cli import key, log, tenant
+from sordino.app.cli import adapter, key, log, tenant
 from sordino.app.cli.session import ConfigOption, JsonOption
 from sordino.app.launch.console import err, out
 from sordino.app.planning.calibration import Target
@@ -25,8 +25,8 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for name, commands in (("tenant", tenant.cli), ("key", key.cli), ("log", log.cli)):
-    cli.add_typer(commands, name=name)
+for name, group in {"tenant": tenant, "key": key, "adapter": adapter, "log": log}.items():
+    cli.add_typer(group.cli, name=name)
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML config file.")]
 
@@ -193,11 +193,18 @@ def probe(
     ] = None,
     victim_tenant: Annotated[str | None, typer.Option(help="If its key is a service key.")] = None,
     observer_tenant: Annotated[str | None, typer.Option(help="The same, for the observer.")] = None,
+    observer_model: Annotated[
+        str | None, typer.Option(help="If it is not --model. Then load and front are the default.")
+    ] = None,
+    observer_adapter: Annotated[str | None, typer.Option(help="One of its LoRA adapters.")] = None,
+    victim_adapter: Annotated[
+        list[str] | None, typer.Option(help="Repeat it for as many as a replica holds.")
+    ] = None,
     channel: Annotated[
         list[str] | None,
         typer.Option(
             help="May be repeated. By default: cache, eviction, load, order, speculation, values, "
-            "size and front. There is also transport."
+            "size and front, and adapter if adapters are named. There is also transport."
         ),
     ] = None,
     samples: Annotated[int, typer.Option(min=2, max=10**6, help="In each arm.")] = Settings.samples,
@@ -232,8 +239,11 @@ def probe(
             code = probe.probe_timings(timings, quota, outputs)
         elif url and model and victim_key_env and observer_key_env and not timings:
             tenants = victim_tenant, observer_tenant
-            server = probe.Server(url, model, victim_key_env, observer_key_env, ca_file, tenants)
-            settings = Settings(samples, prompt_words, flood_prompts, max_wait)
+            server = probe.Server(
+                url, model, victim_key_env, observer_key_env, ca_file, tenants, observer_model
+            )
+            adapters = observer_adapter, tuple(victim_adapter or ())
+            settings = Settings(samples, prompt_words, flood_prompts, max_wait, *adapters)
             code = probe.probe_server(server, channel or (), settings, quota, outputs)
         else:
             raise SetupError(

@@ -15,7 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from sordino.app.launch.console import err, progress
 from sordino.app.probe import page
 from sordino.app.probe.audit import MOST_OPENING_REQUESTS, audit_server, audit_timings, exit_code
-from sordino.app.probe.channels import DEFAULT_CHANNELS, Channel, channels
+from sordino.app.probe.channels import ACROSS_MODELS, DEFAULT_CHANNELS, Channel, channels
 from sordino.app.probe.findings import Json
 from sordino.app.probe.grpc_target import GrpcTarget
 from sordino.app.probe.openai_target import OpenAiTarget
@@ -35,6 +35,7 @@ class Server:
     observer_key_env: str
     ca_file: Path | None = None
     tenants: tuple[str | None, str | None] = (None, None)  # for service keys to act as
+    observer_model: str | None = None  # if it is not the victim's
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,13 @@ def probe_timings(path: Path, quota: float | None, outputs: Outputs) -> int:
 def probe_server(
     server: Server, names: Sequence[str], settings: Settings, quota: float | None, outputs: Outputs
 ) -> int:
-    known = channels(settings)
-    names = [name.strip() for listed in names for name in listed.split(",")] or DEFAULT_CHANNELS
+    known, models = channels(settings), (server.model, server.observer_model or server.model)
+    usual = DEFAULT_CHANNELS if models[0] == models[1] else ACROSS_MODELS
+    names = [name.strip() for listed in names for name in listed.split(",")]
+    wants_adapter = "adapter" in names or settings.observer_adapter or settings.victim_adapters
+    if wants_adapter and "adapter" not in known:
+        raise SetupError("The channel `adapter` needs --observer-adapter and --victim-adapter.")
+    names = names or [*usual, *known.keys() & {"adapter"}]
     if unknown := [name for name in names if name not in known]:
         raise SetupError(f"--channel: {unknown[0]!r} is not one of {', '.join(known)}.")
     chosen = {name: known[name] for name in names}
@@ -90,8 +96,11 @@ def probe_server(
         f"Sending {total:,} requests to {server.url}, and up to {MOST_OPENING_REQUESTS} to begin "
         "with. A trial that is throttled is sent again."
     )
-    report = asyncio.run(_audit(map(connect, keys, server.tenants), chosen, settings, quota))
+    report = asyncio.run(
+        _audit(map(connect, keys, server.tenants, models), chosen, settings, quota)
+    )
     head = {"target": server.url, "model": server.model, "settings": asdict(settings)}
+    head["observer_model"] = server.observer_model
     return outputs.write(head | {"not_tested": [n for n in known if n not in chosen]} | report)
 
 
@@ -123,7 +132,7 @@ async def _audit(
         return await audit_server(bench, chosen, advance, quota)
 
 
-def _connector(server: Server) -> Callable[[str, str | None], Target]:
+def _connector(server: Server) -> Callable[[str, str | None, str], Target]:
     forms = "http://HOST:PORT/v1, https://…, grpc://HOST:PORT or grpcs://…"
     try:
         url = urlsplit(server.url)
@@ -138,9 +147,9 @@ def _connector(server: Server) -> Callable[[str, str | None], Target]:
         ssl.create_default_context(cafile=server.ca_file)
     except OSError as error:
         raise SetupError(f"--ca-file: cannot load {server.ca_file}: {error.strerror}.") from None
-    model, ca_file = server.model, server.ca_file
+    ca_file = server.ca_file
     if is_grpc:
         tls = url.scheme == "grpcs"
-        return lambda key, tenant: GrpcTarget(url.netloc, model, key, tls, ca_file, tenant)
+        return lambda key, tenant, model: GrpcTarget(url.netloc, model, key, tls, ca_file, tenant)
     base = server.url if url.path.strip("/") else f"{url.scheme}://{url.netloc}/v1"
-    return lambda key, tenant: OpenAiTarget(base, model, key, ca_file, tenant)
+    return lambda key, tenant, model: OpenAiTarget(base, model, key, ca_file, tenant)

@@ -16,6 +16,7 @@ from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Config, seconds
 from sordino.app.launch.ledger_store import any_ledger_store
 from sordino.app.protocol.errors import ApiError, SetupError
+from sordino.app.tenancy.adapters import AdapterAdmin
 from sordino.app.tenancy.exposure import with_published_meeting
 from sordino.app.tenancy.keys import KeyAdmin
 from sordino.app.tenancy.policy import TenancySpec
@@ -39,6 +40,10 @@ class AdminSession:
     @property
     def keys(self) -> KeyAdmin:
         return KeyAdmin(self.registry, self.actor)
+
+    @property
+    def adapters(self) -> AdapterAdmin:
+        return AdapterAdmin(self.registry, self.actor)
 
     @property
     def actor(self) -> str:

@@ -50,6 +50,22 @@ def check_models(config: "Config") -> None:
                 )
 
 
+def check_adapters(config: "Config") -> None:
+    for name, tenant in config.tenants.items():
+        pools = config.pools_of(tenant, name)
+        for adapter, settings in tenant.adapters.items():
+            where = f"tenants.{name}.adapters.{adapter}"
+            if config.adapter_pool(name, adapter) not in pools or not (
+                settings.pool or len(pools) == 1
+            ):
+                raise ValueError(f"{where}.pool: must be one of the tenant's: {', '.join(pools)}")
+            if adapter in config.names_among(pools):
+                raise ValueError(f"{where}: one of the tenant's models has that name")
+    for name in config.adapter_terms:
+        if config.pools[name].backend not in ("builtin", "vllm"):
+            raise ValueError(f"pools.{name}: an embedder or an upstream takes no adapters")
+
+
 def check_sensitive(config: "Config") -> None:
     for pool in (name for name, pool in config.pools.items() if not pool.is_gated):
         residents = config.residents(pool)

@@ -76,6 +76,10 @@ def read_config(fields: object, base: Path, source: str) -> Config:
         tls = tls.model_copy(update=anchored(tls, "cert_file", "key_file", "client_ca_file"))
         changes["listen"] = config.listen.model_copy(update={"tls": tls})
     changes["pools"] = {name: _anchored(pool, base) for name, pool in config.pools.items()}
+    changes["tenants"] = dict(config.tenants)
+    for name, tenant in config.tenants.items():
+        own = {n: a.model_copy(update=anchored(a, "path")) for n, a in tenant.adapters.items()}
+        changes["tenants"][name] = tenant.model_copy(update={"adapters": own})
     return config.model_copy(update=changes)
 
 

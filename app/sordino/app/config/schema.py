@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sordino.app.config.cross_checks import (
+    check_adapters,
     check_models,
     check_references,
     check_sensitive,
@@ -105,6 +106,12 @@ class Replicas(Section):
         return self.max or self.min or 1
 
 
+class Adapters(Section):
+    slots: int = Field(default=16, ge=1, le=4096)  # on each replica
+    max_rank: int = Field(default=16, ge=1, le=512)
+    load_ms_per_mb: float = Field(default=10, ge=0, le=10_000)
+
+
 class Pool(Section):
     model: str | None = Field(default=None, min_length=1)
     aliases: list[Name] = []
@@ -127,6 +134,12 @@ class Pool(Section):
     upstream: Upstream | None = None
     speculation: Annotated[Literal["none", "ngram"], BeforeValidator(_off_is_none)] = "none"
     public_prefixes: list[Annotated[str, Field(min_length=1)]] = []
+    adapters: Adapters | None = None
+
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _an_empty_section_takes_defaults(cls, fields: object) -> object:
+        return {} if fields is None else fields
 
     @field_validator("pace", mode="wrap")
     @classmethod
@@ -280,7 +293,13 @@ class Template(Section):
         return self
 
 
+class Adapter(Section):
+    pool: Name | None = None  # needed if the tenant has several
+    path: Path
+
+
 class Tenant(Template, Credential):
+    adapters: dict[Name, Adapter] = {}
     guaranteed_cache_tokens: Count | None = None
     dedicated: Pool | None = None
 
@@ -348,6 +367,7 @@ class Config(Section):
         self._make_dedicated_pools()
         check_references(self)
         check_models(self)
+        check_adapters(self)
         check_sensitive(self)
         check_servers(self)
         return self
@@ -406,6 +426,18 @@ class Config(Section):
         """A tenant's or a template's. The first serves a request that names no model."""
         stated = settings.stated_pools or [self.default_pool]
         return [f"{DEDICATED}:{name}" if each == DEDICATED else each for each in stated]
+
+    def adapter_pool(self, tenant: str, adapter: str) -> str:
+        stated = self.tenants[tenant].adapters[adapter].pool
+        pool = stated or self.pools_of(self.tenants[tenant], tenant)[0]
+        return f"{DEDICATED}:{tenant}" if pool == DEDICATED else pool
+
+    @property
+    def adapter_terms(self) -> dict[str, Adapters]:
+        """Of the pools that take adapters: those that say so, and those that are given one."""
+        given = {self.adapter_pool(t, a) for t, each in self.tenants.items() for a in each.adapters}
+        taking = ((name, p) for name, p in self.pools.items() if p.adapters or name in given)
+        return {name: pool.adapters or Adapters() for name, pool in taking}
 
     @property
     def members(self) -> dict[str, tuple[Template, list[str]]]:

@@ -61,7 +61,8 @@ def assemble(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, Serv
     # Serve shows this to anyone who can read its dashboard, so it goes without Redis's password.
     shown = config.model_copy(update={"redis": None})
     hosts = sorted((label, sorted(each)) for label, each in spec.hosts.items())
-    spec_id = deployments.fingerprint(shown, spec.tenancy.keys, pools, hosts)
+    adapters = [tenant.adapters for tenant in spec.tenancy.tenants.values()]
+    spec_id = deployments.fingerprint(shown, spec.tenancy.keys, pools, hosts, adapters)
     spec = replace(spec, config=shown, id=spec_id, deployments=pools)
     fixed = config.listen, config.drain_s, config.secrets_path, cluster.redis_url
     ingress = deployments.make(
@@ -153,6 +154,7 @@ def _pool_spec(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
         spec.context_tokens(name),
         spec.config.passes(name) if is_calibrated else 1,
         cluster.redis_url,
+        spec.tenancy.adapter_limits(name),
     )
 
 

@@ -3,8 +3,9 @@
 import asyncio
 import math
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import cast
 
 from sordino.app.config.schema import Pool
 from sordino.app.hosting.specs import PoolSpec
@@ -13,8 +14,10 @@ from sordino.app.tenancy.credentials import key_from_env
 from sordino.replicas.backends.base import Backend
 from sordino.replicas.backends.upstream.backend import ServedModel, UpstreamBackend
 from sordino.replicas.backends.upstream.server import Address, UpstreamError
-from sordino.replicas.backends.vllm.backend import VllmBackend
 from sordino.replicas.backends.vllm.launch import Launch
+from sordino.replicas.protocol.adapters import AdapterLimits
+from sordino.replicas.protocol.outputs import Outputs
+from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.server_queue import ServerLimits
 
@@ -32,6 +35,16 @@ async def starting(spec: PoolSpec, settings: EngineSettings, rank: int) -> Async
         raise
 
 
+def generator_of(
+    backend: Backend, adapters: AdapterLimits | None
+) -> Callable[[EngineRequest], Outputs]:
+    if not adapters:
+        return backend.generate
+    from sordino.replicas.backends.adapter_cache import AdapterCache, TakesAdapters  # loads torch
+
+    return AdapterCache(cast(TakesAdapters, backend), adapters).generate
+
+
 async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple[Backend, str]:
     """With what an error calls it."""
     engine, upstream = spec.pool.engine, spec.pool.upstream
@@ -44,6 +57,8 @@ async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple
         address = Address(url, upstream.model or "", upstream.stall_s, upstream.prefix_cache, key)
         return UpstreamBackend(address, model, _upstream_limits(spec.pool)), f"upstream: {url}"
     if engine.backend == "vllm":
+        from sordino.replicas.backends.vllm.backend import VllmBackend  # loads torch
+
         words = tuple(engine.command), tuple(engine.args)
         launch = Launch(*words, spec.gpus, spec.context_tokens, settings)
         return VllmBackend(launch, model), "engine: vLLM"

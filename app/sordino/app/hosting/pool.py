@@ -9,7 +9,7 @@ from typing import Any
 
 from ray import serve
 
-from sordino.app.hosting.backends import starting
+from sordino.app.hosting.backends import generator_of, starting
 from sordino.app.hosting.levels import LoadPoster
 from sordino.app.hosting.peers import Peer
 from sordino.app.hosting.quiet import quiet_machine, whereabouts
@@ -38,6 +38,7 @@ class Replica(Peer):
             engine_settings(spec.pool, folder),
             gpu_share=min(spec.gpus, 1.0) or 1.0,
             public_prefixes=spec.public_prefixes,
+            adapters=spec.adapters,
         )
         sizes = spec.context_tokens, spec.redis_url, spec.passes
         own = quiet_machine, spec.name, spec.gpus > 0
@@ -46,6 +47,8 @@ class Replica(Peer):
         async with starting(spec, settings, serve.get_replica_context().rank.rank) as backend:
             self._backend, promise = backend, await check(backend)
         backend.join(promise.capabilities)
+        self._outputs_of = generator_of(backend, spec.adapters)
+        self._takes_adapters = bool(spec.adapters)
         self._promise, self._promise_id, self._served = (pool_id, promise), promise.id, 0
         self._id, self._pool = serve.get_replica_context().replica_id.unique_id, spec.name
         self._demand = Demand()
@@ -56,7 +59,8 @@ class Replica(Peer):
         self._reporting = asyncio.create_task(self._report(spec, pool_id), context=Context())
 
     async def _generate(self, request: EngineRequest) -> Outputs:
-        if request.promise not in ("", self._promise_id):
+        lacks_adapters = request.adapter and not self._takes_adapters
+        if request.promise not in ("", self._promise_id) or lacks_adapters:
             return  # old and new replicas serve side by side in a rollout
         self._served += 1
         if request.wants_load:
@@ -65,7 +69,7 @@ class Replica(Peer):
         facts = {"sordino.replica": self._id, "sordino.resumed_at": len(request.produced)}
         with self._tracing.under(request.trace, "replica generate", facts) as span:
             try:
-                async with aclosing(self._backend.generate(request)) as outputs:
+                async with aclosing(self._outputs_of(request)) as outputs:
                     async for output in outputs:
                         is_last = bool(output.token.finish_reason)
                         self._demand.note_token(stream, is_last, time.monotonic())

@@ -39,7 +39,7 @@ class PoolClients:
         self, spec: ServiceSpec, arriving: Collection[str] = ()
     ) -> dict[str, PoolPolicy]:
         """Waits until each pool has once reached its minimum, and each `arriving` one has it."""
-        config, policies = spec.config, {}
+        config, policies, adapter_terms = spec.config, {}, spec.config.adapter_terms
         for name, (deployment, pool_id) in spec.deployments.items():
             if deployment not in self._handles:
                 handle = serve.get_deployment_handle(deployment, _check_exists=False)
@@ -67,6 +67,7 @@ class PoolClients:
                 len(spec.tenancy.meeting[name]) > 1,
                 config.model_name(name),
                 deployment,
+                adapter_terms.get(name),
             )
         return policies
 

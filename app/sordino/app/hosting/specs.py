@@ -10,6 +10,7 @@ from sordino.app.config.placement import Hosts
 from sordino.app.config.schema import Config, Pool
 from sordino.app.inputs.model_files import Model
 from sordino.app.tenancy.policy import TenancySpec
+from sordino.replicas.protocol.adapters import AdapterLimits
 
 
 @dataclass(frozen=True)
@@ -66,3 +67,4 @@ class PoolSpec:
     context_tokens: int
     passes: int
     redis_url: str = field(repr=False)
+    adapters: AdapterLimits | None = None

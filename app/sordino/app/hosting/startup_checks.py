@@ -68,6 +68,8 @@ def pace_key(settings: EngineSettings, hardware: str, passes: int) -> str:
     names = "model_dir device kv_cache_tokens max_rows max_step_tokens threads low_priority"
     fields = {name: getattr(settings, name) for name in names.split()}
     fields |= {"gpu_share": 1.0, "speculation": False, "public_prefixes": ()}
+    if limits := settings.adapters:
+        fields["adapters"] = limits.slots, limits.max_rank
     facts = json.dumps([fields, model_config, hardware, passes], sort_keys=True)
     return f"{KEY_PREFIX}pace:{hashlib.sha256(facts.encode()).hexdigest()}"
 

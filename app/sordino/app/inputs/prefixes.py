@@ -18,7 +18,14 @@ def cache_scope(secret: bytes, tenant: TenantPolicy, cache_salt: str) -> bytes:
     """The authenticated tenant, or its group, is always part of it: a salt can only narrow it."""
     own = ["tenant", tenant.name, tenant.generation]
     owner = ["group", tenant.cache_group] if tenant.cache_group else own
-    return hmac.digest(secret, json.dumps([*owner, cache_salt]).encode(), "sha256")
+    adapter = [adapter_id(tenant)] if tenant.adapter else []
+    return hmac.digest(secret, json.dumps([*owner, cache_salt, *adapter]).encode(), "sha256")
+
+
+def adapter_id(tenant: TenantPolicy) -> str:
+    """Two tenants with the same file share nothing, not even in a cache group."""
+    own = tenant.name, tenant.generation, tenant.adapter and tenant.adapter.digest
+    return hashlib.sha256(json.dumps(own).encode()).hexdigest()[:32]
 
 
 def conversation(scope: bytes, request: Request, own_tokens: Sequence[int]) -> str:

@@ -15,8 +15,11 @@ from sordino.app.hosting.specs import ServiceSpec
 from sordino.app.inputs.model_files import Model, find_model
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.protocol.errors import ApiError, SetupError
+from sordino.app.tenancy.adapters import inspected
 from sordino.app.tenancy.exposure import check_ceilings
 from sordino.app.tenancy.policy import TenancySpec
+from sordino.metering.directory import AdapterEntry
+from sordino.replicas.model.checkpoint import UnsupportedModelError
 
 
 def prepare(config: Config, base: Path) -> ServiceSpec:
@@ -29,13 +32,14 @@ def prepare(config: Config, base: Path) -> ServiceSpec:
     listen = alone.model_copy(update={"processes": config.listen.processes})
     config = config.model_copy(update={"listen": listen})
     models = find_models(config, config.pools, base)
+    tenancy = with_adapters(tenancy, models)
     return ServiceSpec(config, tenancy, models, tokenised_prefixes(config, models))
 
 
 def prepare_for_cluster(config: Config, hosts: Hosts, base: Path) -> ServiceSpec:
     tenancy = checked_tenancy(config, hosts)
     models = find_models(config, config.pools, base, on_cluster=True)
-    prefixes = tokenised_prefixes(config, models)
+    prefixes, tenancy = tokenised_prefixes(config, models), with_adapters(tenancy, models)
     # Where this user's copy of a hub model lies is nothing to the nodes.
     models = {n: replace(each, folder="") if each.hub_name else each for n, each in models.items()}
     return ServiceSpec(config, tenancy, models, prefixes, hosts)
@@ -53,6 +57,39 @@ def find_models(
                 f"pools.{name}." * bool(config.pools[name].model) + str(error)
             ) from None
     return models
+
+
+def with_layers(tenancy: TenancySpec, models: Mapping[str, Model]) -> TenancySpec:
+    """Learns what an adapter may change in each of these pools."""
+    pools = dict(tenancy.adapter_pools)
+    for name in pools.keys() & models.keys():
+        from sordino.replicas.model.transformers_config import adaptable_layers  # loads torch
+
+        try:
+            layers = adaptable_layers(Path(models[name].folder))
+        except UnsupportedModelError as error:
+            raise SetupError(f"pools.{name}.adapters: {error}") from None
+        pools[name] = pools[name]._replace(limits=replace(pools[name].limits, layers=layers))
+    return replace(tenancy, adapter_pools=pools)
+
+
+def with_adapters(tenancy: TenancySpec, models: Mapping[str, Model]) -> TenancySpec:
+    """Also reads and checks the config's adapters in these pools."""
+
+    def checked(tenant: str, adapter: AdapterEntry) -> AdapterEntry:
+        if adapter.pool not in models:
+            return adapter
+        try:
+            return inspected(adapter, tenancy.adapter_pools[adapter.pool].limits)
+        except ApiError as error:
+            raise SetupError(f"tenants.{tenant}.adapters.{adapter.name}.{error.message}") from None
+
+    tenancy = with_layers(tenancy, models)
+    tenants = {
+        name: replace(each, adapters=tuple(checked(name, adapter) for adapter in each.adapters))
+        for name, each in tenancy.tenants.items()
+    }
+    return replace(tenancy, tenants=tenants)
 
 
 def _check_commands(config: Config) -> None:

@@ -14,7 +14,7 @@ from sordino.app.probe.targets import Standing
 from sordino.app.probe.trials import Bench, Sample, run_trials
 
 REPORT_FORMAT = 1
-MOST_OPENING_REQUESTS = 10  # two keys, each with four ways to ask, and the isolation report
+MOST_OPENING_REQUESTS = 12  # two keys, each with five ways to ask, and the isolation report
 
 
 async def audit_server(
@@ -84,7 +84,10 @@ async def _open(bench: Bench, notes: list[str]) -> Standing | None:
     if victim and observer and victim.tenant == observer.tenant:
         raise ProbeError("Both keys belong to one tenant. The probe needs two.")
     if victim and observer and victim.pool != observer.pool:
-        notes.append("The two tenants are in different pools, so they share no engine.")
+        notes.append(
+            "The two tenants are in different pools, so they share no engine. "
+            "They may share a machine, and the front."
+        )
     bench.frame_tokens = max(each.frame_tokens if each else 1 for each in (victim, observer))
     return observer
 

@@ -7,6 +7,7 @@ from sordino.app.probe import experiments as run
 from sordino.app.probe.trials import Settings, Trial
 
 DEFAULT_CHANNELS = ("cache", "eviction", "load", "order", "speculation", "values", "size", "front")
+ACROSS_MODELS = ("load", "front")  # the rest need one engine, or a stream
 PER_QUERY = ("cache", "eviction", "load", "order", "values")  # what a tenant's query can tell it
 
 _HIT = ("first_token_s", "cached_tokens")
@@ -40,7 +41,8 @@ class Channel:
 
 
 def channels(settings: Settings) -> dict[str, Channel]:
-    every = (_cache, _eviction, _load, _order, _speculation, _values, _size, _front, _transport)
+    every = [_cache, _eviction, _load, _order, _speculation, _values, _size, _front, _transport]
+    every += [_adapter] * bool(settings.observer_adapter and settings.victim_adapters)
     return {channel.__name__.removeprefix("_"): channel(settings) for channel in every}
 
 
@@ -95,6 +97,34 @@ def _eviction(settings: Settings) -> Channel:
         remedy="Pace the pool, or raise the observer's guaranteed_cache_tokens.",
         caveat=f"The victim sent {flood * settings.prompt_words} words each time. If the cache "
         "holds more, nothing had to be evicted: raise --flood-prompts.",
+    )
+
+
+def _adapter(settings: Settings) -> Channel:
+    arms, count = ("victim used none", "victim used its adapters"), len(settings.victim_adapters)
+    samples = dict.fromkeys(arms, settings.samples) | {
+        "own request large": settings.control_samples
+    }
+    return Channel(
+        "Adapter eviction",
+        [
+            Question(
+                "Can the observer tell, from its own adapter, that the victim used others?",
+                arms,
+                ("first_token_s",),
+            )
+        ],
+        Control(
+            "Is the observer's own larger request told from its small one?",
+            (arms[0], "own request large"),
+            ("first_token_s",),
+            "The observer's own larger request took no longer, so the test has no power. Try "
+            "more --prompt-words.",
+        ),
+        [Trial(partial(run.adapter, arm=arm), n, 2 + count) for arm, n in samples.items()],
+        remedy="Pace the pool. If it is paced, look for slips, and raise adapters.load_ms_per_mb.",
+        caveat=f"The victim used {count} adapters. If the server holds more than that, nothing had "
+        "to be evicted: give --victim-adapter more often.",
     )
 
 

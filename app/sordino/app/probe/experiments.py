@@ -51,6 +51,17 @@ async def eviction(bench: Bench, flood: bool) -> list[Sample]:
     return [_hit("first time", first), _hit("victim busy" if flood else "victim idle", repeat)]
 
 
+async def adapter(bench: Bench, arm: str) -> list[Sample]:
+    """The victim sends as many requests either way: with its adapters, or without."""
+    own = bench.settings.observer_adapter
+    await bench.untimed(bench.observer, Ask(bench.words(_SUFFIX_WORDS), model=own))
+    for each in bench.settings.victim_adapters:
+        model = each if arm == "victim used its adapters" else None
+        await bench.untimed(bench.victim, Ask(bench.words(_SUFFIX_WORDS), model=model))
+    words = bench.words(None if arm == "own request large" else _SUFFIX_WORDS)
+    return [_hit(arm, await bench.timed(bench.observer, Ask(words, model=own)))]
+
+
 async def load(bench: Bench, neighbour: str) -> list[Sample]:
     watched = Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS * bench.frame_tokens)
     answer, *_ = await together(

@@ -40,12 +40,21 @@ class GrpcTarget:
             self._channel = grpc.aio.insecure_channel(address, options)
         self._transport = Transport(f"{'grpcs' if tls else 'grpc'}://{address}", ca_file)
         self._stub = InferenceServiceStub(self._channel)
-        self._metadata = tuple(credentials(key, tenant).items())
+        self._metadata, self._embeds = tuple(credentials(key, tenant).items()), False
 
     async def negotiate(self) -> None:
-        await self.send(Ask("Hello"))
+        try:
+            await self.send(Ask("Hello"))
+        except RejectedError as rejection:
+            self._embeds = True
+            try:
+                await self.send(Ask("Hello"))
+            except RejectedError:
+                raise rejection from None
 
     async def send(self, ask: Ask) -> Answer:
+        if self._embeds:
+            return await self._embed(ask)
         now = asyncio.get_running_loop().time
         sampling = pb.Sampling(
             max_tokens=ask.max_tokens,
@@ -53,7 +62,9 @@ class GrpcTarget:
             ignore_eos=True,
             logprobs=0 if ask.logprobs else None,
         )
-        request = pb.GenerateRequest(model=self._model, prompt=ask.prompt, sampling=sampling)
+        request = pb.GenerateRequest(
+            model=ask.model or self._model, prompt=ask.prompt, sampling=sampling
+        )
         answer = Answer(now())
         with self._errors():
             if ask.stream:
@@ -74,6 +85,14 @@ class GrpcTarget:
             answer.cached_tokens = response.usage.cached_tokens
         return answer
 
+    async def _embed(self, ask: Ask) -> Answer:
+        request = pb.EmbedRequest(model=self._model, input=[ask.prompt], truncate_prompt_tokens=-1)
+        answer = Answer((now := asyncio.get_running_loop().time)())
+        with self._errors():
+            reply = await self._stub.Embed(request, timeout=TIMEOUT_S, metadata=self._metadata)
+        answer.ended_s, answer.logprobs = now(), list(reply.embeddings[0].values)
+        return answer
+
     async def ping(self, kind: Ping) -> None:
         options: dict[str, Any] = {"timeout": TIMEOUT_S, "metadata": self._metadata}
         with suppress(RejectedError), self._errors():
@@ -90,7 +109,9 @@ class GrpcTarget:
     async def standing(self) -> Standing:
         with self._errors():
             report = await self._stub.GetIsolation(
-                pb.GetIsolationRequest(), timeout=TIMEOUT_S, metadata=self._metadata
+                pb.GetIsolationRequest(model=self._model),
+                timeout=TIMEOUT_S,
+                metadata=self._metadata,
             )
         return Standing(
             report.tenant,

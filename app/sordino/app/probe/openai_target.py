@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import aiohttp
 
@@ -19,6 +20,10 @@ from sordino.app.probe.transport import Transport
 
 _REJECTIONS = {400, 404, 405, 422, 501}
 _STALE_CONNECTIONS = 3
+_WAYS = [
+    *itertools.product(("completions", "chat/completions"), (True, False)),
+    ("embeddings", False),
+]
 
 
 _T = TypeVar("_T")
@@ -33,7 +38,7 @@ class OpenAiTarget:
         self, url: str, model: str, key: str, ca_file: Path | None = None, tenant: str | None = None
     ) -> None:
         self._url, self._model, self._key = url.rstrip("/"), model, key
-        self._chat, self._ignore_eos, self._is_sordino = False, True, False
+        self._route, self._ignore_eos, self._is_sordino = _WAYS[0][0], True, False
         self._transport = Transport(url, ca_file)
         self._session = aiohttp.ClientSession(
             headers=credentials(key, tenant) | {"accept-encoding": "identity"},
@@ -44,7 +49,7 @@ class OpenAiTarget:
     async def negotiate(self) -> None:
         """Some servers have only the chat route, and `ignore_eos` is an extension."""
         rejections = []
-        for self._chat, self._ignore_eos in itertools.product((False, True), (True, False)):
+        for self._route, self._ignore_eos in _WAYS:
             try:
                 await self.send(Ask("Hello"))
                 return
@@ -67,6 +72,10 @@ class OpenAiTarget:
         answer = Answer(now())
         async with self._call("POST", route, body) as response:
             answer.headers_s = now()
+            if route == "embeddings":
+                vector = (await response.json())["data"][0]["embedding"]
+                answer.ended_s, answer.logprobs = now(), list(map(float, vector))
+                return answer
             if ask.stream:
                 lines = [(now(), line) async for line in response.content]
             else:
@@ -91,7 +100,9 @@ class OpenAiTarget:
 
     async def standing(self) -> Standing | None:
         with contextlib.suppress(ProbeError):  # other servers have no such route
-            async with self._call("GET", "isolation") as response:
+            async with self._call(
+                "GET", f"isolation?model={quote(self._model, safe='')}"
+            ) as response:
                 report, self._is_sordino = await response.json(), True
                 return Standing(
                     str(report["tenant"]),
@@ -105,24 +116,23 @@ class OpenAiTarget:
     async def close(self) -> None:
         await self._session.close()
 
-    @property
-    def _route(self) -> str:
-        return "chat/completions" if self._chat else "completions"
-
     def _body(self, ask: Ask) -> dict[str, Any]:
+        if self._route == "embeddings":
+            return {"model": self._model, "input": ask.prompt, "truncate_prompt_tokens": -1}
+        is_chat = self._route != "completions"
         body: dict[str, Any] = {
-            "model": self._model,
+            "model": ask.model or self._model,
             "max_tokens": ask.max_tokens,
             "temperature": ask.temperature,
         }
-        if self._chat:
+        if is_chat:
             body["messages"] = [{"role": "user", "content": ask.prompt}]
         else:
             body["prompt"] = ask.prompt
         if ask.stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         if ask.logprobs:
-            body |= {"logprobs": True, "top_logprobs": 1} if self._chat else {"logprobs": 1}
+            body |= {"logprobs": True, "top_logprobs": 1} if is_chat else {"logprobs": 1}
         return body | ({"ignore_eos": True} if self._ignore_eos else {})
 
     def _note(self, answer: Answer, event: Any, at_s: float, size: int) -> None:

@@ -17,6 +17,7 @@ class Ask:
     logprobs: bool = False
     # False for a neighbour, whose frames would keep the probe from timing the observer's.
     stream: bool = True
+    model: str | None = None  # in place of the target's own
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Answer:
     headers_s: float | None = None
     ended_s: float = 0.0
     frames: list[Arrival] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # or an embedding's vector
     tokens: int | None = None
     cached_tokens: int | None = None
 

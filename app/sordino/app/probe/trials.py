@@ -24,6 +24,8 @@ class Settings:
     prompt_words: int = 200
     flood_prompts: int = 8
     max_wait_s: float = 600
+    observer_adapter: str | None = None
+    victim_adapters: tuple[str, ...] = ()
 
     @property
     def control_samples(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from sordino.app.admission.flex_queue import flex_places
 from sordino.app.admission.tiers import tariff_of
-from sordino.app.config.schema import Pool
+from sordino.app.config.schema import Adapters, Pool
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
 from sordino.metering.gate import MAX_SLOWDOWN
@@ -71,10 +71,12 @@ def isolation_report(
         "bit_budget": _bit_budget(tenant, pool),
         "ceiling": _ceiling(pool, ceiling_bits, granted_microbits),
     }
+    if pool.adapters:
+        layers["adapters"] = _adapters(pool.config, pool.adapters)
     return {
         "tenant": public_name(tenant.name),
         "pool": tenant.pool,
-        "models": list(tenant.seat.names),
+        "models": [*tenant.seat.names, *(a.name for a in tenant.adapters if a.pool == tenant.pool)],
         "bounded": pool.is_bounded,
         "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
         **{name: {"mode": mode, "detail": detail} for name, (mode, detail) in layers.items()},
@@ -190,6 +192,16 @@ def _speculation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     if pool.config.is_gated:
         return "ngram_masked", f"{drafted} The gate hides the bursts."
     return "ngram_visible", f"{drafted} They come in bursts, which show where the text repeats."
+
+
+def _adapters(pool: Pool, terms: Adapters) -> tuple[str, str]:
+    own = "Only you can use your adapters, and each has a cache of its own. Others can evict them"
+    if not pool.is_gated:
+        return "visible", f"{own}, which shows in the time of your next request."
+    return "masked", (
+        f"{own}. Loaded or not, one adds {terms.load_ms_per_mb:g} ms to the first token for each "
+        "MB that it has in float32. A longer wait for it is a slip."
+    )
 
 
 def _frames(tenant: TenantPolicy, pool: Pool) -> tuple[str, str]:

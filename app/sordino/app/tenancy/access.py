@@ -90,9 +90,11 @@ class Access:
         )
         reached = list(spec.tenants.values()) if caller.holder.role == "admin" else []
         if caller.holder.role == "service" and TENANT_HEADER in headers:
-            entry = self.registry.entry(self._own_name(_tenant_named(headers), templates) or "")
+            name = self._own_name(_tenant_named(headers), templates) or ""
+            entry = self.registry.entry(name)
             is_own = entry and entry.template in templates
-            templates = [entry.template or ""] if entry and is_own else templates[:1]
+            policy = self.registry.policy(name, entry) if entry and is_own else None
+            reached, templates = ([policy], []) if policy else ([], templates[:1])
         elif caller.holder.role == "tenant":
             entry, templates = self.registry.entry(name), []
             policy = self.registry.policy(name, entry) if entry else None

@@ -8,12 +8,14 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self, get_args
 
 from sordino.app.config.placement import Hosts, may_meet
-from sordino.app.config.schema import BudgetGroup, Config, Pool, Template, TenantBudget
+from sordino.app.config.schema import Adapters, BudgetGroup, Config, Pool, Template, TenantBudget
 from sordino.app.protocol.errors import ApiError, Kind, SetupError, invalid
 from sordino.app.tenancy.credentials import Holder, configured_keys
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account, Amounts
+from sordino.metering.directory import AdapterEntry
 from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.backends.base import Capabilities
+from sordino.replicas.protocol.adapters import AdapterLimits
 from sordino.replicas.protocol.request import BLOCK_TOKENS, Task, Tier
 
 DEFAULT_TEMPLATE = ""  # all defaults: what `tenant add` uses if the config has no templates
@@ -49,6 +51,8 @@ class TenantPolicy:
     granted_microbits: int = 0
     tiers: tuple[Tier, ...] = ("default", "flex")
     party_weight: int | None = None  # None: 1 within a replica, and its lanes for the levels
+    adapters: tuple[AdapterEntry, ...] = ()  # that can be served
+    adapter: AdapterEntry | None = None  # that a request's `model` has picked
 
     @property
     def pool(self) -> str:
@@ -60,16 +64,20 @@ class TenantPolicy:
 
     @property
     def models(self) -> list[str]:
-        return [name for seat in self.seats for name in seat.names]
+        names = [name for seat in self.seats for name in seat.names]
+        return list(dict.fromkeys(names + [adapter.name for adapter in self.adapters]))
 
-    def at(self, seat: Seat) -> Self:
-        return self if seat is self.seat else replace(self, seat=seat)
+    def at(self, seat: Seat, adapter: AdapterEntry | None = None) -> Self:
+        is_there = seat is self.seat and adapter is self.adapter
+        return self if is_there else replace(self, seat=seat, adapter=adapter)
 
     def asking_for(self, model: str | None, task: Task | None = None) -> Self:
         """Another tenant's model is refused like one that does not exist."""
         named = [seat for seat in self.seats if not model or model in seat.names]
+        if adapter := next((each for each in self.adapters if each.name == model), None):
+            named = [seat for seat in self.seats if seat.pool == adapter.pool]
         if suited := [seat for seat in named if task in (None, seat.task)]:
-            return self.at(suited[0])
+            return self.at(suited[0], adapter)
         if named:
             which = "that one cannot" if model else "this key has none that can"
             raise invalid("model", f"{which} {'embed' if task == 'embed' else 'generate'} text")
@@ -107,6 +115,7 @@ class PoolPolicy:
     has_neighbours: bool = False  # another pool may run on its machines
     model: str = ""
     deployment: str = ""  # new with each model, so that no request can cross from one to another
+    adapters: Adapters | None = None  # if it takes any
 
     @cached_property
     def tariff(self) -> Tariff | None:
@@ -128,6 +137,12 @@ class PoolPolicy:
 
     def context_tokens_of(self, tenant: TenantPolicy) -> int:
         return min(self.context_tokens, tenant.seat.cache_room_tokens)
+
+    def load_s(self, adapter: AdapterEntry | None) -> float:
+        """Allowed to every request with it, so that no due time says whether it was loaded."""
+        if not (adapter and self.adapters):
+            return 0
+        return 4e-6 * adapter.parameters * self.adapters.load_ms_per_mb / 1000  # in float32
 
     def promise_after(self, newer: "PoolPolicy") -> str:
         """Replicas that differ in their arithmetic alone may finish what this policy admitted."""
@@ -170,6 +185,11 @@ class ResolvedTemplate:
         )
 
 
+class AdapterPool(NamedTuple):
+    model: str
+    limits: AdapterLimits  # with no layers, until the model has been inspected
+
+
 @dataclass(frozen=True)
 class TenancySpec:
     """What the config says about tenants."""
@@ -181,6 +201,10 @@ class TenancySpec:
     ceilings: Mapping[str, float]  # by pool
     meeting: Mapping[str, list[str]]  # the pools that may run on each one's machines, itself too
     level_bits: Mapping[str, int]  # by pool
+    adapter_pools: Mapping[str, AdapterPool]
+
+    def adapter_limits(self, pool: str) -> AdapterLimits | None:
+        return self.adapter_pools[pool].limits if pool in self.adapter_pools else None
 
     @classmethod
     def of(
@@ -196,12 +220,28 @@ class TenancySpec:
             {name: bits for name, bits in ceilings.items() if bits is not None},
             {a: [b for b in nodes if may_meet(nodes[a], nodes[b], hosts)] for a in nodes},
             {name: pool.level_bits for name, pool in config.pools.items()},
+            {
+                name: AdapterPool(
+                    config.model_name(name), AdapterLimits(each.slots, each.max_rank, ())
+                )
+                for name, each in config.adapter_terms.items()
+            },
         )
 
 
 def resolve_tenants(config: Config) -> dict[str, TenantPolicy]:
+    def adapter(tenant: str, name: str) -> AdapterEntry:
+        pool, path = config.adapter_pool(tenant, name), config.tenants[tenant].adapters[name].path
+        return AdapterEntry(name, pool, config.model_name(pool), str(path))
+
     shares = _CacheShares(config)
-    return {name: shares.resolve(each, name).tenant(name) for name, each in config.tenants.items()}
+    return {
+        name: replace(
+            shares.resolve(each, name).tenant(name),
+            adapters=tuple(adapter(name, a) for a in each.adapters),
+        )
+        for name, each in config.tenants.items()
+    }
 
 
 def resolve_templates(config: Config) -> dict[str, ResolvedTemplate]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from sordino.app.tenancy.credentials import Holder
 from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
-from sordino.metering.directory import Directory, KeyEntry, TenantEntry
+from sordino.metering.directory import AdapterEntry, Directory, KeyEntry, TenantEntry
 from sordino.metering.keys import key_id
 
 _NO_ENTRY = TenantEntry()
@@ -37,11 +37,22 @@ class Registry:
                 return None
             made = self.spec.templates[entry.template].tenant(name, json.loads(entry.overrides))
             policy = replace(made, template=entry.template)
-        if not (entry.generation or entry.granted_microbits):
+        if not (entry.generation or entry.granted_microbits or entry.adapters):
             return policy
+        added = tuple(each for each in entry.adapters if self.can_serve(policy, each))
         return replace(
-            policy, generation=entry.generation, granted_microbits=entry.granted_microbits
+            policy,
+            generation=entry.generation,
+            granted_microbits=entry.granted_microbits,
+            adapters=policy.adapters + added,
         )
+
+    def can_serve(self, tenant: TenantPolicy, added: AdapterEntry) -> bool:
+        """A config that came after it may have changed its pool, or have taken its name."""
+        pool = self.spec.adapter_pools.get(added.pool)
+        fits = pool and pool.model == added.model and added.rank <= pool.limits.max_rank
+        is_named = any(each.name == added.name for each in tenant.adapters)
+        return bool(fits) and added.pool in tenant.pools and not is_named
 
     def names(self) -> list[str]:
         made = self.directory.tenants.items()

@@ -94,6 +94,7 @@ class TenantAdmin:
                 state="removed",
                 generation=secrets.token_hex(8),
                 barred=old.state == "suspended",
+                adapters=(),
             )
             pools = tuple(self.registry.spec.meeting)
             return replace(self._change("tenant_remove", name, old, new), forget_history=pools)
@@ -135,6 +136,7 @@ class TenantAdmin:
             overrides=overrides.over(),
             state="active",
             barred=False,
+            adapters=(),
             generation=secrets.token_hex(8),
             created_s=time.time(),
         )

@@ -12,6 +12,7 @@ import torch
 from sordino.replicas.engine.output_processor import OutputProcessor
 from sordino.replicas.executor.batch import Chunk
 from sordino.replicas.executor.logits_processors import LogitsProcessors
+from sordino.replicas.executor.lora import Lora
 from sordino.replicas.executor.runner import Runner
 from sordino.replicas.executor.sampling import Draw, choose
 from sordino.replicas.model.checkpoint import inspect_checkpoint
@@ -43,6 +44,7 @@ class Ticket:
     request: EngineRequest
     received: float
     deliver: Callable[[Result], None]
+    lora: Lora | None = None  # the request's adapter
 
 
 class Engine:
@@ -70,7 +72,7 @@ class Engine:
 
     def submit(self, ticket: Ticket) -> None:
         try:
-            self._check(ticket.request)
+            self._check(ticket)
             output = OutputProcessor(ticket.request, self._vocabulary, self._eos_ids)
             seq = self.scheduler.add(ticket.request, ticket.received)
         except Exception as error:
@@ -122,7 +124,8 @@ class Engine:
     def _run(self, chunks: list[ScheduledChunk]) -> list[tuple[ScheduledChunk, _Tokens]]:
         """The chunks that ran, and what they gave. After a failure each gets a pass alone."""
         try:
-            logits = self.runner.run([_inputs(chunk) for chunk in chunks], self._cache)
+            inputs = [_inputs(chunk, self._outputs[chunk.seq][0].lora) for chunk in chunks]
+            logits = self.runner.run(inputs, self._cache)
             for row, seq in enumerate(s.seq for s in chunks for _ in range(s.draws)):
                 if processor := self._processors.get(seq):
                     processor.apply(logits[row])
@@ -173,8 +176,10 @@ class Engine:
             chunk = Chunk(whole[start : start + step_tokens], start, blocks, logits=0)
             self.runner.run([chunk], self._cache)
 
-    def _check(self, request: EngineRequest) -> None:
-        checkpoint, sampling = self.runner.checkpoint, request.sampling
+    def _check(self, ticket: Ticket) -> None:
+        checkpoint, sampling = self.runner.checkpoint, (request := ticket.request).sampling
+        if request.adapter and not ticket.lora:
+            raise InvalidRequestError("the request's adapter is not loaded")
         if len(request.prompt) + sampling.max_tokens > checkpoint.context_tokens:
             raise InvalidRequestError("the prompt and max_tokens exceed the model's context")
         tokens = request.prompt + request.produced
@@ -184,9 +189,9 @@ class Engine:
             raise InvalidRequestError("temperature must be at least 0, and top_p between 0 and 1")
 
 
-def _inputs(chunk: ScheduledChunk) -> Chunk:
+def _inputs(chunk: ScheduledChunk, lora: Lora | None) -> Chunk:
     tokens = chunk.seq.tokens[chunk.start : chunk.start + chunk.tokens]
-    return Chunk([*tokens, *chunk.drafts], chunk.start, chunk.seq.blocks, chunk.draws)
+    return Chunk([*tokens, *chunk.drafts], chunk.start, chunk.seq.blocks, chunk.draws, lora)
 
 
 def _draws(chunk: ScheduledChunk) -> list[Draw]:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 import torch
 
 from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.lora import Lora
 from sordino.replicas.executor.runner import Runner
 from sordino.replicas.executor.sampling import Draw, choose
 from sordino.replicas.protocol.request import blocks_for
@@ -20,6 +21,12 @@ _SAMPLING = SamplingParams(1, temperature=0.7, top_p=0.9, logprobs=5)
 
 
 def invariant_fingerprint(runner: Runner, settings: EngineSettings) -> str:
+    """Of the model, and of it with an adapter if it takes them. Or nothing."""
+    found = [_fingerprint(runner, settings, each) for each in (None, *runner.synthetic_loras(1))]
+    return "".join(found) * all(found)
+
+
+def _fingerprint(runner: Runner, settings: EngineSettings, lora: Lora | None) -> str:
     """Prefills one sequence, then computes parts of it again, alone and in mixed batches.
 
     Every layer's keys and values must come out the same each time, and so must a token's logits.
@@ -32,7 +39,7 @@ def invariant_fingerprint(runner: Runner, settings: EngineSettings) -> str:
     logits_at: dict[int, torch.Tensor] = {}
 
     def logits_agree(spans: list[tuple[int, int]]) -> bool:
-        chunks = [Chunk(tokens[start:end], start, blocks, 1) for start, end in spans]
+        chunks = [Chunk(tokens[start:end], start, blocks, 1, lora) for start, end in spans]
         rows = zip(chunks, runner.run(chunks, cache), strict=True)
         return all(torch.equal(logits_at.setdefault(c.end, row), row) for c, row in rows)
 

@@ -8,6 +8,7 @@ import time
 from torch import Tensor
 
 from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.lora import Lora
 from sordino.replicas.executor.runner import Runner
 from sordino.replicas.executor.sampling import Draw, choose
 from sordino.replicas.protocol.request import blocks_for
@@ -32,7 +33,8 @@ def measure_costs(
     most = max(sum(blocks_for(start + tokens) for start, tokens in shape) for shape in shapes)
     # The time of a pass does not depend on what its context holds, so none is prefilled.
     cache = runner.new_cache(min(most, runner.scratch_blocks())).fill_(0.01)
-    passes = [_chunks(shape, runner, cache) for shape in shapes]
+    loras = runner.synthetic_loras(max(map(len, shapes)))
+    passes = [_chunks(shape, runner, cache, loras) for shape in shapes]
     timings: list[list[float]] = [[] for _ in passes]
     stop_at = time.monotonic() + _BUDGET_S
     # Shapes take turns, so that a stall spoils one sample of each and no median.
@@ -65,7 +67,7 @@ def _shapes(
     ]
 
 
-def _chunks(shape: _Shape, runner: Runner, cache: Tensor) -> list[Chunk]:
+def _chunks(shape: _Shape, runner: Runner, cache: Tensor, loras: list[Lora]) -> list[Chunk]:
     source = random.Random(0)
     blocks = itertools.cycle(range(cache.shape[1]))
     return [
@@ -74,8 +76,9 @@ def _chunks(shape: _Shape, runner: Runner, cache: Tensor) -> list[Chunk]:
             start,
             list(itertools.islice(blocks, blocks_for(start + tokens))),
             logits=1,
+            lora=loras[n % len(loras)] if loras else None,
         )
-        for start, tokens in shape
+        for n, (start, tokens) in enumerate(shape)
     ]
 
 

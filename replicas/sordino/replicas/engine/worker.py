@@ -18,6 +18,8 @@ from typing import TypeVar
 from sordino.replicas.engine.core import Engine, EngineError, Result, Ticket
 from sordino.replicas.engine.invariance import invariant_fingerprint
 from sordino.replicas.engine.measurement import measure_costs
+from sordino.replicas.executor.lora import Lora
+from sordino.replicas.model.adapter import Pairs
 from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
@@ -47,6 +49,7 @@ class EngineWorker:
         self._callers: set[_Fail] = set()
         self._load, self._step_ends_by_s = Load(), math.inf
         self._unsent: defaultdict[asyncio.AbstractEventLoop, _Deliveries] = defaultdict(list)
+        self._loras: dict[str, Lora] = {}
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, args=[loaded], name="engine")
         self._thread.daemon = True
@@ -60,7 +63,8 @@ class EngineWorker:
         def deliver(result: Result) -> None:
             self._unsent[loop].append((results, result))
 
-        ticket = Ticket(request, time.monotonic(), deliver)
+        lora = self._loras.get(request.adapter.id) if request.adapter else None
+        ticket = Ticket(request, time.monotonic(), deliver, lora)
         self._send(lambda engine: engine.submit(ticket), deliver)
         try:
             while True:
@@ -73,6 +77,13 @@ class EngineWorker:
         finally:
             self._forget(deliver)
             self._commands.put(lambda engine: engine.cancel(ticket))
+
+    async def add_adapter(self, adapter_id: str, pairs: Pairs) -> None:
+        """On another thread, so that no step waits for it."""
+        self._loras[adapter_id] = await asyncio.to_thread(self._runner.load_lora, pairs)
+
+    async def remove_adapter(self, adapter_id: str) -> None:
+        del self._loras[adapter_id]
 
     async def check_invariance(self) -> str:
         """The outputs' fingerprint, or nothing if they depend on the batch. Requests wait."""
@@ -143,7 +154,7 @@ class EngineWorker:
             if self._settings.low_priority:
                 yield_the_cpu()
             engine = Engine(self._settings)
-            self.hardware = engine.runner.describe_hardware()
+            self._runner, self.hardware = engine.runner, engine.runner.describe_hardware()
             self._stats = engine.scheduler.stats()
         except BaseException as error:
             loaded.set_exception(error)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
+from sordino.replicas.executor.lora import Lora
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 
@@ -16,6 +18,7 @@ class Chunk:
     start: int
     blocks: Sequence[int]
     logits: int  # how many of its last tokens need them
+    lora: Lora | None = None
 
     @property
     def end(self) -> int:
@@ -42,8 +45,16 @@ class Batch:
         self.block_table = np.zeros((len(chunks), max(len(c.blocks) for c in chunks)), np.int64)
         for row, chunk in zip(self.block_table, chunks, strict=True):
             row[: len(chunk.blocks)] = chunk.blocks
+        # Each chunk's table, by its address, or 0. The caller's chunks keep them alive.
+        self.loras = np.array([c.lora.table.data_ptr() if c.lora else 0 for c in chunks], np.int64)
         ends = zip(chunks, self.chunk_rows[1:], strict=True)
         self.logit_rows = np.concatenate([np.arange(end - c.logits, end) for c, end in ends])
         for indices, limit in ((self.tokens, vocab_size), (self.block_table, cache_blocks)):
             if indices.min() < 0 or indices.max() >= limit:
                 raise IndexError("a token or a block is out of range")
+
+    def runs(self, most_tokens: int) -> tuple[NDArray[np.int64], ...]:
+        """Cuts each chunk into runs of rows: their first rows, their lengths and their chunks."""
+        rows, chunks = np.arange(len(self.tokens)), self.chunk_of_row
+        firsts = rows[(rows - self.chunk_rows[chunks]) % most_tokens == 0]
+        return firsts, np.diff(firsts, append=len(rows)), chunks[firsts]

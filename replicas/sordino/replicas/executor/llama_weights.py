@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sordino.replicas.executor.lora import Site
 from sordino.replicas.executor.weights import Weights
 from sordino.replicas.model.checkpoint import QWEN3, Checkpoint, Rope
 
@@ -63,3 +64,19 @@ def rope_frequencies(rope: Rope, head_size: int) -> Tensor:
     band = max(rope.high_freq_factor - rope.low_freq_factor, 1e-9)
     kept = ((turns - rope.low_freq_factor) / band).clamp(0, 1)
     return torch.lerp(plain / rope.factor, plain, kept)
+
+
+# Of the sites in a layer, those of each fused projection: the first, and how many.
+QKV, OUTPUT, GATE_UP, DOWN, LAYER_SITES = (0, 3), (3, 1), (4, 2), (6, 1), 7
+
+
+def lora_sites(checkpoint: Checkpoint, up_column: int) -> list[Site]:
+    queries, keys = (n * checkpoint.head_size for n in (checkpoint.heads, checkpoint.kv_heads))
+    attention = {"q": 0, "k": queries, "v": queries + keys, "o": 0}
+    blocks = {"self_attn": attention, "mlp": {"gate": 0, "up": up_column, "down": 0}}
+    return [
+        Site(f"model.layers.{n}.{block}.{name}_proj", column)
+        for n in range(checkpoint.layers)
+        for block, columns in blocks.items()
+        for name, column in columns.items()
+    ]

@@ -1,6 +1,7 @@
 """A loaded model on its device: chunks in, logits out."""
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Protocol
 
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor
 
 from sordino.replicas.executor.batch import Batch, Chunk
+from sordino.replicas.executor.cpu import lora as cpu_lora
 from sordino.replicas.executor.cpu.llama import CpuLlama
 from sordino.replicas.executor.cpu.thread_pool import ThreadPool
 from sordino.replicas.executor.cuda import memory
+from sordino.replicas.executor.lora import Lora, Site
 from sordino.replicas.executor.sampling import Draw, choose
 from sordino.replicas.executor.weights import Weights
+from sordino.replicas.model.adapter import Pairs, synthetic_pairs
 from sordino.replicas.model.checkpoint import Checkpoint, UnsupportedModelError
 from sordino.replicas.protocol.hardware import cpu_name
 from sordino.replicas.protocol.request import BLOCK_TOKENS
@@ -23,6 +27,8 @@ _GPU_SCRATCH_BLOCKS = 512
 
 
 class Model(Protocol):
+    sites: list[Site]  # in the order of an adapter's table
+
     def new_cache(self, blocks: int) -> Tensor:
         """[layer, block, ...], uninitialised. A block's own layout is the model's affair."""
 
@@ -39,7 +45,7 @@ class Runner:
         if self._device.type == "cuda":
             self._model = _load_on_cuda(checkpoint, settings, self._device)
         else:
-            self._model = _load_on_cpu(checkpoint, self._threads, settings.quantization == "int8")
+            self._model = _load_on_cpu(checkpoint, settings, self._threads)
 
     def describe_hardware(self) -> str:
         if self._device.type == "cuda":
@@ -64,6 +70,20 @@ class Runner:
     def new_cache(self, blocks: int) -> Tensor:
         with self._on_device():
             return self._model.new_cache(blocks)
+
+    def load_lora(self, pairs: Pairs) -> Lora:
+        """Any thread may call it, while passes go on."""
+        if self._device.type == "cpu":
+            return Lora.of(pairs, self._model.sites, cpu_lora.pack)
+        from sordino.replicas.executor.cuda.lora import pack
+
+        return Lora.of(pairs, self._model.sites, partial(pack, self._device, torch.bfloat16))
+
+    def synthetic_loras(self, most: int) -> list[Lora]:
+        """As dear as any that the pool takes. None if it takes none."""
+        if not (limits := self._settings.adapters):
+            return []
+        return [self.load_lora(synthetic_pairs(limits, n)) for n in range(min(most, limits.slots))]
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk], cache: Tensor) -> Tensor:
@@ -94,13 +114,18 @@ class Runner:
         choose(logits, [Draw(SamplingParams(1, top_p=0.5, logprobs=1), position=0)] * len(logits))
 
 
-def _load_on_cpu(checkpoint: Checkpoint, threads: ThreadPool, int8: bool) -> Model:
+def _adaptable(settings: EngineSettings) -> list[str]:
+    return [layer.name for layer in settings.adapters.layers] if settings.adapters else []
+
+
+def _load_on_cpu(checkpoint: Checkpoint, settings: EngineSettings, threads: ThreadPool) -> Model:
+    int8 = settings.quantization == "int8"
     if checkpoint.rope is None:
         # Imported late: the Llama family does without transformers' memory and start-up time.
         from sordino.replicas.executor.transformers.cpu import CpuKernels
         from sordino.replicas.executor.transformers.model import TransformersModel
 
-        return TransformersModel(checkpoint, CpuKernels(threads, int8))
+        return TransformersModel(checkpoint, CpuKernels(threads, int8), _adaptable(settings))
     weights = Weights(checkpoint, torch.device("cpu"))
     model = CpuLlama(checkpoint, weights, checkpoint.rope, threads, int8)
     weights.check_all_taken()
@@ -115,15 +140,17 @@ def _load_on_cuda(checkpoint: Checkpoint, settings: EngineSettings, device: torc
     from sordino.replicas.executor.cuda.graphs import Graphed, record
     from sordino.replicas.executor.cuda.llama import CudaLlama
 
+    max_rank = settings.adapters.max_rank if settings.adapters else 0
     try:
         with torch.cuda.device(device):
             if checkpoint.rope is None:
                 from sordino.replicas.executor.transformers.cuda import CudaKernels
                 from sordino.replicas.executor.transformers.model import TransformersModel
 
-                return TransformersModel(checkpoint, CudaKernels(device, torch.bfloat16))
+                kernels = CudaKernels(device, torch.bfloat16, max_rank)
+                return TransformersModel(checkpoint, kernels, _adaptable(settings))
             weights = Weights(checkpoint, device)
-            model = CudaLlama(checkpoint, weights, checkpoint.rope)
+            model = CudaLlama(checkpoint, weights, checkpoint.rope, max_rank)
     except torch.OutOfMemoryError:
         raise UnsupportedModelError("the weights do not fit in the GPU's free memory") from None
     weights.check_all_taken()

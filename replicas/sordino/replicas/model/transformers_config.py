@@ -5,9 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+import torch
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+)
+from transformers.pytorch_utils import Conv1D
 
 from sordino.replicas.model.checkpoint import UnsupportedModelError, check_rope_kind
+from sordino.replicas.protocol.adapters import LinearLayer
 
 _REFUSED_SETTINGS = {
     "is_encoder_decoder": "an encoder",
@@ -49,6 +57,32 @@ def inspect_config(folder: Path, model_type: str) -> Facts:
             _count(config, "max_position_embeddings"),
             _count(config, "vocab_size"),
         )
+
+
+def adaptable_layers(folder: Path) -> tuple[LinearLayer, ...]:
+    """The linear layers that see every token: not the output layer, and no expert."""
+    with refusing("this model"), torch.device("meta"):
+        config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_config(
+            config,
+            trust_remote_code=False,
+            attn_implementation="eager",
+            experts_implementation="eager",
+        )
+    return tuple(
+        LinearLayer(name, *weight.shape)
+        for name, module in model.named_modules()
+        if (weight := weight_of(module)) is not None
+        and name.startswith(f"{model.base_model_prefix}.")
+        and ".experts." not in name
+    )
+
+
+def weight_of(module: torch.nn.Module) -> Any:
+    """A linear layer's, as [output, input]. Exact types, since a subclass may compute otherwise."""
+    if type(module) is torch.nn.Linear:
+        return module.weight
+    return module.weight.T if type(module) is Conv1D else None
 
 
 @contextlib.contextmanager

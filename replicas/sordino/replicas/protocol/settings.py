@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from sordino.replicas.protocol.adapters import AdapterLimits
+
 MOST_DRAFTS = 11  # for one request in one step
 _HUNG_S, _HUNG_STEPS = 30, 20
 
@@ -20,6 +22,7 @@ class EngineSettings:
     quantization: str = "none"  # or "int8", on the CPU
     # Computed at start and pinned for every scope, in blocks beyond `kv_cache_tokens`.
     public_prefixes: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
+    adapters: AdapterLimits | None = None
 
     @property
     def hung_s(self) -> float:

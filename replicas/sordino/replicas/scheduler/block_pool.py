@@ -62,7 +62,7 @@ class BlockPool:
         keys: list[bytes] = []
         before = self.pinned
         for _ in range(len(tokens) // BLOCK_TOKENS):
-            content = self._next_content(keys, tokens)
+            content = self._next_content(keys, tokens, self._model)
             if content not in self._public:
                 block, key = self.size + self.pinned, self._hash(b"public" + content)
                 self._public[content], self._block_of[key], self._users[block] = key, block, 1
@@ -72,10 +72,16 @@ class BlockPool:
     def is_pinned(self, block: int) -> bool:
         return block >= self.size
 
-    def extend_keys(self, keys: list[bytes], scope: bytes, tokens: Sequence[int]) -> None:
-        """Appends the keys of the whole blocks of `tokens` that `keys` does not cover yet."""
+    def extend_keys(
+        self, keys: list[bytes], scope: bytes, tokens: Sequence[int], adapter: str = ""
+    ) -> None:
+        """Appends the keys of the whole blocks of `tokens` that `keys` does not cover yet.
+
+        With an adapter, every key differs from the model's own, those of public prefixes too.
+        """
+        root = self._hash(self._model + adapter.encode()) if adapter else self._model
         for _ in range(len(keys), len(tokens) // BLOCK_TOKENS):
-            content = self._next_content(keys, tokens)
+            content = self._next_content(keys, tokens, root)
             keys.append(self._public.get(content) or self._hash(b"scoped" + content + scope))
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
@@ -173,10 +179,10 @@ class BlockPool:
         if not self._caches[owner].blocks:
             del self._caches[owner]
 
-    def _next_content(self, keys: list[bytes], tokens: Sequence[int]) -> bytes:
+    def _next_content(self, keys: list[bytes], tokens: Sequence[int], root: bytes) -> bytes:
         """Always of one length, so that nothing can be mistaken for the scope after it."""
         start = len(keys) * BLOCK_TOKENS
-        parent = keys[-1] if keys else self._model
+        parent = keys[-1] if keys else root
         return parent + array("q", tokens[start : start + BLOCK_TOKENS]).tobytes()
 
     def _hash(self, message: bytes) -> bytes:

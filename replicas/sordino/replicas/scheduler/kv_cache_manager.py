@@ -20,7 +20,7 @@ class KVCacheManager:
 
     def hits(self, seq: SequenceState) -> list[int]:
         """Cached blocks for all but the last token, which must be computed to give logits."""
-        self.pool.extend_keys(seq.keys, seq.request.scope, seq.tokens)
+        self._extend_keys(seq)
         return self.pool.match(seq.keys[: (len(seq.tokens) - 1) // BLOCK_TOKENS])
 
     def admit(self, seq: SequenceState, hits: list[int], planned: Container[SequenceState]) -> bool:
@@ -64,7 +64,7 @@ class KVCacheManager:
         full_before = seq.computed // BLOCK_TOKENS
         seq.computed += tokens
         for index in range(full_before, seq.computed // BLOCK_TOKENS):
-            self.pool.extend_keys(seq.keys, seq.request.scope, seq.tokens)
+            self._extend_keys(seq)
             seq.blocks[index] = self.pool.publish(seq.blocks[index], seq.keys[index])
 
     def release(self, seq: SequenceState) -> None:
@@ -72,6 +72,12 @@ class KVCacheManager:
         seq.blocks = []
         seq.computed = 0
         self.holders.pop(seq, None)
+
+    def _extend_keys(self, seq: SequenceState) -> None:
+        adapter = seq.request.adapter
+        self.pool.extend_keys(
+            seq.keys, seq.request.scope, seq.tokens, adapter.id if adapter else ""
+        )
 
     def _has(self, seq: SequenceState, count: int, hits: list[int]) -> bool:
         return self.pool.free >= count or self.pool.available(seq.request.owner, hits) >= count

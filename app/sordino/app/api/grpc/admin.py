@@ -13,6 +13,7 @@ from sordino.app.protocol.errors import ApiError, Kind, ledger_errors
 from sordino.app.protocol.request import parse
 from sordino.app.release.front_clock import AnswerTimer
 from sordino.app.tenancy.access import Access
+from sordino.app.tenancy.adapters import AdapterAdmin
 from sordino.app.tenancy.keys import DEFAULT_GRACE_S, KeyAdmin
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
@@ -47,6 +48,7 @@ class _AdminService:
     def __init__(self, registry: Registry, ledger: Ledger, actor: str) -> None:
         self._registry, self._ledger = registry, ledger
         self._tenants, self._keys = TenantAdmin(registry, actor), KeyAdmin(registry, actor)
+        self._adapters = AdapterAdmin(registry, actor)
 
     async def AddTenant(self, request: pb.AddTenantRequest) -> pb.Tenant:
         await self._tenants.add(request.name, request.template, _overrides(request.settings))
@@ -96,6 +98,17 @@ class _AdminService:
 
     async def RevokeKey(self, request: pb.KeyId) -> pb.Key:
         return pb.Key(**await self._keys.revoke(request.id))
+
+    async def AddAdapter(self, request: pb.AddAdapterRequest) -> pb.Adapter:
+        named = request.tenant, request.name, request.path, request.pool
+        return pb.Adapter(**await self._adapters.add(*named))
+
+    async def ListAdapters(self, request: pb.TenantName) -> pb.AdapterList:
+        views = self._adapters.listing(request.name)
+        return pb.AdapterList(adapters=[pb.Adapter(**view) for view in views])
+
+    async def RemoveAdapter(self, request: pb.AdapterName) -> pb.Adapter:
+        return pb.Adapter(**await self._adapters.remove(request.tenant, request.name))
 
     async def _tenant(self, name: str) -> pb.Tenant:
         return pb.Tenant(**await tenant_details(self._registry, self._ledger, name))

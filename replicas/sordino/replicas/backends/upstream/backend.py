@@ -20,7 +20,7 @@ from sordino.replicas.backends.upstream.server import (
     finish_reason_of,
     text_of,
 )
-from sordino.replicas.backends.upstream.synthetic import SyntheticCalls
+from sordino.replicas.backends.upstream.synthetic import GREEDY, SyntheticCalls
 from sordino.replicas.backends.upstream.token_ids import TokenReader
 from sordino.replicas.backends.upstream.watch import Watch
 from sordino.replicas.model.grammar import Grammars
@@ -55,6 +55,11 @@ class _Call:
     replays: bool
     cached_tokens: int | None = None  # when its first part was sent
 
+    @property
+    def names(self) -> tuple[bytes, str]:
+        """Of its cache and its adapter."""
+        return self.request.scope, self.request.adapter.id if self.request.adapter else ""
+
 
 class UpstreamBackend:
     def __init__(self, address: Address, model: ServedModel, limits: ServerLimits) -> None:
@@ -68,6 +73,7 @@ class UpstreamBackend:
         self._calls = SyntheticCalls(self._server, vocabulary, model.context_tokens)
         self._watch = Watch(self._calls, self._queue, address.stall_s)
         self._watching: asyncio.Task[None] | None = None
+        self._trial_adapter = ""  # that its checks and measurements use, if it takes adapters
         # Until its checks, it is taken to do the least.
         self._own = self._promised = Capabilities(False, "shared", False, False, False, False)
 
@@ -81,7 +87,7 @@ class UpstreamBackend:
         with self._dispatcher.queued(request) as seq:
             call = _Call(request, seq, self._must_replay(request))
             while (end := await self._dispatcher.turn(seq)) < len(seq.tokens) and not self.fault():
-                answer = await self._calls.ask(request.prompt[:end], salt=request.scope)
+                answer = await self._calls.ask(request.prompt[:end], GREEDY, *call.names)
                 self._note_hits(call, answer.events[-1])
                 self._dispatcher.part_done(seq)
             if self.fault():
@@ -98,7 +104,7 @@ class UpstreamBackend:
         grammars = has_ids and await checks.follows_grammars(calls)
         schemas = grammars or await checks.follows_schemas(calls)
         fingerprint, cache = (
-            await checks.invariant_fingerprint(calls),
+            await checks.invariant_fingerprint(calls, self._trial_adapter),
             await checks.check_cache(calls),
         )
         self._queue.limits = limits._replace(
@@ -153,7 +159,8 @@ class UpstreamBackend:
 
     async def _measure(self, rows: int, lengths: tuple[int, int], rounds: int) -> StepCosts:
         step_tokens = self._queue.limits.max_step_tokens
-        costs = await measure_costs(self._calls, step_tokens, rows, lengths, rounds)
+        calls = self._calls.with_adapter(self._trial_adapter)
+        costs = await measure_costs(calls, step_tokens, rows, lengths, rounds)
         self._queue.estimate = ObservedCosts(costs)
         return costs
 
@@ -184,7 +191,7 @@ class UpstreamBackend:
         request, has_begun = call.request, False
         given = () if call.replays else request.produced
         sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - len(given))
-        events = self._server.events(request.prompt + given, sampling, request.scope)
+        events = self._server.events(request.prompt + given, sampling, *call.names)
         async with aclosing(events):
             async for event in events:
                 if not has_begun:

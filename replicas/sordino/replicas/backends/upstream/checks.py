@@ -92,7 +92,17 @@ async def gives_token_ids(calls: SyntheticCalls) -> bool:
         return False
 
 
-async def invariant_fingerprint(calls: SyntheticCalls) -> str:
+async def invariant_fingerprint(calls: SyntheticCalls, adapter: str = "") -> str:
+    """With an adapter, also of that, and each has the other among its batch mates."""
+    found = ""
+    for own in dict.fromkeys(("", adapter)):
+        if not (fingerprint := await _fingerprint(calls.with_adapter(own), adapter)):
+            return ""
+        found += fingerprint
+    return found
+
+
+async def _fingerprint(calls: SyntheticCalls, adapter: str) -> str:
     """Of logprobs that were the same alone, cached, in a batch and resumed. Or else nothing."""
     found, most = [], calls.context_tokens - 2 * _LISTED.max_tokens
     cases = [(n, _LISTED) for n in sorted({min(length, most) for length in _INVARIANCE_LENGTHS})]
@@ -101,7 +111,11 @@ async def invariant_fingerprint(calls: SyntheticCalls) -> str:
         prompt, salt = calls.prompt(length, seed=length), secrets.token_bytes(32)
         first = await calls.ask(prompt, sampling, salt)
         alone, cached = _logprobs(first), _logprobs(await calls.ask(prompt, sampling, salt))
-        if not alone or cached != alone or await _in_a_batch(calls, prompt, sampling) != alone:
+        if (
+            not alone
+            or cached != alone
+            or await _in_a_batch(calls, prompt, sampling, adapter) != alone
+        ):
             return ""
         # After a failover, a pre-emption or an eviction, an answer is computed as a prompt.
         sent = (choice for event in first.events for choice in event["choices"])
@@ -115,10 +129,13 @@ async def invariant_fingerprint(calls: SyntheticCalls) -> str:
 
 
 async def _in_a_batch(
-    calls: SyntheticCalls, prompt: Prompt, sampling: SamplingParams
+    calls: SyntheticCalls, prompt: Prompt, sampling: SamplingParams, adapter: str
 ) -> list[object]:
     longer = replace(GREEDY, max_tokens=2 * sampling.max_tokens)
-    mates = [calls.ask(calls.prompt(min(n, len(prompt))), longer) for n in _MATES]
+    mates = [
+        calls.ask(calls.prompt(min(n, len(prompt))), longer, adapter=adapter * (place % 2))
+        for place, n in enumerate(_MATES)
+    ]
     answers = await asyncio.gather(*mates[:4], calls.ask(prompt, sampling), *mates[4:])
     return _logprobs(answers[4])
 

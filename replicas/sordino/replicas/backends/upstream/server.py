@@ -57,10 +57,10 @@ class Server:
         )
 
     async def events(
-        self, prompt: tuple[int, ...], sampling: SamplingParams, salt: bytes
+        self, prompt: tuple[int, ...], sampling: SamplingParams, salt: bytes, adapter: str = ""
     ) -> AsyncGenerator[Event, None]:
         url = f"{self.address.url.rstrip('/')}/completions"
-        body = self._body(prompt, sampling, salt)
+        body = self._body(prompt, sampling, salt) | {"model": adapter or self.address.model}
         try:
             for pause_s in _BUSY_PAUSES_S:
                 async with self._session.post(url, json=body, allow_redirects=False) as reply:
@@ -87,6 +87,14 @@ class Server:
                 return await reply.text() if reply.status == 200 else ""
         return ""
 
+    async def post(self, route: str, **body: str) -> None:
+        try:
+            async with self._session.post(f"{self.address.url}/{route}", json=body) as reply:
+                if reply.status != 200:
+                    raise UpstreamError(f"it answered {reply.status} to {route}")
+        except _FAULTS as error:
+            raise UpstreamError(f"{route} failed with {type(error).__name__}") from None
+
     async def kv_cache_tokens(self) -> int | None:
         size = re.search(r'kv_cache_size_tokens="(\d+)"', await self.page("/metrics"))
         return int(size[1]) if size else None
@@ -103,7 +111,6 @@ class Server:
         if not self.address.prefix_cache:
             salt = secrets.token_bytes(32)  # vLLM has no switch, but can then find no hit
         body: dict[str, Any] = {
-            "model": self.address.model,
             "prompt": prompt,
             "cache_salt": salt.hex(),
             "stream": True,

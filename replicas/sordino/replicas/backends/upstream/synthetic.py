@@ -1,6 +1,7 @@
 """Timed calls on random tokens, for the checks and the measurement of a server."""
 
 import asyncio
+import copy
 import random
 import secrets
 from dataclasses import dataclass
@@ -41,18 +42,31 @@ class Answer:
 class SyntheticCalls:
     def __init__(self, server: Server, vocabulary: Vocabulary, context_tokens: int) -> None:
         self.server, self.context_tokens = server, context_tokens
+        self.adapter = ""
         # Whole characters only: some servers refuse to go on from a broken one.
         self._ids = [t for t in vocabulary.ordinary_ids() if vocabulary.token_bytes(t).isascii()]
+
+    def with_adapter(self, adapter: str) -> "SyntheticCalls":
+        (calls := copy.copy(self)).adapter = adapter
+        return calls
 
     def prompt(self, length: int, seed: int | None = None) -> Prompt:
         return tuple(random.Random(seed).choices(self._ids, k=length))
 
     async def ask(
-        self, prompt: Prompt, sampling: SamplingParams = GREEDY, salt: bytes | None = None
+        self,
+        prompt: Prompt,
+        sampling: SamplingParams = GREEDY,
+        salt: bytes | None = None,
+        adapter: str | None = None,
     ) -> Answer:
         now, answer = asyncio.get_running_loop().time, Answer([], [])
         started_s = now()
-        async for event in self.server.events(prompt, sampling, salt or secrets.token_bytes(32)):
+        salt, adapter = (
+            salt or secrets.token_bytes(32),
+            self.adapter if adapter is None else adapter,
+        )
+        async for event in self.server.events(prompt, sampling, salt, adapter):
             answer.events.append(event)
             answer.times_s.append(now() - started_s)
         if not answer.events:

@@ -13,8 +13,10 @@ from sordino.replicas.backends.upstream.backend import ServedModel, UpstreamBack
 from sordino.replicas.backends.upstream.dispatch import now
 from sordino.replicas.backends.upstream.server import Address, UpstreamError
 from sordino.replicas.backends.upstream.watch import Watch
+from sordino.replicas.backends.vllm.adapters import VllmAdapters
 from sordino.replicas.backends.vllm.launch import MODEL_NAME, Launch
 from sordino.replicas.backends.vllm.process import VllmProcess
+from sordino.replicas.model.adapter import Pairs, synthetic_pairs
 from sordino.replicas.protocol.hardware import cpu_name, gpu_name
 from sordino.replicas.scheduler.server_queue import ServerLimits
 
@@ -35,10 +37,14 @@ class VllmBackend(UpstreamBackend):
         self._watch = Watch(self._calls, self._queue, settings.hung_s)
         self._launch, self._restarting, self._failure = launch, "", ""
         self._process: VllmProcess | None = None
+        self._adapters = VllmAdapters(self._server, self._private)
 
     async def capabilities(self) -> Capabilities:
         process = await self._start()
         try:
+            if limits := self._launch.settings.adapters:
+                self._trial_adapter = "trial"
+                await self.add_adapter(self._trial_adapter, synthetic_pairs(limits))
             found = await super().capabilities()
         except UpstreamError as error:
             _log.error("vLLM failed its checks:\n%s", process.last_words())
@@ -49,6 +55,12 @@ class VllmBackend(UpstreamBackend):
         self.hardware = f"{device}, vLLM {version} {' '.join((*launch.command, *launch.args))}"
         process.begin_serving()
         return found
+
+    async def add_adapter(self, adapter_id: str, pairs: Pairs) -> None:
+        await self._adapters.add(adapter_id, pairs)
+
+    async def remove_adapter(self, adapter_id: str) -> None:
+        await self._adapters.remove(adapter_id)
 
     def fault(self) -> str:
         has_ended = self._process and self._process.status is not None
@@ -91,8 +103,9 @@ class VllmBackend(UpstreamBackend):
             await ended.end()
             _log.error("%s (status %s)\n%s", self.fault(), ended.status, ended.last_words())
         process = await self._start()
+        await self._adapters.add_all_again()
         # This also warms it up: its first requests are several times slower.
-        fingerprint = await checks.invariant_fingerprint(self._calls)
+        fingerprint = await checks.invariant_fingerprint(self._calls, self._trial_adapter)
         if self._own.fingerprint not in ("", fingerprint):
             raise UpstreamError("its outputs have changed")
         process.begin_serving()

@@ -10,6 +10,7 @@ from sordino.replicas.protocol.settings import EngineSettings
 MODEL_NAME = "model"
 
 _GPU_MEMORY = 0.9  # of the replica's share
+_RANKS = 8, 16, 32, 64, 128, 256, 512  # that it takes
 # By how they begin. Any other variable may hold a key, or put our packages before vLLM's.
 _INHERITED = (
     "PATH HOME USER LANG LC_ XDG_ LD_ CC CXX HF_HOME HF_HUB_ "
@@ -48,6 +49,11 @@ class Launch:
             # There, 0.32 dies if it cuts a sampled prompt with a seed into chunks.
             switches.append("--no-enable-chunked-prefill")
             fixed["max-num-batched-tokens"] = max(self.context_tokens, self.settings.max_rows)
+        if limits := self.settings.adapters:
+            switches.append("--enable-lora")
+            fixed["max-lora-rank"] = min(rank for rank in _RANKS if rank >= limits.max_rank)
+            # It cannot be told to drop one, so it has room for those that we have dropped lately.
+            fixed |= {"max-loras": limits.slots, "max-cpu-loras": 2 * limits.slots + 1}
         serve = *self.command, "serve", self.settings.model_dir
         return [*serve, *_flags(defaults), *self.args, *_flags(fixed), *switches]
 
@@ -65,6 +71,7 @@ class Launch:
             "NCCL_SOCKET_IFNAME": "lo",
             "VLLM_RPC_BASE_PATH": str(private),
             "TMPDIR": str(private),
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(bool(self.settings.adapters))),
             "OMP_NUM_THREADS": str(self.settings.threads or 1),
         }
         if not self.gpus:

@@ -8,12 +8,22 @@ import torch
 from torch import Tensor
 
 from sordino.replicas.executor.batch import Batch
-from sordino.replicas.executor.cpu import matmul, simd
+from sordino.replicas.executor.cpu import lora, matmul, simd
 from sordino.replicas.executor.cpu.attention import Layout, attend, new_cache, remember
 from sordino.replicas.executor.cpu.matmul import Linear, Packed, aligned, padded
 from sordino.replicas.executor.cpu.simd import LANES, Array, Pointer
 from sordino.replicas.executor.cpu.thread_pool import Member, ThreadPool, claim, claimed, finish
-from sordino.replicas.executor.llama_weights import LayerWeights, read_layer, rope_frequencies
+from sordino.replicas.executor.llama_weights import (
+    DOWN,
+    GATE_UP,
+    LAYER_SITES,
+    OUTPUT,
+    QKV,
+    LayerWeights,
+    lora_sites,
+    read_layer,
+    rope_frequencies,
+)
 from sordino.replicas.executor.weights import Weights
 from sordino.replicas.model.checkpoint import Checkpoint, Rope
 
@@ -47,6 +57,7 @@ class _Activations(NamedTuple):
     gate_up: Array
     gated: Array
     scratch: Array
+    adapted: lora.Runs
 
 
 class CpuLlama:
@@ -55,6 +66,7 @@ class CpuLlama:
     ) -> None:
         self._checkpoint = checkpoint
         self._threads = threads
+        self.sites = lora_sites(checkpoint, padded(checkpoint.mlp_size))
         hidden = checkpoint.hidden_size
         embedding = weights.take("embed_tokens.weight", checkpoint.vocab_size, hidden)
         head = weights.take_head(embedding)
@@ -86,6 +98,7 @@ class CpuLlama:
             gate_up=aligned(rows, self._layers.gate_up.bias.shape[1]),
             gated=aligned(rows, padded(shape.mlp_size)),
             scratch=matmul.new_scratch(self._threads.size, rows, deepest),
+            adapted=lora.Runs.of(batch, self._threads.size),
         )
         self._threads.run(_forward, self._layers, self._constants, layout, cache.numpy(), state)
         return self._head(torch.from_numpy(state.normed[batch.logit_rows]))
@@ -131,7 +144,7 @@ def _forward(
         )
     for n in range(len(cache)):
         _add_and_normalise(member, state, layers.attention_norm[n], eps)
-        _project(member, state.normed, layers.qkv, n, state.qkv, state)
+        _project(member, state.normed, layers.qkv, n, QKV, state.qkv, state)
         while claim(member, rows):
             row, heads = claimed(member), layout.heads + cache.shape[2]
             _rotate(
@@ -139,9 +152,9 @@ def _forward(
             )
             remember(layout, cache[n], state.qkv, row)
         attend(member, layout, cache[n], state.qkv, scale, constants.windows[n], state.attended)
-        _project(member, state.attended, layers.output, n, state.change, state)
+        _project(member, state.attended, layers.output, n, OUTPUT, state.change, state)
         _add_and_normalise(member, state, layers.mlp_norm[n], eps)
-        _project(member, state.normed, layers.gate_up, n, state.gate_up, state)
+        _project(member, state.normed, layers.gate_up, n, GATE_UP, state.gate_up, state)
         while claim(member, rows):
             row = claimed(member)
             _gate(
@@ -149,16 +162,23 @@ def _forward(
                 simd.address(state.gated[row]),
                 state.gated.shape[1],
             )
-        _project(member, state.gated, layers.down, n, state.change, state)
+        _project(member, state.gated, layers.down, n, DOWN, state.change, state)
     _add_and_normalise(member, state, constants.final_norm, eps)
     finish(member)
 
 
 @simd.helper
 def _project(
-    member: Member, inputs: Array, stack: Packed, layer: int, out: Array, state: _Activations
+    member: Member,
+    inputs: Array,
+    stack: Packed,
+    layer: int,
+    sites: tuple[int, int],
+    out: Array,
+    state: _Activations,
 ) -> None:
     matmul.linear(member, inputs, stack.panels[layer], stack.bias[layer], out, state.scratch)
+    lora.add(member, state.adapted, layer * LAYER_SITES + sites[0], sites[1], inputs, out)
 
 
 @simd.helper

@@ -92,6 +92,13 @@ def address(_: Any, array: Any) -> Any:
 
 
 @primitive
+def pointer_to(_: Any, number: Any, like: Any) -> Any:
+    """From an address, to elements of the kind that the array `like` has."""
+    kind = types.CPointer(like.dtype)
+    return kind(types.int64, like), lambda c, b, _s, a: b.inttoptr(a[0], c.get_value_type(kind))
+
+
+@primitive
 def advance(_: Any, pointer: Any, elements: Any) -> Any:
     return pointer(pointer, types.intp), lambda _c, builder, _s, a: builder.gep(a[0], [a[1]])
 

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sordino.replicas.executor.cuda.layout import Layout
+from sordino.replicas.executor.cuda.layout import RUN_ROWS, Layout
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
-_TILE_QUERIES = 32
+_TILE_QUERIES = RUN_ROWS
 _TILE_KEYS = 32
 _LEAST_TILE = 16  # of a product
 

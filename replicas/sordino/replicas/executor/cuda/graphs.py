@@ -42,7 +42,7 @@ class Graphed:
     """A graph holds its cache's address, so each cache has graphs of its own that end with it."""
 
     def __init__(self, model: CudaLlama, rows: int, record: Callable[[Pass], Pass]) -> None:
-        self._model = model
+        self._model, self.sites = model, model.sites
         self._record = record
         self._buckets = _BUCKET_ROWS[: sum(bucket < rows for bucket in _BUCKET_ROWS) + 1]
         self._graphs: dict[int, list[_Graph]] = {}

@@ -10,6 +10,7 @@ from sordino.replicas.executor.batch import Batch
 from sordino.replicas.protocol.request import BLOCK_TOKENS, blocks_for
 
 NO_SLOT = -1
+RUN_ROWS = 32  # at most
 
 
 class Sizes(NamedTuple):
@@ -20,7 +21,7 @@ class Sizes(NamedTuple):
     @property
     def sections(self) -> list[int]:
         """The length of each field of a Layout, but for the last."""
-        return [self.rows] * 3 + [self.runs] * 3 + [self.logits]
+        return [self.rows] * 3 + [self.runs] * 4 + [self.logits]
 
 
 class Layout(NamedTuple):
@@ -32,6 +33,7 @@ class Layout(NamedTuple):
     run_rows: Tensor  # the first of each
     run_tokens: Tensor
     run_blocks: Tensor  # where its chunk's part of `blocks` starts
+    run_loras: Tensor  # the address of its adapter's table, or 0
     logit_rows: Tensor
     blocks: Tensor
 
@@ -49,19 +51,19 @@ def flatten(batch: Batch, run_tokens: int, sizes: Sizes | None = None) -> tuple[
     """A Layout's fields end to end, padded to `sizes` if those are given."""
     table = batch.block_table[:, : blocks_for(int(batch.positions.max()) + 1)]
     index, within = np.divmod(batch.positions, BLOCK_TOKENS)
-    rows, chunks = np.arange(len(batch.tokens)), batch.chunk_of_row
-    firsts = rows[(rows - batch.chunk_rows[chunks]) % run_tokens == 0]
+    firsts, lengths, run_chunks = batch.runs(run_tokens)
     fields = (
         batch.tokens,
         batch.positions,
-        table[chunks, index] * BLOCK_TOKENS + within,
+        table[batch.chunk_of_row, index] * BLOCK_TOKENS + within,
         firsts,
-        np.diff(firsts, append=len(rows)),
-        chunks[firsts] * table.shape[1],
+        lengths,
+        run_chunks * table.shape[1],
+        batch.loras[run_chunks],
         batch.logit_rows,
         table.ravel(),
     )
-    sizes = sizes or Sizes(len(rows), len(firsts), len(batch.logit_rows))
+    sizes = sizes or Sizes(len(batch.tokens), len(firsts), len(batch.logit_rows))
     indices = padding(sizes, table.size)
     for section, field in zip(Layout.over(indices, sizes), fields, strict=True):
         section.numpy()[: len(field)] = field

@@ -12,6 +12,7 @@ from sordino.replicas.protocol.settings import EngineSettings
 _GIB = 2**30
 _UNCOUNTED_BYTES = _GIB  # CUDA's context and loaded kernels, which torch does not see
 _SLACK_BYTES = _GIB // 4  # for the allocator's rounding
+_ADAPTER_BYTES = 2  # for each parameter
 
 
 class Memory(NamedTuple):
@@ -39,6 +40,8 @@ def pool_blocks(
     share = int(settings.gpu_share * memory.total_bytes) - memory.held_bytes - _UNCOUNTED_BYTES
     # Twice, since a check or a calibration has a cache and graphs of its own beside the pool's.
     reserve = 2 * memory.working_bytes + scratch_blocks * block_bytes + _SLACK_BYTES
+    if limits := settings.adapters:
+        reserve += limits.slots * limits.most_parameters * _ADAPTER_BYTES
     blocks = max(0, min(share, memory.free_bytes) - reserve) // block_bytes
     if blocks < max(1, settings.kv_cache_tokens // BLOCK_TOKENS):
         raise UnsupportedModelError(
@@ -46,6 +49,6 @@ def pool_blocks(
             f"fit: the replica may fill {settings.gpu_share:.0%} of the GPU's "
             f"{memory.total_bytes / _GIB:.1f} GiB, its weights take "
             f"{memory.held_bytes / _GIB:.1f} GiB, {memory.free_bytes / _GIB:.1f} GiB are free, "
-            f"and it keeps {reserve / _GIB:.1f} GiB to work in"
+            f"and it keeps {reserve / _GIB:.1f} GiB for its work and its adapters"
         )
     return blocks

@@ -1,17 +1,18 @@
 """The CPU's kernels, as a transformers model takes them."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from transformers import activations
 
 from sordino.replicas.executor.batch import Batch
-from sordino.replicas.executor.cpu import int8
+from sordino.replicas.executor.cpu import int8, lora
 from sordino.replicas.executor.cpu.attention import Attention, new_cache
 from sordino.replicas.executor.cpu.matmul import Linear
 from sordino.replicas.executor.cpu.thread_pool import ThreadPool
-from sordino.replicas.executor.transformers.model import Attend, RowFunction
+from sordino.replicas.executor.transformers.model import Adapt, Attend, RowFunction
 from sordino.replicas.executor.transformers.survey import Heads
 
 
@@ -38,6 +39,9 @@ class CpuKernels:
 
     def attention(self, batch: Batch, cache: Tensor, heads: Heads) -> Attend:
         return Attention(self._threads, batch, cache, heads.queries, heads.size)
+
+    def adapters(self, batch: Batch) -> Adapt:
+        return partial(lora.add_to, self._threads, lora.Runs.of(batch, self._threads.size))
 
 
 # torch's own activations finish each thread's slice with scalar code that rounds differently,

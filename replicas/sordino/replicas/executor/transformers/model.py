@@ -4,24 +4,25 @@ That is right only if attention is the one place where tokens meet, which loadin
 """
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
-from transformers.pytorch_utils import Conv1D
 
 from sordino.replicas.executor.batch import Batch, Chunk
+from sordino.replicas.executor.lora import Site
 from sordino.replicas.executor.transformers.loading import load_stock
 from sordino.replicas.executor.transformers.survey import Heads, survey
 from sordino.replicas.model.checkpoint import Checkpoint, UnsupportedModelError
-from sordino.replicas.model.transformers_config import refusing
+from sordino.replicas.model.transformers_config import refusing, weight_of
 from sordino.replicas.protocol.request import blocks_for
 
 RowFunction = Callable[[Tensor], Tensor]
 Attend = Callable[[int, Tensor, float, int], Tensor]  # of (layer, qkv, scale, window)
+Adapt = Callable[[int, Tensor, Tensor], Tensor]  # of (site, its inputs, its outputs)
 
 _IMPLEMENTATION = "sordino"
 _TRIAL_TOKENS = 24
@@ -47,24 +48,32 @@ class Kernels(Protocol):
 
     def attention(self, batch: Batch, cache: Tensor, heads: Heads) -> Attend: ...
 
+    def adapters(self, batch: Batch) -> Adapt: ...
+
 
 _current_pass: ContextVar[tuple[Attend, Iterator[tuple[int, int]]]] = ContextVar("current_pass")
+_adapters: ContextVar[tuple[Adapt, int] | None] = ContextVar("adapters", default=None)  # and rows
 
 
 class TransformersModel:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, adaptable: Sequence[str] = ()
+    ) -> None:
+        self.sites = [Site(name) for name in adaptable]
         self._checkpoint = checkpoint
         self._kernels = kernels
         length = min(_TRIAL_TOKENS, checkpoint.context_tokens)
         tokens = random.Random(0).choices(range(checkpoint.vocab_size), k=length)
         with refusing(checkpoint.architecture), torch.no_grad():
             self._model = load_stock(checkpoint, kernels.device, kernels.dtype)
-            for weight in filter(torch.is_tensor, map(_weight_of, self._model.modules())):
+            for weight in filter(torch.is_tensor, map(weight_of, self._model.modules())):
                 if (rounded := kernels.rounded(weight)) is not weight:
                     weight.copy_(rounded)  # so that the trial tests all but the rounding
             stock = self._model(input_ids=self._tensor(tokens)[None], use_cache=False).logits[0]
             self._heads, self._windows = survey(self._model, checkpoint.context_tokens)
             replace_layers(self._model, kernels)
+            for site, name in enumerate(adaptable):
+                self._model.get_submodule(name).site = site
             self._model.config._attn_implementation = _IMPLEMENTATION
             self._check_against(stock.float(), tokens)
 
@@ -74,6 +83,8 @@ class TransformersModel:
     def logits(self, batch: Batch, cache: Tensor) -> Tensor:
         attend = self._kernels.attention(batch, cache, self._heads)
         before = _current_pass.set((attend, enumerate(self._windows)))
+        adapters = (self._kernels.adapters(batch), len(batch.tokens)) if batch.loras.any() else None
+        none = _adapters.set(adapters)
         try:
             logits: Tensor = self._model(
                 input_ids=self._tensor(batch.tokens)[None],
@@ -83,6 +94,7 @@ class TransformersModel:
             ).logits
         finally:
             _current_pass.reset(before)
+            _adapters.reset(none)
         return logits[0].float()
 
     def _tensor(self, indices: Any) -> Tensor:
@@ -128,17 +140,16 @@ class _RowWise(nn.Module):
     def __init__(self, function: RowFunction) -> None:
         super().__init__()
         self._function = function
+        self.site: int | None = None  # if adapters may change it
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self._function(inputs.reshape(-1, inputs.shape[-1]))
+        outputs = self._function(rows := inputs.reshape(-1, inputs.shape[-1]))
+        if self.site is not None and (adapters := _adapters.get()):
+            adapt, batch_rows = adapters
+            if len(rows) != batch_rows:
+                raise UnsupportedModelError("a layer sees only some tokens, so it takes no adapter")
+            outputs = adapt(self.site, rows, outputs)
         return outputs.contiguous().view(*inputs.shape[:-1], outputs.shape[-1])
-
-
-def _weight_of(module: nn.Module) -> Any:
-    """A linear layer's, as [output, input]. Exact types, since a subclass may compute otherwise."""
-    if type(module) is nn.Linear:
-        return module.weight
-    return module.weight.T if type(module) is Conv1D else None
 
 
 def replace_layers(model: nn.Module, kernels: Kernels) -> None:
@@ -146,7 +157,7 @@ def replace_layers(model: nn.Module, kernels: Kernels) -> None:
         module: Any = model.get_submodule(name)
         if isinstance(module, nn.Conv1d | nn.RNNBase):
             raise UnsupportedModelError(f"{name} mixes tokens outside attention")
-        weight = _weight_of(module)
+        weight = weight_of(module)
         function = (
             kernels.activation(module) if weight is None else kernels.linear(weight, module.bias)
         )

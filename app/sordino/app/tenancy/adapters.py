@@ -1,0 +1,115 @@
+"""An operator's changes to tenants' adapters, and the checks that each must pass."""
+
+import asyncio
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sordino.app.protocol.errors import ApiError, Kind, invalid
+from sordino.app.tenancy.policy import TenantPolicy
+from sordino.app.tenancy.registry import Registry
+from sordino.app.tenancy.tenants import check_name, existing
+from sordino.metering.directory import AdapterEntry, Change, TenantEntry
+from sordino.replicas.protocol.adapters import AdapterLimits
+
+_MOST_ADAPTERS = 200  # of one tenant
+
+
+def inspected(adapter: AdapterEntry, limits: AdapterLimits) -> AdapterEntry:
+    from sordino.replicas.model.adapter import AdapterError, inspect_adapter  # loads torch
+
+    try:
+        return replace(adapter, **asdict(inspect_adapter(adapter.path, limits)))
+    except AdapterError as error:
+        raise invalid("path", f"the adapter cannot be served: {error}", "bad_adapter") from None
+
+
+@dataclass(frozen=True)
+class AdapterAdmin:
+    registry: Registry
+    actor: str
+
+    async def add(self, tenant: str, name: str, path: str, pool: str = "") -> dict[str, Any]:
+        def decide() -> Change:
+            self.pool_for(tenant, name, adapter.pool)  # again: reading the files took a while
+            entry = existing(self.registry, tenant)
+            if entry.generation != generation:
+                raise invalid("tenant", "was removed meanwhile")
+            return self._change("adapter_add", tenant, adapter, entry, (*entry.adapters, adapter))
+
+        if not Path(path).is_absolute() or not path.isprintable():
+            raise invalid("path", "must be a folder's whole path, from the root")
+        pool, generation = self.pool_for(tenant, name, pool), self._policy(tenant).generation
+        model, limits = self.registry.spec.adapter_pools[pool]
+        adapter = await asyncio.to_thread(inspected, AdapterEntry(name, pool, model, path), limits)
+        await self.registry.directory.commit(decide)
+        return _view(tenant, adapter, "active", "runtime")
+
+    async def remove(self, tenant: str, name: str) -> dict[str, Any]:
+        def decide() -> Change:
+            entry = existing(self.registry, tenant)
+            if adapter := next((each for each in entry.adapters if each.name == name), None):
+                rest = tuple(each for each in entry.adapters if each is not adapter)
+                return self._change("adapter_remove", tenant, adapter, entry, rest)
+            if any(each.name == name for each in self._configured(tenant)):
+                raise invalid("name", f"the config defines {name!r}, so remove it there")
+            message = f"The tenant has no adapter named {name[:200]!r}."
+            raise ApiError(Kind.NOT_FOUND, "adapter_not_found", message)
+
+        await self.registry.directory.commit(decide)
+        return {"tenant": tenant, "name": name, "state": "removed"}
+
+    def listing(self, tenant: str) -> list[dict[str, Any]]:
+        entry = existing(self.registry, tenant)
+        policy = self.registry.policy(tenant, entry)
+        served = policy.adapters if policy else ()
+        return [_view(tenant, each, "active", "config") for each in self._configured(tenant)] + [
+            _view(tenant, each, "active" if each in served else "orphaned", "runtime")
+            for each in entry.adapters
+        ]
+
+    def pool_for(self, tenant: str, name: str, stated: str) -> str:
+        """Where a new adapter of that name would go. Raises if it cannot be added."""
+        check_name(name)
+        policy, added = self._policy(tenant), existing(self.registry, tenant).adapters
+        if name in (*policy.models, *(each.name for each in added)):
+            message = f"The tenant has a model or an adapter named {name!r} already."
+            raise ApiError(Kind.CONFLICT, "adapter_exists", message)
+        if len(added) >= _MOST_ADAPTERS:
+            raise invalid("tenant", f"has {_MOST_ADAPTERS} adapters, which is the most")
+        pools = [each for each in policy.pools if each in self.registry.spec.adapter_pools]
+        if not pools:
+            problem = "none of the tenant's takes adapters. Give one `adapters: {}` in the config"
+            raise invalid("pool", problem)
+        if stated not in pools and (stated or len(pools) > 1):
+            raise invalid(
+                "pool", f"must be one of the tenant's that take adapters: {', '.join(pools)}"
+            )
+        return stated or pools[0]
+
+    def _policy(self, tenant: str) -> TenantPolicy:
+        if (policy := self.registry.policy(tenant, existing(self.registry, tenant))) is None:
+            raise invalid("tenant", "the config no longer has this tenant's template")
+        return policy
+
+    def _configured(self, tenant: str) -> tuple[AdapterEntry, ...]:
+        policy = self.registry.spec.tenants.get(tenant)
+        return policy.adapters if policy else ()
+
+    def _change(
+        self,
+        action: str,
+        tenant: str,
+        adapter: AdapterEntry,
+        entry: TenantEntry,
+        adapters: tuple[AdapterEntry, ...],
+    ) -> Change:
+        """The tenant can be handed this record, so it has no path."""
+        details = {"name": adapter.name, "pool": adapter.pool, "digest": adapter.digest}
+        record = {"action": action, "actor": self.actor, "details": details}
+        return Change(record, tenant, {tenant: replace(entry, adapters=adapters)})
+
+
+def _view(tenant: str, adapter: AdapterEntry, state: str, source: str) -> dict[str, Any]:
+    """In the shape of `sordino.v1.Adapter`."""
+    return {"tenant": tenant, **asdict(adapter), "state": state, "source": source}

@@ -1,0 +1,59 @@
+"""Hands adapters to vLLM, as a copy that was checked and written here: never a tenant's files."""
+
+import asyncio
+import json
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch.nn import functional
+
+from sordino.replicas.backends.upstream.server import Server, UpstreamError
+from sordino.replicas.model.adapter import CONFIG_FILE, WEIGHTS_FILE, Pairs, tensor_name
+
+_LINGER_S = 5  # vLLM dies if it lacks the files of a request whose abort is still on its way
+
+
+class VllmAdapters:
+    def __init__(self, server: Server, private: Path) -> None:
+        self._server, self._private = server, private
+        self._folders: dict[str, str] = {}  # vLLM reads them again whenever it likes
+
+    async def add(self, adapter_id: str, pairs: Pairs) -> None:
+        folder = tempfile.mkdtemp(dir=self._private)
+        try:
+            await asyncio.to_thread(_save, Path(folder), pairs)
+            await self._load(adapter_id, folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        self._folders[adapter_id] = folder
+
+    async def remove(self, adapter_id: str) -> None:
+        folder = self._folders.pop(adapter_id)
+        asyncio.get_running_loop().call_later(_LINGER_S, shutil.rmtree, folder, True)
+        with suppress(UpstreamError):  # it is being started again, and will not have it
+            await self._server.post("unload_lora_adapter", lora_name=adapter_id)
+
+    async def add_all_again(self) -> None:
+        for adapter_id in list(self._folders):
+            if folder := self._folders.get(adapter_id):
+                await self._load(adapter_id, folder)
+
+    async def _load(self, adapter_id: str, folder: str) -> None:
+        with suppress(UpstreamError):  # a call that failed may have left the name behind
+            await self._server.post("unload_lora_adapter", lora_name=adapter_id)
+        await self._server.post("load_lora_adapter", lora_name=adapter_id, lora_path=folder)
+
+
+def _save(folder: Path, pairs: Pairs) -> None:
+    """With one rank and a scale of 1, so that nothing is left to vLLM's reading of a config."""
+    rank, tensors = max(len(pair.a) for pair in pairs.values()), {}
+    for layer, (a, b) in pairs.items():
+        tensors[tensor_name(layer, "A")] = functional.pad(a, (0, 0, 0, rank - len(a)))
+        tensors[tensor_name(layer, "B")] = functional.pad(b, (0, rank - len(a)))
+    save_file(tensors, folder / WEIGHTS_FILE)
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": list(pairs)}
+    (folder / CONFIG_FILE).write_text(json.dumps(config))

@@ -1,0 +1,204 @@
+"""Reads a LoRA adapter as PEFT saves it. A tenant made the files, so nothing in them is trusted."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from sordino.replicas.model.checkpoint import UnsupportedModelError, read_json
+from sordino.replicas.protocol.adapters import AdapterLimits, LinearLayer
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+
+_MOST_CONFIG_BYTES = 2**18
+_MOST_HEADER_BYTES = 2**22
+_MOST_WEIGHT = 60_000  # float16 holds it
+_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_PLAIN_PATTERN = re.compile(r"\^?(\w|\\?\.)+")
+# PEFT computes more than B(Ax) for these.
+_VARIANTS = (
+    "use_dora use_qalora use_bdlora lora_bias modules_to_save layer_replication target_parameters "
+    "trainable_token_indices alora_invocation_tokens arrow_config kasa_config monteclora_config"
+)
+# With any other, PEFT changes the model's own weights as it loads the adapter.
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "lora_ga")
+
+
+class AdapterError(Exception):
+    """The adapter cannot be served. The message says why."""
+
+
+class Pair(NamedTuple):
+    """It adds b(a(x)) to a layer's output. PEFT's scale is in `b`."""
+
+    a: Tensor  # [rank, input]
+    b: Tensor  # [output, rank]
+
+
+Pairs = dict[str, Pair]  # by layer
+
+
+@dataclass(frozen=True)
+class AdapterFacts:
+    digest: str
+    rank: int  # the highest
+    parameters: int
+
+
+def read_adapter(folder: str, limits: AdapterLimits) -> tuple[Pairs, AdapterFacts]:
+    pairs = dict(_read(Path(folder), limits))
+    return pairs, _facts(pairs.items())
+
+
+def inspect_adapter(folder: str, limits: AdapterLimits) -> AdapterFacts:
+    """Makes all the same checks, and holds one layer at a time."""
+    return _facts(_read(Path(folder), limits))
+
+
+def synthetic_pairs(limits: AdapterLimits, seed: int = 0) -> Pairs:
+    """The dearest adapter that the pool takes, for checks and measurements."""
+
+    def small(*shape: int) -> Tensor:
+        return (torch.rand(shape, generator=source) - 0.5) / math.sqrt(shape[1])
+
+    source, rank = torch.Generator().manual_seed(seed), limits.max_rank
+    return {name: Pair(small(rank, ins), small(outs, rank)) for name, outs, ins in limits.layers}
+
+
+def tensor_name(layer: str, half: str) -> str:
+    return f"base_model.model.{layer}.lora_{half}.weight"
+
+
+def _facts(pairs: Iterable[tuple[str, Pair]]) -> AdapterFacts:
+    digest, rank, parameters = hashlib.sha256(), 0, 0
+    for name, (a, b) in pairs:
+        for part in (f"{name} {len(a)}".encode(), a.numpy().data, b.numpy().data):
+            digest.update(part)
+        rank, parameters = max(rank, len(a)), parameters + a.numel() + b.numel()
+    return AdapterFacts(digest.hexdigest(), rank, parameters)
+
+
+def _read(folder: Path, limits: AdapterLimits) -> Iterator[tuple[str, Pair]]:
+    try:
+        _check_files(folder)
+        config = _Config(read_json(folder / CONFIG_FILE), limits)
+        # Not mapped: a file that shrank under the map would kill the process.
+        with safe_open(folder / WEIGHTS_FILE, framework="pt", backend="pread") as file:
+            for layer in _changed_layers(file.keys(), limits):
+                rank, scale = config.rank_and_scale(layer.name)
+                a = _matrix(file, tensor_name(layer.name, "A"), rank, layer.inputs)
+                b = _matrix(file, tensor_name(layer.name, "B"), layer.outputs, rank) * scale
+                if not all(each.abs().max() <= _MOST_WEIGHT for each in (a, b)):
+                    problem = f"NaN, infinity or a number over {_MOST_WEIGHT:,}"
+                    raise AdapterError(f"its weights for {layer.name} hold {problem}")
+                yield layer.name, Pair(a, b)
+    except SafetensorError as error:
+        raise AdapterError(f"{WEIGHTS_FILE} is damaged: {_shown(str(error))}") from None
+    except UnsupportedModelError as error:
+        raise AdapterError(str(error)) from None
+    except RecursionError:
+        raise AdapterError(f"{CONFIG_FILE} is nested too deeply") from None
+    except OSError as error:
+        raise AdapterError(f"cannot read {folder}: {error.strerror or error}") from None
+
+
+def _check_files(folder: Path) -> None:
+    if not folder.is_dir():
+        raise AdapterError(f"there is no folder {folder}")
+    if not (folder / CONFIG_FILE).is_file():
+        raise AdapterError(f"{folder} has no {CONFIG_FILE}")
+    if not (weights := folder / WEIGHTS_FILE).is_file():
+        raise AdapterError(f"{folder} has no {WEIGHTS_FILE}. Pickles, such as .bin, are never read")
+    if (folder / CONFIG_FILE).stat().st_size > _MOST_CONFIG_BYTES:
+        raise AdapterError(f"{CONFIG_FILE} has more than {_MOST_CONFIG_BYTES:,} bytes")
+    with weights.open("rb") as file:
+        start = file.read(9)
+    if start[8:] != b"{":
+        raise AdapterError(f"{WEIGHTS_FILE} is damaged: it does not begin as safetensors do")
+    # The library would parse one of 100 MB, and hold up every other thread meanwhile.
+    if int.from_bytes(start[:8], "little") > _MOST_HEADER_BYTES:
+        raise AdapterError(f"{WEIGHTS_FILE} has a header of more than {_MOST_HEADER_BYTES:,} bytes")
+
+
+def _changed_layers(tensors: list[str], limits: AdapterLimits) -> list[LinearLayer]:
+    known, names = {layer.name for layer in limits.layers}, set(tensors)
+    for name in tensors:
+        if not (match := _TENSOR.fullmatch(name)):
+            raise AdapterError(f"it holds {_shown(name)}, which is no LoRA matrix")
+        if match[1] not in known:
+            raise AdapterError(
+                f"it changes {_shown(match[1])}. This model has no such layer, or it is an "
+                "embedding, the output layer or an expert, which an adapter cannot change"
+            )
+        if (other := tensor_name(match[1], "B" if match[2] == "A" else "A")) not in names:
+            raise AdapterError(f"it lacks {other}")
+    if not tensors:
+        raise AdapterError(f"{WEIGHTS_FILE} holds no weights")
+    return [layer for layer in limits.layers if tensor_name(layer.name, "A") in names]
+
+
+def _matrix(file: safe_open, name: str, *shape: int) -> Tensor:
+    stored = file.get_slice(name)
+    if (found := tuple(stored.get_shape())) != shape:
+        raise AdapterError(
+            f"{name} has shape {found[:4]}, but this model and the adapter's rank imply {shape}"
+        )
+    if stored.get_dtype() not in ("F32", "F16", "BF16"):
+        raise AdapterError(f"{name} is {stored.get_dtype()}, not F32, F16 or BF16")
+    matrix: Tensor = file.get_tensor(name).float()
+    return matrix
+
+
+class _Config:
+    def __init__(self, fields: dict[str, Any], limits: AdapterLimits) -> None:
+        self._fields, self._limits = fields, limits
+        if (kind := fields.get("peft_type")) != "LORA":
+            raise AdapterError(f"its peft_type is {_shown(kind)}, and only LORA is served")
+        for name in filter(fields.get, _VARIANTS.split()):
+            raise AdapterError(f"it sets {name}, and only plain LoRA is served")
+        if fields.get("bias") not in (None, "none"):
+            raise AdapterError("it sets bias, and only plain LoRA is served")
+        if str(init := fields.get("init_lora_weights")).lower() not in _PLAIN_INITS:
+            raise AdapterError(
+                f"init_lora_weights {_shown(init)} changes the model's own weights. Save it with "
+                "PEFT's path_initial_model_for_weight_conversion"
+            )
+        self._ranks, self._alphas = self._patterns("rank_pattern"), self._patterns("alpha_pattern")
+
+    def rank_and_scale(self, layer: str) -> tuple[int, float]:
+        rank, alpha = self._of(layer, "r", self._ranks), self._of(layer, "lora_alpha", self._alphas)
+        if type(rank) is not int or rank < 1:
+            raise AdapterError(f"{CONFIG_FILE} needs a positive whole number for r")
+        if rank > self._limits.max_rank:
+            most = self._limits.max_rank
+            raise AdapterError(f"its rank is {rank}, and the pool's adapters.max_rank is {most}")
+        if type(alpha) not in (int, float) or not abs(alpha) < 1e9:
+            raise AdapterError(f"{CONFIG_FILE} needs a number for lora_alpha")
+        return rank, alpha / (math.sqrt(rank) if self._fields.get("use_rslora") else rank)
+
+    def _of(self, layer: str, setting: str, patterns: dict[str, Any]) -> Any:
+        matching = (value for end, value in patterns.items() if f".^.{layer}".endswith(end))
+        return next(matching, self._fields.get(setting))
+
+    def _patterns(self, setting: str) -> dict[str, Any]:
+        """By how a layer's name must end. PEFT takes any regex, but one can run for ever."""
+        given, ends = self._fields.get(setting) or {}, dict[str, Any]()
+        if not isinstance(given, dict) or len(given) > 2 * len(self._limits.layers):
+            raise AdapterError(f"{setting} must map some of the model's layers to numbers")
+        for pattern, value in given.items():
+            if not _PLAIN_PATTERN.fullmatch(pattern):
+                raise AdapterError(f"{setting} may hold layers' names, not {_shown(pattern)}")
+            ends.setdefault("." + pattern.replace("\\", "").replace("^", "^."), value)
+        return ends
+
+
+def _shown(text: object) -> str:
+    """For an operator's terminal or log."""
+    return ascii(text)[:200]
