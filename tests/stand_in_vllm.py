@@ -9,13 +9,15 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from aiohttp import web
 
 from sordino.replicas.engine.worker import EngineWorker
+from sordino.replicas.model.adapter import read_adapter
 from sordino.replicas.model.text import Vocabulary
+from sordino.replicas.protocol.adapters import AdapterLimits, AdapterRef
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.sampling_params import SamplingOptions, SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
@@ -27,16 +29,44 @@ KV_CACHE_TOKENS = 8192
 class StandIn:
     def __init__(self, args):
         self.args, self.running = args, 0
+        self.limits, self.adapters = None, {}
+        if args.enable_lora:
+            from sordino.replicas.model.transformers_config import adaptable_layers
+
+            self.limits = AdapterLimits(
+                args.max_loras, args.max_lora_rank, adaptable_layers(args.model)
+            )
         settings = EngineSettings(
-            str(args.model), "cpu", KV_CACHE_TOKENS, args.max_num_seqs, threads=1
+            str(args.model),
+            "cpu",
+            KV_CACHE_TOKENS,
+            args.max_num_seqs,
+            threads=1,
+            adapters=self.limits,
         )
         self.engine = EngineWorker(settings)
         vocabulary = Vocabulary(args.model / "tokenizer.json")
         ids = vocabulary.tokenizer.get_vocab().values()
         self.ids = {vocabulary.token_bytes(token): token for token in ids}
 
+    async def load(self, call):
+        name, folder = map((await call.json()).get, ("lora_name", "lora_path"))
+        if name in self.adapters:
+            raise web.HTTPBadRequest
+        await self.engine.add_adapter(name, read_adapter(folder, self.limits)[0])
+        self.adapters[name] = None
+        return web.Response()
+
+    async def unload(self, call):
+        if (name := (await call.json())["lora_name"]) not in self.adapters:
+            raise web.HTTPNotFound
+        del self.adapters[name]
+        return web.Response()
+
     async def complete(self, call):
         body = await call.json()
+        if body.get("model") not in (None, self.args.served_model_name, *self.adapters):
+            raise web.HTTPNotFound
         body["max_tokens"] = min(body["max_tokens"], self.args.max_model_len - len(body["prompt"]))
         if body["max_tokens"] < 1:
             return web.json_response({"error": {"message": "too long", "code": 400}}, status=400)
@@ -64,6 +94,10 @@ class StandIn:
         sampling = SamplingParams(body["max_tokens"], seed, grammar=grammar, **options)
         salt = body["cache_salt"]
         request = EngineRequest("id", tuple(prompt), sampling, salt, salt.encode(), "everyone")
+        if body.get("model") in self.adapters:
+            request = replace(request, adapter=AdapterRef(body["model"], "", ""))
+        elif self.adapters and self.running > 1:  # as vLLM 0.32 does on a CPU
+            request = replace(request, adapter=AdapterRef([*self.adapters][-1], "", ""))
         async with contextlib.aclosing(self.engine.generate(request)) as outputs:
             async for token, cached_tokens, _ in outputs:
                 choice = {"text": token.text, "finish_reason": token.finish_reason}
@@ -95,6 +129,8 @@ def main():
     parser.add_argument("model", type=Path)
     for flag in ("--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"):
         parser.add_argument(flag, type=int)
+    for flag in ("--max-loras", "--max-cpu-loras", "--max-lora-rank"):
+        parser.add_argument(flag, type=int)
     parser.add_argument("--block-size", type=int, default=128)
     for flag in [
         "uds",
@@ -106,12 +142,16 @@ def main():
         parser.add_argument(f"--{flag}")
     for flag in ["enforce-eager", "enable-prompt-tokens-details", "disable-uvicorn-access-log"]:
         parser.add_argument(f"--{flag}", action="store_true")
-    parser.add_argument("--no-enable-chunked-prefill", action="store_true")
+    for flag in ("--no-enable-chunked-prefill", "--enable-lora"):
+        parser.add_argument(flag, action="store_true")
     args = parser.parse_args()
     subprocess.Popen(["sleep", "1d"])  # vLLM's workers outlive its server too
     cache = f'vllm:cache_config_info{{kv_cache_size_tokens="{KV_CACHE_TOKENS}"}} 1.0'
     app = web.Application()
-    app.router.add_post("/v1/completions", StandIn(args).complete)
+    app.router.add_post("/v1/completions", (stand_in := StandIn(args)).complete)
+    if os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1":
+        app.router.add_post("/v1/load_lora_adapter", stand_in.load)
+        app.router.add_post("/v1/unload_lora_adapter", stand_in.unload)
     app.router.add_get("/version", page('{"version": "stand-in"}'))
     app.router.add_get("/metrics", page(cache))
     web.run_app(app, path=args.uds, handler_cancellation=True, shutdown_timeout=0)

@@ -42,10 +42,9 @@ async def rate(endpoints, model, prompt_tokens, answer_tokens):
 
 async def compare(endpoints):
     for kind in KINDS:
-        cold, warm = ([1 / await rate([e], kind, 8, 1) for e in endpoints] for _ in range(2))
-        print(
-            f"{kind}: a load adds {1000 * (statistics.median(cold) - statistics.median(warm)):.0f} ms"
-        )
+        times_s = [1 / await rate([each], kind, 8, 1) for each in endpoints * 2]
+        cold_s, warm_s = map(statistics.median, (times_s[:TENANTS], times_s[TENANTS:]))
+        print(f"{kind}: a load adds {1000 * (cold_s - warm_s):.0f} ms")
         for sizes in SIZES:
             pairs = [
                 [await rate(endpoints, m, *sizes) for m in (MODEL, kind)] for _ in range(ROUNDS)

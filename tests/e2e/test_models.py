@@ -1,4 +1,8 @@
-"""Two chat models and an embedder behind one key."""
+"""Two chat models, an embedder and adapters behind one key."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -6,8 +10,9 @@ import openai
 import pytest
 
 from sordino.client import Client, SordinoError
-from tests.replicas.models import MINILM, SMOLLM, save_tiny
-from tests.server import config_of, key_of, serving, write_config
+from tests.replicas.adapters import reference_adapted, save_adapter
+from tests.replicas.models import MINILM, SMOLLM, byte_level_tokenizer, reference_greedy, save_tiny
+from tests.server import config_of, eventually, key_of, serving, sordino, write_config
 
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 TEXTS = ["The ferry leaves at nine.", "When does the boat depart?", "Quarks have colour."]
@@ -20,11 +25,12 @@ def server(tmp_path_factory):
     (folder / "tiny" / "chat_template.jinja").write_text("{{ messages[-1].content }}")
     pools = {
         "large": {"pace": "none", "aliases": ["chat"]},
-        "small": {"model": "./tiny", "pace": "none"},
+        "small": {"model": "./tiny", "pace": "none", "adapters": None},
         "vectors": {"model": MINILM, "task": "embed", "adapt_bits": 2048},
     }
     budget = {"queries": 100, "tokens": 10**5, "per": "366d"}
     tenants = {"a": {"pools": list(pools), "budget": budget}, "b": {"pool": "small"}}
+    tenants |= {"c": {"pools": list(pools), "budget": {"bits": 10**6}}}
     with serving(write_config(folder, config_of(SMOLLM, tenants, pools=pools))) as server:
         yield server
 
@@ -95,3 +101,52 @@ def test_bad_embedding_requests_are_refused_by_name(server):
     assert cut["usage"]["prompt_tokens"] == 512
     sizes = {len(post(input=each).text.partition('"data"')[2]) for each in ("a", TEXTS[0], [5, 6])}
     assert len(sizes) == 1
+
+
+def test_an_adapter_is_added_and_removed_and_bad_ones_disturb_nobody(server, tmp_path):
+    def adapter(*words):
+        return sordino("adapter", *words, "--config", server.log.with_suffix(".yaml"))
+
+    def keep_asking():
+        with Client(server.grpc_address, key_of("c")) as other:
+            texts = set()
+            while not done:
+                texts.add(other.complete("Hello", model="./tiny", **options).text)
+                time.sleep(0.05)
+            return texts
+
+    model, options, done = server.log.with_name("tiny"), {"max_tokens": 20, "temperature": 0}, False
+    good, large = save_adapter(model, tmp_path / "good"), save_adapter(model, tmp_path / "r", r=17)
+    tokenizer = byte_level_tokenizer()
+    expected = reference_greedy(reference_adapted(model, good), tokenizer.encode("Hello").ids, 20)
+    with ThreadPoolExecutor() as threads, Client(server.grpc_address, key_of("b")) as client:
+        neighbour = threads.submit(keep_asking)
+        try:
+            refused = adapter("add", "b", "own", large)
+            assert (refused.returncode, "its rank is 17" in refused.stderr) == (1, True)
+            assert adapter("add", "b", "own", good).returncode == 0
+            eventually(lambda: "own" in client.isolation().models)
+            text = client.complete("Hello", model="own", **options).text
+            assert [each["name"] for each in json.loads(adapter("list", "b", "--json").stdout)] == [
+                "own"
+            ]
+            assert adapter("remove", "b", "own").returncode == 0
+            eventually(lambda: "own" not in client.isolation().models)
+        finally:
+            done = True
+    (bare,) = neighbour.result()
+    assert text == tokenizer.decode(expected) != bare
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+def test_the_probe_watches_from_an_embedder_a_victim_in_another_pool(server, tmp_path, scheme):
+    url = server.http_url if scheme == "http" else f"grpc://{server.grpc_address}"
+    words = "--url", url, "--model", "./tiny", "--observer-model", MINILM, "--samples", 2
+    words += "--victim-key-env", "V", "--observer-key-env", "O", "--json", tmp_path / "r.json"
+    sordino("probe", *words, "--prompt-words", 8, V=key_of("b"), O=key_of("c"))
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert (report["bounded"], "different pools" in report["notes"][0]) == (True, True)
+    assert {n: len(each["samples"]) for n, each in report["channels"].items()} == {
+        "load": 8,
+        "front": 12,
+    }

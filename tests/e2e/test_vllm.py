@@ -19,6 +19,7 @@ from transformers import AutoTokenizer
 
 from sordino.client import Client, SordinoError
 from tests import stand_in_vllm
+from tests.replicas.adapters import reference_adapted, save_adapter
 from tests.replicas.models import SMOLLM, download, reference_greedy, reference_model
 from tests.server import (
     PATIENCE_S,
@@ -38,6 +39,16 @@ SCHEMA = {
     "properties": {"canary_city": {"type": "string", "maxLength": 12}, "n": {"enum": [1, 2]}},
     "required": ["canary_city", "n"],
     "additionalProperties": False,
+}
+ADAPTERS = {
+    "wide": {"r": 16},
+    "usual": {"size": 0.5, "target_modules": None},
+    "mixed": {
+        "rank_pattern": {"k_proj": 3},
+        "alpha_pattern": {"up_proj": 4},
+        "use_rslora": True,
+        "size": 0.05,
+    },
 }
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n"
@@ -61,11 +72,15 @@ def config(command, tmp_path_factory):
     (model / "chat_template.jinja").write_text(TEMPLATE)  # SmolLM2's own has no tools
     replicas = {"min": 1, "max": 2, "target_streams": 3, "grow_after": "2s"}
     pool = {"pace": "none", "give_up_s": PATIENCE_S, "replicas": replicas}
+    pool["adapters"] = {"slots": 2}
+    for n, options in enumerate(ADAPTERS.values()):
+        save_adapter(download(SMOLLM), folder / f"{n}", n, **options)
+    adapters = {name: {"path": f"{n}"} for n, name in enumerate(ADAPTERS)}
     return write_config(
         folder,
         config_of(
             str(model),
-            {"a": {}, "b": {}},
+            {"a": {"adapters": adapters}, "b": {}},
             pools={"shared": pool | {"engine": cpu_engine(command), "query_bits": 0}},
             listen={"grpc_port": 0, "http_port": 0, "metrics_port": 0},
         ),
@@ -158,6 +173,19 @@ def test_greedy_text_and_counts_are_transformers(a):
     assert reasons == {"stop", "length"}
 
 
+def test_adapters_give_pefts_text_and_leave_their_batch_mates_alone(config, a):
+    def text(model):
+        return a.complete(prompt, model=model, max_tokens=12, temperature=0).text
+
+    tokenizer, prompt = AutoTokenizer.from_pretrained(download(SMOLLM)), "To cross a river,"
+    models = [reference_adapted(download(SMOLLM), config.parent / f"{n}") for n in range(3)]
+    made = (reference_greedy(each, tokenizer.encode(prompt), 12) for each in models)
+    expected = [*tokenizer.batch_decode(list(made), skip_special_tokens=True), text("")]
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(text, [*ADAPTERS, ""] * 3)) == expected * 3
+    assert len(set(expected)) == 4
+
+
 def test_a_tenant_hits_its_own_prefix_and_never_anothers(server, a):
     def hits(client):
         return client.complete(f"Secret. {LONG}", max_tokens=2, seed=1).usage.cached_tokens
@@ -198,6 +226,7 @@ def test_a_killed_vllm_is_replaced_and_its_streams_go_on(server, config, a):
 
     digits = {"type": "string", "pattern": "^[0-9]{60}$"}
     asked = [{"ignore_eos": True, "temperature": 0}, {"json_schema": digits, "seed": 3}]
+    asked[0]["model"] = "wide"
     expected = [a.complete("Count: 1, 2,", max_tokens=80, **each).text for each in asked]
     (old,), before = servers_among(server.descendants()), replicas(config).keys()
     workers = group_of(old)

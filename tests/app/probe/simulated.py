@@ -11,12 +11,13 @@ from sordino.app.probe.trials import Bench, Settings
 from tests.virtual_clock import now, run
 
 BLOCK_WORDS, CACHE_ENTRIES = 16, 6
+ADAPTERS = {"observer_adapter": "own", "victim_adapters": ("a", "b")}
 
 
 class Server:
     def __init__(self, *leaks, has_cache=True):
         self.leaks, self.has_cache = leaks, has_cache
-        self.caches, self.running = {}, []
+        self.caches, self.running, self.adapter = {}, [], None
         self.requests = 0
         self.rng = random.Random(0)
 
@@ -64,6 +65,9 @@ class Tenant:
         server.admit(self.name)
         server.running.append(entry := (self.name, len(words)))
         answer.cached_tokens = server.hit(self.name, words)
+        if "adapter" in server.leaks and ask.model not in (None, server.adapter):
+            server.adapter = ask.model
+            await server.pause(0.05)
         is_repeating = len(set(words)) < len(words) / 3
         await server.pause(0.05 + 0.002 * (len(words) - answer.cached_tokens))
         for n in range(ask.max_tokens):
@@ -83,7 +87,7 @@ class Tenant:
 
 
 def audit(server, *names, quota=None, **settings):
-    settings = Settings(**{"prompt_words": 32} | settings)
+    settings = Settings(**{"prompt_words": 32} | ADAPTERS | settings)
     tenants = Tenant(server, "victim"), Tenant(server, "observer")
     bench = Bench(*tenants, settings, rng=random.Random(0))
     chosen = {name: channels(settings)[name] for name in names}

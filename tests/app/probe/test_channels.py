@@ -9,10 +9,10 @@ from sordino.app.probe.audit import exit_code
 from sordino.app.probe.channels import channels
 from sordino.app.probe.errors import ProbeError, RejectedError, ThrottledError
 from sordino.app.probe.trials import Settings
-from tests.app.probe.simulated import Server, audit
+from tests.app.probe.simulated import ADAPTERS, Server, audit
 from tests.virtual_clock import now
 
-EVERY = channels(Settings())
+EVERY = channels(Settings(**ADAPTERS))
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -228,6 +228,19 @@ def test_the_comparison_sees_an_eviction_without_a_pace(seen_with):
     assert "calls" in differences(*seen)
 
 
+@pytest.mark.parametrize("is_paced", [True, False])
+def test_all_is_the_same_whoever_evicts_an_adapter_or_shares_its_pass(seen_with, is_paced):
+    pool = (world.SLOW_PACE if is_paced else {"pace": "none"}) | {"adapters": {}}
+    alone, undisturbed = seen_with(Secret(), pool)
+    seen, replicas = seen_with(Secret(neighbours=(2, 9), dies_after=3, load_s=1.5), pool)
+    assert (differences(seen, alone) == []) == is_paced
+
+    assert any(each.step.other_tenants for each in replicas.outputs) >= is_paced
+    assert alone["reports"][1]["adapters"]["mode"] == ("masked" if is_paced else "visible")
+    assert json.loads(alone["export"][0])["policy"]["adapter"]["name"] == "own"
+    assert undisturbed.outputs[0].token != seen_with(Secret())[1].outputs[0].token
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_paced", [True, False])
 def test_vectors_and_their_times_are_the_same_whatever_the_neighbours_embed(

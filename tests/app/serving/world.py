@@ -25,10 +25,12 @@ from sordino.metering.log import Log, Retention
 from sordino.metering.presence import flag_board
 from sordino.metering.store import connect
 from sordino.replicas.engine.core import Engine, Ticket
+from sordino.replicas.model.adapter import synthetic_pairs
 from sordino.replicas.pool.failover import resuming
 from sordino.replicas.protocol.settings import EngineSettings
 from tests.app.front import LOG_KEY, Front, at_once, make_plan
 from tests.metering.test_ledger_against_model import TEST_CLOCK
+from tests.replicas.adapters import limits_of
 from tests.replicas.models import SMOLLM, download, save_tiny
 from tests.virtual_clock import now, run
 
@@ -70,6 +72,7 @@ class Secret:
     replica: int = 0  # the second drafts tokens, and cuts its steps otherwise
     dies_after: int | None = None  # tokens, each time
     first_token_s: float = 0.001  # how long the engine takes over a prompt
+    load_s: float = 0  # how long a request waits for its adapter
     level_changes: tuple[tuple[int, int], ...] = LEVEL_CHANGES  # the pool pays for these
 
 
@@ -87,13 +90,17 @@ def load(folder):
         Engine(EngineSettings(str(folder), "cpu", threads=1)),
         Engine(EngineSettings(str(folder), "cpu", threads=2, max_step_tokens=17, speculation=True)),
     ]
-    return SimpleNamespace(engines=engines, encoder=PromptEncoder(str(folder), VOCAB_SIZE, [EOS]))
+    pairs = [synthetic_pairs(limits_of(folder), n) for n in range(len(TENANTS))]
+    loras = dict(zip(TENANTS, map(engines[0].runner.load_lora, pairs), strict=True))
+    return SimpleNamespace(
+        engines=engines, loras=loras, encoder=PromptEncoder(str(folder), VOCAB_SIZE, [EOS])
+    )
 
 
 class Replicas:
-    def __init__(self, engines, secret):
+    def __init__(self, loaded, secret):
         self.outputs, self.failovers = [], 0
-        self._engines, self._secret = engines, secret
+        self._engines, self._loras, self._secret = loaded.engines, loaded.loras, secret
 
     def generate(self, request):
         return resuming(self._attempt, request)
@@ -102,8 +109,10 @@ class Replicas:
         engine = self._engines[(self._secret.replica + len(request.route.failed)) % 2]
         if self._secret.evicts:
             engine.purge(request.owner)
-        results, sent = deque(), 0
-        engine.submit(ticket := Ticket(request, time.monotonic(), results.append))
+        results, sent, lora = deque(), 0, request.adapter and self._loras[request.tenant]
+        if lora and not request.produced:
+            await asyncio.sleep(self._secret.load_s)
+        engine.submit(ticket := Ticket(request, time.monotonic(), results.append, lora))
         try:
             while sent != self._secret.dies_after:
                 await asyncio.sleep(0.001 if sent else self._secret.first_token_s)
@@ -163,7 +172,7 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
     async def neighbour(after_s, number):
         await asyncio.sleep(after_s + number / 10_000)
         fields = {"seed": number, "service_tier": TIERS[number // 2 % 3 if has_tiers else 1]}
-        await front.call(5 if number % 3 else 10**6, f"n{number % 2}", LONG, **fields)
+        await front.call(5 if number % 3 else 10**6, f"n{number % 2}", LONG, model=model, **fields)
 
     async def flex(number):
         await asyncio.sleep(1.06 + 0.11 * number)
@@ -178,7 +187,10 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
             others = [asyncio.create_task(neighbour(0.9985, n)) for n in range(count)]
             await asyncio.sleep(1)
             fields = dict(
-                fields, tenant="observer", service_tier=TIERS[turn % 2 if has_tiers else 1]
+                fields,
+                model=model,
+                tenant="observer",
+                service_tier=TIERS[turn % 2 if has_tiers else 1],
             )
             leaves_after_s = fields.pop("leaves_after_s", 15)
             seen["calls"].append(await front.call_and_leave(leaves_after_s, **fields))
@@ -227,8 +239,10 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
         if has_tiers:
             own = {"tiers": TIERS, "budget": {"concurrent": 1, "per": "366d"}}
             tenants = tenants | {"observer": tenants["observer"] | own}
+        if model := "own" if "adapters" in pool else None:
+            tenants = {n: each | {"adapters": {model: {"path": n}}} for n, each in tenants.items()}
         plan = make_plan(pool | {"flex_wait_s": 50}, tenants)
-        replicas = Replicas(loaded.engines, secret)
+        replicas = Replicas(loaded, secret)
         front = Front(plan, replicas, lambda _: Elsewhere(ledger, wait), encoder=loaded.encoder)
         front.path.ledger.offset_s += 1_800_000_000
         front.path.levels["shared"].history.learn(secret.level_changes, 10**6)

@@ -42,6 +42,7 @@ class Address:
 class Server:
     def __init__(self, address: Address, eos_ids: Collection[int] = ()) -> None:
         self.address, self._eos_ids = address, sorted(eos_ids)
+        self.model = address.model  # what a request with no adapter asks for
         self._now = asyncio.get_running_loop().time
         self.heard_s = self._now()  # when it last sent a token to anyone
         # llama.cpp closes connections that it said it would keep.
@@ -60,7 +61,7 @@ class Server:
         self, prompt: tuple[int, ...], sampling: SamplingParams, salt: bytes, adapter: str = ""
     ) -> AsyncGenerator[Event, None]:
         url = f"{self.address.url.rstrip('/')}/completions"
-        body = self._body(prompt, sampling, salt) | {"model": adapter or self.address.model}
+        body = self._body(prompt, sampling, salt) | {"model": adapter or self.model}
         try:
             for pause_s in _BUSY_PAUSES_S:
                 async with self._session.post(url, json=body, allow_redirects=False) as reply:

@@ -11,7 +11,17 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 from sordino.replicas.backends.upstream.server import Server, UpstreamError
-from sordino.replicas.model.adapter import CONFIG_FILE, WEIGHTS_FILE, Pairs, tensor_name
+from sordino.replicas.model.adapter import (
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    Pair,
+    Pairs,
+    synthetic_pairs,
+    tensor_name,
+)
+from sordino.replicas.protocol.adapters import AdapterLimits
+
+TRIAL, _BLANK = "trial", "blank"
 
 _LINGER_S = 5  # vLLM dies if it lacks the files of a request whose abort is still on its way
 
@@ -20,6 +30,16 @@ class VllmAdapters:
     def __init__(self, server: Server, private: Path) -> None:
         self._server, self._private = server, private
         self._folders: dict[str, str] = {}  # vLLM reads them again whenever it likes
+
+    async def start(self, limits: AdapterLimits) -> None:
+        """A request for the bare model gets an adapter of zeros.
+
+        Given none, vLLM 0.32 on a CPU runs it with whichever is in its last slot: another tenant's.
+        """
+        await self.add(TRIAL, trial := synthetic_pairs(limits))
+        layer, (a, b) = next(iter(trial.items()))
+        await self.add(_BLANK, {layer: Pair(0 * a, 0 * b)})
+        self._server.model = _BLANK
 
     async def add(self, adapter_id: str, pairs: Pairs) -> None:
         folder = tempfile.mkdtemp(dir=self._private)

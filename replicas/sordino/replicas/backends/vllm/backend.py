@@ -13,10 +13,10 @@ from sordino.replicas.backends.upstream.backend import ServedModel, UpstreamBack
 from sordino.replicas.backends.upstream.dispatch import now
 from sordino.replicas.backends.upstream.server import Address, UpstreamError
 from sordino.replicas.backends.upstream.watch import Watch
-from sordino.replicas.backends.vllm.adapters import VllmAdapters
+from sordino.replicas.backends.vllm.adapters import TRIAL, VllmAdapters
 from sordino.replicas.backends.vllm.launch import MODEL_NAME, Launch
 from sordino.replicas.backends.vllm.process import VllmProcess
-from sordino.replicas.model.adapter import Pairs, synthetic_pairs
+from sordino.replicas.model.adapter import Pairs
 from sordino.replicas.protocol.hardware import cpu_name, gpu_name
 from sordino.replicas.scheduler.server_queue import ServerLimits
 
@@ -43,8 +43,8 @@ class VllmBackend(UpstreamBackend):
         process = await self._start()
         try:
             if limits := self._launch.settings.adapters:
-                self._trial_adapter = "trial"
-                await self.add_adapter(self._trial_adapter, synthetic_pairs(limits))
+                await self._adapters.start(limits)
+                self._trial_adapter = TRIAL
             found = await super().capabilities()
         except UpstreamError as error:
             _log.error("vLLM failed its checks:\n%s", process.last_words())

@@ -52,8 +52,9 @@ class Launch:
         if limits := self.settings.adapters:
             switches.append("--enable-lora")
             fixed["max-lora-rank"] = min(rank for rank in _RANKS if rank >= limits.max_rank)
+            fixed["max-loras"] = limits.slots + 1  # for the bare model's blank one
             # It cannot be told to drop one, so it has room for those that we have dropped lately.
-            fixed |= {"max-loras": limits.slots, "max-cpu-loras": 2 * limits.slots + 1}
+            fixed["max-cpu-loras"] = 2 * (limits.slots + 1)
         serve = *self.command, "serve", self.settings.model_dir
         return [*serve, *_flags(defaults), *self.args, *_flags(fixed), *switches]
 
