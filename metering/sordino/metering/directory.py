@@ -103,8 +103,8 @@ class Directory:
                     self._reads_begun += 1
                     started_s, args = now(), {"after": self.revision, "batch": _BATCH}
                     changes = await self._scripts.run("changes", args)
-                    for name, revision, value in changes:
-                        self._apply(name, json.loads(value))
+                    for name, revision, value, adapters in changes:
+                        self._apply(name, json.loads(value), adapters)
                         self.revision = revision
                     if len(changes) < _BATCH:
                         self.read_at_s, self._last_whole_read = started_s, self._reads_begun
@@ -137,6 +137,7 @@ class Directory:
                 for kind, entries in kinds.items()
                 for name, entry in entries.items()
             },
+            "adapters": {f"tenant:{n}": _stored_adapters(e) for n, e in change.tenants.items()},
             "granted_to": ([account_policy("tenant", tenant)] if tenant else [])
             + ([account_policy("group", group)] if group else []),
             "granted_microbits": microbits,
@@ -146,13 +147,15 @@ class Directory:
             "record": json.dumps({"event": "admin", "tenant": change.tenant, **change.record}),
         }
 
-    def _apply(self, entry_name: str, fields: dict[str, Any]) -> None:
+    def _apply(self, entry_name: str, fields: dict[str, Any], adapters: str) -> None:
         kind, _, name = entry_name.partition(":")
         if kind == "key":
             self.keys[name] = KeyEntry(**fields)
         else:
             fields["retiring"] = tuple(map(tuple, fields["retiring"]))
-            fields["adapters"] = tuple(AdapterEntry(**each) for each in fields.get("adapters", ()))
+            if adapters:
+                own = json.loads(adapters).get(fields["generation"], ())
+                fields["adapters"] = tuple(AdapterEntry(**each) for each in own)
             self._apply_tenant(name, TenantEntry(**fields))
 
     def _apply_tenant(self, name: str, new: TenantEntry) -> None:
@@ -171,6 +174,10 @@ class Directory:
 
 
 def _stored(entry: TenantEntry | KeyEntry) -> str:
-    """An ingress of an earlier release reads it too in a rollout, and knows no adapters."""
-    fields = asdict(entry)
-    return json.dumps({name: fields[name] for name in fields if fields[name] or name != "adapters"})
+    return json.dumps({name: value for name, value in asdict(entry).items() if name != "adapters"})
+
+
+def _stored_adapters(entry: TenantEntry) -> str:
+    """Apart, where version 0.1 never looks. It may have given the name to another meanwhile."""
+    adapters = list(map(asdict, entry.adapters))
+    return json.dumps({entry.generation: adapters}) if adapters else ""

@@ -12,7 +12,7 @@ _TENANTS_FIELDS = {
     *("event", "reason", "count", "action", "request_id", "choice_of", "key_id", "service"),
     *("arrived", "policy", "isolation", "prompt_tokens", "max_tokens", "completion_tokens"),
     *("slips", "charged", "group_bits", "prompt_digest", "output_digest", "tenant_seq"),
-    *("tier", "waited_ms"),
+    *("tier", "waited_ms", "adapter"),
 }
 _TO_THE_MINUTE = len("2026-01-31T09:00")
 

@@ -237,7 +237,7 @@ def test_all_is_the_same_whoever_evicts_an_adapter_or_shares_its_pass(seen_with,
 
     assert any(each.step.other_tenants for each in replicas.outputs) >= is_paced
     assert alone["reports"][1]["adapters"]["mode"] == ("masked" if is_paced else "visible")
-    assert json.loads(alone["export"][0])["policy"]["adapter"]["name"] == "own"
+    assert json.loads(alone["export"][0])["adapter"]["name"] == "own"
     assert undisturbed.outputs[0].token != seen_with(Secret())[1].outputs[0].token
 
 

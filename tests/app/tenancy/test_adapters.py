@@ -157,9 +157,10 @@ async def test_adapters_come_and_go_at_run_time_on_every_ingress(redis, plan, fo
     made, acting = plan(TAKING, {"a": owning(folder, "old")}), {"authorization": "Bearer backend"}
     async with serving(redis, made) as one, serving(redis, made) as two:
         await one.admin("AddTenant", name="t", template="trial")
-        assert "adapters" not in json.loads(await redis.hget(f"{KEY_PREFIX}directory", "tenant:t"))
         for tenant in "at":
             added = await changed("AddAdapter", tenant=tenant, name="new", path=folder)
+        # Version 0.1 would fail on it.
+        assert "adapters" not in json.loads(await redis.hget(f"{KEY_PREFIX}directory", "tenant:t"))
         assert (added.rank, added.pool, added.state) == (8, "shared", "active")
         assert await names(authorization="Bearer a") == ["m", "old", "new"]
         assert await names(**acting, **{"sordino-tenant": "t"}) == ["m", "new"]
@@ -205,3 +206,16 @@ async def test_one_is_not_served_once_its_pool_has_changed_under_it(redis, plan,
         for each, state in ((before, "active"), (after, "orphaned")):
             assert (await each.admin("ListAdapters", name="a")).adapters[0].state == state
             assert bool((await each.front.call(1, model="own")).error) == (each is after)
+
+
+async def test_those_of_a_tenant_that_the_config_dropped_can_be_seen_and_removed(
+    redis, plan, folder
+):
+    async with (
+        serving(redis, plan(TAKING)) as before,
+        serving(redis, plan(TAKING, {"b": {}})) as after,
+    ):
+        await before.admin("AddAdapter", tenant="a", name="own", path=folder)
+        assert (await after.admin("ListAdapters", name="a")).adapters[0].state == "orphaned"
+        await after.admin("RemoveAdapter", tenant="a", name="own")
+        assert not (await before.admin("ListAdapters", name="a")).adapters

@@ -87,14 +87,33 @@ def test_one_load_serves_all_who_wait_and_the_least_recently_used_goes():
 
 def test_a_party_with_many_adapters_leaves_room_for_a_newcomer():
     times, _ = play(5, *((f"a{n}", 0, 100) for n in range(8)), ("b", 5))
-    assert times == [1] * 4 + [102] * 4 + [6]
+    assert (times[0], times[-1]) == (1, 6)
+    assert max(times[:4]) < 100 < min(times[4:8])
 
 
-def test_adapters_that_are_never_idle_cannot_starve_another():
-    steady = [(name, at_s) for name in "ab" for at_s in range(0, 200, 4)]
-    times, _ = play(2, ("c", 30), *steady)
-    assert times[0] == 39  # a's request of second 28 has ended, and then comes its load
-    assert all(each < at_s + 25 for each, (_, at_s) in zip(times[1:], steady, strict=True))
+def test_neither_a_long_stream_nor_adapters_that_are_never_idle_starve_newcomers():
+    steady = [(name, at_s, 2) for name in "abc" for at_s in range(0, 60)]
+    times, _ = play(4, ("x", 30, 2), ("y", 30, 2), ("l", 31, 2), ("l", 0, 300), *steady)
+    assert 31 < min(times[:2]) <= max(times[:3]) < 35
+    assert all(each < at_s + 10 for each, (_, at_s, _) in zip(times[4:], steady, strict=True))
+
+
+def test_flex_work_holds_half_of_the_slots_at_most():
+    async def started():
+        replica = Replica(4)
+        flex = [replica.call(name, 0, 300, tier="flex") for name in "abcd"]
+        return await asyncio.gather(*flex, replica.call("e", 5), replica.call("f", 5))
+
+    assert run(started()) == [1, 1, 302, 302, 6, 6]
+
+
+def test_a_party_that_cycles_through_adapters_loads_for_a_quarter_of_the_time():
+    async def cycle():
+        replica = Replica(1)
+        return [await replica.call(f"a{n}", takes_s=0) for n in range(50)]
+
+    times = run(cycle())
+    assert (times[:3], times[-1] - times[-11]) == ([1, 2, 3], 40)
 
 
 def test_a_broken_adapter_fails_its_own_requests_and_keeps_no_slot():
@@ -110,7 +129,7 @@ def test_the_wait_comes_off_the_deadline_and_an_idle_adapter_is_dropped():
         await replica.call("a", IDLE_S - 1)
         await asyncio.sleep(IDLE_S - 1)
         assert (replica.backend.held, replica.backend.loads) == ({"a"}, ["a"])
-        await asyncio.sleep(2)
+        await asyncio.sleep(3)
         return replica.backend.held
 
     assert run(held_over_time()) == set()
@@ -136,7 +155,7 @@ def test_whatever_is_cancelled_or_broken_all_others_end_and_nothing_is_left(seed
         await asyncio.gather(*(one() for _ in range(100)))
         await asyncio.sleep(2 * IDLE_S)
         assert replica.backend.loads
-        return replica.backend.held, replica._slots, replica._waiters, replica._removals
+        return replica.backend.held, replica._slots.held, replica._seated, replica._removals
 
     assert not any(run(storm()))
 

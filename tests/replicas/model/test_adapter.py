@@ -111,6 +111,7 @@ def test_a_bad_adapter_is_refused_with_the_reason(tiny, folder, spoil, reason):
     [
         ({"intermediate_size": 90}, {}, "has shape"),
         ({"num_hidden_layers": 3}, {}, "no such layer"),
+        ({"num_hidden_layers": 1}, {"target_modules": None}, "it lacks model.layers.1"),
         ({"family": "phi3"}, {}, "no such layer"),
         ({}, {"target_modules": ["q_proj", "lm_head"]}, "lm_head"),
         ({}, {"target_modules": ["embed_tokens"]}, "embed_tokens"),
@@ -120,6 +121,18 @@ def test_one_for_another_model_or_layer_is_refused(tiny, tmp_path, shape, option
     folder = save_adapter(save_tiny(tmp_path / "model", **shape), tmp_path / "adapter", **options)
     with pytest.raises(AdapterError, match=reason):
         inspect_adapter(folder, limits_of(tiny))
+
+
+def test_a_link_may_lead_into_the_hubs_cache_and_nowhere_else(tiny, good, tmp_path):
+    (snapshot := tmp_path / "snapshots" / "abc").mkdir(parents=True)
+    for name in (CONFIG_FILE, WEIGHTS_FILE):
+        (snapshot / name).symlink_to(f"../../blobs/{name}")
+    (tmp_path / "blobs").symlink_to(good)
+    with pytest.raises(AdapterError, match="leads out of its folder"):
+        inspect_adapter(str(snapshot), limits_of(tiny))
+    (tmp_path / "blobs").unlink()
+    shutil.copytree(good, tmp_path / "blobs")
+    assert inspect_adapter(str(snapshot), limits_of(tiny)).rank == 8
 
 
 def test_the_digest_follows_what_is_computed_and_not_how_it_was_saved(tiny, good, folder):

@@ -100,7 +100,7 @@ def probe_server(
         _audit(map(connect, keys, server.tenants, models), chosen, settings, quota)
     )
     head = {"target": server.url, "model": server.model, "settings": asdict(settings)}
-    head["observer_model"] = server.observer_model
+    report["observer_model"] = server.observer_model
     return outputs.write(head | {"not_tested": [n for n in known if n not in chosen]} | report)
 
 

@@ -69,6 +69,8 @@ class RequestContext:
             "max_tokens": processed.sampling.max_tokens,
             "prompt_digest": self._key.digest(self.request_id, prompt_form(processed.request)),
         }
+        if adapter := processed.tenant.adapter:
+            self.facts["adapter"] = {"name": adapter.name, "digest": adapter.digest}
         model, operation = terms.policy["model"], processed.request.operation
         self.asked = Asked(model, operation, prompt, processed.sampling, terms.isolation)
 

@@ -195,7 +195,10 @@ def _speculation(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
 
 
 def _adapters(pool: Pool, terms: Adapters) -> tuple[str, str]:
-    own = "Only you can use your adapters, and each has a cache of its own. Others can evict them"
+    own = (
+        "Only you can use your adapters. Each has a cache of its own, with no public prefix and "
+        "nothing from a cache group. Others can evict them"
+    )
     if not pool.is_gated:
         return "visible", f"{own}, which shows in the time of your next request."
     return "masked", (

@@ -16,7 +16,7 @@ class Terms(NamedTuple):
 
 
 def terms_of(pool: PoolPolicy, tenant: TenantPolicy, ceiling: float | None) -> Terms:
-    policy: Record = {
+    policy = {
         "model": pool.model,
         "pool": tenant.pool,
         "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
@@ -25,7 +25,5 @@ def terms_of(pool: PoolPolicy, tenant: TenantPolicy, ceiling: float | None) -> T
         "cache_group": tenant.cache_group,
         "sensitive": tenant.sensitive,
     }
-    if tenant.adapter:
-        policy["adapter"] = {"name": tenant.adapter.name, "digest": tenant.adapter.digest}
     isolation = recorded_isolation(tenant, pool, ceiling)
     return Terms(policy, isolation, isolation_digest(isolation))

@@ -47,7 +47,7 @@ class AdapterAdmin:
 
     async def remove(self, tenant: str, name: str) -> dict[str, Any]:
         def decide() -> Change:
-            entry = existing(self.registry, tenant)
+            entry = self._entry(tenant)
             if adapter := next((each for each in entry.adapters if each.name == name), None):
                 rest = tuple(each for each in entry.adapters if each is not adapter)
                 return self._change("adapter_remove", tenant, adapter, entry, rest)
@@ -60,7 +60,7 @@ class AdapterAdmin:
         return {"tenant": tenant, "name": name, "state": "removed"}
 
     def listing(self, tenant: str) -> list[dict[str, Any]]:
-        entry = existing(self.registry, tenant)
+        entry = self._entry(tenant)
         policy = self.registry.policy(tenant, entry)
         served = policy.adapters if policy else ()
         return [_view(tenant, each, "active", "config") for each in self._configured(tenant)] + [
@@ -86,6 +86,11 @@ class AdapterAdmin:
                 "pool", f"must be one of the tenant's that take adapters: {', '.join(pools)}"
             )
         return stated or pools[0]
+
+    def _entry(self, tenant: str) -> TenantEntry:
+        """Also of one that the config has dropped, whose adapters would go to the next so named."""
+        stored = self.registry.directory.tenants.get(tenant)
+        return stored if stored and stored.adapters else existing(self.registry, tenant)
 
     def _policy(self, tenant: str) -> TenantPolicy:
         if (policy := self.registry.policy(tenant, existing(self.registry, tenant))) is None:

@@ -2,6 +2,7 @@
 -- Returns 0, and changes nothing, if it was worked out from entries that have changed since.
 
 local ENTRIES, REVISIONS = PREFIX .. 'directory', PREFIX .. 'directory:revisions'
+local ADAPTERS = PREFIX .. 'directory:adapters'
 if redis.call('EXISTS', PREFIX .. 'done:' .. args.id) == 1 then return 1 end
 
 local revision = tonumber(redis.call('ZRANGE', REVISIONS, -1, -1, 'WITHSCORES')[2] or 0)
@@ -16,6 +17,9 @@ for name, value in pairs(args.entries) do
   revision = math.max(revision + 1, now)
   redis.call('HSET', ENTRIES, name, value)
   redis.call('ZADD', REVISIONS, revision, name)
+end
+for name, adapters in pairs(args.adapters) do
+  if adapters == '' then redis.call('HDEL', ADAPTERS, name) else redis.call('HSET', ADAPTERS, name, adapters) end
 end
 
 for _, policy in ipairs(args.granted_to) do

@@ -1,22 +1,23 @@
-"""Which adapters a replica holds. A request waits here until its own is loaded."""
+"""Loads adapters into a backend as requests need them. A request waits here for its own."""
 
 import asyncio
 import logging
-from collections import Counter
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from sordino.replicas.model.adapter import AdapterError, Pairs, read_adapter
 from sordino.replicas.protocol.adapters import AdapterLimits, AdapterRef
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.scheduler.adapter_slots import AdapterSlots, Claim
 
 _log = logging.getLogger(__name__)
 
 IDLE_S = 600  # then it is dropped, so that one that was removed does not stay for ever
-# A slot in use is never taken, so a party may hold only this many for each that is left.
-_HELD_FOR_FREE = 4
+# vLLM stops every stream for a load. So past a burst, a party may load for this part of the time.
+_LOADING_SHARE, _BURST_S = 0.25, 10
 
 
 class TakesAdapters(Protocol):
@@ -29,131 +30,93 @@ class TakesAdapters(Protocol):
     async def remove_adapter(self, adapter_id: str) -> None: ...
 
 
-@dataclass(eq=False)
-class _Slot:
-    party: str
-    loading: asyncio.Task[None]
-    users: int = 0
-    since_s: float = 0  # when it came into use, or fell idle
-    expiry: asyncio.TimerHandle | None = None  # none until it is loaded and has fallen idle
-
-
-@dataclass(eq=False)
-class _Waiter:
-    adapter: AdapterRef
-    party: str
-    is_flex: bool
-    slot: asyncio.Future[_Slot]
-
-
 class AdapterCache:
     def __init__(self, backend: TakesAdapters, limits: AdapterLimits) -> None:
-        self._backend, self._limits = backend, limits
-        self._slots: dict[str, _Slot] = {}
-        self._waiters: dict[_Waiter, None] = {}  # oldest first
-        self._removals: dict[str, asyncio.Task[None]] = {}
+        self._backend, self._limits, self._slots = backend, limits, AdapterSlots(limits.slots)
         self._loop = asyncio.get_running_loop()
+        self._seated: dict[Claim, asyncio.Event] = {}
+        self._loads: dict[str, asyncio.Task[None]] = {}  # done, for those that are loaded
+        self._removals: set[asyncio.Task[None]] = set()
+        self._turns = WeakValueDictionary[str, asyncio.Lock]()  # these two by party
+        self._load_clocks_s: dict[str, float] = {}
+        self._sweep: asyncio.TimerHandle | None = None
 
-    async def generate(self, request: EngineRequest) -> Outputs:
-        waiter, came_s = None, self._loop.time()
+    def generate(self, request: EngineRequest) -> Outputs:
+        if request.adapter is None:
+            return self._backend.generate(request)
+        return self._adapted(request, request.adapter)
+
+    async def _adapted(self, request: EngineRequest, adapter: AdapterRef) -> Outputs:
+        if self._backend.fault():
+            return  # declined, which uses up none of its attempts
+        claim = Claim(adapter.id, request.party, request.tier == "flex", self._loop.time())
+        self._slots.waiting[claim], self._seated[claim] = None, asyncio.Event()
+        self._deal()
         try:
-            if request.adapter:
-                if self._backend.fault():
-                    return  # declined, which uses up none of its attempts
-                own = request.adapter, request.party, request.tier == "flex"
-                self._waiters[waiter := _Waiter(*own, self._loop.create_future())] = None
-                self._deal()
-                slot = await asyncio.shield(waiter.slot)
-                await asyncio.shield(slot.loading)
-                if due := request.deadlines:
-                    left_s = due.first_due_s - (self._loop.time() - came_s)
-                    request = replace(request, deadlines=replace(due, first_due_s=left_s))
+            await self._seated[claim].wait()
+            if adapter.id not in self._loads:
+                self._start_load(adapter, claim)
+            await asyncio.shield(self._loads[adapter.id])
+            if due := request.deadlines:
+                left_s = due.first_due_s - (self._loop.time() - claim.came_s)
+                request = replace(request, deadlines=replace(due, first_due_s=left_s))
             async with aclosing(self._backend.generate(request)) as outputs:
                 async for output in outputs:
                     yield output
         finally:
-            if waiter:
-                self._leave(waiter)
+            del self._seated[claim]
+            self._leave(claim)
 
-    def _deal(self) -> None:
-        """A waiter that finds no slot closes one to new requests, or it could wait for ever."""
-        closed, waiters = set[str](), sorted(self._waiters, key=lambda each: each.is_flex)
-        for waiter in waiters:
-            key = waiter.adapter.id
-            if key in closed:
-                continue
-            busy = {name: s for name, s in self._slots.items() if s.users or not s.expiry}
-            if key not in busy:
-                held, free = Counter(s.party for s in busy.values()), self._limits.slots - len(busy)
-                if not free or held[waiter.party] >= _HELD_FOR_FREE * free:
-                    # If it holds any, it waits for one of its own. Else the largest holder yields.
-                    closed.add(_longest_held(busy, held, waiter.party))
-                    continue
-            self._seat(waiter, busy)
-
-    def _seat(self, waiter: _Waiter, busy: dict[str, _Slot]) -> None:
-        if (key := waiter.adapter.id) not in self._slots:
-            if len(self._slots) == self._limits.slots:
-                idle = (name for name in self._slots if name not in busy)
-                self._drop(min(idle, key=lambda name: self._slots[name].since_s))
-            loading = asyncio.create_task(self._load(waiter.adapter, [*self._removals.values()]))
-            self._slots[key] = slot = _Slot(waiter.party, loading)
-            loading.add_done_callback(lambda _: self._settle(key, slot))
-        slot = self._slots[key]
-        if not slot.users:
-            slot.since_s = self._loop.time()
-        slot.users += 1
-        del self._waiters[waiter]
-        waiter.slot.set_result(slot)
-
-    def _leave(self, waiter: _Waiter) -> None:
-        if not waiter.slot.done():
-            del self._waiters[waiter]
-            self._deal()
-            return
-        (slot := waiter.slot.result()).users -= 1
-        self._settle(waiter.adapter.id, slot)
-
-    def _settle(self, key: str, slot: _Slot) -> None:
-        if self._slots.get(key) is not slot or not slot.loading.done():
-            return
-        if slot.loading.cancelled() or slot.loading.exception():
-            del self._slots[key]
-        elif not slot.users:
-            if slot.expiry:
-                slot.expiry.cancel()
-            slot.since_s, slot.expiry = (
-                self._loop.time(),
-                self._loop.call_later(IDLE_S, self._expire, key, slot),
-            )
+    def _leave(self, claim: Claim) -> None:
+        self._slots.leave(claim, self._loop.time())
         self._deal()
 
-    def _expire(self, key: str, slot: _Slot) -> None:
-        if self._slots.get(key) is slot and not slot.users:
-            self._drop(key)
+    def _deal(self) -> None:
+        self._slots.drop_idle(self._loop.time() - IDLE_S)
+        for claim in self._slots.deal(self._loop.time()):
+            self._seated[claim].set()
+        for adapter_id in self._loads.keys() - self._slots.held:
+            del self._loads[adapter_id]
+            self._removals.add(
+                removal := asyncio.create_task(self._backend.remove_adapter(adapter_id))
+            )
+            removal.add_done_callback(self._removals.discard)
+        if self._sweep:
+            self._sweep.cancel()
+        if self._slots.held:
+            self._sweep = self._loop.call_later(IDLE_S + 1, self._deal)
 
-    def _drop(self, key: str) -> None:
-        del self._slots[key]
-        self._removals[key] = removal = asyncio.create_task(self._backend.remove_adapter(key))
-        removal.add_done_callback(lambda _: self._removals.pop(key))
+    def _start_load(self, adapter: AdapterRef, claim: Claim) -> None:
+        """It goes on if its request leaves, and keeps the slot meanwhile."""
 
-    async def _load(self, adapter: AdapterRef, removals: list[asyncio.Task[None]]) -> None:
-        try:
-            pairs = await self._read(adapter)
-            await asyncio.gather(*removals, return_exceptions=True)
-            await self._backend.add_adapter(adapter.id, pairs)
-        except Exception as error:
-            _log.error("The adapter in %s cannot be loaded: %s", adapter.path, error)
-            raise
+        def ended(load: asyncio.Task[None]) -> None:
+            if load.cancelled() or load.exception():
+                del self._loads[adapter.id]
+            self._leave(own)
+
+        own = self._slots.share(claim)
+        self._loads[adapter.id] = load = asyncio.create_task(self._load(adapter, claim.party))
+        load.add_done_callback(ended)
+
+    async def _load(self, adapter: AdapterRef, party: str) -> None:
+        async with self._turns.setdefault(party, asyncio.Lock()):
+            now = self._loop.time
+            clock_s = max(self._load_clocks_s.get(party, 0), now())
+            await asyncio.sleep(max(0, clock_s - _BURST_S - now()))
+            started_s = now()
+            try:
+                pairs = await self._read(adapter)
+                await asyncio.gather(*self._removals, return_exceptions=True)
+                await self._backend.add_adapter(adapter.id, pairs)
+            except Exception as error:
+                _log.error("The adapter in %s cannot be loaded: %s", adapter.path, error)
+                raise
+            finally:
+                self._load_clocks_s = {p: s for p, s in self._load_clocks_s.items() if s > now()}
+                self._load_clocks_s[party] = clock_s + (now() - started_s) / _LOADING_SHARE
 
     async def _read(self, adapter: AdapterRef) -> Pairs:
         pairs, facts = await asyncio.to_thread(read_adapter, adapter.path, self._limits)
         if facts.digest != adapter.digest:
             raise AdapterError("its files have changed since it was added")
         return pairs
-
-
-def _longest_held(busy: dict[str, _Slot], held: Counter[str], party: str) -> str:
-    yielding = party if held[party] else held.most_common(1)[0][0]
-    own = (name for name, slot in busy.items() if slot.party == yielding)
-    return min(own, key=lambda name: busy[name].since_s)

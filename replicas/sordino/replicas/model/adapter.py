@@ -91,7 +91,8 @@ def _read(folder: Path, limits: AdapterLimits) -> Iterator[tuple[str, Pair]]:
         config = _Config(read_json(folder / CONFIG_FILE), limits)
         # Not mapped: a file that shrank under the map would kill the process.
         with safe_open(folder / WEIGHTS_FILE, framework="pt", backend="pread") as file:
-            for layer in _changed_layers(file.keys(), limits):
+            config.check_targets(layers := _changed_layers(file.keys(), limits))
+            for layer in layers:
                 rank, scale = config.rank_and_scale(layer.name)
                 a = _matrix(file, tensor_name(layer.name, "A"), rank, layer.inputs)
                 b = _matrix(file, tensor_name(layer.name, "B"), layer.outputs, rank) * scale
@@ -116,6 +117,8 @@ def _check_files(folder: Path) -> None:
         raise AdapterError(f"{folder} has no {CONFIG_FILE}")
     if not (weights := folder / WEIGHTS_FILE).is_file():
         raise AdapterError(f"{folder} has no {WEIGHTS_FILE}. Pickles, such as .bin, are never read")
+    for name in (CONFIG_FILE, WEIGHTS_FILE):
+        _check_link(folder.resolve(), name)
     if (folder / CONFIG_FILE).stat().st_size > _MOST_CONFIG_BYTES:
         raise AdapterError(f"{CONFIG_FILE} has more than {_MOST_CONFIG_BYTES:,} bytes")
     with weights.open("rb") as file:
@@ -125,6 +128,13 @@ def _check_files(folder: Path) -> None:
     # The library would parse one of 100 MB, and hold up every other thread meanwhile.
     if int.from_bytes(start[:8], "little") > _MOST_HEADER_BYTES:
         raise AdapterError(f"{WEIGHTS_FILE} has a header of more than {_MOST_HEADER_BYTES:,} bytes")
+
+
+def _check_link(folder: Path, name: str) -> None:
+    """An archive can hold a link to another tenant's adapter. The hub's cache links to `blobs`."""
+    blobs = [each.parent / "blobs" for each in folder.parents if each.name == "snapshots"]
+    if not any(map((folder / name).resolve().is_relative_to, (folder, *blobs[:1]))):
+        raise AdapterError(f"{name} is a link that leads out of its folder")
 
 
 def _changed_layers(tensors: list[str], limits: AdapterLimits) -> list[LinearLayer]:
@@ -171,6 +181,19 @@ class _Config:
                 "PEFT's path_initial_model_for_weight_conversion"
             )
         self._ranks, self._alphas = self._patterns("rank_pattern"), self._patterns("alpha_pattern")
+
+    def check_targets(self, changed: list[LinearLayer]) -> None:
+        """One for a shallower model of the same width has the right shapes."""
+        targets = self._fields.get("target_modules")
+        is_narrowed = self._fields.get("layers_to_transform") is not None or self._fields.get(
+            "exclude_modules"
+        )
+        if is_narrowed or not isinstance(targets, list):
+            return
+        ends, found = tuple(f".{each}" for each in targets), set(changed)
+        for layer in self._limits.layers:
+            if layer not in found and f".{layer.name}".endswith(ends):
+                raise AdapterError(f"it lacks {layer.name}, which its target_modules name")
 
     def rank_and_scale(self, layer: str) -> tuple[int, float]:
         rank, alpha = self._of(layer, "r", self._ranks), self._of(layer, "lora_alpha", self._alphas)
