@@ -177,7 +177,7 @@ def _project(
     out: Array,
     state: _Activations,
 ) -> None:
-    matmul.linear(member, inputs, stack.panels[layer], stack.bias[layer], out, state.scratch)
+    matmul.of_layer(member, inputs, stack, layer, out, state.scratch)
     lora.add(member, state.adapted, layer * LAYER_SITES + sites[0], sites[1], inputs, out)
 
 

@@ -110,6 +110,13 @@ def _linear_alone(member: Member, inputs: Array, layer: Packed, out: Array, scra
     finish(member)
 
 
+@simd.helper
+def of_layer(
+    member: Member, inputs: Array, stack: Packed, layer: int, out: Array, scratch: Array
+) -> None:
+    linear(member, inputs, stack.panels[layer], stack.bias[layer], out, scratch)
+
+
 def linear(
     member: Member, inputs: Array, panels: Array, bias: Array, out: Array, scratch: Array
 ) -> None:

@@ -1,13 +1,12 @@
 """Makes vectors with a sentence-transformers model. No input's arithmetic depends on another's.
 
 Inputs are never padded. On the CPU, BERT's family takes them end to end in one pass, through the
-engine's own matrix kernels, with attention for each input apart. Any other takes one in each pass.
+engine's own kernel. Any other model takes one in each pass.
 """
 
 import math
 import random
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface, AutoModel
+from transformers import AutoModel
 
+from sordino.replicas.executor.cpu.bert import CpuBert, Layer
 from sordino.replicas.executor.cpu.thread_pool import ThreadPool
 from sordino.replicas.executor.runner import choose_device
-from sordino.replicas.executor.transformers.cpu import CpuKernels
-from sordino.replicas.executor.transformers.model import replace_layers
 from sordino.replicas.model.checkpoint import UnsupportedModelError
 from sordino.replicas.model.embedder import Embedder, inspect_embedder
 from sordino.replicas.model.transformers_config import refusing
@@ -29,8 +27,22 @@ from sordino.replicas.protocol.settings import EngineSettings
 
 Input = Sequence[int]
 
-_IMPLEMENTATION = "sordino_inputs"
-_END_TO_END = ("bert", "distilbert", "roberta", "xlm-roberta")
+# Where each family keeps its layers, and in one the fields of a `Layer`.
+_BERT = (
+    "encoder.layer",
+    (
+        "attention.self.query attention.self.key attention.self.value attention.output.dense "
+        "attention.output.LayerNorm intermediate.dense output.dense output.LayerNorm"
+    ),
+)
+_DISTILBERT = (
+    "transformer.layer",
+    (
+        "attention.q_lin attention.k_lin attention.v_lin attention.out_lin sa_layer_norm ffn.lin1 "
+        "ffn.lin2 output_layer_norm"
+    ),
+)
+_END_TO_END = {"bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT, "distilbert": _DISTILBERT}
 _TOLERANCE = 1e-3  # of a vector's length
 
 _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -42,14 +54,13 @@ _POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "lasttoken": lambda rows: rows[-1],
 }
 
-_lengths: ContextVar[list[int]] = ContextVar("lengths")
-
 
 class EmbeddingModel:
     def __init__(self, settings: EngineSettings) -> None:
         folder = Path(settings.model_dir)
         self.embedder: Embedder = inspect_embedder(folder)
-        self._device, self._is_end_to_end = choose_device(settings.device), False
+        self._device = choose_device(settings.device)
+        self._kernel: CpuBert | None = None
         is_on_gpu = self._device.type == "cuda"
         torch.set_num_threads(threads := settings.threads or torch.get_num_threads())
         self.hardware = torch.cuda.get_device_name() if is_on_gpu else f"{cpu_name()}, {threads}"
@@ -61,10 +72,9 @@ class EmbeddingModel:
             ]
             trial = [self.random_input(length, length) for length in (7, 1, 40)]
             stock = self.embed(trial)
-            if not is_on_gpu and self._model.config.model_type in _END_TO_END:
-                torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
-                replace_layers(self._model, CpuKernels(ThreadPool(threads)))
-                self._model.config._attn_implementation, self._is_end_to_end = _IMPLEMENTATION, True
+            if not is_on_gpu and (kernel := _take_layers(self._model, ThreadPool(threads))):
+                torch.set_num_threads(1)  # its idle threads would spin on the kernel's cores
+                self._kernel = kernel
             error = (self.embed(trial) - stock).norm(dim=1) / stock.norm(dim=1)
         if stock.shape[1] != self.embedder.dimensions or not error.max() <= _TOLERANCE:
             raise UnsupportedModelError("in a trial, its vectors were not its own")
@@ -77,11 +87,13 @@ class EmbeddingModel:
     def embed(self, inputs: Sequence[Input]) -> Tensor:
         """[input, dimension]"""
         ids = [torch.tensor([each], device=self._device) for each in inputs]
-        if self._is_end_to_end:
-            _lengths.set(lengths := list(map(len, inputs)))
-            positions = torch.cat([self._positions(each) for each in ids], 1)
-            joined = self._model(input_ids=torch.cat(ids, 1), position_ids=positions)
-            states = joined.last_hidden_state[0].split(lengths)
+        if self._kernel:
+            lengths, positions = (
+                list(map(len, inputs)),
+                torch.cat(list(map(self._positions, ids)), 1),
+            )
+            embedded = self._model.embeddings(input_ids=torch.cat(ids, 1), position_ids=positions)
+            states = list(self._kernel(embedded[0], lengths).split(lengths))
         else:
             states = [self._model(input_ids=each).last_hidden_state[0] for each in ids]
         # Each is copied, since even its alignment in memory can change how it is summed.
@@ -118,23 +130,15 @@ def _load(folder: Path) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _attend(
-    _module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    scaling: float | None = None,
-    **_: object,
-) -> tuple[Tensor, None]:
-    """From [1, head, row, feature] to [1, row, head, feature]."""
-    parts = []
-    for own in zip(*(each.split(_lengths.get(), 2) for each in (query, key, value)), strict=True):
-        q, k, v = torch.stack(own)
-        parts.append(
-            functional.scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2)
-        )
-    return torch.cat(parts, 1), None
-
-
-AttentionInterface.register(_IMPLEMENTATION, _attend)
+def _take_layers(model: Any, threads: ThreadPool) -> CpuBert | None:
+    config = model.config
+    activation = getattr(config, "hidden_act", None) or getattr(config, "activation", None)
+    if config.model_type not in _END_TO_END or activation != "gelu":
+        return None
+    where, names = _END_TO_END[config.model_type]
+    layers = [Layer(*map(each.get_submodule, names.split())) for each in model.get_submodule(where)]
+    model.set_submodule(where, nn.ModuleList())
+    # Copies, so that the file may change or go away under a running engine.
+    for tensor in model.parameters():
+        tensor.data = tensor.data.clone()
+    return CpuBert(layers, config.num_attention_heads, threads)

@@ -71,7 +71,7 @@ class TransformersModel:
                     weight.copy_(rounded)  # so that the trial tests all but the rounding
             stock = self._model(input_ids=self._tensor(tokens)[None], use_cache=False).logits[0]
             self._heads, self._windows = survey(self._model, checkpoint.context_tokens)
-            replace_layers(self._model, kernels)
+            _replace_layers(self._model, kernels)
             for site, name in enumerate(adaptable):
                 self._model.get_submodule(name).site = site
             self._model.config._attn_implementation = _IMPLEMENTATION
@@ -152,7 +152,7 @@ class _RowWise(nn.Module):
         return outputs.contiguous().view(*inputs.shape[:-1], outputs.shape[-1])
 
 
-def replace_layers(model: nn.Module, kernels: Kernels) -> None:
+def _replace_layers(model: nn.Module, kernels: Kernels) -> None:
     for name in [name for name, _ in model.named_modules()]:
         module: Any = model.get_submodule(name)
         if isinstance(module, nn.Conv1d | nn.RNNBase):
