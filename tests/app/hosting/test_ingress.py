@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,13 +16,12 @@ async def test_a_model_that_this_node_lacks_stops_a_new_ingress_and_not_a_runnin
     monkeypatch.setattr(ingress, "_ADOPTION_PATIENCE_S", 0.01)
     model = find_model(save_tiny(folder := tmp_path / "model"), tmp_path)
     away = folder.rename(tmp_path / "away")
-    own = object.__new__(ingress.Ingress)
-    own._encoders, own._adopted = {}, None
+    own = SimpleNamespace(_encoders={}, _adopted=None)
     with pytest.raises(SetupError, match="there is no folder"):
-        await own._load_encoder(model)
+        await ingress.Ingress._load_encoder(own, model)
 
     own._adopted = "the last config"
-    loading = asyncio.create_task(own._load_encoder(model))
+    loading = asyncio.create_task(ingress.Ingress._load_encoder(own, model))
     while not loading.done() and "The last config stays in force" not in caplog.text:  # noqa: ASYNC110
         await asyncio.sleep(0.01)
     away.rename(folder)

@@ -67,7 +67,12 @@ class CpuBert:
             return Packed(stack, np.stack(biases))
 
         norms = [[[n.weight, n.bias] for n in (e.attention_norm, e.mlp_norm)] for e in layers]
-        matrices = stacked("query", "key", "value"), *map(stacked, ("output", "up", "down"))
+        matrices = (
+            stacked("query", "key", "value"),
+            stacked("output"),
+            stacked("up"),
+            stacked("down"),
+        )
         self._layers = _Layers(
             *matrices, np.array(norms, np.float32), layers[0].mlp_norm.eps, heads
         )
