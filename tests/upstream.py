@@ -33,12 +33,14 @@ class Handler(BaseHTTPRequestHandler):
         server.running.wait()
         server.cached.add(key)
         text = letters(len(prompt), body["max_tokens"])
+        if server.says:
+            return self.say(server.says(body))
         if "response_format" in body and server.follows_schemas:
             text = '{"k": 7}' if server.follows_schemas is True else "{" + " " * body["max_tokens"]
         for at in range(0, len(text), server.chunk):
             if at >= 4 and fault:
                 if fault == "dies":
-                    return
+                    return None
                 time.sleep(0.4) if fault == "stalls" else self.wfile.write(GARBAGE[fault])
                 fault = None
             logprob = -1 - server.noise * len(server.bodies)
@@ -48,6 +50,11 @@ class Handler(BaseHTTPRequestHandler):
         self.event([{"text": "", "finish_reason": "length"}])
         details = {"cached_tokens": len(prompt) * is_hit} if server.reports_hits else None
         self.event([], usage={"completion_tokens": 999, "prompt_tokens_details": details})
+
+    def say(self, text):
+        for character in text:
+            self.event([{"text": character}])
+        return self.event([{"text": "", "finish_reason": "stop"}])
 
     def event(self, choices, **fields):
         self.wfile.write(
@@ -73,7 +80,14 @@ def upstream_server(**traits):
     """`fault` is what it always does, and `faults` what it does next."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         usual = {"cache": "salted", "reports_hits": True, "follows_schemas": True, "noise": 0}
-        state = {"bodies": [], "cached": set(), "faults": [], "fault": None, "chunk": 1}
+        state = {
+            "bodies": [],
+            "cached": set(),
+            "faults": [],
+            "fault": None,
+            "chunk": 1,
+            "says": None,
+        }
         state["running"] = running = threading.Event()  # clear it, and the server hangs
         running.set()
         vars(server).update(usual | state | traits, url=f"http://127.0.0.1:{server.server_port}/v1")

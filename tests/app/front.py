@@ -15,6 +15,7 @@ from sordino.app.api.grpc.admin import admin_methods
 from sordino.app.api.listeners import Listeners
 from sordino.app.api.ports import Addresses, free_ports
 from sordino.app.config.schema import Config, Listen, PaceConfig
+from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.frames import Collector
 from sordino.app.protocol.request import Request
@@ -103,6 +104,9 @@ class ByteEncoder:
         if self.takes_s:
             await asyncio.sleep(self.takes_s)
         return list((request.prompt or request.messages[0].content).encode())
+
+    async def structure(self, *_):
+        return StructuredOutput()
 
 
 class ScriptedEngine:

@@ -30,10 +30,16 @@ class Options(TypedDict, total=False):
     logprobs: int
     frequency_penalty: float
     presence_penalty: float
+    repetition_penalty: float
+    echo: bool
     n: int
     json_schema: Mapping[str, Any]  # {"type": "object"} asks for any object
-    tools: Sequence[Mapping[str, Any]]  # each with a name, a description and parameters
+    tools: Sequence[Mapping[str, Any]]  # each with a name, a description, parameters and strict
     tool_choice: str
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any]
+    reasoning_effort: str
+    add_special_tokens: bool
     service_tier: str  # priority, default or flex
 
 
@@ -45,7 +51,15 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     model, cache_salt = options.pop("model", ""), options.pop("cache_salt", "")
     if isinstance(stop := options.get("stop"), str):
         options["stop"] = [stop]
-    request = pb.GenerateRequest(model=model, cache_salt=cache_salt)
+    request = pb.GenerateRequest(
+        model=model,
+        cache_salt=cache_salt,
+        parallel_tool_calls=options.pop("parallel_tool_calls", None),
+        reasoning_effort=options.pop("reasoning_effort", ""),
+        add_special_tokens=options.pop("add_special_tokens", None),
+    )
+    if variables := options.pop("chat_template_kwargs", None):
+        request.chat_template_kwargs = json.dumps(variables)
     request.tool_choice = options.pop("tool_choice", "")
     request.service_tier = options.pop("service_tier", "")
     if (schema := options.pop("json_schema", None)) is not None:

@@ -15,10 +15,10 @@ from langchain_openai import ChatOpenAI, OpenAI
 from llguidance import LLTokenizer, TokenizerWrapper
 from pydantic import BaseModel, Field
 
+from sordino.app.inputs.answers.formats import AnswerFormat, CallFormat
+from sordino.app.inputs.answers.marks import Marks
 from sordino.app.inputs.prompts import PromptEncoder
-from sordino.app.inputs.structured_output import structured_output
-from sordino.app.inputs.tool_calls import CallFormat, CallReader, CallSyntax
-from sordino.app.protocol.frames import Collector, Frame
+from sordino.app.inputs.structured_output import Shape, checked_grammar
 from sordino.app.protocol.request import Request
 from sordino.client import AsyncClient, SordinoError
 from sordino.replicas.model.grammar import Grammars
@@ -132,12 +132,18 @@ async def test_a_call_is_written_as_the_template_writes_it_and_read_back(engine,
     encoder = PromptEncoder(model_with(tmp_path, CALLS[style]), VOCAB_SIZE, [EOS])
     front = Front(make_plan({"pace": "none"}), engine[0], encoder=encoder)
     tools = [{"function": {"name": "find", "parameters": SCHEMA}}, {"function": {"name": "list"}}]
-    options = {"prompt": None, "messages": CHAT, "tools": tools, "tool_choice": "required"}
+    options = {
+        "prompt": None,
+        "messages": CHAT,
+        "tools": tools,
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    }
     with start(str(tmp_path)) as front.path.replicas["shared"]:
         calls = [await front.call(300, seed=n, temperature=2, **options) for n in range(12)]
     names = set()
     for seen in calls:
-        pieces = [frame.tool_call for frame in seen.frames if frame.tool_call]
+        pieces = [piece for frame in seen.frames for piece in frame.tool_calls]
         arguments = json.loads("".join(piece.arguments for piece in pieces))
         jsonschema.validate(arguments, SCHEMA if pieces[0].name == "find" else {"const": {}})
         assert (seen.frames[-1].finish_reason, {f.text for f in seen.frames}) == (
@@ -147,17 +153,6 @@ async def test_a_call_is_written_as_the_template_writes_it_and_read_back(engine,
         assert len(seen.frames) == seen.usage.completion_tokens
         names.add(pieces[0].name)
     assert names == {"find", "list"}
-
-
-@pytest.mark.parametrize("after", ["", "}\n</call>\n", '}\n</call><call>\n{"name": "f", "a": {}}'])
-async def test_arguments_end_with_their_object_whatever_an_upstream_adds(after):
-    arguments, seen = r'{"a": {"b": "}\"{\\"}}', Collector()
-    reader = CallReader(seen, CallSyntax("<call>", {"<call>f ": "f"}))
-    for character in f"<call>f {arguments}{after}":
-        await reader.write(Frame(character, ()))
-    await reader.write(Frame("", (), finish_reason="stop"))
-    assert "".join(f.tool_call.arguments for f in seen.frames if f.tool_call) == arguments
-    assert seen.frames[-1].finish_reason == "tool_calls"
 
 
 async def test_a_tool_loop_through_the_sdk_and_over_grpc(served):
@@ -261,8 +256,8 @@ def test_no_word_of_a_request_reaches_the_grammars_tokenizer_which_would_remembe
     schema = {"properties": {"canary": {"const": "canary"}}, "required": ["canary"]}
     tools = [{"function": {"name": "canary", "parameters": schema}}]
     request = Request(messages=CHAT, tools=tools, tool_choice="required")
-    made = structured_output(request, grammars, CallFormat("<call>", "<with>", "", str))
-    matcher = grammars.matcher(made.grammar)
+    shape = Shape(AnswerFormat(calls=CallFormat("<call>", "<with>", None, "")), Marks({}, ""))
+    matcher = grammars.matcher(checked_grammar(request, shape, grammars))
     for byte in b'<call>canary<with>{"canary": "canary"}':
         matcher.compute_bitmask()
         assert matcher.consume_token(byte)

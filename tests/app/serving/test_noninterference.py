@@ -7,17 +7,19 @@ import asyncio
 import itertools
 import json
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import pytest
 import torch
 
+from sordino.app.api.openai.requests import Body
+from sordino.app.api.openai.responses.reply import ResponsesReply
 from sordino.app.inputs.model_files import find_model
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace
-from sordino.app.protocol.request import EmbedRequest
+from sordino.app.protocol.request import EmbedRequest, Request
 from sordino.metering import export
 from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.replicas.backends.embedding import EmbeddingBackend
@@ -226,6 +228,26 @@ def test_the_comparison_sees_a_resumed_grammar_that_skips_its_masks(seen_with, m
 def test_the_comparison_sees_an_eviction_without_a_pace(seen_with):
     seen = [seen_with(secret, {"pace": "none"})[0] for secret in (Secret(), Secret(evicts=True))]
     assert "calls" in differences(*seen)
+
+
+@pytest.mark.parametrize("pool", [world.SLOW_PACE, {"pace": "none"}])
+def test_prompt_logprobs_parsed_answers_and_responses_events_are_the_same_too(seen_with, pool):
+    def observed(secret):
+        seen, _ = seen_with(secret, pool, calls=world.AGENTS_CALLS)
+        for call in seen["calls"][3:]:
+            reply = ResponsesReply(Body(Request(), True, False, False), "id", "m", None)
+            call.frames = [(frame, reply.events(frame, 0)) for frame in call.frames]
+        return seen | {"calls": [(c.times, repr(c.error), c.frames) for c in seen["calls"]]}
+
+    alone = observed(Secret())
+    is_same = differences(observed(replace(SECRETS["all of them"], first_token_s=0.5)), alone) == []
+    assert is_same == (pool is world.SLOW_PACE)
+
+    scored, silent, both, thinking, calling = (frames for *_, frames in alone["calls"])
+    assert len(scored[0].prompt) == len(silent[0].prompt) == silent[0].usage.total_tokens
+    assert {each.index for each in both} == {0, 1}
+    assert "reasoning_text.delta" in thinking[0][1]
+    assert (calling[0][1], calling[-1][0].finish_reason) == (":\n\n", "tool_calls")
 
 
 @pytest.mark.parametrize("is_paced", [True, False])

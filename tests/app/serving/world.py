@@ -5,6 +5,7 @@ the request path, the ledger's scripts and the signed log. Ids and dates are mad
 import asyncio
 import contextlib
 import hashlib
+import json
 import shutil
 import time
 from collections import deque
@@ -76,6 +77,41 @@ class Secret:
     level_changes: tuple[tuple[int, int], ...] = LEVEL_CHANGES  # the pool pays for these
 
 
+CHAT = {"prompt": None, "messages": [{"role": "user", "content": LONG}]}
+TOOLS = [
+    {
+        "function": {
+            "name": "find",
+            "parameters": {
+                "properties": {"q": {"enum": ["a", "b"]}},
+                "required": ["q"],
+                "additionalProperties": False,
+            },
+        }
+    }
+]
+# In place of CALLS: a prompt's logprobs, a parser that holds text back, and the Responses API.
+AGENTS_CALLS = [
+    {"prompt": LONG, "max_tokens": 2, "seed": 1, "logprobs": 2, "echo": True},
+    {"prompt": LONG, "max_tokens": 0, "logprobs": 1, "echo": True},
+    {"prompt": "Hi", "max_tokens": 9, "seed": 2, "repetition_penalty": 2, "more_prompts": ["So"]},
+    CHAT | {"max_tokens": 9, "seed": 3, "reasoning_effort": "low"},
+    CHAT
+    | {
+        "max_tokens": 90,
+        "seed": 4,
+        "tools": TOOLS,
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    },
+]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}<call>"
+    "{{ c.function | tojson }}</call>{% endfor %}<|im_end|>{% endfor %}"
+    "{{ '<think>' if reasoning_effort }}"
+)
+
+
 def load(folder):
     """A random model with a real vocabulary, whose long tokens make a grammar costly."""
     ids = {"vocab_size": VOCAB_SIZE, "eos_token_id": EOS, "bos_token_id": EOS}
@@ -86,6 +122,8 @@ def load(folder):
             weights[name] *= 0.03  # so that the likeliest token is the last one again
     save_file(weights, folder / "model.safetensors")
     shutil.copy(Path(download(SMOLLM), "tokenizer.json"), folder)
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     engines = [
         Engine(EngineSettings(str(folder), "cpu", threads=1)),
         Engine(EngineSettings(str(folder), "cpu", threads=2, max_step_tokens=17, speculation=True)),
@@ -154,7 +192,7 @@ class VirtualDate(datetime):
         return datetime.fromtimestamp(1_800_000_000 + cls.elapsed_s, UTC)
 
 
-def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=False):
+def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=False, calls=CALLS):
     """All that the observer can get, by kind, and the replicas, to show what really happened."""
 
     def wait(work):
@@ -182,7 +220,7 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
         wait(redis.flushall())
         seen, tenant = {"calls": [], "reports": []}, front.plan.tenants["observer"]
         running, batch = [], [asyncio.create_task(flex(n)) for n in range(5 * has_tiers)]
-        for turn, fields in enumerate(CALLS):
+        for turn, fields in enumerate(calls):
             count = secret.neighbours[turn % len(secret.neighbours)] if secret.neighbours else 0
             others = [asyncio.create_task(neighbour(0.9985, n)) for n in range(count)]
             await asyncio.sleep(1)
@@ -221,6 +259,11 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
     monkeypatch.setattr(
         "sordino.app.serving.context.secrets", SimpleNamespace(token_hex=request_id)
     )
+    for module in ("inputs.answers.parser", "api.openai.responses.reply"):
+        monkeypatch.setattr(
+            f"sordino.app.{module}.secrets", SimpleNamespace(token_hex=lambda _: "id")
+        )
+    monkeypatch.setattr("sordino.app.api.openai.responses.reply.time", SimpleNamespace(time=int))
     monkeypatch.setattr("sordino.app.serving.context.datetime", VirtualDate)
     monkeypatch.setattr("sordino.metering.export.datetime", VirtualDate)
     monkeypatch.setattr("sordino.replicas.scheduler.costs.CostEstimate.observe", lambda *_: None)

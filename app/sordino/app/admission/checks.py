@@ -1,9 +1,12 @@
 """What a request can fail alone, once its prompt's length and its pool are known."""
 
 import secrets
+from collections.abc import Iterable
 from dataclasses import astuple
+from typing import Any
 
 from sordino.app.inputs.structured_output import StructuredOutput
+from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ApiError, Kind, invalid
 from sordino.app.protocol.request import Request
 from sordino.app.tenancy.policy import TenantPolicy
@@ -15,7 +18,11 @@ DEFAULT_MAX_TOKENS = 1024
 
 
 def checked_sampling(
-    request: Request, prompt_tokens: int, context_tokens: int, structure: StructuredOutput
+    request: Request,
+    prompt_tokens: int,
+    context_tokens: int,
+    structure: StructuredOutput,
+    defaults: Iterable[tuple[str, float]] = (),
 ) -> SamplingParams:
     """Refuses here whatever a replica might, since a paced replica has no way to say so."""
     room = context_tokens - prompt_tokens
@@ -32,13 +39,26 @@ def checked_sampling(
             f"{context_tokens} tokens",
             "context_length_exceeded",
         )
+    if (
+        request.scores_prompt
+        and prompt_tokens * (1 + (request.logprobs or 0)) > limits.PROMPT_LOGPROBS
+    ):
+        raise invalid(
+            "echo", f"may give {limits.PROMPT_LOGPROBS} logprobs at most, alternatives included"
+        )
+    unstated: dict[str, Any] = {
+        name: value for name, value in defaults if name not in request.model_fields_set
+    }
+    usual_tokens = min(unstated.pop("max_tokens", 0) or DEFAULT_MAX_TOKENS, room)
     return SamplingParams(
-        max_tokens=request.max_tokens or min(DEFAULT_MAX_TOKENS, room),
+        # With 0, one is made and never shown: the gate needs a token to look for.
+        max_tokens=usual_tokens if request.max_tokens is None else max(1, request.max_tokens),
+        scores_prompt=request.scores_prompt,
         seed=secrets.randbits(63) if request.seed is None else request.seed,
         stop=tuple(request.stop),
         grammar=structure.grammar,
         json_schema=structure.json_schema,
-        **request.options(),
+        **request.options() | unstated,
     )
 
 
@@ -53,27 +73,24 @@ def check_capabilities(request: Request, backend: Capabilities) -> None:
         raise invalid("logprobs", "withheld, because in this pool they depend on other requests")
     if request.logprobs is not None and not backend.logprobs:
         raise invalid("logprobs", "this pool's engine gives none that can be passed on")
-    has_schema = request.response_format and request.response_format.type != "text"
-    if not backend.grammars:
-        if request.tool_choice not in (None, "auto", "none"):
-            raise invalid("tool_choice", "this pool's engine cannot force a call")
-        if any(function.strict for function in request.may_call):
-            raise invalid("tools", "this pool's engine cannot enforce `strict`")
-        if has_schema and request.may_call:
-            raise invalid("response_format", "with this pool's engine, cannot go with tools")
-    if has_schema and not backend.follows_schemas:
+    if request.scores_prompt and not backend.is_builtin:
+        raise invalid("echo", "only the built-in engine gives a prompt's logprobs")
+    if request.schema_wanted is not None and request.may_call and not backend.grammars:
+        raise invalid("response_format", "with this pool's engine, cannot go with tools")
+    if request.schema_wanted is not None and not backend.follows_schemas:
         raise invalid("response_format", "this pool's engine does not enforce schemas")
 
 
-def check_choices(count: int, claim: Claim) -> None:
+def check_choices(request: Request, claim: Claim) -> None:
     """Else each try would be charged for the choices that fit. If none does, the ledger says so."""
-    if count == 1:
+    if (count := request.choices) == 1:
         return
+    field, which = ("prompt", "times n, ") if request.more_prompts else ("n", "")
     problem = "each choice takes a slot, a query, and its own tokens and bits"
     if 0 < (most := _fitting(claim.hold, claim.tenant)) < count:
-        raise invalid("n", f"may be {most} at most: {problem}")
+        raise invalid(field, f"{which}may be {most} at most: {problem}")
     if claim.group and 0 < _fitting(claim.hold, claim.group) < count:
-        raise invalid("n", f"is more than the budget group allows: {problem}")
+        raise invalid(field, f"{which}is more than the budget group allows: {problem}")
 
 
 def _fitting(hold: Amounts, account: Account) -> int:

@@ -39,6 +39,7 @@ from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, Route
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 HISTORY_S = 600
+SCORING_WORK = 2  # times a prompt token's, if it needs logprobs
 _MOST_HISTORY_BLOCKS = 4096  # beyond a guarantee. Each takes about 100 bytes of Redis
 _EARLY_SAVING = 0.5  # of first_ms: less is not worth an early look
 
@@ -65,13 +66,16 @@ class ProcessedRequest:
 
     @cached_property
     def _tariff(self) -> Tariff | None:
-        tariff = self.pool.tariff
+        if (tariff := self.pool.tariff) and self.sampling.scores_prompt:
+            dearer = SCORING_WORK * tariff.pace.prompt_token_ms
+            tariff = replace(tariff, pace=replace(tariff.pace, prompt_token_ms=dearer))
         return tariff and tariff_of(self.request.tier, tariff, self.pool.config.adapts)
 
     @cached_property
     def _public_blocks(self) -> int:
         """They cost no time and take no room in the history, so the ledger never sees them."""
-        prefixes = () if self.tenant.adapter else self.pool.public_prefixes  # are the bare model's
+        can_hit = not (self.tenant.adapter or self.sampling.scores_prompt)
+        prefixes = self.pool.public_prefixes if can_hit else ()
         return public_blocks(prefixes, self.prompt)
 
     @property
@@ -158,6 +162,11 @@ class ProcessedRequest:
         )
 
     def release(self, admission: Admission, route: Route, clock: FrontClock) -> Release:
+        release = self._release(admission, route, clock)
+        release.is_silent = self.request.max_tokens == 0
+        return release
+
+    def _release(self, admission: Admission, route: Route, clock: FrontClock) -> Release:
         sizes = len(self.prompt), self.sampling.max_tokens, self.framing, self.request.tier
         gate, config = self._gate(admission), self.pool.config
         if gate is None or config.shadow:
@@ -210,7 +219,7 @@ class ProcessedRequest:
             lanes=clock.speed,
             max_wait_s=0 if is_flex else config.max_wait_s,  # it waits with no hold
             block_tokens=BLOCK_TOKENS,
-            block_digests=self._digests(self.prompt),
+            block_digests=() if self.sampling.scores_prompt else self._digests(self.prompt),
             enforced=config.is_gated,
             # A calibrated pace lets one lane take up to half of a replica.
             lane_streams=config.replicas.target_streams // 2,

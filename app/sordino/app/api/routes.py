@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from sordino.app.api.http.errors import Json, error_body, error_headers, error_status
 from sordino.app.api.http.exchange import headers_of, reply_headers, timer_of
-from sordino.app.api.openai import chat, completions, embeddings, models
+from sordino.app.api.openai import chat, completions, embeddings, models, responses, tokenize
 from sordino.app.protocol import errors
 from sordino.app.protocol.errors import ApiError, ClientGoneError, Kind
 from sordino.app.release.outbox import ReaderBlockedError
@@ -28,6 +28,8 @@ class HttpApi:
         self._routes: dict[str, Route] = {
             "POST /v1/completions": completions.route,
             "POST /v1/chat/completions": chat.route,
+            "POST /v1/responses": responses.route,
+            "POST /tokenize": tokenize.route,
             "POST /v1/embeddings": embeddings.route,
             "GET /v1/models": partial(models.route, int(time.time())),
             "GET /v1/budget": self._budget,
@@ -38,7 +40,9 @@ class HttpApi:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["sordino.timer"] = timer = self._path.timer()
         request = Request(scope, receive)
-        route = self._routes.get(f"{request.method} {scope['path'].rstrip('/')}", self._no_route)
+        # A model's id may have slashes.
+        where = models.PATH if scope["path"].startswith(f"{models.PATH}/") else scope["path"]
+        route = self._routes.get(f"{request.method} {where.rstrip('/')}", self._no_route)
         try:
             body = await route(self._path, request, send)
             if body is None:

@@ -135,6 +135,7 @@ class Pool(Section):
     speculation: Annotated[Literal["none", "ngram"], BeforeValidator(_off_is_none)] = "none"
     public_prefixes: list[Annotated[str, Field(min_length=1)]] = []
     adapters: Adapters | None = None
+    sampling_defaults: Literal["openai", "model"] = "openai"
 
     @field_validator("adapters", mode="before")
     @classmethod

@@ -68,6 +68,7 @@ class PoolClients:
                 config.model_name(name),
                 deployment,
                 adapter_terms.get(name),
+                spec.models[name].defaults,
             )
         return policies
 

@@ -3,13 +3,14 @@
 import hashlib
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
 
 from sordino.app.config.schema import Pool
-from sordino.app.protocol.errors import SetupError
+from sordino.app.protocol.errors import ApiError, SetupError
+from sordino.app.protocol.request import Request, parse
 from sordino.replicas.model import checkpoint
 from sordino.replicas.model.embedder import Embedder, inspect_embedder
 from sordino.replicas.model.outline import outline
@@ -23,6 +24,9 @@ _WANTED, _WEIGHTS = (
 # Of the subfolders, additional_chat_templates/ is wanted, and numbered ones, such as 1_Pooling/.
 _UNWANTED = [f"[!0-9]*/*.{kind}" for kind in ("json", "txt", "safetensors")]
 _ALL_INPUTS = 2**31  # their tokens together are limited by the pool alone
+_SAMPLING = {
+    name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+} | {"max_new_tokens": "max_tokens"}
 _SAMPLES, _SAMPLE_BYTES = 64, 16_384
 
 
@@ -36,6 +40,26 @@ class Model:
     hub_name: str | None = None  # set if each node must get its own copy
     backend: str = "builtin"  # that runs it
     embedder: Embedder | None = None
+    defaults: tuple[tuple[str, float], ...] = field(
+        default=(), repr=False, compare=False
+    )  # if its pool asks for them
+
+    def sampling_defaults(self) -> tuple[tuple[str, float], ...]:
+        """Those of its generation_config.json, by a request's names."""
+        try:
+            given = checkpoint.optional_json(Path(self.folder, "generation_config.json"))
+            found = {
+                own: given[name] for name, own in _SAMPLING.items() if given.get(name) is not None
+            }
+            parse(
+                Request,
+                found := found | ({"temperature": 0} if given.get("do_sample") is False else {}),
+            )
+        except (ApiError, checkpoint.UnsupportedModelError) as error:
+            raise SetupError(
+                f"sampling_defaults: the model's generation_config.json cannot be used: {error}"
+            ) from None
+        return tuple(found.items())
 
     def context_within(self, kv_cache_tokens: int) -> int:
         return min(self.context_tokens, kv_cache_tokens // BLOCK_TOKENS * BLOCK_TOKENS)

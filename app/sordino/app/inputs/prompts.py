@@ -1,7 +1,6 @@
 """Turns a request's text into token ids, and its schemas into a grammar."""
 
 import contextlib
-import json
 import re
 import secrets
 from collections.abc import Collection, Sequence
@@ -10,21 +9,20 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import BPE, Unigram
 
 from sordino.app.inputs.embedding_inputs import InputEncoder
 from sordino.app.inputs.prefixes import common_length
-from sordino.app.inputs.structured_output import StructuredOutput, structured_output
+from sordino.app.inputs.structured_output import StructuredOutput, checked_grammar, steering
 from sordino.app.inputs.tenant_executor import TenantExecutor
-from sordino.app.inputs.tool_calls import CallFormat, find_call_format
 from sordino.app.protocol.errors import ApiError, SetupError, invalid
-from sordino.app.protocol.request import EmbedRequest, Message, Request, Tool
+from sordino.app.protocol.request import EmbedRequest, Message, Request
 from sordino.replicas.model.embedder import Embedder
 from sordino.replicas.model.grammar import Grammars
 from sordino.replicas.model.text import Vocabulary
 
+_PROMPT_END_TOKENS = 48  # more than a template adds after the last message
 _USUAL_CHARACTERS_A_TOKEN = 6
 _SLICE, _TINY = 8192, 256  # characters
 
@@ -37,35 +35,28 @@ class PromptEncoder:
         eos_ids: Collection[int] = (),
         embedder: Embedder | None = None,
     ) -> None:
-        # Imported here because it loads torch, which the command line does not need.
+        # Imported here because they load torch, which the command line does not need.
         from transformers import AutoTokenizer
 
+        from sordino.app.inputs.chat_format import ChatFormat
+        from sordino.app.inputs.chat_template import ChatTemplate
+
         try:
-            self._templates = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=False)
-            serialised = self._templates.backend_tokenizer.to_str()
+            loaded = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=False)
+            serialised = loaded.backend_tokenizer.to_str()
         except Exception as error:
             raise SetupError(f"The model's tokenizer cannot be loaded: {error}") from None
         self._vocab_size, tokenizer_file = vocab_size, Path(model_dir, "tokenizer.json")
-        self.longest_token_bytes = Vocabulary(tokenizer_file).longest_token_bytes()
-        self._tokenizer = _private_tokenizer(serialised)
+        self.vocabulary = Vocabulary(tokenizer_file)
+        self.longest_token_bytes = self.vocabulary.longest_token_bytes()
+        self._tokenizer, self._bos_id = _private_tokenizer(serialised), loaded.bos_token_id
         self._inputs = InputEncoder(self._tokenizer, embedder, vocab_size) if embedder else None
         self._executor = TenantExecutor("tokenise")
-        self._literal_tokenizer = _private_tokenizer(serialised)
-        self._literal_tokenizer.encode_special_tokens = True
-        self._control_ids = {
-            token.content: token_id
-            for token_id, token in self._tokenizer.get_added_tokens_decoder().items()
-            if token.special
-        }
-        longest_first = sorted(self._control_ids, key=len, reverse=True)
-        controls = "|".join(map(re.escape, longest_first)) or "(?!)"
-        self._control = re.compile(f"({controls})")
-        self._start_of_control = re.compile(f"(?={controls})(.)", re.DOTALL)
+        self._controls = controls = _Controls(serialised)
         self._grammars = None if embedder else Grammars.of(tokenizer_file, vocab_size, eos_ids)
-        self._call_format: CallFormat | None = None
-        with contextlib.suppress(ApiError):  # the template knows no tools, or there is none
-            ends = [end for each in eos_ids if (end := self._tokenizer.id_to_token(each))]
-            self._call_format = find_call_format(self._apply_template, ends, self._visible)
+        self._template = ChatTemplate(loaded)
+        ends = {each: end for each in eos_ids if (end := self._tokenizer.id_to_token(each))}
+        self._format = ChatFormat(self._template, controls.ids, ends, loaded.response_template)
 
     async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]:
         def encode() -> list[int]:
@@ -83,9 +74,12 @@ class PromptEncoder:
             raise invalid("model", "that one cannot embed text")
         return await self._executor.run(party, partial(self._inputs.encode, request, most_tokens))
 
-    async def structure(self, request: Request, party: str) -> StructuredOutput:
-        work = partial(structured_output, request, self._grammars, self._call_format)
-        return await self._executor.run(party, work)
+    async def structure(
+        self, request: Request, prompt: Sequence[int], party: str, takes_grammars: bool
+    ) -> StructuredOutput:
+        """`takes_grammars`: whether the pool's engine does."""
+        work = partial(self._structure, request, prompt, takes_grammars)
+        return await self._executor.run(party, work) if request.is_structured else work()
 
     def public_forms(self, text: str) -> list[list[int]]:
         """How a raw prompt with this text starts, and how a chat with this system message does."""
@@ -93,10 +87,30 @@ class PromptEncoder:
         with contextlib.suppress(ApiError):  # the model has no chats, or no system messages
             system = Message(role="system", content=text)
             one, other = (
-                self._encode_chat([system, Message(role="user", content=word)]) for word in "a1"
+                self._encode(Request(messages=[system, Message(role="user", content=word)]))
+                for word in "a1"
             )
             forms.append(one[: common_length(one, other)])
         return forms
+
+    def _structure(
+        self, request: Request, prompt: Sequence[int], takes_grammars: bool
+    ) -> StructuredOutput:
+        if request.messages is None:
+            shape, end = self._format.plain_shape(), ""
+        else:
+            spelled = self._tokenizer.decode(
+                list(prompt[-_PROMPT_END_TOKENS:]), skip_special_tokens=False
+            )
+            shape = self._format.shape(end := self._format.marks.marked(spelled))
+        grammar, prefill, json_schema = "", "", ""
+        if takes_grammars or request.schema_wanted is not None:  # which is checked either way
+            grammar = checked_grammar(request, shape, self._grammars)
+        if not takes_grammars:
+            prefill, json_schema = steering(request, shape)
+        added = tuple(_ids(self._tokenizer, shape.marks.spelled(prefill))) if prefill else ()
+        parser = self._format.parser(request, end, prefill) if request.messages else None
+        return StructuredOutput(grammar, json_schema, added, parser)
 
     def _refuse_if_hopeless(self, request: Request, context_tokens: int) -> None:
         """Tokenising comes before any charge, so it stops soon after the context is full."""
@@ -114,9 +128,16 @@ class PromptEncoder:
         if request.prompt_token_ids:
             ids = request.prompt_token_ids
         elif request.messages is None:
-            ids = _ids(self._tokenizer, request.prompt or "", with_bos=True)
+            ids = _ids(
+                self._tokenizer, request.prompt or "", request.add_special_tokens is not False
+            )
+            ids = (
+                ids[1:]
+                if ids[:2] == [self._bos_id] * 2 and request.add_special_tokens is None
+                else ids
+            )
         else:
-            ids = self._encode_chat(request.messages, request.tools)
+            ids = self._encode_chat(request)
         if not ids:
             raise invalid(request.text_field, "has no tokens")
         if max(ids) >= self._vocab_size:
@@ -124,68 +145,57 @@ class PromptEncoder:
             raise invalid(request.text_field, problem)
         return ids
 
-    def _encode_chat(self, messages: list[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        """A control token typed in a message stays text: it cannot close a turn or open one."""
-        breaker = secrets.token_hex(16)
-        rendered = self._render(messages, tools, breaker)
-        if breaker not in rendered:
-            return _ids(self._tokenizer, rendered)
-        ids: list[int] = []
-        for index, piece in enumerate(self._control.split(rendered)):
-            if index % 2:
-                ids.append(self._control_ids[piece])
-            else:
-                ids += _ids(self._literal_tokenizer, piece.replace(breaker, ""))
-        return ids
-
-    def _render(self, messages: list[Message], tools: Sequence[Tool], breaker: str) -> str:
-        def broken(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {broken(name): broken(each) for name, each in value.items()}
-            if isinstance(value, list):
-                return [broken(each) for each in value]
-            is_text = isinstance(value, str)
-            return self._start_of_control.sub(rf"\g<1>{breaker}", value) if is_text else value
-
-        has_calls = any(each.tool_calls or each.role == "tool" for each in messages)
-        if (tools or has_calls) and self._call_format is None:
-            field = "tools" if tools else "messages"
-            raise invalid(field, "this model's chat template has no tool calls with JSON arguments")
-        described = [tool.model_dump(exclude={"function": {"strict"}}) for tool in tools]
-        chat = broken([_template_message(message) for message in messages])
-        return self._apply_template(chat, broken(described), add_generation_prompt=True)
-
-    def _apply_template(
-        self, chat: list[Any], tools: list[Any], add_generation_prompt: bool
-    ) -> str:
-        if not self._templates.chat_template:
-            raise invalid("messages", "this model has no chat template; send a prompt")
-        # A call must open the answer, so a model that can think first is told not to.
-        options: dict[str, Any] = {"tools": tools, "enable_thinking": False} if tools else {}
-        try:
-            return str(
-                self._templates.apply_chat_template(
-                    chat, add_generation_prompt=add_generation_prompt, tokenize=False, **options
-                )
+    def _encode_chat(self, request: Request) -> list[int]:
+        has_calls = any(each.tool_calls or each.role == "tool" for each in request.messages or ())
+        if (request.tools or has_calls) and self._template.source and not self._format.has_calls:
+            field = "tools" if request.tools else "messages"
+            raise invalid(
+                field, "this model's chat template has no tool calls that Sordino can read"
             )
-        except (TemplateError, TypeError, ValueError):
-            # The template's own words may quote the messages.
-            problem = "the model's chat template refuses these roles or their order"
-            raise invalid("messages", problem) from None
-
-    def _visible(self, text: str) -> str:
-        return self._control.sub("", text)
+        rendered = self._template.render(request, self._controls.escaped)
+        return self._controls.encode(rendered) or _ids(self._tokenizer, rendered)
 
 
-def _template_message(message: Message) -> dict[str, Any]:
-    fields = message.model_dump(exclude_none=True, exclude={"tool_calls"})
-    if message.role == "developer":
-        fields["role"] = "system"
-    for call in message.tool_calls:
-        function = {"name": call.function.name, "arguments": json.loads(call.function.arguments)}
-        described = {"id": call.id, "type": "function", "function": function}
-        fields.setdefault("tool_calls", []).append(described)
-    return fields
+class _Controls:
+    """A control token typed in a message stays text: it cannot close a turn or open one."""
+
+    def __init__(self, serialised: str) -> None:
+        self._tokenizer, self._secret = _private_tokenizer(serialised), secrets.token_hex(16)
+        special = {n: t for n, t in self._tokenizer.get_added_tokens_decoder().items() if t.special}
+        self.ids = {token.content: token_id for token_id, token in special.items()}
+        controls = "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)"
+        self._control, self._start = (
+            re.compile(controls),
+            re.compile(f"(?={controls})(.)", re.DOTALL),
+        )
+        # This tokenizer knows the template's own by secret names, which treat spaces as they do.
+        self._tokenizer.encode_special_tokens = True
+        aliases = {
+            token_id: AddedToken(
+                self._alias(t.content), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
+            )
+            for token_id, t in special.items()
+        }
+        self._tokenizer.add_tokens(list(aliases.values()))
+        self._real_ids = {self._tokenizer.token_to_id(t.content): n for n, t in aliases.items()}
+
+    def escaped(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.escaped(name): self.escaped(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return [self.escaped(each) for each in value]
+        return self._start.sub(rf"\g<1>{self._secret}x", value) if isinstance(value, str) else value
+
+    def encode(self, rendered: str) -> list[int] | None:
+        """None if nothing in it was escaped."""
+        if self._secret not in rendered:
+            return None
+        text = self._control.sub(lambda found: self._alias(found[0]), rendered)
+        ids = _ids(self._tokenizer, text.replace(f"{self._secret}x", ""))
+        return [self._real_ids.get(each, each) for each in ids]
+
+    def _alias(self, control: str) -> str:
+        return f"{self._secret}y{self.ids[control]}y"
 
 
 def _private_tokenizer(serialised: str) -> Tokenizer:

@@ -1,86 +1,153 @@
-"""Turns `response_format` and `tools` into a grammar, and refuses one that cannot be followed."""
+"""Decides what is enforced of `response_format` and `tools`, and refuses what cannot be."""
 
 import json
 import re
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
-from sordino.app.inputs.tool_calls import CallFormat, CallSyntax
+from sordino.app.inputs.answers.formats import AnswerFormat, CallFormat, Thinking
+from sordino.app.inputs.answers.grammar import (
+    ANY_TEXT,
+    SPACE,
+    Grammar,
+    Signature,
+    UnenforceableError,
+)
+from sordino.app.inputs.answers.marks import ID, NAME, Marks, atoms
+from sordino.app.inputs.answers.parser import AnswerParser
+from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
-from sordino.app.protocol.request import Request
+from sordino.app.protocol.request import Request, is_larger
 from sordino.replicas.model.grammar import Grammars
-
-# They replace a schema's own. Free white space lets a small model pad an answer for ever.
-_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Else text that a grammar forces is tokenised ahead, and a short pattern can force gigabytes.
-_NO_FORCING = '%llguidance {"no_forcing": true}'
 
 
 @dataclass(frozen=True)
 class StructuredOutput:
     grammar: str = ""
-    json_schema: str = ""
-    calls: CallSyntax | None = None
+    json_schema: str = ""  # for a server that takes no grammar
+    prefill: tuple[int, ...] = ()  # added to the prompt, to steer such a server
+    # Of whether its frames are padded. None: the answer is plain text.
+    parser: Callable[[bool], AnswerParser] | None = field(default=None, repr=False)
 
 
-def structured_output(
-    request: Request, grammars: Grammars | None, call_format: CallFormat | None
-) -> StructuredOutput:
-    field = "tools" if request.may_call else "response_format"
-    if grammars is None:
-        raise invalid(field, "cannot be enforced with this model's tokenizer")
+@dataclass(frozen=True)
+class Shape:
+    """What an answer to one prompt may look like."""
+
+    form: AnswerFormat
+    marks: Marks
+    open_thinking: Thinking | None = None  # that the prompt ends inside
+    may_think: bool = False
+
+
+def checked_grammar(request: Request, shape: Shape, grammars: Grammars | None) -> str:
+    """Empty if nothing is to be enforced. A tool that is not strict is enforced where it can be."""
+    field, calls = "tools" if request.may_call else "response_format", shape.form.calls
+    is_needed = (
+        request.schema_wanted is not None
+        or request.must_call
+        or any(f.strict for f in request.may_call)
+    )
+    # Elsewhere models stray too far from their templates for a grammar that nobody asked for.
+    is_safe = calls and calls.style == "json" and calls.trigger and not shape.form.reopen
+    if not (is_needed or (request.may_call and is_safe and grammars and not request.ignore_eos)):
+        return ""
+    if grammars is None or (request.may_call and calls is None):
+        raise invalid(field, "cannot be enforced with this model's tokenizer and chat template")
     if request.ignore_eos:
         raise invalid("ignore_eos", f"cannot go with {field}, whose answer must end")
-    schema = request.response_format.wanted if request.response_format else None
-    rules = {"answer": f"%json {_schema(schema)}"} if schema is not None else {}
-    calls = None
-    if request.may_call and call_format:
-        calls = call_format.syntax([function.name for function in request.may_call])
-        rules = _with_calls(rules, request, grammars, call_format, calls)
-    grammar = "\n".join(f"{name}: {rule}" for name, rule in ({"start": "answer"} | rules).items())
-    grammar = f"{_NO_FORCING}\n{grammar}"
-    (matcher := grammars.matcher(grammar)).compute_bitmask()
-    if matcher.is_error():
-        raise invalid(field, _safe_words(matcher.get_error()))
-    return StructuredOutput(grammar, "" if schema is None else json.dumps(schema), calls)
+    problem = f"a strict schema may have {limits.SCHEMA_BYTES} bytes at most"
+    for signatures in _attempts(request):
+        try:
+            grammar = _grammar(Grammar(grammars, shape.marks), request, shape, signatures)
+            (matcher := grammars.matcher(grammar)).compute_bitmask()
+            if not matcher.is_error():
+                return grammar
+            problem = _safe_words(matcher.get_error())
+        except UnenforceableError as error:
+            problem = str(error)
+    if is_needed:
+        raise invalid(field, problem)
+    return ""
 
 
-def _with_calls(
-    rules: dict[str, str], request: Request, grammars: Grammars, form: CallFormat, calls: CallSyntax
-) -> dict[str, str]:
-    rules, names = dict(rules), [f"call_{n}" for n in range(len(request.may_call))]
-    # Only the template's text is tokenised: llguidance's tokenizer remembers every tenant's words.
-    parts = form.before_name, form.before_arguments, form.after_arguments
-    before, between, after = (_literal(part, grammars) for part in parts)
-    for name, function in zip(names, request.may_call, strict=True):
-        head = f"{before} {json.dumps(function.name)} {between}"
-        rules[name] = f"{head} {name}_arguments {after}"
-        rules[f"{name}_arguments"] = f"%json {_schema(function.parameters | {'type': 'object'})}"
-    if request.tool_choice in (None, "auto"):
-        if "answer" in rules and calls.opening.startswith(("{", "[")):
-            raise invalid("response_format", "with this model, its JSON could be taken for a call")
-        # Free text may not begin as a call does, or a call could escape its schema.
-        opening = "".join(f"\\x{{{ord(c):x}}}" for c in calls.opening) or "\\x00"
-        rules.setdefault("answer", "TEXT")
-        rules["TEXT"] = f"/(?s:.*)/ & ~/\\s*{opening}(?s:.*)/"
-        names.append("answer")
-    return rules | {"start": " | ".join(names)}
+def steering(request: Request, shape: Shape) -> tuple[str, str]:
+    """With no grammar: how the answer is made to begin, and the schema of the rest."""
+    form, schema, functions = shape.form, request.schema_wanted, request.may_call
+    closed = f"{shape.open_thinking.close}{form.reopen}" if shape.open_thinking else ""
+    if schema is not None:
+        return closed + form.around_text[0], json.dumps(schema)
+    if not (request.must_call and (calls := form.calls)):
+        return "", ""
+    if len(functions) > 1:
+        return closed + re.split(f"[{ID}{NAME}]", calls.first)[0], ""
+    (only,) = functions
+    head = f"{calls.first}{only.name}{calls.middle}".replace(NAME, only.name).replace(
+        ID, "call00000"
+    )
+    is_enforced = only.strict and calls.style == "json"
+    return closed + head.rstrip(" "), json.dumps(
+        only.parameters | {"type": "object"}
+    ) if is_enforced else ""
 
 
-def _schema(schema: dict[str, Any]) -> str:
-    return json.dumps(schema | {"x-guidance": _OPTIONS})
+def _attempts(request: Request) -> Iterator[list[Signature]]:
+    """Of tools that are not strict, first all that can be enforced, and then only their keys."""
+    functions = request.may_call
+    if not is_larger([each.parameters for each in functions], limits.SCHEMA_BYTES):
+        yield [Signature(each.name, each.parameters, not each.strict) for each in functions]
+    if not all(each.strict for each in functions):
+        yield [
+            Signature(f.name, f.parameters if f.strict else _keys_alone(f.parameters), not f.strict)
+            for f in functions
+        ]
 
 
-def _literal(text: str, grammars: Grammars) -> str:
-    """A control token has no text in a grammar, and goes by its id."""
-    tokenizer, parts = grammars.tokenizer, []
-    tokens = tokenizer.tokenize_str(text, parse_special=True)
-    for is_special, run in groupby(tokens, tokenizer.is_special_token):
-        ids = list(run)
-        by_id = " ".join(f"<[{each}]>" for each in ids)
-        parts.append(by_id if is_special else json.dumps(tokenizer.decode_str(ids)))
-    return " ".join(parts)
+def _keys_alone(parameters: dict[str, object]) -> dict[str, object]:
+    keys = found if isinstance(found := parameters.get("properties"), dict) else {}
+    return {"properties": {key: {} for key in keys}}
+
+
+def _grammar(grammar: Grammar, request: Request, shape: Shape, signatures: list[Signature]) -> str:
+    form, schema, options = shape.form, request.schema_wanted, list[str]()
+    before, after = map(grammar.literal, form.around_text)
+    if signatures and form.calls:
+        options.append(f"{SPACE} {grammar.calls(form.calls, signatures, request.is_single_call)}")
+    if schema is not None and not request.must_call:
+        if signatures and form.calls and form.calls.is_bare:
+            raise UnenforceableError("with this model, JSON could be taken for a call")
+        options.append(f"{before} {grammar.json(schema)} {after}")
+    elif form.calls and not request.must_call:
+        options += _text_and_calls(grammar, form, form.calls, signatures, request.is_single_call)
+    body = grammar.rule(" | ".join(options))
+    if not (thinking := shape.open_thinking or (form.thinking if shape.may_think else None)):
+        return grammar.text(body)
+    rest = f"{grammar.until(thinking.close)} {grammar.literal(form.reopen)} {SPACE} {body}"
+    return grammar.text(
+        rest if shape.open_thinking else f"{SPACE} {grammar.literal(thinking.open)} {rest} | {body}"
+    )
+
+
+def _text_and_calls(
+    grammar: Grammar,
+    form: AnswerFormat,
+    calls: CallFormat,
+    signatures: list[Signature],
+    is_single: bool,
+) -> list[str]:
+    """Text may not hold a call's start, or a call could escape its schema."""
+    before, after = map(grammar.literal, form.around_text)
+    if calls.trigger and not form.around_text[0]:
+        trigger = calls.trigger
+        return [
+            f"{grammar.until('')} {after}",
+            f"{grammar.until(trigger)} {grammar.calls(calls, signatures, is_single, trigger)}",
+        ]
+    start = "".join(atoms(calls.first.lstrip())[:1]) * calls.is_bare or "\0"
+    escaped = "".join(f"\\x{{{ord(each):x}}}" for each in start)
+    return [
+        f"{before} {grammar.until('', rf'{ANY_TEXT} & ~/[[:space:]]*{escaped}(?s:.*)/')} {after}"
+    ]
 
 
 def _safe_words(error: str) -> str:

@@ -52,6 +52,8 @@ def find_models(
     for name in pools:
         try:
             models[name] = find(config.model_of(name), base, on_cluster, config.pools[name].backend)
+            if config.pools[name].sampling_defaults == "model":
+                models[name] = replace(models[name], defaults=models[name].sampling_defaults())
         except SetupError as error:
             raise SetupError(
                 f"pools.{name}." * bool(config.pools[name].model) + str(error)

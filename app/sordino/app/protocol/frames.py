@@ -39,6 +39,7 @@ class ToolCall:
     id: str = ""
     name: str = ""
     arguments: str = field(default="", repr=False)
+    index: int = 0  # among its answer's calls
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +50,12 @@ class Frame:
     tokens: tuple[Token, ...]
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
     usage: Usage | None = None
-    tool_call: ToolCall | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
     index: int = 0  # of its choice
+    reasoning: str = field(default="", repr=False)
+    reasoning_tokens: int = 0
+    held_tokens: int = 0  # it may carry the text of this many, and is padded for them
+    prompt: tuple[Token, ...] = ()  # on the first, if the prompt is echoed
 
 
 def by_choice(frames: Sequence[Frame]) -> list[Frame]:

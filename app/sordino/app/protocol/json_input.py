@@ -1,6 +1,9 @@
 """Reads a caller's JSON. Parsing keeps the GIL, so what would take long is refused before it."""
 
+import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -19,6 +22,13 @@ def read_json(text: bytes, field: str, most_values: int = limits.VALUES) -> Any:
     try:
         return from_json(text, cache_strings=False)  # which all tenants would share
     except ValueError as error:
+        # JavaScript cuts strings in mid-character. Python's own parser takes the halves.
+        with suppress(ValueError):
+            if re.search("hex escape|surrogate", str(error)):
+                halves = json.dumps(json.loads(text), ensure_ascii=False).encode(
+                    "utf-16", "surrogatepass"
+                )
+                return from_json(halves.decode("utf-16", "replace"), cache_strings=False)
         raise invalid(field, f"is not valid JSON: {error}") from None
 
 
@@ -34,6 +44,10 @@ def check_json_limits(text: bytes, field: str, most_values: int = limits.VALUES)
             raise invalid(field, f"is nested more than {limits.JSON_DEPTH} deep")
         if b"0" * (limits.NUMBER_DIGITS + 1) in syntax.translate(_DIGITS_AS_ZEROS):
             raise invalid(field, f"has a number of more than {limits.NUMBER_DIGITS} digits")
+
+
+def count_values(text: bytes) -> int:
+    return sum(each.count(mark) for each in _outside_strings(text) for mark in (b",", b"[", b"{"))
 
 
 def is_json_object(text: str) -> bool:

@@ -1,13 +1,13 @@
 """A generation request, as both transports hand it over."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from sordino.app.protocol import limits
-from sordino.app.protocol.errors import invalid
-from sordino.app.protocol.json_input import check_json_limits, is_json_object
+from sordino.app.protocol.errors import invalid, too_many_values
+from sordino.app.protocol.json_input import count_values
 from sordino.replicas.protocol.request import Task, Tier
 from sordino.replicas.protocol.sampling_params import SamplingOptions
 
@@ -30,19 +30,19 @@ class Strict(BaseModel):
 
 
 TokenId = Annotated[int, Field(ge=0)]
-FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+TokenIds = Annotated[list[TokenId], Field(min_length=1, fail_fast=True)]
+FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
 
 
 class Called(Strict):
-    name: FunctionName
-    arguments: str = Field(repr=False)
+    name: str = Field(max_length=1024)  # a model may have made it up
+    arguments: str = Field(default="", repr=False)
 
 
 class PastCall(Strict):
     id: str
     type: Literal["function"] = "function"
     function: Called
-    index: int = 0  # left over from a stream
 
 
 class Message(Strict):
@@ -51,6 +51,7 @@ class Message(Strict):
     name: str | None = Field(default=None, repr=False)
     tool_calls: list[PastCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
+    reasoning: str | None = Field(default=None, repr=False)
 
 
 class Function(Strict):
@@ -59,7 +60,7 @@ class Function(Strict):
     parameters: dict[str, Any] = Field(
         default={"type": "object", "additionalProperties": False}, repr=False
     )
-    strict: bool | None = None  # the schema is enforced either way
+    strict: bool | None = None
 
 
 class Tool(Strict):
@@ -99,7 +100,7 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
         default=None, min_length=1, max_length=limits.MESSAGES
     )
     cache_salt: str = Field(default="", max_length=1024, repr=False)
-    max_tokens: int | None = Field(default=None, ge=1, lt=2**31)
+    max_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
     stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
         default=[], max_length=16, repr=False, fail_fast=True
@@ -108,7 +109,35 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     response_format: ResponseFormat | None = None
     tools: list[Tool] = Field(default=[], max_length=limits.TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+    parallel_tool_calls: bool = True
     service_tier: Literal["auto", Tier] = "auto"
+    chat_template_kwargs: dict[str, Any] = Field(default={}, repr=False)
+    reasoning_effort: str | None = Field(default=None, pattern=r"^[a-z_]{1,16}$")
+    add_special_tokens: bool | None = None  # None: unless the prompt begins with its own BOS
+    echo: bool = False
+    # A completion for each of these too, after its own prompt's.
+    more_prompts: list[Annotated[str, Field(min_length=1)] | TokenIds] = Field(
+        default=[], max_length=limits.PROMPTS - 1, repr=False, fail_fast=True
+    )
+
+    @property
+    def choices(self) -> int:
+        return self.n * (1 + len(self.more_prompts))
+
+    def for_choice(self, index: int) -> Self:
+        prompt, draw = divmod(index, self.n)
+        own: dict[str, Any] = {"seed": None if self.seed is None else (self.seed + draw) % 2**64}
+        if prompt:
+            is_text = isinstance(given := self.more_prompts[prompt - 1], str)
+            own |= {
+                "prompt": given if is_text else None,
+                "prompt_token_ids": None if is_text else given,
+            }
+        return self.model_copy(update=own)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
 
     @property
     def tier(self) -> Tier:
@@ -130,13 +159,25 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
 
     @property
     def is_structured(self) -> bool:
-        return bool(self.may_call or (self.response_format and self.response_format.type != "text"))
+        return bool(self.may_call) or self.schema_wanted is not None
+
+    @property
+    def schema_wanted(self) -> dict[str, Any] | None:
+        return self.response_format.wanted if self.response_format else None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    @property
+    def is_single_call(self) -> bool:
+        return isinstance(self.tool_choice, Tool) or not self.parallel_tool_calls
 
     @property
     def texts(self) -> list[str]:
         texts = [self.prompt]
         for message in self.messages or ():
-            texts += [message.content, message.name, message.tool_call_id]
+            texts += [message.content, message.name, message.tool_call_id, message.reasoning]
             texts += [
                 text for call in message.tool_calls for text in (call.id, call.function.arguments)
             ]
@@ -146,33 +187,42 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
         """What no single field shows."""
         self._check_arguments()
         functions = [[each.function.description, each.function.parameters] for each in self.tools]
-        schema = self.response_format and self.response_format.wanted
-        for field, value in (("tools", functions), ("response_format", schema)):
-            if _is_larger(value, limits.SCHEMA_BYTES):
-                raise invalid(field, f"has more than {limits.SCHEMA_BYTES} bytes")
+        schema = self.schema_wanted
+        for field, value, most in (
+            ("tools", functions, limits.TOOLS_BYTES),
+            ("response_format", schema, limits.SCHEMA_BYTES),
+            ("chat_template_kwargs", self.chat_template_kwargs, limits.SCHEMA_BYTES),
+        ):
+            if is_larger(value, most):
+                raise invalid(field, f"has more than {most} bytes")
+        if self.messages and self.add_special_tokens:
+            raise invalid("add_special_tokens", "a chat gets those that its template writes")
+        if not self.messages and (self.chat_template_kwargs or self.reasoning_effort):
+            raise invalid(
+                "reasoning_effort" if self.reasoning_effort else "chat_template_kwargs",
+                "needs a chat",
+            )
+        if self.messages and self.echo and self.logprobs is None:
+            raise invalid(
+                "echo", "in a chat, gives the prompt's logprobs alone, so ask for logprobs"
+            )
         if schema is not None and self.stop:
             raise invalid("stop", "cannot go with response_format, whose answer it would break")
         if self.tools and self.messages is None:
             raise invalid("tools", "need a chat")
         if len({tool.function.name for tool in self.tools}) < len(self.tools):
             raise invalid("tools", "two have the same name")
-        if self.tool_choice not in (None, "auto", "none") and not self.may_call:
+        if self.must_call and not self.may_call:
             raise invalid("tool_choice", "asks for a tool that is not among tools")
         wanted = self.response_format
         if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
             raise invalid("response_format.json_schema", "goes with type json_schema, and only so")
 
     def _check_arguments(self) -> None:
-        texts = {
-            f"messages.{m}.tool_calls.{c}.function.arguments": call.function.arguments
-            for m, message in enumerate(self.messages or ())
-            for c, call in enumerate(message.tool_calls)
-        }
+        calls = (call for message in self.messages or () for call in message.tool_calls)
         # Together, or each text would get the whole limit.
-        check_json_limits(",".join(texts.values()).encode(), "messages")
-        for field, text in texts.items():
-            if not is_json_object(text):
-                raise invalid(field, "must be a JSON object, as text")
+        if sum(count_values(call.function.arguments.encode()) for call in calls) > limits.VALUES:
+            raise too_many_values("messages", limits.VALUES)
 
     @property
     def text_field(self) -> str:
@@ -187,7 +237,7 @@ class EmbedRequest(Request):  # type: ignore[misc]  # frozen too
     input_texts: list[Annotated[str, Field(min_length=1)]] = Field(
         default=[], max_length=limits.INPUTS, repr=False, fail_fast=True
     )
-    input_ids: list[Annotated[list[TokenId], Field(min_length=1, fail_fast=True)]] = Field(
+    input_ids: list[TokenIds] = Field(
         default=[], max_length=limits.INPUTS, repr=False, fail_fast=True
     )
     dimensions: int | None = Field(default=None, ge=1)
@@ -207,7 +257,7 @@ class EmbedRequest(Request):  # type: ignore[misc]  # frozen too
             raise invalid("input", "is required, and may not be empty")
 
 
-def _is_larger(value: object, most_bytes: int) -> bool:
+def is_larger(value: object, most_bytes: int) -> bool:
     """As JSON, roughly. It stops at the limit, since it runs beside the gate."""
     waiting = [value]
     while waiting and most_bytes >= 0:

@@ -41,7 +41,7 @@ class Padding:
         )
 
     def fill_proto(self, response: pb.GenerateResponse, whole: Sequence[Frame] = ()) -> None:
-        """`whole` is the answer of a unary call."""
+        """`whole` is the answer of a unary call, or a frame that carries earlier tokens' text."""
         logprobs = self.frame_tokens * self.logprobs * (_PROTO_LOGPROB_BYTES + self.token_bytes)
         used = response.ByteSize()
         room = _room(used, _PROTO_FRAME_BYTES + self._text_bytes(whole) + logprobs)
@@ -59,13 +59,15 @@ class Padding:
         return secrets.token_urlsafe(left * 3 // 4 + 1)[:left]
 
     def _text_bytes(self, whole: Sequence[Frame]) -> int:
-        tokens = sum(len(frame.tokens) for frame in whole) or self.frame_tokens
+        tokens = sum(frame.held_tokens or len(frame.tokens) for frame in whole) or self.frame_tokens
         return tokens * self.token_bytes + self.held_bytes
 
 
 def writing_bytes(frames: Sequence[Frame], padding: Padding | None) -> int:
     """Roughly, as a measure of the work to write them."""
     first, tokens = frames[0].tokens[0], sum(len(frame.tokens) for frame in frames)
+    tokens += sum(len(frame.prompt) + frame.held_tokens for frame in frames)
+    first = frames[0].prompt[-1] if frames[0].prompt else first
     logprobs = len(first.alternatives) + bool(first.logprob)
     if padding is None:
         return tokens * (4 + 64 * logprobs)

@@ -21,6 +21,7 @@ from sordino.metering.gate import Gate
 from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.outputs import EngineOutput, Outputs
 from sordino.replicas.protocol.request import Route, Tier
+from sordino.replicas.protocol.tokens import Token
 
 _PATIENCE_RENEWED_S = 0.1  # and not for each token of a frame, since a timer is dear
 
@@ -43,6 +44,7 @@ class Release(ABC):
         self.release_times_s: list[float] = []
         self.slacks_s: list[float] = []
         self.is_finished = False
+        self.is_silent = False  # its one token is released without its id or text
         self._prompt_tokens = prompt_tokens
         self._max_tokens = max_tokens
         self._framing = framing
@@ -89,7 +91,8 @@ class Release(ABC):
 
     @property
     def _completion_tokens(self) -> int:
-        return 0 if self.outputs and self.outputs[0].token.vectors else len(self.outputs)
+        has_none = self.is_silent or (self.outputs and self.outputs[0].token.vectors)
+        return 0 if has_none else len(self.outputs)
 
     def tokens_here(self, wanted: int) -> int:
         waiting = len(self._inbox) - len(self.outputs)
@@ -100,6 +103,10 @@ class Release(ABC):
     def _emit(self, tokens: int) -> bool:
         start = len(self.outputs)
         self.outputs += self._inbox[start : start + tokens]
+        if self.is_silent:
+            (output,) = self.outputs
+            token = Token(0, "", "length", prompt_scores=output.token.prompt_scores)
+            self.outputs = [output._replace(token=token)]
         self.release_times_s += [asyncio.get_running_loop().time()] * tokens
         finish_reason = self.outputs[-1].token.finish_reason
         if len(self.outputs) == self._max_tokens:  # no more is held, whatever the replica says

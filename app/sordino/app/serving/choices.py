@@ -1,4 +1,4 @@
-"""`n` answers to one request. Each is admitted, gated, charged and logged as a request."""
+"""`n` answers to each prompt. Each is admitted, gated, charged and logged as a request."""
 
 import asyncio
 from dataclasses import replace
@@ -17,8 +17,7 @@ async def generate_choices(
     """If one choice fails, the rest are cancelled, and its error carries the usage of all."""
 
     async def choice(index: int) -> None:
-        seed = None if request.seed is None else (request.seed + index) % 2**64
-        own, branch = request.model_copy(update={"seed": seed}), _Branch(merge, index)
+        own, branch = request.for_choice(index), _Branch(merge, index)
         if index == 0:
             await path.generate(ctx, own, branch, is_unary)
             return
@@ -30,7 +29,7 @@ async def generate_choices(
             await path.generate(other, own, branch, is_unary)
 
     is_unary = isinstance(writer, Collector)
-    if request.n == 1:
+    if request.choices == 1:
         await path.generate(ctx, request, writer, is_unary)
         return
     merge, others = _Merge(writer, request, ctx), path.timer()
@@ -41,7 +40,7 @@ async def generate_choices(
             if ctx.permit.size_bytes > SMALL_BYTES:
                 await others.wait()  # or their turns would follow how long it took to parse
                 others.restart(others.due_s, 0)
-            for index in range(1, request.n):
+            for index in range(1, request.choices):
                 choices.create_task(choice(index))
     except ExceptionGroup as failures:
         if isinstance(first := failures.exceptions[0], ApiError):
@@ -51,9 +50,9 @@ async def generate_choices(
 
 class _Merge:
     def __init__(self, writer: Writer, request: Request, first: RequestContext) -> None:
-        self.writer, self.contexts, self.unfinished = writer, [first], request.n
+        self.writer, self.contexts, self.unfinished = writer, [first], request.choices
         # Flex choices take their turns apart: waiting for each other, they could fill every slot.
-        self.admitted = asyncio.Barrier(1 if request.tier == "flex" else request.n)
+        self.admitted = asyncio.Barrier(1 if request.tier == "flex" else request.choices)
         self.has_begun = False
         self.writing = asyncio.Lock()
 

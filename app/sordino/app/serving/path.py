@@ -9,7 +9,6 @@ from typing import Protocol, TypeVar
 from sordino.app.admission.ledger_calls import LedgerCalls, Turn
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.admission.rate_limiter import Permit, RateLimiter
-from sordino.app.inputs.tool_calls import CallReader
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ApiError, Kind
 from sordino.app.protocol.frames import Writer
@@ -19,6 +18,7 @@ from sordino.app.release.padding import Padding
 from sordino.app.release.release import Release
 from sordino.app.release.timer import SleepUntil
 from sordino.app.serving.admitting import Admitter, Processed, opening
+from sordino.app.serving.answers import AnswerWriter
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.offload import Offload
 from sordino.app.serving.processing import Encoder, Processor
@@ -164,6 +164,16 @@ class RequestPath:
         ctx.transport_terms = self._transport_terms(tenant, request)
         return self._padding(tenant, request)
 
+    async def tokenize(self, ctx: RequestContext, request: Request) -> tuple[list[int], int]:
+        """Its prompt, and the longest that it could have. No replica and no ledger is asked."""
+        ctx.turn.leave()
+        pool, thread = self.pools[ctx.tenant.pool], self._processor.thread_of(ctx)
+        context_tokens = pool.context_tokens_of(ctx.tenant)
+        await self.offload.request(ctx, request.check)
+        tokens = await self.encoders[pool.deployment].encode(request, thread, context_tokens)
+        ctx.outcome = {"event": "tokenized", "reason": None}
+        return tokens, context_tokens
+
     async def reply(self, ctx: RequestContext, size_bytes: int, write: Callable[[], _T]) -> _T:
         """Of a unary call that has ended. A large one gets time of its own."""
         if size_bytes > limits.SMALL_BYTES:
@@ -188,7 +198,9 @@ class RequestPath:
         outputs = self.replicas[pool.deployment].generate(engine_request)
         releasing = spawn(self.settling.tasks, release.run(outputs, hold))
         ctx.remaining, ctx.usage = admission.remaining, release.usage
-        writer = CallReader(writer, calls) if (calls := processed.structure.calls) else writer
+        if processed.structure.parser or request.echo:
+            vocabulary = self.encoders[pool.deployment].vocabulary
+            writer = AnswerWriter(writer, ctx, processed, vocabulary, self.offload)
         self._running[release] = processed
         if not self.access.is_current(tenant):
             release.outbox.put(SuspendedError(tenant.name))

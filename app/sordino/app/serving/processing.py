@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from itertools import chain
 from typing import Protocol
@@ -27,6 +27,7 @@ from sordino.app.tenancy.exposure import ceiling_bits
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import Claim
+from sordino.replicas.model.text import Vocabulary
 from sordino.replicas.protocol.framing import Framing
 
 _TENANTS_REMEMBERED = 1024
@@ -36,6 +37,7 @@ _TermsOf = Callable[[TenantPolicy, float | None], Terms]
 
 class Encoder(Protocol):
     longest_token_bytes: int
+    vocabulary: Vocabulary
 
     async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]: ...
 
@@ -43,7 +45,9 @@ class Encoder(Protocol):
         self, request: EmbedRequest, party: str, most_tokens: int
     ) -> list[list[int]]: ...
 
-    async def structure(self, request: Request, party: str) -> StructuredOutput: ...
+    async def structure(
+        self, request: Request, prompt: Sequence[int], party: str, takes_grammars: bool
+    ) -> StructuredOutput: ...
 
 
 class Processor:
@@ -65,7 +69,7 @@ class Processor:
             return processed.claim(json.dumps(ctx.facts), ctx.traceparent)
 
         tenant, terms = ctx.tenant, self._terms_in(ctx.tenant.pool, pool)
-        ceiling, size_bytes = ceiling_bits(self._registry, tenant.pool), ctx.permit.size_bytes
+        ceiling = ceiling_bits(self._registry, tenant.pool)
         ctx.facts["tier"] = tier = request.tier
         check_tier(request, tenant)
         await self._offload.request(ctx, request.check)
@@ -76,24 +80,30 @@ class Processor:
                 chance = tariff_of(tier, pool.tariff, True).pace.ladder[level].refusal
                 levels.check_not_shed(self._scope_secret, tenant.name, tier, chance, ctx.came_s)
         context_tokens, structure = pool.context_tokens_of(tenant), StructuredOutput()
-        # A small request is allowed no time for its party's large ones, so it has another thread.
-        thread = tenant.party if size_bytes > limits.SMALL_BYTES else f"small:{tenant.party}"
+        thread = self.thread_of(ctx)
         if isinstance(request, EmbedRequest):
             inputs = await encoder.encode_inputs(request, thread, context_tokens)
             prompt, lengths = tuple(chain.from_iterable(inputs)), tuple(map(len, inputs))
         else:
             prompt, lengths = tuple(await encoder.encode(request, thread, context_tokens)), ()
-        if request.is_structured:
-            structure = await encoder.structure(request, thread)
-        sampling = checked_sampling(request, len(prompt), context_tokens, structure)
         check_capabilities(request, pool.capabilities)
+        if request.is_structured or request.messages:
+            structure = await encoder.structure(request, prompt, thread, pool.capabilities.grammars)
+            prompt += structure.prefill
+        sampling = checked_sampling(
+            request, len(prompt), context_tokens, structure, pool.sampling_defaults
+        )
         # With the pool's id, so that no prefix history outlives the caches that it describes.
         scope = cache_scope(self._scope_secret + pool.id.encode(), tenant, request.cache_salt)
         framing = Framing(pool.config.frame_tokens, is_unary)
         own = prompt, sampling, scope, request, ctx.request_id, structure, framing
         processed = ProcessedRequest(tenant, pool, ctx.timer.from_s, *own, levels, level, lengths)
-        check_choices(request.n, made := await self._offload.request(ctx, claim))
+        check_choices(request, made := await self._offload.request(ctx, claim))
         return processed, made
+
+    def thread_of(self, ctx: RequestContext) -> str:
+        """A small request is allowed no time for its party's large ones, so it has another."""
+        return "small:" * (ctx.permit.size_bytes <= limits.SMALL_BYTES) + ctx.tenant.party
 
     def _terms_in(self, name: str, pool: PoolPolicy) -> _TermsOf:
         if name not in self._terms or self._terms[name][0] is not pool:

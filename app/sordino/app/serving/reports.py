@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from sordino.app.admission.flex_queue import flex_places
+from sordino.app.admission.processed_request import SCORING_WORK
 from sordino.app.admission.tiers import tariff_of
 from sordino.app.config.schema import Adapters, Pool
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
@@ -249,6 +250,8 @@ def _pacing(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
             detail += (
                 " Reports, and refusals before a pool is picked, keep your slowest pool's time."
             )
+    if pool.capabilities.is_builtin and pool.config.task == "generate":
+        detail += f" For its logprobs, a prompt takes {SCORING_WORK} times as long, uncached."
     if pool.config.task == "embed":
         detail += " An embedding reply is one token."
     if pace.prompt_pair_us or pace.context_token_us:

@@ -81,8 +81,7 @@ class TenantPolicy:
         if named:
             which = "that one cannot" if model else "this key has none that can"
             raise invalid("model", f"{which} {'embed' if task == 'embed' else 'generate'} text")
-        message = f"model: this key has only {', '.join(self.models)}"
-        raise ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
+        raise unknown_model(self.models)
 
     @property
     def party(self) -> str:
@@ -116,6 +115,7 @@ class PoolPolicy:
     model: str = ""
     deployment: str = ""  # new with each model, so that no request can cross from one to another
     adapters: Adapters | None = None  # if it takes any
+    sampling_defaults: tuple[tuple[str, float], ...] = ()
 
     @cached_property
     def tariff(self) -> Tariff | None:
@@ -227,6 +227,11 @@ class TenancySpec:
                 for name, each in config.adapter_terms.items()
             },
         )
+
+
+def unknown_model(known: list[str]) -> ApiError:
+    message = f"model: this key has only {', '.join(known)}"
+    return ApiError(Kind.NOT_FOUND, "model_not_found", message, field="model")
 
 
 def resolve_tenants(config: Config) -> dict[str, TenantPolicy]:

@@ -126,10 +126,11 @@ class Engine:
         try:
             inputs = [_inputs(chunk, self._outputs[chunk.seq][0].lora) for chunk in chunks]
             logits = self.runner.run(inputs, self._cache)
-            for row, seq in enumerate(s.seq for s in chunks for _ in range(s.draws)):
-                if processor := self._processors.get(seq):
+            draws = [(chunk.seq, draw) for chunk in chunks for draw in _draws(chunk)]
+            for row, (seq, draw) in enumerate(draws):
+                if draw.given < 0 and (processor := self._processors.get(seq)):
                     processor.apply(logits[row])
-            choices = iter(choose(logits, [draw for chunk in chunks for draw in _draws(chunk)]))
+            choices = iter(choose(logits, [draw for _, draw in draws]))
         except Exception as error:
             if len(chunks) > 1:
                 return [result for chunk in chunks for result in self._run([chunk])]
@@ -144,6 +145,8 @@ class Engine:
         ticket, output = self._outputs[chunk.seq]
         tokens: list[Token] = []
         try:
+            output.score(chunk.start, choices[: chunk.scored])
+            choices = choices[chunk.scored :]
             for choice in choices[: verified(chunk.drafts, [c and c.token for c in choices])]:
                 if choice is None:
                     raise FloatingPointError("the model's logits are not finite")
@@ -195,8 +198,10 @@ def _inputs(chunk: ScheduledChunk, lora: Lora | None) -> Chunk:
 
 
 def _draws(chunk: ScheduledChunk) -> list[Draw]:
-    first = chunk.start + chunk.tokens
-    return [Draw(chunk.seq.request.sampling, first + n) for n in range(chunk.draws)]
+    sampling, first = chunk.seq.request.sampling, chunk.start + chunk.tokens
+    scored = range(chunk.start + 1, chunk.start + 1 + chunk.scored)
+    given = [Draw(sampling, position, chunk.seq.tokens[position]) for position in scored]
+    return given + [Draw(sampling, first + n) for n in range(chunk.draws - chunk.scored)]
 
 
 def _failure(ticket: Ticket, cause: Exception) -> EngineError:

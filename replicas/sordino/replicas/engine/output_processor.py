@@ -1,5 +1,9 @@
 """Makes a request's next Token from what was chosen: its text, logprobs and finish."""
 
+import math
+from array import array
+from itertools import chain
+
 from sordino.replicas.model.text import Detokenizer, Vocabulary
 from sordino.replicas.protocol.outputs import Choice
 from sordino.replicas.protocol.request import EngineRequest
@@ -16,9 +20,17 @@ class OutputProcessor:
         self._text = Detokenizer(vocabulary, request.prompt, request.sampling.stop)
         self._position = len(request.prompt)
         self._end = len(request.prompt) + request.sampling.max_tokens
+        self._scores: list[bytes] = []
         for token in request.produced:  # so that the same text is held back
             self._position += 1
             self._text_of(token)
+
+    def score(self, start: int, choices: list[Choice | None]) -> None:
+        """Of the prompt's tokens after `start`. After a pre-emption, they come again."""
+        for at, choice in enumerate(choices, start):
+            if choice is None or not math.isfinite(choice.logprobs[0][1]):
+                raise FloatingPointError("the model's logits are not finite")
+            self._scores[at:] = [array("d", chain(*choice.logprobs)).tobytes()]
 
     def next_token(self, choice: Choice, ended: FinishReason | None = None) -> Token:
         """`ended`: why another server stopped at this token."""
@@ -31,7 +43,8 @@ class OutputProcessor:
             Logprob(self._vocabulary.token_bytes(listed), logprob)
             for listed, logprob in choice.logprobs
         )
-        return Token(token, text, finish_reason, chosen, tuple(alternatives))
+        scores, self._scores = b"".join(self._scores), []
+        return Token(token, text, finish_reason, chosen, tuple(alternatives), prompt_scores=scores)
 
     def _text_of(
         self, token: int, ended: FinishReason | None = None

@@ -25,6 +25,7 @@ class LogitsProcessor:
         self.mask: Future[Tensor] | None = None  # of the tokens that may not come next
         self._sampling, self._grammars, self._thread = request.sampling, grammars, thread
         self._counts: Counter[int] = Counter()
+        self._prompt = list(set(request.prompt)) if self._sampling.repetition_penalty != 1 else []
         self._matcher: LLMatcher | None = None
         self._bitmask: bytes | None = None
         self.advance(request.produced)
@@ -36,6 +37,12 @@ class LogitsProcessor:
 
     @torch.inference_mode()
     def apply(self, logits: Tensor) -> None:
+        if self._prompt:
+            penalty, seen = (
+                self._sampling.repetition_penalty,
+                torch.tensor([*self._prompt, *self._counts]),
+            )
+            logits[seen] = torch.where((own := logits[seen]) > 0, own / penalty, own * penalty)
         frequency, presence = self._sampling.frequency_penalty, self._sampling.presence_penalty
         if self._counts and (frequency or presence):
             penalties = [presence + frequency * count for count in self._counts.values()]

@@ -22,6 +22,7 @@ _SLAB_ROWS = 64  # drawn at once: each takes several copies of its logits, in 64
 class Draw(NamedTuple):
     sampling: SamplingParams
     position: int  # of the token to choose
+    given: int = -1  # a prompt's token, whose logprobs alone are wanted
 
 
 def choose(logits: Tensor, draws: Sequence[Draw]) -> list[Choice | None]:
@@ -48,11 +49,18 @@ def _draw_on_device(logits: Tensor, draws: Sequence[Draw], listed: int | None) -
     """
     vocab_size, params = logits.shape[1], [draw.sampling for draw in draws]
     rules = [
-        (p.temperature, min(p.top_k, vocab_size), p.top_p, p.min_p, _uniform(p.seed, position))
-        for p, position in draws
+        (
+            p.temperature,
+            min(p.top_k, vocab_size),
+            p.top_p,
+            p.min_p,
+            _uniform(p.seed, position),
+            given,
+        )
+        for p, position, given in draws
     ]
     columns = torch.tensor(rules, dtype=torch.float64).to(logits.device)
-    temperature, top_k, top_p, min_p, uniform = columns.T.contiguous()[:, :, None]
+    temperature, top_k, top_p, min_p, uniform, given = columns.T.contiguous()[:, :, None]
     top_k = torch.where(top_k > 0, top_k, vocab_size)
     peak, tokens = logits.max(dim=1, keepdim=True)
     finite = peak.isfinite()
@@ -75,7 +83,7 @@ def _draw_on_device(logits: Tensor, draws: Sequence[Draw], listed: int | None) -
     if listed is None:
         return torch.where(finite, tokens.double(), torch.nan)
 
-    ids = torch.cat([tokens, order[:, :listed]], dim=1)
+    ids = torch.cat([torch.where(given < 0, tokens, given.long()), order[:, :listed]], dim=1)
     log_total = (_weights(shifted).sum(dim=1, keepdim=True).double() / _unit(shifted)).log()
     results = torch.cat([ids.double(), shifted.gather(1, ids) - log_total], dim=1)
     return torch.where(finite, results, torch.nan)
@@ -108,7 +116,7 @@ def _read_choice(row: list[float], alternatives: int | None) -> Choice | None:
 
 def _choice(logits: NDArray[np.float32], draw: Draw) -> Choice | None:
     try:
-        token = sample(logits, *draw)
+        token = sample(logits, draw.sampling, draw.position) if draw.given < 0 else draw.given
     except FloatingPointError:
         return None
     if draw.sampling.logprobs is None:

@@ -170,16 +170,29 @@ def check_rope_kind(kind: object) -> None:
         )
 
 
-def read_eos_ids(folder: Path, config: _Config) -> frozenset[int]:
-    generation = folder / "generation_config.json"
+def read_eos_ids(folder: Path, *configs: _Config) -> frozenset[int]:
+    """All that any of its files names. A chat model often has its turn's end in only one."""
     found: set[int] = set()
-    for source in (config, read_json(generation) if generation.exists() else {}):
+    for source in (*configs, optional_json(folder / "generation_config.json")):
         value = source.get("eos_token_id")
         ids = [] if value is None else value if isinstance(value, list) else [value]
         if not all(isinstance(token, int) for token in ids):
             raise UnsupportedModelError("eos_token_id must be an integer or a list of integers")
         found.update(ids)
-    return frozenset(found)
+    files = (
+        optional_json(folder / f"{n}.json") for n in ("tokenizer_config", "special_tokens_map")
+    )
+    named = [
+        end.get("content") if isinstance(end, dict) else end
+        for f in files
+        if (end := f.get("eos_token"))
+    ]
+    added = read_json(folder / "tokenizer.json").get("added_tokens") or [] if named else []
+    return frozenset(found | {each["id"] for each in added if each["content"] in named})
+
+
+def optional_json(path: Path) -> _Config:
+    return read_json(path) if path.exists() else {}
 
 
 def _weight_files(folder: Path) -> tuple[Path, ...]:

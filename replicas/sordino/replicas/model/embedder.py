@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sordino.replicas.model.checkpoint import UnsupportedModelError, read_json
-from sordino.replicas.model.outline import optional_json, outline
+from sordino.replicas.model.checkpoint import UnsupportedModelError, optional_json, read_json
+from sordino.replicas.model.outline import outline
 
 # By the flags of the older format, in the order in which their results are joined.
 _MODES = {

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sordino.replicas.model.checkpoint import UnsupportedModelError, read_eos_ids, read_json
+from sordino.replicas.model.checkpoint import UnsupportedModelError, optional_json, read_eos_ids
 from sordino.replicas.model.text import Vocabulary
 
 _NO_LIMIT = 2**31  # then the pool's settings alone limit a request
@@ -32,15 +32,8 @@ def outline(folder: Path) -> Outline:
     # Models pad their vocabulary, and a padding token can be sampled.
     vocab_size = _size(config, "vocab_size") or _size(_defaults(config), "vocab_size")
     vocab_size = vocab_size or max(tokenizer.get_vocab().values()) + 1
-    eos_ids = read_eos_ids(folder, whole) | read_eos_ids(folder, config)
-    end = settings.get("eos_token") or ""
-    end_id = tokenizer.token_to_id(str(end.get("content") if isinstance(end, dict) else end))
-    eos_ids = eos_ids or frozenset([] if end_id is None else [end_id])
+    eos_ids = read_eos_ids(folder, whole, config)
     return Outline(context_tokens or _NO_LIMIT, vocab_size, eos_ids)
-
-
-def optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
 
 
 def _defaults(config: dict[str, Any]) -> dict[str, Any]:

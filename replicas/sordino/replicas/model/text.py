@@ -75,7 +75,8 @@ class Detokenizer:
             text = self._decode_rest()
             self._restart()
         if not text:
-            return ""
+            # No stop string spans a control token, so a parser gets the two in their order.
+            return self._release("", final=True) if token in self._vocabulary.special_ids else ""
         self._undecoded.clear()
         self._starts_text = False
         return self._release(text, final=False)

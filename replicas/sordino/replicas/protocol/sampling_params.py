@@ -6,8 +6,6 @@ from typing import Annotated, Any
 from pydantic import Field
 
 MOST_LOGPROBS = 20
-# Other servers' parameters, at the values that do nothing. No other is taken, or sent upstream.
-UNSUPPORTED = {"repetition_penalty": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +20,7 @@ class SamplingOptions:
     logprobs: Annotated[int | None, Field(ge=0, le=MOST_LOGPROBS)] = None  # other tokens listed
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0  # counts the prompt too
 
     def options(self) -> dict[str, Any]:
         values = ((each.name, getattr(self, each.name)) for each in fields(SamplingOptions))
@@ -37,7 +36,11 @@ class SamplingParams(SamplingOptions):
     stop: tuple[str, ...] = field(default=(), repr=False)
     grammar: str = field(default="", repr=False)  # in llguidance's Lark
     json_schema: str = field(default="", repr=False)  # for a backend that takes no grammar
+    scores_prompt: bool = False  # the first token comes with `logprobs` for the prompt's
 
     @property
     def needs_logits_processor(self) -> bool:
-        return bool(self.frequency_penalty or self.presence_penalty or self.grammar)
+        has_penalty = (
+            self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1
+        )
+        return bool(has_penalty or self.grammar)

@@ -20,6 +20,9 @@ class Token(NamedTuple):
     logprob: Logprob | None = None
     alternatives: tuple[Logprob, ...] = ()
     vectors: bytes = b""  # of an embedding request, whose only token this is: little-endian float32
+    # On a first token. For each of the prompt's but the first, (id, logprob) of it and of the
+    # likeliest, in float64.
+    prompt_scores: bytes = b""
 
     def __repr__(self) -> str:
         return "Token(...)"

@@ -1,6 +1,7 @@
 """A step while it is being planned: the rows, tokens, time and blocks that it has taken so far."""
 
 import math
+from dataclasses import replace
 
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 from sordino.replicas.protocol.settings import MOST_DRAFTS, EngineSettings
@@ -36,11 +37,15 @@ class ScheduleBuilder:
         tokens = self._resume(seq, limit_s) if seq.blocks else self._admit(seq, limit_s)
         if not tokens:
             return None
-        chunk = ScheduledChunk(seq, seq.computed, tokens, tokens == seq.pending)
+        samples = tokens == seq.pending
+        chunk = ScheduledChunk(
+            seq, seq.computed, tokens, samples, (), (tokens - samples) * seq.is_scoring
+        )
         self.chunks[seq] = chunk
         self.duration_s += self._new_pass_s(seq) + self.costs.chunk_s(chunk.start, tokens)
+        self.duration_s += chunk.scored * self.costs.sample_s
         self._compartments.add(seq.compartment)
-        self._rows_left -= 1
+        self._rows_left -= max(1, chunk.draws)  # memory for logits is set aside by the row
         self._tokens_left -= tokens
         return chunk
 
@@ -92,5 +97,11 @@ class ScheduleBuilder:
     def _affordable(self, seq: SequenceState, start: int, limit_s: float) -> int:
         most = min(len(seq.tokens) - start, self._tokens_left)
         left_s = limit_s - self.duration_s - self._new_pass_s(seq)
-        tokens = self.costs.tokens_within(start, left_s, most)
+        costs = self.costs
+        if seq.is_scoring:
+            most, costs = (
+                min(most, self._rows_left),
+                replace(costs, token_s=costs.token_s + costs.sample_s),
+            )
+        tokens = costs.tokens_within(start, left_s, most)
         return tokens if self.chunks else max(tokens, 1)  # however tight the limit, make progress

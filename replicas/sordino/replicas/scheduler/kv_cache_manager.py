@@ -21,7 +21,11 @@ class KVCacheManager:
     def hits(self, seq: SequenceState) -> list[int]:
         """Cached blocks for all but the last token, which must be computed to give logits."""
         self._extend_keys(seq)
-        return self.pool.match(seq.keys[: (len(seq.tokens) - 1) // BLOCK_TOKENS])
+        return (
+            []
+            if seq.is_scoring
+            else self.pool.match(seq.keys[: (len(seq.tokens) - 1) // BLOCK_TOKENS])
+        )
 
     def admit(self, seq: SequenceState, hits: list[int], planned: Container[SequenceState]) -> bool:
         """Takes the blocks of the whole prompt at once, so that no two prefills can jam."""

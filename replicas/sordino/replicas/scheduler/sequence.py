@@ -61,6 +61,11 @@ class SequenceState:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def is_scoring(self) -> bool:
+        """Each token of its prompt needs logits, so none can come from the cache."""
+        return self.request.sampling.scores_prompt and not self.generated
+
+    @property
     def decoding(self) -> bool:
         return len(self.request.prompt) <= self.computed == len(self.tokens) - 1
 
@@ -70,7 +75,8 @@ class SequenceState:
         return self.pending if self.blocks else self.charged_tokens
 
     def prefill_s(self, costs: StepCosts) -> float:
-        return costs.chunk_s(len(self.tokens) - self.uncomputed, self.uncomputed)
+        scoring_s = costs.sample_s * self.uncomputed * self.is_scoring
+        return costs.chunk_s(len(self.tokens) - self.uncomputed, self.uncomputed) + scoring_s
 
     def append(self, token: int, now: float) -> None:
         """Takes a sampled token, and moves the due time on to the next."""
@@ -90,10 +96,11 @@ class ScheduledChunk(NamedTuple):
     tokens: int
     samples: bool
     drafts: tuple[int, ...] = ()  # computed after its tokens, and each samples too
+    scored: int = 0  # of its tokens, those whose logits score the prompt's next
 
     @property
     def draws(self) -> int:
-        return self.samples + len(self.drafts)
+        return self.scored + self.samples + len(self.drafts)
 
 
 def passes_of(plan: list[ScheduledChunk]) -> list[list[ScheduledChunk]]:

@@ -131,7 +131,7 @@ def _response(
         response.id, response.service_tier = request_id, usage.tier
         response.usage.CopyFrom(usage_message(usage))
     if padding:
-        padding.fill_proto(response, frames if is_whole else ())
+        padding.fill_proto(response, frames if is_whole or frames[0].held_tokens else ())
     return response
 
 
@@ -147,14 +147,19 @@ def _embeddings(frame: Frame, inputs: int, request_id: str) -> pb.EmbedResponse:
 
 def _choice(frame: Frame) -> pb.GenerateResponse:
     response = pb.GenerateResponse(
-        index=frame.index, text=frame.text, finish_reason=frame.finish_reason or ""
+        index=frame.index,
+        text=frame.text,
+        finish_reason=frame.finish_reason or "",
+        reasoning=frame.reasoning,
     )
-    if frame.tool_call:
-        response.tool_calls.add(**asdict(frame.tool_call))
-    for token in frame.tokens:
-        if token.logprob:
-            alternatives = map(_logprob, token.alternatives)
-            response.logprobs.add(chosen=_logprob(token.logprob), alternatives=alternatives)
+    for call in frame.tool_calls:
+        response.tool_calls.add(**asdict(call))
+    scored = frame.prompt if frame.tokens[0].prompt_scores else ()
+    for tokens, listed in ((frame.tokens, response.logprobs), (scored, response.prompt_logprobs)):
+        for token in tokens:
+            if token.logprob:
+                alternatives = map(_logprob, token.alternatives)
+                listed.add(chosen=_logprob(token.logprob), alternatives=alternatives)
     return response
 
 

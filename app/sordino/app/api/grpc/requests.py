@@ -34,8 +34,8 @@ def read_request(data: bytes, most_values: int) -> Request:
             raise invalid(field, f"may be {most} at most")
     if sum(map(bool, (request.prompt, request.prompt_token_ids, request.messages))) != 1:
         raise invalid("prompt", "send exactly one of prompt, prompt_token_ids and messages")
-    if sum(len(tool.parameters) for tool in request.tools) > 4 * limits.SCHEMA_BYTES:
-        raise invalid("tools", f"has more than {limits.SCHEMA_BYTES} bytes")  # white space aside
+    if sum(len(tool.parameters) for tool in request.tools) > 4 * limits.TOOLS_BYTES:
+        raise invalid("tools", f"has more than {limits.TOOLS_BYTES} bytes")  # white space aside
     fields: dict[str, Any] = {field.name: value for field, value in request.sampling.ListFields()}
     fields |= {
         "stop": list(request.sampling.stop),
@@ -47,6 +47,13 @@ def read_request(data: bytes, most_values: int) -> Request:
         "messages": [_message(message) for message in request.messages] or None,
         "tools": [_tool(tool) for tool in request.tools],
     }
+    switches = "parallel_tool_calls", "add_special_tokens"
+    fields |= {each.name: value for each, value in request.ListFields() if each.name in switches}
+    if request.chat_template_kwargs:
+        fields["chat_template_kwargs"] = _schema(
+            request.chat_template_kwargs, "chat_template_kwargs"
+        )
+    fields["reasoning_effort"] = request.reasoning_effort or None
     if choice := request.tool_choice:
         is_mode = choice in ("auto", "none", "required")
         fields["tool_choice"] = choice if is_mode else {"function": {"name": choice}}
@@ -63,13 +70,16 @@ def _message(message: pb.Message) -> dict[str, Any]:
         {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls
     ]
-    names = {"name": message.name or None, "tool_call_id": message.tool_call_id or None}
+    names = {name: getattr(message, name) or None for name in ("name", "tool_call_id", "reasoning")}
     return {"role": message.role, "content": message.content, "tool_calls": calls} | names
 
 
 def _tool(tool: pb.Tool) -> dict[str, Any]:
     schema = {"parameters": _schema(tool.parameters, "tools.parameters")} if tool.parameters else {}
-    return {"function": {"name": tool.name, "description": tool.description} | schema}
+    return {
+        "function": {"name": tool.name, "description": tool.description, "strict": tool.strict}
+        | schema
+    }
 
 
 def _schema(text: str, field: str) -> Any:

@@ -5,12 +5,13 @@ from typing import Any
 
 from sordino.app.api.http.errors import Json
 from sordino.app.api.openai.generation import generate
-from sordino.app.api.openai.replies import Reply, logprob_text, logprob_value
-from sordino.app.api.openai.requests import read_body, take, without_nulls
+from sordino.app.api.openai.messages import plain_message, plain_tool
+from sordino.app.api.openai.replies import ChoicesReply, logprob_text, logprob_value
+from sordino.app.api.openai.requests import read_body, take
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.frames import Frame, ToolCall
 from sordino.app.protocol.request import Strict, parse
-from sordino.replicas.protocol.tokens import Logprob
+from sordino.replicas.protocol.tokens import Logprob, Token
 
 
 class _ChatLogprobs(Strict):
@@ -30,51 +31,43 @@ def _read_chat(fields: dict[str, Any]) -> dict[str, str]:
         fields["logprobs"] = asked.top_logprobs
     elif asked.top_logprobs:
         raise invalid("top_logprobs", "needs `logprobs: true`")
-    if isinstance(fields["messages"], list):
-        fields["messages"] = [_plain_message(message) for message in fields["messages"]]
+    if fields.get("max_tokens") == 0:  # it asks for the prompt's logprobs alone
+        fields |= {"echo": True, "logprobs": asked.top_logprobs}
+    for name, plain in (("messages", plain_message), ("tools", plain_tool)):
+        if isinstance(fields.get(name), list):
+            fields[name] = list(map(plain, fields[name]))
     return wire_names
 
 
-def _plain_message(message: Any) -> Any:
-    if not isinstance(message, dict):
-        return message
-    message = without_nulls(message)
-    if message.get("annotations") == []:  # clients send an answer back as they got it
-        del message["annotations"]
-    if isinstance(parts := message.get("content"), list):
-        message["content"] = "\n".join(map(_text_of, parts))
-    return message
-
-
-def _text_of(part: Any) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise invalid("messages", "only content parts of type text are supported")
-
-
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def content(self, frame: Frame) -> Json:
         message: Json = {} if self._tokens_sent[frame.index] else {"role": "assistant"}
         message["content"] = frame.text
-        if call := frame.tool_call:
-            message |= {"content": None, "tool_calls": [_tool_call(call, self._asked.stream)]}
-        logprobs = [
-            _chat_logprob(token.logprob)
-            | {"top_logprobs": [_chat_logprob(other) for other in token.alternatives]}
-            for token in frame.tokens
-            if token.logprob
-        ]
+        if frame.reasoning:  # clients look for one name or the other
+            message |= {"reasoning_content": frame.reasoning, "reasoning": frame.reasoning}
+        if frame.tool_calls:
+            calls = [_tool_call(each, self._asked.stream) for each in frame.tool_calls]
+            message |= {"content": frame.text or None, "tool_calls": calls}
+        logprobs = _logprobs(frame.tokens)
         return {
             "delta" if self._asked.stream else "message": message,
             "logprobs": {"content": logprobs} if logprobs else None,
-        }
+        } | ({"prompt_logprobs": _logprobs(frame.prompt)} if frame.prompt else {})
+
+
+def _logprobs(tokens: tuple[Token, ...]) -> list[Json]:
+    return [
+        _chat_logprob(token.logprob)
+        | {"top_logprobs": list(map(_chat_logprob, token.alternatives))}
+        for token in tokens
+        if token.logprob
+    ]
 
 
 def _tool_call(call: ToolCall, stream: bool) -> Json:
-    fields: Json = {"index": 0} if stream else {}
+    fields: Json = {"index": call.index} if stream else {}
     if call.name:
         function = {"name": call.name, "arguments": call.arguments}
         return fields | {"id": call.id, "type": "function", "function": function}

@@ -18,10 +18,8 @@ from sordino.app.api.http.exchange import (
     timer_of,
     while_connected,
 )
-from sordino.app.api.openai.requests import without_nulls
-from sordino.app.protocol.errors import invalid
+from sordino.app.api.openai.requests import read_fields
 from sordino.app.protocol.frames import Collector, Frame
-from sordino.app.protocol.json_input import read_json
 from sordino.app.protocol.request import EmbedRequest, Strict, parse
 from sordino.app.serving.path import RequestPath
 
@@ -32,7 +30,6 @@ _BASE64_FLOATS = 32  # take as long to write as one float in decimal, or a byte 
 
 class _Delivery(Strict):
     encoding_format: Literal["float", "base64"] = "float"
-    user: str = ""  # a label for the caller's own records
 
 
 async def route(path: RequestPath, request: Request, send: Send) -> None:
@@ -52,9 +49,7 @@ async def route(path: RequestPath, request: Request, send: Send) -> None:
 
 
 def _read(body: bytes, most_values: int) -> tuple[EmbedRequest, bool]:
-    if not isinstance(fields := read_json(body, "body", most_values), dict):
-        raise invalid("body", "must be a JSON object")
-    fields = without_nulls(fields)
+    fields = read_fields(body, most_values)
     own = {name: fields.pop(name) for name in _FIELDS if name in fields}
     match given := fields.pop("input", []):
         case str():

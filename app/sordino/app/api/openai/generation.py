@@ -7,7 +7,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from sordino.app.api.http.errors import Json, error_body
 from sordino.app.api.http.exchange import (
     headers_of,
     receive_body,
@@ -20,7 +19,6 @@ from sordino.app.api.openai.requests import Body
 from sordino.app.protocol.errors import ApiError, ClientGoneError, as_api_error
 from sordino.app.protocol.frames import Collector, Frame
 from sordino.app.release.outbox import ReaderBlockedError
-from sordino.app.release.padding import writing_bytes
 from sordino.app.serving.choices import generate_choices
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.path import RequestPath
@@ -49,7 +47,7 @@ async def generate(
         if body.stream:
             return await events.end()
     frames = collector.frames
-    text = await path.reply(ctx, writing_bytes(frames, reply.padding), partial(reply.whole, frames))
+    text = await path.reply(ctx, reply.work_bytes(frames), partial(reply.whole, frames))
     response = Response(text, headers=reply_headers(ctx), media_type="application/json")
     return await response(request.scope, request.receive, send)
 
@@ -65,22 +63,19 @@ class _EventStream:
         own |= {"x-accel-buffering": "no"} | reply_headers(self._ctx)
         headers = [(name.encode(), value.encode()) for name, value in own.items()]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        if opening := self._reply.opening():
+            await self._send_text(opening)
 
     async def write(self, frame: Frame) -> None:
-        def events() -> str:
-            return self._text(self._reply.chunks(frame, self._ctx.facts["prompt_tokens"]))
-
-        size_bytes = writing_bytes([frame], self._reply.padding)
+        events = partial(self._reply.events, frame, self._ctx.facts["prompt_tokens"])
+        size_bytes = self._reply.work_bytes([frame])
         await self._send_text(await self._path.offload.answer(self._ctx, size_bytes, events))
 
     async def fail(self, error: ApiError) -> None:
-        await self._send_text(self._text([error_body(error)]))
-
-    def _text(self, events: list[Json]) -> str:
-        return "".join(f"data: {self._reply.serialised(event)}\n\n" for event in events)
+        await self._send_text(self._reply.failure(error))
 
     async def _send_text(self, body: str) -> None:
         await self._send({"type": "http.response.body", "body": body.encode(), "more_body": True})
 
     async def end(self) -> None:
-        await self._send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await self._send({"type": "http.response.body", "body": self._reply.closing.encode()})

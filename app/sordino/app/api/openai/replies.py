@@ -1,15 +1,17 @@
 """Frames in OpenAI's shapes."""
 
 import json
+import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 
-from sordino.app.api.http.errors import Json, usage_body
+from sordino.app.api.http.errors import Json, error_body, usage_body
 from sordino.app.api.openai.requests import Body
+from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.frames import Frame, by_choice
-from sordino.app.release.padding import Padding
+from sordino.app.release.padding import Padding, writing_bytes
 from sordino.replicas.protocol.tokens import Logprob
 
 # In ASCII, with every kind of line break escaped, so that a model's text cannot end an event.
@@ -18,13 +20,39 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Reply(ABC):
+    """One route's way of writing an answer."""
+
     id_prefix: str
-    whole_kind: str
-    chunk_kind: str
+    closing = ""  # of a stream
 
     def __init__(self, asked: Body, request_id: str, model: str, padding: Padding | None) -> None:
-        self._asked = asked
-        self.padding = padding
+        self._asked, self._request_id, self._model, self.padding = asked, request_id, model, padding
+
+    def opening(self) -> str:
+        """Of a stream. It leaves with the headers."""
+        return ""
+
+    @abstractmethod
+    def events(self, frame: Frame, prompt_tokens: int) -> str:
+        """All that one frame of a stream gives, which is written at once."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> str: ...
+
+    @abstractmethod
+    def whole(self, frames: Sequence[Frame]) -> str: ...
+
+    def work_bytes(self, frames: Sequence[Frame]) -> int:
+        return writing_bytes(frames, self.padding)
+
+
+class ChoicesReply(Reply):
+    whole_kind: str
+    chunk_kind: str
+    closing = "data: [DONE]\n\n"
+
+    def __init__(self, asked: Body, request_id: str, model: str, padding: Padding | None) -> None:
+        super().__init__(asked, request_id, model, padding)
         self._head = {
             "id": request_id,
             "object": self.chunk_kind if asked.stream else self.whole_kind,
@@ -36,12 +64,19 @@ class Reply(ABC):
         self._characters_sent: Counter[int] = Counter()
 
     def whole(self, frames: Sequence[Frame]) -> str:
-        # `dumps` would keep the GIL through all of a long answer's logprobs.
-        text = "".join(_COMPACT.iterencode(self.body(frames)))
-        return self._padded(text, frames)
+        return self._padded(as_json(self.body(frames), is_large=True), frames)
 
-    def serialised(self, event: Json) -> str:
-        return self._padded(_COMPACT.encode(event), ())
+    def events(self, frame: Frame, prompt_tokens: int) -> str:
+        first, *rest = self.chunks(frame, prompt_tokens)
+        return self._event(first, [frame] * bool(frame.held_tokens), bool(frame.prompt)) + "".join(
+            map(self._event, rest)
+        )
+
+    def failure(self, error: ApiError) -> str:
+        return self._event(error_body(error))
+
+    def _event(self, event: Json, carried: Sequence[Frame] = (), is_large: bool = False) -> str:
+        return f"data: {self._padded(as_json(event, is_large), carried)}\n\n"
 
     def _padded(self, text: str, whole: Sequence[Frame]) -> str:
         if self.padding is None:
@@ -80,9 +115,14 @@ class Reply(ABC):
         """The fields of one choice that are the route's own."""
 
 
+def as_json(body: Json, is_large: bool) -> str:
+    """`encode` is quicker, but keeps the GIL to its end."""
+    return "".join(_COMPACT.iterencode(body)) if is_large else _COMPACT.encode(body)
+
+
 def logprob_text(logprob: Logprob) -> str:
     return logprob.utf8.decode(errors="backslashreplace")
 
 
-def logprob_value(logprob: Logprob) -> float:
-    return max(logprob.logprob, _LEAST_LOGPROB)
+def logprob_value(logprob: Logprob) -> float | None:
+    return None if math.isnan(logprob.logprob) else max(logprob.logprob, _LEAST_LOGPROB)

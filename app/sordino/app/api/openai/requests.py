@@ -1,30 +1,47 @@
-"""What OpenAI's bodies have in common. A field is honoured or refused by name, never ignored."""
+"""What OpenAI's bodies have in common. A field that could change the answer is never ignored."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import ConfigDict
+
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.json_input import read_json
 from sordino.app.protocol.request import Request, Strict, parse
-from sordino.replicas.protocol.sampling_params import UNSUPPORTED
 
+# For the caller's records, or hints about speed and storage.
+_IGNORED = (
+    "user safety_identifier metadata store prediction prompt_cache_key prompt_cache_retention "
+    "prompt_cache_options cache_control cache_prompt request_id"
+)
 # What clients send by habit. At these values the features that Sordino lacks do nothing.
 _NEUTRAL: dict[str, object] = {
     "best_of": 1,
-    "echo": False,
     "suffix": "",
-    "store": False,
-    "metadata": {},
     "modalities": ["text"],
     "logit_bias": {},
-    **UNSUPPORTED,
+    "verbosity": "medium",
+    "functions": [],
     "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
+    "include_stop_str_in_output": False,
+    "stop_token_ids": [],
+    "min_tokens": 0,
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "priority": 0,
+    "add_generation_prompt": True,
+    "continue_final_message": False,
+    "include_reasoning": True,
 }
+_SCHEMAS = "schema", "parameters", "chat_template_kwargs"
 
 
 class _StreamOptions(Strict):
+    model_config = ConfigDict(extra="ignore")
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -32,8 +49,6 @@ class _StreamOptions(Strict):
 class _Delivery(Strict):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    user: str = ""  # a label for the caller's own records
-    parallel_tool_calls: bool = True  # an answer has one call at most, which suits either
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,12 @@ class Body:
     counts_in_each_chunk: bool
 
 
+def read_fields(body: bytes, most_values: int) -> dict[str, Any]:
+    if not isinstance(fields := read_json(body, "body", most_values), dict):
+        raise invalid("body", "must be a JSON object")
+    return without(without_nulls(fields), *_IGNORED.split())
+
+
 def read_body(
     wanted: str,
     read_own: Callable[[dict[str, Any]], dict[str, str]],
@@ -51,23 +72,25 @@ def read_body(
     most_values: int = limits.VALUES,
 ) -> Body:
     """`read_own` turns a route's own fields into a Request's, and returns their wire names."""
-    fields = read_json(body, "body", most_values)
-    if not isinstance(fields, dict):
-        raise invalid("body", "must be a JSON object")
-    fields = without_nulls(fields)
-    for name, neutral in _NEUTRAL.items():
-        if fields.pop(name, neutral) != neutral:
-            raise invalid(name, "is not supported, except at its default")
+    refuse_unless_neutral(fields := read_fields(body, most_values), _NEUTRAL)
     delivery = parse(_Delivery, take(fields, _Delivery))
     if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]
+        fields["stop"] = [fields["stop"]] if fields["stop"] else []
     if wanted not in fields:
         raise invalid(wanted, "is required")
-    for name in ("prompt", "messages", "prompt_token_ids"):
+    for name in ("prompt", "messages", "prompt_token_ids", "more_prompts"):
         if name in fields and name != wanted:
             raise invalid(name, "is not a field of this route")
     request, options = parse(Request, fields, read_own(fields)), delivery.stream_options
+    if request.more_prompts and options.continuous_usage_stats:
+        raise invalid("stream_options", "continuous_usage_stats cannot go with several prompts")
     return Body(request, delivery.stream, options.include_usage, options.continuous_usage_stats)
+
+
+def refuse_unless_neutral(fields: dict[str, Any], neutrals: dict[str, object]) -> None:
+    for name, neutral in neutrals.items():
+        if fields.pop(name, neutral) != neutral:
+            raise invalid(name, "is not supported, except at its default")
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
@@ -76,11 +99,19 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     def cleaned(name: str, value: Any) -> Any:
         if isinstance(value, list) and name in ("tools", "tool_calls"):
             return [cleaned("", each) for each in value]
-        is_plain = isinstance(value, dict) and name not in ("schema", "parameters")
-        return without_nulls(value) if is_plain else value
+        return without_nulls(value) if isinstance(value, dict) and name not in _SCHEMAS else value
 
     return {name: cleaned(name, value) for name, value in fields.items() if value is not None}
 
 
 def take(fields: dict[str, Any], model: type[Strict]) -> dict[str, Any]:
     return {name: fields.pop(name) for name in model.model_fields if name in fields}
+
+
+def without(fields: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def only(fields: Any, *names: str) -> Any:
+    """What is not an object is left for its model to refuse."""
+    return {n: fields[n] for n in names if n in fields} if isinstance(fields, dict) else fields

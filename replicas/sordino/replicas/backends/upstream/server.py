@@ -12,7 +12,7 @@ from typing import Any
 
 import aiohttp
 
-from sordino.replicas.protocol.sampling_params import MOST_LOGPROBS, UNSUPPORTED, SamplingParams
+from sordino.replicas.protocol.sampling_params import MOST_LOGPROBS, SamplingParams
 from sordino.replicas.protocol.tokens import FinishReason
 
 _PAGE_S = 2
@@ -119,13 +119,14 @@ class Server:
             "max_tokens": sampling.max_tokens,
             "return_token_ids": True,
             "stop_token_ids": [] if sampling.ignore_eos else self._eos_ids,
-            **UNSUPPORTED,
             **sampling.options(),
             "top_k": sampling.top_k or -1,
             "seed": sampling.seed % 2**31,  # llama.cpp reads 32 bits, and all ones as "random"
         }
         if not self.address.prefix_cache:
             body["cache_prompt"] = False
+        if sampling.repetition_penalty != 1:  # by llama.cpp's names
+            body |= {"repeat_penalty": sampling.repetition_penalty, "repeat_last_n": -1}
         if sampling.logprobs is not None:
             # vLLM lists the most that anyone in a batch asks for, and breaks ties by that number.
             body |= {"logprobs": MOST_LOGPROBS, "return_tokens_as_token_ids": True}

@@ -1,0 +1,219 @@
+"""The parts of an answer's grammar: markup, text, JSON, and calls in the model's format."""
+
+import json
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from sordino.app.inputs.answers.arguments import Schema, branches, properties_of
+from sordino.app.inputs.answers.formats import CallFormat, KeyValues
+from sordino.app.inputs.answers.marks import ID, NAME, Marks
+from sordino.replicas.model.grammar import Grammars
+
+# They replace a schema's own. Free white space lets a small model pad an answer for ever.
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LENIENT = _OPTIONS | {"lenient": True, "coerce_one_of": True}
+# Else text that a grammar forces is tokenised ahead, and a short pattern can force gigabytes.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+_MOST_CHARACTERS = 2**21
+_NOTES = {"type", "title", "description", "default", "examples", "$schema", "deprecated"}
+_OF_STRINGS = {"enum", "const", "minLength", "maxLength", "pattern"}
+_OF_PARAMETERS = {"properties", "required", "additionalProperties", "$defs", "definitions"}
+ANY_TEXT, SPACE = "/(?s:.*)/", r"/\s{1,4}/?"
+
+
+class UnenforceableError(Exception):
+    """Its message quotes nothing of a schema but keywords."""
+
+
+class Signature(NamedTuple):
+    name: str
+    parameters: Schema
+    is_lenient: bool = False  # what cannot be enforced is left out
+
+
+class Grammar:
+    """Each method gives an expression in llguidance's Lark, and adds the rules that it needs."""
+
+    def __init__(self, grammars: Grammars, marks: Marks) -> None:
+        self._tokenizer, self._marks = grammars.tokenizer, marks
+        self._names: dict[tuple[str, str], str] = {}
+        self._characters = 0
+
+    def text(self, start: str) -> str:
+        rules = (
+            f"{name}{'[lazy]' * (kind == 'lazy')}: {body}"
+            for (kind, body), name in self._names.items()
+        )
+        return "\n".join([_NO_FORCING, f"start: {start}", *rules])
+
+    def rule(self, body: str, kind: str = "rule") -> str:
+        if (kind, body) not in self._names:
+            if (characters := self._characters + len(body)) > _MOST_CHARACTERS:
+                raise UnenforceableError("the schema is too costly to enforce")
+            name = f"{kind}_{len(self._names)}"
+            self._names[kind, body], self._characters = (
+                name.upper() if kind == "terminal" else name,
+                characters,
+            )
+        return self._names[kind, body]
+
+    def json(self, schema: Schema, is_lenient: bool = False) -> str:
+        _refuse_dead_ends(schema)
+        return self.rule(
+            f"%json {json.dumps(schema | {'x-guidance': _LENIENT if is_lenient else _OPTIONS})}"
+        )
+
+    def literal(self, markup: str, name: str = "") -> str:
+        """A character at a time: the lexer never backs up, and pieces often begin alike."""
+        parts = []
+        for piece in re.split(f"([{ID}{NAME}])", markup):
+            if piece in (ID, NAME):
+                parts.append("/[a-zA-Z0-9]{9}/" if piece == ID else json.dumps(name))
+            else:
+                parts += [
+                    f"<[{r}]>" if isinstance(r, int) else " ".join(map(_quoted, r))
+                    for r in self._runs(piece)
+                ]
+        return self.rule(" ".join(parts)) if parts else '""'
+
+    def until(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Text, and then the marker."""
+        runs = self._runs(marker)
+        first = runs.pop(0) if runs and isinstance(runs[0], str) else ""
+        body = f"({text}) {_quoted(str(first))}" if first else text
+        rest = (f"<[{run}]>" if isinstance(run, int) else _quoted(run) for run in runs)
+        # No text holds a control token, so before one it needs no telling where to stop.
+        return " ".join([self.rule(body, "lazy" if str(first).strip() else "terminal"), *rest])
+
+    def calls(
+        self, form: CallFormat, signatures: Sequence[Signature], is_single: bool, opened: str = ""
+    ) -> str:
+        """`opened` is the start of the first call, if the caller has it in the grammar already."""
+
+        def one(before: str) -> str:
+            options = (
+                " ".join((self.literal(before, each.name), _quoted(each.name), middle, arguments))
+                for each, arguments in zip(signatures, all_arguments, strict=True)
+            )
+            return self.rule(" | ".join(options))
+
+        middle = self.literal(form.middle)
+        all_arguments = [
+            self._pairs(form, form.pairs, each)
+            if form.pairs
+            else self.json(each.parameters | {"type": "object"}, each.is_lenient)
+            for each in signatures
+        ]
+        end = f"{self.literal(form.last.rstrip())} {SPACE}"
+        more = "" if is_single or form.between is None else f"{one(form.between)}*"
+        return f"{one(form.first.lstrip().removeprefix(opened))} {more} {end}"
+
+    def _pairs(self, form: CallFormat, pairs: KeyValues, signature: Signature) -> str:
+        """In the schema's order. From the last one back: what may follow some pair, and none."""
+        parameters = signature.parameters
+        if not signature.is_lenient:
+            _refuse_others(parameters, _OF_PARAMETERS)
+        required = names if isinstance(names := parameters.get("required"), list) else []
+        after_some, after_none = '""', self.literal(pairs.none)
+        for key, schema in reversed(properties_of(parameters).items()):
+            values = (
+                self._value(form, pairs, each, signature)
+                for each in branches(schema, parameters) or [{}]
+            )
+            rest = f"{_quoted(key)} {self.rule(' | '.join(values))} {after_some}"
+            after_some, after_none = (
+                self.rule(
+                    f"{self.literal(before)} {rest}" + f" | {skipped}" * (key not in required)
+                )
+                for before, skipped in ((pairs.join, after_some), (pairs.first, after_none))
+            )
+        return after_none
+
+    def _value(
+        self, form: CallFormat, pairs: KeyValues, schema: Schema, signature: Signature
+    ) -> str:
+        choices = schema.get("enum", [schema["const"]] if "const" in schema else None)
+        is_listed = (
+            isinstance(choices, list) and bool(choices) and all(isinstance(c, str) for c in choices)
+        )
+        is_string = (
+            schema.get("type") == "string" or is_listed or schema.keys() <= _NOTES - {"type"}
+        )
+        if form.style == "python" or not is_string:
+            shared = {
+                n: signature.parameters[n]
+                for n in ("$defs", "definitions")
+                if n in signature.parameters
+            }
+            value = self.json(
+                schema | shared if "$ref" in json.dumps(schema) else schema, signature.is_lenient
+            )
+            if schema.get("type") == "boolean" and schema.keys() <= _NOTES and form.style == "tags":
+                value = f'({value} | "True" | "False")'  # as some templates write them
+            return f"{self.literal(pairs.other[0])} {value} {self.literal(pairs.other[1])}"
+        text = " | ".join(map(_quoted, choices or ())) if is_listed else ANY_TEXT
+        if not signature.is_lenient:
+            _refuse_others(schema, _OF_STRINGS)
+            text = " & ".join([f"({text})", *_string_limits(schema)])
+        return f"{self.literal(pairs.string[0])} {self.until(pairs.string[1], text)}"
+
+    def _runs(self, markup: str) -> list[int | str]:
+        """Only a template's text is tokenised: llguidance's tokenizer remembers every word."""
+        tokens, runs = (
+            self._tokenizer.tokenize_str(self._marks.spelled(markup), parse_special=True),
+            list[int | str](),
+        )
+        for is_special, run in groupby(tokens, self._tokenizer.is_special_token):
+            ids = list(run)
+            runs += ids if is_special else [self._tokenizer.decode_str(ids)]
+        return runs
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _string_limits(schema: Schema) -> list[str]:
+    limits, (least, most) = [], (schema.get(name) for name in ("minLength", "maxLength"))
+    if not all(each is None or type(each) is int for each in (least, most)):
+        raise UnenforceableError("the schema is not valid")
+    if least or most is not None:
+        limits.append(f"/(?s:.{{{least or 0},{'' if most is None else most}}})/")
+    if pattern := str(schema.get("pattern", "")):
+        inner = re.sub(
+            r"(\\.)|/|\n",
+            lambda m: m[1] or rf"\x{ord(m[0]):02x}",
+            pattern.removeprefix("^").removesuffix("$"),
+        )
+        limits.append(
+            f"/{'(?s:.*)' * (pattern[0] != '^')}(?:{inner}){'(?s:.*)' * (pattern[-1] != '$')}/"
+        )
+    return limits
+
+
+def _refuse_others(schema: Schema, known: set[str]) -> None:
+    if schema.keys() - _NOTES - known:
+        raise UnenforceableError(
+            f"in this model's calls, only these can be enforced there: {', '.join(sorted(known))}"
+        )
+
+
+def _refuse_dead_ends(schema: Schema) -> None:
+    """llguidance offers another key even where the patterns allow only keys that are used up."""
+    waiting: list[Any] = [schema]
+    while waiting:
+        if isinstance(each := waiting.pop(), dict):
+            patterns = each.get("patternProperties")
+            if (
+                each.get("properties")
+                and isinstance(patterns, dict)
+                and any(re.fullmatch(r"\^[^*+]*\$", p) for p in patterns)
+            ):
+                raise UnenforceableError(
+                    "beside properties, patternProperties must allow endless names"
+                )
+        waiting += (
+            each.values() if isinstance(each, dict) else each if isinstance(each, list) else ()
+        )

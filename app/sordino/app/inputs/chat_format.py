@@ -1,0 +1,84 @@
+"""All that one model's chat template says of its answers, checked by reading its own samples."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from sordino.app.inputs.answers import formats
+from sordino.app.inputs.answers.formats import USUAL_THINKING, Thinking, Turns, find_format
+from sordino.app.inputs.answers.marks import Marks
+from sordino.app.inputs.answers.parser import AnswerParser, PieceReader
+from sordino.app.inputs.answers.reader import Reader, Syntax
+from sordino.app.inputs.answers.shipped import ShippedReader, ShippedSyntax
+from sordino.app.inputs.chat_template import ChatTemplate
+from sordino.app.inputs.structured_output import Shape
+from sordino.app.protocol.request import Request
+
+
+class ChatFormat:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        control_ids: Mapping[str, int],
+        ends: Mapping[int, str],
+        shipped: dict[str, Any] | None,
+    ) -> None:
+        """`ends` are the end tokens. `shipped` is the tokenizer's `response_template`."""
+        self.marks = marks = Marks(control_ids, template.source + str(USUAL_THINKING))
+        self._by_id = {token: mark for token, mark in marks.by_id.items() if token not in ends}
+        self.turns = Turns(
+            lambda each: marks.marked(template.sample(each)), [*map(marks.marked, ends.values())]
+        )
+        usual = [
+            Thinking(*map(marks.marked, t)) for t in USUAL_THINKING if t.close in template.source
+        ]
+        self._syntax = Syntax(form := find_format(self.turns, usual), marks)
+        if form.calls and not self._reads_its_own_sample():
+            self._syntax = Syntax(replace(form, calls=None), marks)
+        # It gives calls only whole, and says too little to write a grammar from.
+        self._shipped = (
+            ShippedSyntax(shipped, marks) if shipped and not self._syntax.form.calls else None
+        )
+        self.has_calls = bool(
+            self._syntax.form.calls or (shipped and "tool_calls" in shipped["fields"])
+        )
+
+    def plain_shape(self) -> Shape:
+        """For a raw prompt."""
+        return Shape(formats.AnswerFormat(), self.marks)
+
+    def shape(self, prompt_end: str) -> Shape:
+        thinking = self._syntax.form.thinking
+        is_over = thinking and prompt_end.rstrip().endswith(thinking.close)
+        return Shape(
+            self._syntax.form, self.marks, self._syntax.open_at_end(prompt_end), not is_over
+        )
+
+    def parser(
+        self, request: Request, prompt_end: str, prefill: str
+    ) -> Callable[[bool], AnswerParser]:
+        def make(is_padded: bool) -> AnswerParser:
+            reader: PieceReader = Reader(self._syntax, tools, prompt_end, prefill)
+            if self._shipped:
+                described = [{"name": name, "parameters": tools[name]} for name in tools]
+                reader = ShippedReader(self._shipped, described, prompt_end) if tools else reader
+            comes_whole = bool(tools) and not (calls and calls.style == "json")
+            return AnswerParser(
+                reader, self._by_id, request.is_single_call, is_padded and comes_whole
+            )
+
+        tools, calls = (
+            {each.name: each.parameters for each in request.may_call},
+            self._syntax.form.calls,
+        )
+        return make
+
+    def _reads_its_own_sample(self) -> bool:
+        tools = {each["function"]["name"]: each["function"]["parameters"] for each in formats.TOOLS}
+        text = self.turns(formats.sample(arguments=[formats.ARGUMENTS]))
+        pieces = list(Reader(self._syntax, tools, self.turns.header).feed(text, is_last=True))
+        arguments = "".join(text for kind, text in pieces if kind == "arguments")
+        return ("name", formats.NAMES[0]) in pieces and arguments.replace(" ", "") == json.dumps(
+            formats.ARGUMENTS
+        ).replace(" ", "")

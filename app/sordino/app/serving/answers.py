@@ -1,0 +1,76 @@
+"""Turns released frames into what the caller asked for. All of it follows from its own tokens."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from sordino.app.admission.processed_request import ProcessedRequest
+from sordino.app.protocol.frames import Frame, Writer
+from sordino.app.serving.context import RequestContext
+from sordino.app.serving.offload import Offload
+from sordino.replicas.model.text import Detokenizer, Vocabulary
+from sordino.replicas.protocol.tokens import Logprob, Token
+
+_TOKEN_BYTES = 16  # parsing or echoing a token takes as long as writing these
+
+
+class AnswerWriter:
+    def __init__(
+        self,
+        writer: Writer,
+        ctx: RequestContext,
+        processed: ProcessedRequest,
+        vocabulary: Vocabulary,
+        offload: Offload,
+    ) -> None:
+        self._writer, self._ctx, self._offload, self._vocabulary = writer, ctx, offload, vocabulary
+        make, is_padded = (
+            processed.structure.parser,
+            processed.tenant.sensitive and not processed.framing.is_unary,
+        )
+        self._parser, self._request = make and make(is_padded), processed.request
+        self._unechoed = processed.prompt if processed.request.echo else ()
+
+    async def begin(self) -> None:
+        await self._writer.begin()
+
+    async def write(self, frame: Frame) -> None:
+        size_bytes = _TOKEN_BYTES * (len(frame.tokens) + len(self._unechoed)) + len(
+            frame.tokens[0].prompt_scores
+        )
+        await self._writer.write(
+            await self._offload.answer(self._ctx, size_bytes, partial(self._shaped, frame))
+        )
+
+    def _shaped(self, frame: Frame) -> Frame:
+        if self._parser and self._request.max_tokens != 0:
+            frame = self._parser.parsed(frame)
+        if not (prompt := self._unechoed):
+            return frame
+        self._unechoed, tokens = (
+            (),
+            _echoed(prompt, frame.tokens[0].prompt_scores, self._vocabulary),
+        )
+        own = (
+            ""
+            if self._request.messages
+            else self._request.prompt or "".join(t.text for t in tokens)
+        )
+        return replace(frame, text=own + frame.text, prompt=tokens)
+
+
+def _echoed(prompt: tuple[int, ...], scores: bytes, vocabulary: Vocabulary) -> tuple[Token, ...]:
+    """The first has no logprob, since nothing comes before it."""
+    rows = np.frombuffer(scores).reshape(len(prompt) - 1, -1, 2) if scores else None
+    text, tokens = Detokenizer(vocabulary, (), ()), []
+    for at, token in enumerate(prompt):
+        own, *others = (
+            Logprob(vocabulary.token_bytes(int(each)), value)
+            for each, value in (
+                rows[at - 1].tolist() if at and rows is not None else [(token, math.nan)]
+            )
+        )
+        tokens.append(Token(token, text.push(token), None, own, tuple(others)))
+    return tuple(tokens)
