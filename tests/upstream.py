@@ -34,13 +34,14 @@ class Handler(BaseHTTPRequestHandler):
         server.cached.add(key)
         text = letters(len(prompt), body["max_tokens"])
         if server.says:
-            return self.say(server.says(body))
+            self.say(server.says(body))
+            return
         if "response_format" in body and server.follows_schemas:
             text = '{"k": 7}' if server.follows_schemas is True else "{" + " " * body["max_tokens"]
         for at in range(0, len(text), server.chunk):
             if at >= 4 and fault:
                 if fault == "dies":
-                    return None
+                    return
                 time.sleep(0.4) if fault == "stalls" else self.wfile.write(GARBAGE[fault])
                 fault = None
             logprob = -1 - server.noise * len(server.bodies)
@@ -54,7 +55,7 @@ class Handler(BaseHTTPRequestHandler):
     def say(self, text):
         for character in text:
             self.event([{"text": character}])
-        return self.event([{"text": "", "finish_reason": "stop"}])
+        self.event([{"text": "", "finish_reason": "stop"}])
 
     def event(self, choices, **fields):
         self.wfile.write(

@@ -120,10 +120,14 @@ async def test_the_openai_sdks_responses(served, how):
 async def test_the_openai_agents_sdk(served, api, streams):
     import agents
 
+    class Once(agents.AgentHooks):
+        async def on_tool_end(self, *_):
+            settings.tool_choice = "none"  # or it would call for ever
+
     settings = agents.ModelSettings(tool_choice="required", parallel_tool_calls=False, **SHORT)
     model, tools = (
         getattr(agents, api)("m", served.sdk),
-        [agents.function_tool(weather, is_enabled=lambda *_: not served.prompts)],
+        [agents.function_tool(weather)],
     )
     agent = agents.Agent(
         "a",
@@ -132,6 +136,8 @@ async def test_the_openai_agents_sdk(served, api, streams):
         tools=tools,
         model_settings=settings,
         output_type=Weather,
+        hooks=Once(),
+        reset_tool_choice=False,
     )
     if streams:
         result = agents.Runner.run_streamed(agent, ASK)
@@ -234,7 +240,6 @@ async def test_lm_evaluation_harness_scores_as_it_does_through_transformers(
         lambda: scores("local-completions", **ours)
     )
     expected = scores("hf", pretrained=download(SMOLLM), dtype="float32")
-    print("RESULT", accuracy, max(abs(a - b) for a, b in zip(logprobs, expected[1], strict=True)))
     assert (accuracy, logprobs, greedy) == (
         expected[0],
         pytest.approx(expected[1], abs=1e-3),

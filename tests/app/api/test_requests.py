@@ -286,17 +286,22 @@ async def test_only_a_typed_tag_is_tokenised_otherwise(tmp_path, case, is_legacy
 )
 def test_what_each_model_really_writes(tmp_path, case):
     analysis = "<|channel|>analysis<|message|>Greet.<|end|><|start|>assistant"
+    wait, to = (
+        "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant",
+        " to=functions.get_weather",
+    )
+    typed, tag = '"type": "function", "name": "get_weather"', "<parameter=city>\nOslo\n</parameter>"
     template, texts = {
         "gpt_oss_channels": (
             real_template("gptoss"),
             {
                 f"{analysis}<|channel|>final<|message|>Hello": ("Greet.", "Hello", 0),
-                f"{analysis}<|channel|>commentary to=functions.get_weather <|constrain|>json<|message|>{OSLO}": (
+                f"{analysis}<|channel|>commentary{to} <|constrain|>json<|message|>{OSLO}": (
                     "Greet.",
                     "",
                     1,
                 ),
-                f"<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant to=functions.get_weather<|channel|>commentary json<|message|>{OSLO}": (
+                f"{wait}{to}<|channel|>commentary json<|message|>{OSLO}": (
                     "",
                     "Wait.",
                     1,
@@ -306,7 +311,7 @@ def test_what_each_model_really_writes(tmp_path, case):
         "tools_llama_type_first": (
             real_template("llama3_1"),
             {
-                f'<|python_tag|>{{"type": "function", "name": "get_weather", "parameters": {OSLO}}}': (
+                f'<|python_tag|>{{{typed}, "parameters": {OSLO}}}': (
                     "",
                     "",
                     1,
@@ -333,7 +338,7 @@ def test_what_each_model_really_writes(tmp_path, case):
         "tools_xml_template": (
             real_template("qwen3_5_nothink"),
             {
-                "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>": (
+                f"<tool_call>\n<function=get_weather>\n{tag}\n</function>\n</tool_call>": (
                     "",
                     "",
                     1,

@@ -67,7 +67,8 @@ async def test_streamed_or_not_it_has_the_same_items_in_openais_own_types(tmp_pa
         ("message", "Wait."),
         *(("function_call", f'{{"q": "{q}"}}') for q in "ab"),
     ]
-    assert said(whole) == said(last := events[-1].response) == expected
+    last = events[-1].response
+    assert said(whole) == said(last) == expected
     assert (last.status, last.usage, whole.usage.output_tokens_details.reasoning_tokens) == (
         "completed",
         whole.usage,

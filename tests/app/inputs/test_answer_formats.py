@@ -115,7 +115,7 @@ def test_a_rendered_answer_is_read_back_however_it_is_cut_and_its_grammar_allows
         *texts, found, reason = family.read(asking(), answer, frame_tokens)
         assert (texts, parsed(found), reason) == ([thought, text], calls[:count], "tool_calls")
     assert family.read(asking(parallel_tool_calls=False), answer)[2] == found[:1]
-    if family.name not in ("gemma4", "lfm2_2_5"):  # the grammar wants JSON's quotes in values
+    if family.name not in ("gemma4", "lfm2_2_5", "inkling"):  # they quote or space JSON otherwise
         assert family.allows(
             asking(tools=STRICT, tool_choice="required"),
             written(family, thought, "", calls[:count]).rstrip(),

@@ -240,7 +240,7 @@ def test_prompt_logprobs_parsed_answers_and_responses_events_are_the_same_too(se
         return seen | {"calls": [(c.times, repr(c.error), c.frames) for c in seen["calls"]]}
 
     alone = observed(Secret())
-    is_same = differences(observed(replace(SECRETS["all of them"], first_token_s=0.5)), alone) == []
+    is_same = differences(observed(replace(SECRETS["all of them"], first_token_s=0.2)), alone) == []
     assert is_same == (pool is world.SLOW_PACE)
 
     scored, silent, both, thinking, calling = (frames for *_, frames in alone["calls"])

@@ -8,7 +8,7 @@ import hashlib
 import json
 import shutil
 import time
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -205,7 +205,10 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
 
     def request_id(size):
         VirtualDate.elapsed_s = now()
-        return hashlib.sha256(str(now()).encode()).hexdigest()[: 2 * size]
+        ids_at[now()] += 1  # a request's choices come at one instant
+        return hashlib.sha256(f"{now()} {ids_at[now()]}".encode()).hexdigest()[: 2 * size]
+
+    ids_at = Counter()
 
     async def neighbour(after_s, number):
         await asyncio.sleep(after_s + number / 10_000)

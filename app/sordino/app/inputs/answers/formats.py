@@ -148,6 +148,8 @@ def find_format(turns: Turns, usual: Sequence[Thinking]) -> AnswerFormat:
             beside.partition(TEXT)[0].removeprefix(reopen)
             * (TEXT in beside.partition(NAMES[0])[0]),
         ]
+    if calls:  # after an empty text of the template's, the first call was a further message
+        calls = replace(calls, first=calls.first.removeprefix(reopen))
     kept = tuple(dict.fromkeys(each.strip() for each in filler if any(map(is_markup, atoms(each)))))
     return AnswerFormat(thinking, reopen.strip(), (before.strip(), after.strip()), kept, calls)
 
