@@ -20,6 +20,7 @@ from tests.vllm import cpu_engine
 
 TENANTS, ROUNDS = 16, 3
 KINDS = {"q and v, rank 8": {"target_modules": None}, "every layer, rank 16": {"r": 16}}
+SLOW = {"first_ms": 800, "prompt_token_ms": 15, "token_ms": 200}  # for vLLM on a CPU
 SIZES = (128, 64), (8, 128)  # of the prompt and the answer
 
 
@@ -76,7 +77,7 @@ def eviction(folder, engine, samples):
         for name, each in adapters.items()
     }
     named = "--observer-adapter", "own", "--victim-adapter", "a", "--victim-adapter", "b"
-    for name, pace in {"unpaced": "none", "paced": "auto" if engine else QUICK}.items():
+    for name, pace in {"unpaced": "none", "paced": SLOW if engine else QUICK}.items():
         pool = {"pace": pace, "engine": engine, "adapters": {"slots": 2}}
         with serving(
             write_config(folder, config_of(MODEL, tenants, pools={"shared": pool}))

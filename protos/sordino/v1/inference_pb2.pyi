@@ -47,7 +47,7 @@ class GenerateRequest(_message.Message):
     service_tier: _builtins.str
     """priority, default or flex. Empty or auto is default. A flex call may wait for minutes."""
     parallel_tool_calls: _builtins.bool
-    """Default true. If false, an answer has one call at most."""
+    """Unless it is true, an answer has one call at most."""
     chat_template_kwargs: _builtins.str
     """Variables for the chat template: a JSON object, as text."""
     reasoning_effort: _builtins.str

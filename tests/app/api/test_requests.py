@@ -192,6 +192,9 @@ async def test_each_prompt_gets_its_choices_in_order(served, case):
     assert [(c["index"], c["text"]) for c in choices] == [
         (n, c["text"]) for n, c in enumerate(alone)
     ]
+    before = served.charged()["queries"]
+    await send(served, case, 400, prompt=["One", "Two " * 5000])
+    assert served.charged()["queries"] == before
     assert "16 at most" in (await send(served, case, 400, prompt=["a"] * 17))["error"]["message"]
 
 

@@ -172,7 +172,8 @@ async def test_no_write_of_a_sensitive_stream_shows_where_a_part_ends(
 async def test_reasoning_and_calls_over_grpc_and_a_model_by_its_id(tmp_path):
     async with saying(tmp_path, pool={"aliases": ["org/name"]}) as front:
         chat = [{"role": "user", "content": "Hi"}]
-        answer = await front.grpc.complete(chat, tools=[{"name": "find"}])
+        answer = await front.grpc.complete(chat, tools=[{"name": "find"}], parallel_tool_calls=True)
+        assert len((await front.grpc.complete(chat, tools=[{"name": "find"}])).tool_calls) == 1
         assert (answer.reasoning, answer.text, [c.index for c in answer.tool_calls]) == (
             "Hm.",
             "Wait.",

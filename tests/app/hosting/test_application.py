@@ -166,8 +166,8 @@ async def test_a_replica_declines_a_request_that_was_admitted_under_another_prom
         return len([output async for output in replica._generate(request)])
 
     replica = Replica.__new__(Replica)
-    replica._backend, replica._demand, replica._tracing = (
-        ScriptedEngine(),
+    replica._outputs_of, replica._demand, replica._tracing = (
+        ScriptedEngine().generate,
         Demand(),
         Tracing("", None),
     )

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sordino.app.hosting import ingress
 from sordino.app.inputs.model_files import find_model
+from sordino.app.launch.local_ray import configure_ray
 from sordino.app.protocol.errors import SetupError
 from tests.replicas.models import save_tiny
 
@@ -13,6 +13,9 @@ from tests.replicas.models import save_tiny
 async def test_a_model_that_this_node_lacks_stops_a_new_ingress_and_not_a_running_one(
     tmp_path, monkeypatch, caplog
 ):
+    configure_ray()
+    from sordino.app.hosting import ingress
+
     monkeypatch.setattr(ingress, "_ADOPTION_PATIENCE_S", 0.01)
     model = find_model(save_tiny(folder := tmp_path / "model"), tmp_path)
     away = folder.rename(tmp_path / "away")

@@ -277,3 +277,46 @@ def test_a_format_that_cannot_be_derived_is_read_by_the_response_template_that_i
         "tool_calls",
     )
     assert model.read(asking(), "So<use>{ on find</use>!")[1:3] == ("So<use>{ on find</use>!", [])
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder"])
+@pytest.mark.parametrize("count", [320, 490, 990, 1700])
+def test_no_schema_overflows_the_grammars_stack(tmp_path, name, count):
+    def chain(link):
+        links = {f"{n}": link({"$ref": f"#/$defs/{n + 1}"}) for n in range(count)}
+        return {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": links | {f"{count}": {}}}
+
+    names, model = [f"{n:x}" for n in range(count)], Model(tmp_path, real_template(name))
+    for schema in [
+        chain(lambda link: {"items": link}),
+        chain(lambda link: {"properties": {"a": link}}),
+        {"properties": dict.fromkeys(names, True)},
+        {"required": names},
+        {"properties": {"a": {"prefixItems": [True] * count, "type": ["array"] * count}}},
+    ]:
+        tools = [{"function": {"name": "f", "parameters": schema}}]
+        assert model.structure(asking(tools=tools, tool_choice="required")).grammar
+        wanted = {"type": "json_schema", "json_schema": {"schema": schema}}
+        if count > 1000:
+            with pytest.raises(ApiError, match="1000 subschemas"):
+                model.structure(asking(tools=[], response_format=wanted))
+
+
+def test_values_in_tags_are_kept_as_they_were_written(tmp_path):
+    def arguments(body):
+        text = f"<tool_call>\n<function=f>\n{body}\n</function>\n</tool_call>"
+        return model.read(asking(tools=tools), text)[2][0][1]
+
+    model = Model(tmp_path, real_template("qwen3_coder"))
+    tools = [
+        {"function": {"name": "f", "parameters": {"properties": {"a": {"enum": ["1", "None"]}}}}}
+    ]
+    for value in ("1", "None", "x</parameter>y", "\n a\n"):
+        assert json.loads(arguments(f"<parameter=a>\n{value}\n</parameter>")) == {"a": value}
+    assert (
+        arguments("<parameter=a>1</parameter> <parameter=b>2</parameter>") == '{"a": "1", "b": 2}'
+    )
+    text = r'<|tool_call>call:find{a:"\ud83d"}<tool_call|>'
+    assert Model(tmp_path, real_template("gemma4")).read(asking(), text)[2] == [
+        ("find", '{"a": "?"}')
+    ]

@@ -36,7 +36,7 @@ NEW = {"model_type": "brand_new", "quantization_config": {"bits": 4}, "vocab_siz
 @pytest.mark.parametrize(
     ("config", "limit", "found"),
     [
-        (GEMMA, 1e30, (131_072, 262_208, (1, 106))),
+        (GEMMA, 1e30, (131_072, 262_208, (1, 106, EOS))),
         (NEW, 4096, (4096, 512, (EOS,))),
         (NEW | {"max_position_embeddings": 999}, 4096, (999, 512, (EOS,))),
         (None, int(1e30), (2**31, EOS + 1, (EOS,))),

@@ -31,7 +31,7 @@ class ModelledServer:
         self.slowness, self.decode_error = 1, 0
         self._cached, self._calls, self._stepping = set(), [], None
 
-    async def events(self, prompt, sampling, salt):
+    async def events(self, prompt, sampling, salt, _adapter):
         await asyncio.sleep(self.call_s)
         self.prompts.append(prompt)
         salt = salt * self.salted

@@ -1,8 +1,8 @@
 """What a request can fail alone, once its prompt's length and its pool are known."""
 
 import secrets
-from collections.abc import Iterable
-from dataclasses import astuple
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, replace
 from typing import Any
 
 from sordino.app.inputs.structured_output import StructuredOutput
@@ -81,11 +81,13 @@ def check_capabilities(request: Request, backend: Capabilities) -> None:
         raise invalid("response_format", "this pool's engine does not enforce schemas")
 
 
-def check_choices(request: Request, claim: Claim) -> None:
+def check_choices(request: Request, claim: Claim, other_tokens: Sequence[int] = ()) -> None:
     """Else each try would be charged for the choices that fit. If none does, the ledger says so."""
     if (count := request.choices) == 1:
         return
     field, which = ("prompt", "times n, ") if request.more_prompts else ("n", "")
+    held = [claim.hold.tokens, *other_tokens]  # for each prompt
+    claim = replace(claim, hold=replace(claim.hold, tokens=sum(held) // len(held)))
     problem = "each choice takes a slot, a query, and its own tokens and bits"
     if 0 < (most := _fitting(claim.hold, claim.tenant)) < count:
         raise invalid(field, f"{which}may be {most} at most: {problem}")

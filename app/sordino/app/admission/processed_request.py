@@ -227,7 +227,7 @@ class ProcessedRequest:
             public_tokens=len(self.prompt) - self._own_tokens,
             burst_s=clock.burst_s,
             guaranteed_blocks=self.tenant.seat.guaranteed_blocks,
-            choices=self.request.n,
+            choices=self.request.choices,
             early_saving_s=max(_EARLY_SAVING * pace.first_s(), 0.001) if looks_early else 0,
         )
 

@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 from sordino.app.inputs.answers.formats import AnswerFormat, CallFormat, Thinking
 from sordino.app.inputs.answers.grammar import (
     ANY_TEXT,
+    MOST_PROPERTIES,
     SPACE,
     Grammar,
     Signature,
@@ -105,7 +107,7 @@ def _attempts(request: Request) -> Iterator[list[Signature]]:
 
 def _keys_alone(parameters: dict[str, object]) -> dict[str, object]:
     keys = found if isinstance(found := parameters.get("properties"), dict) else {}
-    return {"properties": {key: {} for key in keys}}
+    return {"properties": {key: {} for key in islice(keys, MOST_PROPERTIES)}}
 
 
 def _grammar(grammar: Grammar, request: Request, shape: Shape, signatures: list[Signature]) -> str:

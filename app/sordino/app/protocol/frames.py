@@ -57,6 +57,11 @@ class Frame:
     held_tokens: int = 0  # it may carry the text of this many, and is padded for them
     prompt: tuple[Token, ...] = ()  # on the first, if the prompt is echoed
 
+    @property
+    def carries_more(self) -> bool:
+        """Than its own tokens, so that a stream's usual padding has no room for it."""
+        return bool(self.held_tokens or self.prompt)
+
 
 def by_choice(frames: Sequence[Frame]) -> list[Frame]:
     return sorted(frames, key=lambda frame: frame.index)

@@ -59,7 +59,10 @@ class Padding:
         return secrets.token_urlsafe(left * 3 // 4 + 1)[:left]
 
     def _text_bytes(self, whole: Sequence[Frame]) -> int:
-        tokens = sum(frame.held_tokens or len(frame.tokens) for frame in whole) or self.frame_tokens
+        tokens = (
+            sum(len(f.prompt) + (f.held_tokens or len(f.tokens)) for f in whole)
+            or self.frame_tokens
+        )
         return tokens * self.token_bytes + self.held_bytes
 
 

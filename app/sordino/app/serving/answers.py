@@ -37,9 +37,9 @@ class AnswerWriter:
         await self._writer.begin()
 
     async def write(self, frame: Frame) -> None:
-        size_bytes = _TOKEN_BYTES * (len(frame.tokens) + len(self._unechoed)) + len(
-            frame.tokens[0].prompt_scores
-        )
+        unparsed = self._parser.reader.unparsed if self._parser else 0
+        tokens = len(frame.tokens) + len(self._unechoed) + unparsed
+        size_bytes = _TOKEN_BYTES * tokens + len(frame.tokens[0].prompt_scores)
         await self._writer.write(
             await self._offload.answer(self._ctx, size_bytes, partial(self._shaped, frame))
         )

@@ -98,7 +98,18 @@ class Processor:
         framing = Framing(pool.config.frame_tokens, is_unary)
         own = prompt, sampling, scope, request, ctx.request_id, structure, framing
         processed = ProcessedRequest(tenant, pool, ctx.timer.from_s, *own, levels, level, lengths)
-        check_choices(request, made := await self._offload.request(ctx, claim))
+        made = await self._offload.request(ctx, claim)
+        if "choice_of" not in ctx.facts:  # the first checks all, so that none is charged in vain
+            other_tokens = []
+            for index in range(request.n, request.choices, request.n):
+                size = len(
+                    await encoder.encode(other := request.for_choice(index), thread, context_tokens)
+                )
+                answer = checked_sampling(
+                    other, size, context_tokens, structure, pool.sampling_defaults
+                )
+                other_tokens.append(size + answer.max_tokens)
+            check_choices(request, made, other_tokens)
         return processed, made
 
     def thread_of(self, ctx: RequestContext) -> str:

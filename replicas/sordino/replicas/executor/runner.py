@@ -98,11 +98,14 @@ class Runner:
         return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
 
     def _largest_step(self) -> None:
-        """As many tokens as a step may have. As many as may draw do so, in the dearest way."""
+        """As many tokens as a step may have. As many as may draw do so, in the dearest way.
+
+        That is each row, its drafts, and as many scored tokens of prompts.
+        """
         settings = self._settings
         rows, draws = (
             settings.max_step_tokens,
-            settings.max_rows * (1 + MOST_DRAFTS * settings.speculation),
+            settings.max_rows * (2 + MOST_DRAFTS * settings.speculation),
         )
         length = min(rows, BLOCK_TOKENS, self.checkpoint.context_tokens)
         chunks = [

@@ -21,7 +21,7 @@ class ScheduleBuilder:
         self.duration_s = costs.step_s
         self.reordered = False  # a request's place in the queue changed while planning
         self._kv_cache = kv_cache
-        self._rows_left = settings.max_rows
+        self._rows_left = self._scores_left = settings.max_rows  # each takes a row of logits
         self._tokens_left = settings.max_step_tokens
         self._admitting = True
         self._compartments: set[str | None] = set()  # each costs a pass
@@ -45,7 +45,8 @@ class ScheduleBuilder:
         self.duration_s += self._new_pass_s(seq) + self.costs.chunk_s(chunk.start, tokens)
         self.duration_s += chunk.scored * self.costs.sample_s
         self._compartments.add(seq.compartment)
-        self._rows_left -= max(1, chunk.draws)  # memory for logits is set aside by the row
+        self._rows_left -= 1
+        self._scores_left -= chunk.scored
         self._tokens_left -= tokens
         return chunk
 
@@ -99,9 +100,7 @@ class ScheduleBuilder:
         left_s = limit_s - self.duration_s - self._new_pass_s(seq)
         costs = self.costs
         if seq.is_scoring:
-            most, costs = (
-                min(most, self._rows_left),
-                replace(costs, token_s=costs.token_s + costs.sample_s),
-            )
+            most = min(most, self._scores_left)
+            costs = replace(costs, token_s=costs.token_s + costs.sample_s)
         tokens = costs.tokens_within(start, left_s, most)
         return tokens if self.chunks else max(tokens, 1)  # however tight the limit, make progress

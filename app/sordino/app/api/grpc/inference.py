@@ -131,7 +131,7 @@ def _response(
         response.id, response.service_tier = request_id, usage.tier
         response.usage.CopyFrom(usage_message(usage))
     if padding:
-        padding.fill_proto(response, frames if is_whole or frames[0].held_tokens else ())
+        padding.fill_proto(response, frames if is_whole or frames[0].carries_more else ())
     return response
 
 

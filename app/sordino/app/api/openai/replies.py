@@ -68,7 +68,7 @@ class ChoicesReply(Reply):
 
     def events(self, frame: Frame, prompt_tokens: int) -> str:
         first, *rest = self.chunks(frame, prompt_tokens)
-        return self._event(first, [frame] * bool(frame.held_tokens), bool(frame.prompt)) + "".join(
+        return self._event(first, [frame] * frame.carries_more, bool(frame.prompt)) + "".join(
             map(self._event, rest)
         )
 

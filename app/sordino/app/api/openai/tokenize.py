@@ -15,11 +15,13 @@ from sordino.app.api.openai.requests import Body, read_fields
 from sordino.app.protocol.errors import invalid
 from sordino.app.serving.path import RequestPath
 
+_ID_BYTES, _TEMPLATE_BYTES = 7, 4096  # a byte can be a token, and a chat's template adds some
+
 
 async def route(path: RequestPath, request: Request, send: Send) -> None:
     async with path.open(headers_of(request), timer_of(request)) as ctx:
         body = await path.read(ctx, partial(_read, await receive_body(request, ctx.permit)))
-        path.route(ctx, body.request)
+        padding = path.route(ctx, body.request)
         tokens, context_tokens = await path.tokenize(ctx, body.request)
         reply: dict[str, Any] = {
             "count": len(tokens),
@@ -27,6 +29,14 @@ async def route(path: RequestPath, request: Request, send: Send) -> None:
             "tokens": tokens,
         }
         text = await path.offload.request(ctx, partial(as_json, reply, is_large=False))
+        if padding:  # to a size that follows from the request's
+            filling = partial(
+                padding.json_filling,
+                len(text),
+                (),
+                _ID_BYTES * min(ctx.permit.size_bytes, 2 * context_tokens) + _TEMPLATE_BYTES,
+            )
+            text = f'{text[:-1]},"obfuscation":"{await path.offload.request(ctx, filling)}"}}'
     await Response(text, media_type="application/json")(request.scope, request.receive, send)
 
 

@@ -15,7 +15,8 @@ from sordino.app.protocol.json_input import read_json
 
 Schema = dict[str, Any]
 
-_MOST_BRANCHES = 64
+_MOST_BRANCHES = 32
+_KINDS = "string", "integer", "number", "boolean", "array", "object", "null"
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
@@ -27,16 +28,21 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
         each = each if isinstance(each := waiting.pop(0), dict) else {}
         if isinstance(reference := each.get("$ref"), str):
             target: Any = root
-            for step in reference.split("/")[1:]:
+            for step in reference.split("/", 9)[1:]:
                 target = target.get(step) if isinstance(target, dict) else None
             waiting.append(target)
         elif isinstance(options := each.get("anyOf") or each.get("oneOf"), list):
-            waiting += options
+            waiting += options[:_MOST_BRANCHES]
         elif isinstance(each.get("type"), list):
-            waiting += [each | {"type": kind} for kind in each["type"]]
+            found += [each | {"type": kind} for kind in _KINDS if kind in each["type"][:9]]
         else:
             found.append(each)
     return found
+
+
+def listed_strings(schema: Schema) -> list[str]:
+    choices = schema.get("enum", [schema.get("const")])
+    return choices if isinstance(choices, list) and all(isinstance(c, str) for c in choices) else []
 
 
 def properties_of(parameters: Schema) -> Schema:
@@ -78,17 +84,11 @@ class ArgumentSyntax:
         )
         self.end_pattern = re.compile(marks.pattern(self.end))
         self._quote = marks.spelled(pairs.string[1])
-        starts, closes = (
-            "|".join(
-                dict.fromkeys(
-                    _beside_value(marks, each[n], is_after=bool(n))
-                    for each in (pairs.string, pairs.other)
-                )
-            )
-            for n in range(2)
-        )
-        key = rf"{marks.pattern(pairs.join.strip())}(?P<key>[^<>\n\ud800-\udfff]{{1,200}}?)"
-        self._tags = rf"{key}(?:{starts})(?P<value>.*?)(?:{closes})"
+        join, kinds = marks.pattern(pairs.join.strip()), (pairs.string, pairs.other)
+        starts = "|".join(dict.fromkeys(_before_value(marks, each[0]) for each in kinds))
+        closes = "|".join(dict.fromkeys(_after_value(marks, each[1], join) for each in kinds))
+        key, self._close = r"(?P<key>[^<>\n\ud800-\udfff]{1,200}?)", re.compile(closes)
+        self._tags = f"{join}{key}(?:{starts})(?P<value>.*?)(?:{closes})"
 
     def as_json(self, text: str, parameters: Schema) -> str:
         """What cannot be parsed is passed on as it is, and the caller finds that it is not JSON."""
@@ -102,24 +102,29 @@ class ArgumentSyntax:
         if self._style == "braces":
             dialect = {"unquoted_keys": True, "string_delims": [[self._quote] * 2]}
             return parse_content(self._marks.spelled(text) + "}", "json", dialect)
+        # Past the last value's end, each tag that opens would search all the rest.
+        text = text[: max((each.end() for each in self._close.finditer(text)), default=0)]
         written = parse_content(text, "xml-inline", {"tag_pattern": self._tags})
         return dict(_typed(written, parameters))
 
 
-def _beside_value(marks: Marks, markup: str, is_after: bool) -> str:
+def _before_value(marks: Marks, markup: str) -> str:
     """Only one line break is the markup's. Any more white space is the value's own."""
-    if is_after:
-        return "\n?" * markup.startswith("\n") + marks.pattern(markup.strip())
     return marks.pattern(markup.rstrip()) + "\n?" * markup.endswith("\n")
+
+
+def _after_value(marks: Marks, markup: str, join: str) -> str:
+    """Without its line break, the tag ends a value only if no more of the value follows."""
+    tag = marks.pattern(markup.strip())
+    return rf"\n{tag}|{tag}(?=\s{{0,8}}(?:{join}|\Z))" if markup.startswith("\n") else tag
 
 
 def _typed(written: dict[str, str], parameters: Schema) -> Iterator[tuple[str, Any]]:
     """Tags quote nothing, so only the schema tells 7 from "7"."""
     for key, marked in written.items():
         value = text = visible(marked)
-        kinds = [
-            each.get("type") for each in branches(properties_of(parameters).get(key), parameters)
-        ]
+        options = branches(properties_of(parameters).get(key), parameters)
+        kinds = ["string" if listed_strings(each) else each.get("type") for each in options]
         with suppress(ApiError):
             python = {"True": "true", "False": "false", "None": "null"}  # as some templates write
             parsed = read_json(python.get(text.strip(), text).encode(), "")

@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
-from sordino.app.inputs.answers.arguments import Schema, branches, properties_of
+from sordino.app.inputs.answers.arguments import Schema, branches, listed_strings, properties_of
 from sordino.app.inputs.answers.formats import CallFormat, KeyValues
 from sordino.app.inputs.answers.marks import ID, NAME, Marks
 from sordino.replicas.model.grammar import Grammars
@@ -17,7 +17,10 @@ _LENIENT = _OPTIONS | {"lenient": True, "coerce_one_of": True}
 # Else text that a grammar forces is tokenised ahead, and a short pattern can force gigabytes.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _MOST_CHARACTERS = 2**21
+# llguidance recurses along references and properties, and a stack that overflows ends the process.
+_MOST_PARTS, MOST_PROPERTIES = 1000, 200
 _NOTES = {"type", "title", "description", "default", "examples", "$schema", "deprecated"}
+_LISTS = "required", "prefixItems", "items", "allOf", "anyOf", "oneOf"
 _OF_STRINGS = {"enum", "const", "minLength", "maxLength", "pattern"}
 _OF_PARAMETERS = {"properties", "required", "additionalProperties", "$defs", "definitions"}
 ANY_TEXT, SPACE = "/(?s:.*)/", r"/\s{1,4}/?"
@@ -60,7 +63,7 @@ class Grammar:
         return self._names[kind, body]
 
     def json(self, schema: Schema, is_lenient: bool = False) -> str:
-        _refuse_dead_ends(schema)
+        _check(schema)
         return self.rule(
             f"%json {json.dumps(schema | {'x-guidance': _LENIENT if is_lenient else _OPTIONS})}"
         )
@@ -115,6 +118,10 @@ class Grammar:
         parameters = signature.parameters
         if not signature.is_lenient:
             _refuse_others(parameters, _OF_PARAMETERS)
+        if len(properties_of(parameters)) > MOST_PROPERTIES:
+            raise UnenforceableError(
+                f"this model's calls take {MOST_PROPERTIES} parameters at most"
+            )
         required = names if isinstance(names := parameters.get("required"), list) else []
         after_some, after_none = '""', self.literal(pairs.none)
         for key, schema in reversed(properties_of(parameters).items()):
@@ -134,10 +141,7 @@ class Grammar:
     def _value(
         self, form: CallFormat, pairs: KeyValues, schema: Schema, signature: Signature
     ) -> str:
-        choices = schema.get("enum", [schema["const"]] if "const" in schema else None)
-        is_listed = (
-            isinstance(choices, list) and bool(choices) and all(isinstance(c, str) for c in choices)
-        )
+        is_listed = bool(choices := listed_strings(schema))
         is_string = (
             schema.get("type") == "string" or is_listed or schema.keys() <= _NOTES - {"type"}
         )
@@ -153,7 +157,7 @@ class Grammar:
             if schema.get("type") == "boolean" and schema.keys() <= _NOTES and form.style == "tags":
                 value = f'({value} | "True" | "False")'  # as some templates write them
             return f"{self.literal(pairs.other[0])} {value} {self.literal(pairs.other[1])}"
-        text = " | ".join(map(_quoted, choices or ())) if is_listed else ANY_TEXT
+        text = " | ".join(map(_quoted, choices)) if is_listed else ANY_TEXT
         if not signature.is_lenient:
             _refuse_others(schema, _OF_STRINGS)
             text = " & ".join([f"({text})", *_string_limits(schema)])
@@ -200,20 +204,30 @@ def _refuse_others(schema: Schema, known: set[str]) -> None:
         )
 
 
-def _refuse_dead_ends(schema: Schema) -> None:
-    """llguidance offers another key even where the patterns allow only keys that are used up."""
+def _check(schema: Schema) -> None:
     waiting: list[Any] = [schema]
+    parts = 0
     while waiting:
-        if isinstance(each := waiting.pop(), dict):
-            patterns = each.get("patternProperties")
-            if (
-                each.get("properties")
-                and isinstance(patterns, dict)
-                and any(re.fullmatch(r"\^[^*+]*\$", p) for p in patterns)
-            ):
-                raise UnenforceableError(
-                    "beside properties, patternProperties must allow endless names"
-                )
-        waiting += (
-            each.values() if isinstance(each, dict) else each if isinstance(each, list) else ()
-        )
+        if isinstance(each := waiting.pop(), list):
+            waiting += each
+        elif isinstance(each, dict):
+            waiting += each.values()
+            parts += 1 + _unwritten_parts(each)
+            _refuse_dead_end(each)
+    if parts > _MOST_PARTS:
+        raise UnenforceableError(f"a schema that is enforced may have {_MOST_PARTS} subschemas")
+
+
+def _unwritten_parts(schema: Schema) -> int:
+    """Subschemas that are no objects: `true`, and required names that are not described."""
+    properties = properties_of(schema)
+    listed = (each for name in _LISTS if isinstance(each := schema.get(name), list))
+    others = [each for each in chain(properties.values(), *listed) if not isinstance(each, dict)]
+    return sum(not (isinstance(each, str) and each in properties) for each in others)
+
+
+def _refuse_dead_end(schema: Schema) -> None:
+    """llguidance offers another key even where the patterns allow only keys that are used up."""
+    patterns = found if isinstance(found := schema.get("patternProperties"), dict) else {}
+    if schema.get("properties") and any(re.fullmatch(r"\^[^*+]*\$", each) for each in patterns):
+        raise UnenforceableError("beside properties, patternProperties must allow endless names")

@@ -11,6 +11,10 @@ from sordino.app.protocol.json_input import is_json_object
 
 
 class PieceReader(Protocol):
+    @property
+    def unparsed(self) -> int:
+        """Tokens that it keeps, to parse all at once."""
+
     def feed(self, text: str, is_last: bool = False) -> Iterator[Piece]: ...
 
 
@@ -60,6 +64,7 @@ class AnswerParser:
         self._arguments += [[]] * (kind == "name")
         if (index := len(self._arguments) - 1) and self.is_single:
             return
+        text = text.encode(errors="replace").decode()  # an escape can give half a character
         if kind == "name":  # some templates take only ids of nine letters and digits
             self._unsent[index] = ToolCall(secrets.token_hex(5)[:9], text, "", index)
         elif text:

@@ -85,10 +85,15 @@ class Reader:
         self._syntax, self._tools = syntax, tools
         self._text, self._unsaid, self._is_last = prefill, len(prefill), False
         self._pieces: list[Piece] = []
+        self._written: list[str] = []  # of arguments that are parsed only when whole
         self._after_markup, self._has_content = False, False
         self._state: Callable[[], bool] = self._start
         if thinking := syntax.open_at_end(prompt_end):
             self._think(syntax.thinkings.index(thinking))
+
+    @property
+    def unparsed(self) -> int:
+        return len(self._written)
 
     def feed(self, text: str, is_last: bool = False) -> Iterator[Piece]:
         self._text, self._is_last = self._text + text, is_last
@@ -169,7 +174,7 @@ class Reader:
                 Piece("arguments", "{" + visible("".join(self._written) + self._text))
             )
         if end is not None:
-            self._state = self._after_call
+            self._written, self._state = [], self._after_call
         return end is not None
 
     def _after_call(self) -> bool:

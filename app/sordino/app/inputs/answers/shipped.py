@@ -28,6 +28,10 @@ class ShippedReader:
         prefix = syntax.marks.spelled(prompt_end)
         self._parser: ResponseParser | None = ResponseParser(syntax.template, prefix, tools=tools)
 
+    @property
+    def unparsed(self) -> int:
+        return len(self._unparsed)
+
     def feed(self, text: str, is_last: bool = False) -> Iterator[Piece]:
         self._unparsed.append(visible(text))
         try:

@@ -39,8 +39,8 @@ class _Item:
                 "name": self.call.name,
                 "arguments": "".join(self.pieces),
             }
-        own.update({"role": "assistant"} if self.kind == "message" else {"summary": []})
-        return own | {"content": [self._part()] * (self.status != "in_progress")}
+        more: Json = {"role": "assistant"} if self.kind == "message" else {"summary": []}
+        return own | more | {"content": [self._part()] * (self.status != "in_progress")}
 
     def begin(self) -> Iterator[Event]:
         yield "output_item.added", {"output_index": self.index, "item": self.body()}

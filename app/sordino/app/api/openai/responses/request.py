@@ -1,9 +1,13 @@
 """Turns a body of the Responses API into a chat's."""
 
+from collections.abc import Iterable
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from sordino.app.api.openai.messages import text_of
 from sordino.app.api.openai.requests import only, refuse_unless_neutral, without_nulls
+from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
 
 _STATEFUL = "previous_response_id", "conversation", "background", "context_management"
@@ -67,28 +71,29 @@ def _format(given: Any) -> Any:
 
 def _messages(instructions: Any, items: Any) -> list[Json]:
     """An answer's items, from its reasoning to its calls, become one message."""
-    chat: list[Json] = (
-        [{"role": "system", "content": text_of(instructions, "instructions")}]
-        if instructions
-        else []
-    )
-    for item in items if isinstance(items, list) else [{"role": "user", "content": items}]:
-        last = chat[-1] if chat else {"role": ""}
-        if (message := _message(without_nulls(item) if isinstance(item, dict) else item))[
-            "role"
-        ] != last["role"]:
-            chat.append(message)
-        elif last["role"] == "assistant" and (
-            "tool_calls" in message or ("content" in message and "content" not in last)
-        ):
-            last |= message | {
-                "tool_calls": last.get("tool_calls", []) + message.get("tool_calls", [])
-            }
-        elif last["role"] == "system":  # many templates take only one
-            last["content"] += f"\n\n{message['content']}"
+    items = items if isinstance(items, list) else [{"role": "user", "content": items}]
+    if len(items) > limits.MESSAGES:
+        raise invalid("input", f"may have {limits.MESSAGES} items at most")
+    first = [{"role": "system", "content": instructions}] if instructions else []
+    messages = (_message(without_nulls(e) if isinstance(e, dict) else e) for e in first + items)
+    chat: list[Json] = []
+    for role, grouped in groupby(messages, itemgetter("role")):
+        run = list(grouped)
+        if role == "system":  # many templates take only one
+            chat.append({"role": role, "content": "\n\n".join(each["content"] for each in run)})
         else:
-            chat.append(message)
+            chat += _answers(run) if role == "assistant" else run
     return chat
+
+
+def _answers(parts: Iterable[Json]) -> list[Json]:
+    answers: list[Json] = []
+    for part in parts:
+        if not answers or "reasoning" in part or "content" in part.keys() & answers[-1].keys():
+            answers.append({"tool_calls": []})
+        answers[-1]["tool_calls"] += part.pop("tool_calls", [])
+        answers[-1] |= part
+    return answers
 
 
 def _message(item: Any) -> Json:
