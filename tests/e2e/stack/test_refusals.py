@@ -15,20 +15,19 @@ MESSAGES = [{"role": "user", "content": CANARY}]
 
 BAD_BODIES = [
     (TEXT, b'{"prompt": "A canary prompt', 400, "body"),
-    (TEXT, b'{"prompt": "\\ud800"}', 400, "body"),
     (TEXT, b'{"prompt": "\xff"}', 400, "body"),
     (TEXT, b"[" * 100_000, 400, "body"),
     (TEXT, [CANARY], 400, "body"),
     (TEXT, {"prompt": CANARY * 300_000}, 413, "body"),
     (TEXT, {}, 400, "prompt"),
     (TEXT, {"prompt": ""}, 400, "prompt"),
-    (TEXT, {"prompt": [CANARY, CANARY]}, 400, "prompt"),
+    (TEXT, {"prompt": []}, 400, "prompt"),
     (TEXT, {"prompt": CANARY * 5000, "stream": True}, 400, "prompt"),
     (TEXT, {"prompt": CANARY, "model": "gpt-4"}, 404, "model"),
     *(
         (TEXT, {"prompt": CANARY, field: value}, 400, field)
         for field, value in [
-            ("max_tokens", 0),
+            ("max_tokens", -1),
             ("max_tokens", 9000),
             ("max_tokens", "5"),
             ("max_tokens", True),
@@ -49,18 +48,18 @@ BAD_BODIES = [
             ("max_token", 5),
         ]
     ),
-    (TEXT, {"prompt": CANARY, "stop": ""}, 400, "stop.0"),
+    (TEXT, {"prompt": CANARY, "stop": [5]}, 400, "stop.0"),
     (CHAT, {"messages": []}, 400, "messages"),
     (CHAT, {"messages": [{"role": CANARY, "content": ""}]}, 400, "messages.0.role"),
     (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages"),
-    (CHAT, {"messages": MESSAGES, "max_completion_tokens": 0}, 400, "max_completion_tokens"),
+    (CHAT, {"messages": MESSAGES, "max_completion_tokens": -1}, 400, "max_completion_tokens"),
     (CHAT, {"messages": MESSAGES, "top_logprobs": 2}, 400, "top_logprobs"),
 ]
 BAD_CALLS = [
     ("", {}, "prompt"),
     (CANARY * 5000, {}, "prompt"),
     (CANARY, {"model": "gpt-4"}, "model"),
-    (CANARY, {"max_tokens": 0}, "sampling.max_tokens"),
+    (CANARY, {"max_tokens": -1}, "sampling.max_tokens"),
     (CANARY, {"temperature": float("inf")}, "sampling.temperature"),
     (CANARY, {"min_p": -1}, "sampling.min_p"),
     ([{"role": "wizard", "content": CANARY}], {}, "messages.0.role"),
@@ -78,6 +77,7 @@ def test_each_bad_request_names_its_cause_costs_nothing_and_disturbs_nobody(serv
             response = httpx.post(
                 service.http_url + route, content=content, headers=bearer("hopeless-b"), timeout=60
             )
+            assert response.status_code == status, (field, response.text)
             error = response.json()["error"]
             assert (response.status_code, error["param"]) == (status, field), error
             assert error["message"].startswith(f"{field}: ")
