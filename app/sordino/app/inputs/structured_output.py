@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
+from sordino.app.inputs.answers.arguments import properties_of
 from sordino.app.inputs.answers.formats import AnswerFormat, CallFormat, Thinking
 from sordino.app.inputs.answers.grammar import (
     ANY_TEXT,
@@ -106,8 +107,7 @@ def _attempts(request: Request) -> Iterator[list[Signature]]:
 
 
 def _keys_alone(parameters: dict[str, object]) -> dict[str, object]:
-    keys = found if isinstance(found := parameters.get("properties"), dict) else {}
-    return {"properties": {key: {} for key in islice(keys, MOST_PROPERTIES)}}
+    return {"properties": {key: {} for key in islice(properties_of(parameters), MOST_PROPERTIES)}}
 
 
 def _grammar(grammar: Grammar, request: Request, shape: Shape, signatures: list[Signature]) -> str:
