@@ -63,6 +63,47 @@ groups:
         annotations:
           summary: A tenant's traffic looks like probing ({{ $labels.flag }}).
           runbook: docs/telemetry.md#a-tenant-is-flagged
+      - alert: SordinoIngressDown
+        # A target that has served these metrics and no longer answers, or none at all.
+        expr: >-
+          (up == 0 and on (job, instance) max_over_time(sordino_ledger_up[1d]))
+          or absent(sordino_ledger_up)
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: An ingress does not answer its scrape.
+          runbook: docs/telemetry.md#an-ingress-is-down
+      - alert: SordinoPoolEmpty
+        expr: >-
+          max by (pool) (sordino_pool_replicas) == 0
+          and max by (pool) (sordino_pool_replicas_min) > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: Pool {{ $labels.pool }} has no replica.
+          runbook: docs/telemetry.md#a-pool-has-no-replica
+      - alert: SordinoRequestsFailing
+        expr: >-
+          sum by (pool) (rate(sordino_errors_total{reason=~"internal|ledger_unavailable|engine_unavailable|gave_up"}[5m]))
+          / sum by (pool) (rate(sordino_requests_total[5m])) > 0.02
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests in pool {{ $labels.pool }} fail through no fault of their own.
+          runbook: docs/telemetry.md#requests-are-failing
+      - alert: SordinoProcessLost
+        expr: max by (component) (sordino_processes_lost) > 0
+        for: 15s
+        labels: {severity: warning}
+        annotations:
+          summary: A process of the {{ $labels.component }} was killed or hangs.
+          runbook: docs/telemetry.md#a-process-was-lost
+      - alert: SordinoLedgerLostWrites
+        expr: sordino_log_records < max_over_time(sordino_log_records[1h])
+        labels: {severity: critical}
+        annotations:
+          summary: The ledger holds fewer records than it did.
+          runbook: docs/telemetry.md#the-ledger-has-lost-writes
       - alert: SordinoLedgerDown
         expr: min(sordino_ledger_up) == 0
         for: 30s

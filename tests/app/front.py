@@ -215,12 +215,15 @@ class Front:
         ) as asked:
             return await getattr(asked, kind)(**asked_for)
 
+    async def usage(self, tenant="a", **asked_for):
+        return await self.report("usage", tenant, write=lambda _, rows: rows, **asked_for)
+
     @contextlib.asynccontextmanager
     async def listening(self, **settings):
         listen = free_ports(Listen(grpc_port=0, http_port=0, **settings))
         admin = admin_methods(self.path.access, self.ledger)
         scrape = partial(asyncio.to_thread, self.recorder.metrics.scrape)
-        listeners = Listeners(self.path, admin, scrape, listen, drain_s=1)
+        self.listeners = listeners = Listeners(self.path, admin, scrape, listen, drain_s=1)
         await listeners.start()
         try:
             yield Addresses.of(listen)

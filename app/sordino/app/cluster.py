@@ -39,7 +39,7 @@ def build(args: dict[str, Any]) -> Application:
 
 def assemble_for_cluster(
     config: Config, base: Path, failed: Sequence[str] = ()
-) -> tuple[Application, ServiceSpec]:
+) -> tuple[Application, ServiceSpec, ClusterSpec]:
     ports = config.listen.grpc_port, config.listen.http_port, config.listen.metrics_port
     if config.listen.processes > 1 and 0 in ports:
         raise SetupError(
@@ -66,7 +66,7 @@ def assemble_for_cluster(
     epoch = ray.get_runtime_context().get_session_name()
     failures = asyncio.run(_count_failures(redis_url, failed))
     cluster = ClusterSpec(redis_url, epoch, gpus, REPLICA_ENVIRONMENT, _START_ATTEMPTS, failures)
-    return checked_application(spec, cluster)
+    return *checked_application(spec, cluster), cluster
 
 
 async def _count_failures(redis_url: str, deployments: Sequence[str]) -> dict[str, str]:

@@ -6,6 +6,8 @@ They have no `__slots__`, with which pickling is several times slower.
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from sordino.metering.usage import Counts, UsageKey, UsagePage, UsageQuery
+
 MICROBITS_PER_BIT = 1_000_000
 # Lua's numbers are doubles, so amounts stay well inside their exact integers.
 NO_LIMIT = 2**52
@@ -69,6 +71,7 @@ class Claim:
     tier: str = "default"  # each has its own slots and prompt clock
     pool: str = ""  # if the tenant has several. Each has its own prompt clocks and history
     spared_microbits: int = 0  # for each free slot of the default tier, up to half a bucket
+    usage_key: UsageKey | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,7 @@ class Settlement:
     trace: str = ""
     was_early: bool | None = None  # the outcome of its early look
     as_of_s: float | None = None
+    billed: Counts | None = None  # as its client was told
 
 
 @dataclass(frozen=True)
@@ -154,6 +158,8 @@ class Meter(Protocol):
         """The tenant's unspent micro-bits. None: the hold was closed already."""
 
     async def remaining(self, tenant: Account, as_of_s: float | None = None) -> Amounts: ...
+
+    async def usage(self, query: UsageQuery, as_of_s: float | None = None) -> UsagePage: ...
 
     async def ping(self) -> float:
         """The time on the ledger's clock."""

@@ -16,6 +16,7 @@ from sordino.metering.budget import (
     Refusal,
     Settlement,
 )
+from sordino.metering.usage import UsagePage, UsageQuery
 
 _CALL_TIMEOUT_S = 1.8  # a caller hears within 2 s that the ledger is down
 
@@ -52,6 +53,10 @@ class MeterClient:
     async def remaining(self, tenant: Account, as_of_s: float | None = None) -> Amounts:
         amounts: Amounts = await self._call("remaining", tenant, as_of_s)
         return amounts
+
+    async def usage(self, query: UsageQuery, as_of_s: float | None = None) -> UsagePage:
+        page: UsagePage = await self._call("usage", query, as_of_s)
+        return page
 
     async def ping(self) -> float:
         now_s: float = await self._call("ping")

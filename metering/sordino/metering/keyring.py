@@ -108,6 +108,16 @@ def save_keyring(path: Path, keyring: Keyring, *, overwrite: bool) -> None:
             raise KeyringError(f"Cannot write the secrets_file {path}: {error.strerror}.") from None
 
 
+def check_signer(path: Path, signer: str | None) -> None:
+    """`signer` signed the log's last record. With any other secrets, the log would not verify."""
+    if signer and not (path.exists() and signer in (k.id for k in load_keyring(path).log_keys)):
+        problem = "lacks" if path.exists() else "is missing, and with it"
+        raise KeyringError(
+            f"The secrets_file {path} {problem} the key {signer}, which signs the log. Put the "
+            "right file back. If it is lost for good, run `sordino repair --config CONFIG`."
+        )
+
+
 def ensure_keyring(path: Path) -> None:
     if not path.exists():
         save_keyring(path, Keyring.new(), overwrite=False)

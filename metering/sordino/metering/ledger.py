@@ -1,5 +1,6 @@
 """Budgets in Redis. Every transition is one script in `lua/`."""
 
+import json
 from collections import Counter
 from typing import Any, Literal, cast
 
@@ -19,11 +20,13 @@ from sordino.metering.budget import (
 )
 from sordino.metering.pace import EARLY_MICROBITS, GROUP_REFUSAL_MICROBITS, GROUP_ROOM_MICROBITS
 from sordino.metering.store import REDIS_CLOCK_US, OrderedScripts, redis_key, unavailable_on_error
+from sordino.metering.usage import UsagePage, UsageQuery
 
 Kind = Literal["tenant", "group"]
 
 _EXPIRE_BATCH = 100
 _GROUP_RETRY_S = 60
+_USAGE_PAGE = 100  # tenants
 
 
 class Ledger:
@@ -46,6 +49,8 @@ class Ledger:
         } | _as_of(claim.as_of_s)
         if claim.tier != "default":
             args |= {"tier": claim.tier, "spared": claim.spared_microbits}
+        if claim.usage_key:
+            args["usage_key"] = json.dumps(claim.usage_key)
         if claim.pool:
             args["pool"] = f"@{claim.pool}"
         if claim.group and claim.prices_group:
@@ -84,6 +89,7 @@ class Ledger:
             "outcome": settlement.outcome,
             "causes": settlement.causes,
             "was_early": settlement.was_early,
+            "billed": settlement.billed,
         } | _as_of(settlement.as_of_s)
         if history := settlement.history:
             args["history"] = vars(history) | {"lifetime_us": _us(history.lifetime_s)}
@@ -112,6 +118,25 @@ class Ledger:
         for flat in await self._run("causes", {"key": redis_key("tenant", tenant)}):
             totals.update(dict(zip(flat[::2], map(int, flat[1::2]), strict=True)))
         return totals
+
+    async def usage(self, query: UsageQuery, as_of_s: float | None = None) -> UsagePage:
+        names = [query.tenant] if query.tenant is not None else await self._billed_tenants(query)
+        args = {"first": query.hours.start, "last": query.hours.stop - 1}
+        terms = args | {"generation": query.generation} | _as_of(as_of_s)
+        packed = {  # one by one, so that no Admit waits behind a whole page
+            name: await self._run("usage", terms | {"key": redis_key("tenant", name)})
+            for name in names
+        }
+        return UsagePage(packed, names[-1] if len(names) == _USAGE_PAGE else None)
+
+    async def _billed_tenants(self, query: UsageQuery) -> list[str]:
+        names: set[Any] = set()
+        with unavailable_on_error():
+            for key in (redis_key("usage", str(block)) for block in query.blocks):
+                names.update(
+                    await self._redis.zrangebylex(key, f"({query.after}", "+", 0, _USAGE_PAGE)
+                )
+        return sorted(names)[:_USAGE_PAGE]
 
     async def ping(self) -> float:
         # A server may answer PING and still refuse scripts, or writes.

@@ -7,11 +7,12 @@ A tenant's record is signed twice: in the operator's chain, and in that tenant's
 
 import json
 import secrets
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from redis import Redis as BlockingRedis
 from redis.asyncio import Redis
 
 from sordino.evidence.records import Record, line_hash
@@ -20,9 +21,17 @@ from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.metering.keyring import LogKey
 from sordino.metering.records import signed_line, tenants_line
 from sordino.metering.store import KEY_PREFIX, Scripts, redis_key, unavailable_on_error
+from sordino.metering.usage import UsageKey
 
 _LOG, _HEAD, _TENANT_HEADS, _UNSEALED, _COUNTS = (
     f"{KEY_PREFIX}log{part}" for part in ("", ":head", ":heads", ":unsealed", ":counts")
+)
+_RECORDS = (
+    "local head = cjson.decode(redis.call('GET', KEYS[1]) or '{}') "
+    "return (head.seq or 0) + redis.call('LLEN', KEYS[2])",
+    2,
+    _HEAD,
+    _UNSEALED,
 )
 _SEAL_BATCH = 32  # signing these holds up the Meter's other work for a few milliseconds
 _READ_BATCH = 500
@@ -32,6 +41,10 @@ _READ_BATCH = 500
 class Retention:
     retain_s: float
     max_records: int
+
+
+# For a command, whose config's retention may not be the server's.
+KEEP_ALL = Retention(retain_s=10**10, max_records=2**40)
 
 
 @dataclass(frozen=True)
@@ -60,10 +73,20 @@ class Log:
         self._redis = redis
         self._run = Scripts(redis, clock).run
 
-    async def note(self, records: Sequence[Record], batch_id: str | None = None) -> None:
+    async def note(
+        self,
+        records: Sequence[Record],
+        batch_id: str | None = None,
+        refusals: Mapping[tuple[UsageKey, int], int] | None = None,  # by slot of time
+    ) -> None:
         """Queues records that come with no charge. A batch that is sent again counts once."""
         entries = [{"record": json.dumps(record)} | _chain_of(record) for record in records]
-        await self._run("note", {"id": batch_id or secrets.token_hex(16), "records": entries})
+        counts = [
+            {"tenant": redis_key("tenant", key.tenant), "whose": key, "slot": slot, "count": count}
+            for (key, slot), count in (refusals or {}).items()
+        ]
+        batch_id = batch_id or secrets.token_hex(16)
+        await self._run("note", {"id": batch_id, "records": entries, "refusals": counts})
 
     async def keep_isolation(self, digest: str, text: str, lifetime_s: float) -> None:
         with unavailable_on_error():
@@ -77,6 +100,11 @@ class Log:
     async def unsealed(self) -> int:
         with unavailable_on_error():
             return int(await self._redis.llen(_UNSEALED))
+
+    async def records(self) -> int:
+        """All that it has ever taken. A ledger in which this falls has lost writes."""
+        with unavailable_on_error():
+            return int(await self._redis.eval(*_RECORDS))
 
     async def seal(self, key: LogKey, retention: Retention) -> None:
         """Signs what is queued, and drops what is past retention."""
@@ -138,6 +166,11 @@ class Log:
                 )
             if len(entries) < _READ_BATCH:
                 return
+
+
+def records_in(redis: BlockingRedis) -> int:
+    """As `Log.records`."""
+    return int(redis.eval(*_RECORDS))
 
 
 def iso_time(moment: datetime) -> str:

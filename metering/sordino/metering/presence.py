@@ -1,4 +1,4 @@
-"""Short-lived notices in Redis: each running replica's state, and tenants' flags."""
+"""Short-lived notices in Redis: which processes run, each replica's state, and tenants' flags."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from sordino.metering.budget import LedgerUnavailableError
 from sordino.metering.store import KEY_PREFIX, redis_key, unavailable_on_error
 
 EVERY_S = 1.5
+COMPONENTS = ("ingress", "meter", "replica", "controller", "ledger")
 
 
 class Board:
@@ -46,6 +47,34 @@ class Board:
 
     def _notice_key(self, name: str) -> str:
         return redis_key(self._key.removeprefix(KEY_PREFIX), name)
+
+
+class Heartbeats:
+    """A process that stops in good order withdraws its own, so a stale one was killed or hangs."""
+
+    SILENT_S, _KEPT_S, _KEY = 10, 600, f"{KEY_PREFIX}heartbeats"
+
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+
+    async def beat(self, component: str, process: str) -> None:
+        with unavailable_on_error():
+            now_s, _ = await self._redis.time()
+            async with self._redis.pipeline(transaction=False) as together:
+                together.zadd(self._KEY, {f"{component} {process}": now_s})
+                together.zremrangebyscore(self._KEY, "-inf", now_s - self._KEPT_S)
+                await together.execute()
+
+    async def withdraw(self, component: str, process: str) -> None:
+        with unavailable_on_error():
+            await self._redis.zrem(self._KEY, f"{component} {process}")
+
+    async def silences_s(self, component: str) -> list[float]:
+        """For each of its processes, how long ago it was last heard."""
+        with unavailable_on_error():
+            now_s, _ = await self._redis.time()
+            beats: Any = await self._redis.zrange(self._KEY, 0, -1, withscores=True)
+        return [now_s - at_s for name, at_s in beats if name.startswith(f"{component} ")]
 
 
 def live_board(redis: Redis) -> Board:

@@ -11,7 +11,7 @@ from sordino.app.probe.openai_target import OpenAiTarget
 from sordino.app.probe.targets import Ask
 from sordino.app.protocol.errors import SetupError
 from sordino.client import AsyncClient, SordinoError
-from tests.app.front import Front, make_plan
+from tests.app.front import Front, ScriptedEngine, make_plan
 from tests.certificates import issue
 
 
@@ -81,3 +81,34 @@ async def test_the_probe_reads_the_same_over_both_transports(pki):
 def test_a_bad_key_is_refused_at_the_start(pki, key, cause):
     with pytest.raises(SetupError, match=cause):
         check_certificates(Tls(cert_file=pki / "server.pem", key_file=pki / key))
+
+
+async def test_certificates_are_renewed_under_a_running_stream_and_bad_ones_change_nothing(pki):
+    def install(source, *names):
+        for name in names:
+            (live / name).write_bytes((source / name).read_bytes())
+
+    newer, live = issue(pki / "newer", "server", "client"), issue(pki / "live")
+    install(pki, "ca.pem", "server.pem", "server.key")
+    tls = Tls(
+        cert_file=live / "server.pem", key_file=live / "server.key", client_ca_file=live / "ca.pem"
+    )
+    front = Front(make_plan({"pace": "none"}), ScriptedEngine(lambda n: n / 20))
+    shown = [(pki / name).read_bytes() for name in ("ca.pem", "client.key", "client.pem")]
+    async with (
+        front.listening(tls=tls) as server,
+        AsyncClient(server.grpc_address, "a", grpc.ssl_channel_credentials(*shown)) as client,
+    ):
+        await anext(stream := client.generate("hi", max_tokens=40))
+        install(newer, "server.pem")
+        with pytest.raises(SetupError, match="belongs to"):
+            front.listeners.certificates.renew(tls)
+        assert await is_served(server, pki, pki) == (True, True)
+        assert await is_served(server, newer, newer) == (False, False)
+
+        install(newer, "ca.pem", "server.key")
+        front.listeners.certificates.renew(tls)
+        assert await is_served(server, newer, newer) == (True, True)
+        assert await is_served(server, newer, identity=pki) == (False, False)
+        assert await is_served(server, newer) == (False, False)
+        assert [each async for each in stream][-1].usage.completion_tokens == 40

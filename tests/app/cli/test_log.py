@@ -101,7 +101,7 @@ def test_an_export_refuses_another_servers_secrets(sordino, tmp_path, traffic):
     assert len(sordino("log", "export", "--since", "2999-01-01").splitlines()) == 1
     assert "needs an age" in sordino("log", "export", "--since", "yesterday")
     save_keyring(path := tmp_path / ".sordino/secrets.json", Keyring.new(), overwrite=True)
-    assert "lacks the key that the server signs with" in sordino("log", "export")
+    assert "lacks the key" in sordino("log", "export")
     assert path.stat().st_mode & 0o777 == 0o600
     path.write_text('{"format": 2}')
     assert "is in format 2, not 1" in sordino("log", "key")

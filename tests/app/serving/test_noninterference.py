@@ -147,6 +147,9 @@ def test_frames_values_usage_errors_reports_and_exports_are_all_the_same(seen_wi
     errors = [call.error and call.error["reason"] for call in alone["calls"]]
     assert [each for each in errors if each] == ["context_length_exceeded", "queries_exhausted"]
     assert len(alone["export"]) == len(world.CALLS) + 1
+    billed = alone["usage"][-1][-1]
+    told = [call.usage for call in alone["calls"] if call.frames and call.frames[-1].usage]
+    assert (billed["requests"], billed["refusals"]) == (len(told) + 1, 1)  # one left early
     cut = alone["calls"][3]
     assert (cut.frames[-1].finish_reason, len(cut.frames) < 60) == ("length", True)
     assert any(each.cached_tokens for each in undisturbed.outputs)

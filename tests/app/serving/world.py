@@ -221,7 +221,7 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
 
     async def play():
         wait(redis.flushall())
-        seen, tenant = {"calls": [], "reports": []}, front.plan.tenants["observer"]
+        seen, tenant = {"calls": [], "reports": [], "usage": []}, front.plan.tenants["observer"]
         running, batch = [], [asyncio.create_task(flex(n)) for n in range(5 * has_tiers)]
         for turn, fields in enumerate(calls):
             count = secret.neighbours[turn % len(secret.neighbours)] if secret.neighbours else 0
@@ -238,6 +238,7 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
             seen["reports"] += [
                 await front.report(kind, "observer") for kind in ("budget", "isolation")
             ]
+            seen["usage"].append(await front.usage("observer", period="hour"))
             running += others
             await asyncio.sleep(20 * (turn + 1) - now())
             await front.recorder.journal.flush(*(Elsewhere(e, wait) for e in (log, flags)))

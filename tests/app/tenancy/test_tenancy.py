@@ -11,10 +11,8 @@ import grpc
 import httpx
 import pytest
 
-from sordino.app.config.schema import Config
 from sordino.app.protocol.errors import ApiError, SetupError
-from sordino.app.tenancy.exposure import check_ceilings, publish_meeting, with_published_meeting
-from sordino.app.tenancy.policy import TenancySpec
+from sordino.app.tenancy.exposure import check_ceilings
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.client import AsyncClient, SordinoError
 from sordino.client.errors import translated_errors
@@ -26,7 +24,7 @@ from sordino.metering.names import alias
 from sordino.metering.store import connect
 from sordino.v1 import admin_pb2 as pb
 from sordino.v1.admin_pb2_grpc import AdminServiceStub
-from tests.app.front import LOG_KEY, Front, ScriptedEngine, make_config, make_plan
+from tests.app.front import LOG_KEY, Front, ScriptedEngine, make_plan
 
 Code = grpc.StatusCode
 SLOWLY = {"per": "366d"}
@@ -405,16 +403,6 @@ async def test_a_ceiling_counts_every_pool_that_may_share_its_machines(redis, no
         await admin.add("newcomer", "trial", Overrides())
     said = (await Front(plan(1)).report("isolation"))["ceiling"]["detail"]
     assert ("other pools that may run on its machines" in said) == meets
-
-
-async def test_a_command_learns_from_the_ingress_which_labels_share_a_machine(redis):
-    config = Config.model_validate(
-        make_config(pools={"shared": {"nodes": "x"}, "b": {"nodes": "y"}})
-    )
-    in_the_file = TenancySpec.of(config, {}, {})
-    assert (await with_published_meeting(redis, in_the_file)).meeting["shared"] == ["shared"]
-    await publish_meeting(redis, TenancySpec.of(config, {}, {"x": {"h"}, "y": {"h"}}))
-    assert (await with_published_meeting(redis, in_the_file)).meeting["shared"] == ["b", "shared"]
 
 
 async def test_a_later_sign_up_under_its_name_does_not_undo_a_suspension(redis):

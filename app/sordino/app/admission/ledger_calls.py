@@ -6,6 +6,7 @@ can take the prompt clock in 8! orders, which is 15 bits.
 
 import asyncio
 import math
+import time
 from collections import deque
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -15,6 +16,7 @@ from weakref import WeakValueDictionary
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.metering.budget import Admission, Amounts, Claim, Extension, Meter, Refusal, Settlement
 from sordino.metering.clock import TOLERANCE_S, followed_offset
+from sordino.metering.usage import UsagePage, UsageQuery
 
 _LOOPS_TICK_S = 0.001  # its clock has whole milliseconds
 _REMEMBERED_S = 5  # at most, since a request that ends at another ingress may make room
@@ -61,6 +63,12 @@ class LedgerCalls:
         asked_s, ledger_s = now(), await self.meter.ping()
         self.offset_s = followed_offset(self.offset_s, ledger_s, asked_s, now())
 
+    def time_at(self, at_s: float) -> float:
+        """On the ledger's clock, for a time on the loop's."""
+        if self.offset_s is None:
+            return at_s + time.time() - asyncio.get_running_loop().time()
+        return at_s + self.offset_s - TOLERANCE_S
+
     def turn(self, tenant: TenantPolicy, at_s: float | None) -> "Turn":
         """For one call, taken at `at_s` or now. With None, the call waits for no other."""
         if at_s is None:
@@ -79,7 +87,7 @@ class Turn:
         self._as_of_s = None
         if at_s is not None and calls.offset_s is not None:
             # The ledger takes no time that is ahead of its own, so this errs early.
-            self._as_of_s = at_s + calls.offset_s - TOLERANCE_S
+            self._as_of_s = calls.time_at(at_s)
         self.is_first, loop = asyncio.Event(), asyncio.get_running_loop()
         now_s = loop.time() + _LOOPS_TICK_S
         queue.ahead[self] = turn_s = max(at_s or 0, now_s)
@@ -131,6 +139,10 @@ class Turn:
     async def remaining(self) -> Amounts:
         await self._take()
         return await self._meter.remaining(self._tenant.account, self._as_of_s)
+
+    async def usage(self, query: UsageQuery) -> UsagePage:
+        await self._take()
+        return await self._meter.usage(query, self._as_of_s)
 
     async def _take(self) -> None:
         """The next turn wakes only once this task waits again, and by then its call has begun."""

@@ -33,6 +33,7 @@ from sordino.metering.gate import Gate
 from sordino.metering.levels.history import FIXED, Levels
 from sordino.metering.levels.ladder import LEVELS
 from sordino.metering.pace import EARLY_MICROBITS, Pace, Tariff
+from sordino.metering.usage import Counts, UsageKey
 from sordino.replicas.protocol.adapters import AdapterRef
 from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, Route
@@ -42,6 +43,11 @@ HISTORY_S = 600
 SCORING_WORK = 2  # times a prompt token's, if it needs logprobs
 _MOST_HISTORY_BLOCKS = 4096  # beyond a guarantee. Each takes about 100 bytes of Redis
 _EARLY_SAVING = 0.5  # of first_ms: less is not worth an early look
+
+
+def usage_key(tenant: TenantPolicy, pool: PoolPolicy, tier: str) -> UsageKey:
+    model = tenant.adapter.name if tenant.adapter else pool.model
+    return UsageKey(tenant.name, tenant.generation, model, tier)
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,7 +107,8 @@ class ProcessedRequest:
         priced = self.tenant.pays_for_group_looks(self.pool)
         terms = self.request_id, *accounts, hold, self.pool.lease_s, work, facts, trace, priced
         pool = self.tenant.pool if len(self.tenant.seats) > 1 else ""
-        return Claim(*terms, tier=self.request.tier, pool=pool)
+        key = usage_key(self.tenant, self.pool, self.request.tier)
+        return Claim(*terms, tier=self.request.tier, pool=pool, usage_key=key)
 
     def at_turn(
         self, claim: Claim, arrival_s: float, level: int | None, window: FlexWindow
@@ -196,7 +203,11 @@ class ProcessedRequest:
             tally = Tally(tally_name(self.tenant.pool, self.pool), counts)
         used = Amounts(1, usage.total_tokens, usage.microbits)
         causes, was_early = release.causes(), None if self.window else release.was_early()
-        return Settlement(self.request_id, used, None, tally, causes=causes, was_early=was_early)
+        tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
+        billed = Counts(1, *tokens, usage.microbits)
+        return Settlement(
+            self.request_id, used, None, tally, causes=causes, was_early=was_early, billed=billed
+        )
 
     def note_end(self, tokens: int, now_s: float) -> None:
         if self.window:

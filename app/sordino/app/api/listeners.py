@@ -21,7 +21,7 @@ from sordino.app.api.grpc.standard import add_standard_services
 from sordino.app.api.http.connections import connection_class
 from sordino.app.api.ports import address, bind
 from sordino.app.api.routes import HttpApi
-from sordino.app.api.tls import grpc_credentials, uvicorn_options
+from sordino.app.api.tls import Certificates
 from sordino.app.config.schema import Listen
 from sordino.app.protocol import limits
 from sordino.app.serving.path import RequestPath
@@ -85,7 +85,9 @@ class Listeners:
         self._health = add_standard_services(self._grpc, services, path.timer)
         api = HttpApi(path, lambda: self._healthy)
         http = partial(connection_class, listen.max_connections, path.access.key_of)
-        self._http = {"http_port": _HttpServer(api, http(), drain_s, **uvicorn_options(listen.tls))}
+        self.certificates = certificates = Certificates(listen.tls) if listen.tls else None
+        context = certificates and (lambda *_: certificates.http_context())
+        self._http = {"http_port": _HttpServer(api, http(), drain_s, ssl_context_factory=context)}
         if listen.metrics_port is not None:
             operator = operator_api(scrape, lambda: self._healthy)
             self._http["metrics_port"] = _HttpServer(operator, http(), 1)
@@ -97,8 +99,8 @@ class Listeners:
             for setting, server in self._http.items()
         ]
         grpc_address = address(self._listen.host, self._listen.grpc_port)
-        if tls := self._listen.tls:
-            self._grpc.add_secure_port(grpc_address, grpc_credentials(tls))
+        if self.certificates:
+            self._grpc.add_secure_port(grpc_address, self.certificates.grpc_credentials())
         else:
             self._grpc.add_insecure_port(grpc_address)
         await self._grpc.start()

@@ -5,9 +5,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from sordino.app.api import usage
 from sordino.app.api.http.errors import Json, error_body, error_headers, error_status
 from sordino.app.api.http.exchange import headers_of, reply_headers, timer_of
 from sordino.app.api.openai import chat, completions, embeddings, models, responses, tokenize
@@ -17,8 +18,8 @@ from sordino.app.release.outbox import ReaderBlockedError
 from sordino.app.serving.enquiries import enquiry
 from sordino.app.serving.path import RequestPath
 
-# Returns the JSON to send, or None if it has answered already.
-Route = Callable[[RequestPath, Request, Send], Awaitable[Json | None]]
+# Returns what to send, or None if it has answered already.
+Route = Callable[[RequestPath, Request, Send], Awaitable[Json | Response | None]]
 
 
 class HttpApi:
@@ -33,6 +34,7 @@ class HttpApi:
             "POST /v1/embeddings": embeddings.route,
             "GET /v1/models": partial(models.route, int(time.time())),
             "GET /v1/budget": self._budget,
+            "GET /v1/usage": usage.route,
             "GET /v1/isolation": self._isolation,
             "GET /health": self._health,
         }
@@ -47,7 +49,7 @@ class HttpApi:
             body = await route(self._path, request, send)
             if body is None:
                 return
-            response = JSONResponse(body)
+            response = body if isinstance(body, Response) else JSONResponse(body)
             await timer.wait()
         except (ClientGoneError, ReaderBlockedError):
             return

@@ -1,7 +1,7 @@
-"""One certificate, for both transports."""
+"""One certificate for both transports, which can be renewed while they serve."""
 
 import ssl
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -9,34 +9,83 @@ from sordino.app.config.schema import Tls
 from sordino.app.protocol.errors import SetupError
 
 
+class _Loaded(NamedTuple):
+    files: dict[str, bytes]  # by setting
+    context: ssl.SSLContext
+
+
 def check_certificates(tls: Tls | None) -> None:
-    if tls is None:
-        return
+    if tls:
+        _load(tls)
+
+
+class Certificates:
+    """Connections that are open keep the certificate that they began with."""
+
+    def __init__(self, tls: Tls) -> None:
+        self.loaded = self._given_to_grpc = _load(tls)
+
+    def renew(self, tls: Tls) -> None:
+        """If it raises, nothing has changed."""
+        files = _read(tls)
+        # Only a new listener can begin or cease to ask for clients' certificates.
+        if files != self.loaded.files and files.keys() == self.loaded.files.keys():
+            self.loaded = _load(tls)
+
+    def grpc_credentials(self) -> grpc.ServerCredentials:
+        def renewed() -> grpc.ServerCertificateConfiguration | None:
+            last, self._given_to_grpc = self._given_to_grpc, self.loaded
+            return None if last is self._given_to_grpc else _for_grpc(self._given_to_grpc.files)
+
+        files = self._given_to_grpc.files
+        return grpc.dynamic_ssl_server_credentials(
+            _for_grpc(files),
+            renewed,  # type: ignore[arg-type]  # None keeps the last
+            require_client_authentication="client_ca_file" in files,
+        )
+
+    def http_context(self) -> ssl.SSLContext:
+        certificates = self
+
+        class Current(ssl.SSLContext):
+            """A whole new context, so that no session resumes under an authority that has gone."""
+
+            def wrap_bio(self, *args: Any, **options: Any) -> ssl.SSLObject:
+                return certificates.loaded.context.wrap_bio(*args, **options)
+
+        return Current(ssl.PROTOCOL_TLS_SERVER)
+
+
+def _read(tls: Tls) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
     for setting, path in tls:
-        if path and not path.is_file():
-            raise SetupError(f"listen.tls.{setting}: there is no file {path}.")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            files |= {setting: path.read_bytes()} if path else {}
+        except FileNotFoundError:
+            raise SetupError(f"listen.tls.{setting}: there is no file {path}.") from None
+        except OSError as error:
+            raise SetupError(
+                f"listen.tls.{setting}: cannot read {path}: {error.strerror}."
+            ) from None
+    return files
+
+
+def _load(tls: Tls) -> _Loaded:
+    files, context = _read(tls), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(tls.cert_file, tls.key_file, password="")
         if tls.client_ca_file:
             context.load_verify_locations(tls.client_ca_file)
+            context.verify_mode = ssl.CERT_REQUIRED
     except OSError as error:
         raise SetupError(
             "listen.tls: needs PEM files, and a key that has no passphrase and belongs to the "
             f"certificate: {error.strerror}."
         ) from None
+    # gRPC takes the bytes, so they must be those that were checked.
+    return _Loaded(files, context) if _read(tls) == files else _load(tls)
 
 
-def grpc_credentials(tls: Tls) -> grpc.ServerCredentials:
-    pair = tls.key_file.read_bytes(), tls.cert_file.read_bytes()
-    clients = tls.client_ca_file.read_bytes() if tls.client_ca_file else None
-    return grpc.ssl_server_credentials([pair], clients, require_client_auth=bool(clients))
-
-
-def uvicorn_options(tls: Tls | None) -> dict[str, Any]:
-    if tls is None:
-        return {}
-    options: dict[str, Any] = {"ssl_certfile": tls.cert_file, "ssl_keyfile": tls.key_file}
-    if tls.client_ca_file:
-        options |= {"ssl_ca_certs": str(tls.client_ca_file), "ssl_cert_reqs": ssl.CERT_REQUIRED}
-    return options
+def _for_grpc(files: dict[str, bytes]) -> grpc.ServerCertificateConfiguration:
+    pair = files["key_file"], files["cert_file"]
+    return grpc.ssl_server_certificate_configuration([pair], files.get("client_ca_file"))

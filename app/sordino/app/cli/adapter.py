@@ -28,8 +28,11 @@ def add(
 
     async def work(session: AdminSession) -> dict[str, Any]:
         chosen, registry = session.adapters.pool_for(tenant, name, pool), session.registry
-        models = find_models(session.config, [chosen], config.absolute().parent, on_cluster=True)
-        registry.spec = with_layers(registry.spec, models)
+        if not registry.spec.adapter_pools[chosen].limits.layers:  # no service runs
+            models = find_models(
+                session.config, [chosen], config.absolute().parent, on_cluster=True
+            )
+            registry.spec = with_layers(registry.spec, models)
         return await session.adapters.add(tenant, name, str(path.absolute()), chosen)
 
     view = with_session(config, work)

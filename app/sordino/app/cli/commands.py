@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from sordino.app.cli import adapter, key, log, tenant
+from sordino.app.cli import adapter, key, log, reload, repair, tenant, usage
 from sordino.app.cli.session import ConfigOption, JsonOption
 from sordino.app.launch.console import err, out
 from sordino.app.planning.calibration import Target
@@ -45,7 +45,7 @@ def demo(
 
 @cli.command()
 def serve(config: ConfigPath) -> None:
-    """Run the service on this machine. Ctrl-C or SIGTERM drains it."""
+    """Run the service on this machine. Ctrl-C or SIGTERM drains it, and SIGHUP reloads it."""
     from sordino.app.cli import serve
 
     serve.serve(config)
@@ -78,6 +78,10 @@ def status(
     if not (path := path or config):
         raise SetupError("Name the config: sordino status CONFIG.")
     status.status(path, json, tenant or [])
+
+
+for command in (reload.reload, usage.usage, repair.repair):
+    cli.command()(command)
 
 
 @cli.command()

@@ -13,7 +13,7 @@ from sordino.app.protocol.errors import SetupError
 
 def deploy(path: Path, address: str) -> None:
     config = load_config(path)
-    redis_url = external_url(config)
+    external_url(config)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     import ray
@@ -38,9 +38,9 @@ def deploy(path: Path, address: str) -> None:
         )
     serve.start(proxy_location="Disabled")
     base, failed = path.absolute().parent, list(failed_deployments())
-    application, spec = assemble_for_cluster(config, base, failed)
+    assembled = assemble_for_cluster(config, base, failed)
     progress("Deploying. Ctrl-C stops the waiting, and not the deployment")
-    service = run(application, spec, redis_url)
+    service = run(*assembled)
     announce_pools(service)
     for each in service.ingresses:
         out.print(f"gRPC  {each.grpc_address}\nHTTP  {each.http_url}/v1")

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -16,8 +16,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from sordino.app.api.openai.chat import read_chat
 from sordino.app.cli.session import AdminSession, ConfigOption, with_session
 from sordino.app.config.loading import load_config
-from sordino.app.config.schema import seconds
-from sordino.app.launch.console import out, warn
+from sordino.app.config.times import moment
+from sordino.app.launch.console import err, out, warn
+from sordino.app.launch.ledger_store import any_ledger_store, last_signer
 from sordino.app.protocol.errors import ApiError, SetupError
 from sordino.app.telemetry.digests import prompt_form, text_form
 from sordino.app.tenancy.tenants import existing
@@ -25,8 +26,8 @@ from sordino.evidence import records
 from sordino.evidence.cli import verify_file
 from sordino.evidence.files import read_lines
 from sordino.metering.export import export as export_lines
-from sordino.metering.keyring import ensure_keyring, load_keyring, save_keyring
-from sordino.metering.log import Log, Retention
+from sordino.metering.keyring import check_signer, ensure_keyring, load_keyring, save_keyring
+from sordino.metering.log import KEEP_ALL, Log
 from sordino.metering.names import public_name
 
 cli = typer.Typer(help="Export and check the signed log.", no_args_is_help=True)
@@ -58,17 +59,15 @@ def export(
 async def exported(
     session: AdminSession, tenant: str | None, since: datetime | None, until: datetime | None
 ) -> AsyncIterator[str]:
-    keyring, log = load_keyring(path := session.config.secrets_path), Log(session.redis)
-    if (await log.head()).signer not in (None, *(each.id for each in keyring.log_keys)):
-        raise SetupError(f"{path} lacks the key that the server signs with.")
+    check_signer(path := session.config.secrets_path, (await Log(session.redis).head()).signer)
+    keyring, log = load_keyring(path), Log(session.redis)
     if tenant is not None and not await log.count(tenant):  # a removed one still has its records
         existing(session.registry, tenant)
     if tenant is not None and (others := _namesakes(session, tenant)):
         warn(
             f"another customer has this id too, as {', '.join(others)}. Check whose you hand over."
         )
-    # Nothing is dropped here: this config's retention may not be the server's.
-    await log.seal(keyring.current, Retention(retain_s=10**10, max_records=2**40))
+    await log.seal(keyring.current, KEEP_ALL)
     try:
         async for line in export_lines(log, keyring, tenant, since, until):
             yield line
@@ -95,7 +94,12 @@ def time_span(since: str | None, until: str | None) -> tuple[datetime | None, da
 @cli.command()
 def key(config: ConfigOption) -> None:
     """Print the public key, with every earlier one, as PEM. Makes the secrets_file if need be."""
-    ensure_keyring(path := load_config(config).secrets_path)
+    if not (path := (loaded := load_config(config)).secrets_path).exists():
+        # A cluster's Redis may not exist yet. Its Meters refuse a file that is not the log's.
+        with suppress(SetupError), any_ledger_store(loaded) as url:
+            check_signer(path, last_signer(url))
+        ensure_keyring(path)
+        err.print(f"Made a new secrets_file, {path}.")
     for each in reversed(load_keyring(path).log_keys):
         spki = serialization.PublicFormat.SubjectPublicKeyInfo
         print(each.public_key.public_bytes(serialization.Encoding.PEM, spki).decode(), end="")
@@ -106,7 +110,8 @@ def rotate(config: ConfigOption) -> None:
     """Start new signing and digest keys. Old records still verify and match."""
 
     async def work(session: AdminSession) -> None:
-        keyring = load_keyring(path := session.config.secrets_path).rotated()
+        check_signer(path := session.config.secrets_path, (await Log(session.redis).head()).signer)
+        keyring = load_keyring(path).rotated()
         save_keyring(path, keyring, overwrite=True)
         record = {"event": "admin", "action": "log_key_rotate", "actor": session.actor}
         await Log(session.redis).note([record | {"details": {"signer": keyring.current.id}}])
@@ -172,14 +177,7 @@ def _chat_form(text: str) -> bytes:
 
 
 def _moment(option: str, text: str | None) -> datetime | None:
-    if not text:
-        return None
-    with suppress(ValueError, OverflowError):
-        return datetime.now(UTC) - timedelta(seconds=seconds(text))
     try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise SetupError(
-            f"{option}: needs an age such as 2h, or a time such as 2026-01-31T09:00."
-        ) from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        return moment(text, datetime.now(UTC)) if text else None
+    except ValueError as error:
+        raise SetupError(f"{option}: {error}.") from None

@@ -35,7 +35,7 @@ def report(
                 "`sordino log export --tenant` still gives its records."
             )
         key = load_keyring(session.config.secrets_path).current
-        return await render(Log(session.redis), policy, session.config.pools, lines, key)
+        return await render(Log(session.redis), policy, session.pools, lines, key)
 
     span = time_span(since, until)
     if span[0] and span[0] > datetime.now(UTC):

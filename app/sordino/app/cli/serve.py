@@ -1,17 +1,24 @@
 """`sordino serve`: runs the service until it is told to stop."""
 
 import asyncio
+import itertools
 import json
+import os
 import shlex
+import signal
+import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sordino.app.cli.reload import Reloader
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Config
-from sordino.app.launch.console import describe_pace, out, progress, warn
+from sordino.app.launch.console import describe_pace, err, out, progress, warn
+from sordino.app.launch.control import control_socket
 from sordino.app.launch.local import local_service
+from sordino.app.launch.local_ray import RayLostError
 from sordino.app.release.shadow import describe_shadow, tally_name
 from sordino.metering.budget import LedgerUnavailableError
 from sordino.metering.ledger import Ledger
@@ -20,18 +27,47 @@ from sordino.metering.store import connect
 if TYPE_CHECKING:
     from sordino.app.launch.deploy import RunningService
 
-_REPORT_EVERY_S = 5
+_CHECKS_A_REPORT = 5
 
 
 def serve(path: Path) -> None:
+    hung_up = threading.Event()  # one that comes during the start waits for its end
+    signal.signal(signal.SIGHUP, lambda *_: hung_up.set())
+    # Ray's processes inherit this, so a signal to the whole group does not end them.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     config = load_config(path)
-    with local_service(config, path.parent, progress) as service:
+    try:
+        with local_service(config, path.parent, progress) as service:
+            try:
+                _supervise(config, Reloader(path, config, service), hung_up)
+            except KeyboardInterrupt:
+                progress(f"Stopping: requests in flight have {config.drain_s:g} s to finish")
+    except RayLostError as error:
         try:
-            _announce(config, service)
-            _report_shadows_forever(service)
-        except KeyboardInterrupt:
-            progress(f"Stopping: requests in flight have {config.drain_s:g} s to finish")
+            err.print(f"Error: {error}", style="red")
+        finally:
+            os._exit(1)  # Ray's exit handlers would wait for it
     progress("Stopped")
+
+
+def _supervise(config: Config, reloader: Reloader, hung_up: threading.Event) -> None:
+    from sordino.app.launch.watchdog import CHECK_EVERY_S, Watchdog  # imports Ray
+
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+    reported: dict[str, dict[str, int]] = {}
+    with (
+        closing(Watchdog(config, reloader.service.redis_url)) as watchdog,
+        control_socket(config.state_dir, reloader.answer),
+    ):
+        _announce(config, reloader.service)
+        for checks in itertools.count():
+            time.sleep(CHECK_EVERY_S)
+            watchdog.check()
+            if hung_up.is_set():
+                hung_up.clear()
+                threading.Thread(target=reloader.answer, args=[{}], daemon=True).start()
+            if not checks % _CHECKS_A_REPORT:
+                _report_shadows(reloader.service, reported)
 
 
 def announce_pools(service: "RunningService") -> None:
@@ -66,16 +102,13 @@ def _announce(config: Config, service: "RunningService") -> None:
     )
 
 
-def _report_shadows_forever(service: "RunningService") -> None:
-    reported: dict[str, dict[str, int]] = {}
-    while True:
-        time.sleep(_REPORT_EVERY_S)
-        for name, pool in service.policies.items():
-            if pool.config.shadow:
-                tally = asyncio.run(_read_tally(service.redis_url, tally_name(name, pool)))
-                if tally and tally != reported.get(name):
-                    reported[name] = tally
-                    out.print(f"Shadow of pool {name}: {describe_shadow(tally)}.")
+def _report_shadows(service: "RunningService", reported: dict[str, dict[str, int]]) -> None:
+    for name, pool in service.policies.items():
+        if pool.config.shadow:
+            tally = asyncio.run(_read_tally(service.redis_url, tally_name(name, pool)))
+            if tally and tally != reported.get(name):
+                reported[name] = tally
+                out.print(f"Shadow of pool {name}: {describe_shadow(tally)}.")
 
 
 async def _read_tally(redis_url: str, name: str) -> dict[str, int]:

@@ -44,13 +44,13 @@ async def read_status(session: AdminSession, asked_for: list[str]) -> Json:
     live, flags = await live_board(session.redis).read(), await flag_board(session.redis).read()
     pools = {
         name: _pool(pool, {n: each for n, each in live.items() if each.get("pool") == name})
-        for name, pool in session.config.pools.items()
+        for name, pool in session.pools.items()
     }
-    for name, pool in session.config.pools.items():
+    for name, pool in session.pools.items():
         state = await LevelBoard(session.redis).read(name) if pool.adapts else None
         pools[name]["levels"] = state and _levels(pool, state)
     busy = [name for each in live.values() for name in each.get("tenants", ())]
-    seen = [*session.config.tenants, *busy, *(flag["tenant"] for flag in flags.values())]
+    seen = [*session.registry.spec.tenants, *busy, *(flag["tenant"] for flag in flags.values())]
     tenants = {}
     for name in asked_for or filter(session.registry.entry, dict.fromkeys(seen)):
         entry = existing(session.registry, name)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, field_validator, model_validator
 
 from sordino.app.config.cross_checks import (
     check_adapters,
@@ -45,7 +45,8 @@ def _off_is_absent(name: object) -> object:
     return None if str(name).lower() in _NOTHING else name
 
 
-Duration = Annotated[float, BeforeValidator(seconds), Field(ge=1, le=366 * 86_400)]
+_WITH_UNIT = PlainSerializer("{}s".format, return_type=str, when_used="json")
+Duration = Annotated[float, BeforeValidator(seconds), Field(ge=1, le=366 * 86_400), _WITH_UNIT]
 Count = Annotated[int, Field(ge=0, le=10**15)]
 Bits = Annotated[float, Field(ge=0, le=10**9)]
 Lanes = Annotated[int, Field(ge=1, le=10**6)]

@@ -36,7 +36,7 @@ def assemble(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, Serv
     for name, pool in config.pools.items():
         # The model is in the name, so a new one gets a new deployment, and no stream crosses over.
         deployment = pool_deployment_name(name, f"{spec.models[name].id[:8]} {pool.task}")
-        pool_spec = _pool_spec(spec, name, cluster)
+        pool_spec = pool_spec_of(spec, name, cluster)
         pools[name] = deployment, (pool_id := deployments.fingerprint(pool_spec, pool.nodes))
         options = _size(pool.size) | {
             "graceful_shutdown_timeout_s": max(config.drain_s, 1),
@@ -64,11 +64,13 @@ def assemble(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, Serv
     adapters = [tenant.adapters for tenant in spec.tenancy.tenants.values()]
     spec_id = deployments.fingerprint(shown, spec.tenancy.keys, pools, hosts, adapters)
     spec = replace(spec, config=shown, id=spec_id, deployments=pools)
-    fixed = config.listen, config.drain_s, config.secrets_path, cluster.redis_url
+    # Its certificates come with the config, so that they can change while it runs.
+    tls, listen = config.listen.tls, config.listen.model_copy(update={"tls": None})
+    fixed = listen, config.drain_s, config.secrets_path, cluster.redis_url
     ingress = deployments.make(
         Ingress,
         INGRESS,
-        deployments.fingerprint(*fixed, config.front_nodes),
+        deployments.fingerprint(*fixed, config.front_nodes, tls and bool(tls.client_ca_file)),
         config.front_nodes,
         num_replicas=config.ingress_processes,
         max_replicas_per_node=config.listen.processes,
@@ -130,7 +132,7 @@ class _Deployments:
         )
 
 
-def _pool_spec(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
+def pool_spec_of(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
     pool = spec.config.pools[name]
     is_calibrated, upstream = pool.pace == "auto", pool.upstream
     engine = pool.engine.on_gpus() if cluster.gpus[name] else pool.engine

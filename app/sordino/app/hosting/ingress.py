@@ -17,8 +17,8 @@ from ray.serve.handle import DeploymentHandle
 from sordino.app.api.grpc.admin import admin_methods
 from sordino.app.api.listeners import Listeners
 from sordino.app.api.ports import Addresses, free_ports
-from sordino.app.api.tls import check_certificates
 from sordino.app.config.schema import Listen
+from sordino.app.hosting.heartbeat import Heartbeat, controller_pid, ledger_run_id
 from sordino.app.hosting.levels import LevelFeed
 from sordino.app.hosting.peers import Peers
 from sordino.app.hosting.pool_clients import PoolClients
@@ -35,9 +35,9 @@ from sordino.app.telemetry.gauges import Gauges
 from sordino.app.telemetry.recorder import Recorder
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
 from sordino.app.tenancy.access import Access
-from sordino.app.tenancy.exposure import publish_meeting
 from sordino.app.tenancy.policy import PoolPolicy
 from sordino.app.tenancy.registry import Registry
+from sordino.app.tenancy.running import RunningConfig
 from sordino.metering.budget import LedgerUnavailableError
 from sordino.metering.client import MeterClient
 from sordino.metering.directory import Directory, TenantEntry
@@ -68,7 +68,6 @@ class Ingress:
         meter: DeploymentHandle[Any],
         _pools: Sequence[DeploymentHandle[Any]],  # only so that Serve deploys them
     ) -> None:
-        check_certificates(listen.tls)
         self._drain_s, self._secrets_file = drain_s, secrets_file
         self._keyring = load_keyring(secrets_file)
         self._redis, self._meter = connect(redis_url), MeterClient(Peers(meter))
@@ -79,8 +78,11 @@ class Ingress:
         self._board, self._fed = LevelBoard(self._redis), set[str]()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._listen = await _free_ports(listen)
+        self._heartbeats: list[Heartbeat] = []
+        self._certificate_fault = ""
         self._starting: asyncio.Task[None] | None = None
         self._adopted: ServiceSpec | None = None
+        self._running: RunningConfig | None = None
         self._adopting: asyncio.Task[None] | None = None
         self._scrapes = SharedScrapes() if listen.processes > 1 else None
         if self._scrapes:
@@ -111,6 +113,20 @@ class Ingress:
         spec = self._adopted
         return (spec.id, dict(self._path.pools), self._addresses) if spec else None
 
+    async def renew_certificates(self) -> str:
+        """Returns why it could not, if so."""
+        tls = self._adopted and self._adopted.config.listen.tls
+        try:
+            if tls and self._listeners.certificates:
+                await asyncio.to_thread(self._listeners.certificates.renew, tls)
+        except SetupError as error:
+            if str(error) != self._certificate_fault:
+                _log.error("The last certificates stay in force, since %s", error)
+            self._certificate_fault = str(error)
+        else:
+            self._certificate_fault = ""
+        return self._certificate_fault
+
     async def record_replica_metadata(self) -> dict[str, Any]:
         return await self._scrapes.record_replica_metadata() if self._scrapes else {}
 
@@ -118,7 +134,7 @@ class Ingress:
         if self._adopted is None:
             return
         self._adopted = None
-        await self._listeners.drain()
+        await asyncio.gather(self._listeners.drain(), *(each.stop() for each in self._heartbeats))
         await self._path.settling.finish()
         for task in self._tasks:
             task.cancel()
@@ -139,10 +155,19 @@ class Ingress:
         if self._adopted:
             arriving = spec.deployment_names - (self._adopted.deployment_names - self._path.gone)
         pools = await self._pools.policies(spec, arriving)
+        running = RunningConfig(spec.tenancy, spec.config.pools)
+        await asyncio.to_thread(lambda: running.stored)
         self._starting = self._starting or spawn(self._tasks, self._start(spec, pools))
         await asyncio.shield(self._starting)
+        self._running = running
+        await self._publish()
         self._switch_to(spec, pools)
         self._recorder.journal.add({"event": "configured", "deployment_id": spec.id})
+
+    async def _publish(self) -> None:
+        if self._running:
+            with contextlib.suppress(LedgerUnavailableError):
+                await self._running.publish(self._redis)
 
     async def _load_encoder(self, model: Model) -> None:
         """A model that this node cannot get must not end the service of the others."""
@@ -175,6 +200,7 @@ class Ingress:
         scrape: Callable[[], Awaitable[bytes]] = partial(asyncio.to_thread, recorder.metrics.scrape)
         if self._scrapes:
             self._scrapes.metrics, scrape = recorder.metrics, self._scrapes.scrape
+        self._listen = self._listen.model_copy(update={"tls": spec.config.listen.tls})
         self._listeners = Listeners(self._path, admin, scrape, self._listen, self._drain_s)
         self._addresses = Addresses.of(self._listen)
         while not await self._ledger_answers():  # noqa: ASYNC110
@@ -240,10 +266,16 @@ class Ingress:
             repeating(0.5, lambda: recorder.journal.flush(self._log, self._flags)),
             repeating(0.25, self._follow_rollouts),
             repeating(1, self._follow_the_ledger),
-            repeating(2, lambda: publish_meeting(self._redis, self._registry.spec)),
+            repeating(2, self._publish),
+            repeating(2, self.renew_certificates),
             repeating(2, self._read_log_key),
             repeating(2, self._hear_from_woken_pools),
         }
+        self._heartbeats = [
+            Heartbeat(self._redis, "ingress"),
+            Heartbeat(self._redis, "controller", controller_pid),
+            Heartbeat(self._redis, "ledger", partial(ledger_run_id, self._redis)),
+        ]
         if self._listen.metrics_port is not None:
             gauges = Gauges(recorder.metrics, recorder.neediest, self._registry, self._redis)
             self._tasks.add(repeating(3, lambda: gauges.update(self._pool_configs)))

@@ -2,14 +2,23 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from sordino.app.hosting.heartbeat import Heartbeat
 from sordino.app.hosting.peers import Peer
 from sordino.app.serving.tasks import repeating
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
-from sordino.metering.budget import MICROBITS_PER_BIT, Admission, Claim, Refusal, Settlement
-from sordino.metering.keyring import load_keyring
+from sordino.metering.budget import (
+    MICROBITS_PER_BIT,
+    Admission,
+    Claim,
+    LedgerUnavailableError,
+    Refusal,
+    Settlement,
+)
+from sordino.metering.keyring import check_signer, load_keyring
 from sordino.metering.ledger import Ledger
 from sordino.metering.log import Log, Retention
 from sordino.metering.store import connect
@@ -22,13 +31,16 @@ class MeterReplica(Ledger, Peer):
 
     async def __init__(self, redis_url: str, secrets_file: Path, retention: Retention) -> None:  # type: ignore[misc]  # Serve awaits it
         super().__init__(redis := connect(redis_url))
+        log = Log(redis)
+        with suppress(LedgerUnavailableError):
+            check_signer(secrets_file, (await log.head()).signer)
         load_keyring(secrets_file)
         self._tracing = Tracing("meter", configured_exporter())
-        log = Log(redis)
         # The file is read each time, so that a rotation needs no restart.
         chores = self.expire, lambda: log.seal(load_keyring(secrets_file).current, retention)
         self._chores = [repeating(_SWEEP_EVERY_S, chore) for chore in chores]
         await self._serve_links(self._answer)
+        self._heartbeat = Heartbeat(redis, "meter")
 
     async def _answer(self, request: tuple[Any, ...]) -> AsyncGenerator[tuple[Any, bool], None]:
         yield await getattr(self, request[0])(*request[1:]), False
@@ -50,6 +62,7 @@ class MeterReplica(Ledger, Peer):
 
     async def __del__(self) -> None:
         """Serve awaits this when it stops the replica."""
-        if hasattr(self, "_links"):
+        if hasattr(self, "_heartbeat"):
+            await self._heartbeat.stop()
             await self._links.drain()
             await asyncio.to_thread(self._tracing.close)

@@ -8,8 +8,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ray import serve
+from redis.asyncio import Redis
 
 from sordino.app.hosting.backends import generator_of, starting
+from sordino.app.hosting.heartbeat import Heartbeat
 from sordino.app.hosting.levels import LoadPoster
 from sordino.app.hosting.peers import Peer
 from sordino.app.hosting.quiet import quiet_machine, whereabouts
@@ -56,7 +58,8 @@ class Replica(Peer):
         self._tracing = Tracing("replica", configured_exporter())
         self._served_at_last_sample = 0
         await self._serve_links(lambda request: in_frames(self._generate(request), request))
-        self._reporting = asyncio.create_task(self._report(spec, pool_id), context=Context())
+        self._heartbeat = Heartbeat(redis := connect(spec.redis_url), "replica")
+        self._reporting = asyncio.create_task(self._report(redis, pool_id), context=Context())
 
     async def _generate(self, request: EngineRequest) -> Outputs:
         lacks_adapters = request.adapter and not self._takes_adapters
@@ -103,13 +106,13 @@ class Replica(Peer):
     async def __del__(self) -> None:
         """Serve awaits this when it stops the replica."""
         if hasattr(self, "_reporting"):
+            await self._heartbeat.stop()
             await self._links.drain()
             self._reporting.cancel()
             await self._backend.stop()
             await asyncio.to_thread(self._tracing.close)
 
-    async def _report(self, spec: PoolSpec, pool_id: str) -> None:
-        redis = connect(spec.redis_url)
+    async def _report(self, redis: Redis, pool_id: str) -> None:
         await asyncio.gather(
             self._poster.run(LevelBoard(redis), self._pool, self._id),
             serving_board(redis).keep_posting(pool_id, dict),

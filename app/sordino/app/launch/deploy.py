@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,8 @@ from sordino.app.api.ports import Addresses
 from sordino.app.hosting.application import APPLICATION, INGRESS, assemble, handle_of
 from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
 from sordino.app.launch.gpus import gpu_shares
+from sordino.app.launch.ledger_store import last_signer
+from sordino.app.launch.local_ray import RayLostError
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.exposure import check_ceilings
 from sordino.app.tenancy.policy import PoolPolicy
@@ -27,6 +30,8 @@ from sordino.metering.store import Scripts, connect
 Handle = DeploymentHandle[Any]
 Progress = Callable[[str], None]
 
+_STOPPING_S = 60  # beyond drain_s
+
 
 @dataclass(frozen=True)
 class RunningService:
@@ -34,7 +39,11 @@ class RunningService:
     ingresses: list[Addresses]
     policies: dict[str, PoolPolicy]
     pools: dict[str, Handle]
-    redis_url: str = field(repr=False)
+    cluster: ClusterSpec = field(repr=False)
+
+    @property
+    def redis_url(self) -> str:
+        return self.cluster.redis_url
 
     @property
     def grpc_address(self) -> str:
@@ -54,14 +63,30 @@ def deployed(spec: ServiceSpec, redis_url: str, progress: Progress) -> Iterator[
     for name, pool in spec.config.pools.items():
         calibrating = ", and calibrating unless a pace is stored" * (pool.pace == "auto")
         progress(f"Starting pool {name}: loading and checking the model{calibrating}")
-    service = run(application, spec, redis_url)
+    service, is_lost = run(application, spec, cluster), False
     try:
         yield service
+    except RayLostError:
+        is_lost = True
+        raise
     finally:
+        if not is_lost:
+            _stop(spec.config.drain_s)
+
+
+def _stop(drain_s: float) -> None:
+    def stop() -> None:
         # First, while the pools and the Meter still answer.
         with suppress(Exception):
-            handle_of(INGRESS).broadcast("drain").results()
-        serve.delete(APPLICATION)
+            handle_of(INGRESS).broadcast("drain").results(timeout_s=drain_s + _STOPPING_S / 4)
+        with suppress(Exception):
+            serve.delete(APPLICATION)
+
+    # On a thread, since a call to a Ray that hangs never returns.
+    (stopping := threading.Thread(target=stop, daemon=True)).start()
+    stopping.join(drain_s + _STOPPING_S)
+    if stopping.is_alive():
+        raise RayLostError("Ray did not stop the service in time, so its processes were killed.")
 
 
 def checked_application(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, ServiceSpec]:
@@ -72,11 +97,12 @@ def checked_application(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Applic
 
     if spec.tenancy.ceilings:
         asyncio.run(check_with_the_directory())
-    ensure_keyring(spec.config.secrets_path)
+    if last_signer(cluster.redis_url) is None:  # else each Meter checks the file on its own node
+        ensure_keyring(spec.config.secrets_path)
     return assemble(spec, cluster)
 
 
-def run(application: Application, spec: ServiceSpec, redis_url: str) -> RunningService:
+def run(application: Application, spec: ServiceSpec, cluster: ClusterSpec) -> RunningService:
     try:
         serve.run(application, name=APPLICATION, route_prefix=None)
     except RuntimeError:
@@ -86,9 +112,12 @@ def run(application: Application, spec: ServiceSpec, redis_url: str) -> RunningS
         answers = ingress.broadcast("describe").results(return_exceptions=True)
         adopted = [a for a in answers if isinstance(a, tuple) and a[0] == spec.id]
         if len(adopted) == spec.config.ingress_processes:
+            for fault in ingress.broadcast("renew_certificates").results(return_exceptions=True):
+                if fault and isinstance(fault, str):
+                    raise SetupError(f"The last certificates stay in force, since {fault}")
             pools = {name: handle_of(each) for name, (each, _) in spec.deployments.items()}
             addresses = [each[2] for each in adopted]
-            return RunningService(spec, addresses, adopted[0][1], pools, redis_url)
+            return RunningService(spec, addresses, adopted[0][1], pools, cluster)
         if failed_deployments():
             raise SetupError(_why_it_failed())
         time.sleep(0.2)

@@ -1,80 +1,115 @@
-"""The Valkey server that Sordino runs itself when the config names no Redis."""
+"""The ledger's store when the config names no Redis: started, checked and kept running."""
 
-import ctypes
 import fcntl
-import signal
-import subprocess
-import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
-from redis import Redis
-from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
-from redis.retry import Retry
-from valkeylite._binary import get_binary_path
 
+from sordino.app.launch import valkey
+from sordino.app.launch.console import err, warn
+from sordino.app.launch.witness import Witness
 from sordino.app.protocol.errors import SetupError
+from sordino.metering.log import records_in
 
-_PR_SET_PDEATHSIG = 1
 _ADDRESS_FILE = "ledger.sock"  # a link to the running server's socket
+_CHECK_EVERY_S = 1.0
+_UNANSWERED_CHECKS = 15  # each also waits a second for its answer
+
+
+class InUseError(SetupError):
+    pass
 
 
 @contextmanager
-def embedded_redis(state_dir: Path) -> Iterator[str]:
+def embedded_redis(state_dir: Path, accepts_loss: bool = False) -> Iterator[str]:
     # The socket is not in state_dir, whose path may be longer than a socket's can be.
-    with _lock(state_dir) as lock, tempfile.TemporaryDirectory(prefix="sordino-") as private:
-        socket, log = Path(private) / "ledger.sock", state_dir / "ledger.log"
-        address = state_dir / _ADDRESS_FILE
-        settings = {
-            "port": "0",
-            "unixsocket": str(socket),
-            "unixsocketperm": "600",
-            "dir": str(state_dir),
-            "appenddirname": "ledger",
-            "appendonly": "yes",
-            "appendfsync": "always",
-            "save": "",
-        }
-        flags = [word for name, value in settings.items() for word in (f"--{name}", value)]
-        with log.open("w") as output:
-            server = subprocess.Popen(
-                [get_binary_path(), *flags],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[lock.fileno()],  # so that two servers can never write one file
-                start_new_session=True,  # Ctrl-C must not stop it before the last Settle
-                preexec_fn=_ending_with_parent(),
-            )
+    with _lock(state_dir) as lock_fd, tempfile.TemporaryDirectory(prefix="sordino-") as private:
+        (state_dir / "ledger.log").unlink(missing_ok=True)
+        supervisor = _Supervisor(state_dir, Path(private) / "ledger.sock", lock_fd, accepts_loss)
         try:
-            while not _is_loaded(socket):
-                if server.poll() is not None:
-                    raise SetupError(f"The embedded ledger did not start. Its log is {log}.")
-                time.sleep(0.02)
-            address.unlink(missing_ok=True)
-            address.symlink_to(socket)
-            yield f"unix://{socket}"
+            yield f"unix://{supervisor.socket}"
         finally:
-            address.unlink(missing_ok=True)
-            server.terminate()
-            server.wait()
+            supervisor.stop()
 
 
 def running_url(state_dir: Path) -> str | None:
-    """Of the server that another process runs on this folder, if there is one."""
-    address = state_dir / _ADDRESS_FILE
-    is_up = address.is_symlink() and _is_loaded(address.readlink())
-    return f"unix://{address.readlink()}" if is_up else None
+    """Of the server that another process runs on this folder, if it answers."""
+    with suppress(OSError):
+        if valkey.answers(socket := (state_dir / _ADDRESS_FILE).readlink()):
+            return f"unix://{socket}"
+    return None
+
+
+def is_supervised(state_dir: Path) -> bool:
+    return (state_dir / _ADDRESS_FILE).is_symlink()
+
+
+class _Supervisor:
+    def __init__(self, state_dir: Path, socket: Path, lock_fd: int, accepts_loss: bool) -> None:
+        self.socket, self._state_dir, self._lock_fd = socket, state_dir, lock_fd
+        self._witness, self._accepts_loss = Witness(state_dir), accepts_loss
+        self._server = self._started()
+        self._address, self._stopping = state_dir / _ADDRESS_FILE, threading.Event()
+        self._address.unlink(missing_ok=True)
+        self._address.symlink_to(socket)
+        self._thread = threading.Thread(target=self._supervise, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _supervise(self) -> None:
+        unanswered = 0
+        try:
+            while not self._stopping.wait(_CHECK_EVERY_S):
+                unanswered = 0 if valkey.answers(self.socket) else unanswered + 1
+                if self._server.poll() is not None or unanswered >= _UNANSWERED_CHECKS:
+                    warn("the embedded ledger has died or hangs. Restarting it.")
+                    self._server.kill()
+                    self._server.wait()
+                    self._server, unanswered = self._started(), 0
+                elif not unanswered:
+                    self._bear_witness()
+            self._bear_witness()
+        except (SetupError, OSError) as error:
+            err.print(f"Error: {error}", style="red")
+        finally:
+            self._address.unlink(missing_ok=True)
+            valkey.stop(self._server)
+
+    def _started(self) -> valkey.Process:
+        """Under another name until it has been checked, so that nobody writes to a damaged one."""
+        server = valkey.start(self._state_dir, aside := self.socket.with_name("new"), self._lock_fd)
+        held, witnessed = _records(aside), self._witness.records()
+        if held is not None and held < witnessed and not self._accepts_loss:
+            valkey.stop(server)
+            raise SetupError(
+                f"The ledger in {self._state_dir} has lost its last {witnessed - held} of "
+                f"{witnessed} records, and with them charges, suspensions or revocations. Put a "
+                "whole copy back, or accept the loss with `sordino repair --config CONFIG`."
+            )
+        aside.replace(self.socket)
+        return server
+
+    def _bear_witness(self) -> None:
+        with suppress(OSError):  # a full disk is for Valkey to report
+            if (held := _records(self.socket) or 0) > self._witness.records():
+                self._witness.write(held)
+
+
+def _records(socket: Path) -> int | None:
+    with suppress(RedisError), valkey.client(socket) as redis:
+        return records_in(redis)
+    return None
 
 
 @contextmanager
-def _lock(state_dir: Path) -> Iterator[IO[str]]:
+def _lock(state_dir: Path) -> Iterator[int]:
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (state_dir / "lock").open("w")
@@ -84,20 +119,5 @@ def _lock(state_dir: Path) -> Iterator[IO[str]]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise SetupError(f"state_dir: another Sordino is using {state_dir}.") from None
-        yield lock
-
-
-def _ending_with_parent() -> Callable[[], object] | None:
-    if sys.platform != "linux":
-        return None
-    # Looked up before the fork, after which loading a library may deadlock.
-    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-def _is_loaded(socket: Path) -> bool:
-    try:
-        with Redis(unix_socket_path=str(socket), retry=Retry(NoBackoff(), 0)) as redis:
-            return bool(redis.ping())
-    except RedisError:
-        return False
+            raise InUseError(f"state_dir: another Sordino is using {state_dir}.") from None
+        yield lock.fileno()

@@ -1,18 +1,22 @@
 """Chooses and checks the ledger's store: the operator's Redis, or the embedded one."""
 
 import asyncio
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from redis.exceptions import RedisError
 
 from sordino.app.config.schema import Config
 from sordino.app.launch.console import warn
-from sordino.app.launch.embedded_redis import embedded_redis, running_url
+from sordino.app.launch.embedded_redis import InUseError, embedded_redis, running_url
 from sordino.app.protocol.errors import SetupError
 from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.log import Log
 from sordino.metering.store import check_format, connect
+
+_RESTART_TRIES = 30
 
 
 @contextmanager
@@ -28,14 +32,30 @@ def ledger_store(config: Config) -> Iterator[str]:
 
 
 @contextmanager
-def any_ledger_store(config: Config) -> Iterator[str]:
+def any_ledger_store(config: Config, accepts_loss: bool = False) -> Iterator[str]:
     """For commands that run beside a server: its embedded store if it is up, else their own."""
-    if url := config.redis or running_url(config.state_dir):
-        _check(url, "redis: the server")
+    with ExitStack() as stack:
+        for _ in range(_RESTART_TRIES):  # the server may be starting or restarting it
+            with suppress(InUseError):
+                url = config.redis or running_url(config.state_dir)
+                url = url or stack.enter_context(embedded_redis(config.state_dir, accepts_loss))
+                break
+            time.sleep(1)
+        if url is None:
+            raise SetupError(
+                f"state_dir: a Sordino runs on {config.state_dir}, but its ledger does not answer. "
+                "See ledger.log there."
+            )
+        _check(url, "redis: the server" if config.redis else "state_dir: the ledger")
         yield url
-    else:
-        with ledger_store(config) as url:
-            yield url
+
+
+def last_signer(url: str) -> str | None:
+    async def ask() -> str | None:
+        async with connect(url) as redis:
+            return (await Log(redis).head()).signer
+
+    return asyncio.run(ask())
 
 
 def external_url(config: Config) -> str:

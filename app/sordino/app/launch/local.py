@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from sordino.app.config.schema import Config
 from sordino.app.launch.console import warn_of_open_channels
-from sordino.app.launch.ledger_store import ledger_store
+from sordino.app.launch.ledger_store import last_signer, ledger_store
 from sordino.app.launch.local_ray import local_ray
 from sordino.app.launch.preflight import prepare
+from sordino.metering.keyring import check_signer
 
 if TYPE_CHECKING:
     from sordino.app.launch.deploy import RunningService
@@ -40,6 +41,7 @@ def local_machine(config: Config, progress: Callable[[str], None]) -> Iterator[s
     try:
         progress("Starting the ledger")
         with ledger_store(config) as redis_url:
+            check_signer(config.secrets_path, last_signer(redis_url))
             progress("Starting Ray")
             with local_ray(config.state_dir / "logs"):
                 os.environ.update(keys)

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from sordino.app.protocol.errors import SetupError
+
 REPLICA_ENVIRONMENT = {
     # Handles over gRPC, and user code on the replica's own loop: a fifth of the CPU a token.
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
@@ -34,6 +36,10 @@ _RAY_ENVIRONMENT = REPLICA_ENVIRONMENT | {
     "RAY_AUTH_MODE": "token",
 }
 _GRACE_S = 5
+
+
+class RayLostError(SetupError):
+    """Nothing may call Ray after this, not even to shut it down: the call would hang."""
 
 
 def configure_ray() -> None:
@@ -73,7 +79,8 @@ def local_ray(log_dir: Path) -> Iterator[None]:
             yield
         finally:
             started = set(psutil.Process().children(recursive=True)) - others
-            ray.shutdown()
+            if not isinstance(sys.exception(), RayLostError):
+                ray.shutdown()
             _end(started)
             _remove(log_dir)
             with contextlib.suppress(OSError):

@@ -4,7 +4,6 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from sordino.app.api.ports import free_ports
@@ -36,6 +35,22 @@ def prepare(config: Config, base: Path) -> ServiceSpec:
     return ServiceSpec(config, tenancy, models, tokenised_prefixes(config, models))
 
 
+def prepare_again(
+    config: Config, base: Path, environ: Mapping[str, str], running: ServiceSpec
+) -> ServiceSpec:
+    """For a reload, which keeps the ports that were picked and the models that were found."""
+    tenancy = checked_tenancy(config := config.on_one_machine(), {}, environ)
+    check_certificates(config.listen.tls)
+    _check_commands(config)
+    listen = running.config.listen.model_copy(update={"tls": config.listen.tls})
+    config = config.model_copy(update={"listen": listen})
+    known = {(running.config.model_of(n), each.backend): each for n, each in running.models.items()}
+    models = find_models(config, config.pools, base, known=known)
+    return ServiceSpec(
+        config, with_adapters(tenancy, models), models, tokenised_prefixes(config, models)
+    )
+
+
 def prepare_for_cluster(config: Config, hosts: Hosts, base: Path) -> ServiceSpec:
     tenancy = checked_tenancy(config, hosts)
     models = find_models(config, config.pools, base, on_cluster=True)
@@ -46,12 +61,18 @@ def prepare_for_cluster(config: Config, hosts: Hosts, base: Path) -> ServiceSpec
 
 
 def find_models(
-    config: Config, pools: Iterable[str], base: Path, on_cluster: bool = False
+    config: Config,
+    pools: Iterable[str],
+    base: Path,
+    on_cluster: bool = False,
+    known: Mapping[tuple[str, str], Model] | None = None,
 ) -> dict[str, Model]:
-    find, models = cache(find_model), {}
+    found, models = dict(known or {}), {}
     for name in pools:
         try:
-            models[name] = find(config.model_of(name), base, on_cluster, config.pools[name].backend)
+            if (wanted := (config.model_of(name), config.pools[name].backend)) not in found:
+                found[wanted] = find_model(wanted[0], base, on_cluster, wanted[1])
+            models[name] = replace(found[wanted], defaults=())
             if config.pools[name].sampling_defaults == "model":
                 models[name] = replace(models[name], defaults=models[name].sampling_defaults())
         except SetupError as error:
@@ -103,8 +124,10 @@ def _check_commands(config: Config) -> None:
             )
 
 
-def checked_tenancy(config: Config, hosts: Hosts) -> TenancySpec:
-    tenancy = TenancySpec.of(config, os.environ, hosts)
+def checked_tenancy(
+    config: Config, hosts: Hosts, environ: Mapping[str, str] = os.environ
+) -> TenancySpec:
+    tenancy = TenancySpec.of(config, environ, hosts)
     refuse_exposed_sensitive_tenants(config, hosts)
     check_ceilings(tenancy)
     return tenancy

@@ -44,6 +44,7 @@ class RequestContext:
         self.kept_waiting: Callable[[float], contextlib.AbstractContextManager[object]]
         self.kept_waiting = contextlib.nullcontext
         self.asked: Asked | None = None
+        self.is_refused = False  # it, or another choice of the same call
         self.remaining: Amounts | None = None  # this and the next are set once it is admitted
         self.usage: Callable[[], Usage] | None = None
         self.outcome: Record = {"event": "cancelled", "reason": None}  # unless it ends otherwise
@@ -83,7 +84,7 @@ class RequestContext:
             self.facts["tenant"] = error.tenant
         if not isinstance(error, ClientGoneError):
             reason = error.reason if isinstance(error, ApiError) else "internal"
-            self.outcome = {"event": "refused", "reason": reason}
+            self.outcome, self.is_refused = {"event": "refused", "reason": reason}, True
 
     def answered(self, usage: Usage, text: str) -> None:
         self.outcome |= {"completion_tokens": usage.completion_tokens, "slips": usage.slips}

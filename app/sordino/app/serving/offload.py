@@ -22,6 +22,7 @@ class Offload:
 
     async def answer(self, ctx: RequestContext, size_bytes: int, work: Callable[[], _T]) -> _T:
         """On its tenant's own thread, so that no other member of its party can delay a frame."""
-        if size_bytes <= SMALL_BYTES:
-            return work()
-        return await self._writing.run(ctx.tenant.name, work)
+        return await self.report(ctx.tenant.name, size_bytes, work)
+
+    async def report(self, whose: str, size_bytes: int, work: Callable[[], _T]) -> _T:
+        return work() if size_bytes <= SMALL_BYTES else await self._writing.run(whose, work)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Protocol, TypeVar
 
 from sordino.app.admission.ledger_calls import LedgerCalls, Turn
-from sordino.app.admission.processed_request import ProcessedRequest
+from sordino.app.admission.processed_request import ProcessedRequest, usage_key
 from sordino.app.admission.rate_limiter import Permit, RateLimiter
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ApiError, Kind
@@ -28,6 +28,7 @@ from sordino.app.telemetry.recorder import Recorder
 from sordino.app.tenancy.access import Access, SuspendedError, credentials_of
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.metering.budget import Meter
+from sordino.metering.usage import UsageKey
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
 
@@ -117,6 +118,10 @@ class RequestPath:
         finally:
             if ctx.usage is None:  # else it is recorded with its charge
                 self.settling.record(ctx)
+            if beside:
+                beside.is_refused |= ctx.is_refused
+            elif ctx.is_refused and hasattr(ctx, "tenant"):
+                self._count_refusal(ctx)
 
     @contextlib.asynccontextmanager
     async def permit(
@@ -244,6 +249,12 @@ class RequestPath:
 
     async def tenant(self, headers: Mapping[str, str]) -> TenantPolicy:
         return await self.access.tenant(await self.access.identify(headers), headers)
+
+    def _count_refusal(self, ctx: RequestContext) -> None:
+        key = UsageKey(ctx.tenant.name, ctx.tenant.generation)
+        if tier := ctx.facts.get("tier"):
+            key = usage_key(ctx.tenant, self.pools[ctx.tenant.pool], tier)
+        self._recorder.journal.count_refusal(key, self.ledger.time_at(ctx.timer.due_s))
 
     def _most_tokens(self, tenant: TenantPolicy) -> int:
         return max(

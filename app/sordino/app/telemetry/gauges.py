@@ -15,7 +15,7 @@ from sordino.metering.ledger import Kind, Ledger
 from sordino.metering.levels.board import LevelBoard
 from sordino.metering.levels.ladder import level_prices
 from sordino.metering.log import Log
-from sordino.metering.presence import live_board
+from sordino.metering.presence import COMPONENTS, Heartbeats, live_board
 
 _NEEDIEST = 20
 
@@ -38,7 +38,7 @@ class Gauges:
     def __init__(self, metrics: Metrics, needy: Neediest, registry: Registry, redis: Redis) -> None:
         self._metrics, self._neediest, self._registry = metrics, needy, registry
         self._ledger, self._log, self._live = Ledger(redis), Log(redis), live_board(redis)
-        self._levels = LevelBoard(redis)
+        self._levels, self._heartbeats = LevelBoard(redis), Heartbeats(redis)
         self._shown: set[_Series] = set()
 
     async def update(self, pools: Mapping[str, Pool]) -> None:
@@ -49,6 +49,12 @@ class Gauges:
             gauge.remove(*labels)
         self._shown = set(values)
         self._metrics.unsealed.set(await self._log.unsealed())
+        self._metrics.records.set(await self._log.records())
+        for component in COMPONENTS:
+            silences_s = await self._heartbeats.silences_s(component)
+            self._metrics.lost.labels(component).set(
+                sum(s > Heartbeats.SILENT_S for s in silences_s)
+            )
 
     async def _read(self, pools: Mapping[str, Pool]) -> dict[_Series, float]:
         metrics, tenancy = self._metrics, self._registry.spec
@@ -77,6 +83,7 @@ class Gauges:
                 values[metrics.pool_bits_left, (pool,)] = left
             replicas = [notice for notice in notices if notice.get("pool") == pool]
             values[metrics.replicas, (pool,)] = len(replicas)
+            values[metrics.replicas_min, (pool,)] = config.size.min
             values[metrics.replicas_down, (pool,)] = sum(bool(n.get("fault")) for n in replicas)
             values[metrics.streams, (pool,)] = sum(notice["streams"] for notice in replicas)
         return values

@@ -8,12 +8,15 @@ from collections import Counter
 from sordino.evidence.records import Record
 from sordino.metering.log import Log
 from sordino.metering.presence import Board
+from sordino.metering.usage import REFUSAL_SLOT_S, UsageKey
 
 # Past these in one window, like refusals share a record. Otherwise a flood of free calls could push
 # everyone's records out of retention. A tenant reads its records, so only its own are counted.
 _ALONE, _WINDOW_S = 200, 600
 _ALONE_FOR_A_SIGN_UP = 10  # since there may be any number of those
 _SHARED_FOR_S = 60
+
+_Refusals = Counter[tuple[UsageKey, int]]
 
 
 class Journal:
@@ -23,7 +26,10 @@ class Journal:
         self._alone: Counter[tuple[str, str]] = Counter()
         self._isolations: dict[str, str] = {}  # by digest, and empty once it is stored
         self._shared: dict[tuple[object, ...], Record] = {}
-        self._batch: tuple[str, list[Record]] | None = None  # sent, and not yet confirmed
+        self._refusals: _Refusals = Counter()
+        self._batch: tuple[str, list[Record], _Refusals] | None = (
+            None  # sent, and not yet confirmed
+        )
         self._window_s = self._shared_since_s = -math.inf
 
     def add(self, record: Record, is_sign_up: bool = False) -> None:
@@ -38,6 +44,9 @@ class Journal:
             kind = {name: record.get(name) for name in ("event", "reason", "tenant", "key_id")}
             self._shared.setdefault(tuple(kind.values()), kind | {"count": 0})["count"] += 1
 
+    def count_refusal(self, key: UsageKey, ledger_time_s: float) -> None:
+        self._refusals[key, int(ledger_time_s // REFUSAL_SLOT_S)] += 1
+
     def keep_isolation(self, digest: str, text: str) -> None:
         self._isolations.setdefault(digest, text)
 
@@ -47,10 +56,12 @@ class Journal:
             if text:
                 await log.keep_isolation(digest, text, self.retain_s + 86_400)
                 self._isolations[digest] = ""
-        self._batch = self._batch or (secrets.token_hex(16), self._take(is_last))
-        batch_id, records = self._batch
-        if records:
-            await log.note(records, batch_id)
+        if self._batch is None:
+            self._batch = secrets.token_hex(16), self._take(is_last), self._refusals
+            self._refusals = Counter()
+        batch_id, records, refusals = self._batch
+        if records or refusals:
+            await log.note(records, batch_id, refusals)
         for record in records:
             if record["event"] == "flagged":
                 await flags.post(f"{record['flag']}:{record['tenant']}", record)

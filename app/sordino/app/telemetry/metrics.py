@@ -1,5 +1,6 @@
 """One ingress's metrics, and the operator's port that serves them."""
 
+import math
 import pickle
 from collections.abc import Awaitable, Callable, Iterable
 from functools import cache
@@ -31,6 +32,7 @@ from sordino.metering.budget import MICROBITS_PER_BIT
 MOST_NAMED_TENANTS = 100
 
 _WHO = ("pool", "tenant", "template")
+_SERVERS_FAULTS = ("internal", "ledger_unavailable", "engine_unavailable", "gave_up")
 _COUNTS = (0, 1, 2, 4, 8, 16, 64)
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _LONG_SECONDS = (1, 10, 30, 60, 120, 300, 600, 1200, 3600)
@@ -81,9 +83,13 @@ class Metrics:
         self.level = gauge("pool_level", "The pace level.", "pool")
         self.pool_bits_left = gauge("pool_bits_left_ratio", "Unspent adapt_bits.", "pool")
         self.replicas = gauge("pool_replicas", "Replicas that report.", "pool")
+        self.replicas_min = gauge("pool_replicas_min", "The least that it should have.", "pool")
         self.replicas_down = gauge("pool_replicas_down", "Those whose engine is down.", "pool")
         self.streams = gauge("pool_streams", "The demand on them.", "pool")
         self.unsealed = gauge("log_unsealed_records", "Records that wait for a signature.")
+        self.records = gauge("log_records", "All that the log has ever taken.")
+        self.records.set(math.nan)  # until it has been read
+        self.lost = gauge("processes_lost", "Killed or hung in the last ten minutes.", "component")
         self.ledger_up = gauge("ledger_up", "1 while the ledger answers.")
 
     def expect(self, tenants: Iterable[TenantPolicy]) -> None:
@@ -93,6 +99,10 @@ class Metrics:
         self.named = frozenset(configured[:MOST_NAMED_TENANTS])
         for who in {self._who(tenant.at(seat)) for tenant in tenants for seat in tenant.seats}:
             self._slips.labels(*who)
+            for outcome in ("served", "failed"):
+                self._requests.labels(*who, outcome)
+            for reason in _SERVERS_FAULTS:
+                self._errors.labels(who[0], reason)
             self.shared_slips.labels(who[0])
             for kind in get_args(Lateness):
                 self._late.labels(who[0], kind)

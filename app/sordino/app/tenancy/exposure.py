@@ -7,20 +7,15 @@ levels count once, however many watch them.
 import json
 import time
 from collections import Counter
-from dataclasses import replace
-
-from redis.asyncio import Redis
 
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
 from sordino.metering.directory import Directory
-from sordino.metering.store import KEY_PREFIX, unavailable_on_error
 
 # Whoever takes over a budget starts with a full bucket, so the old one counts for this long yet.
 HOUR_S = 3600
-_MEETING_KEY = f"{KEY_PREFIX}meeting"
 
 
 def own_bits(tenant: TenantPolicy) -> float:
@@ -76,20 +71,6 @@ def check_ceilings(tenancy: TenancySpec, directory: Directory | None = None) -> 
                 f"bits an hour, which is over {ceiling:.12g}. Lower them, or put the tenants in a "
                 "budget group that sets bits."
             )
-
-
-async def publish_meeting(redis: Redis, tenancy: TenancySpec) -> None:
-    """For the commands: the file does not show which labels' nodes lie on one machine."""
-    with unavailable_on_error():
-        if await redis.get(_MEETING_KEY) != (text := json.dumps(tenancy.meeting)):
-            await redis.set(_MEETING_KEY, text)
-
-
-async def with_published_meeting(redis: Redis, tenancy: TenancySpec) -> TenancySpec:
-    with unavailable_on_error():
-        live = json.loads(await redis.get(_MEETING_KEY) or "{}")
-    meeting = {name: sorted({*own, *live.get(name, ())}) for name, own in tenancy.meeting.items()}
-    return replace(tenancy, meeting=meeting)
 
 
 def _limiting_group(tenant: TenantPolicy) -> Account | None:

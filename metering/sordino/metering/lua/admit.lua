@@ -139,6 +139,7 @@ hold.tenant, hold.group = args.accounts[1].key, args.accounts[2] and args.accoun
 hold.lease_us, hold.delay_us, hold.cached_tokens = args.lease_us, delay_us, cached_tokens
 hold.hoped_tokens, hold.miss_ppm, hold.miss_us, hold.hoped_us = hoped_tokens, miss_ppm, miss_us, hoped_us
 hold.load, hold.facts, hold.tier, hold.pool = load, args.facts, args.tier, args.pool
+hold.usage_key, hold.hour = args.usage_key, math.floor(as_of / HOUR_US)
 if look then hold.room, hold.refusal, hold.group_microbits = look.room, look.refusal, look.room end
 renew(args.id, hold)
 return admitted(hold, tenant)

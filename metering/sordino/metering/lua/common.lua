@@ -166,8 +166,40 @@ end
 -- In bits, since version 0.1 may be the one to sign it, and would not convert.
 local function group_charge(microbits) return string.format('{"group_bits":%.6f}', microbits / 1e6) end
 
+-- Usage for billing. A tenant has a hash for each block of hours, with a field for each hour and
+-- `UsageKey`, whose value is the `Counts` of usage.py.
+local BLOCK_HOURS, USAGE_KEPT_S = 768, (400 + 32) * 86400
+local REFUSAL_SLOT_US, REFUSALS = 5000000, 6
+
+local function usage_key(tenant_key, block) return tenant_key .. ':usage:' .. integer(block) end
+
+local function recent_refusals_key(tenant_key, slot) return tenant_key .. ':refusals:' .. integer(slot) end
+
+local function sum_counts(stored, more)
+  local sums = {}
+  for count in string.gmatch(stored or '0 0 0 0 0 0 0', '%S+') do
+    sums[#sums + 1] = integer(count + (more[#sums + 1] or 0))
+  end
+  return table.concat(sums, ' ')
+end
+
+-- Returns the field.
+local function add_usage(tenant_key, whose, hour, counts)
+  local tenant, generation, model, tier = unpack(whose)
+  local block, field = math.floor(hour / BLOCK_HOURS), table.concat({integer(hour), generation, tier, model}, ' ')
+  local key, index = usage_key(tenant_key, block), PREFIX .. 'usage:' .. integer(block)
+  local stored = redis.call('HGET', key, field)
+  redis.call('HSET', key, field, sum_counts(stored, counts))
+  if not stored then
+    redis.call('ZADD', index, 0, tenant)
+    for _, each in ipairs({key, index}) do redis.call('EXPIRE', each, USAGE_KEPT_S) end
+  end
+  return field
+end
+
 -- The only other place that charges, so no charge lacks its record.
-local function close(id, hold, used, outcome, causes)
+local function close(id, hold, used, outcome, causes, billed)
+  if billed and hold.usage_key then add_usage(hold.tenant, cjson.decode(hold.usage_key), hold.hour, billed) end
   local charge = '{"charged":{"queries":%.0f,"tokens":%.0f,"microbits":%.0f}}'
   charge = string.format(charge, used.queries, used.tokens, used.microbits)
   if hold.group_microbits then charge = charge .. ',' .. group_charge(hold.group_microbits) end
@@ -186,12 +218,12 @@ local function close(id, hold, used, outcome, causes)
 end
 
 -- The hold, if it is still open. One past its lease is charged in full first, since a crashed
--- ingress may have released everything.
+-- ingress may have released everything. Nothing is billed, since it may have released nothing.
 local function open_hold(id)
   local hold = read_hash(hold_key(id))
   if not hold.tenant then return nil end
   if hold.lease_ends > now then return hold end
-  close(id, hold, hold, '{"event":"expired"}', {expired = hold.microbits})
+  close(id, hold, hold, '{"event":"expired"}', {expired = hold.microbits}, {0, 0, 0, 0, 0, 0, 1})
   return nil
 end
 

@@ -1,0 +1,31 @@
+"""How many records the embedded ledger has held, kept beside it so that a loss shows.
+
+Every charge and every change has a record. Valkey itself cannot tell a file that was cut, replaced
+or deleted from a whole one.
+"""
+
+import os
+from pathlib import Path
+
+from sordino.app.launch.console import warn
+
+
+class Witness:
+    def __init__(self, state_dir: Path) -> None:
+        self._path = state_dir / "ledger.records"
+
+    def records(self) -> int:
+        try:
+            return int(self._path.read_text())
+        except FileNotFoundError:
+            return 0
+        except ValueError:
+            warn(f"{self._path} is damaged, so it cannot show whether the ledger is whole.")
+            self.write(0)
+            return 0
+
+    def write(self, records: int) -> None:
+        with (draft := self._path.with_suffix(f".{os.getpid()}")).open("w") as file:
+            print(records, file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.replace(self._path)

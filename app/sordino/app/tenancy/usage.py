@@ -1,0 +1,83 @@
+"""Usage for billing, as rows. The command and the route both give these."""
+
+import csv
+import io
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from sordino.app.config.times import moment
+from sordino.app.protocol.errors import invalid
+from sordino.metering.budget import MICROBITS_PER_BIT
+from sordino.metering.usage import HOUR_S, KEPT_DAYS, Counts, UsagePage
+
+Row = dict[str, Any]
+
+COLUMNS = ("tenant", "model", "tier", "period", *(n.removeprefix("micro") for n in Counts._fields))
+
+_PERIODS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d", "month": "%Y-%m", "total": ""}
+_FORMULA_STARTS = tuple("=+-@'")  # and the mark itself, so that dropping one always restores a name
+
+
+@dataclass(frozen=True)
+class Span:
+    hours: range
+    period: str
+
+    @classmethod
+    def of(cls, now_s: float, since: str = "", until: str = "", period: str = "") -> Self:
+        """Both ends go down to the hour, so that spans which meet count nothing twice."""
+
+        def hour(field: str, text: str) -> int:
+            try:
+                return math.floor(moment(text, now).timestamp() / HOUR_S)
+            except ValueError as error:
+                raise invalid(field, str(error)) from None
+
+        now, this_hour = datetime.fromtimestamp(now_s, UTC), int(now_s // HOUR_S)
+        end = min(hour("until", until), this_hour + 1) if until else this_hour + 1
+        if end <= (oldest := this_hour - 24 * KEPT_DAYS):
+            raise invalid("until", f"is over {KEPT_DAYS} days ago, and no older usage is kept")
+        first = hour("since", since or f"{_start(end - 1):%Y-%m}-01")
+        if first >= end:
+            raise invalid("since", "must be in an hour before `until`, and not in the future")
+        if period and period not in _PERIODS:
+            raise invalid("period", f"must be one of {', '.join(_PERIODS)}")
+        return cls(range(max(first, oldest), end), period or "total")
+
+    @property
+    def ends(self) -> dict[str, str]:
+        hours = {"since": self.hours.start, "until": self.hours.stop}
+        return {name: _start(hour).isoformat() for name, hour in hours.items()}
+
+    def rows(self, page: UsagePage) -> list[Row]:
+        groups: defaultdict[tuple[str, ...], list[Counts]] = defaultdict(list)
+        for key, hour, counts in page.hours():
+            period = _start(hour).strftime(_PERIODS[self.period])
+            groups[key.tenant, key.model, key.tier, period].append(counts)
+        rows = []
+        for names, each in sorted(groups.items()):
+            values = (*(name or None for name in names), *map(sum, zip(*each, strict=True)))
+            row: Row = dict(zip(COLUMNS, values, strict=True))
+            rows.append(row | {"bits": row["bits"] / MICROBITS_PER_BIT})
+        return rows
+
+
+def as_csv(rows: Iterable[Row]) -> str:
+    """A spreadsheet would run a name that starts like a formula, even in quotes."""
+
+    def cell(value: object) -> object:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)
+        return f"'{value}" if is_formula else value
+
+    csv.writer(text := io.StringIO()).writerow(COLUMNS)
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows(map(cell, row.values()) for row in rows)
+    return text.getvalue()
+
+
+def _start(hour: int) -> datetime:
+    return datetime.fromtimestamp(hour * HOUR_S, UTC)

@@ -1,0 +1,57 @@
+"""Usage for billing, as the ledger sums it by hour. It outlives the log."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+HOUR_S = 3600
+BLOCK_HOURS = 768  # in one hash. lua/common.lua has these too
+KEPT_DAYS = 400
+REFUSAL_SLOT_S = 5
+
+
+class UsageKey(NamedTuple):
+    tenant: str
+    generation: str  # so that whoever takes a name next sees none of it
+    model: str = ""  # this and the next are empty for a call that was refused before it was read
+    tier: str = ""
+
+
+class Counts(NamedTuple):
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    microbits: int = 0
+    refusals: int = 0
+    unsettled: int = 0
+
+
+@dataclass(frozen=True)
+class UsageQuery:
+    hours: range  # since 1970, in UTC
+    tenant: str | None = None  # None: a page of all, from the one that follows `after`
+    generation: str | None = None  # set for the tenant's own view
+    after: str = ""
+
+    @property
+    def blocks(self) -> range:
+        return range(self.hours.start // BLOCK_HOURS, (self.hours.stop - 1) // BLOCK_HOURS + 1)
+
+
+@dataclass(frozen=True)
+class UsagePage:
+    packed: dict[str, str]  # by tenant. Left as text, so that only whoever asked pays to parse it
+    next_after: str | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self.packed.values()))
+
+    def hours(self) -> Iterator[tuple[UsageKey, int, Counts]]:
+        for tenant, packed in self.packed.items():
+            for field, counts in json.loads(packed).items():
+                hour, generation, tier, model = field.split(" ", 3)
+                key = UsageKey(tenant, generation, model, tier)
+                yield key, int(hour), Counts(*map(int, counts.split()))

@@ -1,0 +1,17 @@
+import csv
+import json
+
+
+def test_usage_as_a_table_json_and_csv(sordino, traffic):
+    rows = json.loads(sordino("usage", "--json", "--since", "2h"))["rows"]
+    counts = [(r["tenant"], r["requests"], r["completion_tokens"], r["refusals"]) for r in rows]
+    assert counts == [("a", 3, 12, 1), ("b", 4, 16, 0)]
+    as_csv = csv.DictReader(sordino("usage", "--csv", "--since", "2h").splitlines())
+    assert [(row["tenant"], int(row["requests"])) for row in as_csv] == [("a", 3), ("b", 4)]
+    assert sordino("usage", "--tenant", "b", "--since", "2h").splitlines()[2].split()[:4] == [
+        "b",
+        "m",
+        "default",
+        "4",
+    ]
+    assert "No tenant is or was named 'c'" in sordino("usage", "--tenant", "c")
