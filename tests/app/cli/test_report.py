@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from sordino.metering.keyring import Keyring, save_keyring
 from sordino.metering.log import Log
 from sordino.metering.presence import flag_board
 from sordino.metering.store import connect
@@ -119,7 +120,7 @@ def test_any_change_to_the_page_is_caught(sordino, usages, verified, tmp_path):
         ("", "is empty"),
     ]:
         assert cause in verified(changed)
-    (tmp_path / ".sordino/secrets.json").unlink()
+    save_keyring(tmp_path / ".sordino/secrets.json", Keyring.new(), overwrite=True)
     (tmp_path / "key.pem").write_text(sordino("log", "key"))
     assert "signed by none of these public keys" in verified(page)
 

@@ -179,11 +179,11 @@ async def test_a_replica_declines_a_request_that_was_admitted_under_another_prom
     ("gpus", "expected"), [(0, (100, 256, True, 8)), (0.5, (100, 2048, False, 32))]
 )
 def test_a_gpu_has_its_own_defaults_for_what_is_not_stated(gpus, expected):
-    from sordino.app.hosting.application import _pool_spec
+    from sordino.app.hosting.application import pool_spec_of
 
     config = Config.model_validate(make_config({"engine": {"max_rows": 100}}))
     spec = replace(spec_with(shared=1), config=config)
-    pool = _pool_spec(spec, "shared", ClusterSpec("", "", {"shared": gpus}, {})).pool
+    pool = pool_spec_of(spec, "shared", ClusterSpec("", "", {"shared": gpus}, {})).pool
     engine, target = pool.engine, Target.of(pool, 1, gpus > 0)
     sizes = engine.max_rows, target.step_tokens, engine.low_priority, target.concurrency
     assert sizes == expected

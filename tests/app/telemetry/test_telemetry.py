@@ -116,7 +116,8 @@ def test_metrics_name_a_hundred_tenants_at_most():
             await front.call(1, tenant)
 
     _, front = traced(everyone, Engine([0]), make_plan(tenants={str(n): {} for n in range(150)}))
-    served = [s.value for s in samples(front) if s.name == "sordino_requests_total"]
+    counts = [s for s in samples(front) if s.name == "sordino_requests_total"]
+    served = [s.value for s in counts if s.labels["outcome"] == "served"]
     assert (len(served), sum(served)) == (101, 150)
     assert len(front.recorder.neediest.left) == 20
 
@@ -130,7 +131,7 @@ def test_nothing_is_exported_unless_a_collector_is_named(monkeypatch):
 
 async def test_a_flood_of_refusals_is_counted_in_few_records_and_survives_a_failed_flush():
     class Log:
-        async def note(self, records, batch_id):
+        async def note(self, records, batch_id, refusals):
             sent.append((batch_id, records))
             if len(sent) == 1:
                 raise ConnectionError

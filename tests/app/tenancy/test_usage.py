@@ -77,6 +77,7 @@ async def test_it_is_the_sum_of_what_clients_were_told_through_trimming_and_leav
         prompt, n = "tide " * rng.randrange(1, 20), rng.choice([1, 1, 2])
         leaves = tokens == 9 and n == 1 and rng.random() < 0.6
         if leaves:
+            prompt = f"{number} {prompt}"  # it is never told what was cached
             seen.write = lambda frame: leave(seen, frame)
         task = asyncio.create_task(front.call(tokens, tenant, prompt, seen, n=n, service_tier=tier))
         await asyncio.wait([task])
