@@ -11,11 +11,11 @@ from operator import methodcaller
 import grpc
 from google.protobuf.message import Message
 
+from sordino.app.api.grpc.batches import free_every_batch
 from sordino.app.api.grpc.errors import Rpc, abort
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ClientGoneError, as_api_error, invalid, too_slow
 from sordino.app.release.front_clock import AnswerTimer
-from sordino.app.release.outbox import ReaderBlockedError
 from sordino.app.serving.path import RequestPath
 from sordino.app.tenancy.access import single_headers
 
@@ -27,6 +27,7 @@ Method = Callable[[Headers, Rpc, AnswerTimer], Awaitable[Message | None]]
 def add_service(
     server: grpc.aio.Server, name: str, methods: Mapping[str, Method], path: RequestPath
 ) -> None:
+    free_every_batch()
     handlers = {each: _handler(method, path) for each, method in methods.items()}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
@@ -34,8 +35,7 @@ def add_service(
 async def receive(rpc: Rpc) -> bytes:
     try:
         async with asyncio.timeout(limits.SEND_S):
-            # Shielded, since gRPC never frees a message whose reader was cancelled.
-            data = await asyncio.shield(rpc.read())
+            data = await rpc.read()
     except TimeoutError:
         raise too_slow("request") from None
     if not isinstance(data, bytes):
@@ -58,19 +58,13 @@ def _handler(method: Method, path: RequestPath) -> "grpc.RpcMethodHandler[bytes,
             response = await method(single_headers(metadata), rpc, timer)
             await timer.wait()
             if response is not None:
-                await _send(rpc, response)
+                await rpc.write(response)  # with no time limit, since no status could pass it
         except Exception as failure:
             if rpc.done() or isinstance(failure, ClientGoneError | grpc.aio.InternalError):
-                return  # the client has gone, and gRPC is only saying so
+                # The client has gone. After a return, gRPC would send headers that had failed a
+                # second time, and it never frees a batch that it refuses to start.
+                raise asyncio.CancelledError from None
             await path.before_refusing(error := as_api_error(failure), metadata, timer)
             await abort(rpc, error)
 
     return grpc.stream_stream_rpc_method_handler(handle, None, methodcaller("SerializeToString"))
-
-
-async def _send(rpc: Rpc, response: Message) -> None:
-    try:
-        async with asyncio.timeout(limits.BLOCKED_READER_S):
-            await rpc.write(response)
-    except TimeoutError:
-        raise ReaderBlockedError from None
