@@ -48,6 +48,12 @@ def sordino(*args, **env):
     )
 
 
+def output_of(*command, **env):
+    result = sordino(*command, **env)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
 def refusal(*args):
     result = sordino(*args, HF_HUB_OFFLINE="1")
     assert result.returncode == 1

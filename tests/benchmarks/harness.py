@@ -22,6 +22,7 @@ from tests.replicas.models import SMOLLM, download
 from tests.server import config_of, key_of
 
 MODEL = SMOLLM
+FIRST_RELEASE = "ea24c19"
 PROMPT_TOKENS, ANSWER_TOKENS = 128, 64
 # Only one of the two has traffic at a time.
 POOLS = {"paced": {"pace": "auto"}, "unpaced": {"pace": "none"}}
@@ -48,7 +49,7 @@ def running(tenants, pools=POOLS, **sections):
 def first_release():
     """The environment in which `sordino` runs version 0.1, taken from this clone's history."""
     roots = ["app", "metering", "protos", "replicas"]
-    archive = subprocess.check_output(["git", "archive", "ea24c19", *roots])
+    archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, *roots])
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
         yield {"PYTHONPATH": ":".join(f"{folder}/{root}" for root in roots)}
