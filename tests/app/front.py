@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field
 from functools import partial
-from types import SimpleNamespace
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -162,6 +161,16 @@ class UnaryTranscript(Transcript, Collector):
     pass
 
 
+class EmptyDirectory:
+    """Answers as the scripts do on an empty Redis."""
+
+    async def run(self, script, args):
+        await asyncio.sleep(0)
+        if script == "entries":
+            return [[name, 0, "", ""] for name in args["names"]]
+        return {"changes": [0, 1, 0, [], []], "totals": [0, [], [], [], []]}[script]
+
+
 class Front:
     """With `redis`, it has the real ledger and directory, and needs the real clock."""
 
@@ -173,15 +182,14 @@ class Front:
         redis=None,
         exporter=None,
         encoder=None,
+        scripts=None,
     ):
         self.plan = plan or make_plan()
         self.engine = engine or ScriptedEngine()
         self.ledger = Ledger(redis) if redis else ledger_class(now)
         self.encoder = encoder or ByteEncoder()
-        no_changes = SimpleNamespace(run=lambda *_: asyncio.sleep(0, []))
-        self.registry = Registry(
-            self.plan.tenancy, Directory(Scripts(redis) if redis else no_changes)
-        )
+        scripts = scripts or (Scripts(redis) if redis else EmptyDirectory())
+        self.registry = Registry(self.plan.tenancy, Directory(scripts))
         self.recorder = Recorder(LOG_KEY, Tracing("ingress", exporter))
         self.encoder.longest_token_bytes = self.plan.longest_token_bytes
         parts = Access(self.registry), self.ledger, self.recorder

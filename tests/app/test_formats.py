@@ -6,11 +6,15 @@ Its secrets were made for this test, and guard nothing.
 import json
 from pathlib import Path
 
+import pytest
+
 from sordino.app.cli.report import render
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Pool
 from sordino.app.hosting.startup_checks import engine_settings, pace_key
+from sordino.app.protocol.errors import ApiError
 from sordino.app.release.shadow import tally_name
+from sordino.app.tenancy.access import Access
 from sordino.app.tenancy.policy import TenancySpec
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.views import tenant_details
@@ -19,7 +23,6 @@ from sordino.evidence.report import verify_report
 from sordino.metering.directory import Directory
 from sordino.metering.export import export
 from sordino.metering.keyring import load_keyring
-from sordino.metering.keys import hash_key
 from sordino.metering.ledger import Ledger
 from sordino.metering.log import Log, Retention
 from sordino.metering.store import Scripts, check_format, connect
@@ -48,8 +51,12 @@ async def test_what_format_1_stored_opens_whole(redis_url):
             Ledger(redis, THEN),
             Log(redis, THEN),
         )
-        assert (registry.holder(hash_key("a")), registry.entry("a").state) == (None, "suspended")
-        name = registry.holder(hash_key("sk-sordino-sample")).name
+        access = Access(registry)
+        with pytest.raises(ApiError, match="revoked"):
+            await access.identify({"authorization": "Bearer a"})
+        assert (await registry.entry("a")).state == "suspended"
+        name = (await access.identify({"authorization": "Bearer sk-sordino-sample"})).holder.name
+        assert [each async for each, _ in registry.listing()] == ["a", name]
         view = await tenant_details(registry, ledger, name)
         assert (name, view["granted_bits"], view["group_remaining"]["queries"]) == ("東京:1", 7, 49)
         assert (view["remaining"]["queries"], round(view["remaining"]["bits"])) == (

@@ -1,70 +1,23 @@
-"""Tenants, keys and grants made at run time: Redis holds them, and each reader keeps a whole copy.
-
-A copy, not a cache, so that a look-up's time never depends on which other tenants are active.
-"""
+"""Tenants, keys and grants made at run time. Redis holds them, and no reader loads them all."""
 
 import asyncio
 import json
 import math
 import secrets
-import time
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from sordino.metering.budget import Account, LedgerUnavailableError
+from sordino.metering.entries import KeyEntry, Row, TenantEntry, row_names, stored, stored_adapters
 from sordino.metering.ledger import account_policy
 from sordino.metering.store import Scripts, redis_key
+from sordino.metering.totals import Room, Totals
+from sordino.metering.working_set import Cell, WorkingSet
 
-State = Literal["active", "suspended", "removed"]
+PAGE = 100  # names at a time, so that neither Redis nor the gate's loop is held up
 
-_BATCH = 200
 _TIMEOUT_S = 1.8
-
-
-@dataclass(frozen=True, slots=True)
-class AdapterEntry:
-    name: str
-    pool: str
-    model: str  # the pool's, when it was added
-    path: str
-    digest: str = ""  # this and the rest come from its files
-    rank: int = 0
-    parameters: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class TenantEntry:
-    template: str | None = None  # None: the config defines the tenant
-    overrides: str = "{}"  # JSON
-    state: State = "active"
-    generation: str = ""  # new each time the name is taken, so that no key or cache carries over
-    created_s: float | None = None
-    granted_microbits: int = 0
-    barred: bool = False  # it was removed while suspended, so no service key may make it anew
-    # Budgets that it gave up, which count against a ceiling for a while yet: pool, bits, until.
-    retiring: tuple[tuple[str, float, float], ...] = ()
-    adapters: tuple[AdapterEntry, ...] = ()
-
-    @property
-    def stands_on_template(self) -> bool:
-        """It was made at run time, and has not been removed."""
-        return self.template is not None and self.state != "removed"
-
-
-@dataclass(frozen=True, slots=True)
-class KeyEntry:
-    sha256: str
-    tenant: str | None = None
-    service: str | None = None
-    generation: str | None = None  # of its tenant. None: the config defines the key
-    created_s: float | None = None
-    expires_s: float | None = None
-    revoked: bool = False
-
-    def is_live(self, now_s: float) -> bool:
-        return not self.revoked and (self.expires_s is None or now_s < self.expires_s)
 
 
 @dataclass(frozen=True)
@@ -73,111 +26,142 @@ class Change:
     tenant: str | None = None
     tenants: Mapping[str, TenantEntry] = field(default_factory=dict)
     keys: Mapping[str, KeyEntry] = field(default_factory=dict)
-    depends_on_all: bool = False  # it was checked against a sum over every tenant
+    added_bits: Mapping[str, float] = field(default_factory=dict)  # to each pool's sum
+    rooms: Sequence[Room] = ()  # under the ceilings that it was checked against
     grant: tuple[Account, Account | None, int] | None = None  # tenant, group, micro-bits
     forget_history: tuple[str, ...] | None = None  # in these pools
 
 
 class Directory:
     def __init__(self, scripts: Scripts) -> None:
-        self.tenants: dict[str, TenantEntry] = {}
-        self.keys: dict[str, KeyEntry] = {}
+        self.followed = WorkingSet()
+        # Any tenant that was removed or moved, followed or not, with the template that it left.
+        self.on_departure: Callable[[str, str], None] = lambda *_: None
         self.granted_microbits = 0
-        # Tenants that have not been removed, counted by template and overrides.
-        self.shapes: Counter[tuple[str, str]] = Counter()
-        self.retiring: dict[str, tuple[tuple[str, float, float], ...]] = {}
-        self.on_tenant_change: Callable[[str, TenantEntry, TenantEntry], None] = lambda *_: None
-        self.read_at_s = -math.inf  # the copy has every change made before this
+        self.read_at_s = -math.inf  # what is followed has every change made before this
+        self.revision: int | None = None
         self._scripts = scripts
-        self.revision = 0
         self._reading = asyncio.Lock()
         self._reads_begun = self._last_whole_read = 0
 
     async def refresh(self) -> None:
-        """Callers that come together share one read."""
+        """Brings the indexes and what is followed up to date. Callers share one read."""
         now = asyncio.get_running_loop().time
         begun_before = self._reads_begun
         try:
             async with asyncio.timeout(_TIMEOUT_S) as patience, self._reading:
                 while self._last_whole_read <= begun_before:
                     self._reads_begun += 1
-                    started_s, args = now(), {"after": self.revision, "batch": _BATCH}
-                    changes = await self._scripts.run("changes", args)
-                    for name, revision, value, adapters in changes:
-                        self._apply(name, json.loads(value), adapters)
-                        self.revision = revision
-                    if len(changes) < _BATCH:
+                    started_s = now()
+                    if await self._read_changes():
                         self.read_at_s, self._last_whole_read = started_s, self._reads_begun
                     patience.reschedule(now() + _TIMEOUT_S)
         except TimeoutError:
             raise LedgerUnavailableError("the directory did not answer") from None
 
-    async def commit(self, decide: Callable[[], Change | None]) -> None:
-        """`decide` works from the copy, and runs again if another writer got in between."""
+    async def follow(self, names: Sequence[str]) -> dict[str, Cell]:
+        """Reads these rows, even those that others follow. They stay fresh while they are held."""
+        if self.revision is None:
+            await self.refresh()
+        cells = {name: self.followed.cell(name) for name in names}  # first, to miss no change
+        for row in await self._rows(names):
+            self.followed.apply(row)
+        return cells
+
+    async def tenants(self, names: Iterable[str]) -> dict[str, TenantEntry]:
+        """Those that have an entry, read now."""
+        # Lua cannot read half of a surrogate pair, and no tenant's name has one.
+        whole = (name for name in names if name == name.encode(errors="replace").decode())
+        rows = await self._rows(row_names(tenants=whole))
+        return {row.name.partition(":")[2]: entry for row in rows if (entry := row.tenant())}
+
+    async def tenant(self, name: str) -> TenantEntry | None:
+        return (await self.tenants([name])).get(name)
+
+    async def keys(self, ids: Iterable[str]) -> dict[str, KeyEntry]:
+        rows = await self._rows(row_names(keys=ids))
+        return {row.name.partition(":")[2]: entry for row in rows if (entry := row.key())}
+
+    async def names_after(self, after: str) -> list[str]:
+        """A page of the tenants that stand on a template."""
+        return await self._page("names", after)
+
+    async def key_ids_after(self, tenant: str, after: str) -> list[str]:
+        """A page of one tenant's, or with none named, of all."""
+        return await self._page("tenant-keys" if tenant else "keys", after, tenant)
+
+    async def aliases_after(self, name: str, after: str) -> list[str]:
+        """A page of the names that look like aliases of this one, of removed tenants too."""
+        return await self._page("aliases", after, name)
+
+    async def totals(self, without: Iterable[str]) -> Totals:
+        """Never a partial sum. The tenants in `without` count only with what they gave up."""
+        args = {"without": list(without)}
+        while True:
+            if reply := await self._scripts.run("totals", args):
+                return Totals.of(reply)
+
+    async def build_indexes(self) -> AsyncIterator[tuple[int, int]]:
+        """After each batch, how many entries they cover, and of how many. It may stop anywhere."""
+        left = 1
+        while left:
+            left, total = await self._scripts.run("index", {})
+            yield total - left, total
+
+    async def commit(self, decide: Callable[[], Awaitable[Change | None]]) -> None:
+        """`decide` reads what it needs, and runs again if another writer has undone its grounds."""
         while True:
             await self.refresh()
-            if (change := decide()) is None:
-                return
-            if await self._scripts.run("change", self._arguments(change)):
+            read_revision, change = self.revision, await decide()
+            if not change or await self._scripts.run("change", _arguments(change, read_revision)):
                 await self.refresh()
                 return
 
     async def has_records(self, tenant: str) -> bool:
         return bool(await self._scripts.run("has_records", {"tenant": redis_key("tenant", tenant)}))
 
-    def _arguments(self, change: Change) -> dict[str, Any]:
-        kinds: dict[str, Mapping[str, Any]] = {"tenant": change.tenants, "key": change.keys}
-        tenant, group, microbits = change.grant or (None, None, 0)
-        return {
-            "id": secrets.token_hex(16),
-            "read_revision": self.revision,
-            "revision": self.revision if change.depends_on_all else None,
-            "entries": {
-                f"{kind}:{name}": _stored(entry)
-                for kind, entries in kinds.items()
-                for name, entry in entries.items()
-            },
-            "adapters": {f"tenant:{n}": _stored_adapters(e) for n, e in change.tenants.items()},
-            "granted_to": ([account_policy("tenant", tenant)] if tenant else [])
-            + ([account_policy("group", group)] if group else []),
-            "granted_microbits": microbits,
-            "tenant": redis_key("tenant", change.tenant) if change.tenant else None,
-            "forget_history": change.forget_history is not None
-            and ["", *(f"@{pool}" for pool in change.forget_history)],
-            "record": json.dumps({"event": "admin", "tenant": change.tenant, **change.record}),
-        }
+    async def _read_changes(self) -> bool:
+        """True if there are no more."""
+        reply = await self._scripts.run("changes", {"after": self.revision})
+        reached, is_whole, self.granted_microbits, rows, departures = reply
+        for row in rows:
+            self.followed.apply(Row(*row))
+        for name, template, _ in map(json.loads, departures):
+            self.on_departure(name, template)
+        if is_whole or self.revision is not None:  # the feed starts where the indexes are whole
+            self.revision = reached
+        return bool(is_whole)
 
-    def _apply(self, entry_name: str, fields: dict[str, Any], adapters: str) -> None:
-        kind, _, name = entry_name.partition(":")
-        if kind == "key":
-            self.keys[name] = KeyEntry(**fields)
-        else:
-            fields["retiring"] = tuple(map(tuple, fields["retiring"]))
-            if adapters:
-                own = json.loads(adapters).get(fields["generation"], ())
-                fields["adapters"] = tuple(AdapterEntry(**each) for each in own)
-            self._apply_tenant(name, TenantEntry(**fields))
+    async def _rows(self, names: Sequence[str]) -> list[Row]:
+        rows: list[Row] = []
+        for start in range(0, len(names), PAGE):
+            reply = await self._scripts.run("entries", {"names": names[start : start + PAGE]})
+            rows += map(Row._make, reply)
+        return rows
 
-    def _apply_tenant(self, name: str, new: TenantEntry) -> None:
-        old, self.tenants[name] = self.tenants.get(name, TenantEntry()), new
-        for entry, count in ((old, -1), (new, 1)):
-            if entry.stands_on_template:
-                self.shapes[shape := (entry.template or "", entry.overrides)] += count
-                if not self.shapes[shape]:
-                    del self.shapes[shape]
-        self.granted_microbits += new.granted_microbits - old.granted_microbits
-        if any(until_s > time.time() for *_, until_s in new.retiring):
-            self.retiring[name] = new.retiring
-        else:
-            self.retiring.pop(name, None)
-        self.on_tenant_change(name, old, new)
+    async def _page(self, index: str, after: str, owner: str = "") -> list[str]:
+        """An index that is by owner holds `OWNER\\0NAME`."""
+        prefix, to = (f"{owner}\0", f"({owner}\1") if owner else ("", "+")
+        args = {"index": index, "from": f"({prefix}{after}", "to": to, "most": PAGE}
+        return [each.removeprefix(prefix) for each in await self._scripts.run("page", args)]
 
 
-def _stored(entry: TenantEntry | KeyEntry) -> str:
-    return json.dumps({name: value for name, value in asdict(entry).items() if name != "adapters"})
-
-
-def _stored_adapters(entry: TenantEntry) -> str:
-    """Apart, where version 0.1 never looks. It may have given the name to another meanwhile."""
-    adapters = list(map(asdict, entry.adapters))
-    return json.dumps({entry.generation: adapters}) if adapters else ""
+def _arguments(change: Change, read_revision: int | None) -> dict[str, Any]:
+    entries: list[TenantEntry | KeyEntry] = [*change.tenants.values(), *change.keys.values()]
+    names = row_names(change.tenants, change.keys)
+    tenant, group, microbits = change.grant or (None, None, 0)
+    return {
+        "id": secrets.token_hex(16),
+        "read_revision": read_revision,
+        "rooms": list(map(asdict, change.rooms)),
+        "added_bits": {pool: math.ceil(bits) for pool, bits in change.added_bits.items()},
+        "entries": dict(zip(names, map(stored, entries), strict=True)),
+        "adapters": {f"tenant:{n}": stored_adapters(e) for n, e in change.tenants.items()},
+        "granted_to": ([account_policy("tenant", tenant)] if tenant else [])
+        + ([account_policy("group", group)] if group else []),
+        "granted_microbits": microbits,
+        "tenant": redis_key("tenant", change.tenant) if change.tenant else None,
+        "forget_history": change.forget_history is not None
+        and ["", *(f"@{pool}" for pool in change.forget_history)],
+        "record": json.dumps({"event": "admin", "tenant": change.tenant, **change.record}),
+    }

@@ -120,8 +120,10 @@ class Scripts:
         sources = {path.name.removesuffix(".lua"): path.read_text() for path in lua.iterdir()}
         names = f"local FORMAT, PREFIX, args = '{FORMAT}', '{KEY_PREFIX}', cjson.decode(ARGV[1])"
         prelude = "\n".join([clock, names, sources.pop("common")])
+        indexing = sources.pop("indexing")
         self._scripts: dict[str, AsyncScript] = {
-            name: redis.register_script(prelude + source) for name, source in sources.items()
+            name: redis.register_script(prelude + source.replace("--include indexing", indexing))
+            for name, source in sources.items()
         }
 
     async def run(self, script: str, args: dict[str, Any]) -> Any:

@@ -107,23 +107,24 @@ async def test_each_key_lists_its_own_models(redis_url):
     ):
         assert await listed("a") == ["chat", "m", "org/big", "loose", "embedder"]
         assert await listed("b") == await listed("s", **{"sordino-tenant": "new"}) == ["chat", "m"]
-        assert front.registry.entry("new") is None
+        assert await front.registry.entry("new") is None
         assert await listed("s") == ["chat", "m", "org/big"]
 
 
 async def test_a_ceiling_counts_a_tenant_once_wherever_it_may_watch(redis_url):
-    def sums():
-        return [exposure_bits(front.plan.tenancy, p, front.registry.directory) for p in pools]
+    async def sums():
+        totals = await front.registry.directory.totals(without=())
+        return [exposure_bits(front.plan.tenancy, p, totals) for p in pools]
 
     pools = {name: QUICK | {"model": name, "nodes": name[0]} for name in ("x1", "x2", "y", "z")}
     both = {"pools": ["y", "x1", "x2"], "budget": {"bits": 100}}
     async with connect(redis_url) as redis:
         front = front_of(pools, {"a": both}, redis, templates={"t": both})
-        assert sums() == [100, 100, 100, 0]
+        assert await sums() == [100, 100, 100, 0]
         await (admin := TenantAdmin(front.registry, "test")).add("new", "t", Overrides())
-        assert sums() == [200, 200, 200, 0]
+        assert await sums() == [200, 200, 200, 0]
         await admin.remove("new")  # it counts for another hour
-        assert sums() == [200, 200, 200, 0]
+        assert await sums() == [200, 200, 200, 0]
 
 
 @pytest.mark.parametrize(("new", "fails"), [({}, False), ({"frame_tokens": 8}, True)])

@@ -272,8 +272,8 @@ async def test_no_race_or_churn_takes_a_pool_over_its_ceiling(redis, monkeypatch
     await admin.set(two, None, Overrides(bits=0.0))
     assert not await adds(admin, "too soon")
     with pytest.raises(SetupError, match="with those made at run time, add up to 1000"):
-        check_ceilings(plan(999).tenancy, admin.registry.directory)
-    later_s = time.time() + 3601
+        check_ceilings(plan(999).tenancy, await admin.registry.directory.totals(without=()))
+    later_s = time.time() + 3661
     monkeypatch.setattr(time, "time", lambda: later_s)
     assert [await adds(admin, name) for name in "xyz"] == [True, True, False]
     async with serving(redis, plan(1000)) as s, AsyncClient(s.at.grpc_address, "a") as client:
@@ -331,7 +331,7 @@ async def test_a_service_key_cannot_revive_a_removed_tenant_that_was_barred_or_a
             await s.admin("RemoveTenant", name=name)
             codes.append(await s.code("backend", name))
     assert codes == [Code.OK, Code.PERMISSION_DENIED, Code.OK]
-    assert s.front.registry.entry("anothers") is None
+    assert await s.front.registry.entry("anothers") is None
 
 
 async def test_a_lowered_budget_reaches_a_running_stream(redis):

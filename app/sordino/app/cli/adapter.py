@@ -27,7 +27,7 @@ def add(
     from sordino.app.launch.preflight import find_models, with_layers
 
     async def work(session: AdminSession) -> dict[str, Any]:
-        chosen, registry = session.adapters.pool_for(tenant, name, pool), session.registry
+        chosen, registry = await session.adapters.pool_for(tenant, name, pool), session.registry
         if not registry.spec.adapter_pools[chosen].limits.layers:  # no service runs
             models = find_models(
                 session.config, [chosen], config.absolute().parent, on_cluster=True
@@ -45,11 +45,7 @@ def add(
 @cli.command("list")
 def list_(tenant: Tenant, config: ConfigOption, json: JsonOption = False) -> None:
     """List a tenant's adapters."""
-
-    async def read(session: AdminSession) -> list[dict[str, Any]]:
-        return session.adapters.listing(tenant)
-
-    views = with_session(config, read)
+    views = with_session(config, lambda session: session.adapters.listing(tenant))
     if json:
         print_json(views)
     else:

@@ -1,11 +1,10 @@
 """`sordino key`."""
 
-import asyncio
 from typing import Annotated
 
 import typer
 
-from sordino.app.cli.session import ConfigOption, JsonOption, duration, with_session
+from sordino.app.cli.session import AdminSession, ConfigOption, JsonOption, duration, with_session
 from sordino.app.launch.console import err, out, print_json, print_table
 from sordino.app.tenancy.keys import View
 
@@ -32,7 +31,11 @@ def create(
 @cli.command("list")
 def list_(config: ConfigOption, tenant: Tenant = "", json: JsonOption = False) -> None:
     """List keys by their ids. One from `key_env` shows only if its variable is set."""
-    views = with_session(config, lambda s: asyncio.to_thread(s.keys.listing, tenant))
+
+    async def read(session: AdminSession) -> list[View]:
+        return [view async for view in session.keys.listing(tenant)]
+
+    views = with_session(config, read)
     if json:
         print_json(views)
     else:

@@ -28,7 +28,6 @@ from sordino.evidence.files import read_lines
 from sordino.metering.export import export as export_lines
 from sordino.metering.keyring import check_signer, ensure_keyring, load_keyring, save_keyring
 from sordino.metering.log import KEEP_ALL, Log
-from sordino.metering.names import public_name
 
 cli = typer.Typer(help="Export and check the signed log.", no_args_is_help=True)
 
@@ -62,11 +61,10 @@ async def exported(
     check_signer(path := session.config.secrets_path, (await Log(session.redis).head()).signer)
     keyring, log = load_keyring(path), Log(session.redis)
     if tenant is not None and not await log.count(tenant):  # a removed one still has its records
-        existing(session.registry, tenant)
-    if tenant is not None and (others := _namesakes(session, tenant)):
-        warn(
-            f"another customer has this id too, as {', '.join(others)}. Check whose you hand over."
-        )
+        await existing(session.registry, tenant)
+    if tenant is not None and (namesakes := await session.registry.namesakes(tenant)):
+        others = ", ".join(sorted(map(repr, namesakes)))
+        warn(f"another customer has this id too, as {others}. Check whose you hand over.")
     await log.seal(keyring.current, KEEP_ALL)
     try:
         async for line in export_lines(log, keyring, tenant, since, until):
@@ -77,11 +75,6 @@ async def exported(
         leak = " If log.max_records did it, where the cut lies tells how busy all tenants were."
         cut = "retention has removed earlier records, which may be of this time."
         warn(cut + leak * bool(tenant))
-
-
-def _namesakes(session: AdminSession, tenant: str) -> list[str]:
-    names = {*session.registry.directory.tenants, *session.registry.spec.tenants} - {tenant}
-    return sorted(repr(name) for name in names if public_name(name) == public_name(tenant))
 
 
 def time_span(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:

@@ -17,7 +17,7 @@ from sordino.app.tenancy.policy import TenantPolicy
 from sordino.evidence.records import Record
 from sordino.evidence.report import SEAL_EVENT, figures, page_hash, sealed
 from sordino.metering.budget import MICROBITS_PER_BIT
-from sordino.metering.directory import TenantEntry
+from sordino.metering.entries import TenantEntry
 from sordino.metering.keyring import LogKey, load_keyring
 from sordino.metering.log import Log
 from sordino.metering.records import signed_line
@@ -28,7 +28,7 @@ def report(
 ) -> None:
     async def work(session: AdminSession) -> str:
         lines = [line async for line in exported(session, tenant, *span)]
-        entry = session.registry.directory.tenants.get(tenant, TenantEntry())
+        entry = await session.registry.directory.tenant(tenant) or TenantEntry()
         if (policy := session.registry.policy(tenant, entry)) is None:
             raise SetupError(
                 f"The config no longer gives {tenant!r} a budget, so there is no bound to report. "

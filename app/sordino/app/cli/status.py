@@ -51,12 +51,12 @@ async def read_status(session: AdminSession, asked_for: list[str]) -> Json:
         pools[name]["levels"] = state and _levels(pool, state)
     busy = [name for each in live.values() for name in each.get("tenants", ())]
     seen = [*session.registry.spec.tenants, *busy, *(flag["tenant"] for flag in flags.values())]
-    tenants = {}
-    for name in asked_for or filter(session.registry.entry, dict.fromkeys(seen)):
-        entry = existing(session.registry, name)
+    tenants, ledger = {}, Ledger(session.redis)
+    entries = {name: await existing(session.registry, name) for name in asked_for}
+    for name, entry in (entries or await session.registry.entries(dict.fromkeys(seen))).items():
         if policy := session.registry.policy(name, entry):
             own_flags = [flag["flag"] for flag in flags.values() if flag["tenant"] == name]
-            figures = await _tenant(policy, pools, Ledger(session.redis))
+            figures = await _tenant(policy, pools, ledger)
             tenants[name] = {"state": entry.state, **figures, "flags": own_flags}
     ingresses = {name: each for name, each in live.items() if "grpc_address" in each}
     return {"ingresses": ingresses, "pools": pools, "tenants": tenants}

@@ -67,7 +67,8 @@ def list_(config: ConfigOption, json: JsonOption = False) -> None:
     """List every tenant."""
 
     async def read(session: AdminSession) -> list[dict[str, Any]]:
-        return [tenant_summary(session.registry, name) for name in session.registry.names()]
+        registry = session.registry
+        return [tenant_summary(registry, *each) async for each in registry.listing()]
 
     views = with_session(config, read)
     if json:

@@ -40,13 +40,14 @@ from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.running import RunningConfig
 from sordino.metering.budget import LedgerUnavailableError
 from sordino.metering.client import MeterClient
-from sordino.metering.directory import Directory, TenantEntry
+from sordino.metering.directory import Directory
+from sordino.metering.entries import TenantEntry
 from sordino.metering.keyring import load_keyring
 from sordino.metering.ledger import Ledger
 from sordino.metering.levels.board import LevelBoard
 from sordino.metering.log import Log
 from sordino.metering.presence import flag_board, live_board
-from sordino.metering.store import Scripts, check_format, connect
+from sordino.metering.store import OrderedScripts, check_format, connect
 from sordino.replicas.protocol.request import cache_owner
 
 _log = logging.getLogger(__name__)
@@ -159,6 +160,8 @@ class Ingress:
         await asyncio.to_thread(lambda: running.stored)
         self._starting = self._starting or spawn(self._tasks, self._start(spec, pools))
         await asyncio.shield(self._starting)
+        with contextlib.suppress(LedgerUnavailableError):  # then it is done once Redis is back
+            await self._registry.prepare(spec.tenancy)
         self._running = running
         await self._publish()
         self._switch_to(spec, pools)
@@ -187,15 +190,18 @@ class Ingress:
             self._path.end_streams_in(removed & self._path.gone)
 
     async def _start(self, spec: ServiceSpec, pools: dict[str, PoolPolicy]) -> None:
-        self._registry = registry = Registry(spec.tenancy, Directory(Scripts(self._redis)))
-        await registry.directory.refresh()
-        registry.directory.on_tenant_change = self._tenant_changed
+        # On one connection, so that a flood of unknown keys leaves the others free.
+        directory = Directory(OrderedScripts(self._redis))
+        self._registry = registry = Registry(spec.tenancy, directory)
+        await registry.refresh()
         tracing = Tracing("ingress", configured_exporter())
         self._recorder = recorder = Recorder(self._keyring.current, tracing)
         access = Access(registry)
         timer = ExactTimer().sleep_until if sys.platform == "linux" else sleep_until
         secret = self._keyring.cache
         self._path = RequestPath(access, self._meter, recorder, secret, timer)
+        directory.followed.on_tenant_change = self._tenant_changed
+        directory.on_departure = self._tenant_left
         admin = admin_methods(access, Ledger(self._redis))
         scrape: Callable[[], Awaitable[bytes]] = partial(asyncio.to_thread, recorder.metrics.scrape)
         if self._scrapes:
@@ -262,7 +268,7 @@ class Ingress:
         notice = asdict(self._addresses) | whereabouts()
         spawn(self._tasks, live.keep_posting(own_id, lambda: notice | self._path.traffic()))
         self._tasks |= {
-            repeating(0.5, self._registry.directory.refresh),
+            repeating(0.5, self._registry.refresh),
             repeating(0.5, lambda: recorder.journal.flush(self._log, self._flags)),
             repeating(0.25, self._follow_rollouts),
             repeating(1, self._follow_the_ledger),
@@ -301,8 +307,9 @@ class Ingress:
         has_moved = old.template not in (None, new.template)
         if is_gone or has_moved or new.state == "suspended":
             self._path.end_streams(name)
-        tenant = self._registry.policy(name, old) if is_gone or has_moved else None
-        if tenant and old.state != "removed":
+
+    def _tenant_left(self, name: str, template: str) -> None:
+        if tenant := self._registry.policy(name, TenantEntry(template)):
             for pool in tenant.pools:
                 spawn(self._tasks, self._purge(pool, cache_owner(name, tenant.cache_group)))
 

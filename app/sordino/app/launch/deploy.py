@@ -92,11 +92,11 @@ def _stop(drain_s: float) -> None:
 def checked_application(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, ServiceSpec]:
     async def check_with_the_directory() -> None:
         async with connect(cluster.redis_url) as redis:
-            await (directory := Directory(Scripts(redis))).refresh()
-        check_ceilings(spec.tenancy, directory)
+            await (directory := Directory(Scripts(redis))).refresh()  # builds any missing indexes
+            if spec.tenancy.ceilings:
+                check_ceilings(spec.tenancy, await directory.totals(without=spec.tenancy.tenants))
 
-    if spec.tenancy.ceilings:
-        asyncio.run(check_with_the_directory())
+    asyncio.run(check_with_the_directory())
     if last_signer(cluster.redis_url) is None:  # else each Meter checks the file on its own node
         ensure_keyring(spec.config.secrets_path)
     return assemble(spec, cluster)

@@ -17,7 +17,7 @@ from sordino.app.protocol.errors import ApiError, SetupError
 from sordino.app.tenancy.adapters import inspected
 from sordino.app.tenancy.exposure import check_ceilings
 from sordino.app.tenancy.policy import TenancySpec
-from sordino.metering.directory import AdapterEntry
+from sordino.metering.entries import AdapterEntry
 from sordino.replicas.model.checkpoint import UnsupportedModelError
 
 

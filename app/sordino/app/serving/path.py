@@ -102,7 +102,7 @@ class RequestPath:
         if beside:
             ctx.facts["choice_of"] = beside.request_id
         try:
-            ctx.belongs_to(await self.access.tenant(caller, headers))
+            ctx.belongs_to(await self.access.tenant(caller, headers, self._front_s))
             timer.clock = self.clock_of(ctx.tenant)
             companion = beside.permit.companion() if beside else None
             async with self.permit(ctx.tenant.name, timer, companion) as ctx.permit:
@@ -248,7 +248,10 @@ class RequestPath:
                 release.outbox.put(_pool_changed(_REPLACING))
 
     async def tenant(self, headers: Mapping[str, str]) -> TenantPolicy:
-        return await self.access.tenant(await self.access.identify(headers), headers)
+        return await self.access.tenant(await self.access.identify(headers), headers, self._front_s)
+
+    def _front_s(self, tenant: TenantPolicy) -> float:
+        return self.clock_of(tenant).front_s
 
     def _count_refusal(self, ctx: RequestContext) -> None:
         key = UsageKey(ctx.tenant.name, ctx.tenant.generation)

@@ -8,7 +8,6 @@ from redis.asyncio import Redis
 
 from sordino.app.config.schema import Pool
 from sordino.app.telemetry.metrics import Metrics
-from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import NO_LIMIT, Account
 from sordino.metering.ledger import Kind, Ledger
@@ -59,8 +58,9 @@ class Gauges:
     async def _read(self, pools: Mapping[str, Pool]) -> dict[_Series, float]:
         metrics, tenancy = self._metrics, self._registry.spec
         values: dict[_Series, float] = {}
-        for name in {*metrics.named, *self._neediest.left}:
-            tenant = self._policy(name)
+        entries = await self._registry.entries(names := {*metrics.named, *self._neediest.left})
+        for name in names:
+            tenant = self._registry.policy(name, entries[name]) if name in entries else None
             if tenant and (left := await self._part_left(tenant.account, "tenant")) is not None:
                 values[metrics.bits_left, (tenant.pool, name)] = left
                 if name in self._neediest.left:
@@ -87,10 +87,6 @@ class Gauges:
             values[metrics.replicas_down, (pool,)] = sum(bool(n.get("fault")) for n in replicas)
             values[metrics.streams, (pool,)] = sum(notice["streams"] for notice in replicas)
         return values
-
-    def _policy(self, name: str) -> TenantPolicy | None:
-        entry = self._registry.entry(name)
-        return self._registry.policy(name, entry) if entry else None
 
     async def _part_left(self, account: Account, kind: Kind) -> float | None:
         if account.limits.microbits in (0, NO_LIMIT):

@@ -1,17 +1,22 @@
 """From a call's headers to the tenant that it may act as."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from urllib.parse import unquote_to_bytes
+from weakref import WeakValueDictionary
 
 from sordino.app.protocol.errors import ApiError, Kind, invalid, ledger_errors
 from sordino.app.tenancy.credentials import Holder
+from sordino.app.tenancy.leases import BRIEFLY_S, KEPT_S, Lease
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import TenantAdmin, check_name
+from sordino.metering.entries import row_names
 from sordino.metering.keys import ISSUED_PREFIX, hash_key, key_id
 from sordino.metering.names import alias, public_name
+from sordino.metering.working_set import NotFollowedError
 
 TENANT_HEADER = "sordino-tenant"
 
@@ -22,6 +27,7 @@ _STALE_S = 1.5  # so that no change is ignored for 2 s, even while Redis is away
 class Caller:
     key_id: str
     holder: Holder
+    lease: Lease = field(compare=False, repr=False)  # so its entries are followed during the call
 
 
 class SuspendedError(ApiError):
@@ -49,7 +55,8 @@ def credentials_of(headers: Iterable[tuple[str, str]]) -> str:
 
 class Access:
     def __init__(self, registry: Registry) -> None:
-        self.registry = registry
+        self.registry, self._followed = registry, registry.directory.followed
+        self._leases: WeakValueDictionary[tuple[str, str], Lease] = WeakValueDictionary()
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -58,76 +65,138 @@ class Access:
             raise ApiError(Kind.UNAUTHENTICATED, "missing_api_key", message)
         # A look-up's timing can tell of a hash at most, which does not help to find a key.
         sha256, directory = hash_key(key), self.registry.directory
-        may_be_new = key.startswith(ISSUED_PREFIX) and key_id(sha256) not in directory.keys
-        if may_be_new or asyncio.get_running_loop().time() - directory.read_at_s > _STALE_S:
-            with ledger_errors():
+        with ledger_errors():
+            if asyncio.get_running_loop().time() - directory.read_at_s > _STALE_S:
                 await directory.refresh()
-        if (holder := self.registry.holder(sha256)) is None:
-            message = "The API key is not valid, or has expired or been revoked."
-            raise ApiError(Kind.UNAUTHENTICATED, "invalid_api_key", message)
-        return Caller(key_id(sha256), holder)
+            if not (key.startswith(ISSUED_PREFIX) or sha256 in self.registry.spec.keys):
+                raise _bad_key()
+            async with (lease := self._lease(sha256, headers)):
+                lease.begin_call()
+                holder = await self._look_up(lease)
+                lease.keep(BRIEFLY_S)
+        return Caller(key_id(sha256), holder, lease)
 
-    async def tenant(self, caller: Caller, headers: Mapping[str, str]) -> TenantPolicy:
-        name = caller.holder.name
-        if caller.holder.role == "admin":
-            raise _forbidden("admin_key", "The admin key opens only the admin service.")
-        if caller.holder.role == "service":
-            name = await self._acted_for(caller, headers)
-        elif TENANT_HEADER in headers:
-            message = "A tenant's key names its tenant, and may not be sent with `sordino-tenant`."
-            raise _forbidden("tenant_header_refused", message)
-        entry = self.registry.entry(name)
-        policy = self.registry.policy(name, entry) if entry else None
-        if not (entry and policy and entry.state == "active"):
-            raise SuspendedError(name)
-        return policy
+    async def tenant(
+        self, caller: Caller, headers: Mapping[str, str], front_s: Callable[[TenantPolicy], float]
+    ) -> TenantPolicy:
+        with ledger_errors():
+            async with caller.lease:
+                name = await self._name(caller, headers)
+                caller.lease.keep(KEPT_S)
+                policy = self._policy(name)
+                has_waited = await caller.lease.wait_out_miss(front_s(policy))
+        return self._policy(name) if has_waited else policy
 
-    def models(self, caller: Caller, headers: Mapping[str, str]) -> list[str]:
+    async def models(self, caller: Caller, headers: Mapping[str, str]) -> list[str]:
         """The names that it may ask for. A key that acts for nobody gets all that it reaches."""
-        spec, name = self.registry.spec, caller.holder.name
-        templates = (
-            list(spec.templates) if caller.holder.role == "admin" else spec.services.get(name, [])
-        )
-        reached = list(spec.tenants.values()) if caller.holder.role == "admin" else []
-        if caller.holder.role == "service" and TENANT_HEADER in headers:
+        with ledger_errors():
+            async with caller.lease:
+                holder = await self._look_up(caller.lease)
+        spec, name = self.registry.spec, holder.name
+        templates = list(spec.templates) if holder.role == "admin" else spec.services.get(name, [])
+        reached = list(spec.tenants.values()) if holder.role == "admin" else []
+        if holder.role == "service" and TENANT_HEADER in headers:
             name = self._own_name(_tenant_named(headers), templates) or ""
-            entry = self.registry.entry(name)
+            entry = self.registry.followed(name) if name else None
             is_own = entry and entry.template in templates
             policy = self.registry.policy(name, entry) if entry and is_own else None
             reached, templates = ([policy], []) if policy else ([], templates[:1])
-        elif caller.holder.role == "tenant":
-            entry, templates = self.registry.entry(name), []
+        elif holder.role == "tenant":
+            entry, templates = self.registry.followed(name), []
             policy = self.registry.policy(name, entry) if entry else None
             reached = [policy] if policy else []
         reached += [spec.templates[each].tenant("") for each in templates]
         return list(dict.fromkeys(model for tenant in reached for model in tenant.models))
 
     def is_current(self, tenant: TenantPolicy) -> bool:
-        entry = self.registry.entry(tenant.name)
+        """For a call that still has its `Caller`."""
+        entry = self.registry.followed(tenant.name)
         return bool(entry and entry.state == "active" and entry.generation == tenant.generation)
 
-    async def _acted_for(self, caller: Caller, headers: Mapping[str, str]) -> str:
+    def key_of(self, authorization: str) -> str | None:
+        """The id of a key that is known to be good, without asking Redis."""
+        sha256 = hash_key(authorization.partition(" ")[2].strip())
+        with suppress(NotFollowedError):
+            return key_id(sha256) if self._holder(sha256) else None
+        return None
+
+    def _lease(self, sha256: str, headers: Mapping[str, str]) -> Lease:
+        caller = sha256, ""
+        if TENANT_HEADER in headers:
+            with suppress(ApiError):  # it is refused once the key has been checked
+                caller = sha256, _tenant_named(headers)
+        return self._leases.get(caller) or self._leases.setdefault(caller, Lease(*caller))
+
+    async def _look_up(self, lease: Lease) -> Holder:
+        """Afterwards the lease has all that its caller needs under the config now in force."""
+        registry, sha256 = self.registry, lease.key_sha256
+        while lease.whole_for is not registry.spec:
+            await registry.ready()
+            if not (
+                await lease.read(registry, row_names(keys=[key_id(sha256)]))
+                or await lease.read(registry, row_names(self._tenants_needed(lease)))
+            ):
+                lease.whole_for = registry.spec
+        if (holder := self._holder(sha256)) is None:
+            raise _bad_key()
+        return holder
+
+    def _tenants_needed(self, lease: Lease) -> list[str]:
+        """For a service key, every name that its tenant could have, whoever has it."""
+        spec, key = self.registry.spec, self._followed.key(key_id(lease.key_sha256))
+        names = [key.tenant] if key and key.tenant else []
+        service = key.service if key else None
+        if holder := spec.keys.get(lease.key_sha256):
+            names += [holder.name] if holder.role == "tenant" else []
+            service = holder.name if holder.role == "service" else None
+        if (name := lease.acts_for) and service in spec.services:
+            names += [name, *(alias(name, each) for each in spec.services[service or ""])]
+        return names
+
+    def _holder(self, sha256: str) -> Holder | None:
+        key = self._followed.key(key_id(sha256))
+        tenant = self._followed.tenant(key.tenant) if key and key.tenant else None
+        return self.registry.holder(sha256, key, tenant)
+
+    async def _name(self, caller: Caller, headers: Mapping[str, str]) -> str:
+        holder = await self._look_up(caller.lease)  # again: it may have waited for its turn
+        if holder.role == "admin":
+            raise _forbidden("admin_key", "The admin key opens only the admin service.")
+        if holder.role == "service":
+            return await self._acted_for(caller, self.registry.spec.services[holder.name], headers)
+        if TENANT_HEADER in headers:
+            message = "A tenant's key names its tenant, and may not be sent with `sordino-tenant`."
+            raise _forbidden("tenant_header_refused", message)
+        return holder.name
+
+    def _policy(self, name: str) -> TenantPolicy:
+        entry = self.registry.followed(name)
+        policy = self.registry.policy(name, entry) if entry else None
+        if not (entry and policy and entry.state == "active"):
+            raise SuspendedError(name)
+        return policy
+
+    async def _acted_for(
+        self, caller: Caller, templates: list[str], headers: Mapping[str, str]
+    ) -> str:
         if TENANT_HEADER not in headers:
             raise invalid(TENANT_HEADER, "is required with a service key")
         name = _tenant_named(headers)
-        templates = self.registry.spec.services[caller.holder.name]
         for _ in range(2):  # another key may take the name first
             stored = self._own_name(name, templates)
-            if stored is None or self.registry.entry(stored) is None:
-                with ledger_errors():
-                    stored = stored or await self._new_name(name, templates)
-                    admin = TenantAdmin(self.registry, f"key {caller.key_id}")
-                    await admin.ensure(stored, templates)
-            entry = self.registry.entry(stored)
+            if stored is None or self.registry.followed(stored) is None:
+                stored = stored or await self._new_name(name, templates)
+                await TenantAdmin(self.registry, f"key {caller.key_id}").ensure(stored, templates)
+            entry = self.registry.followed(stored)
             if entry and entry.template in templates and stored not in self.registry.spec.tenants:
                 return stored
         raise _forbidden("tenant_not_allowed", "This key may not act for that tenant.")
 
     def _own_name(self, name: str, templates: list[str]) -> str | None:
         """The oldest that the key reaches, so that a later sign-up takes over nobody's place."""
-        known, aliases = self.registry.directory.tenants, [alias(name, each) for each in templates]
-        own = {each: known[each] for each in aliases if each in known}
-        entry = known.get(name)
+        aliases = [alias(name, each) for each in templates]
+        own = {each: found for each in aliases if (found := self._followed.tenant(each))}
+        entry = self._followed.tenant(name)
         if entry and entry.template in templates and name not in self.registry.spec.tenants:
             own[name] = entry
         standing = [each for each in own if own[each].state != "removed" or own[each].barred]
@@ -137,15 +206,10 @@ class Access:
         """One that is or was another's is served like an unused one, or a key could list them."""
         was_used = await (directory := self.registry.directory).has_records(name)
         await directory.refresh()  # it may be this very key's, through another ingress
-        is_anothers = was_used or name in directory.tenants or name in self.registry.spec.tenants
+        is_anothers = was_used or self._followed.tenant(name) or name in self.registry.spec.tenants
         return self._own_name(name, templates) or (
             alias(name, templates[0]) if is_anothers else name
         )
-
-    def key_of(self, authorization: str) -> str | None:
-        """The id of a key that is known to be good, without asking Redis."""
-        sha256 = hash_key(authorization.partition(" ")[2].strip())
-        return key_id(sha256) if self.registry.holder(sha256) else None
 
 
 def _tenant_named(headers: Mapping[str, str]) -> str:
@@ -157,6 +221,11 @@ def _tenant_named(headers: Mapping[str, str]) -> str:
     if public_name(name) != name:
         raise invalid(TENANT_HEADER, "ends as the names that Sordino makes up do")
     return name
+
+
+def _bad_key() -> ApiError:
+    message = "The API key is not valid, or has expired or been revoked."
+    return ApiError(Kind.UNAUTHENTICATED, "invalid_api_key", message)
 
 
 def _forbidden(reason: str, message: str) -> ApiError:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from sordino.app.protocol.errors import ApiError, Kind, invalid
-from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import check_name, existing
-from sordino.metering.directory import AdapterEntry, Change, TenantEntry
+from sordino.metering.directory import Change
+from sordino.metering.entries import AdapterEntry, TenantEntry
 from sordino.replicas.protocol.adapters import AdapterLimits
 
 _MOST_ADAPTERS = 200  # of one tenant
@@ -30,24 +30,26 @@ class AdapterAdmin:
     actor: str
 
     async def add(self, tenant: str, name: str, path: str, pool: str = "") -> dict[str, Any]:
-        def decide() -> Change:
-            self.pool_for(tenant, name, adapter.pool)  # again: reading the files took a while
-            entry = existing(self.registry, tenant)
+        async def decide() -> Change:
+            entry = await existing(self.registry, tenant)
+            self._pool(tenant, entry, name, adapter.pool)  # again: reading the files took a while
             if entry.generation != generation:
                 raise invalid("tenant", "was removed meanwhile")
             return self._change("adapter_add", tenant, adapter, entry, (*entry.adapters, adapter))
 
         if not Path(path).is_absolute() or not path.isprintable():
             raise invalid("path", "must be a folder's whole path, from the root")
-        pool, generation = self.pool_for(tenant, name, pool), self._policy(tenant).generation
+        check_name(name)
+        found = await existing(self.registry, tenant)
+        pool, generation = self._pool(tenant, found, name, pool), found.generation
         model, limits = self.registry.spec.adapter_pools[pool]
         adapter = await asyncio.to_thread(inspected, AdapterEntry(name, pool, model, path), limits)
         await self.registry.directory.commit(decide)
         return _view(tenant, adapter, "active", "runtime")
 
     async def remove(self, tenant: str, name: str) -> dict[str, Any]:
-        def decide() -> Change:
-            entry = self._entry(tenant)
+        async def decide() -> Change:
+            entry = await self._entry(tenant)
             if adapter := next((each for each in entry.adapters if each.name == name), None):
                 rest = tuple(each for each in entry.adapters if each is not adapter)
                 return self._change("adapter_remove", tenant, adapter, entry, rest)
@@ -59,8 +61,8 @@ class AdapterAdmin:
         await self.registry.directory.commit(decide)
         return {"tenant": tenant, "name": name, "state": "removed"}
 
-    def listing(self, tenant: str) -> list[dict[str, Any]]:
-        entry = self._entry(tenant)
+    async def listing(self, tenant: str) -> list[dict[str, Any]]:
+        entry = await self._entry(tenant)
         policy = self.registry.policy(tenant, entry)
         served = policy.adapters if policy else ()
         return [_view(tenant, each, "active", "config") for each in self._configured(tenant)] + [
@@ -68,10 +70,15 @@ class AdapterAdmin:
             for each in entry.adapters
         ]
 
-    def pool_for(self, tenant: str, name: str, stated: str) -> str:
+    async def pool_for(self, tenant: str, name: str, stated: str) -> str:
         """Where a new adapter of that name would go. Raises if it cannot be added."""
         check_name(name)
-        policy, added = self._policy(tenant), existing(self.registry, tenant).adapters
+        return self._pool(tenant, await existing(self.registry, tenant), name, stated)
+
+    def _pool(self, tenant: str, entry: TenantEntry, name: str, stated: str) -> str:
+        if (policy := self.registry.policy(tenant, entry)) is None:
+            raise invalid("tenant", "the config no longer has this tenant's template")
+        added = entry.adapters
         if name in (*policy.models, *(each.name for each in added)):
             message = f"The tenant has a model or an adapter named {name!r} already."
             raise ApiError(Kind.CONFLICT, "adapter_exists", message)
@@ -87,15 +94,10 @@ class AdapterAdmin:
             )
         return stated or pools[0]
 
-    def _entry(self, tenant: str) -> TenantEntry:
+    async def _entry(self, tenant: str) -> TenantEntry:
         """Also of one that the config has dropped, whose adapters would go to the next so named."""
-        stored = self.registry.directory.tenants.get(tenant)
-        return stored if stored and stored.adapters else existing(self.registry, tenant)
-
-    def _policy(self, tenant: str) -> TenantPolicy:
-        if (policy := self.registry.policy(tenant, existing(self.registry, tenant))) is None:
-            raise invalid("tenant", "the config no longer has this tenant's template")
-        return policy
+        stored = await self.registry.directory.tenant(tenant)
+        return stored if stored and stored.adapters else await existing(self.registry, tenant)
 
     def _configured(self, tenant: str) -> tuple[AdapterEntry, ...]:
         policy = self.registry.spec.tenants.get(tenant)

@@ -4,15 +4,13 @@ The tenants of any pool that may run on its machines are its observers too. Each
 levels count once, however many watch them.
 """
 
-import json
 import time
-from collections import Counter
 
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
-from sordino.metering.directory import Directory
+from sordino.metering.totals import Totals
 
 # Whoever takes over a budget starts with a full bucket, so the old one counts for this long yet.
 HOUR_S = 3600
@@ -23,27 +21,24 @@ def own_bits(tenant: TenantPolicy) -> float:
     return 0 if _limiting_group(tenant) else _hourly_bits(tenant.account)
 
 
-def exposure_bits(tenancy: TenancySpec, pool: str, directory: Directory | None = None) -> float:
+def exposure_bits(tenancy: TenancySpec, pool: str, totals: Totals | None = None) -> float:
+    """`totals` must leave out the tenants that the config names."""
     pools = set(tenancy.meeting[pool])
     tenants = [tenant for tenant in tenancy.tenants.values() if pools & {*tenant.pools}]
     templates = {n: t for n, t in tenancy.templates.items() if pools & {s.pool for s in t.seats}}
     members = [*tenants, *(template.tenant("") for template in templates.values())]
     bits = sum(map(_hourly_bits, set(filter(None, map(_limiting_group, members)))))
     bits += sum(map(own_bits, tenants)) + sum(tenancy.level_bits.get(each, 0) for each in pools)
-    if directory is None:
+    if totals is None:
         return bits
-    taken_over = [entry for name in tenancy.tenants if (entry := directory.tenants.get(name))]
-    shapes = directory.shapes - Counter(
-        (entry.template or "", entry.overrides) for entry in taken_over if entry.stands_on_template
-    )
-    for (template, overrides), count in shapes.items():
-        if template in templates:
-            bits += count * own_bits(templates[template].tenant("", json.loads(overrides)))
+    for shape, count in totals.shapes.items():
+        if shape.template in templates:
+            own = {n: v for n, v in (("bits", shape.bits), ("per", shape.per)) if v is not None}
+            bits += count * own_bits(templates[shape.template].tenant("", own))
     now_s = time.time()
-    for entries in directory.retiring.values():
-        # A budget that served several pools is listed for each, and counts once.
-        lowered = {(amount, until_s) for where, amount, until_s in entries if where in pools}
-        bits += sum(amount for amount, until_s in lowered if until_s > now_s)
+    for budget, count in totals.retiring.items():
+        if budget.until_s > now_s and budget.pools & pools:
+            bits += count * budget.bits
     return bits
 
 
@@ -52,16 +47,17 @@ def ceiling_bits(registry: Registry, pool: str) -> float | None:
     if (ceiling := registry.spec.ceilings.get(pool)) is None:
         return None
     # Every request asks, and the sum goes over all of the config's tenants.
-    spec, state = registry.spec, (registry.directory.revision, time.time() // 60)
+    spec, totals = registry.spec, registry.recent_totals
+    state = totals and totals.revision, time.time() // 60
     if (known := registry.sums.get(pool)) is None or known[0] is not spec or known[1] != state:
-        known = registry.sums[pool] = spec, state, exposure_bits(spec, pool, registry.directory)
+        known = registry.sums[pool] = spec, state, exposure_bits(spec, pool, totals)
     return max(ceiling, known[2])
 
 
-def check_ceilings(tenancy: TenancySpec, directory: Directory | None = None) -> None:
+def check_ceilings(tenancy: TenancySpec, totals: Totals | None = None) -> None:
     for pool, ceiling in tenancy.ceilings.items():
-        if (bits := exposure_bits(tenancy, pool, directory)) > ceiling:
-            whose = "its tenants, with those made at run time," if directory else "its tenants"
+        if (bits := exposure_bits(tenancy, pool, totals)) > ceiling:
+            whose = "its tenants, with those made at run time," if totals else "its tenants"
             if others := [each for each in tenancy.meeting[pool] if each != pool]:
                 whose += f" and those of {', '.join(others)}, which may share its machines,"
             if any(map(tenancy.level_bits.get, tenancy.meeting[pool])):

@@ -2,15 +2,18 @@
 
 import re
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from sordino.app.protocol.errors import ApiError, Kind, invalid
 from sordino.app.tenancy.credentials import Holder
-from sordino.app.tenancy.registry import Registry
+from sordino.app.tenancy.registry import Registry, pages
 from sordino.app.tenancy.tenants import existing
-from sordino.metering.directory import Change, KeyEntry
+from sordino.metering.directory import Change
+from sordino.metering.entries import KeyEntry, TenantEntry
 from sordino.metering.keys import hash_key, key_id, new_key
 
 DEFAULT_GRACE_S = 3600
@@ -24,54 +27,61 @@ class KeyAdmin:
     actor: str
 
     async def create(self, tenant: str, service: str, expires_in_s: float | None) -> View:
-        def decide() -> Change:
+        async def decide() -> Change:
             holder = Holder("tenant", tenant) if tenant else Holder("service", service)
-            return self._change("key_create", self._issue(key, holder, expires_in_s))
+            return self._change("key_create", await self._issue(key, holder, expires_in_s))
 
         if bool(tenant) == bool(service):
             raise invalid("tenant", "name either a tenant or a service key")
         key = new_key()
         await self.registry.directory.commit(decide)
-        return self._shown_once(key)
+        return await self._shown_once(key)
 
     async def rotate(self, old_id: str, grace_s: float, expires_in_s: float | None) -> View:
-        def decide() -> Change:
-            old = self._find(old_id)
-            if (holder := self.registry.holder(old.sha256)) is None or holder.role == "admin":
+        async def decide() -> Change:
+            old = await self._find(old_id)
+            holder = self.registry.holder(old.sha256, old, await self._tenant_of(old))
+            if holder is None or holder.role == "admin":
                 raise invalid(
                     "id", "only a tenant's or a service's key that still works can rotate"
                 )
             ends_s = min(time.time() + grace_s, old.expires_s or float("inf"))
-            new = self._issue(key, holder, expires_in_s)
+            new = await self._issue(key, holder, expires_in_s)
             return self._change("key_rotate", replace(old, expires_s=ends_s), new)
 
         _check_seconds("grace", grace_s)
         key = new_key()
         await self.registry.directory.commit(decide)
-        return self._shown_once(key)
+        return await self._shown_once(key)
 
     async def revoke(self, old_id: str) -> View:
-        await self.registry.directory.commit(
-            lambda: self._change("key_revoke", replace(self._find(old_id), revoked=True))
-        )
-        return self._view(self._find(old_id))
+        async def decide() -> Change:
+            return self._change("key_revoke", replace(await self._find(old_id), revoked=True))
 
-    def listing(self, tenant: str = "", after: str = "", most: int | None = None) -> list[View]:
+        await self.registry.directory.commit(decide)
+        return await self._shown(old_id)
+
+    async def listing(self, tenant: str = "", after: str = "") -> AsyncIterator[View]:
+        """By id."""
         if tenant:
-            existing(self.registry, tenant)
-        keys = self._configured() | self.registry.directory.keys
-        ids = sorted(
-            each for each, key in keys.items() if each > after and tenant in ("", key.tenant)
-        )
-        return [self._view(keys[each]) for each in ids[:most]]
+            await existing(self.registry, tenant)
+        directory = self.registry.directory
+        configured = {n: key for n, key in self._configured().items() if tenant in ("", key.tenant)}
+        async for ids in pages(configured, partial(directory.key_ids_after, tenant), after):
+            stored = await directory.keys(ids)
+            keys = [stored.get(each) or configured[each] for each in ids]
+            tenants = await directory.tenants({key.tenant for key in keys if key.tenant})
+            for key in keys:
+                if tenant in ("", key.tenant):
+                    yield self._view(key, tenants.get(key.tenant or ""))
 
-    def _issue(self, key: str, holder: Holder, expires_in_s: float | None) -> KeyEntry:
+    async def _issue(self, key: str, holder: Holder, expires_in_s: float | None) -> KeyEntry:
         _check_seconds("expires_in", expires_in_s or 0)
         now_s = time.time()
         expires_s = None if expires_in_s is None else now_s + expires_in_s
         entry = KeyEntry(hash_key(key), created_s=now_s, expires_s=expires_s)
         if holder.role == "tenant":
-            generation = existing(self.registry, holder.name).generation
+            generation = (await existing(self.registry, holder.name)).generation
             return replace(entry, tenant=holder.name, generation=generation)
         if holder.name not in self.registry.spec.services:
             raise invalid("service", "is not among the config's service_keys")
@@ -87,10 +97,11 @@ class KeyAdmin:
             for sha256, holder in self.registry.spec.keys.items()
         }
 
-    def _find(self, wanted: str) -> KeyEntry:
+    async def _find(self, wanted: str) -> KeyEntry:
         if not re.fullmatch("[0-9a-f]{16}", wanted):  # and so not quoted: it may be the key
             raise invalid("id", "must be a key's id, 16 hexadecimal digits, and not the key")
-        if key := self.registry.directory.keys.get(wanted) or self._configured().get(wanted):
+        stored = await self.registry.directory.keys([wanted])
+        if key := stored.get(wanted) or self._configured().get(wanted):
             return key
         message = f"No key has the id {wanted}. A key from `key_env` needs its variable set here."
         raise ApiError(Kind.NOT_FOUND, "key_not_found", message)
@@ -102,13 +113,18 @@ class KeyAdmin:
         record_details = {"keys": details, "service": keys[0].service}
         return Change(record | {"details": record_details}, keys[0].tenant, keys=entries)
 
-    def _shown_once(self, key: str) -> View:
-        return self._view(self._find(key_id(hash_key(key)))) | {"key": key}
+    async def _tenant_of(self, key: KeyEntry) -> TenantEntry | None:
+        return await self.registry.directory.tenant(key.tenant) if key.tenant else None
 
-    def _view(self, key: KeyEntry) -> View:
+    async def _shown_once(self, key: str) -> View:
+        return await self._shown(key_id(hash_key(key))) | {"key": key}
+
+    async def _shown(self, wanted: str) -> View:
+        return self._view(key := await self._find(wanted), await self._tenant_of(key))
+
+    def _view(self, key: KeyEntry, tenant: TenantEntry | None) -> View:
         state = "active" if key.is_live(time.time()) else "expired"
-        if key.generation is not None and self.registry.issued_to(key) is None:
-            tenant = self.registry.directory.tenants.get(key.tenant or "")
+        if key.generation is not None and self.registry.issued_to(key, tenant) is None:
             state = "revoked" if tenant and tenant.generation != key.generation else "orphaned"
         return {
             "id": key_id(key.sha256),

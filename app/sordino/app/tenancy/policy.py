@@ -12,7 +12,7 @@ from sordino.app.config.schema import Adapters, BudgetGroup, Config, Pool, Templ
 from sordino.app.protocol.errors import ApiError, Kind, SetupError, invalid
 from sordino.app.tenancy.credentials import Holder, configured_keys
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account, Amounts
-from sordino.metering.directory import AdapterEntry
+from sordino.metering.entries import AdapterEntry
 from sordino.metering.pace import Pace, Tariff
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.protocol.adapters import AdapterLimits

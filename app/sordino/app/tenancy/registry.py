@@ -4,16 +4,32 @@ The config wins on the settings of a tenant that it names. The directory wins on
 revocation and expiry.
 """
 
+import asyncio
 import json
 import time
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from sordino.app.tenancy.credentials import Holder
 from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
-from sordino.metering.directory import AdapterEntry, Directory, KeyEntry, TenantEntry
+from sordino.metering.directory import PAGE, Directory
+from sordino.metering.entries import AdapterEntry, KeyEntry, TenantEntry, row_names
 from sordino.metering.keys import key_id
+from sordino.metering.names import public_name
+from sordino.metering.totals import Totals
+from sordino.metering.working_set import Cell
 
 _NO_ENTRY = TenantEntry()
+
+
+@dataclass
+class _Prepared:
+    """What an ingress keeps at hand for one config."""
+
+    spec: TenancySpec
+    cells: Mapping[str, Cell]  # of its tenants and keys
+    totals: Totals | None  # if it has a ceiling
 
 
 @dataclass
@@ -21,10 +37,65 @@ class Registry:
     spec: TenancySpec
     directory: Directory
     sums: dict[str, tuple[TenancySpec, object, float]] = field(default_factory=dict)  # a cache
+    _prepared: list[_Prepared] = field(default_factory=list)
+    _preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    def entry(self, name: str) -> TenantEntry | None:
-        """None if there is no such tenant."""
-        entry = self.directory.tenants.get(name, _NO_ENTRY)
+    async def prepare(self, spec: TenancySpec) -> None:
+        """Before a config takes effect, or its first caller would do this for the others."""
+        async with self._preparing:
+            if not self._prepared_for(spec):
+                names = row_names(spec.tenants, map(key_id, spec.keys))
+                new = _Prepared(spec, await self.directory.follow(names), await self._totals(spec))
+                self._prepared = [*(each for each in self._prepared if each.spec is self.spec), new]
+
+    async def ready(self) -> None:
+        while not self._prepared_for(self.spec):
+            await self.prepare(self.spec)
+
+    async def refresh(self) -> None:
+        await self.directory.refresh()
+        await self.ready()
+        own = self._prepared_for(self.spec)
+        if own and own.totals and own.totals.revision != self.directory.revision:
+            own.totals = await self._totals(own.spec)
+
+    @property
+    def configured_cells(self) -> Mapping[str, Cell]:
+        return own.cells if (own := self._prepared_for(self.spec)) else {}
+
+    @property
+    def recent_totals(self) -> Totals | None:
+        return own.totals if (own := self._prepared_for(self.spec)) else None
+
+    async def entry(self, name: str) -> TenantEntry | None:
+        """Read now. None if there is no such tenant."""
+        return self.standing(name, await self.directory.tenant(name))
+
+    async def entries(self, names: Iterable[str]) -> dict[str, TenantEntry]:
+        """Those that are tenants, in the same order."""
+        stored = await self.directory.tenants(names := list(names))
+        return {name: entry for name in names if (entry := self.standing(name, stored.get(name)))}
+
+    async def listing(self, after: str = "") -> AsyncIterator[tuple[str, TenantEntry]]:
+        """Every tenant, by name."""
+        async for names in pages(self.spec.tenants, self.directory.names_after, after):
+            for each in (await self.entries(names)).items():
+                yield each
+
+    async def namesakes(self, tenant: str) -> list[str]:
+        """Others, even removed ones, who know themselves by the same name."""
+        name = public_name(tenant)
+        found = {*self.spec.tenants, *await self.directory.tenants([name])}
+        async for aliases in pages((), lambda after: self.directory.aliases_after(name, after), ""):
+            found.update(aliases)
+        return sorted(each for each in found - {tenant} if public_name(each) == name)
+
+    def followed(self, name: str) -> TenantEntry | None:
+        """Like `entry`, from memory. Raises unless somebody follows it."""
+        return self.standing(name, self.directory.followed.tenant(name))
+
+    def standing(self, name: str, stored: TenantEntry | None) -> TenantEntry | None:
+        entry = stored or _NO_ENTRY
         if name in self.spec.tenants:
             is_removed = entry.state == "removed"
             return replace(entry, state="active", template=None) if is_removed else entry
@@ -54,24 +125,39 @@ class Registry:
         is_named = any(each.name == added.name for each in tenant.adapters)
         return bool(fits) and added.pool in tenant.pools and not is_named
 
-    def names(self) -> list[str]:
-        made = self.directory.tenants.items()
-        present = (name for name, entry in made if entry.stands_on_template)
-        return sorted({*self.spec.tenants, *present})
-
-    def holder(self, key_sha256: str) -> Holder | None:
-        """Whose the key is, if it may be used now."""
-        entry = self.directory.keys.get(key_id(key_sha256))
-        if entry and not (entry.sha256 == key_sha256 and entry.is_live(time.time())):
+    def holder(
+        self, key_sha256: str, key: KeyEntry | None, tenant: TenantEntry | None
+    ) -> Holder | None:
+        """Whose the key is, if it may be used now. The entries are its own and its tenant's."""
+        if key and not (key.sha256 == key_sha256 and key.is_live(time.time())):
             return None
-        return self.spec.keys.get(key_sha256) or (self.issued_to(entry) if entry else None)
+        return self.spec.keys.get(key_sha256) or (self.issued_to(key, tenant) if key else None)
 
-    def issued_to(self, key: KeyEntry) -> Holder | None:
+    def issued_to(self, key: KeyEntry, stored: TenantEntry | None) -> Holder | None:
         """None for a key that only the config could vouch for, or whose holder is gone."""
         if key.generation is None:
             return None
         if key.service is not None:
             return Holder("service", key.service) if key.service in self.spec.services else None
-        tenant = self.entry(key.tenant or "")
+        tenant = self.standing(key.tenant or "", stored)
         is_same = tenant is not None and tenant.generation == key.generation
         return Holder("tenant", key.tenant or "") if is_same else None
+
+    def _prepared_for(self, spec: TenancySpec) -> _Prepared | None:
+        return next((each for each in self._prepared if each.spec is spec), None)
+
+    async def _totals(self, spec: TenancySpec) -> Totals | None:
+        return await self.directory.totals(spec.tenants) if spec.ceilings else None
+
+
+async def pages(
+    configured: Iterable[str], stored_after: Callable[[str], Awaitable[list[str]]], after: str
+) -> AsyncIterator[list[str]]:
+    """The config's names, merged with those of an index."""
+    own = sorted(configured)
+    while True:
+        start = bisect_right(own, after)
+        if not (names := sorted({*own[start : start + PAGE], *await stored_after(after)})[:PAGE]):
+            return
+        yield names
+        after = names[-1]

@@ -17,7 +17,9 @@ from sordino.app.tenancy.exposure import HOUR_S, exposure_bits, own_bits
 from sordino.app.tenancy.policy import DEFAULT_TEMPLATE, TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import MICROBITS_PER_BIT
-from sordino.metering.directory import Change, State, TenantEntry
+from sordino.metering.directory import Change
+from sordino.metering.entries import State, TenantEntry
+from sordino.metering.totals import Room
 
 _MAX_NAME, _MAX_REASON = 200, 1000
 
@@ -43,8 +45,8 @@ def check_name(name: str, field: str = "name") -> None:
         raise invalid(field, f"must be 1 to {_MAX_NAME} characters, with no control characters")
 
 
-def existing(registry: Registry, name: str) -> TenantEntry:
-    if (entry := registry.entry(name)) is None:
+async def existing(registry: Registry, name: str) -> TenantEntry:
+    if (entry := await registry.entry(name)) is None:
         raise ApiError(Kind.NOT_FOUND, "tenant_not_found", f"No tenant is named {name[:200]!r}.")
     return entry
 
@@ -55,10 +57,11 @@ class TenantAdmin:
     actor: str
 
     async def add(self, name: str, template: str | None, overrides: Overrides) -> None:
-        def decide() -> Change:
-            if self.registry.entry(name):
+        async def decide() -> Change:
+            last = await self.registry.directory.tenant(name)
+            if self.registry.standing(name, last):
                 raise ApiError(Kind.CONFLICT, "tenant_exists", f"Tenant {name!r} exists already.")
-            return self._creation(name, self._template(template), overrides)
+            return await self._creation(name, last, self._template(template), overrides)
 
         check_name(name)
         await self.registry.directory.commit(decide)
@@ -66,28 +69,28 @@ class TenantAdmin:
     async def ensure(self, name: str, templates: list[str]) -> None:
         """A service key's first use of a name. It cannot take one that was another's."""
 
-        def decide() -> Change | None:
-            last = self.registry.directory.tenants.get(name)
+        async def decide() -> Change | None:
+            last = await self.registry.directory.tenant(name)
             is_taken = last and (last.barred or last.template not in templates)
-            if is_taken or self.registry.entry(name):
+            if is_taken or self.registry.standing(name, last):
                 return None
-            return self._creation(name, templates[0], Overrides())
+            return await self._creation(name, last, templates[0], Overrides())
 
         await self.registry.directory.commit(decide)
 
     async def set(self, name: str, template: str | None, overrides: Overrides) -> None:
-        def decide() -> Change:
-            old = self._made_at_run_time(name)
+        async def decide() -> Change:
+            old = await self._made_at_run_time(name)
             new = replace(old, overrides=overrides.over(old.overrides))
             if template:
                 new = replace(old, template=self._template(template), overrides=overrides.over())
-            return self._change("tenant_set", name, old, new)
+            return await self._change("tenant_set", name, old, new)
 
         await self.registry.directory.commit(decide)
 
     async def remove(self, name: str) -> None:
-        def decide() -> Change:
-            old = self._made_at_run_time(name)
+        async def decide() -> Change:
+            old = await self._made_at_run_time(name)
             # Keys of the old generation stay dead, even if the config comes to name the tenant.
             new = replace(
                 old,
@@ -97,21 +100,22 @@ class TenantAdmin:
                 adapters=(),
             )
             pools = tuple(self.registry.spec.meeting)
-            return replace(self._change("tenant_remove", name, old, new), forget_history=pools)
+            change = await self._change("tenant_remove", name, old, new)
+            return replace(change, forget_history=pools)
 
         await self.registry.directory.commit(decide)
 
     async def switch(self, name: str, state: State) -> None:
-        def decide() -> Change:
+        async def decide() -> Change:
             action = "tenant_suspend" if state == "suspended" else "tenant_resume"
-            entry = replace(existing(self.registry, name), state=state)
+            entry = replace(await existing(self.registry, name), state=state)
             return Change(self._record(action), name, {name: entry})
 
         await self.registry.directory.commit(decide)
 
     async def grant(self, name: str, bits: float, reason: str) -> None:
-        def decide() -> Change:
-            entry = existing(self.registry, name)
+        async def decide() -> Change:
+            entry = await existing(self.registry, name)
             if (tenant := self.registry.policy(name, entry)) is None:
                 raise invalid("name", "the config no longer has this tenant's template")
             return Change(
@@ -128,10 +132,11 @@ class TenantAdmin:
         microbits = math.floor(round(bits * MICROBITS_PER_BIT, 3))
         await self.registry.directory.commit(decide)
 
-    def _creation(self, name: str, template: str, overrides: Overrides) -> Change:
-        last = self.registry.directory.tenants.get(name, TenantEntry())
+    async def _creation(
+        self, name: str, last: TenantEntry | None, template: str, overrides: Overrides
+    ) -> Change:
         new = replace(
-            last,  # its grants are still in its bucket
+            last or TenantEntry(),  # its grants are still in its bucket
             template=template,
             overrides=overrides.over(),
             state="active",
@@ -140,9 +145,11 @@ class TenantAdmin:
             generation=secrets.token_hex(8),
             created_s=time.time(),
         )
-        return self._change("tenant_add", name, None, new)
+        return await self._change("tenant_add", name, None, new)
 
-    def _change(self, action: str, name: str, old: TenantEntry | None, new: TenantEntry) -> Change:
+    async def _change(
+        self, action: str, name: str, old: TenantEntry | None, new: TenantEntry
+    ) -> Change:
         before = self.registry.policy(name, old) if old else None
         after = None if new.state == "removed" else self.registry.policy(name, new)
         if after and after.group and "weight" in json.loads(new.overrides):
@@ -155,22 +162,25 @@ class TenantAdmin:
             lowered = own_bits(before) - kept, time.time() + HOUR_S
             retiring += [(pool, *lowered) for pool in before.pools]
         settings = {"template": new.template, "settings": json.loads(new.overrides)}
+        more_bits = own_bits(after) - kept if after else 0
         return Change(
             self._record(action, **settings),
             name,
             {name: replace(new, retiring=tuple(retiring))},
             grant=(after.account, None, 0) if after else None,  # running streams get the new limits
-            depends_on_all=after is not None and self._check_ceiling(after, own_bits(after) - kept),
+            added_bits=dict.fromkeys(after.pools, more_bits) if after and more_bits else {},
+            rooms=await self._rooms(after, more_bits) if after and more_bits else (),
         )
 
-    def _check_ceiling(self, tenant: TenantPolicy, more_bits: float) -> bool:
-        """True if there was a sum to check."""
-        tenancy = self.registry.spec
-        own = set(tenant.pools)
-        watched = [p for p in tenancy.ceilings if more_bits and own & {*tenancy.meeting[p]}]
+    async def _rooms(self, tenant: TenantPolicy, more_bits: float) -> list[Room]:
+        """What it leaves under each ceiling that it counts against. Raises if it would pass one."""
+        tenancy, own, rooms = self.registry.spec, set(tenant.pools), []
+        if not (watched := [pool for pool in tenancy.ceilings if own & {*tenancy.meeting[pool]}]):
+            return []
+        totals = await self.registry.directory.totals(without=tenancy.tenants)
         for pool in watched:
             ceiling = tenancy.ceilings[pool]
-            if exposure_bits(tenancy, pool, self.registry.directory) + more_bits > ceiling:
+            if (bits := exposure_bits(tenancy, pool, totals) + more_bits) > ceiling:
                 # A service key hears this, and a dedicated pool bears its tenant's name.
                 which = f"pool {pool}" if pool in own else "a pool on the same machines"
                 message = (
@@ -179,7 +189,8 @@ class TenantAdmin:
                     + ". A budget that was lowered or removed counts for another hour."
                 )
                 raise ApiError(Kind.EXHAUSTED, "exposure_ceiling", message, may_retry=False)
-        return bool(watched)
+            rooms.append(totals.room(tenancy.meeting[pool], ceiling - bits))
+        return rooms
 
     def _template(self, name: str | None) -> str:
         templates = self.registry.spec.templates
@@ -192,10 +203,10 @@ class TenantAdmin:
             raise invalid("template", f"must be one of the config's: {', '.join(named) or 'none'}")
         return name
 
-    def _made_at_run_time(self, name: str) -> TenantEntry:
+    async def _made_at_run_time(self, name: str) -> TenantEntry:
         if name in self.registry.spec.tenants:
             raise invalid("name", f"the config defines {name!r}, so change or remove it there")
-        return existing(self.registry, name)
+        return await existing(self.registry, name)
 
     def _record(self, action: str, **details: Any) -> dict[str, Any]:
         return {"action": action, "actor": self.actor, "details": details}

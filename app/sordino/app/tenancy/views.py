@@ -5,11 +5,11 @@ from typing import Any
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import existing
 from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
+from sordino.metering.entries import TenantEntry
 from sordino.metering.ledger import Ledger
 
 
-def tenant_summary(registry: Registry, name: str) -> dict[str, Any]:
-    entry = existing(registry, name)
+def tenant_summary(registry: Registry, name: str, entry: TenantEntry) -> dict[str, Any]:
     is_configured = name in registry.spec.tenants
     view = {
         "name": name,
@@ -33,8 +33,8 @@ def tenant_summary(registry: Registry, name: str) -> dict[str, Any]:
 
 
 async def tenant_details(registry: Registry, ledger: Ledger, name: str) -> dict[str, Any]:
-    view = tenant_summary(registry, name)
-    if tenant := registry.policy(name, existing(registry, name)):
+    view = tenant_summary(registry, name, entry := await existing(registry, name))
+    if tenant := registry.policy(name, entry):
         view["remaining"] = amounts(await ledger.remaining(tenant.account))
         if tenant.group:
             statement = await ledger.statement(tenant.group, "group")

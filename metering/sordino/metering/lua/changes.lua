@@ -1,12 +1,13 @@
--- Directory entries that changed after a revision, oldest first: name, revision, value, adapters.
+-- What changed in the directory after a revision, oldest first. With none, where it stands now.
+-- Returns: the revision reached, whether that is the latest, all grants, entries, departures.
+--include indexing
 
-local after = string.format('(%.0f', args.after)
-local flat = redis.call(
-  'ZRANGEBYSCORE', PREFIX .. 'directory:revisions', after, '+inf', 'WITHSCORES', 'LIMIT', 0, args.batch)
-local changes = {}
-for i = 1, #flat, 2 do
-  local value = redis.call('HGET', PREFIX .. 'directory', flat[i])
-  local adapters = redis.call('HGET', PREFIX .. 'directory:adapters', flat[i]) or ''
-  table.insert(changes, {flat[i], tonumber(flat[i + 1]), value, adapters})
+local is_whole = fold()
+local reached, rows, departures = indexed('revision'), {}, {}
+if args.after then
+  local flat = changed_after(args.after, integer(reached))
+  for i = 1, #flat, 2 do table.insert(rows, row(flat[i], flat[i + 1])) end
+  if #rows == BATCH then is_whole, reached = false, rows[BATCH][2] end
+  departures = redis.call('ZRANGEBYSCORE', DEPARTURES, '(' .. integer(args.after), integer(reached))
 end
-return changes
+return {reached, is_whole and 1 or 0, indexed('granted'), rows, departures}

@@ -1,7 +1,8 @@
 """`sordino.v1.AdminService`, as an adapter over the operator's changes."""
 
-from bisect import bisect_right
+from collections.abc import AsyncIterator
 from functools import partial
+from typing import TypeVar
 
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
@@ -25,6 +26,8 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["AdminService"]
 ADMIN_SERVICE_NAME = _SERVICE.full_name
 
 _PAGE = 1000
+
+_T = TypeVar("_T")
 
 
 def admin_methods(access: Access, ledger: Ledger) -> dict[str, Method]:
@@ -59,10 +62,10 @@ class _AdminService:
         return await self._tenant(request.name)
 
     async def ListTenants(self, request: pb.ListTenantsRequest) -> pb.TenantList:
-        names = self._registry.names()
-        page = names[bisect_right(names, request.after) :][: _page_size(request.page_size)]
-        views = (tenant_summary(self._registry, name) for name in page)
-        return pb.TenantList(tenants=[pb.Tenant(**view) for view in views])
+        answer = pb.TenantList()
+        async for name, entry in _page(self._registry.listing(request.after), request.page_size):
+            answer.tenants.add(**tenant_summary(self._registry, name, entry))
+        return answer
 
     async def GetTenant(self, request: pb.TenantName) -> pb.Tenant:
         return await self._tenant(request.name)
@@ -88,8 +91,10 @@ class _AdminService:
         return pb.Key(**await self._keys.create(request.tenant, request.service, lifetime_s))
 
     async def ListKeys(self, request: pb.ListKeysRequest) -> pb.KeyList:
-        views = self._keys.listing(request.tenant, request.after, _page_size(request.page_size))
-        return pb.KeyList(keys=[pb.Key(**view) for view in views])
+        answer, views = pb.KeyList(), self._keys.listing(request.tenant, request.after)
+        async for view in _page(views, request.page_size):
+            answer.keys.add(**view)
+        return answer
 
     async def RotateKey(self, request: pb.RotateKeyRequest) -> pb.Key:
         grace_s = request.grace_s if request.HasField("grace_s") else DEFAULT_GRACE_S
@@ -104,7 +109,7 @@ class _AdminService:
         return pb.Adapter(**await self._adapters.add(*named))
 
     async def ListAdapters(self, request: pb.TenantName) -> pb.AdapterList:
-        views = self._adapters.listing(request.name)
+        views = await self._adapters.listing(request.name)
         return pb.AdapterList(adapters=[pb.Adapter(**view) for view in views])
 
     async def RemoveAdapter(self, request: pb.AdapterName) -> pb.Adapter:
@@ -119,5 +124,9 @@ def _overrides(settings: pb.TenantSettings) -> Overrides:
     return parse(Overrides, fields, {"per": "per_s"})
 
 
-def _page_size(asked: int) -> int:
-    return asked if 0 < asked < _PAGE else _PAGE
+async def _page(listing: AsyncIterator[_T], asked: int) -> AsyncIterator[_T]:
+    left = asked if 0 < asked < _PAGE else _PAGE
+    async for each in listing:
+        yield each
+        if not (left := left - 1):
+            return

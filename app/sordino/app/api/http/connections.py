@@ -138,12 +138,15 @@ class _Connection(H11Protocol):
             if self._awaiting_permit is task:
                 self._awaiting_permit = None
                 self._end_idling()
+                # A key that this ingress had not seen lately is known only now.
+                if self not in self.keyed and not self._take_owner(authorization):
+                    raise ApiError(_FULL.kind, _FULL.reason, _FULL.message)
             return await receive()
 
         if self.transport.is_closing():
             self.cycle.disconnected = True
             return
-        has_room = self._take_owner(Headers(scope=scope).get("authorization", ""))
+        has_room = self._take_owner(authorization := Headers(scope=scope).get("authorization", ""))
         app = self._app if has_room else JSONResponse(error_body(_FULL), 503, _CLOSE)
         self._idle_for(limits.SEND_S)
         scope["sordino.kept_waiting"] = self._kept_waiting

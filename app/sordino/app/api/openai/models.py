@@ -14,7 +14,7 @@ PATH = "/v1/models"
 async def route(started: int, path: RequestPath, request: Request, _: Send) -> Json:
     caller = await path.access.identify(headers := headers_of(request))
     async with path.permit(caller, timer_of(request)):
-        names = path.access.models(caller, headers)
+        names = await path.access.models(caller, headers)
     models = {
         n: {"id": n, "object": "model", "owned_by": "sordino", "created": started} for n in names
     }

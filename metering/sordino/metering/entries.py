@@ -1,0 +1,88 @@
+"""The directory's entries, and how they are stored. Version 0.1 reads and writes the same."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Literal, NamedTuple
+
+State = Literal["active", "suspended", "removed"]
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterEntry:
+    name: str
+    pool: str
+    model: str  # the pool's, when it was added
+    path: str
+    digest: str = ""  # this and the rest come from its files
+    rank: int = 0
+    parameters: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class TenantEntry:
+    template: str | None = None  # None: the config defines the tenant
+    overrides: str = "{}"  # JSON
+    state: State = "active"
+    generation: str = ""  # new each time the name is taken, so that no key or cache carries over
+    created_s: float | None = None
+    granted_microbits: int = 0
+    barred: bool = False  # it was removed while suspended, so no service key may make it anew
+    # Budgets that it gave up, which count against a ceiling for a while yet: pool, bits, until.
+    retiring: tuple[tuple[str, float, float], ...] = ()
+    adapters: tuple[AdapterEntry, ...] = ()
+
+    @property
+    def stands_on_template(self) -> bool:
+        """It was made at run time, and has not been removed."""
+        return self.template is not None and self.state != "removed"
+
+
+@dataclass(frozen=True, slots=True)
+class KeyEntry:
+    sha256: str
+    tenant: str | None = None
+    service: str | None = None
+    generation: str | None = None  # of its tenant. None: the config defines the key
+    created_s: float | None = None
+    expires_s: float | None = None
+    revoked: bool = False
+
+    def is_live(self, now_s: float) -> bool:
+        return not self.revoked and (self.expires_s is None or now_s < self.expires_s)
+
+
+class Row(NamedTuple):
+    """An entry as Redis gives it."""
+
+    name: str  # with its kind
+    revision: int
+    value: str  # empty if there is none
+    adapters: str
+
+    def tenant(self) -> TenantEntry | None:
+        if not self.value:
+            return None
+        fields = json.loads(self.value)
+        fields["retiring"] = tuple(map(tuple, fields["retiring"]))
+        if self.adapters:
+            own = json.loads(self.adapters).get(fields["generation"], ())
+            fields["adapters"] = tuple(AdapterEntry(**each) for each in own)
+        return TenantEntry(**fields)
+
+    def key(self) -> KeyEntry | None:
+        return KeyEntry(**json.loads(self.value)) if self.value else None
+
+
+def row_names(tenants: Iterable[str] = (), keys: Iterable[str] = ()) -> list[str]:
+    return [*(f"tenant:{name}" for name in tenants), *(f"key:{each}" for each in keys)]
+
+
+def stored(entry: TenantEntry | KeyEntry) -> str:
+    return json.dumps({name: value for name, value in asdict(entry).items() if name != "adapters"})
+
+
+def stored_adapters(entry: TenantEntry) -> str:
+    """Apart, where version 0.1 never looks. It may have given the name to another meanwhile."""
+    adapters = list(map(asdict, entry.adapters))
+    return json.dumps({entry.generation: adapters}) if adapters else ""

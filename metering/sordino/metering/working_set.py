@@ -1,0 +1,59 @@
+"""The directory's entries that a process follows, each for as long as somebody holds its cell.
+
+Whether an entry is here tells of whoever else holds it. So it must never decide whether a caller
+reads Redis: each caller goes by the cells that it holds itself.
+"""
+
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+from sordino.metering.entries import KeyEntry, Row, TenantEntry
+
+
+class Cell:
+    __slots__ = ("__weakref__", "key", "revision", "tenant")
+
+    def __init__(self) -> None:
+        self.revision = -1  # until it has been read
+        self.tenant: TenantEntry | None = None
+        self.key: KeyEntry | None = None
+
+
+class NotFollowedError(LookupError):
+    """An entry that was not read must not pass for one that is absent: it may be a revocation."""
+
+
+class WorkingSet:
+    def __init__(self) -> None:
+        self.on_tenant_change: Callable[[str, TenantEntry, TenantEntry], None] = lambda *_: None
+        self._cells: WeakValueDictionary[str, Cell] = WeakValueDictionary()
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def tenant(self, name: str) -> TenantEntry | None:
+        return self._read(f"tenant:{name}").tenant
+
+    def key(self, key_id: str) -> KeyEntry | None:
+        return self._read(f"key:{key_id}").key
+
+    def cell(self, row_name: str) -> Cell:
+        return self._cells.setdefault(row_name, Cell())
+
+    def apply(self, row: Row) -> None:
+        """A read and the feed of changes may overtake each other."""
+        if (cell := self._cells.get(row.name)) is None or row.revision <= cell.revision:
+            return
+        kind, _, name = row.name.partition(":")
+        was_read, cell.revision = cell.revision >= 0, row.revision
+        if kind == "key":
+            cell.key = row.key()
+            return
+        old, cell.tenant = cell.tenant, row.tenant()
+        if was_read and cell.tenant:
+            self.on_tenant_change(name, old or TenantEntry(), cell.tenant)
+
+    def _read(self, row_name: str) -> Cell:
+        if (cell := self._cells.get(row_name)) is None or cell.revision < 0:
+            raise NotFollowedError
+        return cell
