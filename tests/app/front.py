@@ -232,6 +232,7 @@ class Front:
         admin = admin_methods(self.path.access, self.ledger)
         scrape = partial(asyncio.to_thread, self.recorder.metrics.scrape)
         self.listeners = listeners = Listeners(self.path, admin, scrape, listen, drain_s=1)
+        await self.registry.ready()  # as the ingress does
         await listeners.start()
         try:
             yield Addresses.of(listen)
