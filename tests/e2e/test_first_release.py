@@ -86,7 +86,8 @@ def test_the_first_releases_state_exports_and_client_work_with_this_one(tiny_mod
             before = old_client(server, USE)
         public_key.write_text(output_of("log", "key", "--config", path, **old))
         old_export = output_of("log", "export", "--config", path, **old)
-        with serving(path) as server:
+        output_of("migrate", "--config", path)
+    with serving(path) as server:
             after = old_client(server, USE)
 
     assert before == same | {"named": 8, "signed-up": 8, "made": 18, "granted": 7}
