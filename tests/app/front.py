@@ -168,7 +168,7 @@ class EmptyDirectory:
         await asyncio.sleep(0)
         if script == "entries":
             return [[name, 0, "", ""] for name in args["names"]]
-        return {"changes": [0, 1, 0, [], []], "totals": [0, [], [], [], []]}[script]
+        return {"changes": [0, 1, 0, [], [], 0], "totals": [0, [], [], [], []]}[script]
 
 
 class Front:

@@ -42,6 +42,7 @@ class Directory:
         self.revision: int | None = None
         self._scripts = scripts
         self._reading = asyncio.Lock()
+        self._in_doubt: list[str] = []  # since a failover
         self._reads_begun = self._last_whole_read = 0
 
     async def refresh(self) -> None:
@@ -122,15 +123,23 @@ class Directory:
 
     async def _read_changes(self) -> bool:
         """True if there are no more."""
-        reply = await self._scripts.run("changes", {"after": self.revision})
-        reached, is_whole, self.granted_microbits, rows, departures = reply
+        if self._in_doubt:
+            for each in await self._rows(self._in_doubt[-PAGE:]):
+                self.followed.take_back(each)
+            del self._in_doubt[-PAGE:]
+            return False
+        args = {"after": self.revision, "newest": self.followed.newest}
+        reply = await self._scripts.run("changes", args)
+        reached, is_whole, self.granted_microbits, rows, departures, has_lost = reply
+        if has_lost:
+            self._in_doubt, self.followed.newest = self.followed.names(), None
         for row in rows:
             self.followed.apply(Row(*row))
         for name, template, _ in map(json.loads, departures):
             self.on_departure(name, template)
         if is_whole or self.revision is not None:  # the feed starts where the indexes are whole
             self.revision = reached
-        return bool(is_whole)
+        return bool(is_whole) and not has_lost
 
     async def _rows(self, names: Sequence[str]) -> list[Row]:
         rows: list[Row] = []

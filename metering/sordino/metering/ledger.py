@@ -26,7 +26,7 @@ Kind = Literal["tenant", "group"]
 
 _EXPIRE_BATCH = 100
 _GROUP_RETRY_S = 60
-_USAGE_PAGE = 100  # tenants
+_USAGE_PAGE, _USAGE_PAGE_BYTES = 100, 2**19  # tenants
 
 
 class Ledger:
@@ -121,12 +121,18 @@ class Ledger:
 
     async def usage(self, query: UsageQuery, as_of_s: float | None = None) -> UsagePage:
         names = [query.tenant] if query.tenant is not None else await self._billed_tenants(query)
-        args = {"first": query.hours.start, "last": query.hours.stop - 1}
-        terms = args | {"generation": query.generation} | _as_of(as_of_s)
-        packed = {  # one by one, so that no Admit waits behind a whole page
-            name: await self._run("usage", terms | {"key": redis_key("tenant", name)})
-            for name in names
-        }
+        last = (query.hours.stop - 1) // 24
+        terms, packed = {"last": last, "generation": query.generation} | _as_of(as_of_s), []
+        for name in names:  # one by one, so that no Admit waits behind a whole page
+            rest = [query.hours.start // 24]
+            while rest:
+                args = terms | {"key": redis_key("tenant", name), "first": rest[0]}
+                text, *rest = await self._run("usage", args)
+                packed.append((name, text))
+                if query.generation is not None:
+                    return UsagePage(packed, is_cut=bool(rest))
+            if query.tenant is None and UsagePage(packed).size_bytes > _USAGE_PAGE_BYTES:
+                return UsagePage(packed, name)
         return UsagePage(packed, names[-1] if len(names) == _USAGE_PAGE else None)
 
     async def _billed_tenants(self, query: UsageQuery) -> list[str]:

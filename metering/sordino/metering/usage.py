@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 HOUR_S = 3600
-BLOCK_HOURS = 768  # in one hash. lua/common.lua has these too
+BLOCK_HOURS = 768  # in one index of tenants. lua/common.lua has these too
 KEPT_DAYS = 400
 REFUSAL_SLOT_S = 5
 
@@ -42,15 +42,18 @@ class UsageQuery:
 
 @dataclass(frozen=True)
 class UsagePage:
-    packed: dict[str, str]  # by tenant. Left as text, so that only whoever asked pays to parse it
+    """Whole days, left as text, so that only whoever asked pays to parse them."""
+
+    packed: list[tuple[str, str]]  # each with its tenant
     next_after: str | None = None
+    is_cut: bool = False  # a tenant's own view gets one read, which keeps its place in the order
 
     @property
     def size_bytes(self) -> int:
-        return sum(map(len, self.packed.values()))
+        return sum(len(text) for _, text in self.packed)
 
     def hours(self) -> Iterator[tuple[UsageKey, int, Counts]]:
-        for tenant, packed in self.packed.items():
+        for tenant, packed in self.packed:
             for field, counts in json.loads(packed).items():
                 hour, generation, tier, model = field.split(" ", 3)
                 key = UsageKey(tenant, generation, model, tier)

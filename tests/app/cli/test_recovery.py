@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 
 import pytest
 from redis import Redis
@@ -102,6 +103,10 @@ def test_lost_secrets_are_not_replaced_until_the_loss_is_accepted(sordino, state
     for command in ("export", "rotate"):
         assert "Put the right file back" in sordino("log", command)
 
+    with embedded_redis(state) as url, Redis.from_url(url) as redis:
+        redis.zadd("sordino:1:heartbeats", {"meter one": time.time() + 600})
+        assert "Stop it first" in sordino("repair")
+        redis.delete("sordino:1:heartbeats")
     assert "The log goes on with key" in sordino("repair")
     (keys := state / "keys.pem").write_text(sordino("log", "key") + old_key)
     export.write_text(sordino("log", "export"))

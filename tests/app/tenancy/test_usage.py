@@ -22,6 +22,7 @@ from sordino.metering.presence import flag_board
 from sordino.metering.store import connect
 from sordino.metering.usage import BLOCK_HOURS, Counts, UsageKey, UsageQuery
 from tests.app.front import LOG_KEY, Front, ScriptedEngine, Transcript, make_plan
+from tests.virtual_clock import now, run
 
 CLOCK = "local now = tonumber(redis.call('GET', 'test:now_us'))"
 NEW_YEAR = datetime(2031, 1, 1, tzinfo=UTC).timestamp()
@@ -246,3 +247,29 @@ def test_a_name_stays_text_in_the_csv(name):
 def test_a_span_that_ends_before_it_starts_is_refused():
     with pytest.raises(ApiError, match="before `until`"):
         Span.of(NEW_YEAR, "1h", "2h")
+
+
+async def test_no_call_reads_much_and_a_tenant_that_asks_for_more_is_told(redis, monkeypatch):
+    await (books := Books(redis)).at(0)
+    slots = [int(NEW_YEAR - 3600 * hour) // 5 for hour in range(1, 73)]
+    keys = [UsageKey(tenant, "", f"m{n}", "flex") for tenant in "ab" for n in range(100)]
+    await books.log.note([], None, {(key, slot): 1 for key in keys for slot in slots})
+    await redis.delete(*await redis.keys("*:refusals:*"))
+    hours = Span.of(NEW_YEAR, "3d").hours
+    assert (await books.ledger.usage(UsageQuery(hours, "a", ""))).is_cut
+    assert not (await books.ledger.usage(UsageQuery(hours[-20:], "a", ""))).is_cut
+    assert sum(row["refusals"] for row in await books.rows(tenant="a")) == 7200
+    monkeypatch.setattr("sordino.metering.ledger._USAGE_PAGE_BYTES", 1000)
+    page = await books.ledger.usage(UsageQuery(hours))
+    assert ([name for name, _ in page.packed], page.next_after) == (["a", "a"], "a")
+
+
+def test_a_refusal_that_was_kept_waiting_counts_from_the_end_of_its_wait():
+    async def crowd():
+        front = Front(make_plan({"front_ms": 30}))
+        front.recorder.journal.count_refusal = lambda _, at_s: ages_s.append(now() - at_s)
+        return await asyncio.gather(*(front.call(10**6) for _ in range(600)))
+
+    ages_s = []
+    assert "calls_exhausted" in {each.error["reason"] for each in run(crowd())}
+    assert (len(ages_s), max(ages_s) < 0.01) == (600, True)

@@ -259,3 +259,52 @@ async def test_a_key_that_was_not_known_when_it_connected_gets_no_room_past_the_
         reply = await post(TWO, json={"prompt": "hi", "max_tokens": 1})
         holding.cancel()
     assert (reply.status_code, reply.json()["error"]["code"]) == (503, "too_many_connections")
+
+
+async def test_what_a_failover_lost_is_forgotten_unless_it_is_a_ban(redis):
+    access = Access(registry := Registry(make_plan(**SECTIONS).tenancy, Directory(Scripts(redis))))
+    ended = []
+    registry.directory.followed.on_tenant_change = lambda name, *_: ended.append(name)
+    await call(access, TWO)
+    before = {key: await redis.dump(key) for key in await redis.keys()}
+    await (admin := TenantAdmin(registry, "t")).add("z", "paid", Overrides())
+    lost = (await KeyAdmin(registry, "t").create("z", "", None))["key"]
+    await call(access, lost)
+    await KeyAdmin(registry, "t").revoke(key_id(hash_key(TWO)))
+
+    await redis.flushall()
+    for key, value in before.items():
+        await redis.restore(key, 0, value)
+    await admin.add("later", "paid", Overrides())
+    assert ended == ["z"]
+    assert [await call(access, key) for key in (lost, TWO)] == ["invalid_api_key"] * 2
+    assert (await call(access, ONE))[1].name == "x"
+
+
+async def test_a_cold_keys_burst_of_connections_is_not_taken_for_strangers(redis):
+    front, body = (
+        Front(make_plan({"pace": "none"}, **SECTIONS), redis=redis),
+        b'{"prompt":"hi","max_tokens":1}',
+    )
+    head = f"POST /v1/completions HTTP/1.1\r\nhost: h\r\nauthorization: Bearer {ONE}\r\n"
+    async with front.listening(max_connections=32) as at:
+        port = httpx.URL(at.http_url).port
+        connections = [await asyncio.open_connection("127.0.0.1", port) for _ in range(14)]
+        for _, writer in connections:
+            writer.write(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
+        assert {await reader.readline() for reader, _ in connections} == {b"HTTP/1.1 200 OK\r\n"}
+        for _, writer in connections:
+            writer.close()
+
+
+def test_a_first_call_is_in_time_for_the_quickest_of_its_tenants_pools():
+    pools = {
+        name: {"front_ms": ms, "model": name, "dither_ms": 0}
+        for name, ms in {"quick": 30, "slow": 200}.items()
+    }
+    templates = {"trial": {"pool": "quick"}, "paid": {"pools": [*pools]}}
+    plan = make_plan(
+        tenants={"a": {"pool": "quick"}}, pools=pools, **SECTIONS | {"templates": templates}
+    )
+    front = Front(plan, scripts=Stored(0.0001))
+    assert run(front.call(1, ONE, model="quick")).began_at == pytest.approx(0.03)

@@ -87,7 +87,7 @@ class Bench:
             for at_s, prompt, output, tenant, _ in trace:
                 await asyncio.sleep(started_s + at_s - time.monotonic())
                 tasks.append(users.start(users.call(tenant, prompt, output)))
-            calls = await asyncio.gather(*tasks)
+            self.calls = calls = await asyncio.gather(*tasks)
         after = await self.board.read("paced")
         served, bits = [call for call in calls if not call.error], Counter()
         for each, call in zip(trace, calls, strict=True):

@@ -45,6 +45,8 @@ class Reloader:
 
     def answer(self, request: Message) -> Message:
         """`keys` are the caller's variables, since the server's own cannot be changed."""
+        if request and self._one_at_a_time.locked():  # a SIGHUP waits, since nobody could be told
+            return {"error": "Another reload is under way. To end a key at once, revoke it."}
         try:
             with self._one_at_a_time:
                 done = self._reload(Path(request.get("path", self._path)), request.get("keys", {}))

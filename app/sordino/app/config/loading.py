@@ -43,9 +43,14 @@ class _Loader(yaml.SafeLoader):
 
 def load_config(path: Path) -> Config:
     try:
-        fields = yaml.load(path.read_bytes(), _Loader)
+        return parse_config(path.read_bytes(), path)
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def parse_config(text: bytes, path: Path) -> Config:
+    try:
+        fields = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         problem = " ".join(filter(None, (error.context, error.problem)))

@@ -18,12 +18,14 @@ _LINK = "control.sock"
 
 @contextmanager
 def control_socket(state_dir: Path, answer: Callable[[Message], Message]) -> Iterator[None]:
+    def reply(connection: socket.socket) -> None:
+        with suppress(OSError, ValueError), connection, connection.makefile("rw") as lines:
+            print(json.dumps(answer(json.loads(lines.readline()))), file=lines)
+
     def serve() -> None:
         with suppress(OSError):  # the listener has closed
             while True:
-                connection = listener.accept()[0]
-                with suppress(OSError, ValueError), connection, connection.makefile("rw") as lines:
-                    print(json.dumps(answer(json.loads(lines.readline()))), file=lines)
+                threading.Thread(target=reply, args=[listener.accept()[0]], daemon=True).start()
 
     # Not in state_dir, whose path may be longer than a socket's can be.
     with (

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +31,7 @@ Handle = DeploymentHandle[Any]
 Progress = Callable[[str], None]
 
 _STOPPING_S = 60  # beyond drain_s
+_ADOPTION_S, _NEW_POOL_S = 120, 1800
 
 
 @dataclass(frozen=True)
@@ -107,20 +108,45 @@ def run(application: Application, spec: ServiceSpec, cluster: ClusterSpec) -> Ru
         serve.run(application, name=APPLICATION, route_prefix=None)
     except RuntimeError:
         raise SetupError(_why_it_failed()) from None
-    ingress = handle_of(INGRESS)
-    while True:
-        answers = ingress.broadcast("describe").results(return_exceptions=True)
-        adopted = [a for a in answers if isinstance(a, tuple) and a[0] == spec.id]
-        if len(adopted) == spec.config.ingress_processes:
-            for fault in ingress.broadcast("renew_certificates").results(return_exceptions=True):
-                if fault and isinstance(fault, str):
-                    raise SetupError(f"The last certificates stay in force, since {fault}")
-            pools = {name: handle_of(each) for name, (each, _) in spec.deployments.items()}
-            addresses = [each[2] for each in adopted]
-            return RunningService(spec, addresses, adopted[0][1], pools, cluster)
+    while not (service := _adopted(spec, cluster)):
         if failed_deployments():
             raise SetupError(_why_it_failed())
         time.sleep(0.2)
+    return service
+
+
+def update(
+    application: Application, spec: ServiceSpec, cluster: ClusterSpec, new_pools: Collection[str]
+) -> RunningService:
+    """Waits only for the ingress and new pools: a pool that is down must not keep a key alive."""
+    target = serve.RunTarget(application, APPLICATION, route_prefix=None)
+    serve.run_many([target], wait_for_applications_running=False)
+    awaited = {spec.deployments[name][0] for name in new_pools}
+    give_up_s = time.monotonic() + (patience_s := _NEW_POOL_S if new_pools else _ADOPTION_S)
+    while not (service := _adopted(spec, cluster)):
+        if failed := awaited & failed_deployments().keys():
+            raise SetupError(_why_it_failed(failed))
+        if time.monotonic() > give_up_s:
+            raise SetupError(f"The ingress did not take on the config within {patience_s} s.")
+        time.sleep(0.2)
+    return service
+
+
+def _adopted(spec: ServiceSpec, cluster: ClusterSpec) -> RunningService | None:
+    described = [a for a in _ask_ingresses("describe") if isinstance(a, tuple) and a[0] == spec.id]
+    if len(described) != spec.config.ingress_processes:
+        return None
+    for fault in _ask_ingresses("renew_certificates"):
+        if fault and isinstance(fault, str):
+            raise SetupError(f"The last certificates stay in force, since {fault}")
+    pools = {name: handle_of(each) for name, (each, _) in spec.deployments.items()}
+    return RunningService(spec, [each[2] for each in described], described[0][1], pools, cluster)
+
+
+def _ask_ingresses(method: str) -> list[Any]:
+    with suppress(Exception):  # Serve raises when there are none
+        return handle_of(INGRESS).broadcast(method).results(timeout_s=10, return_exceptions=True)
+    return []
 
 
 def failed_deployments() -> dict[str, str]:
@@ -130,8 +156,10 @@ def failed_deployments() -> dict[str, str]:
     return {name: d.message for name, d in deployments if d.status.value == "DEPLOY_FAILED"}
 
 
-def _why_it_failed() -> str:
+def _why_it_failed(among: Collection[str] = ()) -> str:
     for name, message in failed_deployments().items():
+        if among and name not in among:
+            continue
         # It ends with the replica's traceback, whose last line names the cause.
         cause = message.strip().rpartition("\n")[2].split("Error: ", 1)[-1]
         return f"The {name} deployment did not start: {cause}"

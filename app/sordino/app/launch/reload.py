@@ -9,7 +9,7 @@ import ray
 from sordino.app.config.schema import Config
 from sordino.app.hosting.application import assemble, pool_spec_of
 from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
-from sordino.app.launch.deploy import RunningService, checked_application, run
+from sordino.app.launch.deploy import RunningService, checked_application, update
 from sordino.app.launch.gpus import gpu_shares
 from sordino.app.launch.preflight import prepare_again
 from sordino.app.protocol.errors import SetupError
@@ -36,13 +36,17 @@ def reloaded(
     gpus = gpu_shares(spec.config, ray.cluster_resources().get("GPU", 0))
     cluster = replace(service.cluster, gpus=gpus)
     _refuse([each for name in kept for each in _pools_changes(name, service, spec, cluster)])
-    if old.pools.keys() - kept and new.pools.keys() - kept:
-        raise SetupError("pools: add the new ones first, and remove the old in a second reload.")
+    added = new.pools.keys() - kept
+    if added and (old.pools.keys() - kept or old.log != new.log):  # which could not be taken back
+        raise SetupError("Add pools first. Remove others, or change `log`, in a second reload.")
     application, spec = checked_application(spec, cluster)
     try:
-        return run(application, spec, cluster)
-    except SetupError:
-        run(*assemble(service.spec, service.cluster), service.cluster)
+        return update(application, spec, cluster, added)
+    except SetupError as error:
+        try:
+            update(*assemble(service.spec, service.cluster), service.cluster, ())
+        except SetupError:
+            raise SetupError(f"{error} The last config will be in force once it answers.") from None
         raise
 
 

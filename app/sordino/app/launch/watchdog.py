@@ -21,6 +21,7 @@ from sordino.app.launch.console import warn
 from sordino.app.launch.embedded_redis import is_supervised
 from sordino.app.launch.local_ray import RayLostError
 from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.ledger import Ledger
 from sordino.metering.presence import Heartbeats
 from sordino.metering.store import connect
 
@@ -88,6 +89,7 @@ class Watchdog:
     def _ask_front(self) -> bool:
         async def is_heard() -> bool:
             async with connect(self._redis_url) as redis:
+                await Ledger(redis).ping()  # one that refuses writes takes no heartbeat
                 heard = [await Heartbeats(redis).silences_s(each) for each in ("ingress", "meter")]
             return all(any(s <= Heartbeats.SILENT_S for s in each) for each in heard)
 

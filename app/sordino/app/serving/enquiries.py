@@ -45,6 +45,8 @@ class Enquiry:
             page = await turn.usage(UsageQuery(span.hours, name, self.tenant.generation))
         self.permit.size_bytes = size_bytes = _USAGE_WORK * page.size_bytes
         self.timer.from_s += size_bytes * BYTE_S
+        if page.is_cut:
+            raise invalid("since", "that is too much for one call, so ask for fewer days")
         return await self.path.offload.report(name, size_bytes, written)
 
     async def isolation(self, model: str | None = None) -> dict[str, Any]:

@@ -251,13 +251,18 @@ class RequestPath:
         return await self.access.tenant(await self.access.identify(headers), headers, self._front_s)
 
     def _front_s(self, tenant: TenantPolicy) -> float:
-        return self.clock_of(tenant).front_s
+        """The shortest, so that a first call is in time for whichever pool it picks."""
+        return min(
+            filter(None, (self.clocks[seat.pool].front_s for seat in tenant.seats)), default=0
+        )
 
     def _count_refusal(self, ctx: RequestContext) -> None:
         key = UsageKey(ctx.tenant.name, ctx.tenant.generation)
         if tier := ctx.facts.get("tier"):
             key = usage_key(ctx.tenant, self.pools[ctx.tenant.pool], tier)
-        self._recorder.journal.count_refusal(key, self.ledger.time_at(ctx.timer.due_s))
+        # One that the rate limiter kept waiting has not been on the clock yet.
+        waited_s = ctx.timer.clock.whole_steps(asyncio.get_running_loop().time() - ctx.timer.due_s)
+        self._recorder.journal.count_refusal(key, self.ledger.time_at(ctx.timer.due_s + waited_s))
 
     def _most_tokens(self, tenant: TenantPolicy) -> int:
         return max(

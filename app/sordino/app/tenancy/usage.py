@@ -56,8 +56,9 @@ class Span:
     def rows(self, page: UsagePage) -> list[Row]:
         groups: defaultdict[tuple[str, ...], list[Counts]] = defaultdict(list)
         for key, hour, counts in page.hours():
-            period = _start(hour).strftime(_PERIODS[self.period])
-            groups[key.tenant, key.model, key.tier, period].append(counts)
+            if hour in self.hours:
+                period = _start(hour).strftime(_PERIODS[self.period])
+                groups[key.tenant, key.model, key.tier, period].append(counts)
         rows = []
         for names, each in sorted(groups.items()):
             values = (*(name or None for name in names), *map(sum, zip(*each, strict=True)))

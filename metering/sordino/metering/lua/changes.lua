@@ -1,5 +1,6 @@
 -- What changed in the directory after a revision, oldest first. With none, where it stands now.
--- Returns: the revision reached, whether that is the latest, all grants, entries, departures.
+-- Returns: the revision reached, whether that is the latest, all grants, entries, departures,
+-- and whether Redis has lost the `newest` entry that the reader holds.
 --include indexing
 
 local is_whole = fold()
@@ -10,4 +11,5 @@ if args.after then
   if #rows == BATCH then is_whole, reached = false, rows[BATCH][2] end
   departures = redis.call('ZRANGEBYSCORE', DEPARTURES, '(' .. integer(args.after), integer(reached))
 end
-return {reached, is_whole and 1 or 0, indexed('granted'), rows, departures}
+local has_lost = args.newest and tonumber(redis.call('ZSCORE', REVISIONS, args.newest[2]) or 0) < args.newest[1]
+return {reached, is_whole and 1 or 0, indexed('granted'), rows, departures, has_lost and 1 or 0}

@@ -166,12 +166,12 @@ end
 -- In bits, since version 0.1 may be the one to sign it, and would not convert.
 local function group_charge(microbits) return string.format('{"group_bits":%.6f}', microbits / 1e6) end
 
--- Usage for billing. A tenant has a hash for each block of hours, with a field for each hour and
+-- Usage for billing. A tenant has a hash for each day, with a field for each hour and
 -- `UsageKey`, whose value is the `Counts` of usage.py.
 local BLOCK_HOURS, USAGE_KEPT_S = 768, (400 + 32) * 86400
 local REFUSAL_SLOT_US, REFUSALS = 5000000, 6
 
-local function usage_key(tenant_key, block) return tenant_key .. ':usage:' .. integer(block) end
+local function usage_key(tenant_key, day) return tenant_key .. ':usage:' .. integer(day) end
 
 local function recent_refusals_key(tenant_key, slot) return tenant_key .. ':refusals:' .. integer(slot) end
 
@@ -187,7 +187,7 @@ end
 local function add_usage(tenant_key, whose, hour, counts)
   local tenant, generation, model, tier = unpack(whose)
   local block, field = math.floor(hour / BLOCK_HOURS), table.concat({integer(hour), generation, tier, model}, ' ')
-  local key, index = usage_key(tenant_key, block), PREFIX .. 'usage:' .. integer(block)
+  local key, index = usage_key(tenant_key, math.floor(hour / 24)), PREFIX .. 'usage:' .. integer(block)
   local stored = redis.call('HGET', key, field)
   redis.call('HSET', key, field, sum_counts(stored, counts))
   if not stored then

@@ -18,6 +18,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from sordino.app.api.http.errors import error_body
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ApiError, Kind, invalid
+from sordino.metering.keys import ISSUED_PREFIX
 
 _SLICE_BYTES = limits.HEADER_BYTES
 _FREE_PIECES, _BYTES_A_PIECE = 512, 256
@@ -81,6 +82,7 @@ class _Connection(H11Protocol):
 
     conn: _Parser
     _owner: Hashable = _NEW
+    _authorization, _is_new = "", True
     _blocked: asyncio.TimerHandle | None = None
     _awaiting_permit: asyncio.Task[Any] | None = None
 
@@ -113,6 +115,7 @@ class _Connection(H11Protocol):
     def on_response_complete(self) -> None:
         # uvicorn's own timer stops at any byte, and its close waits for the client to read.
         if self in self.connections:
+            self._take_owner()
             self._idle_for(limits.IDLE_S + limits.SEND_S)
         super().on_response_complete()
 
@@ -139,14 +142,15 @@ class _Connection(H11Protocol):
                 self._awaiting_permit = None
                 self._end_idling()
                 # A key that this ingress had not seen lately is known only now.
-                if self not in self.keyed and not self._take_owner(authorization):
+                if self not in self.keyed and not self._take_owner():
                     raise ApiError(_FULL.kind, _FULL.reason, _FULL.message)
             return await receive()
 
         if self.transport.is_closing():
             self.cycle.disconnected = True
             return
-        has_room = self._take_owner(authorization := Headers(scope=scope).get("authorization", ""))
+        self._authorization = Headers(scope=scope).get("authorization", "")
+        has_room = self._take_owner()
         app = self._app if has_room else JSONResponse(error_body(_FULL), 503, _CLOSE)
         self._idle_for(limits.SEND_S)
         scope["sordino.kept_waiting"] = self._kept_waiting
@@ -176,16 +180,19 @@ class _Connection(H11Protocol):
             self.flow.resume_reading()
 
     def _stop_being_new(self) -> None:
+        self._is_new = False
         if self._owner is _NEW and self in self.idle:
-            self._take_owner("")
+            self._take_owner()
             self._idle_for(limits.SEND_S - _NEW_FOR_S)
 
-    def _take_owner(self, authorization: str) -> bool:
+    def _take_owner(self) -> bool:
         """False if it has a key, and the connections of all keys together leave it no room."""
         self._end_idling()
-        key = type(self).key_of(authorization)
-        if self not in self.keyed:
-            self._owner = _KEYLESS
+        key = type(self).key_of(self._authorization)
+        if self not in self.keyed:  # a key that may have to be looked up is not yet a stranger's
+            self._owner = (
+                _NEW if self._is_new and ISSUED_PREFIX in self._authorization else _KEYLESS
+            )
         if key is None:
             return True
         if self not in self.keyed and len(self.keyed) >= self.most:
