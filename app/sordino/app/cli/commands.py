@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from sordino.app.cli import adapter, key, log, migrate, reload, repair, tenant, usage
+from sordino.app.cli import adapter, init, key, log, migrate, reload, repair, tenant, usage
 from sordino.app.cli.session import ConfigOption, JsonOption
 from sordino.app.launch.console import err, out
 from sordino.app.planning.calibration import Target
@@ -30,6 +30,9 @@ for name, group in {"tenant": tenant, "key": key, "adapter": adapter, "log": log
 cli.command()(migrate.migrate)
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML config file.")]
+
+
+cli.command()(init.init)
 
 
 @cli.command()

@@ -1,0 +1,50 @@
+import re
+
+import pytest
+
+from sordino.app.config.loading import load_config
+from sordino.app.launch.preflight import checked_tenancy
+from sordino.metering.keys import hash_key
+
+ODD = 'a: "b" #{c}\\ 東🙂'
+TARGETS = {
+    "laptop": ([], "sordino serve"),
+    "vllm": (
+        ["--model", "o/m", "--url", "http://127.0.0.1:1", "--served-name", ODD],
+        "sordino serve",
+    ),
+    "cluster": (["--model", ODD, "--redis", "redis://ledger/0?password_env=P"], "sordino deploy"),
+}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_it_writes_a_paced_config_whose_keys_are_in_a_private_file(sordino, tmp_path, target):
+    (options, next_command), folder = TARGETS[target], tmp_path / "new folder"
+    said = sordino("init", target, *options, "--folder", folder, config=False)
+    assert f"{next_command} '{folder}/sordino.yaml'" in said
+    config, secret = load_config(folder / "sordino.yaml"), (folder / "keys.env").read_text()
+    keys, holders = re.findall(r"=(\S+)", secret), checked_tenancy(config, {}).keys
+    assert [holders[hash_key(key)].role for key in keys] == ["tenant", "service", "admin"]
+    assert not any(key in said + (folder / "sordino.yaml").read_text() for key in keys)
+    assert (folder / "keys.env").stat().st_mode & 0o077 == 0
+    pool = config.pools["shared"]
+    assert (pool.is_gated, pool.is_bounded) == (True, target != "vllm")
+    assert (ODD in config.names_among(["shared"])) == (target != "laptop")
+
+    assert "exists already" in sordino("init", "--folder", folder, config=False)
+    assert (folder / "keys.env").read_text() == secret
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        (["vllm"], "needs --model and --url"),
+        (["cluster", "--model", "m"], "needs --redis"),
+        (["--url", "http://127.0.0.1:1"], "is for `sordino init vllm`"),
+        (["vllm", "--model", "m", "--url", "localhost:8000"], "must look like http://HOST:PORT/v1"),
+        (["cluster", "--model", "m", "--redis", "ledger"], "must be a redis://"),
+    ],
+)
+def test_bad_options_are_named_and_nothing_is_written(sordino, tmp_path, args, cause):
+    assert cause in sordino("init", *args, "--folder", tmp_path / "new", config=False)
+    assert not (tmp_path / "new").exists()
