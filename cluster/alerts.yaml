@@ -1,4 +1,4 @@
-# Prometheus alerting rules. docs/telemetry.md has a runbook for each.
+# Prometheus alerting rules. docs/alerts.md has a runbook for each.
 groups:
   - name: sordino
     rules:
@@ -10,13 +10,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Tenant {{ $labels.tenant }} is about to run out of bits.
-          runbook: docs/telemetry.md#a-tenant-or-a-group-is-low-on-bits
+          runbook: docs/alerts.md#a-tenant-or-a-group-is-low-on-bits
       - alert: SordinoGroupLowOnBits
         expr: min by (group) (sordino_group_bits_left_ratio) < 0.25
         labels: {severity: warning}
         annotations:
           summary: Budget group {{ $labels.group }} is about to run out of bits.
-          runbook: docs/telemetry.md#a-tenant-or-a-group-is-low-on-bits
+          runbook: docs/alerts.md#a-tenant-or-a-group-is-low-on-bits
       - alert: SordinoPoolSlipping
         expr: >-
           sum by (pool) (rate(sordino_slips_total[5m]))
@@ -25,7 +25,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Tokens in pool {{ $labels.pool }} miss their due times.
-          runbook: docs/telemetry.md#a-pool-is-slipping
+          runbook: docs/alerts.md#a-pool-is-slipping
       - alert: SordinoPoolOverloaded
         expr: >-
           sum by (pool) (increase(sordino_shared_slips_total[5m])) > 10
@@ -33,21 +33,21 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pool {{ $labels.pool }} refuses requests, or many of its tenants slip together.
-          runbook: docs/telemetry.md#a-pool-is-overloaded
+          runbook: docs/alerts.md#a-pool-is-overloaded
       - alert: SordinoEngineDown
         expr: max by (pool) (sordino_pool_replicas_down) > 0
         for: 15s
         labels: {severity: critical}
         annotations:
           summary: An engine or upstream of pool {{ $labels.pool }} hangs or is down.
-          runbook: docs/telemetry.md#an-engine-is-down
+          runbook: docs/alerts.md#an-engine-is-down
       - alert: SordinoPoolLowOnBits
         expr: min by (pool) (sordino_pool_bits_left_ratio) < 0.1
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: Pool {{ $labels.pool }} can pay for few more changes of level, and stays slow.
-          runbook: docs/telemetry.md#a-pool-is-low-on-bits
+          runbook: docs/alerts.md#a-pool-is-low-on-bits
       - alert: SordinoFrontLate
         expr: >-
           sum by (pool) (rate(sordino_late_total[5m]))
@@ -56,13 +56,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The front misses its clock in pool {{ $labels.pool }}, outside the bound.
-          runbook: docs/telemetry.md#the-front-is-late
+          runbook: docs/alerts.md#the-front-is-late
       - alert: SordinoTenantFlagged
         expr: sum by (pool, tenant, template, flag) (increase(sordino_flags_total[10m])) > 0
         labels: {severity: info}
         annotations:
           summary: A tenant's traffic looks like probing ({{ $labels.flag }}).
-          runbook: docs/telemetry.md#a-tenant-is-flagged
+          runbook: docs/alerts.md#a-tenant-is-flagged
       - alert: SordinoIngressDown
         # A target that has served these metrics and no longer answers, or none at all.
         expr: >-
@@ -72,7 +72,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: An ingress does not answer its scrape.
-          runbook: docs/telemetry.md#an-ingress-is-down
+          runbook: docs/alerts.md#an-ingress-is-down
       - alert: SordinoPoolEmpty
         expr: >-
           max by (pool) (sordino_pool_replicas) == 0
@@ -81,7 +81,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Pool {{ $labels.pool }} has no replica.
-          runbook: docs/telemetry.md#a-pool-has-no-replica
+          runbook: docs/alerts.md#a-pool-has-no-replica
       - alert: SordinoRequestsFailing
         expr: >-
           sum by (pool) (rate(sordino_errors_total{reason=~"internal|ledger_unavailable|engine_unavailable|gave_up"}[5m]))
@@ -90,31 +90,31 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Requests in pool {{ $labels.pool }} fail through no fault of their own.
-          runbook: docs/telemetry.md#requests-are-failing
+          runbook: docs/alerts.md#requests-are-failing
       - alert: SordinoProcessLost
         expr: max by (component) (sordino_processes_lost) > 0
         for: 15s
         labels: {severity: warning}
         annotations:
           summary: A process of the {{ $labels.component }} was killed or hangs.
-          runbook: docs/telemetry.md#a-process-was-lost
+          runbook: docs/alerts.md#a-process-was-lost
       - alert: SordinoLedgerLostWrites
         expr: sordino_log_records < max_over_time(sordino_log_records[1h])
         labels: {severity: critical}
         annotations:
           summary: The ledger holds fewer records than it did.
-          runbook: docs/telemetry.md#the-ledger-has-lost-writes
+          runbook: docs/alerts.md#the-ledger-has-lost-writes
       - alert: SordinoLedgerDown
         expr: min(sordino_ledger_up) == 0
         for: 30s
         labels: {severity: critical}
         annotations:
           summary: An ingress cannot reach the ledger, and serves nothing.
-          runbook: docs/telemetry.md#the-ledger-is-down
+          runbook: docs/alerts.md#the-ledger-is-down
       - alert: SordinoLogNotSigned
         expr: min(sordino_log_unsealed_records) > 1000
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: Records wait for a signature.
-          runbook: docs/telemetry.md#the-log-is-not-being-signed
+          runbook: docs/alerts.md#the-log-is-not-being-signed

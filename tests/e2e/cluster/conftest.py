@@ -53,7 +53,7 @@ def cluster_config(model, redis):
 @pytest.fixture(scope="package")
 def any_cluster(tiny_model, tmp_path_factory):
     if not has_only_loopback():
-        pytest.skip("needs a network namespace with loopback alone: see docs/deployment.md")
+        pytest.skip("needs a network namespace with loopback alone: see CONTRIBUTING.md")
     folder, port = tmp_path_factory.mktemp("cluster"), free_port()
     with (
         valkey(folder, port, "appendonly yes", "requirepass sk-canary-redis"),
