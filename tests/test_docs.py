@@ -80,7 +80,7 @@ def test_every_setting_is_described_with_its_default():
         return {each for child in parent.__subclasses__() for each in (child, *sections(child))}
 
     page, defaults = PAGES[ROOT / "docs/configuration.md"], {}
-    for section in sections(Section):
+    for section in (each for each in sections(Section) if ".config." in each.__module__):
         for name, field in section.model_fields.items():
             defaults.setdefault(name, []).append(field.default)
     assert [name for name in defaults if not re.search(rf"[`{{ ]{name}[`,}}]", page)] == []

@@ -29,8 +29,10 @@ class Bucket:
         seconds, self.at = max(0, until - self.at), max(until, self.at)
         self.balance = min(self.balance + self.per_second * seconds, self.size - self.held)
 
-    def resize(self, size, per_s):
+    def resize(self, size, per_s, now):
         if (size, Fraction(size) / per_s) != (self.size, self.per_second):
+            if part := self.balance % 1:  # its time counts at the new rate, from the call's own on
+                self.at = max(now, self.at - part / self.per_second)
             self.balance = math.floor(self.balance) + size - self.size
             self.size, self.per_second = size, Fraction(size) / per_s
             return True
@@ -118,7 +120,7 @@ class LedgerModel:
         for owner, account in accounts.items():
             self._refill(owner)
             for name, size in asdict(account.limits).items():
-                if self._books[owner].buckets[name].resize(size, int(account.per_s)):
+                if self._books[owner].buckets[name].resize(size, int(account.per_s), self._now):
                     self._unwritten.pop(owner, None)
         amounts, work = asdict(claim.hold), claim.prompt
         everywhere, tier = self._books["tenant", claim.tenant.name], claim.tier

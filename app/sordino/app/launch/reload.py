@@ -1,5 +1,6 @@
 """Puts a changed config in force on this machine, if no running process has to restart for it."""
 
+import asyncio
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,8 @@ from sordino.app.launch.deploy import RunningService, checked_application, updat
 from sordino.app.launch.gpus import gpu_shares
 from sordino.app.launch.preflight import prepare_again
 from sordino.app.protocol.errors import SetupError
+from sordino.metering.directory import Directory
+from sordino.metering.store import Scripts, connect
 
 _POOLS_FACTS = {
     "model": "model",
@@ -39,6 +42,7 @@ def reloaded(
     added = new.pools.keys() - kept
     if added and (old.pools.keys() - kept or old.log != new.log):  # which could not be taken back
         raise SetupError("Add pools first. Remove others, or change `log`, in a second reload.")
+    asyncio.run(_check_no_orphans(service, spec))
     application, spec = checked_application(spec, cluster)
     try:
         return update(application, spec, cluster, added)
@@ -48,6 +52,17 @@ def reloaded(
         except SetupError:
             raise SetupError(f"{error} The last config will be in force once it answers.") from None
         raise
+
+
+async def _check_no_orphans(service: RunningService, spec: ServiceSpec) -> None:
+    dropped = service.spec.tenancy.templates.keys() - spec.tenancy.templates.keys()
+    async with connect(service.redis_url) as redis:
+        totals = await Directory(Scripts(redis)).totals(without=spec.tenancy.tenants)
+    if used := dropped & {shape.template for shape in totals.shapes}:
+        raise SetupError(
+            f"Tenants still stand on the template {min(used) or 'of all defaults'}, which would "
+            "go. Move them with `sordino tenant set`, or remove them."
+        )
 
 
 def _fixed_settings(config: Config) -> dict[str, object]:

@@ -80,65 +80,13 @@ class Admitter:
             ctx.permit.excuse()
             stack.enter_context(ctx.kept_waiting(most_s := made[0].pool.config.flex_wait_s))
             try:
-                if admitted := await self._wait(ctx, process, made, place):
+                if admitted := await _FlexWait(ctx, process, made, place, self._admit).admitted():
                     return admitted
             except BaseException:
                 ctx.turn.leave()  # at once: another choice may be behind it
                 ctx.permit.blame()
                 raise
         raise flex_refusal(f"This flex request's turn did not come within {most_s:g} s")
-
-    async def _wait(
-        self, ctx: RequestContext, process: Process, made: Processed, place: Place
-    ) -> Admitted | None:
-        """It tries at times that follow only from its arrival and its tenant's earlier answers."""
-
-        async def attempt() -> Admitted | float:
-            """If it must wait on, for how long."""
-            nonlocal made
-            processed, claim = made = await process(made)
-            slots = ctx.tenant.account.slots
-            if processed.pool.config.is_gated and not place.window.has_room(slots, at_s):
-                ctx.turn.leave()
-                await ctx.timer.wait()
-                return _RETRY_S
-            level = await processed.levels.at(at_s) if processed.levels else None
-            ctx.waited(at_s - came_s, level if processed.pool.config.is_gated else None)
-            claim = replace(claim, facts=json.dumps(ctx.facts))
-            try:
-                admitted = await self._admit(
-                    ctx, *processed.at_turn(claim, at_s, level, place.window)
-                )
-            except ApiError as error:
-                if error.resource not in _WAITED_FOR or not error.retry_after_s:
-                    raise
-                pause_s = error.retry_after_s if error.by_group else _RETRY_S
-            else:
-                if clock.front_s and asyncio.get_running_loop().time() > at_s + clock.front_s:
-                    clock.count_late("answer")  # the next turn shows it, if the headers do not
-                return admitted
-            await ctx.timer.wait()
-            return pause_s
-
-        clock = ctx.timer.clock
-        came_s, at_s = ctx.came_s, max(ctx.timer.due_s, ctx.timer.from_s)
-        until_s = at_s + made[0].pool.config.flex_wait_s
-        while True:
-            try:
-                async with asyncio.timeout_at(until_s):
-                    ctx.turn = ctx.turn.again(at_s := max(at_s, await place.turn_s()))
-                    await sleep_until(at_s)
-            except TimeoutError:
-                ctx.turn.leave()
-                ctx.timer.restart(until_s, 0)
-                ctx.waited(until_s - came_s, None)
-                return None
-            with ctx.turn:
-                ctx.timer.restart(at_s, 0)
-                ctx.came_s = place.tried_s = at_s
-                if isinstance(outcome := await opening(ctx, attempt()), Admitted):
-                    return outcome
-            at_s = max(ctx.timer.due_s, ctx.timer.from_s) + outcome
 
     async def _admit(
         self, ctx: RequestContext, processed: ProcessedRequest, claim: Claim
@@ -154,3 +102,66 @@ class Admitter:
         admission = await self._settling.admit(turn, claim, len(processed.prompt))
         hold.admitted(admission)
         return Admitted(processed, admission, hold)
+
+
+class _FlexWait:
+    """It tries at times that follow only from its arrival and its tenant's earlier answers."""
+
+    def __init__(
+        self,
+        ctx: RequestContext,
+        process: Process,
+        made: Processed,
+        place: Place,
+        admit: Callable[[RequestContext, ProcessedRequest, Claim], Awaitable[Admitted]],
+    ) -> None:
+        self._ctx, self._process, self._made = ctx, process, made
+        self._place, self._admit = place, admit
+        self._came_s, self._clock = ctx.came_s, ctx.timer.clock
+
+    async def admitted(self) -> Admitted | None:
+        """None if its turn did not come in time."""
+        ctx, place = self._ctx, self._place
+        at_s = max(ctx.timer.due_s, ctx.timer.from_s)
+        until_s = at_s + self._made[0].pool.config.flex_wait_s
+        while True:
+            try:
+                async with asyncio.timeout_at(until_s):
+                    ctx.turn = ctx.turn.again(at_s := max(at_s, await place.turn_s()))
+                    await sleep_until(at_s)
+            except TimeoutError:
+                ctx.turn.leave()
+                ctx.timer.restart(until_s, 0)
+                ctx.waited(until_s - self._came_s, None)
+                return None
+            with ctx.turn:
+                ctx.timer.restart(at_s, 0)
+                ctx.came_s = place.tried_s = at_s
+                if isinstance(outcome := await opening(ctx, self._attempt(at_s)), Admitted):
+                    return outcome
+            at_s = max(ctx.timer.due_s, ctx.timer.from_s) + outcome
+
+    async def _attempt(self, at_s: float) -> Admitted | float:
+        """If it must wait on, for how long."""
+        ctx, window, clock = self._ctx, self._place.window, self._clock
+        processed, claim = self._made = await self._process(self._made)
+        is_gated = processed.pool.config.is_gated
+        if is_gated and not window.has_room(ctx.tenant.account.slots, at_s):
+            ctx.turn.leave()
+            await ctx.timer.wait()
+            return _RETRY_S
+        level = await processed.levels.at(at_s) if processed.levels else None
+        ctx.waited(at_s - self._came_s, level if is_gated else None)
+        claim = replace(claim, facts=json.dumps(ctx.facts))
+        try:
+            admitted = await self._admit(ctx, *processed.at_turn(claim, at_s, level, window))
+        except ApiError as error:
+            if error.resource not in _WAITED_FOR or not error.retry_after_s:
+                raise
+            pause_s = error.retry_after_s if error.by_group else _RETRY_S
+        else:
+            if clock.front_s and asyncio.get_running_loop().time() > at_s + clock.front_s:
+                clock.count_late("answer")  # the next turn shows it, if the headers do not
+            return admitted
+        await ctx.timer.wait()
+        return pause_s
