@@ -35,6 +35,7 @@ THEIR_FLAGS = {
     *("--max-model-len", "--enable-cache-report", "--special", "--quick", "--help"),
 }
 THEIR_NAMES = {
+    "extra_headers",
     "check_embedding_ctx_length",
     *("model_list", "rpm_limit", "tpm_limit", "max_parallel_requests", "batch_size"),
     *("import_path", "proxy_location", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile"),

@@ -15,6 +15,12 @@ def letters(start, count):
 
 
 class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        is_listed = self.path == "/v1/models" and self.server.context
+        self.send_response(200 if is_listed else 404)
+        self.end_headers()
+        self.wfile.write(json.dumps({"data": [{"max_model_len": self.server.context}]}).encode())
+
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
         server.bodies.append(body)
@@ -88,6 +94,7 @@ def upstream_server(**traits):
             "fault": None,
             "chunk": 1,
             "says": None,
+            "context": None,
         }
         state["running"] = running = threading.Event()  # clear it, and the server hangs
         running.set()

@@ -204,3 +204,10 @@ async def test_frames_follow_the_text_and_never_its_chunks(tmp_path, pieces):
         assert [t.id for t in plain] == smollm().tokenizer.encode(
             " Paris is the capital of France."
         ).ids
+
+
+@pytest.mark.parametrize(("stated", "context"), [(None, 4096), (9000, 4096), (300, 300)])
+async def test_a_server_that_states_a_shorter_context_is_held_to_it(relayed, stated, context):
+    async with relayed(context=stated) as s:
+        assert (await s.backend.capabilities()).context_within(4096) == context
+    assert max(len(body["prompt"]) + body["max_tokens"] for body in s.upstream.bodies) <= context

@@ -84,7 +84,10 @@ def _sheet(costs: StepCosts, hardware: str, pool: Pool) -> CostSheet:
 def _engine(config: Config, folder: Path, name: str) -> tuple[PoolSpec, EngineSettings, Target]:
     """As a replica on this machine would have it, and the load that it would calibrate for."""
     if (pool := config.pools[name]).upstream:
-        raise SetupError(f"Pool {name} has an upstream. State its pace, or leave it auto.")
+        raise SetupError(
+            f"Pool {name} has an upstream, which only `sordino serve` measures, for "
+            "`pace: auto`. To try another pace on it, set `shadow: true`."
+        )
     if pool.task == "embed":
         raise SetupError(
             f"Pool {name} embeds, which is not simulated. State its pace, or leave it auto."

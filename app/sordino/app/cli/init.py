@@ -83,6 +83,7 @@ def init(
         )
     else:
         out.print(f"Next: sordino serve {config}")
+        out.print(f"To call it, `source {shlex.quote(str(folder / _KEYS))}` and use $ACME_KEY.")
 
 
 def _template() -> Template:

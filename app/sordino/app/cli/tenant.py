@@ -151,4 +151,4 @@ def _print(view: dict[str, Any]) -> None:
     if view["bits_by_cause"]:
         out.print("In the last 24 hours its bits went to:")
     for cause, bits in view["bits_by_cause"].items():
-        out.print(f"  {bits:>12.6g}  {_CAUSES[cause]}")
+        out.print(f"  {bits:>12.6g} bits  {cause:<16}{_CAUSES[cause]}")

@@ -57,7 +57,7 @@ class PoolClients:
                 pool,
                 _stated_pace(pool) or promise.pace,
                 promise.capabilities,
-                spec.context_tokens(name),
+                promise.capabilities.context_within(spec.context_tokens(name)),
                 exposed_neighbours(config, spec.hosts, name),
                 may_meet(pool.nodes, config.front_nodes, spec.hosts),
                 pool_id,
@@ -93,7 +93,7 @@ class PoolClients:
             old,
             pace=old.pace and (pace or old.pace),
             capabilities=promise.capabilities,
-            context_tokens=context_tokens,
+            context_tokens=promise.capabilities.context_within(context_tokens),
             id=pool_id,
             promise=promise.id,
         )

@@ -136,6 +136,9 @@ def _queries_per_hour(tenant: TenantPolicy, pool: PoolPolicy) -> float:
     return 3600 * min(rates)
 
 
+_EVICTABLE = "You have no guaranteed share, so others can evict them."
+
+
 def _cache_scope(tenant: TenantPolicy) -> tuple[str, str]:
     kept = f"below {tenant.seat.cache_share_blocks * BLOCK_TOKENS} cached tokens on a replica."
     if tenant.cache_group:
@@ -145,7 +148,7 @@ def _cache_scope(tenant: TenantPolicy) -> tuple[str, str]:
         )
     return "tenant", (
         "Only your own requests can hit your cached prefixes; cache_salt divides them further. "
-        f"Others cannot evict you {kept}"
+        + (f"Others cannot evict you {kept}" if tenant.seat.cache_share_blocks else _EVICTABLE)
     )
 
 

@@ -26,6 +26,10 @@ class Capabilities:
     reproducible: bool = True  # an answer's text is the same on any replica, and after failover
     managed: bool = True  # Sordino starts it, on its own machines
     fingerprint: str = ""  # of its outputs in the check, if they are invariant and reproducible
+    context_tokens: int | None = None  # if another server takes fewer than the config says
+
+    def context_within(self, configured: int) -> int:
+        return min(configured, self.context_tokens or configured)
 
     @property
     def is_builtin(self) -> bool:

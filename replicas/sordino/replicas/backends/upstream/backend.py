@@ -71,6 +71,7 @@ class UpstreamBackend:
         self._reader = TokenReader(vocabulary, model.vocab_size, eos_ids, grammars)
         self._retokeniser = Retokeniser(vocabulary, min(eos_ids, default=0))
         self._calls = SyntheticCalls(self._server, vocabulary, model.context_tokens)
+        self._shorter_context: int | None = None
         self._watch = Watch(self._calls, self._queue, address.stall_s)
         self._watching: asyncio.Task[None] | None = None
         self._trial_adapter = ""  # that its checks and measurements use, if it takes adapters
@@ -99,6 +100,8 @@ class UpstreamBackend:
 
     async def capabilities(self) -> Capabilities:
         calls, limits = self._calls, self._queue.limits
+        if (stated := await self._server.context_tokens()) and stated < calls.context_tokens:
+            calls.context_tokens = self._shorter_context = stated
         has_ids = await checks.gives_token_ids(calls)
         # Before the schema: vLLM keeps the library that its first such request needed.
         grammars = has_ids and await checks.follows_grammars(calls)
@@ -113,6 +116,7 @@ class UpstreamBackend:
         )
         await self._measure(4, (32, 256), rounds=1)
         found = Capabilities(bool(fingerprint), cache.kind, schemas, grammars, has_ids)
+        found = replace(found, context_tokens=self._shorter_context)
         self._own = self._promised = self._vouched(found, fingerprint)
         return self._own
 

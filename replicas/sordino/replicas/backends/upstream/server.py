@@ -100,6 +100,10 @@ class Server:
         size = re.search(r'kv_cache_size_tokens="(\d+)"', await self.page("/metrics"))
         return int(size[1]) if size else None
 
+    async def context_tokens(self) -> int | None:
+        sizes = re.findall(r'"max_model_len":\s*(\d+)', await self.page("/v1/models"))
+        return min(map(int, sizes), default=None)
+
     async def close(self) -> None:
         await self._session.close()
 
