@@ -108,7 +108,7 @@ def run(application: Application, spec: ServiceSpec, cluster: ClusterSpec) -> Ru
         serve.run(application, name=APPLICATION, route_prefix=None)
     except RuntimeError:
         raise SetupError(_why_it_failed()) from None
-    while not (service := _adopted(spec, cluster)):
+    while not (service := adopted(spec, cluster)):
         if failed_deployments():
             raise SetupError(_why_it_failed())
         time.sleep(0.2)
@@ -123,7 +123,7 @@ def update(
     serve.run_many([target], wait_for_applications_running=False)
     awaited = {spec.deployments[name][0] for name in new_pools}
     give_up_s = time.monotonic() + (patience_s := _NEW_POOL_S if new_pools else _ADOPTION_S)
-    while not (service := _adopted(spec, cluster)):
+    while not (service := adopted(spec, cluster)):
         if failed := awaited & failed_deployments().keys():
             raise SetupError(_why_it_failed(failed))
         if time.monotonic() > give_up_s:
@@ -132,7 +132,7 @@ def update(
     return service
 
 
-def _adopted(spec: ServiceSpec, cluster: ClusterSpec) -> RunningService | None:
+def adopted(spec: ServiceSpec, cluster: ClusterSpec) -> RunningService | None:
     described = [a for a in _ask_ingresses("describe") if isinstance(a, tuple) and a[0] == spec.id]
     if len(described) != spec.config.ingress_processes:
         return None

@@ -10,7 +10,7 @@ import ray
 from sordino.app.config.schema import Config
 from sordino.app.hosting.application import assemble, pool_spec_of
 from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
-from sordino.app.launch.deploy import RunningService, checked_application, update
+from sordino.app.launch.deploy import RunningService, adopted, checked_application, update
 from sordino.app.launch.gpus import gpu_shares
 from sordino.app.launch.preflight import prepare_again
 from sordino.app.protocol.errors import SetupError
@@ -45,7 +45,9 @@ def reloaded(
     asyncio.run(_check_no_orphans(service, spec))
     application, spec = checked_application(spec, cluster)
     try:
-        return update(application, spec, cluster, added)
+        # Serve's controller keeps some memory for each update, so an unchanged file makes none.
+        unchanged = adopted(spec, cluster) if spec.id == service.spec.id else None
+        return unchanged or update(application, spec, cluster, added)
     except SetupError as error:
         try:
             update(*assemble(service.spec, service.cluster), service.cluster, ())
