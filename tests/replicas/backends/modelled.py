@@ -53,6 +53,9 @@ class ModelledServer:
         finally:
             call.left = 0
 
+    async def context_tokens(self):
+        return None
+
     async def kv_cache_tokens(self):
         return self.cache_tokens
 
