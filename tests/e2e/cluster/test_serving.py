@@ -98,7 +98,7 @@ def test_responses_ledger_metrics_and_log_agree(cluster):
         for options in ({"temperature": 9}, {"max_tokens": 10**6}, {"model": "another"}):
             with pytest.raises(SordinoError):
                 other.complete("Hello", **options)
-        outcomes = {"served": 6, "cancelled": 1, "refused": 3}
+        outcomes = Counter(served=6, cancelled=1, refused=3, failed=0)
 
         def counted(name, label):
             totals = Counter()
