@@ -55,22 +55,25 @@ async def replay(service, args):
     bench = live.Bench(service, None, args)
     await bench.saturate()
     report("capacity", tokens_per_s=bench.tokens_per_s)
-    for load in args.loads:
-        for pool in ("unpaced", "paced"):
+    for pool in ("unpaced", "paced"):
+        for load in sorted(args.loads, reverse=True):
             figures = await bench.replay(pool, bench.window(args.window, load))
             served = [call for call in bench.calls if not call.error]
             times = [(c.first_token_s, c.total_s, len(c.token_times_s)) for c in served]
             within = [part_within(target, times, len(bench.calls)) for target in CPU_TARGETS]
             report(f"{pool} {load}", within=within, **figures)
+            if min(within) >= ENOUGH:
+                break
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("how", choices=("simulated", "live"))
     parser.add_argument("traces", type=Path, help="the folder that holds them")
-    parser.add_argument("--loads", type=float, nargs="+", default=[0.9, 0.75, 0.6, 0.45, 0.3])
+    parser.add_argument("--loads", type=float, nargs="+", default=[n / 10 for n in range(2, 10)])
     parser.add_argument("--window", type=int, default=0)
-    parser.set_defaults(half="second", requests=250, fullness=0.5)
+    # A fuller bucket would buy a run of a few minutes a pace that the pool could not keep up.
+    parser.set_defaults(half="second", requests=400, fullness=0.25)
     if (args := parser.parse_args()).how == "simulated":
         cases = [(name, bits) for name in simulated.FILES for bits in (None, 2048)]
         with ProcessPoolExecutor() as workers:
