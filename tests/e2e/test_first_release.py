@@ -87,8 +87,8 @@ def test_the_first_releases_state_exports_and_client_work_with_this_one(tiny_mod
         public_key.write_text(output_of("log", "key", "--config", path, **old))
         old_export = output_of("log", "export", "--config", path, **old)
         output_of("migrate", "--config", path)
-    with serving(path) as server:
-        after = old_client(server, USE)
+        with serving(path) as server:
+            after = old_client(server, USE)
 
     assert before == same | {"named": 8, "signed-up": 8, "made": 18, "granted": 7}
     assert after == same | {"named": 6, "signed-up": 6, "made": 16, "granted": 14}
