@@ -94,8 +94,8 @@ def test_two_processes_share_the_ports_the_budget_and_a_scrape(tiny_model, tmp_p
     def served():
         """By process. Each scrape may go to either."""
         text = httpx.get(re.search(r"http\S+/metrics", server.output)[0], timeout=4).text
-        counts = re.findall(r'requests_total{outcome="served".*process="(\d)".*} (\d+)', text)
-        return {process: int(count) for process, count in counts}
+        series = r'requests_total{outcome="served".*process="(\d)".*tenant="acme"} (\d+)'
+        return {process: int(count) for process, count in re.findall(series, text)}
 
     def scraped_unless_frozen():
         with contextlib.suppress(httpx.TimeoutException):
