@@ -70,7 +70,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("how", choices=("simulated", "live"))
     parser.add_argument("traces", type=Path, help="the folder that holds them")
-    parser.add_argument("--loads", type=float, nargs="+", default=[n / 10 for n in range(2, 10)])
+    parser.add_argument("--loads", type=float, nargs="+", default=[0.8, 0.65, 0.5, 0.35, 0.2])
     parser.add_argument("--window", type=int, default=0)
     # A fuller bucket would buy a run of a few minutes a pace that the pool could not keep up.
     parser.set_defaults(half="second", requests=400, fullness=0.25)
