@@ -75,7 +75,7 @@ def main():
     # A fuller bucket would buy a run of a few minutes a pace that the pool could not keep up.
     parser.set_defaults(half="second", requests=400, fullness=0.25)
     if (args := parser.parse_args()).how == "simulated":
-        cases = [(name, bits) for name in simulated.FILES for bits in (None, 2048)]
+        cases = [(name, bits) for name in simulated.FILES for bits in (None, 2048, 0)]
         with ProcessPoolExecutor() as workers:
             list(workers.map(functools.partial(simulate, args.traces), cases))
     else:
