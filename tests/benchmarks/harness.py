@@ -24,14 +24,12 @@ from tests.server import config_of, key_of
 MODEL = SMOLLM
 FIRST_RELEASE = "ea24c19"
 PROMPT_TOKENS, ANSWER_TOKENS = 128, 64
-# Only one of the two has traffic at a time.
-POOLS = {"paced": {"pace": "auto"}, "unpaced": {"pace": "none"}}
 # The benchmarks measure the price, so no budget may cut a run short.
 UNLIMITED = {"queries": 10**9, "tokens": 10**12, "bits": 10**9, "concurrent": 1000}
 
 
 @contextlib.contextmanager
-def running(tenants, pools=POOLS, **sections):
+def running(tenants, pools, **sections):
     """Each tenant exists in every pool, as `POOL-NAME`."""
     tenants = {
         f"{pool}-{name}": {"pool": pool, "budget": UNLIMITED} | settings
