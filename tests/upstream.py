@@ -16,15 +16,17 @@ def letters(start, count):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        is_listed = self.path == "/v1/models" and self.server.context
+        is_listed = self.path == "/v1/models" and self.server.context and self.server.lists
         self.send_response(200 if is_listed else 404)
         self.end_headers()
-        self.wfile.write(json.dumps({"data": [{"max_model_len": self.server.context}]}).encode())
+        self.wfile.write(json.dumps({"data": [{self.server.lists: self.server.context}]}).encode())
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
         server.bodies.append(body)
         fault = server.faults.pop(0) if server.faults else server.fault
+        if server.context and len(body["prompt"]) + body["max_tokens"] > server.context:
+            fault = 400
         self.send_response(fault if isinstance(fault, int) else 200)
         self.send_header("x-upstream", WORDS)
         self.end_headers()
@@ -95,6 +97,7 @@ def upstream_server(**traits):
             "chunk": 1,
             "says": None,
             "context": None,
+            "lists": "max_model_len",  # its name for the context, if it states it
         }
         state["running"] = running = threading.Event()  # clear it, and the server hangs
         running.set()

@@ -206,8 +206,31 @@ async def test_frames_follow_the_text_and_never_its_chunks(tmp_path, pieces):
         ).ids
 
 
+@pytest.mark.parametrize("name", ["max_model_len", "n_ctx"])
 @pytest.mark.parametrize(("stated", "context"), [(None, 4096), (9000, 4096), (300, 300)])
-async def test_a_server_that_states_a_shorter_context_is_held_to_it(relayed, stated, context):
-    async with relayed(context=stated) as s:
+async def test_a_server_that_states_a_shorter_context_is_held_to_it(relayed, name, stated, context):
+    async with relayed(context=stated, lists=name) as s:
         assert (await s.backend.capabilities()).context_within(4096) == context
     assert max(len(body["prompt"]) + body["max_tokens"] for body in s.upstream.bodies) <= context
+
+
+@pytest.mark.parametrize("context", [64, 300, 512, 2048])
+async def test_a_server_that_refuses_a_check_for_its_length_is_held_to_what_it_takes(
+    relayed, context
+):
+    async with relayed(context=context, lists=None, cache="off") as s:
+        assert (await s.backend.capabilities()).context_within(4096) == context
+
+
+async def test_a_server_that_passes_its_checks_can_be_measured_on_its_short_context(relayed):
+    async with relayed(context=512, lists=None, noise=1) as s:
+        assert (await s.backend.capabilities()).context_tokens is None
+        await s.backend.measure(2, 256)
+    assert 500 in {len(body["prompt"]) for body in s.upstream.bodies}
+
+
+@pytest.mark.parametrize("refusals", [1, 99])
+async def test_a_refusal_for_another_reason_is_not_taken_for_a_short_context(relayed, refusals):
+    async with relayed(faults=[None] + [400] * refusals) as s:
+        with pytest.raises(UpstreamError, match="it answered 400"):
+            await s.backend.measure(2, 256)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sordino.app.config.section import Name, Section
-from sordino.replicas.protocol.request import BLOCK_TOKENS
+from sordino.replicas.protocol.request import BLOCK_TOKENS, LEAST_UPSTREAM_CONTEXT
 
 _GPU_DEFAULTS = {"max_rows": 256, "max_step_tokens": 2048, "low_priority": False}
 _OURS = {"--max-num-seqs": "max_rows", "--max-num-batched-tokens": "max_step_tokens"}
@@ -116,7 +116,7 @@ class Upstream(Section):
     model: Name | None = None
     exclusive: bool = False
     prefix_cache: bool = True
-    context_tokens: int | None = Field(default=None, ge=4 * BLOCK_TOKENS)
+    context_tokens: int | None = Field(default=None, ge=LEAST_UPSTREAM_CONTEXT)
     stall_s: float = Field(default=30, gt=0, le=3600)
 
     @field_validator("urls")

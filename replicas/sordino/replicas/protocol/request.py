@@ -10,6 +10,7 @@ from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 BLOCK_TOKENS = 16
+LEAST_UPSTREAM_CONTEXT = 4 * BLOCK_TOKENS
 
 Tier = Literal["priority", "default", "flex"]
 Task = Literal["generate", "embed"]

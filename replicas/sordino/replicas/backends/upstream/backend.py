@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from sordino.replicas.backends.base import Capabilities
@@ -71,7 +72,7 @@ class UpstreamBackend:
         self._reader = TokenReader(vocabulary, model.vocab_size, eos_ids, grammars)
         self._retokeniser = Retokeniser(vocabulary, min(eos_ids, default=0))
         self._calls = SyntheticCalls(self._server, vocabulary, model.context_tokens)
-        self._shorter_context: int | None = None
+        self._configured_context = model.context_tokens
         self._watch = Watch(self._calls, self._queue, address.stall_s)
         self._watching: asyncio.Task[None] | None = None
         self._trial_adapter = ""  # that its checks and measurements use, if it takes adapters
@@ -99,9 +100,12 @@ class UpstreamBackend:
                     yield EngineOutput(token, call.cached_tokens or 0)
 
     async def capabilities(self) -> Capabilities:
+        if stated := await self._server.context_tokens():
+            self._calls.context_tokens = min(stated, self._calls.context_tokens)
+        return await self._calls.within_context(self._check)
+
+    async def _check(self) -> Capabilities:
         calls, limits = self._calls, self._queue.limits
-        if (stated := await self._server.context_tokens()) and stated < calls.context_tokens:
-            calls.context_tokens = self._shorter_context = stated
         has_ids = await checks.gives_token_ids(calls)
         # Before the schema: vLLM keeps the library that its first such request needed.
         grammars = has_ids and await checks.follows_grammars(calls)
@@ -116,7 +120,8 @@ class UpstreamBackend:
         )
         await self._measure(4, (32, 256), rounds=1)
         found = Capabilities(bool(fingerprint), cache.kind, schemas, grammars, has_ids)
-        found = replace(found, context_tokens=self._shorter_context)
+        if calls.context_tokens < self._configured_context:
+            found = replace(found, context_tokens=calls.context_tokens)
         self._own = self._promised = self._vouched(found, fingerprint)
         return self._own
 
@@ -125,7 +130,8 @@ class UpstreamBackend:
 
     async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
         lengths = context_tokens // 2, max(context_tokens, _LONG_PROMPT_TOKENS)
-        return await self._measure(concurrency, lengths, _ROUNDS)
+        measure = partial(self._measure, concurrency, lengths, _ROUNDS)
+        return await self._calls.within_context(measure)
 
     async def purge(self, owner: str) -> int:
         """The protocol has no way to. The owner's salt is never sent again."""

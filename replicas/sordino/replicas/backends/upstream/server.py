@@ -29,6 +29,13 @@ class UpstreamError(RuntimeError):
     """Names only the kind of failure: the server's own words may quote a prompt."""
 
 
+class RefusedError(UpstreamError):
+    """Its argument is the call's length in tokens, with the answer that was asked for."""
+
+    def __str__(self) -> str:
+        return "it answered 400"
+
+
 @dataclass(frozen=True)
 class Address:
     url: str
@@ -71,6 +78,8 @@ class Server:
                                 event, self.heard_s = _event(line[5:]), self._now()
                                 yield event
                         return
+                    if reply.status == 400:
+                        raise RefusedError(len(prompt) + sampling.max_tokens)
                     if reply.status not in _BUSY or pause_s is None:
                         raise UpstreamError(f"it answered {reply.status}")
                 await asyncio.sleep(pause_s)
@@ -101,7 +110,8 @@ class Server:
         return int(size[1]) if size else None
 
     async def context_tokens(self) -> int | None:
-        sizes = re.findall(r'"max_model_len":\s*(\d+)', await self.page("/v1/models"))
+        """By vLLM's name for it, or llama.cpp's."""
+        sizes = re.findall(r'"(?:max_model_len|n_ctx)":\s*(\d+)', await self.page("/v1/models"))
         return min(map(int, sizes), default=None)
 
     async def close(self) -> None:

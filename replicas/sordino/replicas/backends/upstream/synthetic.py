@@ -4,21 +4,26 @@ import asyncio
 import copy
 import random
 import secrets
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from sordino.replicas.backends.upstream.server import (
     Event,
+    RefusedError,
     Server,
     UpstreamError,
     cached_tokens_of,
     text_of,
 )
 from sordino.replicas.model.text import Vocabulary
+from sordino.replicas.protocol.request import LEAST_UPSTREAM_CONTEXT
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 GREEDY = SamplingParams(1, temperature=0, ignore_eos=True)
 
 Prompt = tuple[int, ...]
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -72,3 +77,26 @@ class SyntheticCalls:
         if not answer.events:
             raise UpstreamError("it sent no completion")
         return answer
+
+    async def within_context(self, work: Callable[[], Awaitable[_T]]) -> _T:
+        """A server that does not state its context shows it by refusing a call. Then try again."""
+        try:
+            return await work()
+        except RefusedError as error:
+            (refused,) = error.args
+            taken = await self._most_tokens(refused)
+            if not LEAST_UPSTREAM_CONTEXT <= taken < refused:
+                raise  # it was not for the length
+        self.context_tokens = taken
+        return await work()
+
+    async def _most_tokens(self, at_most: int) -> int:
+        taken = LEAST_UPSTREAM_CONTEXT - 1
+        while taken < at_most:
+            tokens = (taken + at_most + 1) // 2
+            try:
+                await self.ask(self.prompt(tokens - GREEDY.max_tokens))
+                taken = tokens
+            except RefusedError:
+                at_most = tokens - 1
+        return taken
