@@ -20,7 +20,7 @@ from sordino.v1.inference_pb2 import Usage
 
 _QUESTION = [{"role": "user", "content": "In one sentence, what does a mute do to a violin?"}]
 _ALICE_QUERIES = 4  # just enough for the unpaced tour
-_WATCHED_TOKENS = 24
+_WATCHED_TOKENS, _QUIET_TOKENS = 24, 4
 _ADAPT_BITS = 2048
 _BARS = "▁▂▃▄▅▆▇█"
 
@@ -119,23 +119,26 @@ async def _paced_tour(address: str, keys: dict[str, str]) -> list[Watch]:
 
 
 async def _watch_idle_and_busy(label: str, alice: AsyncClient, bob: AsyncClient) -> list[Watch]:
-    idle = await _watch(f"{label}, Bob idle", alice)
-    bob_at_work = asyncio.create_task(_keep_busy(bob))
+    idle = await _watch(f"{label}, Bob idle", alice, asyncio.Event())
+    bob_at_work = asyncio.create_task(_keep_busy(bob, under_way := asyncio.Event()))
     try:
-        return [idle, await _watch(f"{label}, Bob busy", alice)]
+        return [idle, await _watch(f"{label}, Bob busy", alice, under_way)]
     finally:
         bob_at_work.cancel()
 
 
-async def _watch(label: str, client: AsyncClient) -> Watch:
+async def _watch(label: str, client: AsyncClient, under_way: asyncio.Event) -> Watch:
     times_s = []
     async for response in client.generate("Once upon", max_tokens=_WATCHED_TOKENS, ignore_eos=True):
         times_s.append(time.monotonic())
         usage = response.usage
+        if len(times_s) == _QUIET_TOKENS:
+            under_way.set()
     return Watch(label, [1000 * (b - a) for a, b in itertools.pairwise(times_s)], usage)
 
 
-async def _keep_busy(client: AsyncClient) -> None:
+async def _keep_busy(client: AsyncClient, under_way: asyncio.Event) -> None:
+    await under_way.wait()  # or a quick machine could fit her whole answer into his first pause
     while True:
         await client.complete(secrets.token_hex(80), max_tokens=1)
         await asyncio.sleep(0.3)
