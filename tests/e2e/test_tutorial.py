@@ -32,7 +32,9 @@ def test_the_tutorials_commands_do_what_it_says(tmp_path):
     lines = "".join(re.findall(r"```sh\n(.*?)```", TUTORIAL.read_text(), re.S)).splitlines()
     serve = lines.index("sordino serve sordino.yaml")
     ran = run(lines[:serve])
-    with serving(tmp_path / "sordino.yaml"):
+    with serving(tmp_path / "sordino.yaml") as server:
+        offered = re.search(r"^curl .*", server.output, re.M)[0]
+        assert '"choices"' in run(["source keys.env", offered])[offered][0]
         ran |= run(lines[serve + 1 :])
 
     failed = {line: output for line, (output, code) in ran.items() if code != "0"}

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from sordino.app.cli.init import key_variable
 from sordino.app.config.loading import load_config
 from sordino.app.launch.preflight import checked_tenancy
 from sordino.metering.keys import hash_key
@@ -48,3 +49,11 @@ def test_it_writes_a_paced_config_whose_keys_are_in_a_private_file(sordino, tmp_
 def test_bad_options_are_named_and_nothing_is_written(sordino, tmp_path, args, cause):
     assert cause in sordino("init", *args, "--folder", tmp_path / "new", config=False)
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "variable"),
+    [("acme", "ACME_KEY"), ("9-lives", "_9_LIVES_KEY"), ('é"$(id)', "____ID__KEY")],
+)
+def test_any_tenants_name_gives_a_variable_that_is_safe_to_paste(name, variable):
+    assert key_variable(name) == variable

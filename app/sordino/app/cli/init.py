@@ -1,6 +1,7 @@
 """`sordino init`: a config that works, and its keys."""
 
 import json
+import re
 import secrets
 import shlex
 from enum import StrEnum
@@ -69,7 +70,7 @@ def init(
         hashes={name: hash_key(key) for name, key in keys.items()},
     )
     parse_config(text.encode(), path := folder / _CONFIG)
-    variables = "".join(f"export {name.upper()}_KEY={key}\n" for name, key in keys.items())
+    variables = "".join(f"export {key_variable(name)}={key}\n" for name, key in keys.items())
     _write({path: (text, 0o644), folder / _KEYS: (variables, 0o600)})
     out.print(
         f"Wrote {path}, which holds only the keys' hashes, and {folder / _KEYS}, which is secret."
@@ -84,6 +85,11 @@ def init(
     else:
         out.print(f"Next: sordino serve {config}")
         out.print(f"To call it, `source {shlex.quote(str(folder / _KEYS))}` and use $ACME_KEY.")
+
+
+def key_variable(name: str) -> str:
+    """What keys.env calls this holder's key. A shell takes it as a name, whatever the holder's."""
+    return re.sub(r"^(?=[0-9])|[^A-Z0-9]", "_", name.upper()) + "_KEY"
 
 
 def _template() -> Template:

@@ -12,6 +12,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sordino.app.cli.init import key_variable
 from sordino.app.cli.reload import Reloader
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Config
@@ -87,7 +88,8 @@ def announce_pools(service: "RunningService") -> None:
 
 def _announce(config: Config, service: "RunningService") -> None:
     announce_pools(service)
-    keyed = [(t.key_env, config.pools_of(t, n)) for n, t in config.tenants.items() if t.key_env]
+    tenants = sorted(config.tenants.items(), key=lambda each: not each[1].key_env)
+    keyed = [(t.key_env or key_variable(n), config.pools_of(t, n)) for n, t in tenants]
     key_env, pools = keyed[0] if keyed else ("YOUR_KEY", next(iter(config.members.values()))[1])
     metrics = f"Metrics  {url}\n" if (url := service.ingresses[0].metrics_url) else ""
     route, body = "completions", {"prompt": "The capital of France is", "max_tokens": 8}
