@@ -25,8 +25,7 @@ from sordino.metering.keyring import LogKey
 from sordino.metering.records import signed_line
 from sordino.v1 import inference_pb2 as pb
 from sordino.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.benchmarks.front import cpu_of
-from tests.benchmarks.harness import ANSWER_TOKENS, MODEL, PROMPT_TOKENS, Words, running
+from tests.benchmarks.harness import ANSWER_TOKENS, MODEL, PROMPT_TOKENS, Words, cpu_of, running
 from tests.e2e.cluster.nodes import collector
 from tests.replicas.models import download
 from tests.server import SORDINO, key_of
