@@ -44,5 +44,6 @@ def test_the_tutorials_commands_do_what_it_says(tmp_path):
     assert '"bounded":false' in said("curl")
     assert "A leak was found in: load" in said("$PROBE --html before")
     assert "None was found in: load" in said("$PROBE --html after")
+    assert "Medians of time to first token" in said("$PROBE --html after")
     assert "flat charge" in said("sordino tenant show")
     assert "punctual" in said("sordino tenant show")

@@ -8,6 +8,7 @@ from sordino.app.probe import wording
 from sordino.app.probe.audit import exit_code
 from sordino.app.probe.channels import channels
 from sordino.app.probe.errors import ProbeError, RejectedError, ThrottledError
+from sordino.app.probe.summary import print_summary
 from sordino.app.probe.trials import Settings
 from tests.app.probe.simulated import ADAPTERS, Server, audit
 from tests.virtual_clock import now
@@ -122,3 +123,13 @@ def test_load_is_found_through_a_dither_in_whole_milliseconds():
     activity, _ = audit(Ticking(), "load")["channels"]["load"]["experiments"]
     found = {name for name, each in activity["features"].items() if each["p_value"] < 0.001}
     assert found == {"gap_cosine", "gap_sine"}
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_the_summary_of_no_leak_gives_its_reach_and_no_attack(name, capsys):
+    print_summary(audit(Server(name), name))
+    assert "Averaging needs" in capsys.readouterr().out
+    print_summary(audit(Server(), name))
+    said = capsys.readouterr().out
+    assert "likely to show" in said
+    assert not any(words in said for words in ("Averaging needs", "within a ms", "show: n/a"))

@@ -36,13 +36,31 @@ def print_summary(report: Json) -> None:
 def _details(result: Json) -> list[str]:
     if not (feature := result.get("feature")):
         return []
-    medians = " and ".join(
-        f"{wording.amount(median, feature)} ({arm!r})"
-        for median, arm in zip(result["medians"], result["arms"], strict=True)
-    )
+    if result["verdict"] == "none_found":
+        return _reach(result)
     return [
-        f"Medians of {wording.FEATURES[feature]}: {medians}.",
+        _medians(result, feature, result["arms"]),
         f"Separation in noise units: {wording.separation(result)}. "
         f"Smallest shift within reach: {wording.smallest(result, feature)}. "
         f"Averaging needs: {wording.effort(result, result['verdict'] == 'leak')}.",
     ]
+
+
+def _reach(result: Json) -> list[str]:
+    """The measure that differed most did so by chance, so this gives the question's plainest."""
+    (asked,) = (each for each in result["experiments"] if each["question"] == result["question"])
+    noisy = (name for name, each in asked["features"].items() if each["smallest_effect"])
+    figures = asked["features"][feature := next(noisy, result["feature"])]
+    shift = wording.smallest(figures, feature)
+    return [
+        _medians(figures, feature, result["arms"]),
+        f"Smallest shift in it that these samples were likely to show: {shift}.",
+    ]
+
+
+def _medians(figures: Json, feature: str, arms: list[str]) -> str:
+    medians = " and ".join(
+        f"{wording.amount(median, feature)} ({arm!r})"
+        for median, arm in zip(figures["medians"], arms, strict=True)
+    )
+    return f"Medians of {wording.FEATURES[feature]}: {medians}."
