@@ -24,7 +24,8 @@ def verify_file(file: Path, public_key: Path) -> str:
         f"Verified: the page is as it was signed, and so are its {describe_export(found.end)}\n"
         f"They hold {found.requests} admitted requests, {found.unbounded_requests} of them not "
         f"shown to be under the bound, and {found.slips} slips.\n"
-        f"Bits spent: {found.bits:.6f}, of at most {found.bound_bits:.6f}."
+        f"Bits spent: {found.bits:.6f}, of at most {found.bound_bits:.6f}: the budget with its "
+        "refill and grants, plus the bits of any pace levels."
     )
 
 

@@ -2,6 +2,8 @@ import asyncio
 import json
 from dataclasses import asdict
 
+import pytest
+
 from sordino.metering.levels.board import LevelBoard
 from sordino.metering.levels.ladder import level_prices
 from sordino.metering.presence import live_board
@@ -27,7 +29,10 @@ def test_status_shows_a_pools_level_and_bits(sordino, tmp_path, redis_url):
     assert json.loads(status({}, "--json"))["pools"]["shared"]["levels"] is None
 
 
-def test_status_says_why_a_replica_serves_nothing(sordino, tmp_path, redis_url):
+@pytest.fixture
+def status(sordino, tmp_path, redis_url):
+    """With one replica that reports these."""
+
     async def post(notice):
         async with connect(redis_url) as redis:
             await live_board(redis).post("r1", notice)
@@ -38,5 +43,19 @@ def test_status_says_why_a_replica_serves_nothing(sordino, tmp_path, redis_url):
         path = write_config(tmp_path, make_config(redis=redis_url))
         return sordino("status", path, config=False)
 
+    return status
+
+
+def test_status_says_why_a_replica_serves_nothing(status):
     assert "r1 serves nothing. http://[::1]/v1 is down." in status(fault="http://[::1]/v1 is down")
     assert "serves nothing" not in status(fault="") + status()
+
+
+def test_status_shows_blocks_only_where_they_are_known(status):
+    full = asdict(EngineStats(*[0] * 8)) | {"used_blocks": 64}
+    assert "free blocks" in status(engine=full)
+    assert "free blocks" not in status()
+
+
+def test_status_says_that_it_leaves_idle_tenants_out(status):
+    assert "name one with --tenant" in status()

@@ -37,6 +37,8 @@ def status(path: Path, json: bool, tenants: list[str]) -> None:
         print_json(report)
     else:
         _print(report)
+        if not tenants:
+            out.print("Idle tenants made at run time are left out: name one with --tenant.")
 
 
 async def read_status(session: AdminSession, asked_for: list[str]) -> Json:
@@ -136,7 +138,10 @@ def _print(report: Json) -> None:
                 f"{levels['adapt_bits']:g} adapt_bits left"
             )
         rows = [{"replica": n, **each, **each["engine"]} for n, each in pool["replicas"].items()]
-        print_table(rows, "replica", "host", "streams", "waiting", "cached_blocks", "free_blocks")
+        # Another server's blocks are not known, and zeros would look like a full cache.
+        has_blocks = any(n for row in rows for name, n in row.items() if name.endswith("_blocks"))
+        blocks = ("cached_blocks", "free_blocks") if has_blocks else ()
+        print_table(rows, "replica", "host", "streams", "waiting", *blocks)
         for row in (each for each in rows if each.get("fault")):
             out.print(f"Replica {row['replica']} serves nothing. {row['fault']}.", style="red")
     out.print("\nTenants, and what they have left", style="bold")
