@@ -3,6 +3,7 @@ import re
 import pytest
 
 from sordino.app.cli.init import key_variable
+from sordino.app.cli.serve import example_call
 from sordino.app.config.loading import load_config
 from sordino.app.launch.preflight import checked_tenancy
 from sordino.metering.keys import hash_key
@@ -57,3 +58,13 @@ def test_bad_options_are_named_and_nothing_is_written(sordino, tmp_path, args, c
 )
 def test_any_tenants_name_gives_a_variable_that_is_safe_to_paste(name, variable):
     assert key_variable(name) == variable
+
+
+def test_the_example_tenant_can_be_deleted_as_its_comment_says(sordino, tmp_path):
+    sordino("init", "--folder", tmp_path / "new", config=False)
+    path = tmp_path / "new/sordino.yaml"
+    assert "$ACME_KEY\" -H 'content-type" in example_call(load_config(path), "")
+    path.write_text(re.sub(r"# An example.*?\n\n", "", path.read_text(), flags=re.S))
+    holders = checked_tenancy(load_config(path), {}).keys.values()
+    assert sorted(each.role for each in holders) == ["admin", "service"]
+    assert "$BACKEND_KEY\" -H 'sordino-tenant: " in example_call(load_config(path), "")

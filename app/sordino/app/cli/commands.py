@@ -27,7 +27,6 @@ cli = typer.Typer(
 
 for name, group in {"tenant": tenant, "key": key, "adapter": adapter, "log": log}.items():
     cli.add_typer(group.cli, name=name)
-cli.command()(migrate.migrate)
 
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="The YAML config file.")]
 
@@ -84,7 +83,7 @@ def status(
     status.status(path, json, tenant or [])
 
 
-for command in (reload.reload, usage.usage, repair.repair):
+for command in (reload.reload, usage.usage, repair.repair, migrate.migrate):
     cli.command()(command)
 
 

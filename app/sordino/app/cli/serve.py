@@ -75,6 +75,8 @@ def announce_pools(service: "RunningService") -> None:
     for name, pool in service.policies.items():
         pace = describe_pace(pool.pace) if pool.pace else "none"
         out.print(f"Pool {name}: pace {pace}" + ", in shadow" * pool.config.shadow)
+        if context := pool.capabilities.context_tokens:
+            out.print(f"Pool {name}: its server's context holds {context} tokens")
         if pool.capabilities.prefix_cache == "shared":
             warn(
                 f"the server of pool {name} did not show that it honours cache_salt, so tenants "
@@ -88,19 +90,30 @@ def announce_pools(service: "RunningService") -> None:
 
 def _announce(config: Config, service: "RunningService") -> None:
     announce_pools(service)
-    tenants = sorted(config.tenants.items(), key=lambda each: not each[1].key_env)
-    keyed = [(t.key_env or key_variable(n), config.pools_of(t, n)) for n, t in tenants]
-    key_env, pools = keyed[0] if keyed else ("YOUR_KEY", next(iter(config.members.values()))[1])
     metrics = f"Metrics  {url}\n" if (url := service.ingresses[0].metrics_url) else ""
+    out.print(
+        f"\ngRPC  {service.grpc_address}\nHTTP  {service.http_url}/v1\n{metrics}\n"
+        f"{example_call(config, service.http_url)}\n\nSordino is ready. Ctrl-C stops it."
+    )
+
+
+def example_call(config: Config, http_url: str) -> str:
+    """As one of the config's tenants, or else as its backend."""
+    variable, header, pools = "YOUR_KEY", "", next(iter(config.members.values()))[1]
+    if config.tenants:
+        name, tenant = min(config.tenants.items(), key=lambda each: not each[1].key_env)
+        variable, pools = tenant.key_env or key_variable(name), config.pools_of(tenant, name)
+    elif config.service_keys:
+        name, key = next(iter(config.service_keys.items()))
+        variable, header = key.key_env or key_variable(name), "-H 'sordino-tenant: example' "
+        pools = config.pools_of(config.templates[key.templates[0]])
     route, body = "completions", {"prompt": "The capital of France is", "max_tokens": 8}
     if config.pools[pools[0]].task == "embed":
         route, body = "embeddings", {"input": "Paris"}
     body = {"model": config.model_name(pools[0])} | body
-    out.print(
-        f"\ngRPC  {service.grpc_address}\nHTTP  {service.http_url}/v1\n{metrics}\n"
-        f'curl {service.http_url}/v1/{route} -H "authorization: Bearer ${key_env}" '
-        f"-H 'content-type: application/json' -d {shlex.quote(json.dumps(body))}\n\n"
-        "Sordino is ready. Ctrl-C stops it."
+    return (
+        f'curl {http_url}/v1/{route} -H "authorization: Bearer ${variable}" {header}'
+        f"-H 'content-type: application/json' -d {shlex.quote(json.dumps(body))}"
     )
 
 
