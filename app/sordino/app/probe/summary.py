@@ -47,7 +47,7 @@ def _details(result: Json) -> list[str]:
 
 
 def _reach(result: Json) -> list[str]:
-    """The measure that differed most did so by chance, so this gives the question's plainest."""
+    """Chance alone could have picked the measure that differed most, so this gives the plainest."""
     (asked,) = (each for each in result["experiments"] if each["question"] == result["question"])
     noisy = (name for name, each in asked["features"].items() if each["smallest_effect"])
     figures = asked["features"][feature := next(noisy, result["feature"])]
