@@ -42,7 +42,8 @@ class AdapterAdmin:
         check_name(name)
         found = await existing(self.registry, tenant)
         pool, generation = self._pool(tenant, found, name, pool), found.generation
-        model, limits = self.registry.spec.adapter_pools[pool]
+        taking = self.registry.spec.adapter_pools[pool]
+        model, limits = taking.model, taking.limits
         adapter = await asyncio.to_thread(inspected, AdapterEntry(name, pool, model, path), limits)
         await self.registry.directory.commit(decide)
         return _view(tenant, adapter, "active", "runtime")
