@@ -188,6 +188,7 @@ class ResolvedTemplate:
 class AdapterPool(NamedTuple):
     model: str
     limits: AdapterLimits  # with no layers, until the model has been inspected
+    base_models: tuple[str, ...] = ()  # what an adapter may call the model; also learnt then
 
 
 @dataclass(frozen=True)
