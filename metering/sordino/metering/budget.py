@@ -1,7 +1,4 @@
-"""What a tenant may spend, and the values that the ledger takes and returns.
-
-They have no `__slots__`, with which pickling is several times slower.
-"""
+"""What a tenant may spend, and the values that the ledger takes and returns."""
 
 from dataclasses import dataclass, field
 from typing import Literal, Protocol

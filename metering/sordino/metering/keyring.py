@@ -2,9 +2,7 @@
 
 import hmac
 import json
-import os
 import secrets
-import tempfile
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Self
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from sordino.evidence.records import signer_id
+from sordino.metering.files import write_atomically
 
 FORMAT = 1
 
@@ -93,16 +92,8 @@ def save_keyring(path: Path, keyring: Keyring, *, overwrite: bool) -> None:
     ]
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as private:
-            (draft := Path(private, path.name)).touch(0o600)
-            with draft.open("w") as file:
-                json.dump({"format": FORMAT, "cache": keyring.cache.hex(), "log": keys}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            if overwrite:
-                draft.replace(path)
-            else:
-                path.hardlink_to(draft)
+        text = json.dumps({"format": FORMAT, "cache": keyring.cache.hex(), "log": keys})
+        write_atomically(path, text, mode=0o600, overwrite=overwrite)
     except OSError as error:
         if overwrite or not path.exists():
             raise KeyringError(f"Cannot write the secrets_file {path}: {error.strerror}.") from None

@@ -4,6 +4,7 @@ import asyncio
 import html
 import json
 import re
+import resource
 import subprocess
 import sys
 
@@ -155,3 +156,14 @@ def test_a_pool_that_fails_an_assumption_is_not_shown_as_under_the_bound(
     (tmp_path / "key.pem").write_text(sordino("log", "key"))
     assert "it was not. Output values" in (page := sordino("report", "--tenant", "a"))
     assert "1 of them not shown to be under the bound" in verified(page)
+
+
+def test_a_report_that_cannot_be_written_leaves_the_old_file(sordino, tmp_path):
+    (path := tmp_path / "report.html").write_text("last month's")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # as on a full disk
+    try:
+        said = sordino("report", "--tenant", "a", "--output", path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert ("Cannot write" in said, path.read_text()) == (True, "last month's")

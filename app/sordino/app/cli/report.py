@@ -18,6 +18,7 @@ from sordino.evidence.records import Record
 from sordino.evidence.report import SEAL_EVENT, figures, page_hash, sealed
 from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.metering.entries import TenantEntry
+from sordino.metering.files import write_atomically
 from sordino.metering.keyring import LogKey, load_keyring
 from sordino.metering.log import Log
 from sordino.metering.records import signed_line
@@ -42,7 +43,7 @@ def report(
         raise SetupError("--since: is in the future.")
     page = with_session(config, work)
     try:
-        out.write_bytes(page.encode()) if out else print(page, end="")
+        write_atomically(out, page) if out else print(page, end="")
     except OSError as error:
         raise SetupError(f"Cannot write {out}: {error.strerror}.") from None
 

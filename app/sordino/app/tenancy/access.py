@@ -28,13 +28,14 @@ class Caller:
     key_id: str
     holder: Holder
     lease: Lease = field(compare=False, repr=False)  # so its entries are followed during the call
+    generation: str = ""  # of its tenant, if it is a tenant's key
 
 
 class SuspendedError(ApiError):
-    def __init__(self, tenant: str) -> None:
+    def __init__(self, tenant: str, generation: str = "") -> None:
         message = "The tenant has been suspended or removed."
         super().__init__(Kind.FORBIDDEN, "tenant_suspended", message)
-        self.tenant = tenant
+        self.tenant, self.generation = tenant, generation
 
 
 def single_headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -74,7 +75,8 @@ class Access:
                 lease.begin_call()
                 holder = await self._look_up(lease)
                 lease.keep(BRIEFLY_S)
-        return Caller(key_id(sha256), holder, lease)
+        generation = self._generation(holder.name) if holder.role == "tenant" else ""
+        return Caller(key_id(sha256), holder, lease, generation)
 
     async def tenant(
         self, caller: Caller, headers: Mapping[str, str], front_s: Callable[[TenantPolicy], float]
@@ -173,8 +175,12 @@ class Access:
         entry = self.registry.followed(name)
         policy = self.registry.policy(name, entry) if entry else None
         if not (entry and policy and entry.state == "active"):
-            raise SuspendedError(name)
+            raise SuspendedError(name, self._generation(name))
         return policy
+
+    def _generation(self, name: str) -> str:
+        entry = self._followed.tenant(name)
+        return entry.generation if entry else ""
 
     async def _acted_for(
         self, caller: Caller, templates: list[str], headers: Mapping[str, str]
