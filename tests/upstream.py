@@ -7,6 +7,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 WORDS = "upstream-7 says: canary"
+PROMPT_TOKEN_S = 1e-4
 
 
 def letters(start, count):
@@ -16,30 +17,51 @@ def letters(start, count):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        is_listed = self.path == "/v1/models" and self.server.context and self.server.lists
-        self.send_response(200 if is_listed else 404)
-        self.end_headers()
-        self.wfile.write(json.dumps({"data": [{self.server.lists: self.server.context}]}).encode())
+        server = self.server
+        is_listed = self.path == "/v1/models" and server.context and server.lists
+        status = server.page_fault or (200 if is_listed else 404)
+        self.reply(status, {"data": [{server.lists: server.context}]})
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["content-length"])))
-        server.bodies.append(body)
-        fault = server.faults.pop(0) if server.faults else server.fault
-        if server.context and len(body["prompt"]) + body["max_tokens"] > server.context:
+        if self.path == "/detokenize":
+            text = server.detokenizes and server.tokenizer.decode(body["tokens"], False)
+            self.reply(200 if server.detokenizes else 404, {"content": text})
+            return
+        # A replica asks an idle server for a token every few seconds, whatever a test is doing.
+        is_probe = (len(body["prompt"]), body["max_tokens"], body["ignore_eos"]) == (1, 1, True)
+        (server.probes if is_probe else server.bodies).append(body)
+        fault = server.faults.pop(0) if server.faults and not is_probe else server.fault
+        is_long = server.context and len(body["prompt"]) + body["max_tokens"] > server.context
+        if is_long or server.refuses(body):
             fault = 400
-        self.send_response(fault if isinstance(fault, int) else 200)
+        if isinstance(fault, int):
+            self.reply(fault, {"error": {"message": f"{WORDS} {server.complaint}"}})
+            return
+        self.reply(200)
+        with contextlib.suppress(ConnectionError):
+            self.stream(body, fault)
+
+    def reply(self, status, body=None):
+        self.send_response(status)
         self.send_header("x-upstream", WORDS)
         self.end_headers()
         with contextlib.suppress(ConnectionError):
-            self.wfile.write(WORDS.encode()) if isinstance(fault, int) else self.stream(body, fault)
+            self.wfile.write(json.dumps(body).encode() if body else b"")
 
     def stream(self, body, fault):
         server, prompt = self.server, body["prompt"]
         key = tuple(prompt), body["cache_salt"] if server.cache == "salted" else None
-        is_wanted = body.get("cache_prompt", True) or server.cache == "salted"  # vLLM ignores it
+        is_wanted = body.get("cache_prompt", True) or server.cache != "shared"  # as llama.cpp's
         is_hit = key in server.cached and server.cache != "off" and is_wanted
         server.running.wait()
         server.cached.add(key)
+        time.sleep(0 if is_hit else PROMPT_TOKEN_S * len(prompt))
+        if fault == "refuses late":  # as vLLM does
+            self.wfile.write(
+                b'data: {"error": {"code": 400, "message": "%s"}}\n\n' % WORDS.encode()
+            )
+            return
         text = letters(len(prompt), body["max_tokens"])
         if server.says:
             self.say(server.says(body))
@@ -58,7 +80,10 @@ class Handler(BaseHTTPRequestHandler):
             )
         self.event([{"text": "", "finish_reason": "length"}])
         details = {"cached_tokens": len(prompt) * is_hit} if server.reports_hits else None
-        self.event([], usage={"completion_tokens": 999, "prompt_tokens_details": details})
+        usage = {"completion_tokens": 999, "prompt_tokens_details": details}
+        if server.tokenizer and isinstance(prompt, str):
+            usage["prompt_tokens"] = len(server.tokenizer.encode(prompt).ids)
+        self.event([], usage=usage)
 
     def say(self, text):
         for character in text:
@@ -86,11 +111,20 @@ GARBAGE = {
 
 @contextlib.contextmanager
 def upstream_server(**traits):
-    """`fault` is what it always does, and `faults` what it does next."""
+    """`fault` is what it always does, and `faults` what it does next.
+
+    Its `cache` is "salted", "off", "shared", or "always shared" if no call can turn it off.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         usual = {"cache": "salted", "reports_hits": True, "follows_schemas": True, "noise": 0}
         state = {
             "bodies": [],
+            "probes": [],
+            "refuses": lambda body: False,
+            "complaint": "",
+            "page_fault": None,
+            "tokenizer": None,
+            "detokenizes": False,
             "cached": set(),
             "faults": [],
             "fault": None,

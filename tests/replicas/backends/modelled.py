@@ -29,12 +29,16 @@ class ModelledServer:
         self.address, self.cache_tokens = Address("modelled", "m", 30), cache_tokens
         self.heard_s, self.most_calls, self.prompts = 0, 0, []
         self.slowness, self.decode_error = 1, 0
+        self.may_cache, self.obeys = True, True  # a call that asks it to cache nothing
+        self.noise_s, self.evicts, self.hides_hits = (lambda: 0), (lambda: False), False
         self._cached, self._calls, self._stepping = set(), [], None
 
     async def events(self, prompt, sampling, salt, _adapter):
-        await asyncio.sleep(self.call_s)
+        await asyncio.sleep(self.call_s + self.noise_s())
         self.prompts.append(prompt)
         salt = salt * self.salted
+        if self.evicts() or (self.obeys and not self.may_cache):
+            self._cached.clear()
         ends = range(self.block, len(prompt), self.block)
         hits = max((n for n in ends if hash((salt, prompt[:n])) in self._cached), default=0)
         self._calls.append(call := Call(prompt, salt, hits, sampling.max_tokens))
@@ -48,13 +52,16 @@ class ModelledServer:
                 listed = {"token_logprobs": [logprob], "top_logprobs": [{"token_id:70": logprob}]}
                 choice = {"text": "g", "token_ids": [70], "logprobs": listed}
                 yield {"choices": [choice | {"finish_reason": reason}]}
-            details = {"cached_tokens": hits} if self.reports else None
+            details = {"cached_tokens": 0 if self.hides_hits else hits} if self.reports else None
             yield {"choices": [], "usage": {"prompt_tokens_details": details}}
         finally:
             call.left = 0
 
     async def context_tokens(self):
-        return None
+        return 2**20
+
+    async def detokenize(self, tokens):
+        return byte_level_tokenizer().decode(tokens)
 
     async def kv_cache_tokens(self):
         return self.cache_tokens

@@ -1,4 +1,4 @@
-"""The replica's queue and the cache check, before a modelled server on the virtual clock."""
+"""The replica's queue, before a modelled server on the virtual clock."""
 
 import asyncio
 import contextlib
@@ -209,22 +209,3 @@ def test_it_asks_for_a_level_that_grows_with_the_work(checked):
         return need
 
     assert 0 == run(need(1)) < run(need(8)) < run(need(40))
-
-
-@pytest.mark.parametrize(
-    ("traits", "found"),
-    [
-        ({}, ("salted", 16)),
-        ({"block": 1056}, ("salted", 1056)),
-        ({"reports": False, "call_s": 0.1}, ("salted", 0)),  # a short repeat is hardly quicker
-        ({"salted": False}, ("shared", 0)),
-        ({"salted": False, "block": 1056}, ("shared", 0)),
-        ({"salted": False, "reports": False, "call_s": 0.1}, ("shared", 0)),
-        ({"block": 10**6}, ("off", 0)),
-        ({"block": 10**6, "reports": False}, ("off", 0)),
-        ({"reports": False, "call_s": 20}, ("shared", 0)),  # nothing can be told
-    ],
-)
-def test_the_cache_check_lengthens_its_prompt_until_it_can_tell(checked, traits, found):
-    backend = run(checked(ModelledServer(**traits)))
-    assert (backend.found.prefix_cache, backend._queue.limits.block_tokens) == found

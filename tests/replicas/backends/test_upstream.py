@@ -9,6 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from tokenizers import Tokenizer
 
 from sordino.app.protocol.errors import Kind
 from sordino.app.serving.reports import isolation_report
@@ -22,13 +23,16 @@ from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.scheduler.server_queue import ServerLimits
 from tests.app.front import Front, make_plan
 from tests.replicas.models import (
+    DISTILGPT2,
     EOS,
     SMOLLM,
     byte_level_tokenizer,
+    collect,
     download,
     make_request,
     sentencepiece_tokenizer,
 )
+from tests.server import eventually
 from tests.upstream import GARBAGE, WORDS, letters, upstream_server
 
 POOL = {
@@ -41,10 +45,11 @@ POOL = {
 @pytest.fixture
 def relayed(tmp_path, monkeypatch):
     @contextlib.asynccontextmanager
-    async def relayed(pool=POOL, prefix_cache=True, stall_s=30, **traits):
+    async def relayed(pool=POOL, prefix_cache=True, stall_s=30, context_tokens=4096, **traits):
+        vocab_size = traits.pop("vocab_size", EOS + 1)
         with upstream_server(**traits) as upstream:
             address = Address(upstream.url, "m", stall_s, prefix_cache)
-            model = ServedModel(str(tmp_path), EOS + 1, (EOS,), 4096)
+            model = ServedModel(str(tmp_path), vocab_size, (EOS,), context_tokens)
             relay = UpstreamBackend(address, model, ServerLimits(64, 256))
             engine = SimpleNamespace(generate=partial(failover.resuming, relay.generate))
             front = Front(make_plan(pool, {"a": {}, "b": {}}), engine)
@@ -94,7 +99,7 @@ async def test_each_tenant_has_a_salt_that_it_cannot_choose(relayed):
     ("traits", "found"),
     [
         ({}, ("salted", True, True)),
-        ({"cache": "shared", "noise": 1e-9}, ("shared", False, True)),
+        ({"cache": "shared", "noise": 1e-9}, ("off", False, True)),
         ({"cache": "shared", "prefix_cache": False}, ("off", True, True)),
         ({"prefix_cache": False, "follows_schemas": "with endless spaces"}, ("off", True, True)),
         ({"cache": "off", "follows_schemas": False}, ("off", True, False)),
@@ -214,23 +219,84 @@ async def test_a_server_that_states_a_shorter_context_is_held_to_it(relayed, nam
     assert max(len(body["prompt"]) + body["max_tokens"] for body in s.upstream.bodies) <= context
 
 
-@pytest.mark.parametrize("context", [64, 300, 512, 2048])
-async def test_a_server_that_refuses_a_check_for_its_length_is_held_to_what_it_takes(
-    relayed, context
-):
-    async with relayed(context=context, lists=None, cache="off") as s:
-        assert (await s.backend.capabilities()).context_within(4096) == context
-
-
-async def test_a_server_that_passes_its_checks_can_be_measured_on_its_short_context(relayed):
-    async with relayed(context=512, lists=None, noise=1) as s:
+@pytest.mark.parametrize("context", [64, 300, 4000])
+async def test_a_context_that_is_not_stated_is_advice_for_the_operator_alone(relayed, context):
+    async with relayed(context=context, lists=None) as s:
+        with pytest.raises(UpstreamError, match=f"upstream.context_tokens: {context}`"):
+            await s.backend.capabilities()
+    async with relayed(context=context, lists=None, context_tokens=context) as s:
         assert (await s.backend.capabilities()).context_tokens is None
-        await s.backend.measure(2, 256)
-    assert 500 in {len(body["prompt"]) for body in s.upstream.bodies}
 
 
-@pytest.mark.parametrize("refusals", [1, 99])
-async def test_a_refusal_for_another_reason_is_not_taken_for_a_short_context(relayed, refusals):
-    async with relayed(faults=[None] + [400] * refusals) as s:
-        with pytest.raises(UpstreamError, match="it answered 400"):
-            await s.backend.measure(2, 256)
+@pytest.mark.parametrize(
+    ("busy_from", "busy_for"), [(0, 1), (1, 1), (1, 4), (2, 2), (6, 3), (9, 1)]
+)
+@pytest.mark.parametrize("status", [400, 500])
+async def test_a_server_that_is_busy_at_start_shows_the_same_or_does_not_start(
+    relayed, status, busy_from, busy_for
+):
+    async with relayed(context_tokens=512) as s:
+        idle = await s.backend.capabilities()
+    async with relayed(context_tokens=512, faults=[None] * busy_from + [status] * busy_for) as s:
+        with contextlib.suppress(UpstreamError):
+            assert await s.backend.capabilities() == idle
+    assert not s.upstream.faults[busy_for - 1 :]
+
+
+async def test_a_server_that_refuses_long_calls_for_load_is_not_taken_for_a_short_one(relayed):
+    async with relayed(refuses=lambda body: len(body["prompt"]) > 500) as s:
+        with pytest.raises(UpstreamError, match="refused a call of 4096"):
+            await s.backend.capabilities()
+    async with relayed(context=300, page_fault=503) as s:
+        with pytest.raises(UpstreamError, match="503 to /v1/models"):
+            await s.backend.capabilities()
+
+
+async def test_a_cache_that_tenants_would_share_is_turned_off(relayed):
+    async with relayed(cache="shared") as s:
+        await s.backend.capabilities()
+        requests = (make_request(range(60), 1, tenant) for tenant in "ab")
+        for request in requests:
+            await collect(s.backend, request)
+    assert [body.get("cache_prompt") for body in s.upstream.bodies[-2:]] == [False, False]
+
+
+@pytest.mark.parametrize("reports_hits", [True, False])
+@pytest.mark.parametrize("prefix_cache", [True, False])
+async def test_a_shared_cache_that_cannot_be_turned_off_stops_the_start(
+    relayed, reports_hits, prefix_cache
+):
+    traits = {"cache": "always shared", "reports_hits": reports_hits, "context": 700}
+    async with relayed(prefix_cache=prefix_cache, **traits) as s:
+        with pytest.raises(UpstreamError, match="turn its prefix cache off"):
+            await s.backend.capabilities()
+
+
+@pytest.mark.parametrize("detokenizes", [True, False])
+async def test_a_server_with_another_tokenizer_stops_the_start(relayed, tmp_path, detokenizes):
+    smollm().tokenizer.save(str(tmp_path / "tokenizer.json"))
+    other = Tokenizer.from_file(str(Path(download(DISTILGPT2), "tokenizer.json")))
+    traits = {"detokenizes": detokenizes, "vocab_size": 49152, "context": 256}
+    async with relayed(tokenizer=smollm().tokenizer, **traits) as s:
+        await s.backend.capabilities()
+    async with relayed(tokenizer=other, **traits) as s:
+        with pytest.raises(UpstreamError, match="its tokenizer is not that of the pool's `model`"):
+            await s.backend.capabilities()
+
+
+async def test_tokenizers_that_differ_only_in_a_control_token_are_told_apart(relayed):
+    other = Tokenizer.from_str(byte_level_tokenizer().to_str().replace("</s>", "<eot>"))
+    async with relayed(tokenizer=other, detokenizes=True) as s:
+        with pytest.raises(UpstreamError, match="spells the same token ids differently"):
+            await s.backend.capabilities()
+
+
+async def test_the_watchs_probes_are_not_counted_among_a_servers_calls(relayed, monkeypatch):
+    """A replica sends one after ten idle seconds, so it can land amid any test's calls."""
+    monkeypatch.setattr(watch, "_LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr(watch, "_ASK_AFTER_S", 0)
+    async with relayed() as s:
+        s.backend.join(s.front.plan.pools["shared"].capabilities)
+        await s.front.call(12)
+        assert len(s.upstream.bodies) == 1
+        assert await asyncio.to_thread(eventually, lambda: s.upstream.probes)

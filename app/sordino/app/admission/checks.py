@@ -79,6 +79,8 @@ def check_capabilities(request: Request, backend: Capabilities) -> None:
         raise invalid("response_format", "with this pool's engine, cannot go with tools")
     if request.schema_wanted is not None and not backend.follows_schemas:
         raise invalid("response_format", "this pool's engine does not enforce schemas")
+    if taken := backend.exceeded_range(request):
+        raise invalid(taken.name, f"this pool's engine takes from {taken.least} to {taken.most}")
 
 
 def check_choices(request: Request, claim: Claim, other_tokens: Sequence[int] = ()) -> None:

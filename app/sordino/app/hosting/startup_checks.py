@@ -19,7 +19,7 @@ from sordino.app.planning.calibration import Target, choose_pace
 from sordino.app.protocol.errors import SetupError, logger
 from sordino.metering.pace import Pace
 from sordino.metering.store import KEY_PREFIX, connect, redis_key
-from sordino.replicas.backends.base import Backend, Capabilities
+from sordino.replicas.backends.base import Backend, Capabilities, OptionRange
 from sordino.replicas.protocol.settings import EngineSettings
 
 
@@ -41,7 +41,8 @@ class Promise:
     @classmethod
     def parse(cls, stored: str | bytes) -> "Promise":
         pace = (fields := json.loads(stored)).pop("pace")
-        return cls(Capabilities(**fields), pace and Pace(**pace))
+        ranges = tuple(OptionRange(*each) for each in fields.pop("option_ranges", ()))
+        return cls(Capabilities(**fields, option_ranges=ranges), pace and Pace(**pace))
 
 
 def promise_key(pool_id: str) -> str:
@@ -113,11 +114,8 @@ class StartupChecks:
                 f"This replica's outputs, on {backend.hardware}, differ from its pool's, so a "
                 "token would tell which one made it. Keep a pool to one kind of `nodes`."
             )
-        loses_salt = own.prefix_cache == "shared" != promised.prefix_cache
-        if loses_salt or (promised.follows_schemas and not own.follows_schemas):
-            raise SetupError(
-                "This replica's server ignores the cache salt or schemas, and its pool's do not."
-            )
+        if promised.follows_schemas and not own.follows_schemas:
+            raise SetupError("This replica's server ignores schemas, and its pool's do not.")
         return promise
 
     async def _pace(self, backend: Backend, own: Capabilities, redis: Redis) -> Pace | None:

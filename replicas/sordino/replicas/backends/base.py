@@ -1,17 +1,27 @@
 """The seam between a replica and whatever makes its tokens."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.protocol.sampling_params import SamplingOptions
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.scheduler import EngineStats
 
-# scoped: by owner, with guarantees. salted: hits stay within a salt. shared: that was not shown.
-# off: another server kept nothing in a check. none: an embedding model has no cache.
+# scoped: by owner, with guarantees. salted: hits stay within a salt. off: another server kept
+# nothing in a check. none: an embedding model has no cache. shared: neither salted nor off was
+# shown. Such a server does not start, but a promise that an earlier release stored may say so.
 PrefixCache = Literal["scoped", "salted", "shared", "off", "none"]
+
+
+class OptionRange(NamedTuple):
+    """The values of one sampling option that a server takes."""
+
+    name: str
+    least: float
+    most: float
 
 
 @dataclass(frozen=True)
@@ -27,9 +37,16 @@ class Capabilities:
     managed: bool = True  # Sordino starts it, on its own machines
     fingerprint: str = ""  # of its outputs in the check, if they are invariant and reproducible
     context_tokens: int | None = None  # if another server takes fewer than the config says
+    option_ranges: tuple[OptionRange, ...] = ()  # where it takes less than clients may send
 
     def context_within(self, configured: int) -> int:
         return min(configured, self.context_tokens or configured)
+
+    def exceeded_range(self, options: SamplingOptions) -> OptionRange | None:
+        for each in self.option_ranges:
+            if not each.least <= getattr(options, each.name) <= each.most:
+                return each
+        return None
 
     @property
     def is_builtin(self) -> bool:

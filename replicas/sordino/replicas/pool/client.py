@@ -6,24 +6,21 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from sordino.replicas.pool.failover import resuming
 from sordino.replicas.pool.routing import Spillway, preferences
-from sordino.replicas.protocol.outputs import EngineOutput, Outputs, Step
+from sordino.replicas.protocol.outputs import EngineOutput, Outputs
+from sordino.replicas.protocol.refusal import RequestRefusedError
 from sordino.replicas.protocol.request import EngineRequest, Route
-from sordino.replicas.protocol.tokens import Token
 
-# Outputs as plain tuples, which cross five times quicker than named ones.
-Packed = tuple[tuple[Any, ...], int, tuple[Any, ...] | None]
-Frames = AsyncGenerator[list[Packed], None]
+# A replica's answer is some tokens, or the field for which its server refused the request.
+Answer = list[EngineOutput] | str
+Frames = AsyncGenerator[Answer, None]
 
 _STRANDED_S = 0.5
 _FAR_AHEAD_S = 0.8
 _LONGEST_HELD_S = 1  # so that a slow replica is not taken for a silent one
-
-_new: Any = tuple.__new__
-_output, _token, _step = (partial(_new, each) for each in (EngineOutput, Token, Step))
 
 
 class Replicas(Protocol):
@@ -65,26 +62,31 @@ class PoolClient:
         with suppress(ConnectionRefusedError):
             async with aclosing(self._replicas.call(route.replica, request)) as frames:
                 async for frame in frames:
-                    for token, cached_tokens, step in frame:
-                        yield _output((_token(token), cached_tokens, step and _step(step)))
+                    if isinstance(frame, str):
+                        raise RequestRefusedError(frame)
+                    for output in frame:
+                        yield output
 
 
 async def in_frames(
     outputs: Outputs, request: EngineRequest
-) -> AsyncGenerator[tuple[list[Packed], bool], None]:
+) -> AsyncGenerator[tuple[Answer, bool], None]:
     """A replica's end. The front can use no token until its frame is whole.
 
     Each frame comes with whether it is so far ahead of its gate that it can wait for others.
     """
     now, due = asyncio.get_running_loop().time, request.deadlines if request.is_gated else None
-    held, count, sent_s = list[Packed](), len(request.produced), now()
+    held, count, sent_s = list[EngineOutput](), len(request.produced), now()
     due_s = now() + due.first_due_s - (due.early.sooner_s if due.early else 0) if due else -math.inf
-    async with aclosing(outputs):
-        async for output in outputs:
-            held.append((output.token[:], output.cached_tokens, output.step and output.step[:]))
-            count += 1
-            is_whole = output.token.finish_reason or request.framing.ends_after(count)
-            if is_whole or now() - sent_s > _LONGEST_HELD_S:
-                yield held, due_s - now() > _FAR_AHEAD_S
-                due_s += len(held) * due.token_s if due else 0  # at the quickest level
-                held, sent_s = [], now()
+    try:
+        async with aclosing(outputs):
+            async for output in outputs:
+                held.append(output)
+                count += 1
+                is_whole = output.token.finish_reason or request.framing.ends_after(count)
+                if is_whole or now() - sent_s > _LONGEST_HELD_S:
+                    yield held, due_s - now() > _FAR_AHEAD_S
+                    due_s += len(held) * due.token_s if due else 0  # at the quickest level
+                    held, sent_s = [], now()
+    except RequestRefusedError as refusal:
+        yield refusal.field, False  # as an error, it would cross the link as the replica's failure

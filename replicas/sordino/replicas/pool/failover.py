@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from sordino.replicas.protocol.outputs import Outputs
+from sordino.replicas.protocol.refusal import RequestRefusedError
 from sordino.replicas.protocol.request import EngineRequest
 
 # Few attempts without a new token, since it may be the request that kills its replicas.
@@ -36,6 +37,9 @@ async def resuming(generate: Callable[[EngineRequest], Outputs], request: Engine
                 if route.current_promise:
                     request = replace(request, promise=route.current_promise())
             route.failed_here()
+        except RequestRefusedError:
+            route.disrupted = True  # so that its slips are not put down to overload
+            raise
         except Exception:
             route.failed_here()
             if len(produced) > len(attempt.produced):

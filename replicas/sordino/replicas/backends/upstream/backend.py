@@ -1,20 +1,22 @@
 """A server that speaks OpenAI's completions route, as a backend."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from sordino.replicas.backends.base import Capabilities
-from sordino.replicas.backends.upstream import checks
+from sordino.replicas.backends.upstream import checks, limits_check
+from sordino.replicas.backends.upstream.cache_check import private_cache
 from sordino.replicas.backends.upstream.dispatch import Dispatcher, now
 from sordino.replicas.backends.upstream.measurement import measure_costs
 from sordino.replicas.backends.upstream.retokenise import Retokeniser
 from sordino.replicas.backends.upstream.server import (
     Address,
     Event,
+    RefusedError,
     Server,
     UpstreamError,
     cached_tokens_of,
@@ -23,11 +25,13 @@ from sordino.replicas.backends.upstream.server import (
 )
 from sordino.replicas.backends.upstream.synthetic import GREEDY, SyntheticCalls
 from sordino.replicas.backends.upstream.token_ids import TokenReader
+from sordino.replicas.backends.upstream.tokenizer_check import check_tokenizer
 from sordino.replicas.backends.upstream.watch import Watch
 from sordino.replicas.model.grammar import Grammars
 from sordino.replicas.model.text import Vocabulary
 from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.outputs import EngineOutput, Outputs
+from sordino.replicas.protocol.refusal import RequestRefusedError
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.tokens import Token
 from sordino.replicas.scheduler.costs import StepCosts
@@ -35,6 +39,8 @@ from sordino.replicas.scheduler.observed_costs import ObservedCosts
 from sordino.replicas.scheduler.scheduler import EngineStats
 from sordino.replicas.scheduler.sequence import SequenceState
 from sordino.replicas.scheduler.server_queue import ServerLimits, ServerQueue
+
+_log = logging.getLogger(__name__)
 
 _LONG_PROMPT_TOKENS, _ROUNDS = 1024, 3
 
@@ -72,7 +78,7 @@ class UpstreamBackend:
         self._reader = TokenReader(vocabulary, model.vocab_size, eos_ids, grammars)
         self._retokeniser = Retokeniser(vocabulary, min(eos_ids, default=0))
         self._calls = SyntheticCalls(self._server, vocabulary, model.context_tokens)
-        self._configured_context = model.context_tokens
+        self._configured_context, self._vocabulary = model.context_tokens, vocabulary
         self._watch = Watch(self._calls, self._queue, address.stall_s)
         self._watching: asyncio.Task[None] | None = None
         self._trial_adapter = ""  # that its checks and measurements use, if it takes adapters
@@ -84,8 +90,26 @@ class UpstreamBackend:
             raise UpstreamError(self.fault())  # nobody here will mend it, so waiting is no use
         if self.fault() or not self._keeps_its_promise(request):
             return
-        if not self._own.grammars:
-            request = replace(request, sampling=replace(request.sampling, grammar=""))
+        if field := _beyond(self._own, request):  # the front admitted it before the pool's checks
+            raise RequestRefusedError(field)
+        if not self._own.follows_schemas:  # the front checks the answer
+            request = replace(request, sampling=replace(request.sampling, json_schema=""))
+        try:
+            async with aclosing(self._outputs(request)) as outputs:
+                async for output in outputs:
+                    yield output
+        except RefusedError as refusal:
+            _log.error(
+                "%s refused request %s, with %d prompt tokens and max_tokens %d: %s.",
+                self._server.address.url,
+                request.request_id,
+                len(request.prompt),
+                request.sampling.max_tokens,
+                refusal,
+            )
+            raise RequestRefusedError(refusal.field) from None
+
+    async def _outputs(self, request: EngineRequest) -> Outputs:
         with self._dispatcher.queued(request) as seq:
             call = _Call(request, seq, self._must_replay(request))
             while (end := await self._dispatcher.turn(seq)) < len(seq.tokens) and not self.fault():
@@ -100,26 +124,23 @@ class UpstreamBackend:
                     yield EngineOutput(token, call.cached_tokens or 0)
 
     async def capabilities(self) -> Capabilities:
-        if stated := await self._server.context_tokens():
-            self._calls.context_tokens = min(stated, self._calls.context_tokens)
-        return await self._calls.within_context(self._check)
-
-    async def _check(self) -> Capabilities:
         calls, limits = self._calls, self._queue.limits
+        await self._check_tokenizer()
+        calls.context_tokens = await limits_check.context_tokens(calls)
         has_ids = await checks.gives_token_ids(calls)
         # Before the schema: vLLM keeps the library that its first such request needed.
         grammars = has_ids and await checks.follows_grammars(calls)
         schemas = grammars or await checks.follows_schemas(calls)
-        fingerprint, cache = (
-            await checks.invariant_fingerprint(calls, self._trial_adapter),
-            await checks.check_cache(calls),
-        )
+        option_ranges = await limits_check.option_ranges(calls)
+        cache = await private_cache(calls)  # first, so that the rest see the server as tenants will
+        fingerprint = await checks.invariant_fingerprint(calls, self._trial_adapter)
         self._queue.limits = limits._replace(
             kv_cache_tokens=await self._server.kv_cache_tokens() or limits.kv_cache_tokens,
             block_tokens=cache.block_tokens,
         )
         await self._measure(4, (32, 256), rounds=1)
         found = Capabilities(bool(fingerprint), cache.kind, schemas, grammars, has_ids)
+        found = replace(found, option_ranges=option_ranges)
         if calls.context_tokens < self._configured_context:
             found = replace(found, context_tokens=calls.context_tokens)
         self._own = self._promised = self._vouched(found, fingerprint)
@@ -130,8 +151,7 @@ class UpstreamBackend:
 
     async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
         lengths = context_tokens // 2, max(context_tokens, _LONG_PROMPT_TOKENS)
-        measure = partial(self._measure, concurrency, lengths, _ROUNDS)
-        return await self._calls.within_context(measure)
+        return await self._measure(concurrency, lengths, _ROUNDS)
 
     async def purge(self, owner: str) -> int:
         """The protocol has no way to. The owner's salt is never sent again."""
@@ -159,6 +179,9 @@ class UpstreamBackend:
             await asyncio.wait([self._watching])
         await self._server.close()
 
+    async def _check_tokenizer(self) -> None:
+        await check_tokenizer(self._calls, self._vocabulary)
+
     def _vouched(self, found: Capabilities, fingerprint: str) -> Capabilities:
         """Whoever runs the server can change it after the check."""
         return replace(found, reproducible=False, managed=False)
@@ -176,12 +199,10 @@ class UpstreamBackend:
 
     def _keeps_its_promise(self, request: EngineRequest) -> bool:
         """A pool's servers may differ. One that lacks what a request needs leaves it to another."""
-        own, sampling = self._own, request.sampling
-        if sampling.logprobs is not None and not own.logprobs:
+        own, promised = self._own, self._promised
+        if request.sampling.logprobs is not None and promised.invariant and not own.invariant:
             return False
-        if sampling.logprobs is not None and self._promised.invariant and not own.invariant:
-            return False
-        return own.grammars or not (sampling.grammar and self._promised.grammars)
+        return not _beyond(own, request) or bool(_beyond(promised, request))
 
     def _must_replay(self, request: EngineRequest) -> bool:
         """As part of a prompt, earlier tokens move no grammar, penalty or random number on."""
@@ -216,3 +237,16 @@ class UpstreamBackend:
     def _note_hits(self, call: _Call, event: Event) -> None:
         if call.cached_tokens is None and (cached := cached_tokens_of(event)) is not None:
             call.cached_tokens = max(0, min(cached, len(call.request.prompt)))
+
+
+def _beyond(server: Capabilities, request: EngineRequest) -> str:
+    """Returns the field of a request that asks for more than such a server can do, or nothing."""
+    sampling = request.sampling
+    if sampling.logprobs is not None and not server.logprobs:
+        return "logprobs"
+    if sampling.grammar and not server.grammars:
+        return "response_format"
+    if server.context_tokens and len(request.prompt) + sampling.max_tokens > server.context_tokens:
+        return "max_tokens"
+    exceeded = server.exceeded_range(sampling)
+    return exceeded.name if exceeded else ""

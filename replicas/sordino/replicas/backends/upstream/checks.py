@@ -1,23 +1,16 @@
-"""Finds out, on random tokens, what a server does with a salt, a batch, a schema and a grammar."""
+"""Finds out, on random tokens, what a server does with a batch, a schema and a grammar."""
 
 import asyncio
 import hashlib
 import json
 import secrets
 from dataclasses import replace
-from statistics import median
-from typing import NamedTuple
 
-from sordino.replicas.backends.base import PrefixCache
 from sordino.replicas.backends.upstream.server import UpstreamError
 from sordino.replicas.backends.upstream.synthetic import GREEDY, Answer, Prompt, SyntheticCalls
 from sordino.replicas.backends.upstream.token_ids import choices_of
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
-# A cache shows only in a prompt that is longer than its block, and dear beside a call's own cost.
-_CACHE_LENGTHS = (160, 640, 2560, 10_240)
-_ROUNDS = 5
-_QUICKER, _NO_QUICKER = 0.75, 0.9  # a repeat's time, over the first call's
 _INVARIANCE_LENGTHS = (200, 300, 700)  # short prompts pass falsely
 _MATES = (5, 17, 40, 3, 9, 64, 2)
 _LISTED = replace(GREEDY, max_tokens=8, logprobs=5)
@@ -38,55 +31,11 @@ LETTER: /[xy]/ & ~/x/
 body: %json {_SCHEMA[:-1]}, "x-guidance": {{"whitespace_flexible": false}}}}"""
 
 
-class Cache(NamedTuple):
-    kind: PrefixCache
-    block_tokens: int = 0  # if it reports its hits
-
-
-async def check_cache(calls: SyntheticCalls) -> Cache:
-    """By the counts that it reports, and by the clock, which it cannot misreport."""
-    lengths = sorted({min(length, calls.context_tokens - 2) for length in _CACHE_LENGTHS})
-    for length in lengths:
-        rounds: list[list[Answer]] = []
-        while len(rounds) < _ROUNDS:
-            prompt, own = calls.prompt(length), secrets.token_bytes(32)
-            rounds.append([await calls.ask(prompt, salt=salt) for salt in (own, own, None)])
-            cold, repeat, crossed = rounds[-1]
-            if _hits(crossed, length):
-                return Cache("shared")
-            # One round will do to move on, and to believe a server that reports no hit.
-            is_unseen = not _hits(repeat, length) and repeat.first_s > _QUICKER * cold.first_s
-            if is_unseen and (length < lengths[-1] or repeat.cached_tokens == 0):
-                break
-        cold_s, repeat_s, crossed_s = (
-            [a.first_s for a in arm] for arm in zip(*rounds, strict=True)
-        )
-        is_quicker = median(repeat_s) < _QUICKER * median(cold_s) and max(repeat_s) < min(cold_s)
-        if is_quicker and median(crossed_s) < (median(cold_s) + median(repeat_s)) / 2:
-            return Cache("shared")
-        if all(_hits(each[1], length) for each in rounds):
-            # A prompt's last token is always computed, so one of whole blocks misses one block.
-            whole = _hits(repeat, length)
-            again = await calls.ask(prompt[:whole], salt=own)
-            return Cache("salted", whole - min(again.cached_tokens or 0, whole - 1))
-        if is_quicker:
-            return Cache("salted")
-    # With no reports, only a prompt that takes time shows that nothing of it was kept.
-    call_s = median([(await calls.ask(calls.prompt(1))).first_s for _ in range(_ROUNDS)])
-    is_timed = median(cold_s) > 2 * call_s and median(repeat_s) > _NO_QUICKER * median(cold_s)
-    return Cache("off" if is_timed or repeat.cached_tokens == 0 else "shared")
-
-
-def _hits(answer: Answer, length: int) -> int:
-    """A random prompt may begin as an earlier one did."""
-    cached = answer.cached_tokens or 0
-    return cached if cached > min(length // 4, 8) else 0
-
-
 async def gives_token_ids(calls: SyntheticCalls) -> bool:
     """And with them, logprobs by id."""
+    if (answer := await calls.ask_if_able(replace(GREEDY, logprobs=1))) is None:
+        return False
     try:
-        answer = await calls.ask(calls.prompt(8), replace(GREEDY, logprobs=1))
         return any(choices_of(event, 1) for event in answer.events)
     except UpstreamError:
         return False
@@ -153,20 +102,22 @@ def _logprobs(answer: Answer) -> list[object]:
 async def follows_schemas(calls: SyntheticCalls) -> bool:
     """A schema may allow any white space, and a model may pad with it until it is cut off."""
     sampling = SamplingParams(16, temperature=0, json_schema=_SCHEMA)
-    try:
-        answers = await asyncio.gather(*(calls.ask(calls.prompt(8), sampling) for _ in range(3)))
-    except UpstreamError:
-        return False
-    texts = ["".join(answer.text.split()) for answer in answers]
+    texts = []
+    for _ in range(3):
+        if (answer := await calls.ask_if_able(sampling)) is None:
+            return False
+        texts.append("".join(answer.text.split()))
     return any(texts) and all(map(_ANSWER.startswith, texts))
 
 
 async def follows_grammars(calls: SyntheticCalls) -> bool:
-    prompt = calls.prompt(8)
-    grammar = _GRAMMAR.replace("TOKEN", str(prompt[0]))
+    (token,) = calls.prompt(1)
+    grammar = _GRAMMAR.replace("TOKEN", str(token))
+    answer = await calls.ask_if_able(SamplingParams(16, temperature=0, grammar=grammar))
+    if answer is None:
+        return False
     try:
-        answer = await calls.ask(prompt, SamplingParams(16, temperature=0, grammar=grammar))
         tokens = [choice.token for event in answer.events for choice in choices_of(event, None)]
     except UpstreamError:
         return False
-    return answer.text.lstrip().startswith(f"y{_ANSWER}") and prompt[0] in tokens[-2:]
+    return answer.text.lstrip().startswith(f"y{_ANSWER}") and token in tokens[-2:]

@@ -7,33 +7,54 @@ import re
 import secrets
 from collections.abc import AsyncGenerator, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import aiohttp
 
-from sordino.replicas.protocol.sampling_params import MOST_LOGPROBS, SamplingParams
+from sordino.replicas.protocol.sampling_params import MOST_LOGPROBS, SamplingOptions, SamplingParams
 from sordino.replicas.protocol.tokens import FinishReason
 
 _PAGE_S = 2
-_BUSY = (429, 503)
+_BUSY, _REFUSED, _ABSENT = (429, 503), (400, 413, 422), (401, 403, 404, 405, 501)
 _BUSY_PAUSES_S = (0.1, 0.25, 0.5, 1, 2, None)
 _FAULTS = aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, ValueError
 
 _MOST_LINE_BYTES = 2**23  # a first event repeats the prompt's ids
+_MOST_REFUSAL_BYTES = 4096
+# Words in a server's refusal, and the field of a client's request that each points to.
+_FIELDS = {option.name: option.name for option in fields(SamplingOptions)} | {
+    "repeat_penalty": "repetition_penalty",
+    "max_tokens": "max_tokens",
+    "context": "max_tokens",
+    "response_format": "response_format",
+    "schema": "response_format",
+    "grammar": "response_format",
+    "vocabulary": "prompt",
+    "invalid tokens": "prompt",
+}
+_SETTING = re.compile("|".join(_FIELDS))
 
 Event = dict[str, Any]
+Prompt = tuple[int, ...] | str  # text only in the check of its tokenizer
 
 
 class UpstreamError(RuntimeError):
     """Names only the kind of failure: the server's own words may quote a prompt."""
 
 
-class RefusedError(UpstreamError):
-    """Its argument is the call's length in tokens, with the answer that was asked for."""
+class StalledError(UpstreamError):
+    """The server took a call, and then sent nothing for `stall_s`."""
 
-    def __str__(self) -> str:
-        return "it answered 400"
+
+class RefusedError(UpstreamError):
+    """The server works, but finds fault with this call."""
+
+    def __init__(self, status: int, words: str) -> None:
+        """Of the server's `words`, only the first setting that they name is kept."""
+        named = _SETTING.search(words)
+        self.field = _FIELDS[named[0]] if named else ""
+        super().__init__(f"it answered {status}" + (f", naming {named[0]}" if named else ""))
 
 
 @dataclass(frozen=True)
@@ -50,6 +71,7 @@ class Server:
     def __init__(self, address: Address, eos_ids: Collection[int] = ()) -> None:
         self.address, self._eos_ids = address, sorted(eos_ids)
         self.model = address.model  # what a request with no adapter asks for
+        self.may_cache = address.prefix_cache  # the check of its cache may turn this off
         self._now = asyncio.get_running_loop().time
         self.heard_s = self._now()  # when it last sent a token to anyone
         # llama.cpp closes connections that it said it would keep.
@@ -65,7 +87,7 @@ class Server:
         )
 
     async def events(
-        self, prompt: tuple[int, ...], sampling: SamplingParams, salt: bytes, adapter: str = ""
+        self, prompt: Prompt, sampling: SamplingParams, salt: bytes, adapter: str = ""
     ) -> AsyncGenerator[Event, None]:
         url = f"{self.address.url.rstrip('/')}/completions"
         body = self._body(prompt, sampling, salt) | {"model": adapter or self.model}
@@ -78,11 +100,14 @@ class Server:
                                 event, self.heard_s = _event(line[5:]), self._now()
                                 yield event
                         return
-                    if reply.status == 400:
-                        raise RefusedError(len(prompt) + sampling.max_tokens)
+                    if reply.status in _REFUSED:
+                        words = await reply.content.read(_MOST_REFUSAL_BYTES)
+                        raise RefusedError(reply.status, words.decode(errors="replace"))
                     if reply.status not in _BUSY or pause_s is None:
                         raise UpstreamError(f"it answered {reply.status}")
                 await asyncio.sleep(pause_s)
+        except aiohttp.SocketTimeoutError:
+            raise StalledError(f"it sent nothing for {self.address.stall_s:g} s") from None
         except _FAULTS as error:
             raise UpstreamError(f"the call failed with {type(error).__name__}") from None
 
@@ -110,20 +135,43 @@ class Server:
         return int(size[1]) if size else None
 
     async def context_tokens(self) -> int | None:
-        """By vLLM's name for it, or llama.cpp's."""
-        sizes = re.findall(r'"(?:max_model_len|n_ctx)":\s*(\d+)', await self.page("/v1/models"))
+        """By vLLM's name for it, or llama.cpp's. A server that is too busy to say raises."""
+        page = await self._optional("GET", "/v1/models")
+        sizes = re.findall(r'"(?:max_model_len|n_ctx)":\s*(\d+)', page)
         return min(map(int, sizes), default=None)
+
+    async def detokenize(self, tokens: list[int]) -> str | None:
+        """By the route of vLLM, llama.cpp and SGLang. None if it gives no text."""
+        body = {"model": self.model, "tokens": tokens}
+        with suppress(ValueError, UpstreamError):
+            match json.loads(await self._optional("POST", "/detokenize", body)):
+                case {"prompt": str(text)} | {"content": str(text)} | {"text": str(text)}:
+                    return text
+        return None
 
     async def close(self) -> None:
         await self._session.close()
 
-    def _body(
-        self, prompt: tuple[int, ...], sampling: SamplingParams, salt: bytes
-    ) -> dict[str, Any]:
+    async def _optional(self, method: str, path: str, body: object = None) -> str:
+        """Calls a route that a server may lack, and then returns nothing."""
+        url = self.address.url.removesuffix("/v1") + path
+        try:
+            async with self._session.request(
+                method, url, json=body, allow_redirects=False
+            ) as reply:
+                if reply.status == 200:
+                    return await reply.text()
+                if reply.status in _ABSENT:
+                    return ""
+                raise UpstreamError(f"it answered {reply.status} to {path}")
+        except _FAULTS as error:
+            raise UpstreamError(f"{path} failed with {type(error).__name__}") from None
+
+    def _body(self, prompt: Prompt, sampling: SamplingParams, salt: bytes) -> dict[str, Any]:
         """Every setting is stated, since each server has defaults of its own."""
         # The scope also keys the ledger's digests of prefixes, so it stays out of upstream logs.
         salt = hmac.digest(salt, b"upstream", "sha256")
-        if not self.address.prefix_cache:
+        if not self.may_cache:
             salt = secrets.token_bytes(32)  # vLLM has no switch, but can then find no hit
         body: dict[str, Any] = {
             "prompt": prompt,
@@ -137,7 +185,7 @@ class Server:
             "top_k": sampling.top_k or -1,
             "seed": sampling.seed % 2**31,  # llama.cpp reads 32 bits, and all ones as "random"
         }
-        if not self.address.prefix_cache:
+        if not self.may_cache:
             body["cache_prompt"] = False
         if sampling.repetition_penalty != 1:  # by llama.cpp's names
             body |= {"repeat_penalty": sampling.repetition_penalty, "repeat_last_n": -1}
@@ -174,8 +222,18 @@ def cached_tokens_of(event: Event) -> int | None:
     return None
 
 
+def prompt_tokens_of(event: Event) -> int | None:
+    match event:
+        case {"usage": {"prompt_tokens": int(count)}}:
+            return count
+    return None
+
+
 def _event(data: bytes) -> Event:
     match event := json.loads(data):
         case {"choices": []} | {"choices": [{"text": str()}]} if not event.get("error"):
             return dict(event)
+        case {"error": {"code": int(status)} as error} if status in _REFUSED:
+            # vLLM finds some faults only once it has sent its headers.
+            raise RefusedError(status, str(error)[:_MOST_REFUSAL_BYTES])
     raise UpstreamError("it sent an error, or something else that is no completion")

@@ -4,26 +4,24 @@ import asyncio
 import copy
 import random
 import secrets
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import TypeVar
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from sordino.replicas.backends.upstream.server import (
     Event,
-    RefusedError,
     Server,
     UpstreamError,
     cached_tokens_of,
     text_of,
 )
 from sordino.replicas.model.text import Vocabulary
-from sordino.replicas.protocol.request import LEAST_UPSTREAM_CONTEXT
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 GREEDY = SamplingParams(1, temperature=0, ignore_eos=True)
 
+_TRIES, _SHORT_TOKENS = 5, 8
+
 Prompt = tuple[int, ...]
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class SyntheticCalls:
 
     async def ask(
         self,
-        prompt: Prompt,
+        prompt: Prompt | str,
         sampling: SamplingParams = GREEDY,
         salt: bytes | None = None,
         adapter: str | None = None,
@@ -78,25 +76,14 @@ class SyntheticCalls:
             raise UpstreamError("it sent no completion")
         return answer
 
-    async def within_context(self, work: Callable[[], Awaitable[_T]]) -> _T:
-        """A server that does not state its context shows it by refusing a call. Then try again."""
-        try:
-            return await work()
-        except RefusedError as error:
-            (refused,) = error.args
-            taken = await self._most_tokens(refused)
-            if not LEAST_UPSTREAM_CONTEXT <= taken < refused:
-                raise  # it was not for the length
-        self.context_tokens = taken
-        return await work()
+    async def ask_if_able(self, sampling: SamplingParams) -> Answer | None:
+        """Returns None if the server cannot do what `sampling` asks.
 
-    async def _most_tokens(self, at_most: int) -> int:
-        taken = LEAST_UPSTREAM_CONTEXT - 1
-        while taken < at_most:
-            tokens = (taken + at_most + 1) // 2
-            try:
-                await self.ask(self.prompt(tokens - GREEDY.max_tokens))
-                taken = tokens
-            except RefusedError:
-                at_most = tokens - 1
-        return taken
+        Tenants are told what it cannot do, so that must not follow its load. A failure counts only
+        if it repeats while plain calls succeed. If one of those fails too, this raises.
+        """
+        for seed in range(_TRIES):
+            with suppress(UpstreamError):
+                return await self.ask(self.prompt(_SHORT_TOKENS), replace(sampling, seed=seed))
+            await self.ask(self.prompt(_SHORT_TOKENS))
+        return None

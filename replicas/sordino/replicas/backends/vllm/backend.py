@@ -77,6 +77,9 @@ class VllmBackend(UpstreamBackend):
             await self._process.end()
         shutil.rmtree(self._private, ignore_errors=True)
 
+    async def _check_tokenizer(self) -> None:
+        """It reads the very files that the front does."""
+
     def _vouched(self, found: Capabilities, fingerprint: str) -> Capabilities:
         is_reproducible = found.invariant and found.logprobs
         return replace(
