@@ -62,11 +62,22 @@ def test_the_gap_doubles_up_to_eight_times_and_halves_after_sixteen_punctual_tok
     assert gaps == [0.5, 1, 2, 2] + [2] * 15 + [1] * 16 + [0.5] * 16 + [0.25] * 17
 
 
-def test_the_last_rung_is_the_first_at_or_past_the_give_up_time():
+def test_the_last_rung_is_at_the_give_up_time():
     gate = Gate(TARIFF, 0, 1)
-    assert replay(gate, [128.1]) == []
-    assert (gate.look_at_s, gate.spent_microbits) == (128, TARIFF.cover_microbits)
-    assert replay(Gate(TARIFF, 0, 1), [128]) == [128]
+    assert replay(gate, [120.1]) == []
+    assert (gate.look_at_s, gate.spent_microbits) == (120, TARIFF.cover_microbits)
+    assert replay(Gate(TARIFF, 0, 1), [120]) == [120]
+
+
+@given(st.floats(1, 5000), st.floats(0.01, 3600), st.integers(0, len(LEVELS) - 1))
+def test_a_gate_gives_up_on_time_and_within_its_cover_at_any_pace(token_ms, give_up_s, level):
+    tariff = Tariff(Pace(0, 0, token_ms), give_up_s=give_up_s)
+    gate, looks_s = Gate(tariff, 0, 1, Start(level=level)), [0]
+    while gate.look(0) is not Verdict.GIVE_UP:
+        looks_s.append(gate.look_at_s)
+    assert looks_s[-1] == give_up_s
+    assert looks_s == sorted(set(looks_s))
+    assert gate.spent_microbits <= tariff.cover_microbits
 
 
 @given(

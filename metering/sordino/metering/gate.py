@@ -60,7 +60,7 @@ class Gate:
     def look_at_s(self) -> float:
         if self._rung is None:
             return self._early.due_s if self._early else self._due_s
-        return self._due_s + self._gap_s * (1 << self._rung)
+        return self._due_s + self._tariff.rung_late_s(self._gap_s, self._rung)
 
     @property
     def frame_tokens(self) -> int:

@@ -71,10 +71,14 @@ class Tariff:
         """Never zero, or the position of a slip would carry bits that nobody paid for."""
         return math.ceil(-math.log1p(-(2.0**-self.late_bits)) / math.log(2) * MICROBITS_PER_BIT)
 
+    def rung_late_s(self, gap_s: float, rung: int) -> float:
+        """Return how long after a slip this rung is: 1, 2, 4, ... gaps, cut to `give_up_s`."""
+        return min(gap_s * (1 << rung), self.give_up_s)
+
     def rungs(self, gap_s: float) -> int:
-        """Rung j is `gap_s * 2 ** j` late. The last is the first at or past `give_up_s`."""
+        """Count the looks that can follow a slip. The last is at `give_up_s`."""
         last = 0
-        while gap_s * 2**last < self.give_up_s:
+        while self.rung_late_s(gap_s, last) < self.give_up_s:
             last += 1
         return last + 1
 

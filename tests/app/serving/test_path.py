@@ -56,7 +56,7 @@ def test_a_replicas_speed_hits_and_slowness_to_cancel_show_only_when_unpaced(poo
 def test_a_failing_replica_looks_exactly_like_a_slow_one(caplog):
     failed, front = call(4, engine=fails_at(2))
     assert failed == call(4, engine=late(2, 1000))[0]
-    assert (failed.times, failed.ended_at) == ([2, 3], 4 + 128)
+    assert (failed.times, failed.ended_at) == ([2, 3], 4 + 120)
     assert (failed.error["kind"], failed.error["may_retry"]) == (Kind.UNAVAILABLE, False)
     assert failed.usage.microbits == front.charged()["microbits"] == 46 + COVER
     assert "RuntimeError" in caplog.text
