@@ -97,6 +97,8 @@ def _quiet_home(home: Path) -> Iterator[None]:
     changed = {"HOME": str(home), "HF_HUB_OFFLINE": "1", "PYTHONUSERBASE": site.getuserbase()}
     # And vLLM would compile for minutes at each start, if its cache ended with the run.
     changed["VLLM_CACHE_ROOT"] = before.get("VLLM_CACHE_ROOT", str(Path.home() / ".cache/vllm"))
+    # So would Triton, for the built-in engine's kernels on a GPU.
+    changed["TRITON_HOME"] = before.get("TRITON_HOME", str(Path.home()))
     os.environ.update(changed)
     try:
         yield
