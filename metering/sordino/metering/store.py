@@ -116,6 +116,7 @@ class Scripts:
     """`clock` is the Lua that defines `now`, in microseconds."""
 
     def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
+        self.redis = redis
         lua = files(__package__) / "lua"
         sources = {path.name.removesuffix(".lua"): path.read_text() for path in lua.iterdir()}
         names = f"local FORMAT, PREFIX, args = '{FORMAT}', '{KEY_PREFIX}', cjson.decode(ARGV[1])"
@@ -136,7 +137,6 @@ class OrderedScripts(Scripts):
 
     def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
         super().__init__(redis, clock)
-        self._redis = redis
         self._waiting: deque[tuple[AsyncScript, str, asyncio.Future[Any]]] = deque()
         self._sending: asyncio.Task[None] | None = None
 
@@ -162,7 +162,7 @@ class OrderedScripts(Scripts):
                     (answered.set_exception if is_error else answered.set_result)(answer)
 
     async def _send(self, calls: list[tuple[AsyncScript, str]]) -> list[Any]:
-        async with self._redis.pipeline(transaction=False) as together:
+        async with self.redis.pipeline(transaction=False) as together:
             for script, args in calls:
                 together.evalsha(script.sha, 0, args)
             answers: list[Any] = await together.execute(raise_on_error=False)
