@@ -20,6 +20,7 @@ from sordino.app.release.summary import ReleaseSummary, Slip
 from sordino.metering.gate import Gate
 from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.outputs import EngineOutput, Outputs
+from sordino.replicas.protocol.refusal import RequestRefusedError
 from sordino.replicas.protocol.request import Route, Tier
 from sordino.replicas.protocol.tokens import Token
 
@@ -234,6 +235,9 @@ class Ungated(Release):
                         return
                     if tokens and self._emit(tokens):
                         return
+        except RequestRefusedError as refusal:
+            problem = "this pool's server refused it, and the operator's log has the details"
+            self.outbox.put(errors.invalid(refusal.field or "body", problem, "engine_refused"))
         except Exception as error:
             log_failure("A replica failed", error)
         finally:
@@ -264,6 +268,8 @@ async def _receive(outputs: Outputs, inbox: list[EngineOutput], ready_s: list[fl
             async for output in outputs:
                 ready_s.append(now())
                 inbox.append(output)
+    except RequestRefusedError:
+        pass  # the replica has logged why. The client learns of it only by its looks
     except Exception as error:
         log_failure("A replica failed", error)
 
