@@ -168,7 +168,8 @@ class EmptyDirectory:
         await asyncio.sleep(0)
         if script == "entries":
             return [[name, 0, "", ""] for name in args["names"]]
-        return {"changes": [0, 1, 0, [], [], 0], "totals": [0, [], [], [], []]}[script]
+        answers = {"changes": [0, 1, 0, [], [], 0], "totals": [0, [], [], [], []], "roster": []}
+        return answers[script]
 
 
 class Front:

@@ -1,9 +1,10 @@
 """One authenticated request, from its headers to its record. It holds nothing from a replica."""
 
+import asyncio
 import contextlib
 import secrets
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from sordino.app.admission.ledger_calls import Turn
 from sordino.app.admission.processed_request import ProcessedRequest
@@ -48,17 +49,22 @@ class RequestContext:
         self.remaining: Amounts | None = None  # this and the next are set once it is admitted
         self.usage: Callable[[], Usage] | None = None
         self.outcome: Record = {"event": "cancelled", "reason": None}  # unless it ends otherwise
+        # Not now, which would show how long Redis took to find the key.
+        waited_s = asyncio.get_running_loop().time() - timer.from_s
+        arrived = datetime.now(UTC) - timedelta(seconds=waited_s)
         self.facts: Record = {
             "request_id": self.request_id,
             "key_id": caller.key_id,
             "service": caller.holder.name if caller.holder.role == "service" else None,
             "tenant": caller.holder.name if caller.holder.role == "tenant" else None,
-            "arrived": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "generation": caller.generation,
+            "arrived": arrived.isoformat(timespec="milliseconds"),
         }
         self._key = recorder.log_key
 
     def belongs_to(self, tenant: TenantPolicy) -> None:
-        self.tenant, self.facts["tenant"] = tenant, tenant.name
+        self.tenant = tenant
+        self.facts |= {"tenant": tenant.name, "generation": tenant.generation}
 
     def checked(self, processed: ProcessedRequest, terms: Terms) -> None:
         pool, prompt = processed.pool, processed.prompt
@@ -81,7 +87,7 @@ class RequestContext:
 
     def refused(self, error: Exception) -> None:
         if isinstance(error, SuspendedError):
-            self.facts["tenant"] = error.tenant
+            self.facts |= {"tenant": error.tenant, "generation": error.generation}
         if not isinstance(error, ClientGoneError):
             reason = error.reason if isinstance(error, ApiError) else "internal"
             self.outcome, self.is_refused = {"event": "refused", "reason": reason}, True

@@ -117,6 +117,7 @@ class RequestPath:
             raise
         finally:
             if ctx.usage is None:  # else it is recorded with its charge
+                ctx.facts["ended_s"] = self._ended_s(ctx)
                 self.settling.record(ctx)
             if beside:
                 beside.is_refused |= ctx.is_refused
@@ -260,9 +261,13 @@ class RequestPath:
         key = UsageKey(ctx.tenant.name, ctx.tenant.generation)
         if tier := ctx.facts.get("tier"):
             key = usage_key(ctx.tenant, self.pools[ctx.tenant.pool], tier)
+        self._recorder.journal.count_refusal(key, self._ended_s(ctx))
+
+    def _ended_s(self, ctx: RequestContext) -> float:
+        """When a call that was never admitted counts as ended, on the ledger's clock."""
         # One that the rate limiter kept waiting has not been on the clock yet.
         waited_s = ctx.timer.clock.whole_steps(asyncio.get_running_loop().time() - ctx.timer.due_s)
-        self._recorder.journal.count_refusal(key, self.ledger.time_at(ctx.timer.due_s + waited_s))
+        return self.ledger.time_at(ctx.timer.due_s + waited_s)
 
     def _most_tokens(self, tenant: TenantPolicy) -> int:
         return max(
@@ -285,7 +290,7 @@ class RequestPath:
         self, ctx: RequestContext, request: Request, is_unary: bool, earlier: Processed | None
     ) -> Processed:
         if earlier and not self.access.is_current(ctx.tenant):  # a service key would make it anew
-            raise SuspendedError(ctx.tenant.name)
+            raise SuspendedError(ctx.tenant.name, ctx.tenant.generation)
         # Again, since a client can hold its body back, or wait, until after its key is revoked.
         ctx.belongs_to((await self.tenant(ctx.headers)).asking_for(request.model, request.task))
         pool = self.pools[ctx.tenant.pool]
