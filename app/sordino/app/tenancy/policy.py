@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self, get_args
 
+from sordino.app.config.bound import Bound
 from sordino.app.config.placement import Hosts, may_meet
 from sordino.app.config.schema import Adapters, BudgetGroup, Config, Pool, Template, TenantBudget
 from sordino.app.protocol.errors import ApiError, Kind, SetupError, invalid
@@ -123,11 +124,14 @@ class PoolPolicy:
             return None
         return Tariff(self.pace, self.config.late_bits, self.config.give_up_s)
 
+    @cached_property
+    def bound(self) -> Bound:
+        is_independent = self.capabilities.invariant and self.capabilities.reproducible
+        return Bound(self.config, self.shares_machine_with, is_independent)
+
     @property
     def is_bounded(self) -> bool:
-        """A vector that depends on its batch cannot be withheld, as logprobs are."""
-        is_sealed = self.config.task != "embed" or self.capabilities.invariant
-        return self.config.is_bounded and is_sealed
+        return self.bound.holds
 
     @property
     def spills(self) -> bool:
