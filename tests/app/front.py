@@ -213,6 +213,7 @@ class Front:
                 await generate_choices(self.path, ctx, request, transcript)
                 transcript.remaining = ctx.remaining
         except ApiError as error:
+            self.path.count_error(error.reason, timer)
             await timer.wait()
             transcript.error = vars(error)
         transcript.ended_at = now()

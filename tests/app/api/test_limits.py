@@ -223,6 +223,7 @@ async def test_a_full_server_drops_an_idle_connection_and_else_says_that_it_is_f
         reply = await front.http.get("/health")
         assert (reply.status_code, reply.json()["error"]["code"]) == (503, "too_many_connections")
         assert front.engine.running == 2
+        assert b'reason="too_many_connections"} 1' in front.recorder.metrics.scrape()
 
 
 async def test_bad_keys_that_are_held_back_keep_nobody_out_and_end_with_their_connections(

@@ -82,12 +82,16 @@ class Listeners:
         add_service(self._grpc, SERVICE_NAME, InferenceService(path).methods, path)
         add_service(self._grpc, ADMIN_SERVICE_NAME, admin, path)
         services = [SERVICE_NAME, ADMIN_SERVICE_NAME]
-        self._health = add_standard_services(self._grpc, services, path.timer)
+        self._health = add_standard_services(self._grpc, services, path.timer, path.count_error)
         api = HttpApi(path, lambda: self._healthy)
         http = partial(connection_class, listen.max_connections, path.access.key_of)
         self.certificates = certificates = Certificates(listen.tls) if listen.tls else None
         context = certificates and (lambda *_: certificates.http_context())
-        self._http = {"http_port": _HttpServer(api, http(), drain_s, ssl_context_factory=context)}
+        self._http = {
+            "http_port": _HttpServer(
+                api, http(path.count_error), drain_s, ssl_context_factory=context
+            )
+        }
         if listen.metrics_port is not None:
             operator = operator_api(scrape, lambda: self._healthy)
             self._http["metrics_port"] = _HttpServer(operator, http(), 1)

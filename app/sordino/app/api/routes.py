@@ -51,7 +51,10 @@ class HttpApi:
                 return
             response = body if isinstance(body, Response) else JSONResponse(body)
             await timer.wait()
-        except (ClientGoneError, ReaderBlockedError):
+        except ClientGoneError:
+            return
+        except ReaderBlockedError as blocked:
+            self._path.count_error(blocked.reason, timer)
             return
         except Exception as failure:
             error, ctx = errors.as_api_error(failure), scope.get("sordino.ctx")

@@ -146,6 +146,10 @@ def log_failure(what: str, error: BaseException) -> None:
     logger.error("%s: %s\n%s", what, type(error).__name__, stack)
 
 
+def reason_of(error: Exception) -> str:
+    return error.reason if isinstance(error, ApiError) else "internal"
+
+
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         # Else their frames would hold the whole request until the collector next ran.

@@ -1,7 +1,7 @@
 """All that a tenant is sent about a request."""
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from sordino.metering.budget import MICROBITS_PER_BIT
@@ -20,8 +20,15 @@ class Usage:
     tier: Tier = "default"
 
     def __add__(self, other: "Usage") -> "Usage":
-        counts = zip(astuple(self)[:-2], astuple(other)[:-2], strict=True)
-        return Usage(*map(sum, counts), self.bounded and other.bounded, self.tier)  # type: ignore[call-arg, arg-type]
+        return Usage(
+            self.prompt_tokens + other.prompt_tokens,
+            self.completion_tokens + other.completion_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.microbits + other.microbits,
+            self.slips + other.slips,
+            self.bounded and other.bounded,
+            self.tier,
+        )
 
     @property
     def total_tokens(self) -> int:

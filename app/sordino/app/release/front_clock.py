@@ -25,6 +25,7 @@ _secure_random = secrets.SystemRandom()
 class FrontClock:
     """One pool's."""
 
+    pool: str  # empty for a caller whose tenant is not known
     front_s: float  # 0: answers leave as soon as they are ready
     dither_s: float
     sleep_until: SleepUntil

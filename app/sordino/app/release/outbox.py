@@ -10,6 +10,7 @@ from sordino.app.protocol.limits import BLOCKED_READER_S
 
 class Outbox:
     def __init__(self) -> None:
+        self.sent_tokens = 0
         self._items: deque[Frame | ApiError] = deque()  # bounded by the request's max_tokens
         self._filled: asyncio.Future[None] | None = None
 
@@ -45,13 +46,22 @@ class Outbox:
                     if isinstance(item := self._items.popleft(), ApiError):
                         raise item
                     writing_since_s = loop.time()
-                    await writer.write(item)
+                    await self._write(writer, item)
                     if item.finish_reason:
                         return
         except TimeoutError:
             raise ReaderBlockedError from None
         finally:
             watching.cancel()
+
+    async def _write(self, writer: Writer, frame: Frame) -> None:
+        """Count the frame before its write ends, since a client may read it and leave at once."""
+        self.sent_tokens += len(frame.tokens)
+        try:
+            await writer.write(frame)
+        except Exception:
+            self.sent_tokens -= len(frame.tokens)
+            raise
 
 
 class ReaderBlockedError(ApiError):

@@ -7,6 +7,7 @@ from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.frames import Collector, Frame, Usage, Writer
 from sordino.app.protocol.limits import SMALL_BYTES
 from sordino.app.protocol.request import Request
+from sordino.app.serving.billing import Bill
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.path import RequestPath
 
@@ -14,24 +15,40 @@ from sordino.app.serving.path import RequestPath
 async def generate_choices(
     path: RequestPath, ctx: RequestContext, request: Request, writer: Writer
 ) -> None:
-    """If one choice fails, the rest are cancelled, and its error carries the usage of all."""
+    """Run a call's choices. If one fails, the rest are cancelled, and the error has the bill."""
+    bill = Bill(request.choices, is_unary=isinstance(writer, Collector))
+    try:
+        if request.choices == 1:
+            await path.generate(ctx, request, writer, bill)
+        else:
+            await _generate_several(path, ctx, request, writer, bill)
+    except ApiError as error:
+        error.usage = bill.total
+        raise
 
-    async def choice(index: int) -> None:
+
+async def _generate_several(
+    path: RequestPath, ctx: RequestContext, request: Request, writer: Writer, bill: Bill
+) -> None:
+    async def generate(index: int) -> None:
         own, branch = request.for_choice(index), _Branch(merge, index)
         if index == 0:
-            await path.generate(ctx, own, branch, is_unary)
+            await path.generate(ctx, own, branch, bill)
             return
         (timer := path.timer()).from_s = others.from_s
         async with path.open(ctx.headers, timer, beside=ctx) as other:
             path.arrive(other)
             path.route(other, own)
             merge.contexts.append(other)
-            await path.generate(other, own, branch, is_unary)
+            await path.generate(other, own, branch, bill)
 
-    is_unary = isinstance(writer, Collector)
-    if request.choices == 1:
-        await path.generate(ctx, request, writer, is_unary)
-        return
+    async def choice(index: int) -> None:
+        try:
+            await generate(index)
+        except ApiError:
+            bill.has_failed = True  # for a refusal too, before it cancels the others
+            raise
+
     merge, others = _Merge(writer, request, ctx), path.timer()
     others.clock, others.from_s = ctx.timer.clock, ctx.timer.from_s
     try:
@@ -43,9 +60,7 @@ async def generate_choices(
             for index in range(1, request.choices):
                 choices.create_task(choice(index))
     except ExceptionGroup as failures:
-        if isinstance(first := failures.exceptions[0], ApiError):
-            first.usage = merge.usage()
-        raise first from None
+        raise failures.exceptions[0] from None
 
 
 class _Merge:

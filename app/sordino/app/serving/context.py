@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
 from sordino.app.admission.ledger_calls import Turn
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.admission.rate_limiter import Permit
-from sordino.app.protocol.errors import ApiError, ClientGoneError
+from sordino.app.protocol.errors import ClientGoneError, reason_of
 from sordino.app.protocol.frames import Usage
 from sordino.app.release.front_clock import AnswerTimer
 from sordino.app.serving.terms import Terms
@@ -21,6 +21,7 @@ from sordino.app.tenancy.access import Caller, SuspendedError
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.evidence.records import Record
 from sordino.metering.budget import Amounts
+from sordino.replicas.protocol.tokens import Token
 
 
 class RequestContext:
@@ -89,9 +90,11 @@ class RequestContext:
         if isinstance(error, SuspendedError):
             self.facts |= {"tenant": error.tenant, "generation": error.generation}
         if not isinstance(error, ClientGoneError):
-            reason = error.reason if isinstance(error, ApiError) else "internal"
-            self.outcome, self.is_refused = {"event": "refused", "reason": reason}, True
+            self.outcome, self.is_refused = {"event": "refused", "reason": reason_of(error)}, True
 
-    def answered(self, usage: Usage, text: str) -> None:
-        self.outcome |= {"completion_tokens": usage.completion_tokens, "slips": usage.slips}
+    def answered(self, usage: Usage, sent: Sequence[Token]) -> None:
+        """Record the part of its answer that was sent."""
+        tokens = min(usage.completion_tokens, len(sent))
+        self.outcome |= {"completion_tokens": tokens, "slips": usage.slips}
+        text = "".join(token.text for token in sent)
         self.outcome["output_digest"] = self._key.digest(self.request_id, text_form(text))

@@ -10,7 +10,7 @@ from sordino.app.admission.ledger_calls import LedgerCalls, Turn
 from sordino.app.admission.processed_request import ProcessedRequest, usage_key
 from sordino.app.admission.rate_limiter import Permit, RateLimiter
 from sordino.app.protocol import limits
-from sordino.app.protocol.errors import ApiError, Kind
+from sordino.app.protocol.errors import ApiError, ClientGoneError, Kind, reason_of
 from sordino.app.protocol.frames import Writer
 from sordino.app.protocol.request import Request
 from sordino.app.release.front_clock import AnswerTimer, FrontClock
@@ -19,6 +19,7 @@ from sordino.app.release.release import Release
 from sordino.app.release.timer import SleepUntil
 from sordino.app.serving.admitting import Admitter, Processed, opening
 from sordino.app.serving.answers import AnswerWriter
+from sordino.app.serving.billing import Bill
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.offload import Offload
 from sordino.app.serving.processing import Encoder, Processor
@@ -72,7 +73,7 @@ class RequestPath:
     def pools(self, pools: Mapping[str, PoolPolicy]) -> None:
         def clock(name: str, front_s: float, dither_ms: float) -> FrontClock:
             late = partial(self._recorder.metrics.count_late, name)
-            return FrontClock(front_s, dither_ms / 1000, self._sleep_until, late)
+            return FrontClock(name, front_s, dither_ms / 1000, self._sleep_until, late)
 
         terms = {name: (each.config.front_s, each.config.dither_ms) for name, each in pools.items()}
         self._pools, self.clocks = pools, {name: clock(name, *terms[name]) for name in pools}
@@ -141,8 +142,13 @@ class RequestPath:
     async def before_refusing(
         self, error: ApiError, headers: Iterable[tuple[str, str]], timer: AnswerTimer
     ) -> None:
+        self.count_error(error.reason, timer)
         await timer.wait()
         await self.rate_limiter.hold_back(error, credentials_of(headers))
+
+    def count_error(self, reason: str, timer: AnswerTimer | None = None) -> None:
+        """Count an error that a transport gives its caller, under the pool whose time it keeps."""
+        self._recorder.metrics.count_error(timer.clock.pool if timer else "", reason)
 
     async def read(self, ctx: RequestContext, parse: Callable[[int], _T]) -> _T:
         """Once the body has come. `parse` is given the most values that the request may hold."""
@@ -189,12 +195,12 @@ class RequestPath:
         return reply
 
     async def generate(
-        self, ctx: RequestContext, request: Request, writer: Writer, is_unary: bool = False
+        self, ctx: RequestContext, request: Request, writer: Writer, bill: Bill
     ) -> None:
         """Cancelling this cancels the work, charges what was used and frees the rest."""
         admit = self._admitter.in_turn if request.tier == "flex" else self._admitter.at_once
         processed, admission, hold = await admit(
-            ctx, partial(self._process, ctx, request, is_unary)
+            ctx, partial(self._process, ctx, request, bill.is_unary)
         )
         now = asyncio.get_running_loop().time
         engine_request = processed.engine_request(admission, now(), ctx.traceparent)
@@ -220,15 +226,17 @@ class RequestPath:
         except asyncio.CancelledError:
             await ctx.timer.wait()
             raise
-        except ApiError as error:
-            error.usage, ctx.outcome = release.usage(), {"event": "failed", "reason": error.reason}
+        except Exception as error:
+            if not isinstance(error, ClientGoneError):
+                ctx.outcome = {"event": "failed", "reason": reason_of(error)}
+                bill.has_failed = True
             raise
         finally:
             releasing.cancel()
             hold.close()
             del self._running[release]
             ctx.permit.excuse()
-            await self.settling.end(ctx, processed, admission, release, route)
+            await self.settling.end(ctx, processed, admission, release, route, bill)
 
     def ledger_turn(self, tenant: TenantPolicy, at_s: float) -> Turn:
         """Without a gate, times are not hidden, so no call need wait for another."""

@@ -10,8 +10,10 @@ from sordino.app.admission.ledger_calls import Turn
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import exhausted, ledger_unavailable
+from sordino.app.protocol.frames import Usage
 from sordino.app.release.release import Release
 from sordino.app.release.summary import ReleaseSummary
+from sordino.app.serving.billing import Bill
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.offload import Offload
 from sordino.app.serving.tasks import spawn
@@ -25,6 +27,7 @@ from sordino.metering.budget import (
     Refusal,
     Settlement,
 )
+from sordino.metering.usage import Counts
 from sordino.replicas.protocol.request import Route
 
 _HISTORY_TOKEN_S = 1e-6  # the time allowed for settling a long history
@@ -59,13 +62,16 @@ class Settling:
         admission: Admission,
         release: Release,
         route: Route,
+        bill: Bill,
     ) -> None:
         """Waiting for Settle lets the caller's next request find its slot free at any ingress."""
 
         def signed() -> Settlement:
-            ctx.answered(summary.usage, "".join(each.token.text for each in summary.outputs))
+            ctx.answered(summary.usage, [each.token for each in summary.outputs[:sent_tokens]])
             outcome, history = json.dumps(ctx.outcome), processed.history(summary)
-            return replace(used, history=history, outcome=outcome, trace=ctx.traceparent)
+            return replace(
+                used, history=history, outcome=outcome, trace=ctx.traceparent, billed=billed
+            )
 
         async def close() -> None:
             with turn:
@@ -75,6 +81,10 @@ class Settling:
         now_s = asyncio.get_running_loop().time()
         summary = release.summary(processed.arrival_s, route)
         used, tokens = processed.settlement(admission, release, now_s), summary.usage.total_tokens
+        sent_tokens = release.outbox.sent_tokens
+        if bill.is_unary and ctx.outcome["event"] != "served":
+            sent_tokens = 0  # its one frame may have been on its way to the reply
+        billed = _counts(bill.add(summary.usage, sent_tokens))
         more_s = tokens * _HISTORY_TOKEN_S if tokens > limits.SMALL_BYTES else 0
         ended_s = ctx.timer.restart(release.ended_s or now_s, more_s)
         processed.note_end(len(release.outputs), ended_s)
@@ -103,3 +113,13 @@ class Settling:
             async with asyncio.timeout(_SETTLE_WAIT_S):
                 while self.tasks:  # a request that is being cancelled has yet to start its Settle
                     await asyncio.wait(self.tasks)
+
+
+def _counts(usage: Usage) -> Counts:
+    return Counts(
+        requests=1,
+        prompt_tokens=usage.prompt_tokens,
+        cached_tokens=usage.cached_tokens,
+        completion_tokens=usage.completion_tokens,
+        microbits=usage.microbits,
+    )

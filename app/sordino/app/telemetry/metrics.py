@@ -57,7 +57,7 @@ class Metrics:
 
         self._series = cache(lambda metric, *labels: metric.labels(*labels))  # `labels` is slow
         self._requests = counter("requests", "Authenticated requests.", *_WHO, "outcome")
-        self._errors = counter("errors", "Refused and failed requests.", "pool", "reason")
+        self._errors = counter("errors", "Errors given to callers.", "pool", "reason")
         self._tokens = counter("tokens", "Tokens charged.", *_WHO, "kind")
         self._bits = counter("bits_charged", "Bits charged.", *_WHO, "cause")
         self._slips = counter("slips", "Tokens that missed their due time.", *_WHO)
@@ -97,6 +97,8 @@ class Metrics:
         tenants = list(tenants)
         configured = [tenant.name for tenant in tenants if tenant.template is None]
         self.named = frozenset(configured[:MOST_NAMED_TENANTS])
+        for reason in _SERVERS_FAULTS:
+            self._errors.labels("", reason)
         for who in {self._who(tenant.at(seat)) for tenant in tenants for seat in tenant.seats}:
             self._slips.labels(*who)
             for outcome in ("served", "failed"):
@@ -109,10 +111,11 @@ class Metrics:
             for flag in ("prefix_search", "fast_burn"):
                 self._flags.labels(*who, flag)
 
-    def count(self, tenant: TenantPolicy | None, outcome: str, reason: str | None) -> None:
-        self._series(self._requests, *(who := self._who(tenant)), outcome).inc()
-        if reason:
-            self._series(self._errors, who[0], reason).inc()
+    def count(self, tenant: TenantPolicy | None, outcome: str, _reason: object = None) -> None:
+        self._series(self._requests, *self._who(tenant), outcome).inc()
+
+    def count_error(self, pool: str, reason: str) -> None:
+        self._series(self._errors, pool, reason).inc()
 
     def count_late(self, pool: str, kind: Lateness) -> None:
         self._series(self._late, pool, kind).inc()

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from sordino.app.api.grpc.errors import Rpc, usage_message
-from sordino.app.api.grpc.intake import Headers, Method, receive, send_request_id
+from sordino.app.api.grpc.intake import Headers, Method, receive, send, send_request_id
 from sordino.app.api.grpc.proto_input import read_proto
 from sordino.app.api.grpc.requests import read_embed_request, read_request
 from sordino.app.protocol.errors import ApiError, invalid
@@ -118,7 +118,7 @@ class _StreamWriter:
     async def write(self, frame: Frame) -> None:
         respond = partial(_response, [frame], self._ctx.request_id, self._padding)
         size_bytes = writing_bytes([frame], self._padding)
-        await self._rpc.write(await self._path.offload.answer(self._ctx, size_bytes, respond))
+        await send(self._rpc, await self._path.offload.answer(self._ctx, size_bytes, respond))
 
 
 def _response(

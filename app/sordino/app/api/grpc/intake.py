@@ -50,6 +50,19 @@ async def send_request_id(rpc: Rpc, request_id: str) -> None:
         raise ClientGoneError from None
 
 
+async def send(rpc: Rpc, response: Message) -> None:
+    try:
+        await rpc.write(response)
+    except Exception as failure:
+        if _has_gone(rpc, failure):
+            raise ClientGoneError from None
+        raise
+
+
+def _has_gone(rpc: Rpc, failure: Exception) -> bool:
+    return rpc.done() or isinstance(failure, ClientGoneError | grpc.aio.InternalError)
+
+
 def _handler(method: Method, path: RequestPath) -> "grpc.RpcMethodHandler[bytes, Message]":
     async def handle(_: object, rpc: Rpc) -> None:
         timer = path.timer()
@@ -60,9 +73,9 @@ def _handler(method: Method, path: RequestPath) -> "grpc.RpcMethodHandler[bytes,
             if response is not None:
                 await rpc.write(response)  # with no time limit, since no status could pass it
         except Exception as failure:
-            if rpc.done() or isinstance(failure, ClientGoneError | grpc.aio.InternalError):
-                # The client has gone. After a return, gRPC would send headers that had failed a
-                # second time, and it never frees a batch that it refuses to start.
+            if _has_gone(rpc, failure):
+                # After a return, gRPC would send headers that had failed a second time, and it
+                # never frees a batch that it refuses to start.
                 raise asyncio.CancelledError from None
             await path.before_refusing(error := as_api_error(failure), metadata, timer)
             await abort(rpc, error)

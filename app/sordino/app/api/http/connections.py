@@ -75,6 +75,7 @@ class _Connection(H11Protocol):
 
     most: ClassVar[int]
     key_of: ClassVar[Callable[[str], str | None]]  # of an authorization header
+    count_error: ClassVar[Callable[[str], None]]  # by its reason
     idle: ClassVar[dict["_Connection", asyncio.TimerHandle]]  # the longest idle first
     idle_of: ClassVar[dict[Hashable, dict["_Connection", None]]]  # the same, by owner
     keyed: ClassVar[set["_Connection"]]
@@ -131,6 +132,7 @@ class _Connection(H11Protocol):
         if self.cycle:
             self.cycle.disconnected = True
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            type(self).count_error(_MALFORMED.reason)
             reply = JSONResponse(error_body(_MALFORMED), headers=_CLOSE)
             head = h11.Response(status_code=400, headers=reply.raw_headers)
             self.transport.write(self.conn.send(head) + reply.body)
@@ -150,8 +152,10 @@ class _Connection(H11Protocol):
             self.cycle.disconnected = True
             return
         self._authorization = Headers(scope=scope).get("authorization", "")
-        has_room = self._take_owner()
-        app = self._app if has_room else JSONResponse(error_body(_FULL), 503, _CLOSE)
+        app = self._app
+        if not self._take_owner():
+            type(self).count_error(_FULL.reason)
+            app = JSONResponse(error_body(_FULL), 503, _CLOSE)
         self._idle_for(limits.SEND_S)
         scope["sordino.kept_waiting"] = self._kept_waiting
         self._awaiting_permit = task = asyncio.current_task()
@@ -235,7 +239,12 @@ class _Connection(H11Protocol):
         self.transport.abort()
 
 
-def connection_class(most: int, key_of: Callable[[str], str | None]) -> type[H11Protocol]:
+def connection_class(
+    most: int,
+    key_of: Callable[[str], str | None],
+    count_error: Callable[[str], None] = lambda _: None,
+) -> type[H11Protocol]:
     """For one server, since uvicorn takes a class."""
     shared = {"most": most, "key_of": key_of, "idle": {}, "idle_of": {}, "keyed": set()}
-    return type("Connection", (_Connection,), shared | {"discarding_until_s": {}})
+    shared |= {"count_error": staticmethod(count_error), "discarding_until_s": {}}
+    return type("Connection", (_Connection,), shared)

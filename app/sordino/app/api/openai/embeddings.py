@@ -21,6 +21,7 @@ from sordino.app.api.http.exchange import (
 from sordino.app.api.openai.requests import read_fields
 from sordino.app.protocol.frames import Collector, Frame
 from sordino.app.protocol.request import EmbedRequest, Strict, parse
+from sordino.app.serving.choices import generate_choices
 from sordino.app.serving.path import RequestPath
 
 _FIELDS = ("model", "dimensions", "truncate_prompt_tokens", "service_tier")
@@ -40,7 +41,7 @@ async def route(path: RequestPath, request: Request, send: Send) -> None:
         asked, in_base64 = await path.read(ctx, read)
         path.route(ctx, asked)
         model, collector = asked.model or path.pools[ctx.tenant.pool].model, Collector()
-        await while_connected(request, path.generate(ctx, asked, collector, is_unary=True))
+        await while_connected(request, generate_choices(path, ctx, asked, collector))
     (frame,), head = collector.frames, {"id": ctx.request_id, "object": "list", "model": model}
     work = len(frame.tokens[0].vectors) // 4 // (_BASE64_FLOATS if in_base64 else 1)
     text = await path.reply(ctx, work, partial(_write, head, frame, len(asked.inputs), in_base64))

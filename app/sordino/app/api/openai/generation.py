@@ -72,6 +72,7 @@ class _EventStream:
         await self._send_text(await self._path.offload.answer(self._ctx, size_bytes, events))
 
     async def fail(self, error: ApiError) -> None:
+        self._path.count_error(error.reason, self._ctx.timer)
         await self._send_text(self._reply.failure(error))
 
     async def _send_text(self, body: str) -> None:
