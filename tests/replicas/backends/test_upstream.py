@@ -139,7 +139,7 @@ async def test_a_hung_upstream_is_down_and_declines_until_it_answers(relayed, mo
 async def test_a_server_is_always_asked_for_as_many_logprobs(relayed):
     async with relayed() as s:
         for asked in (0, 5):
-            await s.backend._calls.ask((1,), make_request([1], 1, logprobs=asked).sampling)
+            await s.backend._calls.ask((1, 2), make_request([1], 1, logprobs=asked).sampling)
     assert [body["logprobs"] for body in s.upstream.bodies] == [20, 20]
 
 

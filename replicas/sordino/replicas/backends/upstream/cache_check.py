@@ -1,10 +1,10 @@
 """Finds out whether a server lets one salt hit what another has cached, and stops it if so.
 
 No verdict rests on one call, or on a ratio of times, since a busy machine makes any call slow.
-Each round compares calls that were sent in a random order, and casts a vote. If the cache is shared,
-the server cannot tell a repeat under the same salt from one under another, so a round votes for
-"salted" at most half the time, whatever the noise. A verdict needs a run of votes that a fair coin
-would give once in `_ODDS` checks. Noise then delays a verdict, or leaves none, which counts as
+Each round compares calls that were sent in a random order, and casts a vote. If the cache is
+shared, the server cannot tell a repeat under the same salt from one under another, so a round votes
+for "salted" at most half the time, whatever the noise. A verdict needs a run of votes that a fair
+coin would give once in `_ODDS` tries. Noise then delays a verdict, or leaves none, which counts as
 shared. The same holds for "off", if the noise does not follow the calls and the cache keeps a
 prompt until the next call.
 """

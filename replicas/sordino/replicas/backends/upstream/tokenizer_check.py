@@ -1,4 +1,4 @@
-"""Compares a server's tokenizer with ours. Prompts go to it as ids, so another would garble them."""
+"""Compares a server's tokenizer with ours. Prompts go as ids, which another would garble."""
 
 import random
 import re
@@ -17,7 +17,7 @@ _MOST_ADDED_TOKENS = 2  # such as BOS, which a server may put round a text
 
 
 async def check_tokenizer(calls: SyntheticCalls, vocabulary: Vocabulary) -> None:
-    """Raises if the server spells some ids otherwise, or, with no route for that, counts otherwise."""
+    """Raises if the server spells ids differently. One with no such route must count as we do."""
     added = vocabulary.tokenizer.get_added_tokens_decoder()
     ordinary = (token for token in vocabulary.ordinary_ids() if token not in added)
     words = [token for token in ordinary if _WORD.fullmatch(vocabulary.token_bytes(token))]
