@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from sordino.app.inputs.answers import formats
+from sordino.app.inputs.answers.conformance import Conformance
 from sordino.app.inputs.answers.formats import USUAL_THINKING, Thinking, Turns, find_format
 from sordino.app.inputs.answers.marks import Marks
-from sordino.app.inputs.answers.parser import AnswerParser, PieceReader
+from sordino.app.inputs.answers.parser import AnswerParser, PieceReader, PlainReader
 from sordino.app.inputs.answers.reader import Reader, Syntax
 from sordino.app.inputs.answers.shipped import ShippedReader, ShippedSyntax
 from sordino.app.inputs.chat_template import ChatTemplate
@@ -56,16 +57,27 @@ class ChatFormat:
         )
 
     def parser(
-        self, request: Request, prompt_end: str, prefill: str
-    ) -> Callable[[bool], AnswerParser]:
+        self,
+        request: Request,
+        prompt_end: str,
+        prefill: str = "",
+        conformance: Conformance | None = None,
+    ) -> Callable[[bool], AnswerParser] | None:
+        """Returns what makes the answer's parser, or None for plain text that needs no check."""
+        if not (request.messages or conformance):
+            return None
+
         def make(is_padded: bool) -> AnswerParser:
+            if not request.messages:
+                return AnswerParser(PlainReader(), {}, conformance=conformance)
             reader: PieceReader = Reader(self._syntax, tools, prompt_end, prefill)
             if self._shipped:
                 described = [{"name": name, "parameters": tools[name]} for name in tools]
                 reader = ShippedReader(self._shipped, described, prompt_end) if tools else reader
             comes_whole = bool(tools) and not (calls and calls.style == "json")
+            holds_calls = (is_padded and comes_whole) or bool(tools and conformance)
             return AnswerParser(
-                reader, self._by_id, request.is_single_call, is_padded and comes_whole
+                reader, self._by_id, request.is_single_call, holds_calls, conformance
             )
 
         tools, calls = (

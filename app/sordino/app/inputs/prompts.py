@@ -12,9 +12,15 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import BPE, Unigram
 
+from sordino.app.inputs.answers.conformance import Conformance
 from sordino.app.inputs.embedding_inputs import InputEncoder
 from sordino.app.inputs.prefixes import common_length
-from sordino.app.inputs.structured_output import StructuredOutput, checked_grammar, steering
+from sordino.app.inputs.structured_output import (
+    StructuredOutput,
+    checked_grammar,
+    refuse_uncheckable,
+    steering,
+)
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.protocol.errors import ApiError, SetupError, invalid
 from sordino.app.protocol.request import EmbedRequest, Message, Request
@@ -103,14 +109,14 @@ class PromptEncoder:
                 list(prompt[-_PROMPT_END_TOKENS:]), skip_special_tokens=False
             )
             shape = self._format.shape(end := self._format.marks.marked(spelled))
-        grammar, prefill, json_schema = "", "", ""
-        if takes_grammars or request.schema_wanted is not None:  # which is checked either way
+        if takes_grammars:
             grammar = checked_grammar(request, shape, self._grammars)
-        if not takes_grammars:
-            prefill, json_schema = steering(request, shape)
+            return StructuredOutput(grammar, parser=self._format.parser(request, end))
+        refuse_uncheckable(request, shape)
+        prefill, json_schema = steering(request, shape)
         added = tuple(_ids(self._tokenizer, shape.marks.spelled(prefill))) if prefill else ()
-        parser = self._format.parser(request, end, prefill) if request.messages else None
-        return StructuredOutput(grammar, json_schema, added, parser)
+        parser = self._format.parser(request, end, prefill, Conformance.of(request))
+        return StructuredOutput(json_schema=json_schema, prefill=added, parser=parser)
 
     def _refuse_if_hopeless(self, request: Request, context_tokens: int) -> None:
         """Tokenising comes before any charge, so it stops soon after the context is full."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from sordino.app.inputs.answers.arguments import properties_of
+from sordino.app.inputs.answers.conformance import strict_schemas
 from sordino.app.inputs.answers.formats import AnswerFormat, CallFormat, Thinking
 from sordino.app.inputs.answers.grammar import (
     ANY_TEXT,
@@ -15,13 +16,16 @@ from sordino.app.inputs.answers.grammar import (
     Grammar,
     Signature,
     UnenforceableError,
+    json_grammar,
 )
 from sordino.app.inputs.answers.marks import ID, NAME, Marks, atoms
 from sordino.app.inputs.answers.parser import AnswerParser
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.request import Request, is_larger
-from sordino.replicas.model.grammar import Grammars
+from sordino.replicas.model.grammar import Grammars, byte_matcher
+
+_TOO_LARGE = f"a strict schema may have {limits.SCHEMA_BYTES} bytes at most"
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ def checked_grammar(request: Request, shape: Shape, grammars: Grammars | None) -
         raise invalid(field, "cannot be enforced with this model's tokenizer and chat template")
     if request.ignore_eos:
         raise invalid("ignore_eos", f"cannot go with {field}, whose answer must end")
-    problem = f"a strict schema may have {limits.SCHEMA_BYTES} bytes at most"
+    problem = _TOO_LARGE
     for signatures in _attempts(request):
         try:
             grammar = _grammar(Grammar(grammars, shape.marks), request, shape, signatures)
@@ -72,6 +76,24 @@ def checked_grammar(request: Request, shape: Shape, grammars: Grammars | None) -
     if is_needed:
         raise invalid(field, problem)
     return ""
+
+
+def refuse_uncheckable(request: Request, shape: Shape) -> None:
+    """With no grammar: refuses a constraint that cannot be steered for, or checked at the end."""
+    field, schemas = "tools" if request.may_call else "response_format", strict_schemas(request)
+    if request.must_call and shape.form.calls is None:
+        raise invalid("tool_choice", "cannot be enforced with this model's chat template")
+    if request.ignore_eos and (schemas or request.must_call):
+        raise invalid("ignore_eos", f"cannot go with {field}, whose answer must end")
+    if request.may_call and is_larger(schemas, limits.SCHEMA_BYTES):
+        raise invalid(field, _TOO_LARGE)
+    for schema in schemas:
+        try:
+            (matcher := byte_matcher(json_grammar(schema))).compute_bitmask()
+        except UnenforceableError as error:
+            raise invalid(field, str(error)) from None
+        if matcher.is_error():
+            raise invalid(field, _safe_words(matcher.get_error()))
 
 
 def steering(request: Request, shape: Shape) -> tuple[str, str]:

@@ -8,6 +8,12 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 # They count work and not time, so whether a grammar passes them depends on the request alone.
 _LIMITS = LLParserLimits(max_lexer_states=20_000, max_grammar_size=50_000, verbose_errors=False)
+_BYTES = LLTokenizer("byte")
+
+
+def byte_matcher(grammar: str) -> LLMatcher:
+    """Returns a matcher whose tokens are bytes, to check text that is already written."""
+    return LLMatcher(_BYTES, grammar, log_level=0, limits=_LIMITS)
 
 
 class Grammars:

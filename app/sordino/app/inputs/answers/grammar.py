@@ -63,10 +63,7 @@ class Grammar:
         return self._names[kind, body]
 
     def json(self, schema: Schema, is_lenient: bool = False) -> str:
-        _check(schema)
-        return self.rule(
-            f"%json {json.dumps(schema | {'x-guidance': _LENIENT if is_lenient else _OPTIONS})}"
-        )
+        return self.rule(_json_rule(schema, is_lenient))
 
     def literal(self, markup: str, name: str = "") -> str:
         """A character at a time: the lexer never backs up, and pieces often begin alike."""
@@ -173,6 +170,16 @@ class Grammar:
             ids = list(run)
             runs += ids if is_special else [self._tokenizer.decode_str(ids)]
         return runs
+
+
+def json_grammar(schema: Schema) -> str:
+    """Returns a whole grammar for one JSON value."""
+    return f"{_NO_FORCING}\nstart: {_json_rule(schema, is_lenient=False)}"
+
+
+def _json_rule(schema: Schema, is_lenient: bool) -> str:
+    _check(schema)
+    return f"%json {json.dumps(schema | {'x-guidance': _LENIENT if is_lenient else _OPTIONS})}"
 
 
 def _quoted(text: str) -> str:

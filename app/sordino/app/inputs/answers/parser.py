@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from sordino.app.inputs.answers.conformance import Conformance
 from sordino.app.inputs.answers.reader import Piece
 from sordino.app.protocol.frames import Frame, ToolCall
 from sordino.app.protocol.json_input import is_json_object
@@ -18,18 +19,34 @@ class PieceReader(Protocol):
     def feed(self, text: str, is_last: bool = False) -> Iterator[Piece]: ...
 
 
+class PlainReader:
+    """For a raw prompt, whose answer is all content."""
+
+    unparsed = 0
+
+    def feed(self, text: str, is_last: bool = False) -> Iterator[Piece]:
+        yield Piece("content", text)
+
+
 @dataclass
 class AnswerParser:
     reader: PieceReader
     marks: Mapping[int, str]  # of control tokens, but for end tokens
     is_single: bool = False  # calls after the first are dropped
     # A call that comes whole would show in a padded frame's size, so it waits for the last.
+    # So does one that has yet to be checked, since a client may act on whatever it is sent.
     holds_calls: bool = False
+    conformance: Conformance | None = None
 
     def __post_init__(self) -> None:
         self._arguments: list[list[str]] = []  # of each call so far
         self._unsent: dict[int, ToolCall] = {}
         self._tokens = 0
+        self._content: list[str] = []  # kept only to be checked
+
+    def checks(self, frame: Frame) -> bool:
+        """Says whether parsing this frame compiles schemas, which is too slow for the loop."""
+        return bool(self.conformance and frame.finish_reason)
 
     def parsed(self, frame: Frame) -> Frame:
         """Token by token, so that nothing depends on how they are cut into frames."""
@@ -43,6 +60,11 @@ class AnswerParser:
             texts[kind].append(text) if kind in texts else self._add_to_call(kind, text)
         reason, calls = frame.finish_reason, list[ToolCall]()
         self._tokens += len(frame.tokens)
+        if self.conformance:
+            self._content += texts["content"]
+            if reason:
+                made = [(call.name, call.arguments) for call in self._unsent.values()]
+                self.conformance.check("".join(self._content), made, reason)
         if reason or not self.holds_calls:
             calls, self._unsent = list(self._unsent.values()), {}
         if reason == "stop" and self._arguments:  # a stop string, or the model, may have broken one
