@@ -60,7 +60,7 @@ def test_three_models_answer_on_one_budget_over_both_transports(server):
             assert np.array_equal(np.float32([each.embedding for each in reply.data]), vectors)
         assert vectors[0] @ vectors[1] > 0.5 > vectors[0] @ vectors[2]
         assert in_floats.usage.total_tokens == sum(each.usage.prompt_tokens for each in alone)
-        assert all(each.usage.leakage.bounded for each in alone)
+        assert not any(each.usage.leakage.bounded for each in alone)  # beside unpaced pools
         usages += [each.usage for each in (in_base64, in_floats, *alone)]
 
         after = client.budget()
@@ -145,7 +145,7 @@ def test_the_probe_watches_from_an_embedder_a_victim_in_another_pool(server, tmp
     words += "--victim-key-env", "V", "--observer-key-env", "O", "--json", tmp_path / "r.json"
     sordino("probe", *words, "--prompt-words", 8, V=key_of("b"), O=key_of("c"))
     report = json.loads((tmp_path / "r.json").read_text())
-    assert (report["bounded"], "different pools" in report["notes"][0]) == (True, True)
+    assert (report["bounded"], "different pools" in report["notes"][0]) == (False, True)
     assert {n: len(each["samples"]) for n, each in report["channels"].items()} == {
         "load": 8,
         "front": 12,

@@ -68,7 +68,7 @@ async def test_a_passing_fault_shows_as_slips_at_most(relayed, fault):
     async with relayed(faults=[fault] * (2 if fault == 429 else 1), chunk=2) as s:
         seen = await s.front.call(12)
     assert [frame.text for frame in seen.frames] == list(letters(5, 12))
-    assert (seen.error, seen.usage.completion_tokens, seen.usage.bounded) == (None, 12, True)
+    assert (seen.error, seen.usage.completion_tokens, seen.usage.bounded) == (None, 12, False)
     assert seen.usage.slips >= (fault in ("stalls", 429))
     assert s.front.charged()["microbits"] == seen.usage.microbits >= seen.usage.slips * 17 * 10**6
     assert len(s.upstream.bodies) == {None: 1, "stalls": 1, 429: 3}.get(fault, 2)
@@ -152,7 +152,7 @@ async def test_a_server_declines_what_only_its_pools_others_can_do(relayed, need
     assert bool(outputs) == (not needs)
 
 
-async def test_the_bound_is_claimed_only_for_an_exclusive_upstream(relayed):
+async def test_the_report_says_whether_an_upstream_is_exclusive(relayed):
     async with relayed(POOL | {"upstream": {"urls": ["http://unused"]}}) as s:
         usage = (await s.front.call(2)).usage
         refused = [await s.front.call(1, logprobs=1)]
@@ -164,7 +164,7 @@ async def test_the_bound_is_claimed_only_for_an_exclusive_upstream(relayed):
     )
     strong = isolation_report(tenant, make_plan(POOL).pools["shared"])
     assert (weak["bounded"], weak["cache_scope"]["mode"]) == (False, "upstream_shared")
-    assert (strong["bounded"], strong["cache_scope"]["mode"]) == (True, "upstream_salted")
+    assert (strong["bounded"], strong["cache_scope"]["mode"]) == (False, "upstream_salted")
     more = " ".join(set(weak["outside_the_bound"]) - set(strong["outside_the_bound"]))
     assert "reaches the upstream directly" in more
     assert "Your prompts" in more
