@@ -43,6 +43,13 @@ class Model:
     defaults: tuple[tuple[str, float], ...] = field(
         default=(), repr=False, compare=False
     )  # if its pool asks for them
+    # Other names that its pool's adapters may give it.
+    base_models: tuple[str, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def adapter_bases(self) -> tuple[str, ...]:
+        """What an adapter may call it, beside its name in the config."""
+        return self.base_models if self.hub_name else (self.folder, *self.base_models)
 
     def sampling_defaults(self) -> tuple[tuple[str, float], ...]:
         """Those of its generation_config.json, by a request's names."""

@@ -15,13 +15,19 @@ from sordino.replicas.protocol.adapters import AdapterLimits
 _MOST_ADAPTERS = 200  # of one tenant
 
 
-def inspected(adapter: AdapterEntry, limits: AdapterLimits) -> AdapterEntry:
-    from sordino.replicas.model.adapter import AdapterError, inspect_adapter  # loads torch
+def inspected(
+    adapter: AdapterEntry, limits: AdapterLimits, base_models: tuple[str, ...] = ()
+) -> AdapterEntry:
+    """Checks an adapter's files against its pool, and returns it with what they say."""
+    from sordino.replicas.model import adapter as files  # loads torch
 
     try:
-        return replace(adapter, **asdict(inspect_adapter(adapter.path, limits)))
-    except AdapterError as error:
+        facts = files.inspect_adapter(adapter.path, limits)
+        if base_models:
+            files.check_base_model(adapter.path, adapter.model, base_models)
+    except files.AdapterError as error:
         raise invalid("path", f"the adapter cannot be served: {error}", "bad_adapter") from None
+    return replace(adapter, **asdict(facts))
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,8 @@ class AdapterAdmin:
         found = await existing(self.registry, tenant)
         pool, generation = self._pool(tenant, found, name, pool), found.generation
         taking = self.registry.spec.adapter_pools[pool]
-        model, limits = taking.model, taking.limits
-        adapter = await asyncio.to_thread(inspected, AdapterEntry(name, pool, model, path), limits)
+        unread = AdapterEntry(name, pool, taking.model, path)
+        adapter = await asyncio.to_thread(inspected, unread, taking.limits, taking.base_models)
         await self.registry.directory.commit(decide)
         return _view(tenant, adapter, "active", "runtime")
 

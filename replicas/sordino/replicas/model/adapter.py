@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ _MOST_CONFIG_BYTES = 2**18
 _MOST_HEADER_BYTES = 2**22
 _MOST_WEIGHT = 60_000  # float16 holds it
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_HUB_SNAPSHOT = re.compile(r"/models--([\w.-]+)/snapshots/[^/]+/?$")
 _PLAIN_PATTERN = re.compile(r"\^?(\w|\\?\.)+")
 # PEFT computes more than B(Ax) for these.
 _VARIANTS = (
@@ -60,6 +62,36 @@ def read_adapter(folder: str, limits: AdapterLimits) -> tuple[Pairs, AdapterFact
 def inspect_adapter(folder: str, limits: AdapterLimits) -> AdapterFacts:
     """Makes all the same checks, and holds one layer at a time."""
     return _facts(_read(Path(folder), limits))
+
+
+def check_base_model(folder: str, model: str, other_names: Iterable[str]) -> None:
+    """Raises unless the adapter says that it was trained on `model`, by one of its names.
+
+    Its shapes cannot show that: a model and its fine-tunes all have the same.
+    """
+    try:
+        base = read_json(Path(folder, CONFIG_FILE)).get("base_model_name_or_path")
+    except UnsupportedModelError as error:
+        raise AdapterError(str(error)) from None
+    if not (isinstance(base, str) and base and base.isprintable()):
+        raise AdapterError(
+            f"{CONFIG_FILE} does not say which model it was trained on. If that is {model}, write "
+            "so in its base_model_name_or_path"
+        )
+    if _identity(base) not in map(_identity, (model, *other_names)):
+        raise AdapterError(
+            f"it was trained on {_shown(base)}, and the pool serves {model}. If those are the same "
+            f"weights, give the pool `adapters: {{base_models: [{_shown(base)}]}}`"
+        )
+
+
+def _identity(name: str) -> str:
+    """Returns one spelling for a hub model and its copies in a cache, and one for a folder."""
+    if snapshot := _HUB_SNAPSHOT.search(name):
+        return snapshot[1].replace("--", "/").lower()
+    if name.startswith("/"):
+        return os.path.realpath(name)
+    return os.path.normpath(name).lower()  # the hub ignores case
 
 
 def synthetic_pairs(limits: AdapterLimits, seed: int = 0) -> Pairs:
