@@ -14,7 +14,7 @@ import yaml
 
 from sordino.metering.keys import hash_key
 
-SORDINO = str(Path(sys.executable).with_name("sordino"))
+SORDINO = os.environ.get("SORDINO_COMMAND") or str(Path(sys.executable).with_name("sordino"))
 PATIENCE_S = 600  # only so that a hang fails
 
 
@@ -94,6 +94,15 @@ class Server:
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def listening(self):
+        """The address and port of each TCP listener and UDP socket in any of its processes."""
+        found = set()
+        for process in [psutil.Process(self.process.pid), *self.descendants()]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sockets = process.net_connections("inet")
+                found |= {each.laddr for each in sockets if not each.raddr}
+        return found
 
     def wait_for(self, words):
         eventually(lambda: words in self.output or self.process.poll() is not None)

@@ -77,14 +77,7 @@ def test_a_pool_is_woken_again_if_the_replica_that_answered_was_leaving(monkeypa
 
     async def wake():
         if woken_s:
-            new = Mock(
-                replica_metadata={
-                    "host": "h",
-                    "port": 1,
-                    "callers_secret": "",
-                    "servers_secret": "",
-                }
-            )
+            new = Mock(replica_metadata={"host": "h", "port": 1, "certificate": ""})
             pool._update(Mock(running_replicas=[new, Mock(replica_metadata={})]))
         woken_s.append(now())
 

@@ -3,23 +3,22 @@
 Whatever either side sends in one turn of its loop goes as one message. Serve's handles would cost
 a millisecond of CPU for each call, and a fifth of that for each token.
 
-Messages are pickles, so each side first shows a secret that only Serve's controller hands out.
+It runs over TLS 1.3, in which each side shows a certificate that the other has from Ray.
 """
 
 import asyncio
-import hmac
 import itertools
-import os
-import pickle
-import secrets
 import socket
-import ssl
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from msgspec import msgpack
+
+from sordino.app.hosting.identity import Identity
+from sordino.app.hosting.wire import Encoded, decode, encode
 from sordino.app.protocol.errors import log_failure
 from sordino.app.serving.tasks import spawn
 from sordino.metering.budget import LedgerUnavailableError
@@ -27,10 +26,16 @@ from sordino.metering.budget import LedgerUnavailableError
 # From a request to its answers, each with whether it can wait `_UNHURRIED_S` for company.
 Handler = Callable[[Any], AsyncGenerator[tuple[Any, bool], None]]
 
-_SECRET_BYTES, _LENGTH_BYTES = 32, 4
+# A call's number, a `_Kind`, and a value. Each value is encoded apart, so that one which does not
+# fit its type fails only its own call.
+_Item = tuple[int, int, Encoded]
+_decode_message = msgpack.Decoder(list[_Item]).decode
+_NOTHING = encode(None)
+
+_LENGTH_BYTES = 4
 _HANDSHAKE_S = 5
 _UNHURRIED_S = 0.2
-_DRAIN_POLL_S = 0.1
+_DRAIN_POLL_S = _ACCEPT_AGAIN_S = 0.1
 
 
 class _Kind(IntEnum):
@@ -40,8 +45,16 @@ class _Kind(IntEnum):
 class Endpoint(NamedTuple):
     host: str
     port: int
-    callers_secret: str
-    servers_secret: str
+    certificate: str
+
+
+class Roster(Protocol):
+    """The certificates of those who may call. Neither method raises, or waits for long."""
+
+    async def add(self, certificate: str) -> None: ...
+
+    async def read(self) -> list[str]:
+        """Return them all, or none if they cannot be read just now."""
 
 
 class RemoteError(Exception):
@@ -49,17 +62,16 @@ class RemoteError(Exception):
 
 
 class _Link(asyncio.Protocol):
-    def __init__(self, their_secret: str) -> None:
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self.is_trusted = self.is_closed = False
+        self.is_closed = False
         self.heard_s = self._loop.time()
-        self._their_secret = bytes.fromhex(their_secret)
+        self._is_admitted = False  # the server has accepted the caller's certificate
         self._transport: asyncio.Transport | None = None
         self._unread = bytearray()
-        self._unsent: list[tuple[int, int, Any]] = []
+        self._unsent: list[_Item] = []
         self._flush_soon: asyncio.Handle | None = None
         self._flush_later: asyncio.Handle | None = None
-        self._handshake = self._loop.call_later(_HANDSHAKE_S, self.close)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
@@ -74,29 +86,20 @@ class _Link(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._unread += data
         unread, self.heard_s = self._unread, self._loop.time()
-        if not self.is_trusted:
-            if len(unread) < _SECRET_BYTES:
-                return
-            if not hmac.compare_digest(unread[:_SECRET_BYTES], self._their_secret):
-                self.close()
-                return
-            del unread[:_SECRET_BYTES]
-            self.is_trusted = True
-            self._handshake.cancel()
-            self._trusted()
         while len(unread) >= (end := _LENGTH_BYTES + int.from_bytes(unread[:_LENGTH_BYTES])):
-            items = pickle.loads(unread[_LENGTH_BYTES:end])
+            items = _decode_message(unread[_LENGTH_BYTES:end])
             del unread[:end]
             for item in items:
                 self._receive(*item)
 
     def close(self) -> None:
         self.is_closed = True
-        self._handshake.cancel()
         if self._transport:
             self._transport.abort()
 
-    def _send(self, number: int, kind: _Kind, value: Any = None, can_wait: bool = False) -> None:
+    def _send(
+        self, number: int, kind: _Kind, value: Encoded = _NOTHING, can_wait: bool = False
+    ) -> None:
         self._unsent.append((number, kind.value, value))
         if not (can_wait or self._flush_soon):
             self._flush_soon = self._loop.call_soon(self._flush)
@@ -107,25 +110,19 @@ class _Link(asyncio.Protocol):
         for each in filter(None, (self._flush_soon, self._flush_later)):
             each.cancel()
         self._flush_soon = self._flush_later = None
-        if self.is_trusted and self._unsent:
-            message, self._unsent = pickle.dumps(self._unsent), []
-            self._write(len(message).to_bytes(_LENGTH_BYTES) + message)
+        if self._is_admitted and self._unsent:
+            message, self._unsent = msgpack.encode(self._unsent), []
+            if self._transport and not self._transport.is_closing():
+                self._transport.write(len(message).to_bytes(_LENGTH_BYTES) + message)
 
-    def _write(self, data: bytes) -> None:
-        if self._transport and not self._transport.is_closing():
-            self._transport.write(data)
-
-    def _trusted(self) -> None:
-        raise NotImplementedError
-
-    def _receive(self, number: int, kind: int, value: Any) -> None:
+    def _receive(self, number: int, kind: int, value: Encoded) -> None:
         raise NotImplementedError
 
 
-class _Inbox(deque[tuple[int, Any]]):
+class _Inbox(deque[tuple[int, Encoded]]):
     waiter: asyncio.Future[None] | None = None
 
-    def put(self, kind: int, value: Any) -> None:
+    def put(self, kind: int, value: Encoded) -> None:
         self.append((kind, value))
         if self.waiter and not self.waiter.done():
             self.waiter.set_result(None)
@@ -134,53 +131,62 @@ class _Inbox(deque[tuple[int, Any]]):
 class CallerLink(_Link):
     """It connects at once. Calls reach the other side in the order in which they began."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__(endpoint.servers_secret)
+    def __init__(self, endpoint: Endpoint, identity: Identity, roster: Roster) -> None:
+        super().__init__()
         self.calls: dict[int, _Inbox] = {}
         self._numbers = itertools.count()
-        self._connecting = self._loop.create_task(self._connect(endpoint))
+        self._handshake = self._loop.call_later(_HANDSHAKE_S, self.close)
+        self._connecting = self._loop.create_task(self._connect(endpoint, identity, roster))
 
     async def call(self, request: object) -> AsyncGenerator[Any, None]:
         """Closing it cancels the call. ConnectionRefusedError: the request was never sent."""
         if self.is_closed:
             raise ConnectionRefusedError
-        inbox = self.calls[number := next(self._numbers)] = _Inbox()
-        self._send(number, _Kind.CALL, request)
+        self._send(number := next(self._numbers), _Kind.CALL, encode(request))
+        inbox = self.calls[number] = _Inbox()
         try:
             while True:
                 if not inbox:
                     inbox.waiter = self._loop.create_future()
                     await inbox.waiter
                 kind, value = inbox.popleft()
-                if kind == _Kind.END:
+                if kind == _Kind.ANSWER:
+                    yield decode(value)
+                elif kind == _Kind.END:
                     return
-                if kind == _Kind.FAILURE:
-                    raise value
-                yield value
+                elif kind == _Kind.FAILURE:
+                    raise RemoteError(decode(value))
+                else:
+                    raise ConnectionResetError if self._is_admitted else ConnectionRefusedError
         finally:
             if self.calls.pop(number, None) is not None:
                 self._send(number, _Kind.CANCEL)
 
     def close(self) -> None:
         super().close()
+        self._handshake.cancel()
         calls, self.calls = self.calls, {}
-        error = ConnectionResetError if self.is_trusted else ConnectionRefusedError
         for inbox in calls.values():
-            inbox.put(_Kind.FAILURE, error)
+            inbox.put(_Kind.CANCEL, _NOTHING)
 
-    async def _connect(self, endpoint: Endpoint) -> None:
+    async def _connect(self, endpoint: Endpoint, identity: Identity, roster: Roster) -> None:
         try:
             async with asyncio.timeout(_HANDSHAKE_S):
-                tls = _rays_tls(ssl.PROTOCOL_TLS_CLIENT)
-                await self._loop.create_connection(lambda: self, *endpoint[:2], ssl=tls)
+                await roster.add(identity.certificate)
+                tls = await asyncio.to_thread(identity.caller_context, endpoint.certificate)
+                await self._loop.create_connection(
+                    lambda: self, endpoint.host, endpoint.port, ssl=tls
+                )
         except OSError:
             self.close()
-        self._write(bytes.fromhex(endpoint.callers_secret))
 
-    def _trusted(self) -> None:
-        self._flush()
-
-    def _receive(self, number: int, kind: int, value: Any) -> None:
+    def _receive(self, number: int, kind: int, value: Encoded) -> None:
+        # In TLS 1.3 a caller's handshake ends before the server has checked its certificate. So
+        # calls wait for the server's first message, and a refusal means that none was sent.
+        if not self._is_admitted:
+            self._is_admitted = True
+            self._handshake.cancel()
+            self._flush()
         inbox = self.calls.get(number) if kind == _Kind.ANSWER else self.calls.pop(number, None)
         if inbox is not None:
             inbox.put(kind, value)
@@ -189,32 +195,72 @@ class CallerLink(_Link):
 class LinkServer:
     endpoint: Endpoint
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, identity: Identity, roster: Roster) -> None:
         self.handler = handler
         self.tasks: set[asyncio.Task[None]] = set()
         self.links: set[_ServerLink] = set()
+        self._certificate, self._tls = identity.certificate, identity.server_context()
+        self._roster = roster
+        self._trusted: set[str] = set()
+        self._accepting: set[asyncio.Task[None]] = set()
 
     async def start(self, host: str) -> None:
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: _ServerLink(self), host, 0, ssl=_rays_tls(ssl.PROTOCOL_TLS_SERVER)
-        )
-        port = self._server.sockets[0].getsockname()[1]
-        self.endpoint = Endpoint(host, port, *(secrets.token_hex(_SECRET_BYTES) for _ in range(2)))
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family)
+        self._listener.setblocking(False)
+        self.endpoint = Endpoint(host, self._listener.getsockname()[1], self._certificate)
+        spawn(self._accepting, self._accept_all())
 
     async def drain(self) -> None:
-        """Until all is sent. Callers hear from it meanwhile, so they know it has not vanished."""
-        self._server.close()
+        """Wait until all is sent. Callers hear from it meanwhile, so they know that it is there."""
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.gather(*self._accepting, return_exceptions=True)
+        self._listener.close()
         while self.tasks or any(link.has_unsent for link in self.links):
             for link in self.links:
                 link.show_life()
             await asyncio.sleep(_DRAIN_POLL_S)
 
+    async def _accept_all(self) -> None:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+            except OSError:  # no file descriptor is free, or the caller has left already
+                await asyncio.sleep(_ACCEPT_AGAIN_S)
+            else:
+                spawn(self._accepting, self._shake_hands(connection))
+
+    async def _shake_hands(self, connection: socket.socket) -> None:
+        """Read the roster first: a caller joins it before it connects, and may be newer than us."""
+        try:
+            for certificate in set(await self._roster.read()) - self._trusted:
+                self._tls.load_verify_locations(cadata=certificate)
+                self._trusted.add(certificate)
+        except BaseException:
+            connection.close()
+            raise
+        with suppress(OSError):  # a stranger's attempts must not fill the log
+            await asyncio.get_running_loop().connect_accepted_socket(
+                lambda: _ServerLink(self),
+                connection,
+                ssl=self._tls,
+                ssl_handshake_timeout=_HANDSHAKE_S,
+            )
+
 
 class _ServerLink(_Link):
     def __init__(self, server: LinkServer) -> None:
-        super().__init__(server.endpoint.callers_secret)
+        super().__init__()
         self._server = server
         self._calls: dict[int, asyncio.Task[None]] = {}
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        """It is called only once the caller's certificate has been accepted."""
+        super().connection_made(transport)
+        self._is_admitted = True
+        self._server.links.add(self)
+        self.show_life()
 
     @property
     def has_unsent(self) -> bool:
@@ -229,37 +275,22 @@ class _ServerLink(_Link):
         for task in self._calls.values():
             task.cancel()
 
-    def _trusted(self) -> None:
-        self._server.links.add(self)
-        self._write(bytes.fromhex(self._server.endpoint.servers_secret))
-
-    def _receive(self, number: int, kind: int, value: Any) -> None:
+    def _receive(self, number: int, kind: int, value: Encoded) -> None:
         if kind == _Kind.CALL:
             task = self._calls[number] = spawn(self._server.tasks, self._serve(number, value))
             task.add_done_callback(lambda _: self._calls.pop(number))
         elif number in self._calls:
             self._calls[number].cancel()
 
-    async def _serve(self, number: int, request: object) -> None:
+    async def _serve(self, number: int, request: Encoded) -> None:
         can_wait = False
         try:
-            async with aclosing(self._server.handler(request)) as answers:
+            async with aclosing(self._server.handler(decode(request))) as answers:
                 async for answer, can_wait in answers:
-                    self._send(number, _Kind.ANSWER, answer, can_wait)
+                    self._send(number, _Kind.ANSWER, encode(answer), can_wait)
         except Exception as error:
             if not isinstance(error, LedgerUnavailableError):  # an outage would fill the log
                 log_failure("A call failed", error)
-            self._send(number, _Kind.FAILURE, RemoteError(type(error).__name__))
+            self._send(number, _Kind.FAILURE, encode(type(error).__name__))
         else:
             self._send(number, _Kind.END, can_wait=can_wait)
-
-
-def _rays_tls(protocol: ssl._SSLMethod) -> ssl.SSLContext | None:
-    """A cluster that encrypts Ray's own traffic gets the same here."""
-    if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
-        return None
-    context = ssl.SSLContext(protocol)
-    context.verify_mode = ssl.CERT_REQUIRED
-    context.load_cert_chain(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])
-    context.load_verify_locations(os.environ["RAY_TLS_CA_CERT"])
-    return context

@@ -11,11 +11,16 @@ from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
 from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
+from sordino.app.hosting.identity import own_identity
 from sordino.app.hosting.link import CallerLink, Endpoint, Handler, LinkServer
+from sordino.app.hosting.roster import RayRoster
+from sordino.app.hosting.serves_port import bind_serves_port_to_the_node
 from sordino.app.serving.tasks import spawn
 
 _SILENT_S = 3
 _BROADCAST_S = 10
+
+bind_serves_port_to_the_node()  # here, since every replica imports this before Serve opens it
 
 
 class Peer:
@@ -24,11 +29,11 @@ class Peer:
     _links: LinkServer
 
     async def _serve_links(self, handler: Handler) -> None:
-        self._links = LinkServer(handler)
+        self._links = LinkServer(handler, own_identity(), RayRoster())
         await self._links.start(ray.util.get_node_ip_address())
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        """Serve asks once, and lists the answer with the replica."""
+        """Serve asks once, and lists the answer with the replica. It holds no secret."""
         return self._links.endpoint._asdict()
 
     async def wake(self) -> None:
@@ -67,8 +72,11 @@ class Peers:
 
     def call(self, replica: str, request: object) -> AsyncGenerator[Any, None]:
         if self._links[replica].is_closed:
-            self._links[replica] = CallerLink(self._endpoints[replica])
+            self._connect(replica)
         return self._links[replica].call(request)
+
+    def _connect(self, replica: str) -> None:
+        self._links[replica] = CallerLink(self._endpoints[replica], own_identity(), RayRoster())
 
     async def _wake(self) -> None:
         await self._handle.wake.remote()
@@ -85,7 +93,7 @@ class Peers:
         for replica in self._links.keys() - self._endpoints.keys():
             spawn(self._tasks, _retire(self._links.pop(replica)))
         for replica in self._endpoints.keys() - self._links.keys():
-            self._links[replica] = CallerLink(self._endpoints[replica])
+            self._connect(replica)
         (self._has_any.set if self._endpoints else self._has_any.clear)()
 
 

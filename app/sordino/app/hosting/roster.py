@@ -1,0 +1,32 @@
+"""The certificates of the processes that may open links, kept in Ray's own store.
+
+Only a holder of Ray's token can add one. Serve's list of replicas would not do, since an ingress
+calls the Meter before it is listed.
+"""
+
+from contextlib import suppress
+
+from ray.exceptions import RayError
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+_NAMESPACE = b"sordino-callers"
+# While Ray's head is away, those who know each other already can still connect.
+_PATIENCE_S = 1
+
+
+class RayRoster:
+    """Each certificate is a key of its own, so that one call reads them all."""
+
+    async def add(self, certificate: str) -> None:
+        with suppress(RayError):
+            await internal_kv_get_gcs_client().async_internal_kv_put(
+                certificate.encode(), b"1", True, namespace=_NAMESPACE, timeout=_PATIENCE_S
+            )
+
+    async def read(self) -> list[str]:
+        with suppress(RayError):
+            keys = await internal_kv_get_gcs_client().async_internal_kv_keys(
+                b"", namespace=_NAMESPACE, timeout=_PATIENCE_S
+            )
+            return [key.decode() for key in keys]
+        return []
