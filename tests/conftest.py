@@ -1,3 +1,7 @@
+import sys
+import tempfile
+from pathlib import Path
+
 import pytest
 from redis import Redis
 
@@ -10,10 +14,15 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session")
-def _redis_server(tmp_path_factory):
-    with embedded_redis(tmp_path_factory.mktemp("ledger")) as url:
+def _redis_server():
+    # In memory where that can be had, since it syncs every write.
+    in_memory = "/dev/shm" if sys.platform == "linux" else None
+    with (
+        tempfile.TemporaryDirectory(prefix="sordino-", dir=in_memory) as folder,
+        embedded_redis(Path(folder)) as url,
+    ):
         with Redis.from_url(url) as redis:
-            redis.config_set("appendonly", "no")  # durability has tests of its own
+            redis.config_set("auto-aof-rewrite-min-size", "8mb")  # a container has 64 MB there
         yield url
 
 

@@ -24,7 +24,8 @@ def valkey(folder, port, *lines, flags=()):
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     (folder := folder / str(port)).mkdir()
-    settings = ["bind 127.0.0.1", f"port {port}", f"dir {folder}", "logfile log", *lines]
+    durable = [] if "--sentinel" in flags else ["appendonly yes", "appendfsync always"]
+    settings = ["bind 127.0.0.1", f"port {port}", f"dir {folder}", "logfile log", *durable, *lines]
     (folder / "conf").write_text("\n".join(settings) + "\n")
     program = WITH_TLS if "tls-port" in "".join(lines) else get_binary_path()
     with subprocess.Popen([program, folder / "conf", *flags]) as server:

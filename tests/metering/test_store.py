@@ -186,11 +186,3 @@ async def test_round_numbers_reach_commands_as_integers(redis_url):
         )
         assert await ledger.causes("acme") == await ledger.tally("t") == counts
         await Log(redis, prelude).seal(LogKey.new(), Retention(10**9, max_records=large))
-
-
-@pytest.mark.parametrize("policy", ["noeviction", "volatile-lru", "allkeys-lru"])
-def test_any_eviction_is_warned_of(own_url, policy, capsys):
-    with Redis.from_url(own_url) as redis:
-        redis.config_set("maxmemory-policy", policy)
-    check_external(own_url)
-    assert ("may evict" in capsys.readouterr().err) == (policy != "noeviction")

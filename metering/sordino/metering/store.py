@@ -10,7 +10,7 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import BlockingConnectionPool, Connection, ConnectionPool, Redis, SSLConnection
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
@@ -68,6 +68,20 @@ def connect(url: str) -> Redis:
     manager = Sentinel(sentinels, sentinel_kwargs=watchers)
     pool = _BlockingSentinelPool(service, manager, **common | options)  # type: ignore[no-untyped-call]
     return Redis.from_pool(pool)
+
+
+async def sentinel_replicas(redis: Redis) -> dict[str, Redis]:
+    """Return a client for each replica that Sentinel takes to be up, by its address."""
+    if not isinstance(pool := redis.connection_pool, _BlockingSentinelPool):
+        return {}
+    with unavailable_on_error():
+        addresses = await pool.sentinel_manager.discover_slaves(pool.service_name)
+    kind = SSLConnection if issubclass(pool.connection_class, SSLConnection) else Connection
+    options = {name: v for name, v in pool.connection_kwargs.items() if name != "connection_pool"}
+    return {
+        f"{host}:{port}": Redis.from_pool(ConnectionPool(kind, host=host, port=port, **options))
+        for host, port in addresses
+    }
 
 
 def read_url(url: str) -> tuple[dict[str, Any], list[tuple[str, int]], str]:

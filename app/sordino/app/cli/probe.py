@@ -25,6 +25,7 @@ from sordino.app.probe.timings import read_timings
 from sordino.app.probe.trials import Bench, Settings
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.credentials import key_from_env
+from sordino.metering.files import write_atomically
 
 
 @dataclass(frozen=True)
@@ -49,16 +50,24 @@ class Outputs:
         if len({path.resolve() for path in (*paths, *inputs)}) < len(paths) + len(inputs):
             raise SetupError("--json, --html and --timings must name different files.")
         for path in paths:
-            if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            is_device = path.exists() and not path.is_file()  # a file is drafted in its folder
+            if path.is_dir() or not os.access(path if is_device else path.parent, os.W_OK):
                 raise SetupError(f"Cannot write {path}: it needs a folder that can be written to.")
 
     def write(self, report: Json) -> int:
         print_summary(report)
         if self.json:
-            self.json.write_text(json.dumps(report, indent=1) + "\n")
+            _write(self.json, json.dumps(report, indent=1) + "\n")
         if self.html:
-            self.html.write_text(page.render(report), encoding="utf-8")
+            _write(self.html, page.render(report))
         return exit_code(report)
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        write_atomically(path, text)
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def probe_timings(path: Path, quota: float | None, outputs: Outputs) -> int:

@@ -1,6 +1,5 @@
 """The ledger's store when the config names no Redis: started, checked and kept running."""
 
-import fcntl
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from redis.exceptions import RedisError
 
 from sordino.app.launch import valkey
 from sordino.app.launch.console import err, warn
+from sordino.app.launch.state_dir import locked
 from sordino.app.launch.witness import Witness
 from sordino.app.protocol.errors import SetupError
 from sordino.metering.log import records_in
@@ -20,15 +20,10 @@ _CHECK_EVERY_S = 1.0
 _UNANSWERED_CHECKS = 15  # each also waits a second for its answer
 
 
-class InUseError(SetupError):
-    pass
-
-
 @contextmanager
 def embedded_redis(state_dir: Path, accepts_loss: bool = False) -> Iterator[str]:
     # The socket is not in state_dir, whose path may be longer than a socket's can be.
-    with _lock(state_dir) as lock_fd, tempfile.TemporaryDirectory(prefix="sordino-") as private:
-        (state_dir / "ledger.log").unlink(missing_ok=True)
+    with locked(state_dir) as lock_fd, tempfile.TemporaryDirectory(prefix="sordino-") as private:
         supervisor = _Supervisor(state_dir, Path(private) / "ledger.sock", lock_fd, accepts_loss)
         try:
             yield f"unix://{supervisor.socket}"
@@ -97,7 +92,7 @@ class _Supervisor:
         return server
 
     def _bear_witness(self) -> None:
-        with suppress(OSError):  # a full disk is for Valkey to report
+        with suppress(OSError):  # a full disk ends Valkey, whose restart reports it
             if (held := _records(self.socket) or 0) > self._witness.records():
                 self._witness.write(held)
 
@@ -106,18 +101,3 @@ def _records(socket: Path) -> int | None:
     with suppress(RedisError), valkey.client(socket) as redis:
         return records_in(redis)
     return None
-
-
-@contextmanager
-def _lock(state_dir: Path) -> Iterator[int]:
-    try:
-        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (state_dir / "lock").open("w")
-    except OSError as error:
-        raise SetupError(f"state_dir: cannot write to {state_dir}: {error.strerror}.") from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InUseError(f"state_dir: another Sordino is using {state_dir}.") from None
-        yield lock.fileno()

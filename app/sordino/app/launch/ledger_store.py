@@ -4,15 +4,13 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
-
-from redis.exceptions import RedisError
 
 from sordino.app.config.schema import Config
-from sordino.app.launch.console import warn
-from sordino.app.launch.embedded_redis import InUseError, embedded_redis, running_url
+from sordino.app.launch.embedded_redis import embedded_redis, running_url
+from sordino.app.launch.state_dir import InUseError
 from sordino.app.protocol.errors import SetupError
 from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.durability import check_durability, check_replicas_durability
 from sordino.metering.log import Log
 from sordino.metering.store import check_format, connect
 
@@ -68,27 +66,20 @@ def external_url(config: Config) -> str:
 
 
 def check_external(url: str) -> None:
-    """A bucket that Redis forgets is a full one."""
-    info = _check(url, "redis: the server")
-    if not info.get("aof_enabled"):
-        warn("Redis reports no append-only file, so its restart may refill every budget.")
-    # The volatile policies evict the markers that keep a repeated call from counting twice.
-    if info.get("maxmemory_policy") != "noeviction":
-        warn("Redis may evict keys, which would falsify budgets. Set maxmemory-policy noeviction.")
+    """Refuse a Redis that cannot be used, or that could fail over to one that cannot."""
+    _check(url, "redis: the server", with_replicas=True)
 
 
-def _check(url: str, what: str) -> dict[str, Any]:
-    """Returns what the server says of itself, if it will."""
-
-    async def ask() -> dict[str, Any]:
+def _check(url: str, what: str, with_replicas: bool = False) -> None:
+    async def ask() -> None:
         async with connect(url) as redis:
+            await check_durability(redis)
+            if with_replicas:
+                await check_replicas_durability(redis)
             await check_format(redis)
-            with suppress(RedisError):
-                return dict(await redis.info())
-        return {}
 
     try:
-        return asyncio.run(ask())
+        asyncio.run(ask())
     except LedgerUnavailableError as error:
         raise SetupError(f"{what} cannot be used: {str(error).rstrip('.')}.") from None
     except TypeError:  # the library hands a URL's options to a constructor

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sordino.app.config.schema import Config
-from sordino.app.launch.console import warn_of_open_channels
+from sordino.app.launch.console import warn, warn_of_open_channels
 from sordino.app.launch.ledger_store import last_signer, ledger_store
 from sordino.app.launch.local_ray import local_ray
 from sordino.app.launch.preflight import prepare
+from sordino.app.launch.run_logs import begin_run_logs
+from sordino.app.launch.state_dir import locked
+from sordino.app.telemetry.otel_variables import tidy_otel_variables
 from sordino.metering.keyring import check_signer
 
 if TYPE_CHECKING:
@@ -35,15 +38,21 @@ def local_service(
 @contextmanager
 def local_machine(config: Config, progress: Callable[[str], None]) -> Iterator[str]:
     """Runs the ledger's store and Ray, and yields the store's URL."""
+    for warning in tidy_otel_variables(os.environ):
+        warn(warning)
     # The processes started below inherit the environment, and need only the keys' hashes.
     names = {each.key_env for each in config.credentials.values() if each.key_env}
+    names.add(config.listen.metrics_token_env or "")
     keys = {name: os.environ.pop(name) for name in names & os.environ.keys()}
     try:
         progress("Starting the ledger")
-        with ledger_store(config) as redis_url:
+        # A second server would take over the control socket, and `reload` would miss the first.
+        # The embedded ledger holds this lock itself.
+        lock = locked(config.state_dir) if config.redis else nullcontext()
+        with lock, ledger_store(config) as redis_url:
             check_signer(config.secrets_path, last_signer(redis_url))
             progress("Starting Ray")
-            with local_ray(config.state_dir / "logs"):
+            with local_ray(begin_run_logs(config.state_dir)):
                 os.environ.update(keys)
                 yield redis_url
     finally:

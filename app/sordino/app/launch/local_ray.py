@@ -4,13 +4,13 @@ import contextlib
 import logging
 import os
 import secrets
-import shutil
 import signal
 import site
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -32,7 +32,9 @@ _RAY_ENVIRONMENT = REPLICA_ENVIRONMENT | {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",
     "RAY_worker_niceness": "0",
-    # Each replica opens a port on all interfaces that accepts pickles; only the token guards it.
+    "RAY_ROTATION_MAX_BYTES": str(8 * 1024**2),  # for each log, which shares the ledger's disk
+    "RAY_ROTATION_BACKUP_COUNT": "1",
+    # Ray's ports run what they are sent, and the machine's other users can reach loopback.
     "RAY_AUTH_MODE": "token",
 }
 _GRACE_S = 5
@@ -52,7 +54,7 @@ def configure_ray() -> None:
 
 @contextlib.contextmanager
 def local_ray(log_dir: Path) -> Iterator[None]:
-    """Ray's logs are in `log_dir`: linked while it runs, and copied there when it stops."""
+    """Run Ray for as long as the block lasts. It writes its logs to `log_dir`, which must exist."""
     configure_ray()
     import ray
     from ray import serve
@@ -60,12 +62,8 @@ def local_ray(log_dir: Path) -> Iterator[None]:
     others = set(psutil.Process().children(recursive=True))
     # A short path, since Ray puts sockets under it.
     with tempfile.TemporaryDirectory(prefix="sordino-", ignore_cleanup_errors=True) as private:
-        logs = Path(private) / "session_latest" / "logs"
-        _remove(log_dir)
-        log_dir.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        log_dir.symlink_to(logs)
         try:
-            with _quiet_home(Path(private)), _own_sigterm_handler():
+            with _quiet_home(Path(private)), _own_sigterm_handler(), _logging_to(log_dir):
                 ray.init(
                     address="local",
                     include_dashboard=False,
@@ -82,9 +80,6 @@ def local_ray(log_dir: Path) -> Iterator[None]:
             if not isinstance(sys.exception(), RayLostError):
                 ray.shutdown()
             _end(started)
-            _remove(log_dir)
-            with contextlib.suppress(OSError):
-                shutil.copytree(logs, log_dir)
 
 
 @contextlib.contextmanager
@@ -118,15 +113,28 @@ def _own_sigterm_handler() -> Iterator[None]:
         signal.signal(signal.SIGTERM, handler)
 
 
+@contextlib.contextmanager
+def _logging_to(log_dir: Path) -> Iterator[None]:
+    """Make Ray's folder of logs a link to `log_dir`, so that they outlive a kill or a reboot.
+
+    Ray has no setting for it, and names that folder's parent only as it makes it.
+    """
+    from ray._common.utils import try_to_create_directory
+    from ray._private import node
+
+    def create(folder: str) -> None:
+        if Path(folder).name == "logs" and not Path(folder).exists():
+            Path(folder).symlink_to(log_dir.absolute())
+        else:
+            try_to_create_directory(folder)
+
+    with mock.patch.object(node, "try_to_create_directory", create):
+        yield
+
+
 def _end(processes: set[psutil.Process]) -> None:
     _, alive = psutil.wait_procs(processes, timeout=_GRACE_S)
     for process in alive:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     psutil.wait_procs(alive, timeout=_GRACE_S)
-
-
-def _remove(log_dir: Path) -> None:
-    if log_dir.is_symlink():
-        log_dir.unlink()
-    shutil.rmtree(log_dir, ignore_errors=True)

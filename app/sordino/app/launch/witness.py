@@ -4,10 +4,10 @@ Every charge and every change has a record. Valkey itself cannot tell a file tha
 or deleted from a whole one.
 """
 
-import os
 from pathlib import Path
 
 from sordino.app.launch.console import warn
+from sordino.metering.files import write_atomically
 
 
 class Witness:
@@ -25,7 +25,4 @@ class Witness:
             return 0
 
     def write(self, records: int) -> None:
-        with (draft := self._path.with_suffix(f".{os.getpid()}")).open("w") as file:
-            print(records, file=file, flush=True)
-            os.fsync(file.fileno())
-        draft.replace(self._path)
+        write_atomically(self._path, f"{records}\n")
