@@ -2,7 +2,12 @@
 model: Qwen/Qwen2.5-7B-Instruct
 redis: rediss+sentinel://ledger-1,ledger-2,ledger-3/sordino/0?password_env=LEDGER_PASSWORD
 secrets_file: /etc/sordino/secrets.json
-listen: {host: 0.0.0.0, metrics_host: 0.0.0.0, metrics_port: 9464}
+listen:
+  host: 0.0.0.0
+  tls: {cert_file: /etc/sordino/tls.crt, key_file: /etc/sordino/tls.key}
+  metrics_host: 0.0.0.0
+  metrics_port: 9464
+  metrics_token_env: METRICS_TOKEN
 
 front_nodes: front
 ingress_replicas: 2

@@ -1,6 +1,6 @@
 # Machines on AWS for cluster/cluster.yaml: ray up cluster/launcher.yaml
-# Set docker.image and ImageId, and put sordino.env and secrets.json beside this file.
-# docs/deployment.md says what they hold.
+# Set docker.image and ImageId, and put sordino.env, secrets.json, tls.crt and tls.key beside this
+# file. docs/deployment.md says what they hold.
 cluster_name: sordino
 max_workers: 12
 
@@ -60,6 +60,8 @@ available_node_types:
 file_mounts:
   /etc/sordino/sordino.env: cluster/sordino.env
   /etc/sordino/secrets.json: cluster/secrets.json
+  /etc/sordino/tls.crt: cluster/tls.crt
+  /etc/sordino/tls.key: cluster/tls.key
   /etc/sordino/cluster.yaml: cluster/cluster.yaml
 
 # The image has everything.

@@ -1,6 +1,7 @@
 # For the machines of launcher.yaml: prometheus --config.file cluster/prometheus.yaml
 # It needs ec2:DescribeInstances, and a security group rule that admits it, and no tenant, to
-# port 9464. That port takes no key and has no TLS. Add your Alertmanager under `alerting`.
+# port 9464. Put the value of METRICS_TOKEN in the file metrics-token, and fill in server_name.
+# Add your Alertmanager under `alerting`.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s
@@ -9,6 +10,10 @@ rule_files: [alerts.yaml]
 
 scrape_configs:
   - job_name: sordino
+    scheme: https
+    authorization: {credentials_file: metrics-token}
+    # A name in listen.tls's certificate. If a private authority signed it, add its ca_file.
+    tls_config: {server_name: FILL-IN}
     # On other machines, list each front node instead, and never a balancer over them:
     #   static_configs: [{targets: ["front-1:9464", "front-2:9464"]}]
     ec2_sd_configs:

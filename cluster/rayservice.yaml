@@ -43,6 +43,7 @@ spec:
               host: 0.0.0.0
               metrics_host: 0.0.0.0
               metrics_port: 9464
+              metrics_token_env: METRICS_TOKEN
               tls: {cert_file: /etc/sordino/tls/tls.crt, key_file: /etc/sordino/tls/tls.key}
             front_nodes: front
             ingress_replicas: 2
@@ -129,6 +130,7 @@ spec:
                 # For the builder, which passes on only the keys' hashes.
                 envFrom:
                   - secretRef: {name: sordino-keys}
+                  - secretRef: {name: sordino-metrics}
                 env: [*ledger_password]
                 ports:
                   - {name: serve, containerPort: 8000}
@@ -142,7 +144,7 @@ spec:
                   limits: {cpu: "4", memory: 8Gi}
                 livenessProbe: *node_is_up
                 readinessProbe:
-                  httpGet: {path: /health, port: 9464}
+                  httpGet: {path: /health, port: 9464, scheme: HTTPS}
                   periodSeconds: 2
                   failureThreshold: 2
                 # The pod leaves the Service at once, and its streams get this long to end.
@@ -214,7 +216,7 @@ spec:
       ports:
         - {port: 8000}
         - {port: 9000}
-    # The metrics take no key, and tell of every tenant's load.
+    # The metrics tell of every tenant's load.
     - from:
         - namespaceSelector:
             matchLabels: {sordino/scraper: "true"}

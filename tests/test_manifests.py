@@ -16,8 +16,10 @@ import yaml
 from sordino.app.config.loading import load_config, read_config
 from sordino.app.config.placement import NODE_LABEL, may_meet, refuse_exposed_sensitive_tenants
 from sordino.app.inputs.model_files import Model
+from sordino.app.launch.ledger_store import check_external
 from sordino.app.launch.local_ray import REPLICA_ENVIRONMENT, configure_ray
 from sordino.app.launch.preflight import checked_tenancy
+from tests.valkey import free_port, valkey
 
 ROOT = Path(__file__).parents[1]
 CRD = ROOT.parent / "shared" / "data" / "kuberay-1.7.0-rayservice-crd.yaml.gz"
@@ -114,7 +116,8 @@ def test_the_pods_have_what_the_config_names(monkeypatch):
         assert GROUPS[nodes]["labels"] == {NODE_LABEL: nodes}
     assert GROUPS["front"]["minReplicas"] >= CONFIG.ingress_replicas
     front, listen = container("front"), CONFIG.listen
-    assert front["readinessProbe"]["httpGet"] == {"path": "/health", "port": listen.metrics_port}
+    probe = {"path": "/health", "port": listen.metrics_port, "scheme": "HTTPS"}
+    assert (front["readinessProbe"]["httpGet"], listen.metrics_use_tls) == (probe, True)
     mounts = {Path(mount["mountPath"]) for mount in front["volumeMounts"]}
     assert {CONFIG.secrets_path.parent, listen.tls.key_file.parent} <= mounts
     gcs = CLUSTER["gcsFaultToleranceOptions"]["redisAddress"].partition(":")[0]
@@ -212,7 +215,7 @@ def test_a_gpu_pod_holds_a_whole_replica_and_gets_kuberays_shared_memory():
 
 
 def test_prometheus_operator_gets_the_fronts_metrics_and_every_alert(tmp_path):
-    printed = subprocess.check_output([ROOT / "cluster/monitoring.sh"], cwd=tmp_path)
+    printed = subprocess.check_output([ROOT / "cluster/monitoring.sh", "llm.example"], cwd=tmp_path)
     monitor, rules = yaml.safe_load_all(printed)
     assert (monitor["kind"], rules["kind"]) == ("PodMonitor", "PrometheusRule")
     assert rules["spec"] == yaml.safe_load((ROOT / "cluster/alerts.yaml").read_text())
@@ -220,7 +223,11 @@ def test_prometheus_operator_gets_the_fronts_metrics_and_every_alert(tmp_path):
     assert PODS["front"]["metadata"]["labels"][monitor["spec"]["jobLabel"]] == "sordino"
     (endpoint,) = monitor["spec"]["podMetricsEndpoints"]
     assert ports_of("front")[endpoint["port"]] == CONFIG.listen.metrics_port
-    assert (CONFIG.listen.metrics_host, endpoint["scheme"]) == ("0.0.0.0", "http")
+    assert (CONFIG.listen.metrics_host, endpoint["scheme"]) == ("0.0.0.0", "https")
+    assert endpoint["tlsConfig"] == {"serverName": "llm.example"}
+    token = endpoint["authorization"]["credentials"]
+    assert token["key"] == CONFIG.listen.metrics_token_env
+    assert {"secretRef": {"name": token["name"]}} in container("front")["envFrom"]
 
 
 def test_a_plain_prometheus_finds_the_launchers_front_and_the_alerts():
@@ -234,6 +241,8 @@ def test_a_plain_prometheus_finds_the_launchers_front_and_the_alerts():
     (search,) = job["ec2_sd_configs"]
     assert search["region"] == LAUNCHER["provider"]["region"]
     assert (config.listen.metrics_host, config.listen.metrics_port) == ("0.0.0.0", search["port"])
+    assert (job["scheme"], config.listen.metrics_use_tls) == ("https", True)
+    assert job["authorization"]["credentials_file"]
     filters = {each["name"]: each["values"] for each in search["filters"]}
     assert filters[f"tag:{TAG_RAY_CLUSTER_NAME}"] == [LAUNCHER["cluster_name"]]
     (kind,) = filters[f"tag:{TAG_RAY_USER_NODE_TYPE}"]
@@ -284,4 +293,14 @@ def test_the_launcher_file_fits_rays_schema_and_its_config():
     most = {k["labels"][NODE_LABEL]: k["max_workers"] for k in kinds if "labels" in k}
     needed = {pool.nodes: pool.replicas.most for pool in config.pools.values()}
     assert most == needed | {config.front_nodes: config.ingress_replicas}
-    assert str(config.secrets_path) in LAUNCHER["file_mounts"]
+    for path in (config.secrets_path, config.listen.tls.cert_file, config.listen.tls.key_file):
+        assert str(path) in LAUNCHER["file_mounts"]
+
+
+def test_each_cluster_asks_for_rays_token_and_the_ledger_keeps_every_write(tmp_path):
+    assert (CLUSTER["authOptions"], IMAGE_ENV["RAY_AUTH_MODE"]) == ({"mode": "token"}, "token")
+    flags = [
+        each.replace("$(PASSWORD)", "pw") for each in STORES[0]["spec"]["containers"][0]["args"]
+    ]
+    with valkey(tmp_path, port := free_port(), "appendonly no", "appendfsync no", flags=flags):
+        check_external(f"redis://:pw@127.0.0.1:{port}")

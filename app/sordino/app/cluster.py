@@ -18,6 +18,7 @@ from sordino.app.launch.gpus import cluster_gpu_share
 from sordino.app.launch.ledger_store import check_external, external_url
 from sordino.app.launch.local_ray import REPLICA_ENVIRONMENT
 from sordino.app.launch.preflight import prepare_for_cluster
+from sordino.app.launch.ray_token import require_rays_token
 from sordino.app.protocol.errors import SetupError
 from sordino.metering.store import KEY_PREFIX, connect
 
@@ -46,6 +47,7 @@ def assemble_for_cluster(
             "listen.processes: on a cluster, they can share only ports that are stated."
         )
     check_external(redis_url := external_url(config))
+    require_rays_token()
     nodes = [node for node in ray.nodes() if node["Alive"]]
     hosts: dict[str, frozenset[str]] = {}
     for node in nodes:

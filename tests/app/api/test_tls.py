@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from sordino.app.api.tls import check_certificates
-from sordino.app.config.schema import Tls
+from sordino.app.config.listen import Tls
 from sordino.app.probe.grpc_target import GrpcTarget
 from sordino.app.probe.openai_target import OpenAiTarget
 from sordino.app.probe.targets import Ask

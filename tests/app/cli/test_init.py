@@ -25,10 +25,14 @@ def test_it_writes_a_paced_config_whose_keys_are_in_a_private_file(sordino, tmp_
     said = sordino("init", target, *options, "--folder", folder, config=False)
     assert f"{next_command} '{folder}/sordino.yaml'" in said
     config, secret = load_config(folder / "sordino.yaml"), (folder / "keys.env").read_text()
-    keys, holders = re.findall(r"=(\S+)", secret), checked_tenancy(config, {}).keys
+    keys, holders = re.findall(r"_KEY=(\S+)", secret), checked_tenancy(config, {}).keys
     assert [holders[hash_key(key)].role for key in keys] == ["tenant", "service", "admin"]
     assert not any(key in said + (folder / "sordino.yaml").read_text() for key in keys)
     assert (folder / "keys.env").stat().st_mode & 0o077 == 0
+    assert config.templates["customer"].max_tenants == 100
+    is_reachable = config.listen.host != "127.0.0.1"
+    has_token = f"export {config.listen.metrics_token_env}=" in secret
+    assert is_reachable == config.listen.metrics_use_tls == has_token == (target == "cluster")
     pool = config.pools["shared"]
     assert (pool.is_gated, pool.is_bounded) == (True, target != "vllm")
     assert (ODD in config.names_among(["shared"])) == (target != "laptop")

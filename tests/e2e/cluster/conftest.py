@@ -56,7 +56,7 @@ def any_cluster(tiny_model, tmp_path_factory):
         pytest.skip("needs a network namespace with loopback alone: see CONTRIBUTING.md")
     folder, port = tmp_path_factory.mktemp("cluster"), free_port()
     with (
-        valkey(folder, port, "appendonly yes", "requirepass sk-canary-redis"),
+        valkey(folder, port, "requirepass sk-canary-redis"),
         collector() as (endpoint, spans),
         ray_cluster(
             folder,

@@ -157,7 +157,6 @@ def ray_cluster(folder, nodes, **env):
     inherited = {name: v for name, v in os.environ.items() if not name.startswith("RAY_")}
     env = (
         inherited
-        | env
         | {
             "HOME": str(folder),
             "PYTHONPATH": os.pathsep.join([str(folder / "site"), *filter(None, [python_path])]),
@@ -167,6 +166,7 @@ def ray_cluster(folder, nodes, **env):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_worker_niceness": "0",
         }
+        | env
     )
     port, dashboard = free_port(), free_port()
     with (

@@ -19,13 +19,13 @@ from sordino.app.api.grpc.inference import SERVICE_NAME, InferenceService
 from sordino.app.api.grpc.intake import Method, add_service
 from sordino.app.api.grpc.standard import add_standard_services
 from sordino.app.api.http.connections import connection_class
+from sordino.app.api.operator import operator_api
 from sordino.app.api.ports import address, bind
 from sordino.app.api.routes import HttpApi
 from sordino.app.api.tls import Certificates
-from sordino.app.config.schema import Listen
+from sordino.app.config.listen import Listen
 from sordino.app.protocol import limits
 from sordino.app.serving.path import RequestPath
-from sordino.app.telemetry.metrics import operator_api
 
 
 class _HttpServer(uvicorn.Server):
@@ -93,8 +93,14 @@ class Listeners:
             )
         }
         if listen.metrics_port is not None:
-            operator = operator_api(scrape, lambda: self._healthy)
-            self._http["metrics_port"] = _HttpServer(operator, http(), 1)
+            operator = operator_api(listen, scrape, lambda: self._healthy)
+            own_context = certificates and (lambda *_: certificates.http_context(for_operator=True))
+            self._http["metrics_port"] = _HttpServer(
+                operator,
+                http(),
+                drain_s=1,
+                ssl_context_factory=own_context if listen.metrics_use_tls else None,
+            )
 
     async def start(self) -> None:
         await self.set_healthy(True)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
-from sordino.app.config.schema import Listen
+from sordino.app.config.listen import Listen
 from sordino.app.protocol.errors import SetupError
 
 
@@ -18,10 +18,13 @@ class Addresses:
     @classmethod
     def of(cls, listen: Listen) -> Self:
         scheme, metrics = "https" if listen.tls else "http", listen.metrics_port
+        metrics_scheme = "https" if listen.metrics_use_tls else "http"
         return cls(
             address(listen.host, listen.grpc_port),
             f"{scheme}://{address(listen.host, listen.http_port)}",
-            f"http://{address(listen.metrics_host, metrics)}/metrics" if metrics else None,
+            f"{metrics_scheme}://{address(listen.metrics_host, metrics)}/metrics"
+            if metrics
+            else None,
         )
 
 

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from sordino.app.config.schema import Tls
+from sordino.app.config.listen import Tls
 from sordino.app.protocol.errors import SetupError
 
 
 class _Loaded(NamedTuple):
     files: dict[str, bytes]  # by setting
     context: ssl.SSLContext
+    operators_context: ssl.SSLContext  # asks for no client's certificate
 
 
 def check_certificates(tls: Tls | None) -> None:
@@ -44,14 +45,16 @@ class Certificates:
             require_client_authentication="client_ca_file" in files,
         )
 
-    def http_context(self) -> ssl.SSLContext:
+    def http_context(self, for_operator: bool = False) -> ssl.SSLContext:
         certificates = self
 
         class Current(ssl.SSLContext):
             """A whole new context, so that no session resumes under an authority that has gone."""
 
             def wrap_bio(self, *args: Any, **options: Any) -> ssl.SSLObject:
-                return certificates.loaded.context.wrap_bio(*args, **options)
+                loaded = certificates.loaded
+                context = loaded.operators_context if for_operator else loaded.context
+                return context.wrap_bio(*args, **options)
 
         return Current(ssl.PROTOCOL_TLS_SERVER)
 
@@ -72,8 +75,10 @@ def _read(tls: Tls) -> dict[str, bytes]:
 
 def _load(tls: Tls) -> _Loaded:
     files, context = _read(tls), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    operators_context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+        for each in (context, operators_context):
+            each.load_cert_chain(tls.cert_file, tls.key_file, password="")
         if tls.client_ca_file:
             context.load_verify_locations(tls.client_ca_file)
             context.verify_mode = ssl.CERT_REQUIRED
@@ -83,7 +88,7 @@ def _load(tls: Tls) -> _Loaded:
             f"certificate: {error.strerror}."
         ) from None
     # gRPC takes the bytes, so they must be those that were checked.
-    return _Loaded(files, context) if _read(tls) == files else _load(tls)
+    return _Loaded(files, context, operators_context) if _read(tls) == files else _load(tls)
 
 
 def _for_grpc(files: dict[str, bytes]) -> grpc.ServerCertificateConfiguration:

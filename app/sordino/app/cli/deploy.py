@@ -9,11 +9,14 @@ from sordino.app.config.loading import load_config
 from sordino.app.launch.console import out, progress, warn
 from sordino.app.launch.ledger_store import external_url
 from sordino.app.protocol.errors import SetupError
+from sordino.app.telemetry.otel_variables import tidy_otel_variables
 
 
 def deploy(path: Path, address: str) -> None:
     config = load_config(path)
     external_url(config)
+    for warning in tidy_otel_variables(os.environ):
+        warn(warning)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     import ray
@@ -31,11 +34,6 @@ def deploy(path: Path, address: str) -> None:
         cause = str(error).strip().partition("\n")[0]
         raise SetupError(f"Cannot connect to Ray at {address}: {cause}") from None
     logging.getLogger("ray.serve").disabled = True
-    if os.environ.get("RAY_AUTH_MODE") != "token":
-        warn(
-            "RAY_AUTH_MODE is not token. Whoever can reach a node's ports can run code there, and "
-            "read every tenant's prompts."
-        )
     serve.start(proxy_location="Disabled")
     base, failed = path.absolute().parent, list(failed_deployments())
     assembled = assemble_for_cluster(config, base, failed)

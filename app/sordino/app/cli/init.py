@@ -15,6 +15,7 @@ from jinja2 import Environment, StrictUndefined, Template
 from sordino.app.config.loading import parse_config
 from sordino.app.launch.console import out
 from sordino.app.protocol.errors import SetupError
+from sordino.metering.files import write_atomically
 from sordino.metering.keys import hash_key
 
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -71,20 +72,23 @@ def init(
     )
     parse_config(text.encode(), path := folder / _CONFIG)
     variables = "".join(f"export {key_variable(name)}={key}\n" for name, key in keys.items())
+    if target == Target.CLUSTER:
+        variables += f"export METRICS_TOKEN={secrets.token_hex(32)}\n"
     _write({path: (text, 0o644), folder / _KEYS: (variables, 0o600)})
     out.print(
         f"Wrote {path}, which holds only the keys' hashes, and {folder / _KEYS}, which is secret."
     )
-    config = shlex.quote(str(path))
+    config, keys_file = shlex.quote(str(path)), shlex.quote(str(folder / _KEYS))
     if target == Target.CLUSTER:
         out.print(
             f"Next: sordino log key --config {config} > log-key.pem\n"
-            "Copy the secrets_file that this makes to the same path on each front node.\n"
-            f"Then, on a node of the cluster: sordino deploy {config}"
+            "Copy the secrets_file that this makes to the same path on each front node, and put "
+            f"your certificate there as {folder / 'tls.crt'} and {folder / 'tls.key'}.\n"
+            f"Then, on a node of the cluster: source {keys_file} && sordino deploy {config}"
         )
     else:
         out.print(f"Next: sordino serve {config}")
-        out.print(f"To call it, `source {shlex.quote(str(folder / _KEYS))}` and use $ACME_KEY.")
+        out.print(f"To call it, `source {keys_file}` and use $ACME_KEY.")
 
 
 def key_variable(name: str) -> str:
@@ -106,7 +110,6 @@ def _write(contents: dict[Path, tuple[str, int]]) -> None:
     for path, (text, mode) in contents.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch(mode, exist_ok=False)
-            path.write_text(text, "utf-8")
+            write_atomically(path, text, mode, overwrite=False)
         except OSError as error:
             raise SetupError(f"Cannot write {path}: {error.strerror}.") from None

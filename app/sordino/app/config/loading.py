@@ -106,7 +106,7 @@ def _describe(error: ErrorDetails) -> str:
             problem = "is required"
         case "model_type" | "dict_type":
             problem = "must be a mapping of `name: value` lines"
-        case "string_pattern_mismatch" if where.endswith("key_env"):
+        case "string_pattern_mismatch" if where.endswith("_env"):
             problem = "must be the name of an environment variable, with no $, and not the key"
         case "string_pattern_mismatch" if where.endswith("nodes"):
             problem = "must be a label's value: up to 63 letters, digits, dots and dashes"

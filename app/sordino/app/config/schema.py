@@ -1,7 +1,6 @@
 """The config's schema. docs/configuration.md describes each field."""
 
 import re
-import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +14,8 @@ from sordino.app.config.cross_checks import (
     check_servers,
 )
 from sordino.app.config.engines import Engine, Upstream
-from sordino.app.config.section import Name, Section
+from sordino.app.config.listen import Listen as Listen
+from sordino.app.config.section import Name, Section, Variable
 from sordino.metering.levels.ladder import LEAST_ADAPT_BITS, level_bits
 from sordino.metering.store import read_url
 from sordino.replicas.protocol.framing import MOST_FRAME_TOKENS
@@ -50,35 +50,7 @@ Duration = Annotated[float, BeforeValidator(seconds), Field(ge=1, le=366 * 86_40
 Count = Annotated[int, Field(ge=0, le=10**15)]
 Bits = Annotated[float, Field(ge=0, le=10**9)]
 Lanes = Annotated[int, Field(ge=1, le=10**6)]
-Port = Annotated[int, Field(ge=0, le=65_535)]
 Nodes = Annotated[str, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$")]
-
-
-class Tls(Section):
-    cert_file: Path
-    key_file: Path
-    client_ca_file: Path | None = None
-
-
-class Listen(Section):
-    host: Name = "127.0.0.1"
-    grpc_port: Port = 9000
-    http_port: Port = 8000
-    tls: Tls | None = None
-    processes: int = Field(default=1, ge=1, le=64)
-    max_connections: int = Field(default=2048, ge=1, le=10**6)
-    metrics_host: Name = "127.0.0.1"
-    metrics_port: Port | None = None
-
-    @model_validator(mode="after")
-    def _ports_differ(self) -> Self:
-        if self.processes > 1 and sys.platform != "linux":
-            raise ValueError("processes: only Linux deals a port's connections among several")
-        if self.grpc_port == self.http_port != 0:
-            raise ValueError("grpc_port and http_port must differ")
-        if self.metrics_port and self.metrics_port in (self.grpc_port, self.http_port):
-            raise ValueError("metrics_port must differ from the ports that tenants reach")
-        return self
 
 
 class PaceConfig(Section):
@@ -247,7 +219,7 @@ class Log(Section):
 
 
 class Credential(Section):
-    key_env: str | None = Field(default=None, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")
+    key_env: Variable | None = None
     key_sha256: str | None = Field(default=None, pattern=r"^[0-9a-fA-F]{64}$")
 
     @model_validator(mode="after")
@@ -271,6 +243,7 @@ class Template(Section):
     tiers: list[Tier] = Field(default=["default", "flex"], min_length=1)
     cache_group: Annotated[Name | None, BeforeValidator(_off_is_absent)] = None
     sensitive: bool = False
+    max_tenants: Count = 1000  # once so many stand on it, a service key signs up no more
 
     @property
     def stated_pools(self) -> list[str]:
@@ -304,6 +277,11 @@ class Tenant(Template, Credential):
     adapters: dict[Name, Adapter] = {}
     guaranteed_cache_tokens: Count | None = None
     dedicated: Pool | None = None
+
+    @field_validator("max_tenants")
+    @classmethod
+    def _is_one_tenant(cls, _count: int) -> int:
+        raise ValueError("belongs to a template")
 
     @model_validator(mode="after")
     def _dedicated_settings_need_the_pool(self) -> Self:

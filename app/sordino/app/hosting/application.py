@@ -62,15 +62,17 @@ def assemble(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, Serv
     shown = config.model_copy(update={"redis": None})
     hosts = sorted((label, sorted(each)) for label, each in spec.hosts.items())
     adapters = [tenant.adapters for tenant in spec.tenancy.tenants.values()]
-    spec_id = deployments.fingerprint(shown, spec.tenancy.keys, pools, hosts, adapters)
+    keys = spec.tenancy.keys, config.listen.metrics_token_sha256
+    spec_id = deployments.fingerprint(shown, keys, pools, hosts, adapters)
     spec = replace(spec, config=shown, id=spec_id, deployments=pools)
     # Its certificates come with the config, so that they can change while it runs.
     tls, listen = config.listen.tls, config.listen.model_copy(update={"tls": None})
     fixed = listen, config.drain_s, config.secrets_path, cluster.redis_url
+    guards = tls and bool(tls.client_ca_file), listen.metrics_token_sha256
     ingress = deployments.make(
         Ingress,
         INGRESS,
-        deployments.fingerprint(*fixed, config.front_nodes, tls and bool(tls.client_ca_file)),
+        deployments.fingerprint(*fixed, config.front_nodes, *guards),
         config.front_nodes,
         num_replicas=config.ingress_processes,
         max_replicas_per_node=config.listen.processes,

@@ -15,15 +15,17 @@ from sordino.app.inputs.model_files import Model, find_model
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.protocol.errors import ApiError, SetupError
 from sordino.app.tenancy.adapters import inspected
+from sordino.app.tenancy.credentials import key_from_env
 from sordino.app.tenancy.exposure import check_ceilings
 from sordino.app.tenancy.policy import TenancySpec
 from sordino.metering.entries import AdapterEntry
+from sordino.metering.keys import hash_key
 from sordino.replicas.model.checkpoint import UnsupportedModelError
 
 
 def prepare(config: Config, base: Path) -> ServiceSpec:
     """For this machine alone. `base` is the folder that a relative model folder is counted from."""
-    tenancy = checked_tenancy(config := config.on_one_machine(), {})
+    tenancy = checked_tenancy(config := _with_metrics_token(config).on_one_machine(), {})
     check_certificates(config.listen.tls)
     _check_commands(config)
     # As one process, so that it cannot join another server whose processes share their ports.
@@ -52,7 +54,7 @@ def prepare_again(
 
 
 def prepare_for_cluster(config: Config, hosts: Hosts, base: Path) -> ServiceSpec:
-    tenancy = checked_tenancy(config, hosts)
+    tenancy = checked_tenancy(config := _with_metrics_token(config), hosts)
     models = find_models(config, config.pools, base, on_cluster=True)
     prefixes, tenancy = tokenised_prefixes(config, models), with_adapters(tenancy, models)
     # Where this user's copy of a hub model lies is nothing to the nodes.
@@ -113,6 +115,13 @@ def with_adapters(tenancy: TenancySpec, models: Mapping[str, Model]) -> TenancyS
         for name, each in tenancy.tenants.items()
     }
     return replace(tenancy, tenants=tenants)
+
+
+def _with_metrics_token(config: Config) -> Config:
+    if (variable := config.listen.metrics_token_env) is None:
+        return config
+    token = key_from_env(variable, "listen.metrics_token_env", os.environ)
+    return config.model_copy(update={"listen": config.listen.with_metrics_token(hash_key(token))})
 
 
 def _check_commands(config: Config) -> None:

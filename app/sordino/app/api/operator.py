@@ -1,0 +1,34 @@
+"""The operator's port: metrics, which tell of every tenant's load, and health."""
+
+import hmac
+from collections.abc import Awaitable, Callable
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from sordino.app.config.listen import Listen
+from sordino.metering.keys import hash_key
+
+
+def operator_api(
+    listen: Listen, scrape: Callable[[], Awaitable[bytes]], is_healthy: Callable[[], bool]
+) -> Starlette:
+    async def metrics(request: Request) -> Response:
+        if listen.metrics_token_env and not _shows_token(request, listen.metrics_token_sha256):
+            message = "Send `authorization: Bearer TOKEN`, with listen.metrics_token_env's value.\n"
+            return Response(message, 401, {"www-authenticate": "Bearer"}, "text/plain")
+        return Response(await scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def health(_: Request) -> Response:
+        """Here too, for probes that can show neither a token nor a client certificate."""
+        return Response(status_code=200 if is_healthy() else 503)
+
+    return Starlette(routes=[Route("/metrics", metrics), Route("/health", health)])
+
+
+def _shows_token(request: Request, token_sha256: str) -> bool:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(hash_key(token.strip()), token_sha256)
