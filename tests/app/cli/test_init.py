@@ -34,7 +34,7 @@ def test_it_writes_a_paced_config_whose_keys_are_in_a_private_file(sordino, tmp_
     has_token = f"export {config.listen.metrics_token_env}=" in secret
     assert is_reachable == config.listen.metrics_use_tls == has_token == (target == "cluster")
     pool = config.pools["shared"]
-    assert (pool.is_gated, pool.is_bounded) == (True, target != "vllm")
+    assert (pool.is_gated, pool.is_exclusive) == (True, target != "vllm")
     assert (ODD in config.names_among(["shared"])) == (target != "laptop")
 
     assert "exists already" in sordino("init", "--folder", folder, config=False)

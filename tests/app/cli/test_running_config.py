@@ -84,7 +84,7 @@ async def test_it_is_read_back_whole_and_holds_no_prompt_or_engine_argument(redi
         read = await running_config(redis)
     assert read.tenancy == config.tenancy
     assert "b" in read.tenancy.meeting["shared"]
-    for fact in ("is_gated", "level_bits", "size", "is_bounded"):
+    for fact in ("is_gated", "level_bits", "size", "is_exclusive"):
         assert all(
             getattr(p, fact) == getattr(config.pools[n], fact) for n, p in read.pools.items()
         )

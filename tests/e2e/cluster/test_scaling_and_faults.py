@@ -67,7 +67,7 @@ def test_a_paced_pool_grows_survives_a_killed_replica_and_shrinks(cluster):
         eventually(lambda: len(cluster.replicas("paced")) == 3)
         assert len(cluster.replicas("dedicated:alone")) == 1
         assert len(cluster.status()["tenants"]["steady"]["replicas"]) == 3
-        assert text_with_its_replica_killed(cluster, "narrow", "paced").leakage.bounded
+        assert text_with_its_replica_killed(cluster, "narrow", "paced").leakage.bits_charged > 0
     eventually(lambda: len(cluster.replicas("paced")) == 1)
     assert len(answers) > 6
 

@@ -84,4 +84,4 @@ def test_an_upstream_pool_fails_over_between_its_servers_and_shows_nothing_of_th
     assert WORDS not in reply.text + str(reply.headers)
     with grpc_client(service, "relayed") as client:
         report = client.isolation()
-    assert (report.bounded, report.cache_scope.mode) == (True, "upstream_salted")
+    assert (report.bounded, report.cache_scope.mode) == (False, "upstream_salted")

@@ -40,7 +40,7 @@ def test_every_route_gives_the_greedy_text_of_transformers(service, reference, r
     answer = ask(service, route, f"{pool}-a", QUESTION, max_tokens=10)
     assert (answer.text, answer.completion_tokens) == reference[route.split()[1]]
     assert len(answer.pieces) == (answer.completion_tokens if "stream" in route else 1)
-    assert answer.leakage["bounded"] == (pool == "paced")
+    assert not answer.leakage["bounded"]  # the paced pool shares its machine with an unpaced one
     assert answer.leakage["bits_charged"] > 0
 
 

@@ -40,4 +40,4 @@ async def test_flex_requests_take_turns_in_one_slot_beside_a_default_one(service
     async with AsyncClient(service.grpc_address, key_of("paced-single")) as client:
         answers = await asyncio.gather(*map(ask, ["flex", "flex", "default"]))
     assert len({each.text for each in answers}) == 1
-    assert all(each.usage.leakage.bounded for each in answers)
+    assert all(each.usage.leakage.bits_charged > 0 for each in answers)

@@ -3,8 +3,10 @@
 import shlex
 from pathlib import Path
 
+from sordino.app.config.bound import Bound
 from sordino.app.config.loading import load_config
-from sordino.app.config.schema import PaceConfig, Pool
+from sordino.app.config.placement import exposed_neighbours
+from sordino.app.config.schema import Config, PaceConfig, Pool
 from sordino.app.inputs.model_files import local_folder
 from sordino.app.launch.console import describe_pace, out, warn, warn_of_open_channels
 from sordino.app.launch.preflight import (
@@ -35,13 +37,13 @@ def check(path: Path) -> None:
         key_env = config.tenants[name].key_env
         key = f"${key_env}" if key_env else "by its SHA-256"
         for seat in tenant.seats:
-            _describe(f"Tenant {name}", tenant.at(seat), config.pools[seat.pool], key)
+            _describe(f"Tenant {name}", tenant.at(seat), config, key)
     for name in config.templates:
         tenant = tenancy.templates[name].tenant(f"of template {name}")
         services = [each for each, key in config.service_keys.items() if name in key.templates]
         key = ", or ".join(["made at run time", *(f"service key {each}" for each in services)])
         for seat in tenant.seats:
-            _describe(f"Template {name}", tenant.at(seat), config.pools[seat.pool], key)
+            _describe(f"Template {name}", tenant.at(seat), config, key)
             if tenant.sensitive and config.pools[seat.pool].pace == "auto":
                 warn(
                     f"template {name} is sensitive, so each of its tenants takes a pass of its "
@@ -58,7 +60,8 @@ def check(path: Path) -> None:
     out.print(f"\n{path} is valid.")
 
 
-def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
+def _describe(title: str, tenant: TenantPolicy, config: Config, key: str) -> None:
+    pool = config.pools[tenant.pool]
     rows = {
         "key": key,
         "pool": tenant.pool,
@@ -66,7 +69,7 @@ def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
         "adapters": ", ".join(each.name for each in tenant.adapters if each.pool == tenant.pool),
         "pace": _pace(pool),
         "levels": _levels(pool),
-        "leakage": _leakage(pool),
+        "leakage": _leakage(config, tenant.pool),
         "budget": _budget(tenant.account),
         "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
         "upstream": ", ".join(pool.upstream.urls) if pool.upstream else "",
@@ -74,7 +77,7 @@ def _describe(title: str, tenant: TenantPolicy, pool: Pool, key: str) -> None:
         "cache": _cache(tenant, pool),
         "public": f"prefixes: {len(pool.public_prefixes)}" if pool.public_prefixes else "",
         "speculation": "ngram" if pool.speculation == "ngram" and not tenant.sensitive else "",
-        "sensitive": "passes of its own, no speculation, padded frames" * tenant.sensitive,
+        "sensitive": "passes of its own, no speculation, frames of one size" * tenant.sensitive,
         "prompt lanes": "" if pool.pace == "none" else str(tenant.prompt_lanes),
         "weight": str(tenant.party_weight or ""),
         "tiers": ", ".join(tenant.tiers),
@@ -112,12 +115,19 @@ def _cache(tenant: TenantPolicy, pool: Pool) -> str:
     )
 
 
-def _leakage(pool: Pool) -> str:
-    if pool.is_gated and not pool.is_bounded:
-        return "gated and charged, but not bounded: its upstream is not declared exclusive"
-    if pool.is_gated:
+def _leakage(config: Config, name: str) -> str:
+    pool = config.pools[name]
+    # An upstream's outputs are never known to be independent. Other engines are checked at start.
+    bound = Bound(pool, exposed_neighbours(config, {}, name), pool.upstream is None)
+    if bound.holds:
         levels = f", plus {pool.level_bits} for the levels" * pool.adapts
-        return f"bounded by the budget of bits{levels}; a slip costs {pool.late_bits}"
+        return (
+            f"bounded by the budget of bits{levels}, if the engine passes its check of batch "
+            f"invariance; a slip costs {pool.late_bits}"
+        )
+    if pool.is_gated:
+        unmet = " ".join(bound.unmet_assumptions)
+        return f"gated and charged, but not bounded, because of these. {unmet}"
     if pool.shadow:
         return "not bounded: the pace runs in shadow, and no bits are charged"
     return f"not bounded: each query is charged {pool.query_bits:g}, an estimate"

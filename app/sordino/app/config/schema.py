@@ -183,10 +183,6 @@ class Pool(Section):
         return self.upstream is None or self.upstream.exclusive
 
     @property
-    def is_bounded(self) -> bool:
-        return self.is_gated and self.is_exclusive
-
-    @property
     def size(self) -> Replicas:
         """An upstream pool has one replica for each URL."""
         if self.upstream is None:
