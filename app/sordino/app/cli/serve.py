@@ -77,15 +77,11 @@ def announce_pools(service: "RunningService") -> None:
         out.print(f"Pool {name}: pace {pace}" + ", in shadow" * pool.config.shadow)
         if context := pool.capabilities.context_tokens:
             out.print(f"Pool {name}: its server's context holds {context} tokens")
-        if pool.capabilities.prefix_cache == "shared":
-            warn(
-                f"the server of pool {name} did not show that it honours cache_salt, so tenants "
-                "may be able to test for each other's prompts. For llama.cpp, set "
-                "prefix_cache: false."
-            )
+        if pool.config.upstream and pool.capabilities.prefix_cache == "off":
+            out.print(f"Pool {name}: its server caches no prompts")
         if pool.config.replicas.min and not pool.capabilities.invariant:
-            cost = "reports no bound" if pool.config.task == "embed" else "withholds logprobs"
-            warn(f"outputs in pool {name} may depend on the batch, so it {cost}.")
+            withheld = "" if pool.config.task == "embed" else ", and withholds logprobs"
+            warn(f"outputs in pool {name} may depend on the batch, so it reports no bound{withheld}.")
 
 
 def _announce(config: Config, service: "RunningService") -> None:

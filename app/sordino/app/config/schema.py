@@ -83,6 +83,7 @@ class Adapters(Section):
     slots: int = Field(default=16, ge=1, le=4096)  # on each replica
     max_rank: int = Field(default=16, ge=1, le=512)
     load_ms_per_mb: float = Field(default=10, ge=0, le=10_000)
+    base_models: list[str] = []  # other names that adapters may give the pool's model
 
 
 class Pool(Section):

@@ -74,7 +74,9 @@ def find_models(
         try:
             if (wanted := (config.model_of(name), config.pools[name].backend)) not in found:
                 found[wanted] = find_model(wanted[0], base, on_cluster, wanted[1])
-            models[name] = replace(found[wanted], defaults=())
+            adapters = config.pools[name].adapters
+            base_models = tuple(adapters.base_models) if adapters else ()
+            models[name] = replace(found[wanted], defaults=(), base_models=base_models)
             if config.pools[name].sampling_defaults == "model":
                 models[name] = replace(models[name], defaults=models[name].sampling_defaults())
         except SetupError as error:
@@ -94,7 +96,10 @@ def with_layers(tenancy: TenancySpec, models: Mapping[str, Model]) -> TenancySpe
             layers = adaptable_layers(Path(models[name].folder))
         except UnsupportedModelError as error:
             raise SetupError(f"pools.{name}.adapters: {error}") from None
-        pools[name] = pools[name]._replace(limits=replace(pools[name].limits, layers=layers))
+        pools[name] = pools[name]._replace(
+            limits=replace(pools[name].limits, layers=layers),
+            base_models=(pools[name].model, *models[name].adapter_bases),
+        )
     return replace(tenancy, adapter_pools=pools)
 
 
@@ -105,7 +110,8 @@ def with_adapters(tenancy: TenancySpec, models: Mapping[str, Model]) -> TenancyS
         if adapter.pool not in models:
             return adapter
         try:
-            return inspected(adapter, tenancy.adapter_pools[adapter.pool].limits)
+            pool = tenancy.adapter_pools[adapter.pool]
+            return inspected(adapter, pool.limits, pool.base_models)
         except ApiError as error:
             raise SetupError(f"tenants.{tenant}.adapters.{adapter.name}.{error.message}") from None
 
