@@ -81,6 +81,12 @@ def test_the_ledgers_log_outlives_a_start_and_does_not_grow_for_ever(tmp_path):
     assert "why it crashed" in (tmp_path / "ledger.log.1").read_text()
 
 
+def test_other_users_cannot_read_the_ledger_in_a_folder_that_is_open_to_them(tmp_path):
+    tmp_path.chmod(0o755)
+    with embedded_redis(tmp_path):
+        assert (tmp_path / "ledger").stat().st_mode & 0o077 == 0
+
+
 @pytest.mark.parametrize("damaged", ["*.incr.aof", "*.manifest", "*.base.rdb", None])
 def test_a_backup_is_advised_only_if_the_files_are_damaged(tmp_path, monkeypatch, damaged):
     with embedded_redis(tmp_path) as url, Redis.from_url(url) as redis:

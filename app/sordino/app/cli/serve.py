@@ -81,7 +81,9 @@ def announce_pools(service: "RunningService") -> None:
             out.print(f"Pool {name}: its server caches no prompts")
         if pool.config.replicas.min and not pool.capabilities.invariant:
             withheld = "" if pool.config.task == "embed" else ", and withholds logprobs"
-            warn(f"outputs in pool {name} may depend on the batch, so it reports no bound{withheld}.")
+            warn(
+                f"outputs in pool {name} may depend on the batch, so it reports no bound{withheld}."
+            )
 
 
 def _announce(config: Config, service: "RunningService") -> None:

@@ -51,6 +51,7 @@ def start(state_dir: Path, socket: Path, lock_fd: int) -> Process:
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
+            umask=0o077,  # state_dir may be one that others can read
             pass_fds=[lock_fd],  # so that two servers can never write one file
             start_new_session=True,  # Ctrl-C must not stop it before the last Settle
             preexec_fn=_ending_with_parent(),
