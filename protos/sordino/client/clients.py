@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any]
     reasoning_effort: str
     add_special_tokens: bool
+    include_obfuscation: bool  # False turns padding off
     service_tier: str  # priority, default or flex
 
 
@@ -57,6 +58,7 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
         parallel_tool_calls=options.pop("parallel_tool_calls", None),
         reasoning_effort=options.pop("reasoning_effort", ""),
         add_special_tokens=options.pop("add_special_tokens", None),
+        include_obfuscation=options.pop("include_obfuscation", None),
     )
     if variables := options.pop("chat_template_kwargs", None):
         request.chat_template_kwargs = json.dumps(variables)

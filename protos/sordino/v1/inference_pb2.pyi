@@ -36,6 +36,7 @@ class GenerateRequest(_message.Message):
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    INCLUDE_OBFUSCATION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A model's name or an alias, which picks one of the caller's pools. Empty picks the first."""
     prompt: _builtins.str
@@ -54,6 +55,8 @@ class GenerateRequest(_message.Message):
     """Given to the chat template. With none, `enable_thinking` is false."""
     add_special_tokens: _builtins.bool
     """For `prompt`. By default a BOS is added, unless the text begins with one."""
+    include_obfuscation: _builtins.bool
+    """Default true. False leaves out `padding`, unless the tenant is sensitive."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]: ...
     @_builtins.property
@@ -81,17 +84,22 @@ class GenerateRequest(_message.Message):
         chat_template_kwargs: _builtins.str = ...,
         reasoning_effort: _builtins.str = ...,
         add_special_tokens: _builtins.bool | None = ...,
+        include_obfuscation: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "add_special_tokens", b"add_special_tokens", "parallel_tool_calls", b"parallel_tool_calls", "response_format", b"response_format", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_include_obfuscation", b"_include_obfuscation", "_parallel_tool_calls", b"_parallel_tool_calls", "add_special_tokens", b"add_special_tokens", "include_obfuscation", b"include_obfuscation", "parallel_tool_calls", b"parallel_tool_calls", "response_format", b"response_format", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "reasoning_effort", b"reasoning_effort", "response_format", b"response_format", "sampling", b"sampling", "service_tier", b"service_tier", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_include_obfuscation", b"_include_obfuscation", "_parallel_tool_calls", b"_parallel_tool_calls", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "include_obfuscation", b"include_obfuscation", "messages", b"messages", "model", b"model", "parallel_tool_calls", b"parallel_tool_calls", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "reasoning_effort", b"reasoning_effort", "response_format", b"response_format", "sampling", b"sampling", "service_tier", b"service_tier", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__include_obfuscation: _TypeAlias = _typing.Literal["include_obfuscation"]  # noqa: Y015
+    _WhichOneofArgType__include_obfuscation: _TypeAlias = _typing.Literal["_include_obfuscation", b"_include_obfuscation"]  # noqa: Y015
     _WhichOneofReturnType__parallel_tool_calls: _TypeAlias = _typing.Literal["parallel_tool_calls"]  # noqa: Y015
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__add_special_tokens) -> _WhichOneofReturnType__add_special_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__include_obfuscation) -> _WhichOneofReturnType__include_obfuscation | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parallel_tool_calls) -> _WhichOneofReturnType__parallel_tool_calls | None: ...
 
@@ -346,11 +354,13 @@ class GenerateResponse(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
-    """May be empty while text is held back for a stop string or a split character."""
+    """May be empty while text is held back for a stop string or a split character. In a padded
+    stream, the end of a very long token may come with the next response.
+    """
     finish_reason: _builtins.str
     """"stop", "length" or "tool_calls" on a choice's last response, else empty."""
     padding: _builtins.bytes
-    """For a sensitive tenant: random bytes that bring every response of a stream to one size."""
+    """Random bytes, so that a response's size does not show the length of its text."""
     index: _builtins.int
     """With `n`: the choice that this belongs to. `Complete` gives choice 0, with the rest below."""
     id: _builtins.str

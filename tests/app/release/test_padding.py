@@ -1,10 +1,12 @@
 """Frame sizes on both transports, through the real listeners."""
 
 import json
+from dataclasses import replace
 
 import httpx
 import pytest
 
+from sordino.app.protocol.request import Request
 from sordino.app.release.padding import Padding
 from sordino.client import AsyncClient
 from sordino.replicas.protocol.outputs import EngineOutput
@@ -48,6 +50,7 @@ def listening(frame_tokens):
 
 
 async def over_grpc(listen, tenant, stream, options):
+    options = options | {"include_obfuscation": tenant != "plain"}
     async with AsyncClient(listen.grpc_address, tenant) as client:
         if stream:
             responses = [response async for response in client.generate("hi", **options)]
@@ -57,7 +60,8 @@ async def over_grpc(listen, tenant, stream, options):
 
 
 async def over_http(listen, tenant, stream, options, chat=False):
-    body = options | {"stream": stream, "stream_options": {"include_usage": chat}}
+    stream_options = {"include_usage": chat, "include_obfuscation": tenant != "plain"}
+    body = options | {"stream": stream, "stream_options": stream_options}
     if chat:
         body["messages"] = [{"role": "user", "content": "hi"}]
         if "logprobs" in options:
@@ -121,11 +125,12 @@ async def test_behind_a_proxy_that_drops_the_padding_sizes_give_no_tokens_length
     assert (one == other) == hides
 
 
-@pytest.mark.parametrize("room", [200, 16_100, 16_200, 17_000])
+@pytest.mark.parametrize("room", [32, 106, 107, 200, 16_200, 16_300, 17_000])
 def test_the_length_prefix_of_the_padding_never_changes_a_frames_size(room):
     def size(text_bytes):
-        Padding(0, room, 0).fill_proto(response := pb.GenerateResponse(text="x" * text_bytes))
+        padding = replace(Padding.usual(Request(), 1), text_bytes=room)
+        padding.fill_proto(response := pb.GenerateResponse(text="x" * text_bytes), landmarks=0)
         return response.ByteSize()
 
     assert len({size(text_bytes) for text_bytes in range(room + 1)}) == 1
-    assert size(room + 164) > size(0)
+    assert size(room + 20) > size(0)

@@ -85,14 +85,14 @@ def test_the_isolation_report_names_each_control():
         return " ".join(report[layer]["mode"] for layer in layers), testable
 
     pool = {"speculation": "ngram", "public_prefixes": [PUBLIC]}
-    assert modes({}, {}) == ("tenant none shared_invariant none plain", False)
+    assert modes({}, {}) == ("tenant none shared_invariant none padded_by_default", False)
     assert modes(pool, {"sensitive": True}) == ("tenant public own_invariant none padded", False)
     assert modes(pool, {"cache_group": "g"}) == (
-        "cache_group public_and_group shared_invariant ngram_masked plain",
+        "cache_group public_and_group shared_invariant ngram_masked padded_by_default",
         False,
     )
     assert modes({"pace": "none", "speculation": "ngram"}, {"cache_group": "g"}) == (
-        "cache_group group shared_invariant ngram_visible plain",
+        "cache_group group shared_invariant ngram_visible padded_by_default",
         True,
     )
 

@@ -259,7 +259,7 @@ def _size(settings: Settings) -> Channel:
             "The tokens were all about as long, so the test has no power.",
         ),
         [Trial(partial(run.size, long=x), settings.samples, 1) for x in (True, False)],
-        remedy="Pad the frames. In Sordino, set sensitive: true for the victim.",
+        remedy="Pad the frames. Sordino does, so look for a proxy that drops the padding.",
     )
 
 

@@ -69,6 +69,11 @@ class Frame:
         """Than its own tokens, so that a stream's usual padding has no room for it."""
         return bool(self.held_tokens or self.prompt)
 
+    @property
+    def is_landmark(self) -> bool:
+        """Whether it ends an answer or starts a call, and so has more fields than the others."""
+        return bool(self.finish_reason) or any(call.name for call in self.tool_calls)
+
 
 def by_choice(frames: Sequence[Frame]) -> list[Frame]:
     return sorted(frames, key=lambda frame: frame.index)

@@ -115,6 +115,7 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     reasoning_effort: str | None = Field(default=None, pattern=r"^[a-z_]{1,16}$")
     add_special_tokens: bool | None = None  # None: unless the prompt begins with its own BOS
     echo: bool = False
+    include_obfuscation: bool = True  # pad its frames
     # A completion for each of these too, after its own prompt's.
     more_prompts: list[Annotated[str, Field(min_length=1)] | TokenIds] = Field(
         default=[], max_length=limits.PROMPTS - 1, repr=False, fail_fast=True

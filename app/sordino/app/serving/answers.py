@@ -26,11 +26,9 @@ class AnswerWriter:
         offload: Offload,
     ) -> None:
         self._writer, self._ctx, self._offload, self._vocabulary = writer, ctx, offload, vocabulary
-        make, is_padded = (
-            processed.structure.parser,
-            processed.tenant.sensitive and not processed.framing.is_unary,
-        )
-        self._parser, self._request = make and make(is_padded), processed.request
+        make = processed.structure.parser
+        has_one_size = processed.tenant.sensitive and not processed.framing.is_unary
+        self._parser, self._request = make and make(has_one_size), processed.request
         self._unechoed = processed.prompt if processed.request.echo else ()
 
     async def begin(self) -> None:

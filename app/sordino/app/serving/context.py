@@ -12,6 +12,7 @@ from sordino.app.admission.rate_limiter import Permit
 from sordino.app.protocol.errors import ClientGoneError, reason_of
 from sordino.app.protocol.frames import Usage
 from sordino.app.release.front_clock import AnswerTimer
+from sordino.app.release.padding import Padding
 from sordino.app.serving.terms import Terms
 from sordino.app.telemetry.digests import prompt_form, text_form
 from sordino.app.telemetry.events import Asked
@@ -29,6 +30,7 @@ class RequestContext:
     permit: Permit
     turn: Turn  # for its Admit, from its arrival on
     transport_terms: object  # of the pool that it first picked
+    padding: Padding | None
 
     def __init__(
         self,

@@ -13,6 +13,7 @@ from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ApiError, ClientGoneError, Kind, reason_of
 from sordino.app.protocol.frames import Writer
 from sordino.app.protocol.request import Request
+from sordino.app.release.carry_over import CarryOver
 from sordino.app.release.front_clock import AnswerTimer, FrontClock
 from sordino.app.release.padding import Padding
 from sordino.app.release.release import Release
@@ -174,7 +175,8 @@ class RequestPath:
             ctx.turn.leave()
             ctx.turn, ctx.timer.from_s = self.ledger.turn(tenant, None), ctx.came_s
         ctx.transport_terms = self._transport_terms(tenant, request)
-        return self._padding(tenant, request)
+        ctx.padding = self._padding(tenant, request)
+        return ctx.padding
 
     async def tokenize(self, ctx: RequestContext, request: Request) -> tuple[list[int], int]:
         """Its prompt, and the longest that it could have. No replica and no ledger is asked."""
@@ -210,9 +212,7 @@ class RequestPath:
         outputs = self.replicas[pool.deployment].generate(engine_request)
         releasing = spawn(self.settling.tasks, release.run(outputs, hold))
         ctx.remaining, ctx.usage = admission.remaining, release.usage
-        if processed.structure.parser or request.echo:
-            vocabulary = self.encoders[pool.deployment].vocabulary
-            writer = AnswerWriter(writer, ctx, processed, vocabulary, self.offload)
+        writer = self._shaping(writer, ctx, processed)
         self._running[release] = processed
         if not self.access.is_current(tenant):
             release.outbox.put(SuspendedError(tenant.name))
@@ -282,12 +282,26 @@ class RequestPath:
             min(self.pools[s.pool].context_tokens, s.cache_room_tokens) for s in tenant.seats
         )
 
+    def _shaping(self, writer: Writer, ctx: RequestContext, processed: ProcessedRequest) -> Writer:
+        """Wrap a transport's writer in those that parse the answer and fit it to its padding."""
+        padding = ctx.padding
+        if padding and not padding.is_worst_case and not processed.framing.is_unary:
+            writer = CarryOver(writer, padding.text_bytes)
+        if processed.structure.parser or processed.request.echo:
+            vocabulary = self.encoders[processed.pool.deployment].vocabulary
+            writer = AnswerWriter(writer, ctx, processed, vocabulary, self.offload)
+        return writer
+
     def _padding(self, tenant: TenantPolicy, request: Request) -> Padding | None:
-        if not tenant.sensitive or request.task == "embed":  # whose size is fixed
+        if request.task == "embed":  # whose size is fixed
             return None
         pool = self.pools[tenant.pool]
-        longest_bytes = self.encoders[pool.deployment].longest_token_bytes
-        return Padding.of(request, longest_bytes, pool.config.frame_tokens)
+        if tenant.sensitive:  # its records vouch for the padding, so no call can turn it off
+            longest_bytes = self.encoders[pool.deployment].longest_token_bytes
+            return Padding.worst_case(request, pool.config.frame_tokens, longest_bytes)
+        if request.include_obfuscation:
+            return Padding.usual(request, pool.config.frame_tokens)
+        return None
 
     def _transport_terms(self, tenant: TenantPolicy, request: Request) -> object:
         """What a transport has fixed by the time that its request is processed."""

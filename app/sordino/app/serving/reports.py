@@ -98,7 +98,7 @@ def recorded_isolation(tenant: TenantPolicy, pool: PoolPolicy, ceiling_bits: flo
     del report["tenant"], report["models"], report["all_granted_bits"]
     bits = tenant.account.limits.microbits / MICROBITS_PER_BIT
     budget = {"bits": bits, "per_s": tenant.account.per_s}
-    return json.dumps(report | {"budget": budget, "unmet": _unmet_assumptions(pool)})
+    return json.dumps(report | {"budget": budget, "unmet": pool.bound.unmet_assumptions})
 
 
 def level_terms(pool: Pool) -> dict[str, float] | None:
@@ -221,7 +221,11 @@ def _frames(tenant: TenantPolicy, pool: Pool) -> tuple[str, str]:
             "The frames of a response are padded to one size. Behind a proxy that drops the "
             f"padding, a frame's size follows {size}."
         )
-    return "plain", f"A frame's size follows {size}."
+    return "padded_by_default", (
+        "Frames are padded to one size, apart from those that start or end an answer, a tool call "
+        "or an item, and those whose logprobs name very long tokens. If a call turns that off, or "
+        f"behind a proxy that drops the padding, a frame's size follows {size}."
+    )
 
 
 def _ordering(pool: PoolPolicy) -> tuple[str, str]:
@@ -305,10 +309,15 @@ def _bit_budget(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
             "Your bits are charged as usual, but they bound nothing: the operator has not declared "
             "that only Sordino reaches the upstream."
         )
-    if pool.config.is_gated and not pool.is_bounded:
+    if pool.config.is_gated and not pool.bound.has_independent_outputs:
         return "not_invariant", (
-            "Your bits are charged as usual, but they bound nothing: this pool's vectors were not "
-            "shown to be independent of other tenants' inputs."
+            f"{budget}. The times of your tokens are gated and charged as usual, but there is no "
+            "bound: this pool's outputs were not shown to be independent of other tenants' inputs."
+        )
+    if pool.config.is_gated and not pool.is_bounded:
+        return "shared_machine", (
+            f"{budget}. The times of your tokens are gated and charged as usual, but there is no "
+            "bound: an unpaced pool may share this pool's machine."
         )
     if pool.config.is_gated:
         if level_bits := pool.config.level_bits:
@@ -337,7 +346,7 @@ def _ceiling(pool: PoolPolicy, bits: float | None, granted: int | None) -> tuple
     if bits is None:
         return "none", f"Nothing caps the sum of the budgets of {whose.rstrip(',')}."
     so_far = "" if granted is None else f": {granted / MICROBITS_PER_BIT:.12g} so far"
-    return "bound" if pool.is_bounded and not pool.shares_machine_with else "estimate", (
+    return "bound" if pool.is_bounded else "estimate", (
         f"All of {whose} together can be charged {bits:.12g} bits at once for their tokens and "
         "for any pace levels, and "
         f"{bits:.12g} more each hour, plus the operator's grants{so_far}."
@@ -350,7 +359,7 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         "How many connections others hold, to whoever takes an ingress to its limit: any caller "
         "over gRPC; over HTTP a flood, several keys, or one key once others hold half the limit.",
         "What the operator does: the total of its grants, when a new config takes effect, and "
-        "where its log's limit on records has cut an export that it hands over.",
+        "roughly how many tenants it has, from your share of its log.",
         "While a new config is rolled out, replicas that run under the other one's speculation, "
         "public prefixes and nodes; and which config's replicas are alive, which the pace, this "
         "report and the last digits of their arithmetic follow. In a stream that moves between "
@@ -358,7 +367,7 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
     ]
     if pool.shares_machine_with_front:
         gaps.append("Load that the engine puts on the front, with which it may share a machine.")
-    on_the_wire = "number and times" if tenant.sensitive else "sizes, number and times"
+    on_the_wire = "number and times" if tenant.sensitive else "number, times and kinds"
     gaps.append(f"The {on_the_wire} of frames, and each request's size, as seen on the wire.")
     if tenant.cache_group and not pool.config.is_gated:
         gaps.append("Your prompts, which members of your cache group can test for.")
@@ -368,7 +377,7 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         gaps.append(
             "What the reports of your other pools list here, since all share your balances."
         )
-    gaps += _unmet_assumptions(pool)
+    gaps += pool.bound.unmet_assumptions
     if tenant.group:
         gaps.append(_PRICED_GROUP if tenant.pays_for_group_looks(pool) else _UNPRICED_GROUP)
     if not pool.capabilities.managed:
@@ -377,22 +386,8 @@ def _gaps(tenant: TenantPolicy, pool: PoolPolicy) -> list[str]:
         gaps.append(
             "The text of an answer, which can show which upstream made it, and where one failed."
         )
-    if not pool.config.is_exclusive:
-        gaps.append("Anyone who reaches the upstream directly, and so is not metered.")
     if pool.capabilities.prefix_cache == "shared":
         gaps.append("Your prompts, which other tenants may be able to test for in its cache.")
-    return gaps
-
-
-def _unmet_assumptions(pool: PoolPolicy) -> list[str]:
-    gaps = []
-    if not (pool.capabilities.invariant and pool.capabilities.reproducible):
-        gaps.append("Output values, which can depend on other tenants' requests in the batch.")
-    if pool.shares_machine_with:
-        gaps.append(
-            "Another pool on the same machine, as far as the config tells: where one of the two "
-            "is unpaced, its tenants can watch the other's load without a bound."
-        )
     return gaps
 
 

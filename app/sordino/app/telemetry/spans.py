@@ -71,7 +71,7 @@ def _describe_release(span: Span, release: ReleaseSummary, now_s: float) -> None
         "sordino.failovers": release.failovers,
         **engine_attributes(release.outputs),
     }
-    if usage.bounded:
+    if "flat" not in release.causes:  # it passed a gate
         attributes["sordino.cache.expected_tokens"] = usage.cached_tokens
     if release.slacks_s:
         attributes["sordino.least_slack_ms"] = round(1000 * min(release.slacks_s), 2)

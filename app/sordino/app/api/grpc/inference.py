@@ -131,7 +131,10 @@ def _response(
         response.id, response.service_tier = request_id, usage.tier
         response.usage.CopyFrom(usage_message(usage))
     if padding:
-        padding.fill_proto(response, frames if is_whole or frames[0].carries_more else ())
+        landmarks = sum(frame.is_landmark for frame in frames)
+        padding.fill_proto(
+            response, landmarks, frames if is_whole or frames[0].carries_more else ()
+        )
     return response
 
 

@@ -48,7 +48,7 @@ def read_request(data: bytes, most_values: int) -> Request:
         "tools": [_tool(tool) for tool in request.tools],
     }
     fields["parallel_tool_calls"] = False  # a client of version 0.1 would join two calls' pieces
-    switches = "parallel_tool_calls", "add_special_tokens"
+    switches = "parallel_tool_calls", "add_special_tokens", "include_obfuscation"
     fields |= {each.name: value for each, value in request.ListFields() if each.name in switches}
     if request.chat_template_kwargs:
         fields["chat_template_kwargs"] = _schema(

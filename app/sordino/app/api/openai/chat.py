@@ -11,6 +11,7 @@ from sordino.app.api.openai.requests import read_body, take
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.frames import Frame, ToolCall
 from sordino.app.protocol.request import Strict, parse
+from sordino.app.release.padding import Layout
 from sordino.replicas.protocol.tokens import Logprob, Token
 
 
@@ -41,6 +42,7 @@ def _read_chat(fields: dict[str, Any]) -> dict[str, str]:
 
 class ChatReply(ChoicesReply):
     id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    layout = Layout(frame_bytes=136, landmark_bytes=448, text_copies=2)  # reasoning has two names
 
     def content(self, frame: Frame) -> Json:
         message: Json = {} if self._tokens_sent[frame.index] else {"role": "assistant"}

@@ -9,6 +9,7 @@ from sordino.app.api.openai.replies import ChoicesReply, logprob_text, logprob_v
 from sordino.app.api.openai.requests import read_body
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.frames import Frame
+from sordino.app.release.padding import Layout
 
 
 def _read_completion(fields: dict[str, Any]) -> dict[str, str]:
@@ -27,6 +28,7 @@ def _read_completion(fields: dict[str, Any]) -> dict[str, str]:
 
 class CompletionReply(ChoicesReply):
     id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
+    layout = Layout(frame_bytes=76, landmark_bytes=320)
 
     def content(self, frame: Frame) -> Json:
         if self._asked.request.logprobs is None:

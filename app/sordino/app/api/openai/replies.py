@@ -11,12 +11,13 @@ from sordino.app.api.http.errors import Json, error_body, usage_body
 from sordino.app.api.openai.requests import Body
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.frames import Frame, by_choice
-from sordino.app.release.padding import Padding, writing_bytes
+from sordino.app.release.padding import Layout, Padding, writing_bytes
 from sordino.replicas.protocol.tokens import Logprob
 
 # In ASCII, with every kind of line break escaped, so that a model's text cannot end an event.
 _COMPACT = json.JSONEncoder(separators=(",", ":"))
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_COUNTS_BYTES = 88  # that `continuous_usage_stats` adds to a chunk
 
 
 class Reply(ABC):
@@ -49,6 +50,7 @@ class Reply(ABC):
 class ChoicesReply(Reply):
     whole_kind: str
     chunk_kind: str
+    layout: Layout  # of a chunk, without the fields that all routes share
     closing = "data: [DONE]\n\n"
 
     def __init__(self, asked: Body, request_id: str, model: str, padding: Padding | None) -> None:
@@ -62,27 +64,34 @@ class ChoicesReply(Reply):
         }
         self._tokens_sent: Counter[int] = Counter()  # these two by choice
         self._characters_sent: Counter[int] = Counter()
+        shared_bytes = len(_COMPACT.encode(self._head))
+        if asked.counts_in_each_chunk:
+            shared_bytes += _COUNTS_BYTES
+        self._layout = self.layout._replace(frame_bytes=self.layout.frame_bytes + shared_bytes)
 
     def whole(self, frames: Sequence[Frame]) -> str:
-        return self._padded(as_json(self.body(frames), is_large=True), frames)
+        return self._padded(as_json(self.body(frames), is_large=True), len(frames), frames)
 
     def events(self, frame: Frame, prompt_tokens: int) -> str:
-        first, *rest = self.chunks(frame, prompt_tokens)
-        return self._event(first, [frame] * frame.carries_more, bool(frame.prompt)) + "".join(
-            map(self._event, rest)
-        )
+        is_landmark = frame.is_landmark or not self._tokens_sent[frame.index]
+        chunk, *usage_chunks = self.chunks(frame, prompt_tokens)
+        text = as_json(chunk, is_large=bool(frame.prompt))
+        carried = [frame] if frame.carries_more else []
+        own = f"data: {self._padded(text, int(is_landmark), carried)}\n\n"
+        return own + "".join(map(self._last_event, usage_chunks))
 
     def failure(self, error: ApiError) -> str:
-        return self._event(error_body(error))
+        return self._last_event(error_body(error))
 
-    def _event(self, event: Json, carried: Sequence[Frame] = (), is_large: bool = False) -> str:
-        return f"data: {self._padded(as_json(event, is_large), carried)}\n\n"
+    def _last_event(self, event: Json) -> str:
+        return f"data: {self._padded(as_json(event, is_large=False), landmarks=1)}\n\n"
 
-    def _padded(self, text: str, whole: Sequence[Frame]) -> str:
+    def _padded(self, text: str, landmarks: int, whole: Sequence[Frame] = ()) -> str:
         if self.padding is None:
             return text
-        filling = self.padding.json_filling(len(text), whole, len(_COMPACT.encode(self._head)))
-        return f'{text[:-1]},"obfuscation":"{filling}"}}'
+        return obfuscated(
+            text, self.padding.json_filling(len(text), self._layout, landmarks, whole)
+        )
 
     def body(self, frames: Sequence[Frame]) -> Json:
         """A whole answer, or the next chunk of a stream."""
@@ -118,6 +127,11 @@ class ChoicesReply(Reply):
 def as_json(body: Json, is_large: bool) -> str:
     """`encode` is quicker, but keeps the GIL to its end."""
     return "".join(_COMPACT.iterencode(body)) if is_large else _COMPACT.encode(body)
+
+
+def obfuscated(json_object: str, filling: str) -> str:
+    """Add OpenAI's field for padding to an object that is already written."""
+    return f'{json_object[:-1]},"obfuscation":"{filling}"}}'
 
 
 def logprob_text(logprob: Logprob) -> str:

@@ -44,6 +44,7 @@ class _StreamOptions(Strict):
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
+    include_obfuscation: bool = True
 
 
 class _Delivery(Strict):
@@ -78,10 +79,12 @@ def read_body(
         fields["stop"] = [fields["stop"]] if fields["stop"] else []
     if wanted not in fields:
         raise invalid(wanted, "is required")
-    for name in ("prompt", "messages", "prompt_token_ids", "more_prompts"):
+    for name in ("prompt", "messages", "prompt_token_ids", "more_prompts", "include_obfuscation"):
         if name in fields and name != wanted:
             raise invalid(name, "is not a field of this route")
-    request, options = parse(Request, fields, read_own(fields)), delivery.stream_options
+    options = delivery.stream_options
+    fields["include_obfuscation"] = options.include_obfuscation
+    request = parse(Request, fields, read_own(fields))
     if request.more_prompts and options.continuous_usage_stats:
         raise invalid("stream_options", "continuous_usage_stats cannot go with several prompts")
     return Body(request, delivery.stream, options.include_usage, options.continuous_usage_stats)

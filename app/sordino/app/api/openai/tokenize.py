@@ -10,9 +10,10 @@ from starlette.types import Send
 from sordino.app.api.http.exchange import headers_of, receive_body, timer_of
 from sordino.app.api.openai.chat import read_chat
 from sordino.app.api.openai.completions import read_completion
-from sordino.app.api.openai.replies import as_json
+from sordino.app.api.openai.replies import as_json, obfuscated
 from sordino.app.api.openai.requests import Body, read_fields
 from sordino.app.protocol.errors import invalid
+from sordino.app.release.padding import random_text
 from sordino.app.serving.path import RequestPath
 
 _ID_BYTES, _TEMPLATE_BYTES = 7, 4096  # a byte can be a token, and a chat's template adds some
@@ -30,13 +31,9 @@ async def route(path: RequestPath, request: Request, send: Send) -> None:
         }
         text = await path.offload.request(ctx, partial(as_json, reply, is_large=False))
         if padding:  # to a size that follows from the request's
-            filling = partial(
-                padding.json_filling,
-                len(text),
-                (),
-                _ID_BYTES * min(ctx.permit.size_bytes, 2 * context_tokens) + _TEMPLATE_BYTES,
-            )
-            text = f'{text[:-1]},"obfuscation":"{await path.offload.request(ctx, filling)}"}}'
+            room = _ID_BYTES * min(ctx.permit.size_bytes, 2 * context_tokens) + _TEMPLATE_BYTES
+            filling = partial(random_text, max(0, room - len(text)))
+            text = obfuscated(text, await path.offload.request(ctx, filling))
     await Response(text, media_type="application/json")(request.scope, request.receive, send)
 
 

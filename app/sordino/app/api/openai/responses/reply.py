@@ -6,16 +6,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from sordino.app.api.http.errors import Json, error_body, usage_body
-from sordino.app.api.openai.replies import Reply, as_json
+from sordino.app.api.openai.replies import Reply, as_json, obfuscated
 from sordino.app.api.openai.requests import Body
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.frames import Frame, ToolCall, Usage
 from sordino.app.protocol.request import Request, Tool
-from sordino.app.release.padding import Padding
+from sordino.app.release.padding import Layout, Padding
 
 _PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
-_EVENTS_BYTES = 2048  # for padding: what begins or ends a few items, apart from their text
+
+# A frame usually has one delta. Where an item ends, four events may repeat its text.
+_DELTA_LAYOUT = Layout(frame_bytes=216, landmark_bytes=2048)
+_ENDING_LAYOUT = _DELTA_LAYOUT._replace(text_copies=4)
+_ITEMS_ENDED_AT_ONCE = 4  # that a stream of one size has room for, in its last frame
 
 Event = tuple[str, Json]
 
@@ -86,6 +90,7 @@ class ResponsesReply(Reply):
         } | _settings(asked.request)
         self._items: list[_Item] = []
         self._sequence = self._tokens = self._reasoning_tokens = 0
+        self._has_one_size = bool(padding and padding.is_worst_case)
 
     def opening(self) -> str:
         body = {"response": self._response("in_progress")}
@@ -96,7 +101,17 @@ class ResponsesReply(Reply):
         if frame.finish_reason:
             last = self._last_response(frame)
             events.append((last["status"], {"response": last}))
-        return self._padded(self._written(events), frame)
+        text = self._written(events)
+        if self.padding is None:
+            return text or ":\n\n"  # a comment stands for a frame that has no event
+        if any(kind == "output_item.done" for kind, _ in events):
+            landmarks = _ITEMS_ENDED_AT_ONCE if self._has_one_size else 1
+            repeated = [replace(frame, held_tokens=self._tokens)]
+            layout = self._with_head(_ENDING_LAYOUT)
+            filling = self.padding.json_filling(len(text), layout, landmarks, repeated)
+        else:
+            filling = self.padding.json_filling(len(text), _DELTA_LAYOUT, int(len(events) > 1))
+        return f"{text}:{filling}\n\n"
 
     def failure(self, error: ApiError) -> str:
         found = error_body(error)["error"]
@@ -108,7 +123,8 @@ class ResponsesReply(Reply):
         text = as_json(self._last_response(frames[0]), is_large=True)
         if self.padding is None:
             return text
-        return f'{text[:-1]},"obfuscation":"{self._filling(self.padding, text, frames)}"}}'
+        layout = self._with_head(_DELTA_LAYOUT)
+        return obfuscated(text, self.padding.json_filling(len(text), layout, 1, frames))
 
     def work_bytes(self, frames: Sequence[Frame]) -> int:
         """The last events repeat the whole answer."""
@@ -135,8 +151,9 @@ class ResponsesReply(Reply):
             yield from self._end_items(is_cut=frame.finish_reason == "length")
 
     def _begin(self, kind: str, call: ToolCall | None = None) -> Iterator[Event]:
-        # An item's end repeats its text, so in a padded stream it waits for the last frame.
-        yield from () if self.padding or self._is_in_call(call) else self._end_items()
+        # An item's end repeats its text, so in a stream of one size it waits for the last frame.
+        if not (self._has_one_size or self._is_in_call(call)):
+            yield from self._end_items()
         self._items.append(item := _Item(kind, len(self._items), call))
         yield from item.begin()
 
@@ -175,20 +192,9 @@ class ResponsesReply(Reply):
             self._sequence += 1
         return "".join(texts)
 
-    def _padded(self, text: str, frame: Frame) -> str:
-        """With a comment, which also stands for a frame that has no event."""
-        if self.padding is None:
-            return text or ":\n\n"
-        carried = [replace(frame, held_tokens=self._tokens)] if frame.finish_reason else []
-        return f"{text}:{self._filling(self.padding, text, carried)}\n\n"
-
-    def _filling(self, padding: Padding, text: str, carried: Sequence[Frame]) -> str:
-        head_bytes = (
-            len(as_json(self._head, is_large=False)) + 4 * _EVENTS_BYTES
-            if carried
-            else _EVENTS_BYTES
-        )
-        return padding.json_filling(len(text), carried, head_bytes)
+    def _with_head(self, layout: Layout) -> Layout:
+        head_bytes = len(as_json(self._head, is_large=False))
+        return layout._replace(frame_bytes=layout.frame_bytes + head_bytes)
 
 
 def _settings(request: Request) -> Json:
