@@ -1,17 +1,23 @@
 """Any of a machine's ingress processes may get a scrape, so it answers for them all."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
+from types import SimpleNamespace
 
 import ray
+from msgspec import msgpack
+from prometheus_client import Metric, generate_latest
 from ray import serve
 
 from sordino.app.hosting.link import RemoteError
 from sordino.app.hosting.peers import Peer, Peers
-from sordino.app.telemetry.metrics import Metrics, joined_scrape
+from sordino.app.telemetry.metrics import Metrics
 
 _PATIENCE_S = 2
+
+_Sample = tuple[str, dict[str, str], float]  # its name, labels and value
+_Family = tuple[str, str, str, list[_Sample]]  # its name, help text, type and samples
 
 
 class SharedScrapes(Peer):
@@ -24,12 +30,12 @@ class SharedScrapes(Peer):
         await self._serve_links(self._answer)
 
     async def scrape(self) -> bytes:
-        pickles = await asyncio.gather(self._own(), *map(self._ask, self._others.listed))
-        return await asyncio.to_thread(joined_scrape, filter(None, pickles))
+        parts = await asyncio.gather(self._own(), *map(self._ask, self._others.listed))
+        return await asyncio.to_thread(_joined, filter(None, parts))
 
     async def _own(self) -> bytes:
         process = str(serve.get_replica_context().rank.local_rank)
-        return await asyncio.to_thread(self.metrics.pickled, process) if self.metrics else b""
+        return await asyncio.to_thread(_encoded, self.metrics, process) if self.metrics else b""
 
     async def _answer(self, _request: None) -> AsyncGenerator[tuple[bytes, bool], None]:
         yield await self._own(), False
@@ -43,3 +49,22 @@ class SharedScrapes(Peer):
             ):
                 return bytes(await anext(call))
         return b""
+
+
+def _encoded(metrics: Metrics, process: str) -> bytes:
+    """Encode one process's metrics. Each has series of its own, since any may restart."""
+    families: list[_Family] = []
+    for family in metrics.families():
+        samples = [(s.name, s.labels | {"process": process}, s.value) for s in family.samples]
+        families.append((family.name, family.documentation, family.type, samples))
+    return msgpack.encode(families)
+
+
+def _joined(parts: Iterable[bytes]) -> bytes:
+    families: dict[str, Metric] = {}
+    for part in parts:
+        for name, about, kind, samples in msgpack.decode(part, type=list[_Family]):
+            family = families.setdefault(name, Metric(name, about, kind))
+            for sample in samples:
+                family.add_sample(*sample)
+    return generate_latest(SimpleNamespace(collect=families.values))

@@ -8,6 +8,7 @@ import numpy as np
 
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.protocol.frames import Frame, Writer
+from sordino.app.protocol.limits import SMALL_BYTES
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.offload import Offload
 from sordino.replicas.model.text import Detokenizer, Vocabulary
@@ -38,6 +39,8 @@ class AnswerWriter:
         unparsed = self._parser.reader.unparsed if self._parser else 0
         tokens = len(frame.tokens) + len(self._unechoed) + unparsed
         size_bytes = _TOKEN_BYTES * tokens + len(frame.tokens[0].prompt_scores)
+        if self._parser and self._parser.checks(frame):
+            size_bytes += SMALL_BYTES  # so that it leaves the loop
         await self._writer.write(
             await self._offload.answer(self._ctx, size_bytes, partial(self._shaped, frame))
         )

@@ -1,15 +1,11 @@
-"""One ingress's metrics, and the operator's port that serves them."""
+"""One ingress's metrics."""
 
 import math
-import pickle
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from functools import cache
-from itertools import chain
-from types import SimpleNamespace
 from typing import get_args
 
 from prometheus_client import (
-    CONTENT_TYPE_PLAIN_0_0_4,
     CollectorRegistry,
     Counter,
     Gauge,
@@ -18,10 +14,6 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 
 from sordino.app.release.front_clock import Lateness
 from sordino.app.release.summary import ReleaseSummary
@@ -150,37 +142,10 @@ class Metrics:
     def scrape(self) -> bytes:
         return generate_latest(self._registry)
 
-    def pickled(self, process: str) -> bytes:
-        """For `joined_scrape`. Each process has series of its own, since any may restart."""
-        families = list(self._registry.collect())
-        for family in families:
-            family.samples = [
-                each._replace(labels=each.labels | {"process": process}) for each in family.samples
-            ]
-        return pickle.dumps(families)
+    def families(self) -> list[Metric]:
+        return list(self._registry.collect())
 
     def _who(self, tenant: TenantPolicy | None) -> tuple[str, str, str]:
         if tenant is None:
             return "", "", ""
         return tenant.pool, tenant.name if tenant.name in self.named else "", tenant.template or ""
-
-
-def joined_scrape(pickles: Iterable[bytes]) -> bytes:
-    families: dict[str, Metric] = {}
-    for family in chain.from_iterable(map(pickle.loads, pickles)):
-        if (known := families.setdefault(family.name, family)) is not family:
-            known.samples += family.samples
-    return generate_latest(SimpleNamespace(collect=families.values))
-
-
-def operator_api(
-    scrape: Callable[[], Awaitable[bytes]], is_healthy: Callable[[], bool]
-) -> Starlette:
-    async def metrics(_: Request) -> Response:
-        return Response(await scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    async def health(_: Request) -> Response:
-        """Here too, for probes that cannot show a client certificate."""
-        return Response(status_code=200 if is_healthy() else 503)
-
-    return Starlette(routes=[Route("/metrics", metrics), Route("/health", health)])
