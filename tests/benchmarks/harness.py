@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import json
-import os
 import random
 import re
 import subprocess
@@ -22,7 +21,7 @@ from sordino.client import AsyncClient, SordinoError
 from tests.replicas.models import SMOLLM, download
 from tests.server import config_of, key_of
 
-MODEL = os.environ.get("SORDINO_BENCH_MODEL", SMOLLM)  # the GPU's checks name a folder
+MODEL = SMOLLM
 FIRST_RELEASE = "ea24c19"
 PROMPT_TOKENS, ANSWER_TOKENS = 128, 64
 # The benchmarks measure the price, so no budget may cut a run short.
