@@ -36,6 +36,8 @@ class SamplingParams(SamplingOptions):
     stop: tuple[str, ...] = field(default=(), repr=False)
     grammar: str = field(default="", repr=False)  # in llguidance's Lark
     json_schema: str = field(default="", repr=False)  # for a backend that takes no grammar
+    # Control tokens that the answer's parser needs, from a server that sends only text.
+    spelled_controls: tuple[str, ...] = ()
     scores_prompt: bool = False  # the first token comes with `logprobs` for the prompt's
 
     @property
