@@ -38,7 +38,13 @@ def tiny_service(model):
             model,
             {"unpaced": {"budget": ROOMY}},
             pools={"unpaced": {"pace": "none", "engine": ENGINE}},
-            templates={"trial": {"pool": "unpaced", "budget": {"queries": 100, "per": "366d"}}},
+            templates={
+                "trial": {
+                    "pool": "unpaced",
+                    "budget": {"queries": 100, "per": "366d"},
+                    "max_tenants": 10**7,
+                }
+            },
             service_keys={"b": {"key_sha256": hash_key(key_of("b")), "templates": ["trial"]}},
             state_dir=state_dir,
         )

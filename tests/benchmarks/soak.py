@@ -58,7 +58,7 @@ def make_config(model, minute):
         listen={"grpc_port": 0, "http_port": 0, "metrics_port": 0},
         pools=POOLS,
         budget_groups={"trials": {"concurrent": 8, "per": f"{PER_S}s"}},
-        templates={"trial": USUAL | {"budget_group": "trials"}},
+        templates={"trial": USUAL | {"budget_group": "trials", "max_tenants": 10**7}},
         service_keys={"b": {"key_sha256": hash_key(key_of("b")), "templates": ["trial"]}},
         log={"max_records": MAX_RECORDS},
         state_dir="state",

@@ -39,7 +39,7 @@ POOL = {"pace": "none", "max_exposure_bits": 10**9}
 SECTIONS = {
     "admin": {"key_sha256": hash_key("root")},
     "service_keys": {"backend": {"key_sha256": hash_key("backend"), "templates": ["trial"]}},
-    "templates": {"trial": {"budget": {"bits": 1000}}},
+    "templates": {"trial": {"budget": {"bits": 1000}, "max_tenants": 10**7}},
 }
 ROOT = [("authorization", "Bearer root")]
 
