@@ -6,11 +6,15 @@ at every look, so the count covers whatever they could make of the engine's timi
 
 import asyncio
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import pytest
 
 from sordino.app.admission import flex_queue
 from sordino.app.release import hold, release
+from sordino.app.tenancy.policy import TenantPolicy
+from sordino.metering import pace
 from sordino.metering.gate import Gate
 from sordino.metering.pace import EarlyLook, Tariff
 from sordino.replicas.protocol.outputs import EngineOutput
@@ -63,28 +67,74 @@ async def concurrent_streams(front):
 OBSERVERS = [one_long_stream, short_streams_in_turn, leaving_at_each_slip, concurrent_streams]
 
 
-def transcripts(
-    observer, budget_bits, monkeypatch, pool=POOL, engine=ScriptedEngine, concurrent=16
+class GroupOfAdversaries(ledger_model.LedgerModel):
+    """The other members of the observer's budget group leave it whatever the adversary likes."""
+
+    def __init__(self, adversary, clock):
+        super().__init__(clock)
+        self._adversary = adversary
+        self._books["group", "g"].buckets["microbits"].wait = self._wait_for_more_bits
+
+    def _shortage(self, owner, account, amounts, claim):
+        if owner != ("group", "g"):
+            return super()._shortage(owner, account, amounts, claim)
+        lack = self._adversary.choose([None, "queries", "tokens", "bits", "slots"])
+        return lack and ledger_model.refusal(lack, by_group=True, wait=1)
+
+    def _wait_for_more_bits(self, amount, _now):
+        if any(each.group_refused for each in self.holds.values()):
+            return 1
+        return amount and self._adversary.choose([0, 1])
+
+
+class Leaf(NamedTuple):
+    transcript: str
+    bits: float  # that the ledger charged
+    bits_of_looks: float  # without the punctual price of each token but the first of its frame
+
+
+def leaves(
+    observer,
+    budget_bits,
+    monkeypatch,
+    pool=POOL,
+    engine=ScriptedEngine,
+    concurrent=16,
+    in_group=False,
 ):
-    """Each distinct transcript and the bits that the ledger charged, until there are too many."""
+    """Yields one for each way in which the adversary can answer the looks."""
     budget = {"bits": budget_bits, "per": "366d", "concurrent": concurrent}
-    plan = make_plan(pool, {"a": UNBACKED | {"budget": budget, "tiers": TIERS}})
-    adversary, found = Adversary(), {}
+    tenant, sections = UNBACKED | {"budget": budget, "tiers": TIERS}, {}
+    if in_group:
+        tenant["budget_group"], sections["budget_groups"] = "g", {"g": {"bits": 1000}}
+    plan, adversary, riders = make_plan(pool, {"a": tenant}, **sections), Adversary(), []
 
     def tokens_here(stream, wanted):
-        return adversary.choose([usual(stream, wanted), 0])
+        tokens = adversary.choose([usual(stream, wanted), 0])
+        riders.append(max(0, tokens - 1))
+        return tokens
 
     async def observe():
-        front = Front(plan, engine())
+        riders.clear()
+        front = Front(plan, engine(), partial(GroupOfAdversaries, adversary))
         seen = await observer(front)
         assert not front.ledger.holds
-        return repr([(t, [f.text for f in t.frames]) for t in seen]), front.charged()["microbits"]
+        microbits = front.charged()["microbits"]
+        of_looks = microbits - sum(riders) * plan.pools["shared"].tariff.punctual_microbits
+        transcript = repr([(t, [f.text for f in t.frames]) for t in seen])
+        return Leaf(transcript, microbits / 1e6, of_looks / 1e6)
 
     usual = release.Gated.tokens_here
     monkeypatch.setattr(release.Gated, "tokens_here", tokens_here)
     for _ in adversary.plays():
-        transcript, microbits = run(observe())
-        found[transcript] = microbits / 1e6
+        yield run(observe())
+
+
+def transcripts(observer, budget_bits, *args, **settings):
+    """Each distinct transcript and the bits that the ledger charged, until there are too many."""
+    found = {}
+    for leaf in leaves(observer, budget_bits, *args, **settings):
+        found[leaf.transcript] = leaf.bits
         if len(found) > 2**budget_bits:
             break
     return found
@@ -204,22 +254,75 @@ async def unary_calls(front):
     return [await front.call(9, into=UnaryTranscript()) for _ in range(2)]
 
 
-@pytest.mark.parametrize("budget_bits", [18, 24])
-def test_frames_of_several_tokens_are_part_of_the_same_tree(budget_bits, monkeypatch):
-    """A frame pays for each of its tokens. Its look alone makes up the whole of Kraft's sum."""
-    found = transcripts(framed_streams, budget_bits, monkeypatch, FRAMED, EndsAfterFive)
-    assert len(found) > 50 and max(found.values()) <= budget_bits
-    punctual_bits = make_plan(FRAMED).pools["shared"].tariff.punctual_microbits / 1e6
-    of_looks = [
-        bits - punctual_bits * (seen.count("Token(") - seen.count("Frame("))
-        for seen, bits in found.items()
-    ]
-    assert 0.9999 < kraft_sum(of_looks) <= 1
+@pytest.mark.parametrize(
+    ("observer", "budget_bits"), [(framed_streams, 18), (framed_streams, 24), (unary_calls, 24)]
+)
+def test_frames_of_several_tokens_are_part_of_the_same_tree(observer, budget_bits, monkeypatch):
+    """A frame pays for each of its tokens. Its look alone makes up the whole of Kraft's sum.
+
+    It is taken over the runs, since a unary call shows the same for several of them.
+    """
+    found = list(leaves(observer, budget_bits, monkeypatch, FRAMED, EndsAfterFive))
+    assert len({leaf.transcript for leaf in found}) > 50
+    assert max(leaf.bits for leaf in found) <= budget_bits
+    assert 0.9999 < kraft_sum(leaf.bits_of_looks for leaf in found) <= 1
 
 
-def test_a_unary_calls_frames_keep_within_krafts_sum(monkeypatch):
-    found = transcripts(unary_calls, 24, monkeypatch, FRAMED, EndsAfterFive)
-    assert len(found) > 20 and kraft_sum(found.values()) <= 1
+def test_a_unary_calls_tree_exceeds_krafts_sum_with_slips_at_half_price(monkeypatch):
+    monkeypatch.setattr(Tariff, "slip_microbits", 1_000_000)
+    found = leaves(unary_calls, 24, monkeypatch, FRAMED, EndsAfterFive)
+    assert kraft_sum(leaf.bits_of_looks for leaf in found) > 1.5
+
+
+async def a_groups_member(front):
+    """After a refusal, it asks while that stands and again once it has lapsed."""
+    seen = [await front.call(2), await front.call(1)]
+    if seen[0].began_at is None:
+        await asyncio.sleep(61)
+        seen.append(await front.call(1))
+    seen[-1].remaining = await front.report("budget")
+    return seen
+
+
+def transcripts_in_a_group(monkeypatch, budget_bits):
+    """Until Kraft's sum is exceeded. The ledger's model gets the prices that its scripts would."""
+    monkeypatch.setattr(ledger_model, "ROOM", pace.GROUP_ROOM_MICROBITS)
+    monkeypatch.setattr(ledger_model, "REFUSAL", pace.GROUP_REFUSAL_MICROBITS)
+    found = {}
+    for leaf in leaves(a_groups_member, budget_bits, monkeypatch, in_group=True):
+        found[leaf.transcript] = leaf.bits
+        if kraft_sum(found.values()) > 1:
+            break
+    return found
+
+
+@pytest.mark.parametrize("budget_bits", [24, 40])
+def test_a_budget_groups_answers_are_part_of_the_same_tree(budget_bits, monkeypatch):
+    found = transcripts_in_a_group(monkeypatch, budget_bits)
+    assert max(found.values()) <= budget_bits
+    # A raise of a hold has one kind of refusal, and is priced for four.
+    assert 0.999 < kraft_sum(found.values()) <= 1
+    for lack in ("queries", "tokens", "bits", "slots"):
+        assert any(f"{lack}_exhausted" in seen and "'by_group': True" in seen for seen in found)
+    assert any("'by_group': True, 'usage': Usage" in seen for seen in found)  # within a stream
+
+
+def free_answers(monkeypatch):
+    monkeypatch.setattr(TenantPolicy, "pays_for_group_looks", lambda *_: False)
+
+
+def free_room(monkeypatch):
+    monkeypatch.setattr(pace, "GROUP_ROOM_MICROBITS", 0)
+
+
+def refusals_a_bit_too_cheap(monkeypatch):
+    monkeypatch.setattr(pace, "GROUP_REFUSAL_MICROBITS", pace.GROUP_REFUSAL_MICROBITS - 1_000_000)
+
+
+@pytest.mark.parametrize("flaw", [free_answers, free_room, refusals_a_bit_too_cheap])
+def test_krafts_sum_is_exceeded_by_a_budget_group_with(flaw, monkeypatch):
+    flaw(monkeypatch)
+    assert kraft_sum(transcripts_in_a_group(monkeypatch, 24).values()) > 1
 
 
 def test_krafts_sum_is_exceeded_when_a_frame_holds_whatever_was_ready(monkeypatch):
