@@ -304,7 +304,9 @@ def test_a_budget_groups_answers_are_part_of_the_same_tree(budget_bits, monkeypa
     assert 0.999 < kraft_sum(found.values()) <= 1
     for lack in ("queries", "tokens", "bits", "slots"):
         assert any(f"{lack}_exhausted" in seen and "'by_group': True" in seen for seen in found)
-    assert any("'by_group': True, 'usage': Usage" in seen for seen in found)  # within a stream
+    # With fewer bits, a stream that the group refuses has too few of its own left to ask again.
+    ends_a_stream = any("'by_group': True, 'usage': Usage" in seen for seen in found)
+    assert ends_a_stream == (budget_bits == 40)
 
 
 def free_answers(monkeypatch):
