@@ -61,7 +61,9 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def save_tiny(folder, family="llama", shard_size="1GB", dtype=torch.float32, **overrides):
+def save_tiny(
+    folder, family="llama", shard_size="1GB", dtype=torch.float32, spread=0.15, **overrides
+):
     """A random two-layer model. Its odd widths leave tails in vectorised loops."""
     if family == "gpt2":
         shape = {"n_embd": 72, "n_head": 3, "n_layer": 2, "n_inner": 100, "n_positions": 1024}
@@ -80,7 +82,7 @@ def save_tiny(folder, family="llama", shard_size="1GB", dtype=torch.float32, **o
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():  # or biases would be 0 and norms 1, and forgetting them would pass
         for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.15)
+            parameter.add_(torch.randn_like(parameter), alpha=spread)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     byte_level_tokenizer().save(str(folder / "tokenizer.json"))
     return str(folder)

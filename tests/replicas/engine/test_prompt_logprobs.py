@@ -3,8 +3,6 @@ import asyncio
 import numpy as np
 import torch
 
-from sordino.replicas.executor.sampling import Draw, choose, choose_on_device
-from sordino.replicas.protocol.sampling_params import SamplingParams
 from tests.replicas.models import (
     collect,
     make_request,
@@ -35,12 +33,3 @@ async def test_they_are_the_models_own_whatever_the_chunks_the_cache_and_the_mat
         scores[..., 1], expected.gather(1, torch.tensor(scores[..., 0]).long()), atol=1e-3
     )
     assert scores[:, 1, 0].tolist() == expected.argmax(1).tolist()
-
-
-def test_a_device_scores_a_given_token_as_the_cpu_does():
-    logits, draws = torch.randn(2, 50), [Draw(SamplingParams(1, logprobs=2), 0, n) for n in (0, -1)]
-    on_cpu, on_device = (each(logits, draws) for each in (choose, choose_on_device))
-    assert on_device[0].token == 0
-    np.testing.assert_allclose(
-        [e.logprobs for e in on_device], [e.logprobs for e in on_cpu], atol=1e-6
-    )

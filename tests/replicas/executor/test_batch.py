@@ -1,6 +1,6 @@
 import pytest
 
-from sordino.replicas.executor.batch import Batch, Chunk
+from sordino.replicas.executor.batch import Batch, Chunk, PackedBlocks
 
 
 def batch(*chunks):
@@ -12,6 +12,16 @@ def test_lays_chunks_end_to_end():
     assert laid.tokens.tolist() == [9, 0, 1, 4, 5]
     assert laid.positions.tolist() == [37, 38, 39, 0, 15]
     assert laid.logit_rows.tolist() == [1, 2, 4]
+    assert laid.block_table.tolist() == [[3, 0, 1], [2, 0, 0], [2, 0, 0]]
+
+
+def test_packed_blocks_follow_a_list_that_changes_in_place():
+    packed, blocks = PackedBlocks(), [3, 1]
+    assert packed.of(blocks) is packed.of(blocks)
+    blocks[0] = 2
+    assert list(packed.of(blocks)) == [2, 1]
+    blocks.append(0)
+    assert list(packed.of(blocks)) == [2, 1, 0]
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,15 @@ def test_kernels(name, interpret, tmp_path):
     subprocess.run([*command, f"--basetemp={tmp_path / 'own'}"], env=environment, check=True)
 
 
+def test_the_engine_and_the_gpus_kernels_import_no_numba():
+    pytest.importorskip("triton")
+    executor = "sordino.replicas.executor"
+    modules = ["sordino.replicas.backends.builtin", "sordino.replicas.backends.embedding"]
+    modules += [f"{executor}.{name}" for name in ("cuda.graphs", "transformers.cuda")]
+    script = f"import sys, {', '.join(modules)}; sys.exit('numba' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def pool_gib(free_gib=63, **settings):
     memory = Memory(80 * GIB, free_gib * GIB, held_bytes=16 * GIB, working_bytes=2 * GIB)
     return pool_blocks(memory, EngineSettings("", **settings), 2 * MIB, scratch_blocks=512) / 512

@@ -24,6 +24,7 @@ from sordino.app.planning.figures import Figures
 from sordino.app.planning.trace import CostSheet
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.policy import TenancySpec
+from sordino.metering.files import write_atomically
 from sordino.metering.pace import Pace, Tariff
 from sordino.metering.store import connect
 from sordino.replicas.model.checkpoint import UnsupportedModelError
@@ -63,7 +64,8 @@ def calibrate(
             out.print("Stored. `pace: auto` uses it from the next start.")
     if costs_file:
         try:
-            costs_file.write_text(_sheet(costs, hardware, pool).model_dump_json(indent=1) + "\n")
+            sheet = _sheet(costs, hardware, pool)
+            write_atomically(costs_file, sheet.model_dump_json(indent=1) + "\n")
         except OSError as error:
             raise SetupError(f"Cannot write {costs_file}: {error.strerror}.") from None
 

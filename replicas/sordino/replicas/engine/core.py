@@ -1,16 +1,19 @@
 """The engine's step: plan, run, apply. One thread owns an Engine."""
 
+import contextlib
 import logging
 import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 
+from sordino.replicas.engine.measurement import Scratch, measure_costs
 from sordino.replicas.engine.output_processor import OutputProcessor
-from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.batch import Chunk, PackedBlocks
 from sordino.replicas.executor.logits_processors import LogitsProcessors
 from sordino.replicas.executor.lora import Lora
 from sordino.replicas.executor.runner import Runner
@@ -22,7 +25,7 @@ from sordino.replicas.protocol.outputs import Choice, EngineOutput, Step
 from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.protocol.tokens import Token
-from sordino.replicas.scheduler.costs import CostEstimate
+from sordino.replicas.scheduler.costs import CostEstimate, StepCosts
 from sordino.replicas.scheduler.ngram_proposer import verified
 from sordino.replicas.scheduler.scheduler import InvalidRequestError, Scheduler
 from sordino.replicas.scheduler.sequence import ScheduledChunk, SequenceState, passes_of
@@ -47,8 +50,20 @@ class Ticket:
     lora: Lora | None = None  # the request's adapter
 
 
+class _Running(NamedTuple):
+    """What the engine keeps for a request, beside what the scheduler does."""
+
+    ticket: Ticket
+    output: OutputProcessor
+    blocks: PackedBlocks
+
+
 class Engine:
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(
+        self, settings: EngineSettings, meanwhile: Callable[["Engine"], None] = lambda _: None
+    ) -> None:
+        """A step calls `meanwhile` before any wait, and if it can, after starting a GPU's pass."""
+        self._settings, self._meanwhile = settings, meanwhile
         if settings.threads is not None:
             torch.set_num_threads(settings.threads)
         checkpoint = inspect_checkpoint(settings.model_dir)
@@ -64,7 +79,7 @@ class Engine:
         shape = checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_ids
         self._processors = LogitsProcessors(Grammars.of(*shape))
         self._seqs: dict[Ticket, SequenceState] = {}
-        self._outputs: dict[SequenceState, tuple[Ticket, OutputProcessor]] = {}
+        self._running: dict[SequenceState, _Running] = {}
         self._outbox: list[tuple[Ticket, Result]] = []
         self._try_a_pass()  # the first is slow, and would mislead the cost estimate
         for prefix in settings.public_prefixes:
@@ -80,12 +95,12 @@ class Engine:
             self._outbox.append((ticket, reason))
         else:
             self._seqs[ticket] = seq
-            self._outputs[seq] = (ticket, output)
+            self._running[seq] = _Running(ticket, output, PackedBlocks())
             self._processors.add(seq, ticket.request)
 
     def cancel(self, ticket: Ticket) -> None:
         if seq := self._seqs.pop(ticket, None):
-            del self._outputs[seq]
+            del self._running[seq]
             self._processors.remove(seq, ticket.request)
             self.scheduler.remove(seq)
 
@@ -98,6 +113,7 @@ class Engine:
         plan = self.scheduler.plan(started := time.monotonic(), unready)
         if not plan:
             if unready:
+                self._meanwhile(self)
                 return
             raise EngineError("the scheduler is stuck")
         results = {chunk: tokens for each in passes_of(plan) for chunk, tokens in self._run(each)}
@@ -116,6 +132,23 @@ class Engine:
                 result = EngineOutput(token, *facts) if isinstance(token, Token) else token
                 self._emit(chunk.seq, result)
 
+    def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
+        """Time synthetic steps around that load, and seed the scheduler with their costs."""
+        with contextlib.ExitStack() as borrowed:
+
+            def scratch(wanted: int) -> Scratch:
+                """Borrow the pool's free blocks, if a cache beside it would have fewer."""
+                pool, beside = self.scheduler.pool, min(wanted, self.runner.scratch_blocks())
+                if min(wanted, pool.free) <= beside:
+                    return Scratch(self.runner.new_cache(beside), range(beside))
+                blocks = pool.allocate("", min(wanted, pool.free))
+                borrowed.callback(pool.release, blocks, "", 0)
+                return Scratch(self._cache, blocks)
+
+            costs = measure_costs(self.runner, self._settings, concurrency, context_tokens, scratch)
+        self.scheduler.estimate = CostEstimate(costs)
+        return costs
+
     def purge(self, owner: str) -> int:
         blocks = self.scheduler.pool.purge(owner)
         self._cache[:, blocks] = 0
@@ -124,8 +157,11 @@ class Engine:
     def _run(self, chunks: list[ScheduledChunk]) -> list[tuple[ScheduledChunk, _Tokens]]:
         """The chunks that ran, and what they gave. After a failure each gets a pass alone."""
         try:
-            inputs = [_inputs(chunk, self._outputs[chunk.seq][0].lora) for chunk in chunks]
+            inputs = [_inputs(chunk, self._running[chunk.seq]) for chunk in chunks]
+            if not self.runner.starts_at_once(sum(len(each.tokens) for each in inputs)):
+                self._meanwhile(self)
             logits = self.runner.run(inputs, self._cache)
+            self._meanwhile(self)
             draws = [(chunk.seq, draw) for chunk in chunks for draw in _draws(chunk)]
             for row, (seq, draw) in enumerate(draws):
                 if draw.given < 0 and (processor := self._processors.get(seq)):
@@ -135,14 +171,14 @@ class Engine:
             if len(chunks) > 1:
                 return [result for chunk in chunks for result in self._run([chunk])]
             seq = chunks[0].seq
-            self._emit(seq, _failure(self._outputs[seq][0], error))
+            self._emit(seq, _failure(self._running[seq].ticket, error))
             # Some faults of a GPU last for good. Then the engine must die, so that it is replaced.
             self._try_a_pass()
             return []
         return [(c, self._tokens(c, list(islice(choices, c.draws)))) for c in chunks]
 
     def _tokens(self, chunk: ScheduledChunk, choices: list[Choice | None]) -> _Tokens:
-        ticket, output = self._outputs[chunk.seq]
+        ticket, output, _ = self._running[chunk.seq]
         tokens: list[Token] = []
         try:
             output.score(chunk.start, choices[: chunk.scored])
@@ -163,7 +199,7 @@ class Engine:
         return [*tokens]
 
     def _emit(self, seq: SequenceState, result: Result) -> None:
-        ticket, _ = self._outputs[seq]
+        ticket = self._running[seq].ticket
         self._outbox.append((ticket, result))
         if isinstance(result, Exception) or result.token.finish_reason:
             self.cancel(ticket)
@@ -192,9 +228,10 @@ class Engine:
             raise InvalidRequestError("temperature must be at least 0, and top_p between 0 and 1")
 
 
-def _inputs(chunk: ScheduledChunk, lora: Lora | None) -> Chunk:
+def _inputs(chunk: ScheduledChunk, running: _Running) -> Chunk:
     tokens = chunk.seq.tokens[chunk.start : chunk.start + chunk.tokens]
-    return Chunk([*tokens, *chunk.drafts], chunk.start, chunk.seq.blocks, chunk.draws, lora)
+    blocks = running.blocks.of(chunk.seq.blocks)
+    return Chunk([*tokens, *chunk.drafts], chunk.start, blocks, chunk.draws, running.ticket.lora)
 
 
 def _draws(chunk: ScheduledChunk) -> list[Draw]:

@@ -14,7 +14,7 @@ from sordino.replicas.protocol.request import blocks_for
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
 
-# Short contexts pass falsely. This one is also past 512, where many attention kernels split keys.
+# Short contexts pass falsely. This one also has three of the GPU's segments of keys.
 _CONTEXT_TOKENS = 540
 _DECODE_ROWS = 17
 _SAMPLING = SamplingParams(1, temperature=0.7, top_p=0.9, logprobs=5)
@@ -23,7 +23,7 @@ _SAMPLING = SamplingParams(1, temperature=0.7, top_p=0.9, logprobs=5)
 def invariant_fingerprint(runner: Runner, settings: EngineSettings) -> str:
     """Of the model, and of it with an adapter if it takes them. Or nothing."""
     found = [_fingerprint(runner, settings, each) for each in (None, *runner.synthetic_loras(1))]
-    return "".join(found) * all(found)
+    return "".join(found) if all(found) else ""
 
 
 def _fingerprint(runner: Runner, settings: EngineSettings, lora: Lora | None) -> str:
@@ -49,6 +49,12 @@ def _fingerprint(runner: Runner, settings: EngineSettings, lora: Lora | None) ->
     passes = _passes(length)
     if not all(logits_agree(spans) and torch.equal(cache, expected) for spans in passes):
         return ""
+    for rows in runner.kernel_rows():
+        start = max(0, length - rows)
+        draws = min(length - start, runner.most_draws)
+        last = runner.run([Chunk(tokens[start:], start, blocks, draws, lora)], cache)[-1]
+        if not (torch.equal(last, logits_at[length]) and torch.equal(cache, expected)):
+            return ""
     ends = sorted({end for spans in passes for _, end in spans})
     logits = torch.stack([logits_at[end] for end in ends])
     choices = choose(logits, [Draw(_SAMPLING, end) for end in ends])

@@ -4,10 +4,12 @@ import itertools
 import random
 import statistics
 import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.batch import Chunk, PackedBlocks
 from sordino.replicas.executor.lora import Lora
 from sordino.replicas.executor.runner import Runner
 from sordino.replicas.executor.sampling import Draw, choose
@@ -18,23 +20,39 @@ from sordino.replicas.scheduler.costs import StepCosts, Work, fit_costs
 
 _BUDGET_S = 15.0  # no new round starts after this; a shared machine's speed drifts over seconds
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 25
-_LONG_CONTEXT_TOKENS = 1024
-_PROMPT_TOKENS = 128
+# The longest prompt and context that are timed, as multiples of the load's own context.
+_PROMPT_FACTOR, _FAR_FACTOR = 2, 16
+_LEAST_PROMPT_TOKENS, _LEAST_FAR_TOKENS, _FAR_ENOUGH_TOKENS = 128, 1024, 16_384
+_SAMPLING = SamplingParams(1, top_p=0.9)  # as many clients ask, and dearer than the default
 
 _Shape = list[tuple[int, int]]  # the (start, tokens) of each chunk in a pass
 
 
+class Scratch(NamedTuple):
+    """Blocks that no request uses."""
+
+    cache: Tensor
+    blocks: Sequence[int]
+
+
 def measure_costs(
-    runner: Runner, settings: EngineSettings, concurrency: int, context_tokens: int
+    runner: Runner,
+    settings: EngineSettings,
+    concurrency: int,
+    context_tokens: int,
+    find_scratch: Callable[[int], Scratch],
 ) -> StepCosts:
+    """`find_scratch` takes the number of blocks wanted. If it gives fewer, they are reused."""
     if min(concurrency, context_tokens) < 1:
         raise ValueError("concurrency and context_tokens must be at least 1")
     shapes = _shapes(runner, settings, concurrency, context_tokens)
     most = max(sum(blocks_for(start + tokens) for start, tokens in shape) for shape in shapes)
     # The time of a pass does not depend on what its context holds, so none is prefilled.
-    cache = runner.new_cache(min(most, runner.scratch_blocks())).fill_(0.01)
+    scratch = find_scratch(most)
+    cache = scratch.cache
+    cache[:, list(scratch.blocks)] = 0.01
     loras = runner.synthetic_loras(max(map(len, shapes)))
-    passes = [_chunks(shape, runner, cache, loras) for shape in shapes]
+    passes = [_chunks(shape, runner, scratch, loras) for shape in shapes]
     timings: list[list[float]] = [[] for _ in passes]
     stop_at = time.monotonic() + _BUDGET_S
     # Shapes take turns, so that a stall spoils one sample of each and no median.
@@ -52,29 +70,32 @@ def _shapes(
 ) -> list[_Shape]:
     longest = min(runner.checkpoint.context_tokens, settings.kv_cache_tokens)
     context = min(context_tokens, longest)
-    far = min(max(context, _LONG_CONTEXT_TOKENS), longest)
+    far = min(_FAR_FACTOR * context, _FAR_ENOUGH_TOKENS)
+    far = min(max(far, context, _LEAST_FAR_TOKENS), longest)
     rows = min(concurrency, settings.max_rows, settings.max_step_tokens)
-    prompt = min(_PROMPT_TOKENS, settings.max_step_tokens, longest)
+    prompt = min(
+        max(_PROMPT_FACTOR * context, _LEAST_PROMPT_TOKENS), settings.max_step_tokens, longest
+    )
     chunk = max(1, prompt // 4)
     return [
         [(context - 1, 1)],
         [(context - 1, 1)] * rows,
         [(0, 1)] * max(rows, 8),
-        [(far - 1, 1)] * 4,
+        [(far - 1, 1)] * 2,
         [(0, chunk)],
         [(far - chunk, chunk)],
         [(0, prompt)],
     ]
 
 
-def _chunks(shape: _Shape, runner: Runner, cache: Tensor, loras: list[Lora]) -> list[Chunk]:
+def _chunks(shape: _Shape, runner: Runner, scratch: Scratch, loras: list[Lora]) -> list[Chunk]:
     source = random.Random(0)
-    blocks = itertools.cycle(range(cache.shape[1]))
+    blocks = itertools.cycle(scratch.blocks)
     return [
         Chunk(
             source.choices(range(runner.checkpoint.vocab_size), k=tokens),
             start,
-            list(itertools.islice(blocks, blocks_for(start + tokens))),
+            PackedBlocks().of(list(itertools.islice(blocks, blocks_for(start + tokens)))),
             logits=1,
             lora=loras[n % len(loras)] if loras else None,
         )
@@ -84,5 +105,5 @@ def _chunks(shape: _Shape, runner: Runner, cache: Tensor, loras: list[Lora]) -> 
 
 def _time(runner: Runner, chunks: list[Chunk], cache: Tensor) -> float:
     started = time.perf_counter()
-    choose(runner.run(chunks, cache), [Draw(SamplingParams(1), position=0)] * len(chunks))
+    choose(runner.run(chunks, cache), [Draw(_SAMPLING, position=0)] * len(chunks))
     return time.perf_counter() - started

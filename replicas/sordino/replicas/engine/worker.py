@@ -17,14 +17,13 @@ from typing import TypeVar
 
 from sordino.replicas.engine.core import Engine, EngineError, Result, Ticket
 from sordino.replicas.engine.invariance import invariant_fingerprint
-from sordino.replicas.engine.measurement import measure_costs
 from sordino.replicas.executor.lora import Lora
 from sordino.replicas.model.adapter import Pairs
 from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.settings import EngineSettings
-from sordino.replicas.scheduler.costs import CostEstimate, StepCosts
+from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.forecast import LOAD_EVERY_S
 from sordino.replicas.scheduler.scheduler import EngineStats
 
@@ -91,13 +90,7 @@ class EngineWorker:
 
     async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
         """Times synthetic steps around that load, and seeds the scheduler. Requests wait."""
-
-        def measure_and_seed(engine: Engine) -> StepCosts:
-            costs = measure_costs(engine.runner, self._settings, concurrency, context_tokens)
-            engine.scheduler.estimate = CostEstimate(costs)
-            return costs
-
-        return await self._call(measure_and_seed)
+        return await self._call(lambda engine: engine.measure(concurrency, context_tokens))
 
     async def purge(self, owner: str) -> int:
         return await self._call(lambda engine: engine.purge(owner))
@@ -153,7 +146,7 @@ class EngineWorker:
         try:
             if self._settings.low_priority:
                 yield_the_cpu()
-            engine = Engine(self._settings)
+            engine = Engine(self._settings, meanwhile=self._deliver)
             self._runner, self.hardware = engine.runner, engine.runner.describe_hardware()
             self._stats = engine.scheduler.stats()
         except BaseException as error:
@@ -175,6 +168,7 @@ class EngineWorker:
             if engine.scheduler.idle:
                 self._load = Load()
             if engine.scheduler.idle or not self._commands.empty():
+                self._deliver(engine)  # a command may take long
                 command = self._commands.get()
                 if command is None:
                     return
@@ -187,9 +181,15 @@ class EngineWorker:
                 engine.step()
                 self._step_ends_by_s = math.inf
             self._stats = engine.scheduler.stats()
-            for ticket, result in engine.take_results():
-                ticket.deliver(result)
-            self._hand_over()
+            # Readers hold the interpreter's lock for a while, which would keep a GPU from its next
+            # pass. So there the next step delivers these results, as soon as it has started one.
+            if not engine.runner.starts_at_once(rows=1):
+                self._deliver(engine)
+
+    def _deliver(self, engine: Engine) -> None:
+        for ticket, result in engine.take_results():
+            ticket.deliver(result)
+        self._hand_over()
 
     def _hand_over(self) -> None:
         """All of a step's results at once, so that they leave the replica as one message."""

@@ -1,4 +1,7 @@
-"""A loaded model on its device: chunks in, logits out."""
+"""A loaded model on its device: chunks in, logits out.
+
+Each device's kernels are imported when they are needed: the CPU's need Numba, and a GPU's Triton.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,10 +12,7 @@ import torch
 from torch import Tensor
 
 from sordino.replicas.executor.batch import Batch, Chunk
-from sordino.replicas.executor.cpu import lora as cpu_lora
-from sordino.replicas.executor.cpu.llama import CpuLlama
-from sordino.replicas.executor.cpu.thread_pool import ThreadPool
-from sordino.replicas.executor.cuda import memory
+from sordino.replicas.executor.cuda import memory, tiles
 from sordino.replicas.executor.lora import Lora, Site
 from sordino.replicas.executor.sampling import Draw, choose
 from sordino.replicas.executor.weights import Weights
@@ -20,7 +20,7 @@ from sordino.replicas.model.adapter import Pairs, synthetic_pairs
 from sordino.replicas.model.checkpoint import Checkpoint, UnsupportedModelError
 from sordino.replicas.protocol.hardware import cpu_name
 from sordino.replicas.protocol.request import BLOCK_TOKENS
-from sordino.replicas.protocol.sampling_params import SamplingParams
+from sordino.replicas.protocol.sampling_params import MOST_LOGPROBS, SamplingParams
 from sordino.replicas.protocol.settings import MOST_DRAFTS, EngineSettings
 
 _GPU_SCRATCH_BLOCKS = 512
@@ -28,6 +28,7 @@ _GPU_SCRATCH_BLOCKS = 512
 
 class Model(Protocol):
     sites: list[Site]  # in the order of an adapter's table
+    replayed_rows: int  # the most that a pass may have to be replayed from a graph
 
     def new_cache(self, blocks: int) -> Tensor:
         """[layer, block, ...], uninitialised. A block's own layout is the model's affair."""
@@ -41,18 +42,34 @@ class Runner:
         self.checkpoint = checkpoint
         self._settings = settings
         self._device = choose_device(settings.device)
-        self._threads = ThreadPool(settings.threads or torch.get_num_threads())
+        self._threads = settings.threads or torch.get_num_threads()
         if self._device.type == "cuda":
             self._model = _load_on_cuda(checkpoint, settings, self._device)
         else:
             self._model = _load_on_cpu(checkpoint, settings, self._threads)
+
+    def starts_at_once(self, rows: int) -> bool:
+        """Whether `run` only starts a pass of this many rows, which the device then finishes."""
+        return rows <= self._model.replayed_rows
+
+    @property
+    def most_draws(self) -> int:
+        """In one step: each row, its drafts, and as many scored tokens of prompts."""
+        return self._settings.max_rows * (2 + MOST_DRAFTS * self._settings.speculation)
+
+    def kernel_rows(self) -> list[int]:
+        """List a number of rows for each kernel that the device chooses by that number."""
+        if self._device.type != "cuda":
+            return []
+        most = self._settings.max_step_tokens
+        return sorted({int(min(rows, most)) for rows in (*tiles.NARROW, *tiles.WIDE)})
 
     def describe_hardware(self) -> str:
         if self._device.type == "cuda":
             return f"{torch.cuda.get_device_name(self._device)}, bfloat16"
         vectors = torch.backends.cpu.get_cpu_capability()
         weights = "int8" if self._settings.quantization == "int8" else "float32"
-        return f"{cpu_name()} ({vectors}), {weights}, {self._threads.size} threads"
+        return f"{cpu_name()} ({vectors}), {weights}, {self._threads} threads"
 
     def cache_blocks(self) -> int:
         """The size of the KV pool: never less than `kv_cache_tokens`, which tenants rely on."""
@@ -74,6 +91,8 @@ class Runner:
     def load_lora(self, pairs: Pairs) -> Lora:
         """Any thread may call it, while passes go on."""
         if self._device.type == "cpu":
+            from sordino.replicas.executor.cpu import lora as cpu_lora
+
             return Lora.of(pairs, self._model.sites, cpu_lora.pack)
         from sordino.replicas.executor.cuda.lora import pack
 
@@ -98,15 +117,8 @@ class Runner:
         return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
 
     def _largest_step(self) -> None:
-        """As many tokens as a step may have. As many as may draw do so, in the dearest way.
-
-        That is each row, its drafts, and as many scored tokens of prompts.
-        """
-        settings = self._settings
-        rows, draws = (
-            settings.max_step_tokens,
-            settings.max_rows * (2 + MOST_DRAFTS * settings.speculation),
-        )
+        """Run as many tokens as a step may have, and draw as many as may, in the dearest way."""
+        rows, draws = self._settings.max_step_tokens, self.most_draws
         length = min(rows, BLOCK_TOKENS, self.checkpoint.context_tokens)
         chunks = [
             Chunk([0] * length, 0, [n], logits=min(length, max(0, draws - n * length)))
@@ -114,15 +126,18 @@ class Runner:
         ]
         cache = self.new_cache(len(chunks))
         logits = self.run(chunks, cache)
-        choose(logits, [Draw(SamplingParams(1, top_p=0.5, logprobs=1), position=0)] * len(logits))
+        choose(logits, [Draw(SamplingParams(1, logprobs=MOST_LOGPROBS), position=0)] * len(logits))
 
 
 def _adaptable(settings: EngineSettings) -> list[str]:
     return [layer.name for layer in settings.adapters.layers] if settings.adapters else []
 
 
-def _load_on_cpu(checkpoint: Checkpoint, settings: EngineSettings, threads: ThreadPool) -> Model:
-    int8 = settings.quantization == "int8"
+def _load_on_cpu(checkpoint: Checkpoint, settings: EngineSettings, thread_count: int) -> Model:
+    from sordino.replicas.executor.cpu.llama import CpuLlama
+    from sordino.replicas.executor.cpu.thread_pool import ThreadPool
+
+    threads, int8 = ThreadPool(thread_count), settings.quantization == "int8"
     if checkpoint.rope is None:
         # Imported late: the Llama family does without transformers' memory and start-up time.
         from sordino.replicas.executor.transformers.cpu import CpuKernels
@@ -157,7 +172,7 @@ def _load_on_cuda(checkpoint: Checkpoint, settings: EngineSettings, device: torc
     except torch.OutOfMemoryError:
         raise UnsupportedModelError("the weights do not fit in the GPU's free memory") from None
     weights.check_all_taken()
-    return Graphed(model, settings.max_rows, record)
+    return Graphed(model, settings.max_step_tokens, record)
 
 
 def choose_device(name: str) -> torch.device:

@@ -61,6 +61,8 @@ class _Activations(NamedTuple):
 
 
 class CpuLlama:
+    replayed_rows = 0
+
     def __init__(
         self, checkpoint: Checkpoint, weights: Weights, rope: Rope, threads: ThreadPool, int8: bool
     ) -> None:

@@ -1,5 +1,6 @@
 """Kernels for NVIDIA GPUs, compiled by Triton. None of this has run on a GPU.
 
-Tiles have fixed sizes and no sum is split between programs, so that a row's result should not
-depend on the other rows or on the chunking. The check at start-up decides.
+Every sum runs in an order that follows from a token's position and the model's sizes, so that a
+row's result should not depend on the other rows or on the chunking. The check at start-up decides.
+replicas/CUDA.md explains each part.
 """

@@ -1,5 +1,8 @@
 """The Llama family's forward pass. It never waits for the device, so a graph can record it."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -7,7 +10,7 @@ from sordino.replicas.executor.cuda import lora
 from sordino.replicas.executor.cuda.attention import attend, new_cache, run_tokens
 from sordino.replicas.executor.cuda.layout import Layout
 from sordino.replicas.executor.cuda.matmul import Linear
-from sordino.replicas.executor.cuda.rows import add_and_normalise, gate, rotate
+from sordino.replicas.executor.cuda.rows import add_and_normalise, gate, remember
 from sordino.replicas.executor.llama_weights import (
     DOWN,
     GATE_UP,
@@ -23,44 +26,90 @@ from sordino.replicas.executor.weights import Weights
 from sordino.replicas.model.checkpoint import Checkpoint, Rope
 
 
+class _Projection:
+    """A linear layer, with each run's adapter if the pool takes adapters."""
+
+    def __init__(
+        self,
+        weights: Projection,
+        max_rank: int,
+        first_site: int,
+        widths: Sequence[int],
+        gates: bool = False,
+    ) -> None:
+        self._max_rank, self._first_site, self._widths = max_rank, first_site, widths
+        self._gates = gates
+        # An adapter is added before the gate, so then the product cannot apply the gate itself.
+        self._linear = Linear(*weights, gates=gates and not max_rank)
+
+    def __call__(self, layout: Layout, rows: Tensor) -> Tensor:
+        out = self._linear(rows)
+        if not self._max_rank:
+            return out
+        lora.add_to(layout, self._max_rank, self._first_site, self._widths, rows, out)
+        return gate(out) if self._gates else out
+
+
+class _Layer(NamedTuple):
+    attention_norm: Tensor
+    qkv: _Projection
+    head_norms: Tensor | None
+    output: _Projection
+    mlp_norm: Tensor
+    gate_up: _Projection
+    down: _Projection
+
+
 class CudaLlama:
     def __init__(
         self, checkpoint: Checkpoint, weights: Weights, rope: Rope, max_rank: int = 0
     ) -> None:
         """With a `max_rank` of 0 it takes no adapters, and launches nothing for them."""
-        self.checkpoint, self._max_rank = checkpoint, max_rank
-        self.sites = lora_sites(checkpoint, checkpoint.mlp_size)
-        self.run_tokens = run_tokens(checkpoint.heads, checkpoint.kv_heads)
-        hidden = checkpoint.hidden_size
-        self._embedding = weights.take("embed_tokens.weight", checkpoint.vocab_size, hidden)
-        self._layers = [read_layer(checkpoint, weights, n) for n in range(checkpoint.layers)]
-        self._norm = weights.take("norm.weight", hidden)
+        self.checkpoint = shape = checkpoint
+        self.sites = lora_sites(shape, shape.mlp_size)
+        self.run_tokens = run_tokens(shape.heads, shape.kv_heads, shape.head_size)
+        self._embedding = weights.take("embed_tokens.weight", shape.vocab_size, shape.hidden_size)
+        self._layers = [_load_layer(shape, weights, n, max_rank) for n in range(shape.layers)]
+        self._norm = weights.take("norm.weight", shape.hidden_size)
         self._head = Linear(weights.take_head(self._embedding), result=torch.float32)
-        self._frequencies = rope_frequencies(rope, checkpoint.head_size).to(weights.device)
+        self._frequencies = rope_frequencies(rope, shape.head_size).to(weights.device)
 
     def new_cache(self, blocks: int) -> Tensor:
         shape = self.checkpoint
         return new_cache(shape.layers, blocks, shape.kv_heads, shape.head_size, self._embedding)
 
     def forward(self, layout: Layout, cache: Tensor) -> Tensor:
-        def project(weights: Projection, n: int, sites: tuple[int, int], rows: Tensor) -> Tensor:
-            out, first = Linear(*weights)(rows), n * LAYER_SITES + sites[0]
-            if self._max_rank:
-                lora.add_to(layout, self._max_rank, first, sites[1], rows, out)
-            return out
-
+        """Run every layer, and return each row's last hidden state."""
         shape, eps = self.checkpoint, self.checkpoint.norm_eps
-        angles = layout.positions[:, None].float() * self._frequencies
+        angles = layout.fields.positions[:, None].float() * self._frequencies
         turns = torch.cat([angles.cos(), angles.sin()], dim=1)
-        change = self._embedding.index_select(0, layout.tokens)
+        change = self._embedding.index_select(0, layout.fields.tokens)
         hidden = torch.zeros_like(change, dtype=torch.float32)
-        for n, layer in enumerate(self._layers):
+        for layer, pages, window in zip(self._layers, cache, shape.windows, strict=True):
             normed = add_and_normalise(hidden, change, layer.attention_norm, eps)
-            qkv = project(layer.qkv, n, QKV, normed).unflatten(1, (-1, shape.head_size))
-            rotate(qkv, shape.heads + shape.kv_heads, turns, layer.head_norms, eps)
-            attended = attend(layout, cache, n, qkv, shape.head_size**-0.5, shape.windows[n])
-            change = project(layer.output, n, OUTPUT, attended.flatten(1))
+            qkv = layer.qkv(layout, normed).unflatten(1, (-1, shape.head_size))
+            remember(layout, pages, qkv, turns, layer.head_norms, eps)
+            attended = attend(layout, pages, qkv, shape.head_size**-0.5, window)
+            change = layer.output(layout, attended.flatten(1))
             normed = add_and_normalise(hidden, change, layer.mlp_norm, eps)
-            change = project(layer.down, n, DOWN, gate(project(layer.gate_up, n, GATE_UP, normed)))
-        normed = add_and_normalise(hidden, change, self._norm, eps)
-        return self._head(normed.index_select(0, layout.logit_rows))
+            change = layer.down(layout, layer.gate_up(layout, normed))
+        return add_and_normalise(hidden, change, self._norm, eps)
+
+    def head(self, layout: Layout, states: Tensor, count: int) -> Tensor:
+        """Compute the logits of the layout's first `count` logit rows."""
+        return self._head(states.index_select(0, layout.fields.logit_rows[:count]))
+
+
+def _load_layer(shape: Checkpoint, weights: Weights, index: int, max_rank: int) -> _Layer:
+    read, site = read_layer(shape, weights, index), index * LAYER_SITES
+    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    hidden, mlp = shape.hidden_size, shape.mlp_size
+    return _Layer(
+        attention_norm=read.attention_norm,
+        qkv=_Projection(read.qkv, max_rank, site + QKV[0], (queries, keys, keys)),
+        head_norms=read.head_norms,
+        output=_Projection(read.output, max_rank, site + OUTPUT[0], (hidden,)),
+        mlp_norm=read.mlp_norm,
+        gate_up=_Projection(read.gate_up, max_rank, site + GATE_UP[0], (mlp, mlp), gates=True),
+        down=_Projection(read.down, max_rank, site + DOWN[0], (hidden,)),
+    )

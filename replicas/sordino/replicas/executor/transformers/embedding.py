@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import load_file
@@ -16,14 +16,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModel
 
-from sordino.replicas.executor.cpu.bert import CpuBert, Layer
-from sordino.replicas.executor.cpu.thread_pool import ThreadPool
 from sordino.replicas.executor.runner import choose_device
 from sordino.replicas.model.checkpoint import UnsupportedModelError
 from sordino.replicas.model.embedder import Embedder, inspect_embedder
 from sordino.replicas.model.transformers_config import refusing
 from sordino.replicas.protocol.hardware import cpu_name
 from sordino.replicas.protocol.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from sordino.replicas.executor.cpu.bert import CpuBert
 
 Input = Sequence[int]
 
@@ -72,7 +73,7 @@ class EmbeddingModel:
             ]
             trial = [self.random_input(length, length) for length in (7, 1, 40)]
             stock = self.embed(trial)
-            if not is_on_gpu and (kernel := _take_layers(self._model, ThreadPool(threads))):
+            if not is_on_gpu and (kernel := _take_layers(self._model, threads)):
                 torch.set_num_threads(1)  # its idle threads would spin on the kernel's cores
                 self._kernel = kernel
             error = (self.embed(trial) - stock).norm(dim=1) / stock.norm(dim=1)
@@ -130,7 +131,11 @@ def _load(folder: Path) -> Any:
     return model.eval().requires_grad_(False)
 
 
-def _take_layers(model: Any, threads: ThreadPool) -> CpuBert | None:
+def _take_layers(model: Any, threads: int) -> "CpuBert | None":
+    # Imported late, since a GPU does without Numba.
+    from sordino.replicas.executor.cpu.bert import CpuBert, Layer
+    from sordino.replicas.executor.cpu.thread_pool import ThreadPool
+
     config = model.config
     activation = getattr(config, "hidden_act", None) or getattr(config, "activation", None)
     if config.model_type not in _END_TO_END or activation != "gelu":
@@ -141,4 +146,4 @@ def _take_layers(model: Any, threads: ThreadPool) -> CpuBert | None:
     # Copies, so that the file may change or go away under a running engine.
     for tensor in model.parameters():
         tensor.data = tensor.data.clone()
-    return CpuBert(layers, config.num_attention_heads, threads)
+    return CpuBert(layers, config.num_attention_heads, ThreadPool(threads))

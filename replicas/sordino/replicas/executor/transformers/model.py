@@ -56,6 +56,8 @@ _adapters: ContextVar[tuple[Adapt, int] | None] = ContextVar("adapters", default
 
 
 class TransformersModel:
+    replayed_rows = 0
+
     def __init__(
         self, checkpoint: Checkpoint, kernels: Kernels, adaptable: Sequence[str] = ()
     ) -> None:

@@ -1,0 +1,26 @@
+"""Changes to Triton's interpreter, for the checks that use it."""
+
+from triton.runtime import interpreter
+
+
+def mend_interpreter():
+    """Let Triton 3.6's run beside NumPy 2.5, which refuses how it reads a loop's bounds."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_with_index
+
+
+def multiply_in_order(set_attribute):
+    """Its own product uses BLAS, which rounds a row by its place in the tile."""
+
+    def dot(_, a, b, start, *options):
+        sums = start.data.copy()
+        for k in range(a.data.shape[1]):
+            sums += a.data[:, k, None] * b.data[k]
+        return interpreter.TensorHandle(sums, start.dtype.scalar)
+
+    set_attribute(interpreter.InterpreterBuilder, "create_dot", dot)
