@@ -1,23 +1,28 @@
 """Tenants, keys and grants made at run time. Redis holds them, and no reader loads them all."""
 
 import asyncio
+import hashlib
 import json
 import math
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Self
 
 from sordino.metering.budget import Account, LedgerUnavailableError
 from sordino.metering.entries import KeyEntry, Row, TenantEntry, row_names, stored, stored_adapters
 from sordino.metering.ledger import account_policy
-from sordino.metering.store import Scripts, redis_key
+from sordino.metering.names import former_name, holder_of
+from sordino.metering.replication import wait_for_replicas
+from sordino.metering.store import KEY_PREFIX, Scripts, redis_key, unavailable_on_error
 from sordino.metering.totals import Room, Totals
 from sordino.metering.working_set import Cell, WorkingSet
 
 PAGE = 100  # names at a time, so that neither Redis nor the gate's loop is held up
 
 _TIMEOUT_S = 1.8
+_ROSTER = f"{KEY_PREFIX}directory:roster"
+_ONLY_GIVING = ("tenant_add", "tenant_resume", "grant", "key_create", "adapter_add")
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,25 @@ class Change:
     rooms: Sequence[Room] = ()  # under the ceilings that it was checked against
     grant: tuple[Account, Account | None, int] | None = None  # tenant, group, micro-bits
     forget_history: tuple[str, ...] | None = None  # in these pools
+    generation: str | None = None  # of the holder that its record is for, if not the latest
+    former_name: str | None = None  # of the last holder, if the change gives its name to another
+    left_template: str | None = None
+    is_on_roster: bool | None = None  # from now on, if it is the config that makes the change
+
+    def succeeding(self, last: TenantEntry, pools: Iterable[str]) -> Self:
+        """Makes it a change of hands. The last holder keeps its entry, under its former name.
+
+        The history goes again, since a request of the last holder's may have ended after it left.
+        """
+        former = former_name(self.tenant or "", holder_of(last.generation))
+        kept = replace(last, state="removed", retiring=(), adapters=())
+        tenants = {**self.tenants, former: kept}
+        return replace(self, tenants=tenants, former_name=former, forget_history=tuple(pools))
+
+    @property
+    def must_be_replicated(self) -> bool:
+        """It may take rights away. The config's changes are made again if a failover loses them."""
+        return self.record["action"] not in _ONLY_GIVING and self.is_on_roster is None
 
 
 class Directory:
@@ -38,6 +62,9 @@ class Directory:
         # Any tenant that was removed or moved, followed or not, with the template that it left.
         self.on_departure: Callable[[str, str], None] = lambda *_: None
         self.granted_microbits = 0
+        # Of the service keys and cache groups that came after the first config, as `KIND:NAME`.
+        self.generations: dict[str, str] = {}
+        self.losses = 0  # how often a failover has been seen to lose changes
         self.read_at_s = -math.inf  # what is followed has every change made before this
         self.revision: int | None = None
         self._scripts = scripts
@@ -110,16 +137,49 @@ class Directory:
             yield total - left, total
 
     async def commit(self, decide: Callable[[], Awaitable[Change | None]]) -> None:
-        """`decide` reads what it needs, and runs again if another writer has undone its grounds."""
+        """Makes a change, and returns once no failover could give back rights that it takes.
+
+        `decide` reads what it needs, and runs again if another writer has undone its grounds.
+        """
         while True:
             await self.refresh()
             read_revision, change = self.revision, await decide()
-            if not change or await self._scripts.run("change", _arguments(change, read_revision)):
-                await self.refresh()
-                return
+            change_id = secrets.token_hex(16)
+            if not change or await self._run_change(change, change_id, read_revision):
+                break
+        await self.refresh()
+        if change and change.must_be_replicated:
+            await self.wait_for_replicas(change_id)
+
+    async def wait_for_replicas(self, change_id: str | None = None) -> None:
+        await wait_for_replicas(self._scripts.redis, change_id)
+
+    async def update_roster(
+        self, members: Mapping[str, str], tenants: Iterable[str], is_whole: bool, cluster: str
+    ) -> list[tuple[str, str]]:
+        """Runs lua/roster.lua. Returns each tenant that needs a change first, after its kind."""
+        args = {
+            "members": members,
+            "tenant_keys": {name: redis_key("tenant", name) for name in tenants},
+            "is_whole": is_whole,
+            "adoption": redis_key("directory:adopted", cluster) if cluster else None,
+            "digest": hashlib.sha256(json.dumps(members, sort_keys=True).encode()).hexdigest(),
+        }
+        return [(kind, name) for kind, name in await self._scripts.run("roster", args)]
+
+    async def has_roster(self) -> bool:
+        return await self.is_on_roster("")
+
+    async def is_on_roster(self, member: str) -> bool:
+        with unavailable_on_error():
+            return bool(await self._scripts.redis.hexists(_ROSTER, member))
 
     async def has_records(self, tenant: str) -> bool:
         return bool(await self._scripts.run("has_records", {"tenant": redis_key("tenant", tenant)}))
+
+    async def _run_change(self, change: Change, change_id: str, read_revision: int | None) -> bool:
+        grounds = {"id": change_id, "read_revision": read_revision}
+        return bool(await self._scripts.run("change", _arguments(change) | grounds))
 
     async def _read_changes(self) -> bool:
         """True if there are no more."""
@@ -130,8 +190,10 @@ class Directory:
             return False
         args = {"after": self.revision, "newest": self.followed.newest}
         reply = await self._scripts.run("changes", args)
-        reached, is_whole, self.granted_microbits, rows, departures, has_lost = reply
+        reached, is_whole, self.granted_microbits, rows, departures, has_lost, *flat = reply
+        self.generations = dict(zip(flat[::2], flat[1::2], strict=True))
         if has_lost:
+            self.losses += 1
             self._in_doubt, self.followed.newest = self.followed.names(), None
         for row in rows:
             self.followed.apply(Row(*row))
@@ -155,13 +217,11 @@ class Directory:
         return [each.removeprefix(prefix) for each in await self._scripts.run("page", args)]
 
 
-def _arguments(change: Change, read_revision: int | None) -> dict[str, Any]:
+def _arguments(change: Change) -> dict[str, Any]:
     entries: list[TenantEntry | KeyEntry] = [*change.tenants.values(), *change.keys.values()]
     names = row_names(change.tenants, change.keys)
     tenant, group, microbits = change.grant or (None, None, 0)
     return {
-        "id": secrets.token_hex(16),
-        "read_revision": read_revision,
         "rooms": list(map(asdict, change.rooms)),
         "added_bits": {pool: math.ceil(bits) for pool, bits in change.added_bits.items()},
         "entries": dict(zip(names, map(stored, entries), strict=True)),
@@ -170,6 +230,11 @@ def _arguments(change: Change, read_revision: int | None) -> dict[str, Any]:
         + ([account_policy("group", group)] if group else []),
         "granted_microbits": microbits,
         "tenant": redis_key("tenant", change.tenant) if change.tenant else None,
+        "name": change.tenant,
+        "generation": change.generation,
+        "former_name": change.former_name,
+        "left_template": change.left_template,
+        "is_on_roster": change.is_on_roster,
         "forget_history": change.forget_history is not None
         and ["", *(f"@{pool}" for pool in change.forget_history)],
         "record": json.dumps({"event": "admin", "tenant": change.tenant, **change.record}),

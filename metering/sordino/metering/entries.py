@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from typing import Literal, NamedTuple
+from dataclasses import asdict, dataclass, replace
+from typing import Literal, NamedTuple, Self
+
+from sordino.metering.names import holder_of, new_generation
 
 State = Literal["active", "suspended", "removed"]
 
@@ -36,6 +38,18 @@ class TenantEntry:
     def stands_on_template(self) -> bool:
         """It was made at run time, and has not been removed."""
         return self.template is not None and self.state != "removed"
+
+    def vacated(self) -> Self:
+        """Its entry once it is removed. The new generation ends its keys and its cache."""
+        generation = new_generation(holder_of(self.generation))
+        is_barred = self.state == "suspended"
+        return replace(self, state="removed", generation=generation, barred=is_barred, adapters=())
+
+    def succeeded(self, template: str | None, created_s: float) -> Self:
+        """The entry of its name's next holder. Budgets that it gave up go on counting."""
+        generation = new_generation(holder_of(self.generation) + 1)
+        fresh = type(self)(template, generation=generation, created_s=created_s)
+        return replace(fresh, retiring=self.retiring)
 
 
 @dataclass(frozen=True, slots=True)

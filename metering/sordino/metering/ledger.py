@@ -18,6 +18,7 @@ from sordino.metering.budget import (
     Settlement,
     Statement,
 )
+from sordino.metering.names import split_former
 from sordino.metering.pace import EARLY_MICROBITS, GROUP_REFUSAL_MICROBITS, GROUP_ROOM_MICROBITS
 from sordino.metering.store import REDIS_CLOCK_US, OrderedScripts, redis_key, unavailable_on_error
 from sordino.metering.usage import UsagePage, UsageQuery
@@ -120,13 +121,19 @@ class Ledger:
         return totals
 
     async def usage(self, query: UsageQuery, as_of_s: float | None = None) -> UsagePage:
-        names = [query.tenant] if query.tenant is not None else await self._billed_tenants(query)
         last = (query.hours.stop - 1) // 24
         terms, packed = {"last": last, "generation": query.generation} | _as_of(as_of_s), []
+        if query.tenant is None:
+            names, terms["has_every_holder"] = await self._billed_tenants(query), True
+        elif query.generation is None:
+            name, terms["holder"] = split_former(query.tenant)
+            names = [name]
+        else:
+            names = [query.tenant]
         for name in names:  # one by one, so that no Admit waits behind a whole page
             rest = [query.hours.start // 24]
             while rest:
-                args = terms | {"key": redis_key("tenant", name), "first": rest[0]}
+                args = terms | {"key": redis_key("tenant", name), "name": name, "first": rest[0]}
                 text, *rest = await self._run("usage", args)
                 packed.append((name, text))
                 if query.generation is not None:

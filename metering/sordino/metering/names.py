@@ -5,10 +5,14 @@ are numbered from 0, and each holder's generation starts with its number.
 """
 
 import hashlib
+import re
 import secrets
 
 _TAG_DIGITS, _CHECK_DIGITS = 6, 10
 _SUFFIX = 1 + _TAG_DIGITS + _CHECK_DIGITS
+_FORMER = re.compile(r"(.+)~former-(\d{1,9})", re.ASCII)
+
+EARLIER_HOLDERS = -1  # all who had a name before its holder 0, under a release that numbered none
 
 
 def alias(name: str, template: str) -> str:
@@ -35,7 +39,13 @@ def holder_of(generation: str) -> int:
 
 def former_name(name: str, holder: int) -> str:
     """What the operator calls a holder once the name has passed to another."""
-    return alias(name, f"\0holder {holder}")
+    return f"{name}~former-{holder + 1}"
+
+
+def split_former(name: str) -> tuple[str, int | None]:
+    """Undoes `former_name`. The holder is None for any other name."""
+    match = _FORMER.fullmatch(name)
+    return (match[1], int(match[2]) - 1) if match else (name, None)
 
 
 def _digits(text: str, count: int) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sordino.metering.names import former_name
+
 HOUR_S = 3600
 BLOCK_HOURS = 768  # in one index of tenants. lua/common.lua has these too
 KEPT_DAYS = 400
@@ -54,7 +56,10 @@ class UsagePage:
 
     def hours(self) -> Iterator[tuple[UsageKey, int, Counts]]:
         for tenant, packed in self.packed:
-            for field, counts in json.loads(packed).items():
+            fields = json.loads(packed)
+            former = fields.pop("former", {})  # the holder's number, by generation
+            for field, counts in fields.items():
                 hour, generation, tier, model = field.split(" ", 3)
-                key = UsageKey(tenant, generation, model, tier)
+                name = former_name(tenant, former[generation]) if generation in former else tenant
+                key = UsageKey(name, generation, model, tier)
                 yield key, int(hour), Counts(*map(int, counts.split()))

@@ -4,13 +4,14 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 FORMAT = 1
 END_OF_EXPORT = "end_of_export"
+GAP = "removed"  # stands for the records from `seq` to `last_seq`, which retention has taken
 TENANT_CHAIN = "tenant"
 
 Record = dict[str, Any]
@@ -38,7 +39,8 @@ class Export:
 
     def add(self, line: str, record: Record) -> None:
         self._sha256.update(f"{line}\n".encode())
-        self._records += 1
+        if record["event"] != GAP:
+            self._records += 1
         self._first_seq = self._first_seq or record["seq"]
 
     @property
@@ -52,16 +54,31 @@ class Export:
 
 
 @dataclass(frozen=True)
-class _Previous:
+class Link:
+    """The last line of a chain so far, which may be a gap."""
+
     line: str
     record: Record
+    seq: int
+    sha256: str
+
+    @classmethod
+    def of(cls, line: str, record: Record) -> Self:
+        if record.get("event") == GAP:
+            return cls(line, record, record["last_seq"], record["last_sha256"])
+        return cls(line, record, record["seq"], line_hash(line))
+
+    def leads_to(self, record: Record) -> bool:
+        if record.get("event") == GAP and record["seq"] <= self.seq < record["last_seq"]:
+            return True  # this line was removed too, after the export had read it
+        return bool(record["seq"] == self.seq + 1 and record["previous"] == self.sha256)
 
 
 def verify(lines: Iterable[str], public_keys: Iterable[Ed25519PublicKey]) -> Record:
     """Returns the export's last line. It holds two lines in memory, however many there are."""
     keys = {signer_id(key): key for key in public_keys}
     export, number = Export(), 0
-    previous: _Previous | None = None
+    previous: Link | None = None
     end: Record | None = None
     first_gap: int | None = None
     for number, text in enumerate(lines, 1):
@@ -81,7 +98,7 @@ def verify(lines: Iterable[str], public_keys: Iterable[Ed25519PublicKey]) -> Rec
         except BrokenLogError as error:
             raise BrokenLogError(f"line {number}: {error}") from None
         export.add(line, record)
-        previous = _Previous(line, record)
+        previous = Link.of(line, record)
     if end is None:
         if previous is None:
             raise BrokenLogError("line 1: the file is empty")
@@ -114,19 +131,21 @@ def authentic(line: str, keys: Mapping[str, Ed25519PublicKey]) -> Record:
     return record
 
 
-def _leaves_a_gap(previous: _Previous, record: Record) -> bool:
+def _leaves_a_gap(previous: Link, record: Record) -> bool:
     """Only version 0.1's export of one tenant has gaps, and there that tenant's count goes on."""
     before = previous.record
-    if record["seq"] == before["seq"] + 1:
-        # A tenant's own chain has no link where a release that kept none wrote the line before.
-        starts_anew = record.get("chain") == TENANT_CHAIN and record["previous"] == ""
-        if not starts_anew and record["previous"] != line_hash(previous.line):
-            raise BrokenLogError("belongs to another chain than the line before it")
+    if previous.leads_to(record):
         return False
-    if record["tenant"] == before["tenant"] and record["tenant_seq"] == before["tenant_seq"] + 1:
+    if record["seq"] == previous.seq + 1:
+        # A tenant's own chain has no link where a release that kept none wrote the line before.
+        if record.get("chain") == TENANT_CHAIN and record["previous"] == "":
+            return False
+        raise BrokenLogError("belongs to another chain than the line before it")
+    is_own = record["tenant"] is not None and record["tenant"] == before["tenant"]
+    if is_own and record["tenant_seq"] == before["tenant_seq"] + 1:
         return True
     raise BrokenLogError(
-        f"record {record['seq']} follows {before['seq']}: one is missing or out of order"
+        f"record {record['seq']} follows {previous.seq}: one is missing or out of order"
     )
 
 
@@ -137,6 +156,6 @@ def canonical(record: Mapping[str, Any]) -> str:
 def describe_export(end: Record) -> str:
     whose = "" if end["tenant"] is None else f" of tenant {end['tenant']!r}"
     span = "".join(f" {word} {end[word]}" for word in ("since", "until") if end.get(word))
-    cut = " Retention had already removed earlier records, which may be of that time."
+    cut = " Retention had already removed records, which may be of that time."
     cut *= bool(end.get("trimmed"))
     return f"{end['records']} records{whose}{span}, as exported at {end['at']}.{cut}"

@@ -83,16 +83,19 @@ def test_a_text_is_matched_to_its_record_also_after_a_rotation(sordino, tmp_path
     lines = sordino("log", "export").splitlines()
     assert verified(sordino, tmp_path, lines).startswith("Verified: 9 records")
     records = [json.loads(line) for line in lines]
-    assert [r["event"] for r in records] == [*["served"] * 7, "refused", "admin", "end_of_export"]
+    assert [r["event"] for r in records] == [
+        *["served"] * 6,
+        *("refused", "served", "admin", "end_of_export"),
+    ]
     assert len({r["signer"] for r in records}) == 2
     assert len({r["prompt_digest"] for r in records[:8]}) == 8
     assert "canary" not in "".join(lines)
     assert match(records[0], "--prompt", PROMPT) == "matches the record."
-    assert "but for its last line break" in match(records[7], "--prompt", PROMPT + "\n")
+    assert "but for its last line break" in match(records[6], "--prompt", PROMPT + "\n")
     assert match(records[0], "--prompt", PROMPT + ".") == "does not match the record."
     assert match(records[0], "--output", "xx") == "matches the record."
     chat = json.dumps([{"role": "user", "content": PROMPT}])
-    assert match(records[6], "--messages", chat) == "matches the record."
+    assert match(records[7], "--messages", chat) == "matches the record."
     assert match(records[0], "--messages", chat) == "does not match the record."
 
 
@@ -114,9 +117,7 @@ def test_a_record_cannot_be_hidden_from_an_export_by_editing_redis(
     assert "end_of_export" in sordino("log", "export")
     with Redis.from_url(redis_url, decode_responses=True) as redis:
         entries, head = redis.xrange("sordino:1:log"), json.loads(redis.get("sordino:1:log:head"))
-        entries[hidden][1]["line"] = entries[hidden][1]["line"].replace(
-            '"tenant":"a"', '"tenant":"b"'
-        )
+        entries[hidden][1]["line"] = entries[hidden][1]["line"].replace('"tenant":"', '"tenant":"c')
         redis.delete("sordino:1:log")
         for entry_id, fields in entries:
             redis.xadd("sordino:1:log", fields, entry_id)
@@ -231,7 +232,7 @@ def test_an_export_takes_an_end_and_refuses_an_unknown_tenant(sordino, tmp_path,
         whole = sordino("log", "export", *only).splitlines()[:-1]
         assert before.splitlines()[:-1] + after.splitlines()[:-1] == whole
         assert 0 < before.count("\n") - 1 < len(whole) == count
-    assert "No tenant is named 'A'" in sordino("log", "export", "--tenant", "A")
+    assert "No tenant is or was named 'A'" in sordino("log", "export", "--tenant", "A")
     assert "--until: needs an age" in sordino("log", "export", "--until", "soon")
     assert "later than --since" in sordino("log", "export", "--since", "1h", "--until", "2h")
 
@@ -249,7 +250,7 @@ async def test_an_export_says_when_retention_has_cut_its_own_records(redis_url):
             await log.note([{"event": "refused", "tenant": tenant}])
         await log.seal(LOG_KEY, FOR_EVER)
         assert not any([(await end(each))["trimmed"] for each in (None, "gone", "early")])
-        await log.seal(LOG_KEY, Retention(10**9, max_records=2))
+        await log.seal(LOG_KEY, Retention(retain_s=15, max_records=100))
         cut = {
             each: (await end(each))["trimmed"] for each in (None, "gone", "early", "late", "new")
         }

@@ -7,6 +7,7 @@ import re
 import resource
 import subprocess
 import sys
+from datetime import UTC, datetime
 
 import pytest
 
@@ -140,7 +141,7 @@ def test_the_client_alone_verifies_a_report_and_an_export(sordino, usages, tmp_p
 
 
 def test_a_report_needs_a_known_tenant_and_somewhere_to_go(sordino, tmp_path):
-    assert "No tenant is named 'c'" in sordino("report", "--tenant", "c")
+    assert "No tenant is or was named 'c'" in sordino("report", "--tenant", "c")
     assert "Cannot write" in sordino("report", "--tenant", "a", "--output", tmp_path / "no" / "r")
 
 
@@ -167,3 +168,35 @@ def test_a_report_that_cannot_be_written_leaves_the_old_file(sordino, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert ("Cannot write" in said, path.read_text()) == (True, "last month's")
+
+
+@pytest.mark.parametrize("whose", ["config", "template", "moved"])
+def test_the_bound_counts_the_levels_of_a_pool_that_the_tenant_has_no_longer(
+    sordino, tmp_path, redis_url, whose
+):
+    def put_in_force(pool):
+        async def start():
+            async with connect(redis_url) as redis:
+                await Front(make_plan(**sections), redis=redis).registry.ready()
+
+        pools = {pool: PACE | {"adapt_bits": 2048}, "fixed": PACE}
+        templates = {"levelled": {"pool": pool}, "steady": {"pool": "fixed"}}
+        sections = {"pools": pools, "tenants": {"a": {"pool": pool}}, "templates": templates}
+        write_config(tmp_path, make_config(redis=redis_url, **sections))
+        asyncio.run(start())
+
+    def levels_bits(*span):
+        page = sordino("report", "--tenant", "a" if whose == "config" else "t", *span)
+        found = re.search(r"under load \((.*?)\)", page)
+        return float(found[1]) if found else 0
+
+    put_in_force("old")
+    sordino("tenant", "add", "t", "--template", "levelled")
+    one_pool = levels_bits("--since", "1h")
+    assert one_pool == pytest.approx(2052 + 2048, abs=10)
+    put_in_force("new")
+    if whose == "moved":
+        sordino("tenant", "set", "t", "--template", "steady")
+    assert levels_bits("--since", "1h") == pytest.approx(2 * one_pool, abs=20)
+    since_then = levels_bits("--since", datetime.now(UTC).isoformat())
+    assert since_then == pytest.approx(0 if whose == "moved" else 2052, abs=10)

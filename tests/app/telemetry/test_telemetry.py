@@ -138,9 +138,9 @@ async def test_a_flood_of_refusals_is_counted_in_few_records_and_survives_a_fail
 
     journal, sent = Journal(), []
     for key in ["flooder"] * 5000 + ["honest"]:
-        journal.add({"event": "refused", "reason": "x", "tenant": key, "key_id": key})
+        journal.add({"event": "refused", "reason": "x", "tenant": key, "key_id": key, "ended_s": 0})
     with pytest.raises(ConnectionError):
-        await journal.flush(Log(), None)
+        await journal.flush(Log(), None, is_last=True)
     await journal.flush(Log(), None)
     assert sent[0] == sent[1]
     assert [record.get("count", 1) for record in sent[0][1]] == [1] * 201 + [4800]
@@ -196,6 +196,7 @@ async def test_gauges_go_with_their_pool_or_group(redis_url):
 async def test_whether_a_tenants_refusals_share_a_record_follows_its_own_alone():
     def own_records(others):
         journal, refusal = Journal(), {"event": "refused", "reason": "x", "key_id": "one service"}
+        refusal["ended_s"] = 0
         for tenant in [*(f"n{n % 50}" for n in range(others)), *["own"] * 12]:
             journal.add(refusal | {"tenant": tenant}, is_sign_up=True)
         return [each.get("count", 1) for each in journal._take(True) if each["tenant"] == "own"]

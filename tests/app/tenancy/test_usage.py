@@ -217,7 +217,8 @@ async def test_the_route_gives_a_tenant_its_own_and_the_admin_everyones_in_pages
         await (admin := TenantAdmin(front.registry, "test")).remove("007")
         await admin.add("007", "trial", Overrides())
         assert (await get("backend", "007")).json()["rows"] == []
-        assert len((await get("root", query="?tenant=007")).json()["rows"]) == 1
+        for name, rows in {"007": 0, "007~former-1": 1}.items():
+            assert len((await get("root", query=f"?tenant={name}")).json()["rows"]) == rows
 
 
 async def test_a_call_whose_second_choice_is_refused_is_one_refusal(redis):

@@ -1,13 +1,16 @@
 """`sordino log`."""
 
+import asyncio
 import hmac
 import json
+import math
 import re
-from collections.abc import AsyncIterator
-from contextlib import suppress
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 from cryptography.hazmat.primitives import serialization
@@ -21,13 +24,21 @@ from sordino.app.launch.console import err, out, warn
 from sordino.app.launch.ledger_store import any_ledger_store, last_signer
 from sordino.app.protocol.errors import ApiError, SetupError
 from sordino.app.telemetry.digests import prompt_form, text_form
-from sordino.app.tenancy.tenants import existing
 from sordino.evidence import records
 from sordino.evidence.cli import verify_file
 from sordino.evidence.files import read_lines
 from sordino.metering.export import export as export_lines
-from sordino.metering.keyring import check_signer, ensure_keyring, load_keyring, save_keyring
-from sordino.metering.log import KEEP_ALL, Log
+from sordino.metering.files import atomic_file
+from sordino.metering.keyring import (
+    LogKey,
+    check_signer,
+    ensure_keyring,
+    load_keyring,
+    save_keyring,
+)
+from sordino.metering.log import KEEP_ALL, ORDER_S, Log
+from sordino.metering.names import former_name, holder_of, split_former
+from sordino.metering.presence import Heartbeats
 
 cli = typer.Typer(help="Export and check the signed log.", no_args_is_help=True)
 
@@ -44,37 +55,106 @@ def export(
     tenant: Annotated[str | None, typer.Option(help="Its own chain, fit to hand to it.")] = None,
     since: Since = None,
     until: Until = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Write here, and keep the old file if the export fails.")
+    ] = None,
+    beyond_share: Annotated[
+        bool,
+        typer.Option(
+            "--beyond-share",
+            help="Add the tenant's older records that still have room. How many there are tells "
+            "it how busy the others were.",
+        ),
+    ] = False,
 ) -> None:
     """Print the records as JSON Lines. A signed last line vouches for the whole."""
 
     async def work(session: AdminSession) -> None:
-        async for line in exported(session, tenant, *span):
-            print(line)
+        with output_file(output) as file:
+            async for line in exported(session, tenant, start, end, beyond_share):
+                file.write(f"{line}\n".encode())
 
-    span = time_span(since, until)
+    start, end = time_span(since, until)
     with_session(config, work)
 
 
+@contextmanager
+def output_file(path: Path | None) -> Iterator[BinaryIO]:
+    """Yields a file that replaces `path` once it is whole, or with no path, the standard output."""
+    if path is None:
+        yield sys.stdout.buffer
+        return
+    try:
+        with atomic_file(path) as file:
+            yield file
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+
+
 async def exported(
-    session: AdminSession, tenant: str | None, since: datetime | None, until: datetime | None
+    session: AdminSession,
+    tenant: str | None,
+    since: datetime | None,
+    until: datetime | None,
+    beyond_share: bool = False,
 ) -> AsyncIterator[str]:
     check_signer(path := session.config.secrets_path, (await Log(session.redis).head()).signer)
     keyring, log = load_keyring(path), Log(session.redis)
-    if tenant is not None and not await log.count(tenant):  # a removed one still has its records
-        await existing(session.registry, tenant)
-    if tenant is not None and (namesakes := await session.registry.namesakes(tenant)):
-        others = ", ".join(sorted(map(repr, namesakes)))
-        warn(f"another customer has this id too, as {others}. Check whose you hand over.")
-    await log.seal(keyring.current, KEEP_ALL)
+    if tenant is not None:
+        await _check_whose(session, tenant)
+    at = await _seal_up_to_now(session, keyring.current)
     try:
-        async for line in export_lines(log, keyring, tenant, since, until):
+        async for line in export_lines(log, keyring, tenant, since, until, at, beyond_share):
             yield line
     except records.BrokenLogError as error:
         raise SetupError(f"The export is incomplete: {error}.") from None
     if json.loads(line)["trimmed"]:
-        leak = " If log.max_records did it, where the cut lies tells how busy all tenants were."
-        cut = "retention has removed earlier records, which may be of this time."
-        warn(cut + leak * bool(tenant))
+        cut = "retention has removed records, which may be of this time."
+        if (
+            tenant is not None
+            and not beyond_share
+            and (share := await log.share(tenant)).beyond_seq
+        ):
+            cut += (
+                f" This tenant's share of log.max_records is {share.records:,}. "
+                "`sordino log export --beyond-share` gives any older ones that are left."
+            )
+        warn(cut)
+
+
+async def _check_whose(session: AdminSession, tenant: str) -> None:
+    """Refuses an unknown tenant, and warns if the operator could mean another."""
+    await check_known(session, tenant)
+    if namesakes := await session.registry.namesakes(tenant):
+        others = ", ".join(sorted(map(repr, namesakes)))
+        warn(f"another customer has this id too, as {others}. Check whose you hand over.")
+    if split_former(tenant)[1] is None and (
+        holder := (await Log(session.redis).share(tenant)).holder
+    ):
+        last = former_name(tenant, holder - 1)
+        err.print(f"These are the records of the name's latest holder. The one before is {last!r}.")
+
+
+async def check_known(session: AdminSession, tenant: str) -> None:
+    """Raises unless a tenant has or had this name, or it is a former holder's."""
+    (name, holder), directory = split_former(tenant), session.registry.directory
+    entry = await directory.tenant(name)
+    is_used = entry or name in session.registry.spec.tenants or await directory.has_records(name)
+    if not is_used or (holder or 0) > holder_of(entry.generation if entry else ""):
+        raise SetupError(f"No tenant is or was named {tenant[:200]!r}.")
+
+
+async def _seal_up_to_now(session: AdminSession, key: LogKey) -> datetime | None:
+    """While the service runs, waits for the records on their way, and returns the time covered."""
+    log = Log(session.redis)
+    if not await Heartbeats(session.redis).silences_s("ingress"):
+        await log.seal(key, KEEP_ALL)
+        return None
+    at_s = math.ceil(await log.now_s())
+    while (wait_s := at_s + ORDER_S - await log.now_s()) > 0:  # noqa: ASYNC110
+        await asyncio.sleep(wait_s)
+    await log.seal(key, KEEP_ALL, in_order=True)
+    return datetime.fromtimestamp(at_s, UTC)
 
 
 def time_span(since: str | None, until: str | None) -> tuple[datetime | None, datetime | None]:

@@ -4,11 +4,12 @@ import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib.resources import files
+from operator import itemgetter
 from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from sordino.app.cli.log import exported, time_span
+from sordino.app.cli.log import exported, output_file, time_span
 from sordino.app.cli.session import AdminSession, with_session
 from sordino.app.config.schema import Pool
 from sordino.app.protocol.errors import SetupError
@@ -18,7 +19,6 @@ from sordino.evidence.records import Record
 from sordino.evidence.report import SEAL_EVENT, figures, page_hash, sealed
 from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.metering.entries import TenantEntry
-from sordino.metering.files import write_atomically
 from sordino.metering.keyring import LogKey, load_keyring
 from sordino.metering.log import Log
 from sordino.metering.records import signed_line
@@ -42,10 +42,8 @@ def report(
     if span[0] and span[0] > datetime.now(UTC):
         raise SetupError("--since: is in the future.")
     page = with_session(config, work)
-    try:
-        write_atomically(out, page) if out else print(page, end="")
-    except OSError as error:
-        raise SetupError(f"Cannot write {out}: {error.strerror}.") from None
+    with output_file(out) as file:
+        file.write(page.encode())
 
 
 async def render(
@@ -59,8 +57,9 @@ async def render(
             "per_s": tenant.account.per_s,
             "granted_bits": tenant.granted_microbits / MICROBITS_PER_BIT,
         },
-        "levels": {pool: level_terms(pools[pool]) for pool in tenant.pools},
     }
+    since = datetime.fromisoformat(figures(lines, seal).levels_since)
+    seal["levels"] = await _levels_since(log, tenant, pools, since)
     source = (files(__package__) / "report.html").read_text("utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     page = environment.from_string(source).render(
@@ -69,3 +68,19 @@ async def render(
     # In ASCII with plain line breaks, so that no terminal, shell or mail changes what was signed.
     page = page.replace("\r", "&#13;").encode("ascii", "xmlcharrefreplace").decode() + "\n"
     return sealed(page, signed_line(seal | {"event": SEAL_EVENT, "sha256": page_hash(page)}, key))
+
+
+async def _levels_since(
+    log: Log, tenant: TenantPolicy, pools: Mapping[str, Pool], since: datetime
+) -> Record:
+    """Finds the dearest terms of each pool's levels that the tenant could see, then or now.
+
+    A call that leaves no record shows the level too, so its records may not name every pool.
+    """
+    members = [f"tenant:{tenant.name}"]
+    if tenant.template is not None:
+        members.append(f"template:{tenant.template}")
+    levels: Record = {pool: level_terms(pools[pool]) for pool in tenant.pools}
+    for pool, terms in await log.past_levels(members, since.timestamp()):
+        levels[pool] = max(terms, levels.get(pool) or terms, key=itemgetter("adapt_bits"))
+    return levels

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
+from sordino.app.cli.log import check_known
 from sordino.app.cli.session import AdminSession, ConfigOption, JsonOption, with_session
 from sordino.app.launch.console import out, print_json, print_table
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.usage import COLUMNS, Row, Span, as_csv
 from sordino.metering.ledger import Ledger
-from sordino.metering.log import Log
 from sordino.metering.usage import UsageQuery
 
 
@@ -32,11 +32,9 @@ def usage(
 
     async def read(session: AdminSession) -> tuple[Span, list[Row]]:
         span = Span.of(time.time(), since, until, period)
-        rows = [row async for row in _rows(Ledger(session.redis), span, tenant)]
-        is_known = tenant is None or rows or tenant in session.registry.spec.tenants
-        if not (is_known or await Log(session.redis).count(tenant or "")):
-            raise SetupError(f"No tenant is or was named {tenant!r}.")
-        return span, rows
+        if tenant is not None:
+            await check_known(session, tenant)
+        return span, [row async for row in _rows(Ledger(session.redis), span, tenant)]
 
     if json and csv:
         raise SetupError("Give --json or --csv, not both.")

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
@@ -35,7 +36,7 @@ from sordino.app.telemetry.gauges import Gauges
 from sordino.app.telemetry.recorder import Recorder
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
 from sordino.app.tenancy.access import Access
-from sordino.app.tenancy.policy import PoolPolicy
+from sordino.app.tenancy.policy import PoolPolicy, TenancySpec, TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.running import RunningConfig
 from sordino.metering.budget import LedgerUnavailableError
@@ -192,7 +193,8 @@ class Ingress:
     async def _start(self, spec: ServiceSpec, pools: dict[str, PoolPolicy]) -> None:
         # On one connection, so that a flood of unknown keys leaves the others free.
         directory = Directory(OrderedScripts(self._redis))
-        self._registry = registry = Registry(spec.tenancy, directory)
+        cluster = ray.get_runtime_context().get_session_name()
+        self._registry = registry = Registry(spec.tenancy, directory, cluster)
         await registry.refresh()
         tracing = Tracing("ingress", configured_exporter())
         self._recorder = recorder = Recorder(self._keyring.current, tracing)
@@ -229,6 +231,7 @@ class Ingress:
         self._path.encoders |= {
             p.deployment: self._encoders[spec.models[n]] for n, p in pools.items()
         }
+        self._purge_for_leavers(tenancy)
         self._registry.spec, self._pool_configs = tenancy, spec.config.pools
         made = (replace(m.tenant(""), template=name) for name, m in tenancy.templates.items())
         self._recorder.journal.retain_s = spec.config.log.retain
@@ -310,8 +313,17 @@ class Ingress:
 
     def _tenant_left(self, name: str, template: str) -> None:
         if tenant := self._registry.policy(name, TenantEntry(template)):
-            for pool in tenant.pools:
-                spawn(self._tasks, self._purge(pool, cache_owner(name, tenant.cache_group)))
+            self._purge_cache_of(tenant)
+
+    def _purge_for_leavers(self, new: TenancySpec) -> None:
+        """Erases the cache of each tenant that leaves the config, or leaves its cache group."""
+        for name, old in self._registry.spec.tenants.items():
+            if name not in new.tenants or new.tenants[name].cache_group != old.cache_group:
+                self._purge_cache_of(self._registry.policy(name, TenantEntry()) or old)
+
+    def _purge_cache_of(self, tenant: TenantPolicy) -> None:
+        for pool in tenant.pools:
+            spawn(self._tasks, self._purge(pool, cache_owner(tenant.name, tenant.cache_group)))
 
     async def _purge(self, pool: str, owner: str) -> None:
         """Twice, since the blocks of a stream are free only once its ingress has ended it."""

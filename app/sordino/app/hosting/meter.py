@@ -36,9 +36,12 @@ class MeterReplica(Ledger, Peer):
             check_signer(secrets_file, (await log.head()).signer)
         load_keyring(secrets_file)
         self._tracing = Tracing("meter", configured_exporter())
-        # The file is read each time, so that a rotation needs no restart.
-        chores = self.expire, lambda: log.seal(load_keyring(secrets_file).current, retention)
-        self._chores = [repeating(_SWEEP_EVERY_S, chore) for chore in chores]
+
+        async def seal() -> None:
+            # The file is read each time, so that a rotation needs no restart.
+            await log.seal(load_keyring(secrets_file).current, retention, in_order=True)
+
+        self._chores = [repeating(_SWEEP_EVERY_S, chore) for chore in (self.expire, seal)]
         await self._serve_links(self._answer)
         self._heartbeat = Heartbeat(redis, "meter")
 

@@ -3,18 +3,22 @@
 import asyncio
 import math
 import secrets
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 
 from sordino.evidence.records import Record
 from sordino.metering.log import Log
 from sordino.metering.presence import Board
 from sordino.metering.usage import REFUSAL_SLOT_S, UsageKey
 
-# Past these in one window, like refusals share a record. Otherwise a flood of free calls could push
-# everyone's records out of retention. A tenant reads its records, so only its own are counted.
+# Past these in one window, like refusals share a record. Otherwise a flood of free calls would keep
+# the Meters signing, and push the caller's charges out of its share of the log. A tenant reads its
+# records, so only its own are counted, and windows follow the ledger's clock and not the flushes.
 _ALONE, _WINDOW_S = 200, 600
 _ALONE_FOR_A_SIGN_UP = 10  # since there may be any number of those
 _SHARED_FOR_S = 60
+_STRAGGLERS_S = 0.5  # the wait for a minute's last refusals
+_SHARED_FIELDS = ("event", "reason", "tenant", "generation", "key_id")
 
 _Refusals = Counter[tuple[UsageKey, int]]
 
@@ -23,26 +27,37 @@ class Journal:
     def __init__(self) -> None:
         self._records: list[Record] = []
         self.retain_s: float = 30 * 86_400
-        self._alone: Counter[tuple[str, str]] = Counter()
+        self._alone: defaultdict[int, Counter[object]] = defaultdict(Counter)  # by window
         self._isolations: dict[str, str] = {}  # by digest, and empty once it is stored
-        self._shared: dict[tuple[object, ...], Record] = {}
+        self._shared: dict[tuple[object, ...], tuple[Record, float]] = {}  # and when it is due
         self._refusals: _Refusals = Counter()
         self._batch: tuple[str, list[Record], _Refusals] | None = (
             None  # sent, and not yet confirmed
         )
-        self._window_s = self._shared_since_s = -math.inf
+        self._isolations_since_s = -math.inf
 
     def add(self, record: Record, is_sign_up: bool = False) -> None:
+        """Queues a record. A call's has its public end as `ended_s`, on the ledger's clock."""
         if (key := record.get("key_id")) is None:
             self._records.append(record)
             return
-        whose = ("tenant", record["tenant"]) if record.get("tenant") else ("key", key)
-        self._alone[whose] += 1
-        if self._alone[whose] <= (_ALONE_FOR_A_SIGN_UP if is_sign_up else _ALONE):
+        ended_s = record.get("ended_s", time.time())
+        whose = (record["tenant"], record.get("generation")) if record.get("tenant") else key
+        counts = self._alone[int(ended_s // _WINDOW_S)]
+        counts[whose] += 1
+        if counts[whose] <= (_ALONE_FOR_A_SIGN_UP if is_sign_up else _ALONE):
             self._records.append(record)
         else:
-            kind = {name: record.get(name) for name in ("event", "reason", "tenant", "key_id")}
-            self._shared.setdefault(tuple(kind.values()), kind | {"count": 0})["count"] += 1
+            self._count_in_shared(record, ended_s)
+
+    def _count_in_shared(self, record: Record, ended_s: float) -> None:
+        """Counts it in the one record that its kind gets at the end of the minute."""
+        until_s = (ended_s // _SHARED_FOR_S + 1) * _SHARED_FOR_S
+        kind = {name: record[name] for name in _SHARED_FIELDS if name in record}
+        due_s = asyncio.get_running_loop().time() + until_s - ended_s + _STRAGGLERS_S
+        first = kind | {"count": 0, "ended_s": until_s - 0.001}, due_s
+        shared, _ = self._shared.setdefault((until_s, *kind.items()), first)
+        shared["count"] += 1
 
     def count_refusal(self, key: UsageKey, ledger_time_s: float) -> None:
         self._refusals[key, int(ledger_time_s // REFUSAL_SLOT_S)] += 1
@@ -69,11 +84,11 @@ class Journal:
 
     def _take(self, is_last: bool) -> list[Record]:
         records, self._records, now_s = self._records, [], asyncio.get_running_loop().time()
-        if now_s - self._window_s >= _WINDOW_S:
-            self._alone, self._window_s = Counter(), now_s
+        for window in sorted(self._alone)[:-2]:
+            del self._alone[window]
+        if now_s - self._isolations_since_s >= _WINDOW_S:
             # Forgotten, so that those still in use are stored anew and outlive their records.
             self._isolations = {digest: text for digest, text in self._isolations.items() if text}
-        if is_last or now_s - self._shared_since_s >= _SHARED_FOR_S:
-            records += self._shared.values()
-            self._shared, self._shared_since_s = {}, now_s
-        return records
+            self._isolations_since_s = now_s
+        due = [kind for kind, (_, due_s) in self._shared.items() if is_last or due_s <= now_s]
+        return records + [self._shared.pop(kind)[0] for kind in due]

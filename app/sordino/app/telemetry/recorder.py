@@ -28,7 +28,7 @@ class Recorder:
 
     def record(self, span: Span, ended: RequestEnded) -> None:
         tenant, now_s = ended.tenant, asyncio.get_running_loop().time()
-        self.metrics.count(tenant, ended.record["event"], ended.record["reason"])
+        self.metrics.count(tenant, ended.record["event"])
         if ended.asked:
             self.journal.keep_isolation(ended.record["isolation"], ended.asked.isolation)
         if span.is_recording():

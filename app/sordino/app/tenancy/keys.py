@@ -85,7 +85,9 @@ class KeyAdmin:
             return replace(entry, tenant=holder.name, generation=generation)
         if holder.name not in self.registry.spec.services:
             raise invalid("service", "is not among the config's service_keys")
-        return replace(entry, service=holder.name, generation="")
+        await self.registry.enrol(f"service:{holder.name}")
+        generation = self.registry.service_generation(holder.name)
+        return replace(entry, service=holder.name, generation=generation)
 
     def _configured(self) -> dict[str, KeyEntry]:
         return {
@@ -109,9 +111,10 @@ class KeyAdmin:
     def _change(self, action: str, *keys: KeyEntry) -> Change:
         entries = {key_id(key.sha256): key for key in keys}
         details = [{"id": each, "expires": _time(key.expires_s)} for each, key in entries.items()]
-        record = {"action": action, "actor": self.actor}
+        record: dict[str, Any] = {"action": action, "actor": self.actor}
         record_details = {"keys": details, "service": keys[0].service}
-        return Change(record | {"details": record_details}, keys[0].tenant, keys=entries)
+        record |= {"details": record_details}
+        return Change(record, keys[0].tenant, keys=entries, generation=keys[0].generation)
 
     async def _tenant_of(self, key: KeyEntry) -> TenantEntry | None:
         return await self.registry.directory.tenant(key.tenant) if key.tenant else None
@@ -125,7 +128,10 @@ class KeyAdmin:
     def _view(self, key: KeyEntry, tenant: TenantEntry | None) -> View:
         state = "active" if key.is_live(time.time()) else "expired"
         if key.generation is not None and self.registry.issued_to(key, tenant) is None:
-            state = "revoked" if tenant and tenant.generation != key.generation else "orphaned"
+            latest = tenant.generation if tenant else key.generation
+            if key.service:
+                latest = self.registry.service_generation(key.service)
+            state = "orphaned" if latest == key.generation else "revoked"
         return {
             "id": key_id(key.sha256),
             "tenant": key.tenant,

@@ -207,6 +207,7 @@ class TenancySpec:
     meeting: Mapping[str, list[str]]  # the pools that may run on each one's machines, itself too
     level_bits: Mapping[str, int]  # by pool
     adapter_pools: Mapping[str, AdapterPool]
+    level_terms: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # where it has any
 
     def adapter_limits(self, pool: str) -> AdapterLimits | None:
         return self.adapter_pools[pool].limits if pool in self.adapter_pools else None
@@ -230,6 +231,11 @@ class TenancySpec:
                     config.model_name(name), AdapterLimits(each.slots, each.max_rank, ())
                 )
                 for name, each in config.adapter_terms.items()
+            },
+            {
+                name: {"adapt_bits": pool.adapt_bits, "bits": pool.level_bits}
+                for name, pool in config.pools.items()
+                if pool.level_bits
             },
         )
 

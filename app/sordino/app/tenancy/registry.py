@@ -11,12 +11,13 @@ from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from sordino.app.tenancy import roster
 from sordino.app.tenancy.credentials import Holder
 from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
 from sordino.metering.directory import PAGE, Directory
 from sordino.metering.entries import AdapterEntry, KeyEntry, TenantEntry, row_names
 from sordino.metering.keys import key_id
-from sordino.metering.names import public_name
+from sordino.metering.names import alias, public_name
 from sordino.metering.totals import Totals
 from sordino.metering.working_set import Cell
 
@@ -30,12 +31,14 @@ class _Prepared:
     spec: TenancySpec
     cells: Mapping[str, Cell]  # of its tenants and keys
     totals: Totals | None  # if it has a ceiling
+    losses: int  # of the directory, when the roster was last brought up to date
 
 
 @dataclass
 class Registry:
     spec: TenancySpec
     directory: Directory
+    cluster: str = ""  # names the Ray cluster of an ingress
     sums: dict[str, tuple[TenancySpec, object, float]] = field(default_factory=dict)  # a cache
     _prepared: list[_Prepared] = field(default_factory=list)
     _preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -45,7 +48,9 @@ class Registry:
         async with self._preparing:
             if not self._prepared_for(spec):
                 names = row_names(spec.tenants, map(key_id, spec.keys))
-                new = _Prepared(spec, await self.directory.follow(names), await self._totals(spec))
+                losses = await self._take_on(spec)
+                cells, totals = await self.directory.follow(names), await self._totals(spec)
+                new = _Prepared(spec, cells, totals, losses)
                 self._prepared = [*(each for each in self._prepared if each.spec is self.spec), new]
 
     async def ready(self) -> None:
@@ -58,6 +63,19 @@ class Registry:
         own = self._prepared_for(self.spec)
         if own and own.totals and own.totals.revision != self.directory.revision:
             own.totals = await self._totals(own.spec)
+        if own and own.losses != self.directory.losses:
+            async with self._preparing:
+                if own is self._prepared[-1]:  # else a newer config is about to take effect
+                    own.losses = await self._take_on(own.spec)
+
+    async def enrol(self, member: str) -> None:
+        """Sees that a name in the config has its own holder, before a command acts on it."""
+        if not self._prepared:  # an ingress has taken on its whole config
+            await roster.enrol(self.directory, self.spec, member)
+            await self.directory.refresh()
+
+    def service_generation(self, name: str) -> str:
+        return self.directory.generations.get(f"service:{name}", "")
 
     @property
     def configured_cells(self) -> Mapping[str, Cell]:
@@ -108,6 +126,8 @@ class Registry:
                 return None
             made = self.spec.templates[entry.template].tenant(name, json.loads(entry.overrides))
             policy = replace(made, template=entry.template)
+        if generation := self.directory.generations.get(f"cache_group:{policy.cache_group or ''}"):
+            policy = replace(policy, cache_group=alias(policy.cache_group or "", generation))
         if not (entry.generation or entry.granted_microbits or entry.adapters):
             return policy
         added = tuple(each for each in entry.adapters if self.can_serve(policy, each))
@@ -138,13 +158,22 @@ class Registry:
         if key.generation is None:
             return None
         if key.service is not None:
-            return Holder("service", key.service) if key.service in self.spec.services else None
+            is_same = key.generation == self.service_generation(key.service)
+            is_there = is_same and key.service in self.spec.services
+            return Holder("service", key.service) if is_there else None
         tenant = self.standing(key.tenant or "", stored)
         is_same = tenant is not None and tenant.generation == key.generation
         return Holder("tenant", key.tenant or "") if is_same else None
 
     def _prepared_for(self, spec: TenancySpec) -> _Prepared | None:
         return next((each for each in self._prepared if each.spec is spec), None)
+
+    async def _take_on(self, spec: TenancySpec) -> int:
+        """Returns how many losses the directory had seen before."""
+        losses = self.directory.losses
+        await roster.take_on(self.directory, spec, self.cluster)
+        await self.directory.refresh()
+        return losses
 
     async def _totals(self, spec: TenancySpec) -> Totals | None:
         return await self.directory.totals(spec.tenants) if spec.ceilings else None

@@ -2,7 +2,6 @@
 
 import json
 import math
-import secrets
 import time
 import unicodedata
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.metering.directory import Change
 from sordino.metering.entries import State, TenantEntry
+from sordino.metering.names import new_generation, split_former
 from sordino.metering.totals import Room
 
 _MAX_NAME, _MAX_REASON = 200, 1000
@@ -43,9 +43,13 @@ def check_name(name: str, field: str = "name") -> None:
     has_controls = any(unicodedata.category(c) in ("Cc", "Cs") for c in name)
     if not 1 <= len(name) <= _MAX_NAME or has_controls:
         raise invalid(field, f"must be 1 to {_MAX_NAME} characters, with no control characters")
+    if split_former(name)[1] is not None:
+        raise invalid(field, "ends as the names that Sordino makes up do")
 
 
 async def existing(registry: Registry, name: str) -> TenantEntry:
+    if name in registry.spec.tenants:
+        await registry.enrol(f"tenant:{name}")
     if (entry := await registry.entry(name)) is None:
         raise ApiError(Kind.NOT_FOUND, "tenant_not_found", f"No tenant is named {name[:200]!r}.")
     return entry
@@ -84,24 +88,19 @@ class TenantAdmin:
             new = replace(old, overrides=overrides.over(old.overrides))
             if template:
                 new = replace(old, template=self._template(template), overrides=overrides.over())
-            return await self._change("tenant_set", name, old, new)
+            change = await self._change("tenant_set", name, old, new)
+            return replace(change, left_template=old.template) if template else change
 
         await self.registry.directory.commit(decide)
 
     async def remove(self, name: str) -> None:
         async def decide() -> Change:
+            if await self.registry.entry(name) is None:
+                # This may repeat a removal that was not safe yet, and must not pass for success.
+                await self.registry.directory.wait_for_replicas()
             old = await self._made_at_run_time(name)
-            # Keys of the old generation stay dead, even if the config comes to name the tenant.
-            new = replace(
-                old,
-                state="removed",
-                generation=secrets.token_hex(8),
-                barred=old.state == "suspended",
-                adapters=(),
-            )
-            pools = tuple(self.registry.spec.meeting)
-            change = await self._change("tenant_remove", name, old, new)
-            return replace(change, forget_history=pools)
+            change = await self._change("tenant_remove", name, old, old.vacated())
+            return replace(change, forget_history=tuple(self.registry.spec.meeting))
 
         await self.registry.directory.commit(decide)
 
@@ -135,17 +134,15 @@ class TenantAdmin:
     async def _creation(
         self, name: str, last: TenantEntry | None, template: str, overrides: Overrides
     ) -> Change:
-        new = replace(
-            last or TenantEntry(),  # its grants are still in its bucket
-            template=template,
-            overrides=overrides.over(),
-            state="active",
-            barred=False,
-            adapters=(),
-            generation=secrets.token_hex(8),
-            created_s=time.time(),
-        )
-        return await self._change("tenant_add", name, None, new)
+        if last is None and await self.registry.directory.has_records(name):
+            last = TenantEntry()  # a config had the name
+        if last:
+            new = last.succeeded(template, created_s=time.time())
+        else:
+            new = TenantEntry(template, generation=new_generation(0), created_s=time.time())
+        new = replace(new, overrides=overrides.over())
+        change = await self._change("tenant_add", name, None, new)
+        return change.succeeding(last, self.registry.spec.meeting) if last else change
 
     async def _change(
         self, action: str, name: str, old: TenantEntry | None, new: TenantEntry

@@ -105,7 +105,8 @@ if look then charge_group_look(tenant_key, tenant, resource and look.refusal or 
 if look and resource then
   tenant[REFUSED_FOR], tenant[REFUSED_UNTIL] = resource, as_of + look.remembered_us
   write_hash(tenant_key, tenant)
-  record(tenant_key, args.facts .. ',{"event":"group_refusal"},' .. group_charge(look.refusal))
+  local parts = args.facts .. ',{"event":"group_refusal"},' .. group_charge(look.refusal)
+  record(tenant_key, generation_in(args.usage_key), parts, as_of, args.id)
 end
 if resource then return {'refused', resource, 1, wait} end
 

@@ -1,6 +1,7 @@
 -- What changed in the directory after a revision, oldest first. With none, where it stands now.
 -- Returns: the revision reached, whether that is the latest, all grants, entries, departures,
--- and whether Redis has lost the `newest` entry that the reader holds.
+-- whether Redis has lost the `newest` entry that the reader holds, and then each service key's and
+-- cache group's name and generation.
 --include indexing
 
 local is_whole = fold()
@@ -12,4 +13,6 @@ if args.after then
   departures = redis.call('ZRANGEBYSCORE', DEPARTURES, '(' .. integer(args.after), integer(reached))
 end
 local has_lost = args.newest and tonumber(redis.call('ZSCORE', REVISIONS, args.newest[2]) or 0) < args.newest[1]
-return {reached, is_whole and 1 or 0, indexed('granted'), rows, departures, has_lost and 1 or 0}
+local reply = {reached, is_whole and 1 or 0, indexed('granted'), rows, departures, has_lost and 1 or 0}
+for _, each in ipairs(redis.call('HGETALL', ENTRIES .. ':generations')) do table.insert(reply, each) end
+return reply

@@ -10,7 +10,11 @@ if stored_format and stored_format ~= FORMAT then
 end
 
 local RESOURCES = {'queries', 'tokens', 'microbits'}
-local LEASES = PREFIX .. 'leases'
+local LEASES, ROSTER = PREFIX .. 'leases', PREFIX .. 'directory:roster'
+local WAITING, COUNTS, ROOM = PREFIX .. 'log:waiting', PREFIX .. 'log:counts', PREFIX .. 'log:room'
+-- How many chains each party of the log has had, and which parties the config has.
+local PARTIES, CONFIGURED_PARTIES = PREFIX .. 'log:parties', PREFIX .. 'log:configured'
+local ORDER_US = 3000000  -- log.py has it too
 -- Longer than any call can stay in flight, so a late repeat finds its hold closed.
 local TOMBSTONE_S = 600
 local HOUR_US, CAUSE_HOURS = 3600000000, 24
@@ -19,7 +23,7 @@ local LOAD_WINDOW_US = 60000000
 local FIRST_MISS_PPM, EARLY_LOOKS = 250000, 64
 
 -- All that a tenant can read follows this time, which its ingress gives: a refilling bucket is a
--- microsecond clock, and would show how long the call took. Leases and the log follow `now`.
+-- microsecond clock, and would show how long the call took. Leases follow `now`.
 local MOST_LAG_US = 10000000
 local as_of = math.max(now - MOST_LAG_US, math.min(args.as_of_us or now, now))
 
@@ -129,10 +133,45 @@ local function causes_key(tenant_key, hours_ago)
   return tenant_key .. ':causes:' .. (math.floor(as_of / HOUR_US) - hours_ago)
 end
 
+local function directory_entry(name)
+  local stored = redis.call('HGET', PREFIX .. 'directory', 'tenant:' .. name)
+  return stored and cjson.decode(stored)
+end
+
+-- As in names.py.
+local function holder_of(generation) return tonumber((generation or ''):match('^(%d+)%.') or 0) end
+
+-- Each holder of a name has a chain of records.
+local function chain_key(tenant_key, generation)
+  local holder = holder_of(generation)
+  return holder > 0 and tenant_key .. ':' .. holder or tenant_key
+end
+
 -- Queues a record for the signed log. `parts` is JSON objects, with commas between them.
-local function record(tenant_key, parts)
-  local count = tenant_key and redis.call('HINCRBY', PREFIX .. 'log:counts', tenant_key, 1) or 0
-  redis.call('RPUSH', PREFIX .. 'log:unsealed', string.format('[%.0f,%.0f,', now, count) .. parts .. ']')
+--
+-- Records wait for ORDER_US, and are then signed in the order of their public times. So a chain does
+-- not show how long a record took to get here, unless it took longer than that. At one time, those
+-- of requests follow their random ids.
+local function record(tenant_key, generation, parts, at_us, request_id)
+  local chain = tenant_key and chain_key(tenant_key, generation) or ''
+  if tenant_key then
+    redis.call('HINCRBY', COUNTS, chain, 0)
+    parts = parts .. ',' .. cjson.encode({generation = generation or ''})
+  end
+  local place = redis.sha1hex(request_id or '') .. string.format('%016.0f', redis.call('HINCRBY', ROOM, 'queued', 1))
+  at_us = math.max(now - ORDER_US, math.min(at_us, now))
+  redis.call('ZADD', WAITING, integer(at_us), table.concat({place, chain, parts}, ' '))
+end
+
+local function generation_in(usage_key) return usage_key and cjson.decode(usage_key)[2] end
+
+local function past_levels_key(member) return PREFIX .. 'past-levels:' .. member end
+
+-- Notes that `member` could see, until now, the pace levels that the roster gives for `source`.
+local function keep_levels(member, source)
+  for _, terms in ipairs(cjson.decode(redis.call('HGET', ROSTER, source) or '[]')) do
+    redis.call('ZADD', past_levels_key(member), integer(now), terms)
+  end
 end
 
 -- False if a call with this id has run already.
@@ -198,12 +237,12 @@ local function add_usage(tenant_key, whose, hour, counts)
 end
 
 -- The only other place that charges, so no charge lacks its record.
-local function close(id, hold, used, outcome, causes, billed)
+local function close(id, hold, used, outcome, causes, billed, at_us)
   if billed and hold.usage_key then add_usage(hold.tenant, cjson.decode(hold.usage_key), hold.hour, billed) end
   local charge = '{"charged":{"queries":%.0f,"tokens":%.0f,"microbits":%.0f}}'
   charge = string.format(charge, used.queries, used.tokens, used.microbits)
   if hold.group_microbits then charge = charge .. ',' .. group_charge(hold.group_microbits) end
-  record(hold.tenant, table.concat({hold.facts or '{}', outcome, charge}, ','))
+  record(hold.tenant, generation_in(hold.usage_key), table.concat({hold.facts or '{}', outcome, charge}, ','), at_us, id)
   for cause, microbits in pairs(causes) do note_cause(hold.tenant, cause, microbits) end
   for _, key in ipairs(account_keys(hold)) do
     local account = load_account(key)
@@ -223,12 +262,14 @@ local function open_hold(id)
   local hold = read_hash(hold_key(id))
   if not hold.tenant then return nil end
   if hold.lease_ends > now then return hold end
-  close(id, hold, hold, '{"event":"expired"}', {expired = hold.microbits}, {0, 0, 0, 0, 0, 0, 1})
+  local ended_us = hold.lease_ends_as_of or hold.lease_ends
+  close(id, hold, hold, '{"event":"expired"}', {expired = hold.microbits}, {0, 0, 0, 0, 0, 0, 1}, ended_us)
   return nil
 end
 
 local function renew(id, hold)
   hold.lease_ends = math.max(hold.lease_ends or 0, now + hold.lease_us)
+  hold.lease_ends_as_of = math.max(hold.lease_ends_as_of or 0, as_of + hold.lease_us)
   write_hash(hold_key(id), hold)
   redis.call('ZADD', LEASES, hold.lease_ends, id)
 end

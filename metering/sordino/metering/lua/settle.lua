@@ -6,7 +6,7 @@ if not hold then
   bury(args.id)
   return false
 end
-close(args.id, hold, args.used, args.outcome, args.causes, args.billed)
+close(args.id, hold, args.used, args.outcome, args.causes, args.billed, as_of)
 
 local history = args.history
 if history then

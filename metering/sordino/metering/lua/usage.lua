@@ -14,14 +14,35 @@ if args.generation then
   end
 end
 
+local entry = not args.generation and directory_entry(args.name)
+local latest = holder_of(entry and entry.generation)
+
+-- Earlier releases numbered no holders, and gave each only a generation of its own.
+local function holder_with(generation)
+  local is_earlier = latest == 0 and entry and entry.state ~= 'removed' and generation ~= entry.generation
+  return is_earlier and -1 or holder_of(generation)
+end
+
 local found, fields = {}, 0
+
+-- The operator's view notes which generations are former holders', and may ask for one holder.
+local function is_wanted(generation)
+  if args.generation then return generation == args.generation end
+  local holder = holder_with(generation)
+  if holder ~= latest or args.holder then
+    found.former = found.former or {}
+    found.former[generation] = holder
+  end
+  return args.has_every_holder or holder == (args.holder or latest)
+end
+
 for day = args.first, args.last do
   if fields >= MOST_FIELDS then return {cjson.encode(found), day} end
   local flat = redis.call('HGETALL', usage_key(args.key, day))
   for i = 1, #flat, 2 do
     local field, counts = flat[i], flat[i + 1]
     if hidden[field] then counts = sum_counts(counts, {[REFUSALS] = -hidden[field]}) end
-    if counts:find('[1-9]') and (not args.generation or field:match('^%d+ (%S*)') == args.generation) then
+    if counts:find('[1-9]') and is_wanted(field:match('^%d+ (%S*)')) then
       found[field], fields = counts, fields + 1
     end
   end

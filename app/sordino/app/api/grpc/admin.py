@@ -20,6 +20,7 @@ from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.app.tenancy.views import tenant_details, tenant_summary
 from sordino.metering.ledger import Ledger
+from sordino.metering.replication import NotReplicatedError
 from sordino.v1 import admin_pb2 as pb
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["AdminService"]
@@ -41,7 +42,10 @@ def admin_methods(access: Access, ledger: Ledger) -> dict[str, Method]:
         with ledger_errors():
             await access.registry.directory.refresh()
             service = _AdminService(access.registry, ledger, f"key {caller.key_id}")
-            response: Message = await getattr(service, name)(request)
+            try:
+                response: Message = await getattr(service, name)(request)
+            except NotReplicatedError as error:
+                raise ApiError(Kind.UNAVAILABLE, "not_replicated", f"Not safe: {error}") from None
         return response
 
     return {name: partial(call, name) for name in _SERVICE.methods_by_name}
