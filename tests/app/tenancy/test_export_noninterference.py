@@ -110,8 +110,9 @@ def handed_over(redis_url, monkeypatch):
         thread.submit(runner.close).result()
 
 
-# One refusal, among requests that end 5 ms apart for longer than a flush takes to come.
-AMONG_ENDS = [(5.2, TOO_LONG), *((5.2 + 0.005 * n, 1) for n in range(1, 110))]
+# One refusal, among requests that end 5 ms apart for longer than a flush takes to come. No two
+# of its steps fall at one instant, since a loop fires timers that tie in no fixed order.
+AMONG_ENDS = [(5.2, TOO_LONG), *((5.2 + 0.005013 * n, 1) for n in range(1, 110))]
 REFUSED = {count: [0.5 * n for n in range(count)] for count in (0, 1, 3, 7)}
 
 

@@ -18,6 +18,7 @@ from sordino.metering.budget import (
     Refusal,
     Settlement,
 )
+from sordino.metering.durability import DurabilityWatch
 from sordino.metering.keyring import check_signer, load_keyring
 from sordino.metering.ledger import Ledger
 from sordino.metering.log import Log, Retention
@@ -42,13 +43,21 @@ class MeterReplica(Ledger, Peer):
             await log.seal(load_keyring(secrets_file).current, retention, in_order=True)
 
         self._chores = [repeating(_SWEEP_EVERY_S, chore) for chore in (self.expire, seal)]
+        self._durability = DurabilityWatch(redis)
+        await self._durability.check()
+        self._chores.append(repeating(_SWEEP_EVERY_S, self._durability.check))
         await self._serve_links(self._answer)
         self._heartbeat = Heartbeat(redis, "meter")
 
     async def _answer(self, request: tuple[Any, ...]) -> AsyncGenerator[tuple[Any, bool], None]:
         yield await getattr(self, request[0])(*request[1:]), False
 
+    async def ping(self) -> float:
+        self._durability.require()
+        return await super().ping()
+
     async def admit(self, claim: Claim) -> Admission | Refusal:
+        self._durability.require()
         held = {"sordino.bits.held": claim.hold.microbits / MICROBITS_PER_BIT}
         with self._tracing.under(claim.trace, "meter admit", held) as span:
             answer = await super().admit(claim)

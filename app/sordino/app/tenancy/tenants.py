@@ -78,7 +78,8 @@ class TenantAdmin:
             is_taken = last and (last.barred or last.template not in templates)
             if is_taken or self.registry.standing(name, last):
                 return None
-            return await self._creation(name, last, templates[0], Overrides())
+            change = await self._creation(name, last, templates[0], Overrides())
+            return await self._within_max_tenants(change, templates[0])
 
         await self.registry.directory.commit(decide)
 
@@ -167,6 +168,21 @@ class TenantAdmin:
             grant=(after.account, None, 0) if after else None,  # running streams get the new limits
             added_bits=dict.fromkeys(after.pools, more_bits) if after and more_bits else {},
             rooms=await self._rooms(after, more_bits) if after and more_bits else (),
+        )
+
+    async def _within_max_tenants(self, sign_up: Change, template: str) -> Change:
+        """Refuse a sign-up to a full template. Those that race count like bits under a ceiling."""
+        tenancy = self.registry.spec
+        totals = await self.registry.directory.totals(without=tenancy.tenants)
+        standing = sum(n for shape, n in totals.shapes.items() if shape.template == template)
+        if standing >= (most := tenancy.templates[template].settings.max_tenants):
+            message = f"Template {template} has reached its max_tenants, which is {most}."
+            raise ApiError(Kind.EXHAUSTED, "too_many_tenants", message, may_retry=False)
+        counter = f"sign-ups to {template}"
+        return replace(
+            sign_up,
+            added_bits={**sign_up.added_bits, counter: 1},
+            rooms=[*sign_up.rooms, totals.room([counter], most - standing - 1)],
         )
 
     async def _rooms(self, tenant: TenantPolicy, more_bits: float) -> list[Room]:
