@@ -94,6 +94,7 @@ def test_a_life_from_first_start_through_a_drain_to_a_restart(tiny_model, tmp_pa
         # Not in a temporary folder, which a kill would orphan and a reboot would erase.
         (running_log,) = tmp_path.glob(".sordino/logs/serve/controller_*.log")
         assert running_log.resolve().is_relative_to(tmp_path.resolve())
+        assert (tmp_path / ".sordino/logs").stat().st_mode & 0o077 == 0
     assert server.process.returncode == 0  # after SIGTERM
     assert not still_running(started)
     assert first_run in logged(tmp_path / ".sordino/earlier-logs")

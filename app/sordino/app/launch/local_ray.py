@@ -130,6 +130,7 @@ def _logging_to(log_dir: Path) -> Iterator[None]:
 
     with mock.patch.object(node, "try_to_create_directory", create):
         yield
+    log_dir.chmod(0o700)  # Ray has opened it to everyone
 
 
 def _end(processes: set[psutil.Process]) -> None:
