@@ -58,6 +58,7 @@ def checked_sampling(
         stop=tuple(request.stop),
         grammar=structure.grammar,
         json_schema=structure.json_schema,
+        spelled_controls=structure.spelled_controls,
         **request.options() | unstated,
     )
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 from sordino.app.inputs.answers import formats
@@ -35,7 +35,7 @@ class ChatFormat:
             Thinking(*map(marks.marked, t)) for t in USUAL_THINKING if t.close in template.source
         ]
         self._syntax = Syntax(form := find_format(self.turns, usual), marks)
-        if form.calls and not self._reads_its_own_sample():
+        if form.calls and not self._reads_its_own_samples():
             self._syntax = Syntax(replace(form, calls=None), marks)
         # It gives calls only whole, and says too little to write a grammar from.
         self._shipped = (
@@ -86,11 +86,27 @@ class ChatFormat:
         )
         return make
 
-    def _reads_its_own_sample(self) -> bool:
+    def controls(self, request: Request) -> tuple[str, ...]:
+        """Returns the control tokens by which an answer to this request is parsed."""
+        if not request.messages:
+            return ()
+        form = self._syntax.form if request.may_call else replace(self._syntax.form, calls=None)
+        markup = json.dumps([astuple(form), self._syntax.thinkings], ensure_ascii=False)
+        marks = {mark for mark in self._by_id.values() if mark in markup}
+        if self._shipped and request.may_call:
+            marks |= {
+                mark for mark in self._by_id.values() if ord(mark) not in self._shipped.unused
+            }
+        return tuple(sorted(map(self.marks.spelled, marks)))
+
+    def _reads_its_own_samples(self) -> bool:
+        """A call must be found alone. Where text has a lead, it must be found after text too."""
         tools = {each["function"]["name"]: each["function"]["parameters"] for each in formats.TOOLS}
-        text = self.turns(formats.sample(arguments=[formats.ARGUMENTS]))
-        pieces = list(Reader(self._syntax, tools, self.turns.header).feed(text, is_last=True))
-        arguments = "".join(text for kind, text in pieces if kind == "arguments")
-        return ("name", formats.NAMES[0]) in pieces and arguments.replace(" ", "") == json.dumps(
-            formats.ARGUMENTS
-        ).replace(" ", "")
+        for words in ("", formats.TEXT) if self._syntax.lead else ("",):
+            text = self.turns(formats.sample(words, arguments=[formats.ARGUMENTS]))
+            pieces = list(Reader(self._syntax, tools, self.turns.header).feed(text, is_last=True))
+            arguments = "".join(text for kind, text in pieces if kind == "arguments")
+            is_same = arguments.replace(" ", "") == json.dumps(formats.ARGUMENTS).replace(" ", "")
+            if not (is_same and ("name", formats.NAMES[0]) in pieces):
+                return False
+        return True

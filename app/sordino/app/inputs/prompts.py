@@ -116,7 +116,7 @@ class PromptEncoder:
         prefill, json_schema = steering(request, shape)
         added = tuple(_ids(self._tokenizer, shape.marks.spelled(prefill))) if prefill else ()
         parser = self._format.parser(request, end, prefill, Conformance.of(request))
-        return StructuredOutput(json_schema=json_schema, prefill=added, parser=parser)
+        return StructuredOutput("", json_schema, added, self._format.controls(request), parser)
 
     def _refuse_if_hopeless(self, request: Request, context_tokens: int) -> None:
         """Tokenising comes before any charge, so it stops soon after the context is full."""

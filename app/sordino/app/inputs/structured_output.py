@@ -33,6 +33,7 @@ class StructuredOutput:
     grammar: str = ""
     json_schema: str = ""  # for a server that takes no grammar
     prefill: tuple[int, ...] = ()  # added to the prompt, to steer such a server
+    spelled_controls: tuple[str, ...] = ()  # that the parser needs such a server to spell out
     # Of whether its frames are padded. None: the answer is plain text.
     parser: Callable[[bool], AnswerParser] | None = field(default=None, repr=False)
 

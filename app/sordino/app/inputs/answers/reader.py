@@ -7,7 +7,7 @@ import regex
 
 from sordino.app.inputs.answers.arguments import ArgumentSyntax, Brackets, Schema
 from sordino.app.inputs.answers.formats import USUAL_THINKING, AnswerFormat, CallFormat, Thinking
-from sordino.app.inputs.answers.marks import Marks, atoms, visible
+from sordino.app.inputs.answers.marks import Marks, atoms, is_markup, visible
 
 _SPACE, _NAME = r"\s{0,8}", r"(?P<name>[\w.-]{1,64})"
 _END_CHARACTERS = 100  # more than the end of a call has
@@ -27,6 +27,10 @@ class Syntax:
         self.thinkings = list(dict.fromkeys(filter(None, [form.thinking, *usual])))
         self.opens = [regex.compile(_SPACE + marks.pattern(each.open)) for each in self.thinkings]
         self.closes = [regex.compile(_SPACE + marks.pattern(each.close)) for each in self.thinkings]
+        # Plain words that the template puts before any text, such as functionary's "all".
+        lead = form.around_text[0]
+        is_plain = lead and not any(map(is_markup, atoms(lead)))
+        self.lead = regex.compile(rf"{_SPACE}{marks.pattern(lead)}(?=\W)") if is_plain else None
         filler = [marks.pattern(each) for each in form.filler]
         # gpt-oss also writes these, and a call's channel before its name, unlike its template.
         channel, message = (
@@ -108,8 +112,18 @@ class Reader:
             if match and not match.partial:
                 self._take(match.end())
                 return self._think(index)
-        self._state = self._start if any(found) else self._content
+        self._state = self._start if any(found) else self._lead
         return not any(found)
+
+    def _lead(self) -> bool:
+        lead = self._syntax.lead
+        if match := lead and lead.match(self._text, partial=not self._is_last):
+            if match.partial:
+                return False
+            self._take(match.end())
+            self._after_markup = True
+        self._state = self._content
+        return True
 
     def _think(self, index: int) -> bool:
         self._close, self._after_markup, self._state = (
@@ -122,7 +136,7 @@ class Reader:
     def _reasoning(self) -> bool:
         if not self._up_to(self._close, "reasoning"):
             return False
-        self._state = self._content
+        self._state = self._lead
         return True
 
     def _content(self) -> bool:

@@ -189,6 +189,8 @@ class Server:
             body["cache_prompt"] = False
         if sampling.repetition_penalty != 1:  # by llama.cpp's names
             body |= {"repeat_penalty": sampling.repetition_penalty, "repeat_last_n": -1}
+        if sampling.spelled_controls:  # or llama.cpp drops them from its text
+            body["preserved_tokens"] = sampling.spelled_controls
         if sampling.logprobs is not None:
             # vLLM lists the most that anyone in a batch asks for, and breaks ties by that number.
             body |= {"logprobs": MOST_LOGPROBS, "return_tokens_as_token_ids": True}
