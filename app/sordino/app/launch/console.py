@@ -11,6 +11,7 @@ from rich.console import Console
 from sordino.app.config.placement import Hosts, exposed_neighbours
 from sordino.app.config.schema import Config
 from sordino.metering.pace import Pace
+from sordino.metering.totals import Totals
 
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
@@ -60,6 +61,16 @@ def warn_of_open_channels(config: Config, hosts: Hosts) -> None:
         is_gated = all(config.pools[pool].is_gated for pool in pools)
         price = "at the price of a slip for each miss" if is_gated else "without a bound"
         warn(f"members of cache group {group} can test for each other's prompts, {price}.")
+
+
+def warn_of_full_templates(config: Config, totals: Totals) -> None:
+    for name in sorted({key.templates[0] for key in config.service_keys.values()}):
+        standing = sum(count for shape, count in totals.shapes.items() if shape.template == name)
+        if standing >= config.templates[name].max_tenants > 0:
+            warn(
+                f"template {name} has {standing} tenants, so no service key can sign up another. "
+                f"To allow more, raise templates.{name}.max_tenants."
+            )
 
 
 def warn(message: str) -> None:

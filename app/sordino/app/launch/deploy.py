@@ -17,12 +17,14 @@ from ray.serve.handle import DeploymentHandle
 from sordino.app.api.ports import Addresses
 from sordino.app.hosting.application import APPLICATION, INGRESS, assemble, handle_of
 from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
+from sordino.app.launch.console import warn_of_full_templates
 from sordino.app.launch.gpus import gpu_shares
 from sordino.app.launch.ledger_store import last_signer
 from sordino.app.launch.local_ray import RayLostError
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.exposure import check_ceilings
 from sordino.app.tenancy.policy import PoolPolicy
+from sordino.app.tenancy.roster import check_names
 from sordino.metering.directory import Directory
 from sordino.metering.keyring import ensure_keyring
 from sordino.metering.store import Scripts, connect
@@ -94,8 +96,10 @@ def checked_application(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Applic
     async def check_with_the_directory() -> None:
         async with connect(cluster.redis_url) as redis:
             await (directory := Directory(Scripts(redis))).refresh()  # builds any missing indexes
-            if spec.tenancy.ceilings:
-                check_ceilings(spec.tenancy, await directory.totals(without=spec.tenancy.tenants))
+            await check_names(directory, spec.tenancy)
+            totals = await directory.totals(without=spec.tenancy.tenants)
+        check_ceilings(spec.tenancy, totals)
+        warn_of_full_templates(spec.config, totals)
 
     asyncio.run(check_with_the_directory())
     if last_signer(cluster.redis_url) is None:  # else each Meter checks the file on its own node
