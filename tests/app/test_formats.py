@@ -4,6 +4,7 @@ Its secrets were made for this test, and guard nothing.
 """
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from sordino.app.release.shadow import tally_name
 from sordino.app.tenancy.access import Access
 from sordino.app.tenancy.policy import TenancySpec
 from sordino.app.tenancy.registry import Registry
+from sordino.app.tenancy.usage import Span
 from sordino.app.tenancy.views import tenant_details
 from sordino.evidence.records import verify
 from sordino.evidence.report import verify_report
@@ -26,14 +28,16 @@ from sordino.metering.keyring import load_keyring
 from sordino.metering.ledger import Ledger
 from sordino.metering.log import Log, Retention
 from sordino.metering.store import Scripts, check_format, connect
-from tests.app.front import make_plan
+from sordino.metering.usage import UsageQuery
+from tests.app.front import Front, make_plan
 
 SAMPLE = Path(__file__).with_name("format_1")
+WITH_OWN_CHAINS = SAMPLE / "with_own_chains"  # it has a name that was removed and added again
 THEN = "local now = tonumber(redis.call('GET', 'test:now_us'))"
 
 
-async def restore(redis):
-    for line in (SAMPLE / "redis.jsonl").read_text().splitlines():
+async def restore(redis, sample=SAMPLE):
+    for line in (sample / "redis.jsonl").read_text().splitlines():
         await redis.execute_command(*json.loads(line))
 
 
@@ -105,3 +109,34 @@ def test_a_stored_pace_and_a_shadows_totals_are_found_under_format_1s_keys(tmp_p
         "shadow p Tariff(pace=Pace(first_ms=2000.0, prompt_token_ms=0.0, token_ms=1000.0), "
         "late_bits=16, give_up_s=120)"
     )
+
+
+async def test_what_the_release_with_tenants_own_chains_stored_opens_whole(redis_url):
+    async def exported(tenant):
+        lines = [line async for line in export(log, keyring, tenant)]
+        verify(lines, public)
+        return lines[:-1]
+
+    public = [(keyring := load_keyring(SAMPLE / "secrets.json")).current.public_key]
+    old_export = (WITH_OWN_CHAINS / "export_of_a_tenant.jsonl").read_text().splitlines()
+    assert verify(old_export, public)["records"] == 2
+    assert verify_report((WITH_OWN_CHAINS / "report.html").read_text(), public).requests == 1
+    async with connect(redis_url) as redis:
+        await restore(redis, WITH_OWN_CHAINS)
+        front = Front(make_plan({"pace": "none"}, templates={"trial": {}}), redis=redis)
+        for key, is_good in {"stays": True, "first": False, "second": True}.items():
+            with nullcontext() if is_good else pytest.raises(ApiError, match="revoked"):
+                await front.report("budget", f"sk-sordino-{key}")
+        # Each share is smaller than what its tenant has, which must not hide what was there.
+        await (log := Log(redis, THEN)).seal(keyring.current, Retention(10**9, max_records=10))
+        own = await exported("a")
+        assert (own[:2], len(own)) == (old_export[:2], 3)
+        assert [len(await exported(each)) for each in (None, "again", "again~former-0")] == [
+            10,
+            3,
+            4,
+        ]
+        span = Span.of(int(await redis.get("test:now_us")) / 1e6, "2h")
+        rows = span.rows(await Ledger(redis, THEN).usage(UsageQuery(span.hours)))
+        billed = {row["tenant"]: row["completion_tokens"] for row in rows}
+        assert billed == {"a": 4, "again": 2, "again~former-0": 5}

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import signal
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from tests.server import (
     PATIENCE_S,
     config_of,
     key_of,
+    output_of,
     refusal,
     serving,
     sordino,
@@ -66,7 +68,9 @@ def test_reloads_drop_no_stream_and_a_dead_raylet_ends_the_server(tiny_model, tm
         try:
             config["templates"] = {"trial": {}}
             config["tenants"]["acme"]["budget"]["queries"] = 777
-            del config["tenants"]["old"]
+            old_settings = config["tenants"].pop("old")
+            olds_key = output_of("key", "create", "old", "--config", path).strip()
+            assert limit_of(olds_key) == 10_000
             write_config(tmp_path, config)
             add = "tenant", "add", "t", "--template", "trial", "--config", path
             assert "differs from the running config" in refusal(*add)
@@ -74,6 +78,12 @@ def test_reloads_drop_no_stream_and_a_dead_raylet_ends_the_server(tiny_model, tm
             server.wait_for("Reloaded. Changed: tenants.acme, tenants.old, templates.trial")
             assert (limit_of(key_of("acme")), limit_of(key_of("old"))) == (777, "UNAUTHENTICATED")
             assert (sordino(*add).returncode, sordino(*add).stderr.count("Warning")) == (0, 0)
+
+            config["tenants"]["old"] = old_settings
+            output_of("reload", write_config(tmp_path, config))
+            assert (limit_of(key_of("old")), limit_of(olds_key)) == (10_000, "UNAUTHENTICATED")
+            export = output_of("log", "export", "--tenant", "old~former-1", "--config", path)
+            assert re.findall('"action":"(.*?)"', export) == ["key_create", "tenant_remove"]
 
             assert "tenants.acme.pool" in refused(lambda c: c["tenants"]["acme"].update(pool="x"))
             said = refused(lambda c: c.update(drain_s=1, listen=c["listen"] | {"http_port": 1}))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 from redis import Redis
@@ -291,3 +292,68 @@ def test_an_export_warns_when_two_customers_have_one_id(sordino, monkeypatch):
     for tenant in "ab":
         sordino("log", "export", "--tenant", tenant)
     assert [alias("a", "trial") in each for each in warnings] == [True]
+
+
+def test_an_export_that_fails_leaves_the_old_file(sordino, tmp_path, traffic, redis_url):
+    sordino("log", "export", "--output", path := tmp_path / "out.jsonl")
+    assert verified(sordino, tmp_path, (whole := path.read_text()).splitlines()).startswith("Verif")
+    with Redis.from_url(redis_url) as redis:
+        redis.xdel("sordino:1:log", redis.xrange("sordino:1:log")[3][0])
+    assert "The export is incomplete" in sordino("log", "export", "--output", path)
+    assert path.read_text() == whole
+
+
+def test_an_export_of_a_running_service_waits_for_records_on_their_way(
+    sordino, redis_url, monkeypatch
+):
+    async def is_running(*_):
+        return [0]
+
+    async def flush_late():
+        async with connect(redis_url) as redis:
+            started_s = await (log := Log(redis)).now_s()
+            await log.note([{"event": "refused", "tenant": "a", "reason": "second"}])
+            late = {"event": "refused", "tenant": "a", "reason": "first", "ended_s": started_s - 1}
+            waiting.append(late)
+
+    async def sleep(seconds):
+        async with connect(redis_url) as redis:
+            await Log(redis).note(waiting)
+        waiting.clear()
+        await asyncio.sleep(seconds)
+
+    waiting = []
+    asyncio.run(flush_late())
+    monkeypatch.setattr("sordino.app.cli.log.Heartbeats.silences_s", is_running)
+    monkeypatch.setattr("sordino.app.cli.log.asyncio", SimpleNamespace(sleep=sleep))
+    *records, end = records_of(sordino("log", "export", "--tenant", "a"))
+    assert sorted(each["reason"] for each in records) == ["first", "second"]
+    assert end["at"].endswith(".000+00:00")
+
+
+def test_an_export_that_is_cut_at_its_share_says_how_to_get_the_rest(
+    sordino, traffic, redis_url, monkeypatch
+):
+    async def seal_as_a_meter():
+        async with connect(redis_url) as redis:
+            await Log(redis).seal(LOG_KEY, Retention(10**9, max_records=11))
+
+    asyncio.run(seal_as_a_meter())
+    monkeypatch.setattr("sordino.app.cli.log.warn", (warnings := []).append)
+    for options, count in [((), 2), (("--beyond-share",), 4)]:
+        assert (
+            records_of(sordino("log", "export", "--tenant", "a", *options))[-1]["records"] == count
+        )
+    assert ["share of log.max_records is 2." in each for each in warnings] == [True]
+
+
+def test_a_former_holder_can_be_exported_reported_on_and_billed(sordino):
+    for _ in range(2):
+        sordino("tenant", "remove", "t")
+        sordino("tenant", "add", "t")
+    actions = [each.get("action") for each in records_of(sordino("log", "export", "--tenant", "t"))]
+    assert actions == ["tenant_add", None]
+    assert "tenant_remove" in sordino("log", "export", "--tenant", "t~former-1")
+    assert "Isolation report for t<" in sordino("report", "--tenant", "t~former-1")
+    assert ": none." in sordino("usage", "--tenant", "t~former-1")
+    assert "No tenant is or was" in sordino("usage", "--tenant", "t~former-3")

@@ -275,3 +275,17 @@ async def test_an_ingress_that_restarts_in_an_old_cluster_removes_nobody_from_th
     await new.registry.refresh()
     with pytest.raises(ApiError, match="not valid"):
         await new.report("budget", key)
+
+
+async def test_a_change_of_hands_that_a_failover_loses_is_made_again(redis):
+    await (service := Service(redis, by_restart=False)).run(plan_of("acme"))
+    old_key = await service.new_key()
+    await service.run(plan_of())
+    on_the_replica = {key: await redis.dump(key) for key in await redis.keys()}
+    await service.run(plan_of("acme"))
+    await redis.flushall()
+    for key, value in on_the_replica.items():
+        await redis.restore(key, 0, value)
+    await service.front.registry.refresh()
+    assert await service.error_of(old_key) == "invalid_api_key"
+    assert [each["action"] for each in await service.records_of("acme")] == ["tenant_add"]

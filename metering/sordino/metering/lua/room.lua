@@ -198,7 +198,8 @@ function steps.share()
   local state, count = read_chain(chain), tonumber(redis.call('HGET', COUNTS, chain) or 0)
   local share = share_of(state.party or party_now(args.tenant, holder, chain) or chain)
   local beyond = math.max(state.beyond, count - share)
-  if beyond < state.earlier then beyond = 0 end
+  -- An upgrade hides nothing, until the tenant has filled its share anew.
+  if beyond <= state.earlier then beyond = 0 end
   local retain_ms = tonumber(redis.call('HGET', ROOM, 'retain_ms') or 2 ^ 52)
   return {holder, count, share, beyond, math.max(0, math.floor(now / 1000 - retain_ms))}
 end
