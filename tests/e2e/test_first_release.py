@@ -6,9 +6,11 @@ import re
 import subprocess
 import sys
 
+import pytest
 import yaml
 
 from sordino.app.config.loading import load_config
+from sordino.app.protocol.errors import SetupError
 from sordino.metering.keys import hash_key
 from tests.benchmarks.harness import FIRST_RELEASE, first_release
 from tests.server import PATIENCE_S, config_of, key_of, output_of, serving, write_config
@@ -101,7 +103,7 @@ def test_the_first_releases_state_exports_and_client_work_with_this_one(tiny_mod
     ]
 
 
-def test_every_example_config_of_the_first_release_loads(tmp_path):
+def test_every_example_config_of_the_first_release_loads_or_is_told_what_to_write(tmp_path):
     def read(name):
         return subprocess.check_output(["git", "show", f"{FIRST_RELEASE}:{name}"], text=True)
 
@@ -114,4 +116,11 @@ def test_every_example_config_of_the_first_release_loads(tmp_path):
     assert len(examples) == 7
     for example in examples:
         (path := tmp_path / "example.yaml").write_text(example)
+        if "0.0.0.0" in example:
+            with pytest.raises(SetupError, match="Write `"):
+                load_config(path)
+            fields = yaml.safe_load(example)
+            fields["listen"] |= {"metrics_token_env": "METRICS_TOKEN"}
+            fields["listen"]["plaintext"] = "tls" not in fields["listen"]
+            path.write_text(yaml.safe_dump(fields))
         assert load_config(path).pools

@@ -329,7 +329,8 @@ class Ingress:
         """Twice, since the blocks of a stream are free only once its ingress has ended it."""
         for wait_s in (0, _STREAMS_END_S):
             await asyncio.sleep(wait_s)
-            await self._pools.purge(self._path.pools[pool].deployment, owner)
+            if pool in self._pool_configs:  # else it has gone, with its cache
+                await self._pools.purge(self._path.pools[pool].deployment, owner)
 
 
 def _encoder(model: Model) -> PromptEncoder:
