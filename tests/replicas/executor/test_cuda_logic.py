@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from sordino.app.launch.local_ray import _quiet_home
 from sordino.replicas.executor.cuda.memory import Memory, pool_blocks
 from sordino.replicas.model.checkpoint import UnsupportedModelError
 from sordino.replicas.protocol.settings import EngineSettings
@@ -56,3 +57,14 @@ def test_a_pool_below_kv_cache_tokens_is_refused():
         pool_gib(free_gib=6, kv_cache_tokens=6160)
     with pytest.raises(UnsupportedModelError, match=r"but 0 fit.*20%"):
         pool_gib(gpu_share=0.2)
+
+
+def test_a_local_start_keeps_tritons_cache_in_the_real_home(tmp_path, monkeypatch):
+    """Ray's processes get a private home, which ends with the run."""
+    pytest.importorskip("triton")
+    for name in ("TRITON_HOME", "TRITON_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    script = "import triton; print(triton.knobs.cache.dir)"
+    with _quiet_home(tmp_path):
+        found = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert Path(found.strip()) == Path.home() / ".triton/cache"

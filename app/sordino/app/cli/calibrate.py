@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.table import Table
 
@@ -29,11 +29,18 @@ from sordino.metering.pace import Pace, Tariff
 from sordino.metering.store import connect
 from sordino.replicas.model.checkpoint import UnsupportedModelError
 from sordino.replicas.protocol.hardware import gpu_name
+from sordino.replicas.protocol.request import BLOCK_TOKENS
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 
 _HEADROOMS = (1.0, Target.headroom, 2.5, 4.0)
 _LOADS = (0.3, 0.5, 0.8)
+
+
+class _Measured(NamedTuple):
+    costs: StepCosts
+    hardware: str
+    cache_tokens: int  # on a GPU, more than the config asks for. 0 if the backend does not say.
 
 
 def calibrate(
@@ -53,7 +60,8 @@ def calibrate(
             f"--context {fitting.context_tokens}."
         )
     with ledger_store(config) as redis_url:
-        costs, hardware = _measure(spec, settings, target, redis_url)
+        measured = _measure(spec, settings, target, redis_url)
+        costs, hardware, _ = measured
         out.print(_describe_costs(costs, hardware, target))
         out.print(_trade(costs, settings, pool, target))
         pace = choose_pace(costs, target)
@@ -64,7 +72,7 @@ def calibrate(
             out.print("Stored. `pace: auto` uses it from the next start.")
     if costs_file:
         try:
-            sheet = _sheet(costs, hardware, pool)
+            sheet = _sheet(measured, pool)
             write_atomically(costs_file, sheet.model_dump_json(indent=1) + "\n")
         except OSError as error:
             raise SetupError(f"Cannot write {costs_file}: {error.strerror}.") from None
@@ -73,14 +81,14 @@ def calibrate(
 def measured_costs(config: Config, folder: Path, pool_name: str) -> CostSheet:
     spec, settings, target = _engine(config, folder, pool_name)
     with ledger_store(config) as redis_url:
-        return _sheet(*_measure(spec, settings, target, redis_url), spec.pool)
+        return _sheet(_measure(spec, settings, target, redis_url), spec.pool)
 
 
-def _sheet(costs: StepCosts, hardware: str, pool: Pool) -> CostSheet:
+def _sheet(measured: _Measured, pool: Pool) -> CostSheet:
     sizes = pool.engine.model_dump(exclude={"backend", "command", "args", "gpus"})
-    return CostSheet(
-        about=f"Costs were measured on {hardware}.", costs=costs, engine=Engine(**sizes)
-    )
+    sizes["kv_cache_tokens"] = max(pool.engine.kv_cache_tokens, measured.cache_tokens)
+    about = f"Costs were measured on {measured.hardware}."
+    return CostSheet(about=about, costs=measured.costs, engine=Engine(**sizes))
 
 
 def _engine(config: Config, folder: Path, name: str) -> tuple[PoolSpec, EngineSettings, Target]:
@@ -112,16 +120,15 @@ def choose_pool(config: Config, name: str | None) -> str:
     return name
 
 
-def _measure(
-    spec: PoolSpec, settings: EngineSettings, target: Target, redis_url: str
-) -> tuple[StepCosts, str]:
-    async def measure() -> tuple[StepCosts, str]:
+def _measure(spec: PoolSpec, settings: EngineSettings, target: Target, redis_url: str) -> _Measured:
+    async def measure() -> _Measured:
         async with connect(redis_url) as redis, starting(spec, settings, 0) as backend:
             await backend.capabilities()
             once = partial(backend.measure, target.concurrency, target.context_tokens)
             costs = await undisturbed(once, redis, None)
+            cache_tokens = backend.stats().free_blocks * BLOCK_TOKENS
         await backend.stop()
-        return costs, backend.hardware
+        return _Measured(costs, backend.hardware, cache_tokens)
 
     progress(f"Measuring {target.concurrency} streams at {target.context_tokens} tokens")
     try:
