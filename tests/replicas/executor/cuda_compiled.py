@@ -15,7 +15,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from sordino.replicas.executor.batch import Batch, Chunk
-from sordino.replicas.executor.cuda import matmul, tiles
+from sordino.replicas.executor.cuda import matmul, overlap, tiles
 from sordino.replicas.executor.cuda.layout import Layout
 from sordino.replicas.executor.cuda.llama import CudaLlama
 from sordino.replicas.executor.cuda.sampling import choose_on_device
@@ -90,11 +90,11 @@ def compiler(request, monkeypatch, tmp_path):
     return Compiler(request.param, monkeypatch, tmp_path)
 
 
-def run_passes(folder, family, **overrides):
+def run_passes(folder, family, max_rank=32, **overrides):
     """Yields after each of several passes, whose rows all take the same tiles."""
     folder = save_tiny(folder, family, dtype=torch.bfloat16, **SHAPE | overrides)
     checkpoint = inspect_checkpoint(folder)
-    model = CudaLlama(checkpoint, Weights(checkpoint, CPU), checkpoint.rope, max_rank=32)
+    model = CudaLlama(checkpoint, Weights(checkpoint, CPU), checkpoint.rope, max_rank)
     for rows, start in ((1, 0), (2, 700), (7, 3), (16, 300), (61, 300)):
         batch = Batch([Chunk([0] * rows, start, range(48), rows)], 1, 1024, 48)
         layout = Layout.of(batch, model.run_tokens, CPU)
@@ -136,6 +136,18 @@ def test_every_tile_sums_with_one_kind_of_instruction_in_steps_of_16(compiler):
         assert kinds == {expected[compiler.capability]}
         assert instructions(kernel, r"cp\.async\.cg")
         assert not instructions(kernel, r"ld\.global")
+
+
+def test_a_kernel_that_overlaps_touches_no_memory_before_its_turn(monkeypatch, tmp_path):
+    compiler = Compiler(90, monkeypatch, tmp_path)
+    monkeypatch.setattr(overlap, "IS_WANTED", True)
+    monkeypatch.setattr(overlap, "can_overlap", lambda _: True)
+    next(run_passes(tmp_path, "llama", max_rank=0))
+    kernels = compiler.compile()
+    assert len({kernel.name for kernel in kernels}) == 5
+    for kernel in kernels:
+        first = re.search(r"griddepcontrol\.wait|(ld|st)\.global|cp\.async", kernel.ptx)
+        assert first[0] == "griddepcontrol.wait", kernel.name
 
 
 def test_one_kernel_samples_every_step(compiler, monkeypatch):

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from sordino.replicas.executor.cuda import layout as layouts
 from sordino.replicas.executor.cuda.layout import Layout
+from sordino.replicas.executor.cuda.overlap import overlap_options, take_turn
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 
@@ -98,6 +99,7 @@ def attend(layout: Layout, pages: Tensor, qkv: Tensor, scale: float, window: int
         num_warps=tile.warps,
         num_stages=tile.stages,
         enable_fp_fusion=False,
+        **overlap_options(qkv.device),
     )
     # Launched even with no parts, so that no request is the first to need it compiled.
     _merge_parts[rows, triton.cdiv(heads, _MERGED_HEADS)](
@@ -112,6 +114,7 @@ def attend(layout: Layout, pages: Tensor, qkv: Tensor, scale: float, window: int
         TILE_HEADS=_MERGED_HEADS,
         TILE_FEATURES=features,
         enable_fp_fusion=False,
+        **overlap_options(qkv.device),
     )
     return out
 
@@ -161,7 +164,9 @@ def _attend(
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_FEATURES: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAPS)
     tl.static_assert(SEGMENT % TILE_KEYS == 0)
     kv_head = tl.program_id(0)
     token = tl.arange(0, TILE_QUERIES) // GROUP
@@ -231,7 +236,9 @@ def _merge_parts(
     AT_ONCE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_FEATURES: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAPS)
     row = tl.program_id(0).to(tl.int64)
     first_part, segments = tl.load(row_parts + row), tl.load(row_segments + row).to(tl.int32)
     if segments == 0:

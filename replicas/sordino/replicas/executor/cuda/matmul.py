@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sordino.replicas.executor.cuda.overlap import overlap_options, take_turn
 from sordino.replicas.executor.cuda.rows import gated
 from sordino.replicas.executor.cuda.tiles import Tile, table_for, tile_for
 
@@ -62,6 +63,7 @@ class Linear:
             TILE_INPUTS=tile.inputs,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            **overlap_options(rows.device),
         )
         return out
 
@@ -92,7 +94,9 @@ def _multiply(
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAPS)
     group_programs = _GROUP * tl.cdiv(outputs, TILE_OUTPUTS)
     first, within = tl.program_id(0) // group_programs * _GROUP, tl.program_id(0) % group_programs
     height = tl.minimum(tl.cdiv(rows, TILE_ROWS) - first, _GROUP)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sordino.replicas.executor.cuda.layout import Layout
+from sordino.replicas.executor.cuda.overlap import overlap_options, take_turn
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 _GATE_TILE = 1024
@@ -19,7 +20,15 @@ def add_and_normalise(hidden: Tensor, change: Tensor, weight: Tensor, eps: float
     out, size = torch.empty_like(change), len(weight)
     tile = triton.next_power_of_2(size)
     _add_and_normalise[(len(hidden),)](
-        hidden, change, weight, out, eps, size, tile, num_warps=_NORM_WARPS
+        hidden,
+        change,
+        weight,
+        out,
+        eps,
+        size,
+        tile,
+        num_warps=_NORM_WARPS,
+        **overlap_options(out.device),
     )
     return out
 
@@ -53,6 +62,7 @@ def remember(
         SIZE=size,
         TILE_HEADS=_TILE_HEADS,
         TILE_FEATURES=triton.next_power_of_2(triton.cdiv(size, 2)),
+        **overlap_options(qkv.device),
     )
 
 
@@ -79,7 +89,9 @@ def _add_and_normalise(
     eps: tl.tensor,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAPS)
     n = tl.arange(0, TILE)
     at, inside = tl.program_id(0).to(tl.int64) * SIZE + n, n < SIZE
     weights = tl.load(weight + n, inside, 0.0).to(tl.float32)
@@ -106,7 +118,9 @@ def _remember(
     SIZE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_FEATURES: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    take_turn(OVERLAPS)
     HALF: tl.constexpr = (SIZE + 1) // 2
     row = tl.program_id(0).to(tl.int64)
     table, position = tl.load(row_tables + row), tl.load(positions + row)
