@@ -99,7 +99,8 @@ def test_bad_embedding_requests_are_refused_by_name(server):
 
     cut = post(input=["word " * 300, "other " * 300], truncate_prompt_tokens=-1, user="u").json()
     assert cut["usage"]["prompt_tokens"] == 512
-    sizes = {len(post(input=each).text.partition('"data"')[2]) for each in ("a", TEXTS[0], [5, 6])}
+    inputs = "a", TEXTS[0], [101, 5, 102]
+    sizes = {len(post(input=each).text.partition('"data"')[2]) for each in inputs}
     assert len(sizes) == 1
 
 
