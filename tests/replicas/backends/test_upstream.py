@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 from tokenizers import Tokenizer
 
+from sordino.app.hosting.startup_checks import Promise
 from sordino.app.protocol.errors import Kind
 from sordino.app.serving.reports import isolation_report
 from sordino.replicas.backends.upstream import watch
@@ -150,6 +151,17 @@ async def test_a_server_declines_what_only_its_pools_others_can_do(relayed, need
         s.backend.join(replace(own, logprobs=True, grammars=True))
         outputs = [each async for each in s.backend.generate(make_request([1], 3, **needs))]
     assert bool(outputs) == (not needs)
+
+
+def test_a_promise_that_an_earlier_release_stored_still_opens_and_says_shared():
+    stored = (
+        '{"invariant": false, "prefix_cache": "shared", "follows_schemas": false, '
+        '"grammars": false, "logprobs": false, "reproducible": false, "managed": false, '
+        '"fingerprint": "", "context_tokens": 2048, "pace": null}'
+    )
+    plan = make_plan(POOL)
+    pool = replace(plan.pools["shared"], capabilities=Promise.parse(stored).capabilities)
+    assert isolation_report(plan.tenants["a"], pool)["cache_scope"]["mode"] == "upstream_shared"
 
 
 async def test_the_report_says_whether_an_upstream_is_exclusive(relayed):
