@@ -70,7 +70,7 @@ async def test_the_probe_reads_the_same_over_both_transports(pki):
             await target.close()
             assert (answer.tokens, answer.cached_tokens) == (4, 0)
             assert [frame.text for frame in answer.frames] == ["", "x", "", "x"]
-            assert answer.frames[1].size > answer.frames[2].size
+            assert answer.frames[3].size > answer.frames[2].size == answer.frames[1].size > 0
             assert (standing.tenant, standing.bounded) == ("a", False)
             assert standing.queries_per_hour == pytest.approx(1024)
 

@@ -20,7 +20,7 @@ from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace
 from sordino.app.protocol.request import EmbedRequest, Request
-from sordino.metering import export
+from sordino.metering import export, log
 from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.replicas.backends.embedding import EmbeddingBackend
 from sordino.replicas.executor.logits_processors import LogitsProcessor
@@ -120,7 +120,8 @@ SECRETS = {
     "an evicted cache": Secret(evicts=True),
     "another replica, which drafts": Secret(replica=1),
     "failover": Secret(dies_after=7),
-    "all of them": Secret(neighbours=(2, 9), evicts=True, replica=1, dies_after=3),
+    "a slow Redis": Secret(redis_s=0.004),
+    "all of them": Secret(neighbours=(2, 9), evicts=True, replica=1, dies_after=3, redis_s=0.003),
 }
 
 
@@ -163,6 +164,36 @@ def test_frames_values_usage_errors_reports_and_exports_are_all_the_same(seen_wi
         "failed over": bool(secret.dies_after),
     }
     assert any(each.step.drafted for each in replicas.outputs) >= (secret == Secret(replica=1))
+
+
+def race_with(seen_with, refusals):
+    """Each of a neighbour's refusals takes a flush, whose time in Redis puts off the next."""
+    return seen_with(Secret(redis_s=world.RACE_GAP_S, refusals=refusals), calls=world.RACE)[0]
+
+
+def place_of_refusal(seen):
+    return [json.loads(line)["event"] for line in seen["export"]].index("refused")
+
+
+def test_a_refusal_keeps_its_place_in_an_export_whatever_the_neighbours_are_refused(seen_with):
+    alone, *others = (race_with(seen_with, refusals) for refusals in (0, 1, 3, 7))
+    assert [place_of_refusal(seen) for seen in others] == [place_of_refusal(alone)] * 3
+    assert [differences(seen, alone) for seen in others] == [[]] * 3
+
+
+def test_the_comparison_sees_a_refusal_that_takes_its_place_when_it_is_flushed(
+    seen_with, monkeypatch
+):
+    def undated(record):
+        return usual({name: value for name, value in record.items() if name != "ended_s"})
+
+    usual = log._noted
+    monkeypatch.setattr(log, "_noted", undated)
+    assert place_of_refusal(race_with(seen_with, 3)) > place_of_refusal(race_with(seen_with, 0))
+
+
+def test_the_comparison_sees_a_redis_that_is_slower_than_the_fronts_clock(seen_with):
+    assert "calls" in differences(seen_with(Secret(redis_s=0.04))[0], seen_with(Secret())[0])
 
 
 def test_all_is_the_same_with_the_same_levels_and_the_same_early_looks(seen_with):

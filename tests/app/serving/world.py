@@ -12,6 +12,7 @@ from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +20,8 @@ from safetensors.torch import load_file, save_file
 
 from sordino.app.cli.report import render
 from sordino.app.inputs.prompts import PromptEncoder
+from sordino.app.serving.context import RequestContext
+from sordino.app.serving.tasks import repeating
 from sordino.metering.export import export
 from sordino.metering.keyring import Keyring
 from sordino.metering.ledger import Ledger
@@ -29,7 +32,7 @@ from sordino.replicas.engine.core import Engine, Ticket
 from sordino.replicas.model.adapter import synthetic_pairs
 from sordino.replicas.pool.failover import resuming
 from sordino.replicas.protocol.settings import EngineSettings
-from tests.app.front import LOG_KEY, Front, at_once, make_plan
+from tests.app.front import LOG_KEY, EmptyDirectory, Front, at_once, make_plan
 from tests.metering.test_ledger_against_model import TEST_CLOCK
 from tests.replicas.adapters import limits_of
 from tests.replicas.models import SMOLLM, download, save_tiny
@@ -74,6 +77,8 @@ class Secret:
     dies_after: int | None = None  # tokens, each time
     first_token_s: float = 0.001  # how long the engine takes over a prompt
     load_s: float = 0  # how long a request waits for its adapter
+    redis_s: float = 0  # how long each call to Redis takes
+    refusals: int = 0  # of a neighbour's, before the observer's first call
     level_changes: tuple[tuple[int, int], ...] = LEVEL_CHANGES  # the pool pays for these
 
 
@@ -105,6 +110,8 @@ AGENTS_CALLS = [
         "parallel_tool_calls": False,
     },
 ]
+RACE = []  # in place of CALLS: see `race`
+RACE_GAP_S = 0.004
 TEMPLATE = (
     "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}<call>"
     "{{ c.function | tojson }}</call>{% endfor %}<|im_end|>{% endfor %}"
@@ -169,19 +176,33 @@ class Replicas:
 
 
 class Elsewhere:
-    """Runs real I/O on a loop of its own, while the virtual clock stands still."""
+    """Runs real I/O on a loop of its own, in order, each `delay_s` after it was asked for."""
 
-    def __init__(self, target, wait):
-        self._target, self._wait = target, wait
+    def __init__(self, target, wait, delay_s):
+        self._target, self._wait, self._delay_s = target, wait, delay_s
+        self._in_order = asyncio.Lock()
 
     def __getattr__(self, name):
         if not callable(method := getattr(self._target, name)):
             return method
 
         async def call(*args):
-            return self._wait(method(*args))
+            due_s = now() + self._delay_s
+            async with self._in_order:
+                if self._delay_s:
+                    await asyncio.sleep(due_s - now())
+                return self._wait(method(*args))
 
         return call
+
+
+class SlowDirectory(EmptyDirectory):
+    def __init__(self, delay_s):
+        self._delay_s = delay_s
+
+    async def run(self, script, args):
+        await asyncio.sleep(self._delay_s)
+        return await super().run(script, args)
 
 
 class VirtualDate(datetime):
@@ -203,10 +224,14 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
         VirtualDate.elapsed_s = now()
         return thread.submit(runner.run, at_this_time()).result()
 
-    def request_id(size):
-        VirtualDate.elapsed_s = now()
-        ids_at[now()] += 1  # a request's choices come at one instant
-        return hashlib.sha256(f"{now()} {ids_at[now()]}".encode()).hexdigest()[: 2 * size]
+    def repeatable_context(caller, headers, timer, *more):
+        """Its id follows its arrival. A request's choices come at one instant."""
+        VirtualDate.elapsed_s, arrival_s = now(), round(timer.from_s, 6)
+        ids_at[arrival_s] += 1
+        ctx = RequestContext(caller, headers, timer, *more)
+        digest = hashlib.sha256(f"{arrival_s} {ids_at[arrival_s]}".encode()).hexdigest()
+        ctx.request_id = ctx.facts["request_id"] = digest[:32]
+        return ctx
 
     ids_at = Counter()
 
@@ -219,10 +244,27 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
         await asyncio.sleep(1.06 + 0.11 * number)
         return await front.call(4, "observer", LONG, seed=number, service_tier="flex")
 
+    async def race():
+        """The observer is refused, and then its requests end all around the journal's flush."""
+
+        async def call_at(at_s, tenant, max_tokens):
+            await asyncio.sleep(at_s)
+            return await front.call(max_tokens, tenant, "Hi", seed=1)
+
+        others = [call_at(1.1 + n, "n0", 10**6) for n in range(secret.refusals)]
+        own = [call_at(10 + n * RACE_GAP_S, "observer", 1) for n in range(12)]
+        own.append(call_at(11.7, "observer", 10**6))
+        return (await asyncio.gather(*own, *others))[: len(own)]
+
     async def play():
         wait(redis.flushall())
+        stores = [Elsewhere(each, wait, secret.redis_s) for each in (log, flags)]
+        # As an ingress does. The directory is left to go stale, so that calls wait for Redis.
+        flushing = repeating(0.5, partial(front.recorder.journal.flush, *stores))
         seen, tenant = {"calls": [], "reports": [], "usage": []}, front.plan.tenants["observer"]
         running, batch = [], [asyncio.create_task(flex(n)) for n in range(5 * has_tiers)]
+        if calls is RACE:
+            seen["calls"] = await race()
         for turn, fields in enumerate(calls):
             count = secret.neighbours[turn % len(secret.neighbours)] if secret.neighbours else 0
             others = [asyncio.create_task(neighbour(0.9985, n)) for n in range(count)]
@@ -241,9 +283,9 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
             seen["usage"].append(await front.usage("observer", period="hour"))
             running += others
             await asyncio.sleep(20 * (turn + 1) - now())
-            await front.recorder.journal.flush(*(Elsewhere(e, wait) for e in (log, flags)))
         await asyncio.gather(*running, asyncio.sleep(1000 - now()))
         seen["flex"] = await asyncio.gather(*batch)
+        flushing.cancel()
         wait(log.seal(LOG_KEY, Retention(10**9, 10**9)))
         seen["export"] = wait(lines())
         seen["page"] = wait(
@@ -260,9 +302,7 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
     async def lines():
         return [line async for line in export(log, Keyring(b"", (LOG_KEY,)), "observer")]
 
-    monkeypatch.setattr(
-        "sordino.app.serving.context.secrets", SimpleNamespace(token_hex=request_id)
-    )
+    monkeypatch.setattr("sordino.app.serving.path.RequestContext", repeatable_context)
     for module in ("inputs.answers.parser", "api.openai.responses.reply"):
         monkeypatch.setattr(
             f"sordino.app.{module}.secrets", SimpleNamespace(token_hex=lambda _: "id")
@@ -283,6 +323,8 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
         # With no guarantee, a repeated prompt gets an early look.
         unbacked = {"observer": TENANTS["observer"] | {"guaranteed_cache_tokens": 0}}
         tenants = TENANTS | unbacked if pool is LEVELLED else TENANTS
+        if calls is RACE:
+            tenants = tenants | {"observer": {"budget": {"per": "366d"}}}
         if has_tiers:
             own = {"tiers": TIERS, "budget": {"concurrent": 1, "per": "366d"}}
             tenants = tenants | {"observer": tenants["observer"] | own}
@@ -290,7 +332,13 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
             tenants = {n: each | {"adapters": {model: {"path": n}}} for n, each in tenants.items()}
         plan = make_plan(pool | {"flex_wait_s": 50}, tenants)
         replicas = Replicas(loaded, secret)
-        front = Front(plan, replicas, lambda _: Elsewhere(ledger, wait), encoder=loaded.encoder)
+        front = Front(
+            plan,
+            replicas,
+            lambda _: Elsewhere(ledger, wait, secret.redis_s),
+            encoder=loaded.encoder,
+            scripts=SlowDirectory(secret.redis_s),
+        )
         front.path.ledger.offset_s += 1_800_000_000
         front.path.levels["shared"].history.learn(secret.level_changes, 10**6)
         return run(play()), replicas

@@ -103,7 +103,7 @@ class Metrics:
             for flag in ("prefix_search", "fast_burn"):
                 self._flags.labels(*who, flag)
 
-    def count(self, tenant: TenantPolicy | None, outcome: str, _reason: object = None) -> None:
+    def count(self, tenant: TenantPolicy | None, outcome: str) -> None:
         self._series(self._requests, *self._who(tenant), outcome).inc()
 
     def count_error(self, pool: str, reason: str) -> None:
