@@ -2,6 +2,7 @@
 # Set docker.image and ImageId, and put sordino.env, secrets.json, tls.crt and tls.key beside this
 # file. docs/deployment.md says what they hold.
 cluster_name: sordino
+auth_mode: token  # ray up gives your token to each node
 max_workers: 12
 
 provider:

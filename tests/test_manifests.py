@@ -299,6 +299,7 @@ def test_the_launcher_file_fits_rays_schema_and_its_config():
 
 def test_each_cluster_asks_for_rays_token_and_the_ledger_keeps_every_write(tmp_path):
     assert (CLUSTER["authOptions"], IMAGE_ENV["RAY_AUTH_MODE"]) == ({"mode": "token"}, "token")
+    assert LAUNCHER["auth_mode"] == "token"
     flags = [
         each.replace("$(PASSWORD)", "pw") for each in STORES[0]["spec"]["containers"][0]["args"]
     ]

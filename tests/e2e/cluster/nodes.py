@@ -28,11 +28,11 @@ BIN = Path(sys.executable).parent
 
 # In a process of its own, since Ray reads its settings when it is imported.
 _NODES = """
-import json, sys
+import json, os, sys
 from ray.cluster_utils import Cluster
 
 port, dashboard, nodes = json.loads(sys.argv[1])
-cluster = Cluster()
+cluster = Cluster(enable_token_auth=os.environ["RAY_AUTH_MODE"] == "token")
 head = {"gcs_server_port": port, "include_dashboard": True, "dashboard_port": dashboard}
 for label, gpus in nodes:
     cluster.add_node(
