@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from tests.benchmarks.gpu.job import Job, reported
 
-GRACE_S = 30  # for a step that is interrupted to stop what it has started
+GRACE_S = 15  # for a step that is interrupted to stop what it has started
 PATIENCE = 3  # times a step's estimate
 
 
@@ -165,6 +165,7 @@ def main():
     has_gpu = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     if not args.rehearse and subprocess.call([sys.executable, "-c", has_gpu]):
         raise SystemExit("torch sees no GPU here. To try the steps on the CPU, add --rehearse.")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that the step stops too
     for folder in (args.out, args.work):
         folder.mkdir(parents=True, exist_ok=True)
     earlier = len(reported(args.out))

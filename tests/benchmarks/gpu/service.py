@@ -11,11 +11,13 @@ import random
 import shutil
 import subprocess
 import time
+from dataclasses import asdict
 from typing import NamedTuple
 
 import aiohttp
 
-from sordino.app.planning.trace import CostSheet
+from sordino.app.cli.calibrate import measured_costs
+from sordino.app.config.schema import Config
 from sordino.app.probe.canaries import words
 from sordino.client import Client
 from tests.server import SORDINO, config_of, key_of, serving, write_config
@@ -32,7 +34,8 @@ def configure(job, pools, tenants):
     """Return a config, and its own empty folder."""
     shutil.rmtree(folder := job.work / job.step, ignore_errors=True)
     folder.mkdir()
-    pools = {name: pool | {"engine": {"device": job.device}} for name, pool in pools.items()}
+    engine = {"device": job.device, "low_priority": False}
+    pools = {name: pool | {"engine": engine} for name, pool in pools.items()}
     tenants = {name: {"budget": UNLIMITED} | own for name, own in tenants.items()}
     state_dir = str(folder / "state")
     return config_of(job.model, tenants, pools=pools, state_dir=state_dir), folder
@@ -109,12 +112,11 @@ def check_serving(job):
 
 
 def measure_costs(job):
+    """As `sordino calibrate --costs` does, but without its simulations, which need no GPU."""
     config, folder = configure(job, {"paced": POOLS["paced"]}, {"tenant": {}})
-    sheet_file = job.out / "costs.json"
-    command = [SORDINO, "calibrate", write_config(folder, config), "--dry-run"]
-    subprocess.run([*command, "--costs", sheet_file], check=True)
-    sheet = CostSheet.read(sheet_file)
-    job.report("costs", prices=sheet.costs.prices())
+    sheet = measured_costs(Config.model_validate(config), folder, "paced")
+    (job.out / "costs.json").write_text(sheet.model_dump_json(indent=1) + "\n")
+    job.report("costs", **asdict(sheet.costs), cache_tokens=sheet.engine.kv_cache_tokens)
 
 
 def run_probe(job, pool):
