@@ -153,6 +153,8 @@ def main():
         app.router.add_post("/v1/load_lora_adapter", stand_in.load)
         app.router.add_post("/v1/unload_lora_adapter", stand_in.unload)
     app.router.add_get("/version", page('{"version": "stand-in"}'))
+    models = {"data": [{"max_model_len": args.max_model_len}]}
+    app.router.add_get("/v1/models", page(json.dumps(models)))
     app.router.add_get("/metrics", page(cache))
     web.run_app(app, path=args.uds, handler_cancellation=True, shutdown_timeout=0)
 

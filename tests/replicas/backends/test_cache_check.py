@@ -91,3 +91,13 @@ def test_a_shared_cache_that_loses_half_its_prompts_is_found(verdict):
     rng = random.Random(0)
     traits = CACHES["always shared"] | {"evicts": lambda: rng.random() < 0.5}
     assert {verdict(seed, 700, **traits)[0] for seed in range(20)} == {"refused"}
+
+
+def test_one_slow_call_never_makes_a_cache_that_is_off_look_shared(verdict):
+    def noise_s():
+        return rng.uniform(0, 0.001) + (rng.random() < 0.1)
+
+    rng = random.Random(0)
+    assert {verdict(seed, 700, noise_s=noise_s, **CACHES["off"])[0] for seed in range(30)} == {
+        "off"
+    }

@@ -310,5 +310,5 @@ async def test_the_watchs_probes_are_not_counted_among_a_servers_calls(relayed, 
     async with relayed() as s:
         s.backend.join(s.front.plan.pools["shared"].capabilities)
         await s.front.call(12)
-        assert len(s.upstream.bodies) == 1
-        assert await asyncio.to_thread(eventually, lambda: s.upstream.probes)
+        await asyncio.to_thread(eventually, lambda: s.upstream.probes)
+    assert [body["max_tokens"] for body in s.upstream.bodies] == [12]

@@ -16,7 +16,8 @@ from sordino.replicas.protocol.sampling_params import MOST_LOGPROBS, SamplingOpt
 from sordino.replicas.protocol.tokens import FinishReason
 
 _PAGE_S = 2
-_BUSY, _REFUSED, _ABSENT = (429, 503), (400, 413, 422), (401, 403, 404, 405, 501)
+_BUSY, _REFUSED = (429, 503), (400, 413, 422)
+_ABSENT = (301, 302, 307, 308, 401, 403, 404, 405, 501)  # a route that it lacks, or hides
 _BUSY_PAUSES_S = (0.1, 0.25, 0.5, 1, 2, None)
 _FAULTS = aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, ValueError
 
