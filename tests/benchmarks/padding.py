@@ -14,33 +14,16 @@ from concurrent.futures import ProcessPoolExecutor
 
 import aiohttp
 
-from sordino.app.probe.audit import audit_server
-from sordino.app.probe.channels import channels
 from sordino.app.probe.grpc_target import GrpcTarget
 from sordino.app.probe.openai_target import OpenAiTarget
-from sordino.app.probe.trials import Bench, Settings
 from sordino.client import AsyncClient
+from tests.app.probe.sizes import OptingOutOverGrpc, OptingOutOverHttp, probe_sizes
 from tests.server import key_of
 
 ROUTES = ("completions", "chat/completions", "responses", "grpc")
 QUESTION = "Tell me about the history of the violin."
 PACE = {"first_ms": 600, "prompt_token_ms": 4, "token_ms": 80}
 CPU_STREAMS, CPU_TOKENS, CPU_ROUNDS = 8, 256, 15
-
-
-class OptingOutOverHttp(OpenAiTarget):
-    def _body(self, ask):
-        return super()._body(ask) | {"stream_options": {"include_obfuscation": False}}
-
-
-class OptingOutOverGrpc(GrpcTarget):
-    def __init__(self, *args):
-        def opting_out(request, **options):
-            request.include_obfuscation = False
-            return generate(request, **options)
-
-        super().__init__(*args)
-        generate, self._stub.Generate = self._stub.Generate, opting_out
 
 
 async def frame_sizes(at, key, route, tokens, is_padded):
@@ -84,12 +67,8 @@ async def print_bytes(service):
 
 async def print_probes(service, model, samples):
     async def probe(name, target, address):
-        pair = [target(address, model, key_of(f"shared-{each}")) for each in ("usual", "observer")]
-        settings = Settings(samples=samples)
-        chosen = {"size": channels(settings)["size"]}
-        report = await audit_server(Bench(*pair, settings), chosen, lambda *_: None)
-        await asyncio.gather(*(each.close() for each in pair))
-        found = report["channels"]["size"]
+        keys = key_of("shared-usual"), key_of("shared-observer")
+        found = await probe_sizes(target, address, model, keys, samples)
         figures = {each: found[each] for each in ("verdict", "auc", "bits_per_query")}
         print(name, figures, "control passed:", found["control"]["passed"], flush=True)
 
