@@ -134,7 +134,8 @@ def test_a_flood_delays_only_its_own_tenant_and_the_replica_is_told_the_due_time
     seen = run(flood())
     assert [s.times for s in seen] == [[7], [12], [17], [], [7], [8]]
     assert (seen[3].error["resource"], seen[3].error["retry_after_s"]) == ("prompt_clock", 3)
-    assert [request.deadlines.first_due_s for request in front.engine.requests] == [7, 12, 17, 7, 8]
+    asked = sorted(front.engine.requests, key=lambda request: request.tenant)  # all came at once
+    assert [request.deadlines.first_due_s for request in asked] == [7, 12, 17, 7, 8]
 
 
 def slow_ledger(seconds):
