@@ -20,9 +20,10 @@ from sordino.replicas.scheduler.costs import StepCosts, Work, fit_costs
 
 _BUDGET_S = 15.0  # no new round starts after this; a shared machine's speed drifts over seconds
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 25
-# The longest prompt and context that are timed, as multiples of the load's own context.
-_PROMPT_FACTOR, _FAR_FACTOR = 2, 16
-_LEAST_PROMPT_TOKENS, _LEAST_FAR_TOKENS, _FAR_ENOUGH_TOKENS = 128, 1024, 16_384
+# The longest context that is timed is this many times the load's own, within these limits.
+_FAR_FACTOR, _LEAST_FAR_TOKENS, _FAR_ENOUGH_TOKENS = 16, 1024, 16_384
+# A load with a shorter context than this is a CPU's, where a whole step's prompt would take long.
+_LONG_LOAD_TOKENS, _SHORT_PROMPT_TOKENS = 1024, 128
 _SAMPLING = SamplingParams(1, top_p=0.9)  # as many clients ask, and dearer than the default
 
 _Shape = list[tuple[int, int]]  # the (start, tokens) of each chunk in a pass
@@ -73,9 +74,9 @@ def _shapes(
     far = min(_FAR_FACTOR * context, _FAR_ENOUGH_TOKENS)
     far = min(max(far, context, _LEAST_FAR_TOKENS), longest)
     rows = min(concurrency, settings.max_rows, settings.max_step_tokens)
-    prompt = min(
-        max(_PROMPT_FACTOR * context, _LEAST_PROMPT_TOKENS), settings.max_step_tokens, longest
-    )
+    prompt = min(settings.max_step_tokens, longest)
+    if context < _LONG_LOAD_TOKENS:
+        prompt = min(prompt, _SHORT_PROMPT_TOKENS)
     chunk = max(1, prompt // 4)
     return [
         [(context - 1, 1)],
