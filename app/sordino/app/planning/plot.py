@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from sordino.app.planning.options import Option
 from sordino.app.planning.trace import CostSheet
+from sordino.metering.files import atomic_file
 from sordino.metering.levels.ladder import LEVELS, SLOWEST_SERVING
 
 _UNPACED, _PACED, _SLIP = "#0072b2", "#d55e00", "#000000"
@@ -40,7 +41,8 @@ def plot(option: Option, sheet: CostSheet, path: Path) -> None:
         latency.plot(*_medians(points, edges[1]), color=colour, label=name)
     latency.set(ylabel="Median request (s)", xlabel="Minutes", xlim=(0, end), ylim=(0, None))
     latency.legend(loc="upper right", ncols=2)
-    figure.savefig(path, dpi=110)
+    with atomic_file(path) as file:
+        figure.savefig(file, format=path.suffix.removeprefix(".") or "png", dpi=110)
 
 
 def _medians(
