@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-from sordino.app.admission.fairness import RecentParties
 from sordino.metering.levels.ladder import LEVELS, SLOWEST_SERVING
 from sordino.replicas.backends.base import Capabilities
 from sordino.v1.inference_pb2 import Isolation
@@ -186,14 +185,3 @@ def test_a_request_may_spill_only_where_that_neither_shows_nor_loses_a_guarantee
     assert patience_s({}, invariant=True) == [0.8, math.inf]
     assert patience_s({}, invariant=False) == [None, None]
     assert patience_s({}, invariant=True, reproducible=False) == [None, None]
-
-
-def test_a_party_may_slow_the_pool_less_the_further_it_is_past_its_share():
-    def stretch(own_tokens, lanes=1):
-        parties = RecentParties()
-        for name in "abcdefg":
-            parties.stretch(name, 1, 1000, 0)
-        return parties.stretch("own", lanes, own_tokens, 0)
-
-    assert stretch(500) == stretch(3000, lanes=4) == LEVELS[SLOWEST_SERVING].gap
-    assert stretch(500) > stretch(2000) > stretch(20_000) == stretch(10**6) > 1

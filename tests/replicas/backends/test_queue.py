@@ -34,12 +34,12 @@ def checked(tmp_path, monkeypatch):
 
 
 def without_the_queue(monkeypatch):
-    queue, room = server_queue.ServerQueue, server_queue._Room
+    queue, room = server_queue.ServerQueue, server_queue.ServerRoom
     monkeypatch.setattr(queue, "_next_end", lambda _, seq, now: len(seq.tokens))
     for owner, name in (
         (queue, "_leaves_time_for_rows"),
         (room, "fits"),
-        (room, "is_within_share"),
+        (room, "leaves_room_for_newcomers"),
     ):
         monkeypatch.setattr(owner, name, lambda *_: True)
 
@@ -81,7 +81,7 @@ def test_a_neighbour_changes_nothing_that_a_tenant_sees(checked, monkeypatch, ne
 
 def paced(prompt, max_tokens, tenant="a", level=None, **terms):
     pacing = Pacing(Pace(**PACE), now(), len(prompt), Admission(), level=level)
-    deadlines = replace(pacing.deadlines(now(), 1, 99), **terms)
+    deadlines = replace(pacing.deadlines(now(), 1), **terms)
     return replace(make_request(prompt, max_tokens, tenant), deadlines=deadlines)
 
 

@@ -1,4 +1,3 @@
-import pickle
 from collections import Counter
 from functools import partial
 
@@ -50,11 +49,6 @@ def test_a_replica_that_failed_the_request_comes_last():
     home = first_choice("c", 1)
     assert first_choice("c", 1, failed=[home]) != home
     assert first_choice("c", 1, [home], failed=[home]) == home
-
-
-def test_a_route_stays_in_the_front():
-    route = Route("c", alike=[Route()], current_promise=lambda: "")
-    assert pickle.loads(pickle.dumps(route)).conversation == ""
 
 
 def test_a_request_spills_only_if_it_would_be_late_at_home_and_sooner_elsewhere():

@@ -84,6 +84,7 @@ def test_a_flood_makes_no_honest_token_late(flood, expected_cached, undefended, 
 def test_prompts_that_cost_more_than_the_pace_allows_yield(monkeypatch):
     """Attention grows with the square of a prompt's length, and its due time only linearly."""
     arrivals = paced([(0.0, request("flood", 7000)) for _ in range(3)] + honest(0.3, 80, 0))
+    monkeypatch.setattr("sordino.replicas.scheduler.usage._VERY_HEAVY", 1e9)  # another defence
     assert honest_late(arrivals, noise=0.3) == 0
     monkeypatch.setattr("sordino.replicas.scheduler.policy._YIELDING", -1e9)
     assert honest_late(arrivals, noise=0.3) > 0
@@ -94,7 +95,7 @@ def test_a_flood_that_fills_the_pool_gives_its_blocks_up(noise):
     small = replace(SETTINGS, kv_cache_tokens=4096)
     arrivals = paced([(0.0, request("flood", 200, 600)) for _ in range(24)] + honest(0.3, 60, 0))
     exposed = [(t, as_its_own_party(j) if j.tenant == "flood" else j) for t, j in arrivals]
-    assert honest_late(arrivals, noise, settings=small) == 0
+    assert [honest_late(arrivals, noise, seed, small) for seed in range(6)] == [0] * 6
     assert honest_late(exposed, noise, settings=small) > 0
 
 

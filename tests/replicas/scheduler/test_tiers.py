@@ -18,7 +18,7 @@ LEVEL_0 = choose_pace(COSTS, Target(adapts=True))
 
 def of_tier(tier, each, level=None):
     pace = tariff_of(tier, Tariff(PACE if level is None else LEVEL_0), level is not None).pace
-    deadlines = Pacing(pace, 0, len(each.prompt), Admission(), level=level).deadlines(0, 1, 8)
+    deadlines = Pacing(pace, 0, len(each.prompt), Admission(), level=level).deadlines(0, 1)
     return replace(each, tier=tier, deadlines=deadlines)
 
 

@@ -26,7 +26,7 @@ def test_a_token_is_never_due_later_for_the_replica_than_for_the_gate(old, new, 
     pacing, history = Pacing(PACE, 0, 100, Admission(), level=old), LevelHistory()
     history.learn([(0, old), (tick, new)], 10**9)
     looks_s = replay(pacing.gate(Tariff(PACE), TOKENS, history), [0] * TOKENS)
-    timetable = Timetable(pacing.deadlines(0, 1, 1), 0)
+    timetable = Timetable(pacing.deadlines(0, 1), 0)
     for n in range(made):
         timetable.advance(101 + n, 0)
     timetable.follow(LevelChange(new, tick * TICK_S))
@@ -44,7 +44,7 @@ def test_nor_is_a_frames_last_token(old, new, tick, made, size, is_unary):
     pacing = Pacing(PACE, 0, 100, Admission(), level=old, framing=Framing(size, is_unary))
     (history := LevelHistory()).learn([(0, old), (tick, new)], 10**9)
     looks_s = replay(pacing.gate(Tariff(PACE), TOKENS, history), [0] * TOKENS)
-    timetable = Timetable(pacing.deadlines(0, 1, 1), 0)
+    timetable = Timetable(pacing.deadlines(0, 1), 0)
     for n in range(TOKENS):
         if n == made:
             timetable.follow(LevelChange(new, tick * TICK_S))
@@ -57,7 +57,7 @@ def test_a_token_that_is_late_within_a_punctual_frame_moves_no_due_time(hoped_to
     admission = Admission(hoped_cached_tokens=hoped_tokens, miss_chance=0.25)
     pacing = Pacing(PACE, 0, 100, admission, framing=Framing(4))
     looks_s = replay(pacing.gate(Tariff(PACE), 8, FIXED), [0] * 8)
-    (timetable := Timetable(pacing.deadlines(0, 1, 1), 0)).aim_early(hoped_tokens)
+    (timetable := Timetable(pacing.deadlines(0, 1), 0)).aim_early(hoped_tokens)
     for n in range(7):
         timetable.advance(101 + n, looks_s[0] - 0.01, n == 3)
     assert (timetable.due, timetable.slipped) == (pytest.approx(looks_s[7]), False)

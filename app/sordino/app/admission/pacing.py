@@ -79,7 +79,7 @@ class Pacing:
         start = Start(self.prompt_tokens, self.arrival_s, self.level or 0, early, awaited)
         return Gate(tariff, self.first_due_s, max_tokens, start, levels)
 
-    def deadlines(self, now_s: float, lanes: int, stretch: float) -> Deadlines:
+    def deadlines(self, now_s: float, lanes: int) -> Deadlines:
         pace, adapts = self.pace, self.level is not None
         clock, factors = prompt_clock(pace, lanes, self.level), _factors(pace.ladder)
         return Deadlines(
@@ -94,7 +94,6 @@ class Pacing:
             early=self._early(),
             level=self.level or 0,
             levels=factors if adapts else factors[:1],
-            stretch=stretch,
             leeway_s=pace.leeway_s,
             pool_gaps=() if pace.ladder is LEVELS else _POOL_GAPS,
             cached_tokens=self.prompt_tokens - self.uncached_tokens,

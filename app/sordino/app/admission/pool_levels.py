@@ -5,7 +5,6 @@ import hmac
 import json
 import math
 
-from sordino.app.admission.fairness import RecentParties
 from sordino.app.protocol.errors import ledger_unavailable, overloaded
 from sordino.metering.levels.history import LevelHistory
 from sordino.replicas.protocol.request import Tier
@@ -16,7 +15,6 @@ _PATIENCE_S, _POLL_S = 1.8, 0.02
 class PoolLevels:
     def __init__(self) -> None:
         self.history = LevelHistory()
-        self.parties = RecentParties()
 
     async def at(self, time_s: float) -> int:
         """It waits for the level of that very tick: an older one would show the ingress's lag."""

@@ -1,13 +1,11 @@
 """One checked request, and what it asks of the ledger and of a replica."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 from sordino.app.admission.checks import DEFAULT_MAX_TOKENS
-from sordino.app.admission.fairness import RecentParties
 from sordino.app.admission.flex_window import FlexWindow
 from sordino.app.admission.pacing import Pacing, prompt_clock
 from sordino.app.admission.pool_levels import PoolLevels
@@ -33,7 +31,7 @@ from sordino.metering.gate import Gate
 from sordino.metering.levels.history import FIXED, Levels
 from sordino.metering.levels.ladder import LEVELS
 from sordino.metering.pace import EARLY_MICROBITS, Pace, Tariff
-from sordino.metering.usage import Counts, UsageKey
+from sordino.metering.usage import UsageKey
 from sordino.replicas.protocol.adapters import AdapterRef
 from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, Route
@@ -132,11 +130,7 @@ class ProcessedRequest:
     def engine_request(self, admission: Admission, now_s: float, trace: str) -> EngineRequest:
         deadlines, spill, config, adapter = None, None, self.pool.config, self.tenant.adapter
         if pacing := self._pacing(admission):
-            stretch = math.inf
-            if parties := self._parties:
-                own = self.tenant.party, self.tenant.level_weight
-                stretch = parties.stretch(*own, pacing.uncached_tokens, now_s)
-            deadlines = pacing.deadlines(now_s, self.tenant.party_lanes, stretch)
+            deadlines = pacing.deadlines(now_s, self.tenant.party_lanes)
             spill = pacing.spill() if self.pool.spills else None
         return EngineRequest(
             request_id=self.request_id,
@@ -153,7 +147,7 @@ class ProcessedRequest:
             wants_load=config.adapts or self.pool.spills,
             is_gated=config.is_gated,
             tier=self.request.tier,
-            weight=self.tenant.party_weight or 1,
+            weight=self.tenant.level_weight,
             trace=trace,
             input_tokens=self.input_tokens,
             adapter=AdapterRef(adapter_id(self.tenant), adapter.path, adapter.digest)
@@ -193,7 +187,7 @@ class ProcessedRequest:
         return History(digests, self._history_blocks, HISTORY_S)
 
     def settlement(self, admission: Admission, release: Release, now_s: float) -> Settlement:
-        """But for its history, which can take long."""
+        """Build the charge to the budgets. The bill and the prefix history are added later."""
         usage, tally = release.usage(), None
         is_tallied = isinstance(release, Ungated) and self.request.tier == "default"
         if is_tallied and (gate := self._gate(admission)):
@@ -203,22 +197,11 @@ class ProcessedRequest:
             tally = Tally(tally_name(self.tenant.pool, self.pool), counts)
         used = Amounts(1, usage.total_tokens, usage.microbits)
         causes, was_early = release.causes(), None if self.window else release.was_early()
-        tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
-        billed = Counts(1, *tokens, usage.microbits)
-        return Settlement(
-            self.request_id, used, None, tally, causes=causes, was_early=was_early, billed=billed
-        )
+        return Settlement(self.request_id, used, None, tally, causes=causes, was_early=was_early)
 
     def note_end(self, tokens: int, now_s: float) -> None:
         if self.window:
             self.window.note_end(self.request_id, now_s + self.pool.config.front_s)
-        if parties := self._parties:
-            parties.note_answer(self.tenant.party, self.tenant.level_weight, tokens, now_s)
-
-    @property
-    def _parties(self) -> RecentParties | None:
-        """Flex work takes only what is left, so it counts against nobody's share."""
-        return self.levels.parties if self.levels and self.request.tier != "flex" else None
 
     def _prompt_work(self, pace: Pace) -> PromptWork:
         config, is_flex = self.pool.config, self.request.tier == "flex"

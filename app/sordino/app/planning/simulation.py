@@ -1,6 +1,5 @@
 """One pool on a virtual clock. No prefix is cached, and budgets limit only flex work's slots."""
 
-import heapq
 import math
 import random
 from collections import defaultdict, deque
@@ -9,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from sordino.app.admission.fairness import RecentParties
 from sordino.app.admission.flex_window import FlexWindow
 from sordino.app.admission.pacing import Pacing, prompt_clock
 from sordino.app.admission.tiers import tariff_of
@@ -130,13 +128,12 @@ class _Simulation:
         self._replicas = {
             str(n): SimulatedReplica(pool.costs, pool.settings, noise) for n in range(pool.replicas)
         }
-        self._spillway, self._parties = Spillway(), RecentParties()
+        self._spillway = Spillway()
         self._prompt_clocks_s: defaultdict[tuple[str, Tier], float] = defaultdict(float)
         self._streams: list[_Stream] = []
         self._waiting: defaultdict[str, deque[Arrival]] = defaultdict(deque)  # flex, by tenant
         self._running: defaultdict[str, list[_Stream]] = defaultdict(list)  # the same
         self._windows: defaultdict[str, FlexWindow] = defaultdict(FlexWindow)
-        self._ends: list[tuple[float, Arrival]] = []  # as they were due on arrival
         self._refused: list[Arrival] = []
         self._history, self._changes, self._pool_microbits = LevelHistory(), [(0, 0)], 0
         self._controller = Controller(level_prices(pool.adapt_bits)) if pool.adapt_bits else None
@@ -162,9 +159,6 @@ class _Simulation:
         now_s = tick * TICK_S
         loads = {name: each.load(now_s - _POSTED_S) for name, each in self._replicas.items()}
         self._spillway.update({name: load.busy_s for name, load in loads.items()})
-        while self._ends and self._ends[0][0] <= now_s:
-            _, (_, _, tokens, tenant, _) = heapq.heappop(self._ends)
-            self._parties.note_answer(tenant, self._pool.lanes.get(tenant, 1), tokens, now_s)
         if not (controller := self._controller):
             return
         # Replicas hear of a change when they next post.
@@ -212,16 +206,11 @@ class _Simulation:
         pool, name, number = self._pool, arrival.tenant, len(self._streams)
         # Each tenant is spread over all the replicas, as one with this much load would be.
         route, gate, deadlines = Route(str(number), load=pool.replicas), None, None
+        lanes = pool.lanes.get(name, 1)
         if tariff := self._tariff(arrival.tier):
             if (pacing := self._pacing(arrival, tariff.pace, now_s, max_wait_s)) is None:
                 return None
-            lanes, stretch = pool.lanes.get(name, 1), math.inf
-            if arrival.tier != "flex":
-                stretch = self._parties.stretch(name, lanes, arrival.prompt_tokens, now_s)
-                gap_s = pacing.pace.gap_s(arrival.prompt_tokens, pacing.level or 0)
-                ends_s = pacing.first_due_s + arrival.output_tokens * gap_s
-                heapq.heappush(self._ends, (ends_s, arrival))
-            deadlines = pacing.deadlines(now_s + _IN_S, lanes, stretch)
+            deadlines = pacing.deadlines(now_s + _IN_S, lanes)
             if spill := pacing.spill():
                 route.choose = partial(self._spillway.choose, route.conversation, spill)
             levels = self._history if self._controller else FIXED
@@ -236,6 +225,7 @@ class _Simulation:
             deadlines=deadlines,
             sensitive=name in pool.sensitive,
             tier=arrival.tier,
+            weight=lanes,
             framing=Framing(pool.frame_tokens),
         )
         replica = self._replicas[preferences(name, route, self._replicas)[0]]

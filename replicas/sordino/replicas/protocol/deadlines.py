@@ -1,6 +1,5 @@
 """When the gate will look for a request's tokens, and what a replica answers about its load."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,9 +24,8 @@ class Deadlines:
     early: EarlyDue | None = None
     level: int = 0  # of its arrival
     levels: tuple[tuple[float, float], ...] = ((1, 1),)  # times `first_s`, and times the gap
-    stretch: float = math.inf  # how much its party alone may widen the pool's gaps
     leeway_s: float = 0  # more for its first token, which levels widen like a gap
-    pool_gaps: tuple[float, ...] = ()  # the factors that `stretch` means, if not its own
+    pool_gaps: tuple[float, ...] = ()  # the default tier's factors for the gap, if not its own
     cached_tokens: int = 0  # of its prompt, as the front hopes
 
     @property

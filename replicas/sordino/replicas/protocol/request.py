@@ -47,9 +47,6 @@ class Route:
         self.disrupted = True
         self.failed.append(self.replica or "")
 
-    def __reduce__(self) -> tuple[type["Route"], tuple[()]]:
-        return Route, ()  # a replica has no use for it
-
 
 @dataclass(frozen=True)
 class EngineRequest:

@@ -103,6 +103,11 @@ class BlockPool:
         lent = sum(max(0, n - self._caches[owner].guaranteed) for owner, n in counts.items())
         return self.free + own + lent
 
+    def guaranteed(self) -> dict[str, int]:
+        """How many cached blocks of each tenant no other may take."""
+        caches = ((owner, cache) for owner, cache in self._caches.items() if cache.guaranteed)
+        return {owner: min(len(cache.blocks), cache.guaranteed) for owner, cache in caches}
+
     def share(self, blocks: Iterable[int]) -> None:
         """Adds a user to blocks that `match` found."""
         for block in blocks:

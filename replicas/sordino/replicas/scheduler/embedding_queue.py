@@ -7,10 +7,10 @@ from typing import NamedTuple
 from sordino.replicas.protocol.deadlines import Load
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.costs import CostEstimate
-from sordino.replicas.scheduler.forecast import Capacity, Pending, forecast
+from sordino.replicas.scheduler.forecast import Capacity, Pending
 from sordino.replicas.scheduler.policy import rank_by_due
 from sordino.replicas.scheduler.prompt_clock import charge_prompt
-from sordino.replicas.scheduler.request_table import RequestTable
+from sordino.replicas.scheduler.request_table import FORECAST_STANDS_S, RequestTable
 from sordino.replicas.scheduler.sequence import SequenceState
 
 
@@ -52,30 +52,32 @@ class EmbeddingQueue(RequestTable):
             parts.append(Part(seq, [seq.tokens[a:b] for a, b in pairwise(edges[first : last + 1])]))
             room -= (tokens := edges[last] - seq.computed)
             self._served[seq.party] += tokens / seq.party.weight
+            self.accrue(seq, self.estimate.costs.token_s * tokens, now)
             seq.computed, seq.charged_tokens = edges[last], len(seq.tokens) - edges[last]
         return parts
 
     def load(self, now: float) -> Load:
-        costs, pending = self.estimate.costs, []
-        for seq in (each for each in self.seqs if each.request.deadlines and each.pending):
+        costs, pending = self.estimate.costs, {}
+        for seq in (each for each in self.seqs if each.pending):
             work_s = seq.prefill_s(costs) + costs.step_s * seq.pending / self._step_tokens
-            pending.append(Pending(seq.request, seq.timetable, 0, 0, work_s, 0))
+            pending[seq] = Pending(seq.request, seq.timetable, 0, 0, work_s, 0)
         capacity = Capacity(costs.step_s, len(pending) or 1, 0, self.estimate.noise)
-        load, self.greedy_party = forecast(pending, capacity, now)
-        return load
+        return self.forecast(pending, {}, capacity, now)
 
     def _in_order(self, now: float) -> list[SequenceState]:
         """Paced, the earliest due goes first. Unpaced, the party that has had least does."""
+        if now - self.forecast_at_s >= FORECAST_STANDS_S:
+            self.load(now)
         waiting = [seq for seq in self.seqs if seq.pending]
         paced = [seq for seq in waiting if seq.request.deadlines]
         for seq in paced:
             seq.timetable.pass_time(now)
-            seq.beyond_share = seq.party.name == self.greedy_party
         rank, _ = rank_by_due(paced, self.estimate.costs, now)
         return sorted(
             waiting,
             key=lambda s: (
                 s.standing,
+                s.party.greed,
                 rank.get(s, self._served[s.party]),
                 s.request.tier != "priority",
             ),

@@ -2,19 +2,24 @@
 
 For each level it adds up the work that falls due as time goes on, and checks that it never
 outgrows the time. Requests yet to come are due later than a rise takes, so they need no guess.
+
+Heavy parties may raise that level only so far. If they need more, they are greedy, and get only
+what the others leave.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from sordino.replicas.protocol.deadlines import Load
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.costs import LEAST_NOISE
 from sordino.replicas.scheduler.timetable import Timetable
+from sordino.replicas.scheduler.usage import Ranking
 
 LOAD_EVERY_S = 0.05
+SLOWEST_SERVING = 9  # the levels above it refuse requests
+FLEX_LEVEL = 3  # the most that flex work may ask for, or else one more than the rest needs
 
 _USABLE = 0.9  # of the engine's time
 _GUARD_S = 0.08  # for transit, and the step in progress
@@ -22,8 +27,7 @@ _NOISY_GAPS = 4  # of slack that a stream keeps in hand, for each unit of noise 
 _LEAST_ANSWER = 16  # tokens
 _LEAST_HORIZON_S = 0.3  # no rise comes soon enough for what is due before this
 _FLEX_SOON_S = 2
-_MOST_FLEX_LEVEL = 8  # so that it gets nobody refused
-_FLEX_LEVEL = 3  # the most that flex work may ask for, or else one more than the rest needs
+_MOST_FLEX_LEVEL = SLOWEST_SERVING - 1
 
 
 class Pending(NamedTuple):
@@ -53,39 +57,65 @@ class TypicalAnswer:
         self.tokens += (max(tokens, _LEAST_ANSWER) - self.tokens) / 32
 
 
-def forecast(pending: Sequence[Pending], capacity: Capacity, now: float) -> tuple[Load, str | None]:
-    """The load, and the party that asks for more than its share of the pool's slowness, if any."""
-    others = [each for each in pending if each.request.tier != "flex"]
-    load, greedy = _forecast(others, capacity, now)
+class _Verdict(NamedTuple):
+    level: int
+    others_need: int  # the level that would do without the greedy
+    greedy: tuple[str, ...] = ()  # heaviest first
+
+
+def forecast(
+    pending: Sequence[Pending], ranking: Ranking, capacity: Capacity, now: float
+) -> tuple[Load, tuple[str, ...]]:
+    """Returns the load, and the parties that need more than their share of the level gives them."""
+    chats = [each for each in pending if each.request.tier != "flex"]
+    if not chats or _keeps_up(chats, capacity, 0, now):
+        verdict = _Verdict(0, 0)
+    elif chats[-1].timetable.deadlines.adapts:
+        verdict = _shared_level(chats, ranking, capacity, now)
+    else:
+        verdict = _Verdict(0, 0, ranking.very_heavy)
     # Flex work gives way, so it never counts as busy, and asks for a level only as a last resort.
     soon = [p for p in pending if p.request.tier == "flex" and p.timetable.due < now + _FLEX_SOON_S]
-    if soon and (most := min(max(_FLEX_LEVEL, load.need + 1), _MOST_FLEX_LEVEL)) > load.need:
-        load = load._replace(need=max(load.need, _lowest_level(others + soon, capacity, now, most)))
-    return load, greedy
+    need, most = verdict.level, min(max(FLEX_LEVEL, verdict.others_need + 1), _MOST_FLEX_LEVEL)
+    if soon and most > need:
+        need = max(need, _lowest_level(chats + soon, capacity, now, most))
+    return Load(need, _busy_s(chats, capacity)), verdict.greedy
 
 
-def _forecast(
-    pending: Sequence[Pending], capacity: Capacity, now: float
-) -> tuple[Load, str | None]:
+def _busy_s(pending: Sequence[Pending], capacity: Capacity) -> float:
     if not pending:
-        return Load(), None
+        return 0
     timetable = pending[-1].timetable
     steps = timetable.deadlines.first_at(timetable.level) / timetable.gap_s
-    busy_s = sum(
-        each.prompt_s + each.row_s * min(steps, capacity.answer_tokens) for each in pending
-    )
-    if not (need := _lowest_level(pending, capacity, now)):
-        return Load(0, busy_s), None
-    work_s: defaultdict[str, float] = defaultdict(float)
-    for each in pending:
-        work_s[each.request.party] += each.prompt_s + each.row_s * capacity.answer_tokens
-    heaviest = max(work_s, key=work_s.__getitem__)
-    own = (each for each in reversed(pending) if each.request.party == heaviest)
-    deadlines = next(own).timetable.deadlines
-    others = _lowest_level([p for p in pending if p.request.party != heaviest], capacity, now)
-    widest = deadlines.pool_gap_at(others) * deadlines.stretch
-    allowed = max(n for n in range(need + 1) if n <= others or deadlines.pool_gap_at(n) <= widest)
-    return Load(allowed, busy_s), heaviest if need > max(allowed, timetable.level) else None
+    return sum(each.prompt_s + each.row_s * min(steps, capacity.answer_tokens) for each in pending)
+
+
+def _shared_level(
+    pending: Sequence[Pending], ranking: Ranking, capacity: Capacity, now: float
+) -> _Verdict:
+    """Finds the level that all need, unless heavy parties may not ask for so much."""
+    need = _lowest_level(pending, capacity, now)
+    verdict, gap_at = _Verdict(need, need), pending[-1].timetable.deadlines.pool_gap_at
+
+    def level_within(gap: float) -> int:
+        return max(level for level in range(need + 1) if gap_at(level) <= gap)
+
+    # Of the groups that may ask for the same level, the largest has the most effect.
+    groups = {level_within(group.stretch): group for group in ranking.heavy}
+    for least_allowed, group in groups.items():
+        if least_allowed >= verdict.level:
+            continue
+        others_need = _lowest_level(_without(group.names, pending), capacity, now, verdict.level)
+        allowed = max(others_need, level_within(group.widest_gap(gap_at(others_need))))
+        if allowed < verdict.level:
+            verdict = _Verdict(allowed, others_need, group.names)
+    if verdict.level > SLOWEST_SERVING and ranking.dominant:
+        return _Verdict(SLOWEST_SERVING, SLOWEST_SERVING, ranking.dominant)
+    return verdict
+
+
+def _without(parties: Container[str], pending: Sequence[Pending]) -> list[Pending]:
+    return [each for each in pending if each.request.party not in parties]
 
 
 def _lowest_level(

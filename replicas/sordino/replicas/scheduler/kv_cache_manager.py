@@ -1,7 +1,7 @@
 """Gives requests their blocks, and decides who waits or is pre-empted when blocks run out.
 
 Every request that fits in the pool finishes. A running request takes blocks only from those after
-it in `_seniority`, and a waiting one only from those of a worse standing, so nobody pre-empts the
+it in seniority, and a waiting one only from those of a worse standing, so nobody pre-empts the
 first. Once it is alone, guarantees give way too.
 """
 
@@ -50,7 +50,7 @@ class KVCacheManager:
             return True
         while len(self.holders) > 1 and not self._has(seq, 1, []):
             victim = self._most_junior(planned)
-            if victim is None or _seniority(victim) <= _seniority(seq):
+            if victim is None or victim.seniority <= seq.seniority:
                 return False
             self._preempt(victim)
         seq.blocks += self.pool.allocate(seq.request.owner, 1)
@@ -87,13 +87,10 @@ class KVCacheManager:
         return self.pool.free >= count or self.pool.available(seq.request.owner, hits) >= count
 
     def _most_junior(self, planned: Container[SequenceState]) -> SequenceState | None:
-        return max((r for r in self.holders if r not in planned), key=_seniority, default=None)
+        unplanned = (seq for seq in self.holders if seq not in planned)
+        return max(unplanned, key=lambda seq: seq.seniority, default=None)
 
     def _preempt(self, victim: SequenceState) -> None:
         victim.charged_tokens = victim.pending  # what it must compute again is charged again
         self.release(victim)
         self.preemptions += 1
-
-
-def _seniority(seq: SequenceState) -> tuple[int, int]:
-    return seq.standing, seq.arrival

@@ -12,6 +12,7 @@ _Seqs = list[SequenceState]
 TRANSIT_S = 0.03  # a token must be ready this long before the gate looks
 _SPARE_SLACK = 0.25  # the part of a stream's slack that work in no hurry may use up
 _EFFICIENT_STEP = 6  # times a step's fixed cost: no pace caps steps below this
+_GREEDY_STEP = 4  # times that cost, which greedy parties may add to others' unpaced step
 
 # In units of a request's `notice_s`:
 _LONGEST_STEP = 0.25  # a new arrival waits for the step in progress
@@ -20,7 +21,7 @@ _URGENT = 2  # a prompt due this soon may use up all the streams' slack
 _LONG_PROMPT = 0.5  # with more work left than this, a prompt could make new arrivals late
 _YIELDING = 4  # such a prompt, or one beyond its party's lanes, ranks as due no sooner than this
 _GRACE = 10  # how far a prompt that will slip anyway steps back for the others
-_KEPT_SLACK = 0.5  # that flex work leaves each of the others, for the next burst
+KEPT_SLACK = 0.5  # that greedy parties and flex work leave each of the others, for the next burst
 
 
 def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int, steps: int) -> None:
@@ -35,26 +36,32 @@ def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int, steps: in
         for party in {seq.party for seq in seqs}
         for index, seq in enumerate(party.seqs)
     }
+    limit_s = math.inf
     for seq in sorted(heapq.nsmallest(max_rows, seqs, key=place.__getitem__), key=order):
-        builder.add(seq)
+        if seq.is_greedy and builder.chunks and limit_s == math.inf:
+            # Always enough for one row, or a very long context would never get a turn.
+            allowed_s = _GREEDY_STEP * builder.costs.step_s + seq.row_s(builder.costs)
+            limit_s = builder.duration_s + allowed_s
+        builder.add(seq, limit_s)
     # Those left out may hold the very blocks that the chosen are waiting for.
     for seq in seqs:
         if seq.blocks and seq not in builder.chunks and not builder.full:
-            builder.add(seq)
+            builder.add(seq, limit_s)
     builder.add_drafts()
 
 
 def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, noise: float) -> None:
-    """Earliest due first. Requests beyond their party's share get what is left, and then flex."""
-    by_standing: tuple[_Seqs, ...] = ([], [], [])
+    """Earliest due first. Requests of each standing get what those before them leave."""
+    by_standing: tuple[_Seqs, ...] = ([], [], [], [], [])
     for seq in seqs:
         by_standing[seq.standing].append(seq)
-    within_share, beyond_share, flex = by_standing
+    within_share, beyond_share, greedy, greedy_beyond_share, flex = by_standing
     notice_s = min(each.timetable.notice_s for each in {s.request.tier: s for s in seqs}.values())
     step = _PacedStep(builder, within_share + beyond_share, notice_s, noise)
     step.serve(within_share)
     step.leave_slack()
     step.serve(beyond_share)
+    step.serve_greedy(greedy + greedy_beyond_share)
     step.fill(flex)
     step.speculate()
 
@@ -128,25 +135,42 @@ class _PacedStep:
         """From here on, nothing may eat into the slack of those served so far."""
         self._limit_s = self._stream_limit_s = self._relaxed_limit_s
 
+    def serve_greedy(self, seqs: _Seqs) -> None:
+        """Serves the lightest party first, and only while all the others have slack to spare."""
+        if not seqs:
+            return
+        limit_s = self._spare_limit_s()
+        for seq in sorted(seqs, key=lambda s: (s.standing, s.party.greed, s.timetable.promised)):
+            if not self._add_in_turn(seq, limit_s):
+                return
+
     def fill(self, flex: _Seqs) -> None:
         """Flex work lengthens a step only while all the others have slack to spare."""
         if not flex:
             return
-        builder = self._builder
-        kept_s = (s.timetable.promised - _KEPT_SLACK * s.timetable.notice_s for s in self._rank)
-        spare_s = (min(kept_s, default=math.inf) - builder.now) * _SPARE_SLACK
+        spare_limit_s = self._spare_limit_s()
         urgent = {seq for seq in flex if self._is_urgent(seq, seq.timetable.promised)}
         # Streams finish before new prompts start, so that a backlog shows in first tokens.
         for seq in sorted(
             flex, key=lambda s: (s not in urgent, not s.decoding, s.timetable.promised)
         ):
-            is_urgent = seq in urgent
-            limit_s = self._relaxed_limit_s if is_urgent else min(self._relaxed_limit_s, spare_s)
-            if not builder.add(seq, limit_s) and builder.chunks and (seq.blocks or builder.full):
+            limit_s = self._relaxed_limit_s if seq in urgent else spare_limit_s
+            if not self._add_in_turn(seq, limit_s):
                 return
 
     def speculate(self) -> None:
         self._builder.add_drafts(self._relaxed_limit_s)
+
+    def _spare_limit_s(self) -> float:
+        kept_s = (s.timetable.promised - KEPT_SLACK * s.timetable.notice_s for s in self._rank)
+        spare_s = (min(kept_s, default=math.inf) - self._builder.now) * _SPARE_SLACK
+        return min(self._relaxed_limit_s, spare_s)
+
+    def _add_in_turn(self, seq: SequenceState, limit_s: float) -> bool:
+        """Adds what fits of a request. Returns whether those after it may still try."""
+        builder = self._builder
+        is_added = builder.add(seq, limit_s) is not None
+        return is_added or not (builder.chunks and (seq.blocks or builder.full))
 
     def _is_urgent(self, seq: SequenceState, due: float) -> bool:
         return due - self._builder.now < _URGENT * seq.timetable.notice_s

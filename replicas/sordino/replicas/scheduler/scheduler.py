@@ -13,14 +13,14 @@ from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.block_pool import BlockPool
 from sordino.replicas.scheduler.builder import ScheduleBuilder
 from sordino.replicas.scheduler.costs import CostEstimate
-from sordino.replicas.scheduler.forecast import Capacity, Pending, forecast
+from sordino.replicas.scheduler.forecast import Capacity, Pending
 from sordino.replicas.scheduler.kv_cache_manager import KVCacheManager
 from sordino.replicas.scheduler.ngram_proposer import NgramProposer
 from sordino.replicas.scheduler.policy import fill_paced, fill_unpaced
 from sordino.replicas.scheduler.prompt_clock import charge_prompt
 from sordino.replicas.scheduler.request_table import RequestTable
-from sordino.replicas.scheduler.sequence import ScheduledChunk, SequenceState, work_of
-from sordino.replicas.scheduler.shares import mark_shares
+from sordino.replicas.scheduler.sequence import ScheduledChunk, SequenceState, passes_of, work_of
+from sordino.replicas.scheduler.shares import rooms_of
 
 
 class InvalidRequestError(ValueError):
@@ -87,23 +87,21 @@ class Scheduler(RequestTable):
         costs = self.estimate.costs
         # A step's fixed cost is paid again for each of a prompt's chunks.
         token_s = costs.step_s / self._settings.max_step_tokens
-        pending = [
-            Pending(
+        pending = {
+            seq: Pending(
                 seq.request,
                 seq.timetable,
                 len(seq.tokens),
                 seq.generated,
                 0 if seq.decoding else seq.prefill_s(costs) + seq.uncomputed * token_s,
-                costs.chunk_s(len(seq.tokens), 1) + (costs.step_s if seq.compartment else 0),
+                seq.row_s(costs),
             )
             for seq in self.seqs
-            if seq.request.deadlines
-        ]
+        }
         capacity = Capacity(
             costs.step_s, self._settings.max_rows, self.answers.tokens, self.estimate.noise
         )
-        load, self.greedy_party = forecast(pending, capacity, now)
-        return load
+        return self.forecast(pending, self._rooms(), capacity, now)
 
     def remove(self, seq: SequenceState) -> None:
         """Ends a request, finished or not. Its whole blocks stay in the cache."""
@@ -113,7 +111,8 @@ class Scheduler(RequestTable):
     def plan(self, now: float, unready: Container[object] = ()) -> list[ScheduledChunk]:
         """The next step, empty only if idle or some are unready. Apply it before any other call."""
         costs = self.estimate.costs
-        mark_shares(self.sharing_parties(), costs, self.pool.size, self.greedy_party)
+        if now >= self.shares_stand_until_s:
+            self.mark_shares(costs, self._rooms(), now)
         ready = [seq for seq in self.seqs if seq not in unready]
         paced = [seq for seq in ready if seq.request.deadlines]
         unpaced = [seq for seq in ready if not seq.request.deadlines]
@@ -137,6 +136,7 @@ class Scheduler(RequestTable):
     ) -> None:
         """Records that a plan ran from `started` until `now`, and the tokens that it gave."""
         self._steps += 1
+        self._accrue_step(plan, now)
         self.estimate.observe(work_of(plan), now - started)
         for chunk in plan:
             seq, tokens = chunk.seq, sampled.get(chunk.seq, ())
@@ -149,6 +149,19 @@ class Scheduler(RequestTable):
             self._kv_cache.advance(seq, chunk.tokens + accepted)
             self._drafts += len(chunk.drafts)
             self._accepted += accepted
+
+    def _rooms(self) -> dict[SequenceState, float]:
+        return rooms_of(self.sharing_parties(), self.pool.size, self.pool.guaranteed())
+
+    def _accrue_step(self, plan: list[ScheduledChunk], now: float) -> None:
+        """Counts each chunk against its party, and a sensitive tenant's pass against its own."""
+        costs = self.estimate.costs
+        for chunks in passes_of(plan):
+            if chunks[0].seq.compartment:
+                self.accrue(chunks[0].seq, costs.step_s, now)
+            for chunk in chunks:
+                work_s = costs.chunk_s(chunk.start, chunk.tokens) + costs.sample_s * chunk.scored
+                self.accrue(chunk.seq, work_s, now)
 
     def _check(self, request: EngineRequest) -> None:
         if not request.prompt or request.sampling.max_tokens <= len(request.produced):

@@ -2,12 +2,23 @@
 
 import math
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 from sordino.replicas.protocol.request import EngineRequest, Tier
 from sordino.replicas.scheduler.costs import StepCosts, Work
 from sordino.replicas.scheduler.ngram_proposer import NgramProposer
 from sordino.replicas.scheduler.timetable import Timetable
+
+
+class Standing(IntEnum):
+    """Those of a lower one are served first, and may take the blocks of a higher."""
+
+    WITHIN_SHARE = 0
+    BEYOND_SHARE = 1  # of blocks, or of the time for rows
+    GREEDY = 2  # its party asks for far more than the others, and there is not enough for all
+    GREEDY_AND_BEYOND_SHARE = 3
+    FLEX = 4
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -20,6 +31,7 @@ class Party:
     seqs: dict["SequenceState", None] = field(default_factory=dict)  # oldest first
     prompt_clock: float = -math.inf
     last_turn: int = 0  # the step that last ran one of its prompts
+    greed: int = 0  # its place among the greedy parties, from 1 for the lightest
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -36,6 +48,8 @@ class SequenceState:
     public_blocks: int = 0  # at its start, which take no room in the pool
     charged_tokens: int = 0  # of its pending prefill, on the party's prompt clock
     beyond_share: bool = False
+    has_yielded: bool = False  # it has been served after the others, so it may be late
+    is_lost_cause: bool = False  # for that reason, its prompt cannot be ready in time
     proposer: NgramProposer | None = None  # where its next tokens may be drafted
 
     @property
@@ -48,9 +62,21 @@ class SequenceState:
         return self.request.tier == "flex"
 
     @property
-    def standing(self) -> int:
-        """Those of a lower one are served first, and may take the blocks of a higher."""
-        return 2 if self.is_flex else self.beyond_share
+    def is_greedy(self) -> bool:
+        return bool(self.party.greed) or self.is_lost_cause
+
+    @property
+    def standing(self) -> Standing:
+        if self.is_flex:
+            return Standing.FLEX
+        if self.is_greedy:
+            return Standing.GREEDY_AND_BEYOND_SHARE if self.beyond_share else Standing.GREEDY
+        return Standing.BEYOND_SHARE if self.beyond_share else Standing.WITHIN_SHARE
+
+    @property
+    def seniority(self) -> tuple[Standing, int]:
+        """The greatest is pre-empted first."""
+        return self.standing, self.arrival
 
     @property
     def pending(self) -> int:
@@ -73,6 +99,10 @@ class SequenceState:
     def uncomputed(self) -> int:
         """Like `pending`, but less the hits of a request that has yet to take its blocks."""
         return self.pending if self.blocks else self.charged_tokens
+
+    def row_s(self, costs: StepCosts) -> float:
+        """What one more token of it adds to a step."""
+        return costs.chunk_s(len(self.tokens), 1) + (costs.step_s if self.compartment else 0)
 
     def prefill_s(self, costs: StepCosts) -> float:
         scoring_s = costs.sample_s * self.uncomputed * self.is_scoring

@@ -1,7 +1,7 @@
 """Decides which requests lie beyond their party's fair share of decode time and of blocks."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 from sordino.replicas.scheduler.costs import StepCosts
@@ -15,29 +15,45 @@ _HOPELESS_DECODE_TIME = 1 / 8
 
 
 def mark_shares(
-    parties: Collection[Party], costs: StepCosts, pool_blocks: int, greedy: str | None = None
+    parties: Collection[Party], costs: StepCosts, rooms: Mapping[SequenceState, float]
 ) -> None:
-    """Weighted max-min fairness in each resource. A party's oldest request is within its share.
+    """Marks the requests beyond their party's weighted max-min share of each resource.
 
-    Where there are levels, they make the time for every party but a `greedy` one. Beside others,
-    even its oldest yields, or its overdue prompts would each go first in turn.
+    A party's oldest request always has the time for its row. It has no such claim to the cache,
+    since one request can fill that. Where there are levels, they make the time for rows.
     """
     time = [list(_decode_times(party, costs)) for party in parties]
-    room = [[_room(seq, pool_blocks) for seq in party.seqs] for party in parties]
-    has_others = any(party.name != greedy for party in parties)
     total_weight = sum(party.weight for party in parties)
     weights = [party.weight * len(parties) / total_weight for party in parties]
     time_level = _water_level([sum(each) for each in time], weights)
-    room_level = _water_level([sum(each) for each in room], weights)
-    for party, weight, times, rooms in zip(parties, weights, time, room, strict=True):
+    room_level = _water_level([sum(rooms[seq] for seq in party.seqs) for party in parties], weights)
+    for party, weight, times in zip(parties, weights, time, strict=True):
         most = _MOST_DECODE_TIME if sum(times) <= 1 else _HOPELESS_DECODE_TIME
-        allowed, is_greedy = min(time_level, most / min(1, weight)), party.name == greedy
+        allowed = min(time_level, most / min(1, weight))
         time_used = room_used = 0.0
         for index, seq in enumerate(party.seqs):
             time_used += times[index] / weight
-            room_used += rooms[index] / weight
-            is_over = time_used > allowed or room_used > room_level or is_greedy
-            seq.beyond_share = is_over and (index > 0 or (is_greedy and has_others))
+            room_used += rooms[seq] / weight
+            seq.beyond_share = room_used > room_level or (time_used > allowed and index > 0)
+
+
+def rooms_of(
+    parties: Collection[Party], pool_blocks: float, guaranteed: Mapping[str, int]
+) -> dict[SequenceState, float]:
+    """Each request's part of the blocks that are open to all, with the one that it needs next.
+
+    `guaranteed` has the cached blocks that only their owner may take. It uses those first.
+    """
+    own_blocks, rooms = dict(guaranteed), {}
+    open_blocks = max(1, pool_blocks - sum(guaranteed.values()))
+    for party in parties:
+        for seq in party.seqs:
+            blocks = len(seq.tokens) // BLOCK_TOKENS - seq.public_blocks + 2
+            if own := own_blocks and min(blocks, own_blocks.get(seq.request.owner, 0)):
+                own_blocks[seq.request.owner] -= own
+                blocks -= own
+            rooms[seq] = blocks / open_blocks
+    return rooms
 
 
 def _decode_times(party: Party, costs: StepCosts) -> Iterator[float]:
@@ -52,11 +68,6 @@ def _decode_times(party: Party, costs: StepCosts) -> Iterator[float]:
             compartments.add(seq.compartment)
             row_s += costs.step_s
         yield row_s / max(seq.timetable.gap_s - costs.step_s, 1e-9)
-
-
-def _room(seq: SequenceState, pool_blocks: int) -> float:
-    """Its part of the pool, counting the block that it will need next."""
-    return (len(seq.tokens) // BLOCK_TOKENS - seq.public_blocks + 2) / pool_blocks
 
 
 def _water_level(demands: list[float], weights: list[float]) -> float:

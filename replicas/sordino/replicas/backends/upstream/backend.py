@@ -95,7 +95,7 @@ class UpstreamBackend:
         if not self._own.follows_schemas:  # the front checks the answer
             request = replace(request, sampling=replace(request.sampling, json_schema=""))
         try:
-            async with aclosing(self._outputs(request)) as outputs:
+            async with aclosing(self._dispatcher.serve(request, self._outputs)) as outputs:
                 async for output in outputs:
                     yield output
         except RefusedError as refusal:
@@ -109,19 +109,17 @@ class UpstreamBackend:
             )
             raise RequestRefusedError(refusal.field) from None
 
-    async def _outputs(self, request: EngineRequest) -> Outputs:
-        with self._dispatcher.queued(request) as seq:
-            call = _Call(request, seq, self._must_replay(request))
-            while (end := await self._dispatcher.turn(seq)) < len(seq.tokens) and not self.fault():
-                answer = await self._calls.ask(request.prompt[:end], GREEDY, *call.names)
-                self._note_hits(call, answer.events[-1])
-                self._dispatcher.part_done(seq)
-            if self.fault():
-                return
-            async with aclosing(self._events(call)) as events:
-                async for token in self._tokens(call, events):
-                    self._queue.note_token(seq, token.id, now())
-                    yield EngineOutput(token, call.cached_tokens or 0)
+    async def _outputs(self, request: EngineRequest, seq: SequenceState) -> Outputs:
+        call = _Call(request, seq, self._must_replay(request))
+        while (end := await self._dispatcher.turn(seq)) < len(seq.tokens) and not self.fault():
+            answer = await self._calls.ask(request.prompt[:end], GREEDY, *call.names)
+            self._note_hits(call, answer.events[-1])
+            self._dispatcher.part_done(seq)
+        if self.fault():
+            return
+        async with aclosing(self._events(call)) as events:
+            async for token in self._tokens(call, events):
+                yield EngineOutput(token, call.cached_tokens or 0)
 
     async def capabilities(self) -> Capabilities:
         calls, limits = self._calls, self._queue.limits

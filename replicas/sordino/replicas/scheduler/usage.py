@@ -1,0 +1,163 @@
+"""Counts each party's engine time, and finds those that ask for far more than the others do.
+
+A party's use is its recent modelled engine time and the work that it has waiting, for each unit of
+its weight. The constants were tuned on the first half of the chat trace.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+_MEMORY_S = 120  # past work fades with this time constant
+_FORGOTTEN_S = 3 * _MEMORY_S
+_MOST_ABSENT_PARTIES = 256  # that are remembered. The lightest go first
+# Work counts once more for each such time that it waits. A party that is held back gets little
+# engine time, and would otherwise soon look as light as the rest.
+_WAITING_S = 5
+_LONGEST_WAIT_S = 0.25  # between two rankings. After more, the backlog is taken to be new
+
+# However little the others do, a party may use this part of a replica. Each unit of weight past
+# the first was the operator's choice, and adds the lane that `sordino plan` counts on.
+_USUAL_USE, _LANE_USE = 0.04, 0.125
+_HEAVY, _VERY_HEAVY = 1.3, 2.2  # times the others' use
+_MOST_OTHER_WEIGHT = 8  # so that a crowd of small tenants does not hem in a large one
+_STRETCH_POWER = 0.7  # under 1, since a level delays first tokens more than it widens gaps
+_LEAST_STRETCH = 1.33  # two levels, at which one tenant's long prompt is mostly still in time
+_FEW_WEIGHT, _MOST_OF_THE_LOAD = 4, 0.75
+
+
+class Backlog(NamedTuple):
+    """What a party's requests ask for now."""
+
+    work_s: float = 0
+    room: float = 0  # the part of a full replica's room that they want beyond their share
+
+
+_NOTHING = Backlog()
+
+
+class HeavyParties(NamedTuple):
+    names: tuple[str, ...]
+    stretch: float  # how much they may widen the gaps between everyone's tokens
+    is_very_heavy: bool
+
+    def widest_gap(self, others_gap: float) -> float:
+        """The widest gaps that they may ask for, as a factor, beside those that the others need.
+
+        The slower the others have made the pool, the less very heavy parties may add.
+        """
+        return self.stretch * (math.sqrt(others_gap) if self.is_very_heavy else others_gap)
+
+
+class Ranking(NamedTuple):
+    """Of the parties that have requests now. Each tuple of names has the heaviest first."""
+
+    heavy: list[HeavyParties]  # each holds the one before it
+    dominant: tuple[str, ...]  # a few that make most of the load, if any do
+
+    @property
+    def very_heavy(self) -> tuple[str, ...]:
+        return next((group.names for group in reversed(self.heavy) if group.is_very_heavy), ())
+
+
+class _Past(NamedTuple):
+    work_s: float
+    at_s: float  # when the party last had a request here
+    weight: int
+
+    def work_at(self, now: float) -> float:
+        return self.work_s * math.exp(min(0, self.at_s - now) / _MEMORY_S)
+
+
+class _Use(NamedTuple):
+    part: float  # of a replica, for each unit of weight
+    weight: int
+    name: str
+
+
+class Usage:
+    """A party is remembered after its last request has ended. Times are arguments."""
+
+    def __init__(self) -> None:
+        self._past: dict[str, _Past] = {}
+        self._ranked_at_s = -math.inf
+
+    def accrue(self, party: str, weight: int, work_s: float, now: float) -> None:
+        if past := self._past.get(party):
+            work_s += past.work_at(now)
+        self._past[party] = _Past(work_s, now, weight)
+
+    def rank(self, backlogs: Mapping[str, Backlog], now: float) -> Ranking:
+        """Counts the time that the backlogs have waited, and ranks their parties."""
+        waited_s = min(max(now - self._ranked_at_s, 0), _LONGEST_WAIT_S)
+        self._ranked_at_s = now
+        for name, backlog in backlogs.items():
+            self.accrue(name, self._past[name].weight, backlog.work_s * waited_s / _WAITING_S, now)
+        coming = _with_their_waits(backlogs)
+        uses = sorted(self._use(name, coming.get(name, _NOTHING), now) for name in self._past)
+        self._forget([use.name for use in uses if use.name not in backlogs], now)
+        return _ranking(uses, [use for use in reversed(uses) if use.name in backlogs])
+
+    def _use(self, name: str, backlog: Backlog, now: float) -> _Use:
+        past = self._past[name]
+        part = (past.work_at(now) + backlog.work_s) / _MEMORY_S + backlog.room
+        return _Use(part / past.weight, past.weight, name)
+
+    def _forget(self, absent_lightest_first: Sequence[str], now: float) -> None:
+        too_many = len(absent_lightest_first) - _MOST_ABSENT_PARTIES
+        for index, name in enumerate(absent_lightest_first):
+            if index < too_many or self._past[name].at_s < now - _FORGOTTEN_S:
+                del self._past[name]
+
+
+def _with_their_waits(backlogs: Mapping[str, Backlog]) -> dict[str, Backlog]:
+    """Adds to each backlog what its waiting will count for, if all share the engine equally.
+
+    So parties that send a great deal at once are known before the level has leapt for them.
+    """
+    coming, done_s = {}, 0.0
+    for index, name in enumerate(sorted(backlogs, key=backlogs.__getitem__)):
+        work_s, room = backlogs[name]
+        ends_s = done_s + work_s * (len(backlogs) - index)
+        coming[name] = Backlog(work_s * (1 + ends_s / 2 / _WAITING_S), room)
+        done_s += work_s
+    return coming
+
+
+def _ranking(rising: Sequence[_Use], present: Sequence[_Use]) -> Ranking:
+    """Finds each place where the uses, in rising order, leap above those before them."""
+    heavy = []
+    lighter_weight = lighter_work = lighter_work_by_use = 0.0
+    for use in rising:
+        # Each lighter party counts by its work, so that idle accounts do not lower the bar.
+        others_use = lighter_work_by_use / lighter_work if lighter_work else 0
+        usual_use = (_USUAL_USE + _LANE_USE * (use.weight - 1)) / use.weight
+        times = use.part / max(others_use, usual_use)
+        if lighter_weight and times > _HEAVY and (own := [p for p in present if p >= use]):
+            names = tuple(each.name for each in own)
+            own_weight = sum(each.weight for each in own)
+            stretch = _stretch(own_weight, lighter_weight, times)
+            heavy.append(HeavyParties(names, stretch, is_very_heavy=times >= _VERY_HEAVY))
+        lighter_weight += use.weight
+        lighter_work += use.part * use.weight
+        lighter_work_by_use += use.part**2 * use.weight
+    return Ranking(heavy[::-1], _dominant(present))
+
+
+def _dominant(falling: Sequence[_Use]) -> tuple[str, ...]:
+    """Finds the heaviest few, if they make most of the load, even with nobody to stand out from."""
+    weights = accumulate(use.weight for use in falling)
+    few = falling[: max(1, sum(weight <= _FEW_WEIGHT for weight in weights))]
+    own, whole = (sum(use.part * use.weight for use in uses) for uses in (few, falling))
+    return tuple(use.name for use in few) if own >= _MOST_OF_THE_LOAD * whole else ()
+
+
+def _stretch(own_weight: float, other_weight: float, times: float) -> float:
+    """How much parties that use `times` what the others do may slow them.
+
+    Very heavy ones get their part of all the weight. The limit fades away towards `_HEAVY`, since
+    an ordinary tenant's burst must not make its tokens slip.
+    """
+    by_weight = math.pow(1 + own_weight / min(other_weight, _MOST_OTHER_WEIGHT), _STRETCH_POWER)
+    return max(_LEAST_STRETCH, by_weight) * max(1, (_VERY_HEAVY - _HEAVY) / (times - _HEAVY))

@@ -1,0 +1,64 @@
+"""The queue takes room back from a request that is beyond its share, and resumes it later."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from tests.replicas.backends.modelled import ModelledServer, backend_on
+from tests.replicas.backends.test_queue import paced
+from tests.replicas.models import collect, make_request, random_prompt
+from tests.virtual_clock import now, run
+
+
+@pytest.fixture
+def checked(tmp_path, monkeypatch):
+    async def checked(server):
+        backend = backend_on(server, tmp_path, monkeypatch)
+        await backend.capabilities()
+        server.prompts = []
+        return backend
+
+    return checked
+
+
+@pytest.mark.parametrize("tier", ["default", "flex"])
+@pytest.mark.parametrize("after_s", [0.1, 1], ids=["in its prompt", "in its answer"])
+def test_a_request_that_fills_the_cache_gives_way_and_still_gets_every_token(
+    checked, after_s, tier
+):
+    async def play():
+        backend = await checked(server := ModelledServer(cache_tokens=4096))
+        large = replace(make_request(random_prompt(4000), 90, "large"), tier=tier)
+        answer = asyncio.create_task(collect(backend, large))
+        await asyncio.sleep(after_s)
+        sent_s = now()
+        await collect(backend, make_request(random_prompt(200, 1), 1, "small"))
+        waited_s = now() - sent_s
+        return waited_s, await answer, [len(each) for each in server.prompts], backend.stats()
+
+    waited_s, answer, prompt_tokens, stats = run(play())
+    assert waited_s < 0.15
+    assert len(answer) == 90
+    first, small, resumed = prompt_tokens
+    assert (first, small, resumed > first) == (4000, 200, after_s == 1)
+    assert (stats.running, stats.waiting) == (0, 0)
+
+
+def test_a_prompt_that_was_taken_for_cached_is_stopped_and_sent_in_slices(checked):
+    async def play(is_cached):
+        backend = await checked(server := ModelledServer())
+        prompt = random_prompt(12_000)
+        if is_cached:
+            await collect(backend, make_request(prompt, 1, "large"))
+        server.prompts = []
+        stream = asyncio.create_task(collect(backend, paced([1, 2, 3], 300, "small")))
+        await asyncio.sleep(0.5)
+        await collect(backend, paced(prompt, 1, "large", cached_tokens=11_984))
+        await stream
+        return [len(each) for each in server.prompts[1:]]
+
+    assert run(play(is_cached=True)) == [12_000]
+    tried, *slices, last = run(play(is_cached=False))
+    assert (tried, last) == (12_000, 12_000)
+    assert len(slices) > 5
