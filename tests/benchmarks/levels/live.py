@@ -6,6 +6,7 @@ import json
 import time
 from collections import Counter
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,8 @@ TENANTS = {f"tenant-{n + 1}": {"budget": {"concurrent": 64, "bits": 4096}} for n
 OTHERS = {name: {"guaranteed_cache_tokens": 0, "budget": {}} for name in ("chatter", "copier")}
 OTHERS |= {"trial": {"budget": UNLIMITED | {"concurrent": 16}}}
 PARTS = ("loads", "overload", "floods", "turns", "idle")
+TRIALS = {f"trial-{n}": {"budget": {}} for n in range(4)}
+SMALL_CACHE_TOKENS = 8192
 CLIENTS = 48
 
 
@@ -160,6 +163,23 @@ class Bench:
         }.items():
             report(f"flood {name}", **await self.replay("paced", trace, flood))
 
+    async def whole_cache(self):
+        """Accounts with the default budget each keep one request going that fills the cache."""
+
+        async def always(users, name):
+            await asyncio.sleep(10)
+            while True:
+                if (await users.call(name, SMALL_CACHE_TOKENS - 192, 128)).error:
+                    await asyncio.sleep(1)
+
+        def flood(accounts, users):
+            return [always(users, name) for name in list(TRIALS)[:accounts]]
+
+        trace = self.window(5, 0.3)
+        for accounts in (0, 1, 4):
+            live = await self.replay("paced", trace, partial(flood, accounts))
+            report(f"whole cache, {accounts} accounts", **live)
+
     async def turns(self):
         """Like a template's tenants, these have no guaranteed cache."""
         await self.refill()
@@ -203,7 +223,7 @@ async def measure_costs():
 
 async def measure(service, costs, args):
     bench = Bench(service, costs, args)
-    if {"loads", "overload", "floods"} & {*args.parts}:
+    if {"loads", "overload", "floods", "whole_cache"} & {*args.parts}:
         await bench.measure_capacity()
     for part in args.parts:
         await getattr(bench, part)()
@@ -218,9 +238,17 @@ def main():
     parser.add_argument("--loads", type=float, nargs="+", default=[0.5, 0.3])
     parser.add_argument("--requests", type=int, default=250)
     parser.add_argument("--fullness", type=float, default=1, help="of the pool's bucket at a start")
+    parser.add_argument("--whole-cache", action="store_true", help="that flood, on a small cache")
     args = parser.parse_args()
+    tenants, pools = TENANTS | OTHERS, POOLS
+    if args.whole_cache:
+        args.parts, unbacked = ["whole_cache"], {"guaranteed_cache_tokens": 0}
+        tenants = {name: each | unbacked for name, each in (TENANTS | TRIALS).items()}
+        pools = POOLS | {
+            "paced": POOLS["paced"] | {"engine": {"kv_cache_tokens": SMALL_CACHE_TOKENS}}
+        }
     report("costs", **asdict(costs := asyncio.run(measure_costs())))
-    with running(TENANTS | OTHERS, POOLS) as service:
+    with running(tenants, pools) as service:
         asyncio.run(measure(service, costs, args))
 
 
