@@ -20,7 +20,12 @@ ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 PAGES = {
     path: path.read_text()
-    for path in [*MANUAL, ROOT / "CONTRIBUTING.md", *(ROOT / "replicas").glob("*.md")]
+    for path in [
+        *MANUAL,
+        ROOT / "CHANGELOG.md",
+        ROOT / "CONTRIBUTING.md",
+        *(ROOT / "replicas").glob("*.md"),
+    ]
 }
 SOURCES = [p for top in ("app", "metering", "protos", "replicas") for p in (ROOT / top).rglob("*")]
 CODE = "".join(path.read_text() for path in SOURCES if path.suffix in (".py", ".lua", ".proto"))
