@@ -81,7 +81,7 @@ def test_a_life_from_first_start_through_a_drain_to_a_restart(tiny_model, tmp_pa
     assert len(started) > 5
     assert not still_running(started)
     assert "Traceback" not in server.output
-    (controllers_log,) = tmp_path.glob(".sordino/logs/serve/controller_*.log")
+    (controllers_log,) = tmp_path.glob(".sordino/logs/ray/serve/controller_*.log")
     first_run = controllers_log.read_bytes()
 
     with serving(path, **env) as server, Client(server.grpc_address, key_of("acme")) as acme:
@@ -92,7 +92,7 @@ def test_a_life_from_first_start_through_a_drain_to_a_restart(tiny_model, tmp_pa
             acme.complete("Hello", max_tokens=1)
         started = server.descendants()
         # Not in a temporary folder, which a kill would orphan and a reboot would erase.
-        (running_log,) = tmp_path.glob(".sordino/logs/serve/controller_*.log")
+        (running_log,) = tmp_path.glob(".sordino/logs/ray/serve/controller_*.log")
         assert running_log.resolve().is_relative_to(tmp_path.resolve())
         assert (tmp_path / ".sordino/logs").stat().st_mode & 0o077 == 0
     assert server.process.returncode == 0  # after SIGTERM

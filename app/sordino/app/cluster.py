@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray.serve import Application
 
 from sordino.app.config.loading import load_config, read_config
@@ -18,7 +19,6 @@ from sordino.app.launch.gpus import cluster_gpu_share
 from sordino.app.launch.ledger_store import check_external, external_url
 from sordino.app.launch.local_ray import REPLICA_ENVIRONMENT
 from sordino.app.launch.preflight import prepare_for_cluster
-from sordino.app.launch.ray_token import require_rays_token
 from sordino.app.protocol.errors import SetupError
 from sordino.metering.store import KEY_PREFIX, connect
 
@@ -47,7 +47,7 @@ def assemble_for_cluster(
             "listen.processes: on a cluster, they can share only ports that are stated."
         )
     check_external(redis_url := external_url(config))
-    require_rays_token()
+    _require_rays_token()
     nodes = [node for node in ray.nodes() if node["Alive"]]
     hosts: dict[str, frozenset[str]] = {}
     for node in nodes:
@@ -69,6 +69,17 @@ def assemble_for_cluster(
     failures = asyncio.run(_count_failures(redis_url, failed))
     cluster = ClusterSpec(redis_url, epoch, gpus, REPLICA_ENVIRONMENT, _START_ATTEMPTS, failures)
     return *checked_application(spec, cluster), cluster
+
+
+def _require_rays_token() -> None:
+    """This process's mode is the cluster's, since Ray connects no client whose mode differs."""
+    if not is_token_auth_enabled():
+        raise SetupError(
+            "This Ray cluster asks for no token, so whoever reaches a node's ports can run code "
+            "there and read every tenant's prompts. Start each node with RAY_AUTH_MODE=token and "
+            "the same RAY_AUTH_TOKEN, and set both here. For KubeRay, write "
+            "`authOptions: {mode: token}`."
+        )
 
 
 async def _count_failures(redis_url: str, deployments: Sequence[str]) -> dict[str, str]:

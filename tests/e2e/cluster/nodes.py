@@ -28,11 +28,11 @@ BIN = Path(sys.executable).parent
 
 # In a process of its own, since Ray reads its settings when it is imported.
 _NODES = """
-import json, os, sys
+import json, sys
 from ray.cluster_utils import Cluster
 
 port, dashboard, nodes = json.loads(sys.argv[1])
-cluster = Cluster(enable_token_auth=os.environ["RAY_AUTH_MODE"] == "token")
+cluster = Cluster()
 head = {"gcs_server_port": port, "include_dashboard": True, "dashboard_port": dashboard}
 for label, gpus in nodes:
     cluster.add_node(
@@ -157,6 +157,7 @@ def ray_cluster(folder, nodes, **env):
     inherited = {name: v for name, v in os.environ.items() if not name.startswith("RAY_")}
     env = (
         inherited
+        | env
         | {
             "HOME": str(folder),
             "PYTHONPATH": os.pathsep.join([str(folder / "site"), *filter(None, [python_path])]),
@@ -166,7 +167,6 @@ def ray_cluster(folder, nodes, **env):
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_worker_niceness": "0",
         }
-        | env
     )
     port, dashboard = free_port(), free_port()
     with (

@@ -115,22 +115,24 @@ def _own_sigterm_handler() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _logging_to(log_dir: Path) -> Iterator[None]:
-    """Make Ray's folder of logs a link to `log_dir`, so that they outlive a kill or a reboot.
+    """Make Ray's folder of logs a link into `log_dir`, so that they outlive a kill or a reboot.
 
     Ray has no setting for it, and names that folder's parent only as it makes it.
     """
     from ray._common.utils import try_to_create_directory
     from ray._private import node
 
+    # A folder of its own, since each worker opens it to everyone, and `log_dir` must stay private.
+    (own := log_dir.absolute() / "ray").mkdir()
+
     def create(folder: str) -> None:
         if Path(folder).name == "logs" and not Path(folder).exists():
-            Path(folder).symlink_to(log_dir.absolute())
+            Path(folder).symlink_to(own)
         else:
             try_to_create_directory(folder)
 
     with mock.patch.object(node, "try_to_create_directory", create):
         yield
-    log_dir.chmod(0o700)  # Ray has opened it to everyone
 
 
 def _end(processes: set[psutil.Process]) -> None:
