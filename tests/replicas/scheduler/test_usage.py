@@ -60,7 +60,8 @@ def test_a_party_that_is_kept_waiting_stays_heavy_and_one_that_stops_is_forgiven
     waiting = {"a": Backlog(), "x": Backlog(work_s=3)}
     heavy = [usage.rank(waiting, n / 10).very_heavy for n in range(300)]
     assert (heavy[0], heavy[-1]) == ((), ("x",))
-    assert usage.rank(waiting, 300).heavy == []
+    assert usage.rank(waiting, 200).heavy  # for its peak
+    assert usage.rank(waiting, 900).heavy == []
 
 
 def test_memory_does_not_grow_with_the_parties_that_have_come_and_gone():

@@ -199,7 +199,7 @@ class ProcessedRequest:
         causes, was_early = release.causes(), None if self.window else release.was_early()
         return Settlement(self.request_id, used, None, tally, causes=causes, was_early=was_early)
 
-    def note_end(self, tokens: int, now_s: float) -> None:
+    def note_end(self, now_s: float) -> None:
         if self.window:
             self.window.note_end(self.request_id, now_s + self.pool.config.front_s)
 

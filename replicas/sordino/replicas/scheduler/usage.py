@@ -10,6 +10,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 _MEMORY_S = 120  # past work fades with this time constant
+# A flood that has spent its bits thins out, and would then pass for a large customer. So a party's
+# use is at least a part of its peak, which fades more slowly.
+_PEAK_PART, _PEAK_MEMORY_S = 0.6, 600
 _FORGOTTEN_S = 3 * _MEMORY_S
 _MOST_ABSENT_PARTIES = 256  # that are remembered. The lightest go first
 # Work counts once more for each such time that it waits. A party that is held back gets little
@@ -63,11 +66,15 @@ class Ranking(NamedTuple):
 
 class _Past(NamedTuple):
     work_s: float
+    peak_s: float  # the most that `work_s` has been
     at_s: float  # when the party last had a request here
     weight: int
 
-    def work_at(self, now: float) -> float:
-        return self.work_s * math.exp(min(0, self.at_s - now) / _MEMORY_S)
+    def faded(self, now: float) -> tuple[float, float]:
+        """Its work and its peak, as they count by now."""
+        past_s = max(0, now - self.at_s)
+        work_s = self.work_s * math.exp(-past_s / _MEMORY_S)
+        return work_s, self.peak_s * math.exp(-past_s / _PEAK_MEMORY_S)
 
 
 class _Use(NamedTuple):
@@ -84,9 +91,10 @@ class Usage:
         self._ranked_at_s = -math.inf
 
     def accrue(self, party: str, weight: int, work_s: float, now: float) -> None:
-        if past := self._past.get(party):
-            work_s += past.work_at(now)
-        self._past[party] = _Past(work_s, now, weight)
+        past_s, peak_s = self._past[party].faded(now) if party in self._past else (0, 0)
+        work_s += past_s
+        peak_s = min(max(peak_s, work_s), _MEMORY_S * weight)  # a whole replica, at most
+        self._past[party] = _Past(work_s, peak_s, now, weight)
 
     def rank(self, backlogs: Mapping[str, Backlog], now: float) -> Ranking:
         """Counts the time that the backlogs have waited, and ranks their parties."""
@@ -101,7 +109,8 @@ class Usage:
 
     def _use(self, name: str, backlog: Backlog, now: float) -> _Use:
         past = self._past[name]
-        part = (past.work_at(now) + backlog.work_s) / _MEMORY_S + backlog.room
+        work_s, peak_s = past.faded(now)
+        part = max(work_s + backlog.work_s, _PEAK_PART * peak_s) / _MEMORY_S + backlog.room
         return _Use(part / past.weight, past.weight, name)
 
     def _forget(self, absent_lightest_first: Sequence[str], now: float) -> None:
