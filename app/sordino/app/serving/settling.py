@@ -87,7 +87,7 @@ class Settling:
         billed = _counts(bill.add(summary.usage, sent_tokens))
         more_s = tokens * _HISTORY_TOKEN_S if tokens > limits.SMALL_BYTES else 0
         ended_s = ctx.timer.restart(release.ended_s or now_s, more_s)
-        processed.note_end(len(release.outputs), ended_s)
+        processed.note_end(ended_s)
         turn = ctx.turn.again(ended_s)
         await asyncio.wait([spawn(self.tasks, close())], timeout=_SETTLE_WAIT_S)
         await ctx.timer.wait()
