@@ -277,6 +277,31 @@ async def test_an_ingress_that_restarts_in_an_old_cluster_removes_nobody_from_th
         await new.report("budget", key)
 
 
+async def start_in(cluster, redis, plan):
+    (service := Service(redis, by_restart=False)).front = Front(plan, redis=redis)
+    service.front.registry.cluster = cluster
+    await service.run(plan)
+    return service
+
+
+async def test_an_ingress_that_restarts_in_an_old_cluster_takes_no_name_from_the_new(redis):
+    await start_in("old", redis, plan_of("acme"))
+    await take(new := await start_in("new", redis, plan_of()), "command")
+    key = await new.new_key()
+    await start_in("old", redis, plan_of("acme"))
+    await new.front.registry.refresh()
+    assert await new.error_of(key) is None
+
+
+async def test_a_name_that_an_old_cluster_served_to_the_last_is_still_passed_on_empty(redis):
+    await start_in("old", redis, plan_of("acme"))
+    await start_in("new", redis, plan_of())
+    assert await (await start_in("old", redis, plan_of("acme"))).error_of("acme", 7) is None
+    new = await start_in("new", redis, plan_of("acme", key_sha256=hash_key("another")))
+    assert [each["event"] for each in await new.records_of("acme")] == ["admin"]
+    assert await new.bills() == {"acme~former-1": 7}
+
+
 async def test_a_change_of_hands_that_a_failover_loses_is_made_again(redis):
     await (service := Service(redis, by_restart=False)).run(plan_of("acme"))
     old_key = await service.new_key()

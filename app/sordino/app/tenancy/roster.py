@@ -21,8 +21,8 @@ _ACTOR = "config"
 async def take_on(directory: Directory, spec: TenancySpec, cluster: str) -> None:
     """Makes this config's names the roster.
 
-    A cluster drops names only when its config changes. So while two clusters share a Redis, an
-    ingress that restarts in the old one does not remove the tenants of the new one.
+    A cluster changes it only when its config changes. So while two clusters share a Redis, an
+    ingress that restarts in the old one neither removes the new one's tenants nor takes names back.
     """
     await _follow(directory, spec, _members(spec), is_whole=True, cluster=cluster)
 

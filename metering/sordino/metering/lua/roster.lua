@@ -8,7 +8,8 @@ local ADOPTION_KEPT_S = 400 * 86400
 -- An earlier release kept no roster. Whoever is in the first config has been there all along.
 local is_first = redis.call('HEXISTS', ROSTER, '') == 0
 if is_first and not args.is_whole then return {} end
-local is_new_config = args.is_whole and not (args.adoption and redis.call('GET', args.adoption) == args.digest)
+-- Whatever has changed since this cluster took on this config is another cluster's doing, and newer.
+if args.adoption and redis.call('GET', args.adoption) == args.digest then return {} end
 
 local function split(member) return member:match('^([%a_]+):(.*)$') end
 
@@ -35,7 +36,7 @@ for member, levels in pairs(args.members) do
   local kind, name = split(member)
   local listed = redis.call('HGET', ROSTER, member)
   if kind == 'template' then table.insert(parties, member) end
-  if (kind ~= 'tenant' or is_ready(name, listed)) and listed ~= levels and (is_new_config or not listed) then
+  if (kind ~= 'tenant' or is_ready(name, listed)) and listed ~= levels and (args.is_whole or not listed) then
     keep_levels(member, member)
     redis.call('HSET', ROSTER, member, levels)
     if not (listed or is_first) and (kind == 'service' or kind == 'cache_group') then
@@ -44,7 +45,7 @@ for member, levels in pairs(args.members) do
   end
 end
 
-for _, member in ipairs(is_new_config and redis.call('HKEYS', ROSTER) or {}) do
+for _, member in ipairs(args.is_whole and redis.call('HKEYS', ROSTER) or {}) do
   if member ~= '' and not args.members[member] then
     local kind, name = split(member)
     local entry = kind == 'tenant' and directory_entry(name)
@@ -57,7 +58,7 @@ for _, member in ipairs(is_new_config and redis.call('HKEYS', ROSTER) or {}) do
   end
 end
 
-if is_new_config and #pending == 0 then
+if args.is_whole and #pending == 0 then
   redis.call('HSET', ROSTER, '', 1)
   if args.adoption then redis.call('SET', args.adoption, args.digest, 'EX', ADOPTION_KEPT_S) end
   -- Each has its share of the log from the start, or others could tell when it first called.
