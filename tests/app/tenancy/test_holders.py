@@ -149,6 +149,16 @@ async def test_a_tenant_that_stays_keeps_everything_even_with_a_new_key(redis):
     assert (await service.bills(), len(await service.records_of("acme"))) == ({"acme": 3}, 4)
 
 
+async def test_a_config_that_is_rolled_back_and_forward_lifts_no_suspension(redis):
+    await (service := Service(redis)).run(plan_of("acme"))
+    await service.tenants.switch("acme", "suspended")
+    await service.run(plan_of())
+    await service.run(plan_of("acme"))
+    assert await service.error_of("acme") == "tenant_suspended"
+    await service.tenants.switch("acme", "active")
+    assert await service.error_of("acme") is None
+
+
 @pytest.mark.parametrize("state", ["active", "removed"])
 async def test_a_tenant_that_an_earlier_release_let_the_config_take_over_stays(redis, state):
     await write_the_old_way(redis, {"tenant:acme": TenantEntry("trial", "{}", state, "old")})

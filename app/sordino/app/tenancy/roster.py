@@ -79,8 +79,10 @@ async def _change(directory: Directory, spec: TenancySpec, kind: str, name: str)
         removal = change("tenant_remove", last.vacated(), False)
         return replace(removal, forget_history=tuple(spec.meeting))
     if kind == "arrives" and not is_listed:
-        arrival = change("tenant_add", last.succeeded(None, created_s=time.time()), True)
-        return arrival.succeeding(last, spec.meeting)
+        new = last.succeeded(None, created_s=time.time())
+        if last.barred:  # the config may have brought the suspended tenant's own key back
+            new = replace(new, state="suspended")
+        return change("tenant_add", new, True).succeeding(last, spec.meeting)
     return None
 
 
