@@ -45,7 +45,7 @@ def add(
 @cli.command("list")
 def list_(tenant: Tenant, config: ConfigOption, json: JsonOption = False) -> None:
     """List a tenant's adapters."""
-    views = with_session(config, lambda session: session.adapters.listing(tenant))
+    views = with_session(config, lambda session: session.adapters.listing(tenant), only_reads=True)
     if json:
         print_json(views)
     else:

@@ -35,7 +35,7 @@ def list_(config: ConfigOption, tenant: Tenant = "", json: JsonOption = False) -
     async def read(session: AdminSession) -> list[View]:
         return [view async for view in session.keys.listing(tenant)]
 
-    views = with_session(config, read)
+    views = with_session(config, read, only_reads=True)
     if json:
         print_json(views)
     else:

@@ -75,7 +75,7 @@ def export(
                 file.write(f"{line}\n".encode())
 
     start, end = time_span(since, until)
-    with_session(config, work)
+    with_session(config, work, only_reads=True)
 
 
 @contextmanager
@@ -169,7 +169,7 @@ def key(config: ConfigOption) -> None:
     """Print the public key, with every earlier one, as PEM. Makes the secrets_file if need be."""
     if not (path := (loaded := load_config(config)).secrets_path).exists():
         # A cluster's Redis may not exist yet. Its Meters refuse a file that is not the log's.
-        with suppress(SetupError), any_ledger_store(loaded) as url:
+        with suppress(SetupError), any_ledger_store(loaded, only_reads=True) as url:
             check_signer(path, last_signer(url))
         ensure_keyring(path)
         err.print(f"Made a new secrets_file, {path}.")

@@ -41,7 +41,7 @@ def report(
     span = time_span(since, until)
     if span[0] and span[0] > datetime.now(UTC):
         raise SetupError("--since: is in the future.")
-    page = with_session(config, work)
+    page = with_session(config, work, only_reads=True)
     with output_file(out) as file:
         file.write(page.encode())
 

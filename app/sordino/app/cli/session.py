@@ -53,7 +53,10 @@ class AdminSession:
 
 
 def with_session(
-    path: Path, work: Callable[[AdminSession], Awaitable[_T]], accepts_loss: bool = False
+    path: Path,
+    work: Callable[[AdminSession], Awaitable[_T]],
+    accepts_loss: bool = False,
+    only_reads: bool = False,
 ) -> _T:
     async def run(url: str) -> _T:
         async with connect(url) as redis:
@@ -63,7 +66,7 @@ def with_session(
             return await work(AdminSession(config, redis, registry, running.pools))
 
     config = load_config(path)
-    with any_ledger_store(config, accepts_loss) as url:
+    with any_ledger_store(config, accepts_loss, only_reads) as url:
         try:
             return asyncio.run(run(url))
         except ApiError as error:

@@ -32,7 +32,7 @@ _LIMITS = {
 
 
 def status(path: Path, json: bool, tenants: list[str]) -> None:
-    report = with_session(path, lambda session: read_status(session, tenants))
+    report = with_session(path, lambda session: read_status(session, tenants), only_reads=True)
     if json:
         print_json(report)
     else:

@@ -70,7 +70,7 @@ def list_(config: ConfigOption, json: JsonOption = False) -> None:
         registry = session.registry
         return [tenant_summary(registry, *each) async for each in registry.listing()]
 
-    views = with_session(config, read)
+    views = with_session(config, read, only_reads=True)
     if json:
         print_json(views)
     else:
@@ -123,7 +123,7 @@ def _show(config: Path, name: str, json: bool, after: _Change | None = None) -> 
             await after(TenantAdmin(session.registry, session.actor))
         return await tenant_details(session.registry, Ledger(session.redis), name)
 
-    view = with_session(config, work)
+    view = with_session(config, work, only_reads=after is None)
     if json:
         print_json(view)
     else:

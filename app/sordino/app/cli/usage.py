@@ -38,7 +38,7 @@ def usage(
 
     if json and csv:
         raise SetupError("Give --json or --csv, not both.")
-    span, rows = with_session(config, read)
+    span, rows = with_session(config, read, only_reads=True)
     if json:
         print_json(span.ends | {"rows": rows})
     elif csv:

@@ -6,11 +6,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from sordino.app.config.schema import Config
+from sordino.app.launch.console import warn
 from sordino.app.launch.embedded_redis import embedded_redis, running_url
 from sordino.app.launch.state_dir import InUseError
 from sordino.app.protocol.errors import SetupError
 from sordino.metering.budget import LedgerUnavailableError
-from sordino.metering.durability import check_durability, check_replicas_durability
+from sordino.metering.durability import (
+    ForgetfulStoreError,
+    check_durability,
+    check_replicas_durability,
+)
 from sordino.metering.log import Log
 from sordino.metering.store import check_format, connect
 
@@ -30,8 +35,13 @@ def ledger_store(config: Config) -> Iterator[str]:
 
 
 @contextmanager
-def any_ledger_store(config: Config, accepts_loss: bool = False) -> Iterator[str]:
-    """For commands that run beside a server: its embedded store if it is up, else their own."""
+def any_ledger_store(
+    config: Config, accepts_loss: bool = False, only_reads: bool = False
+) -> Iterator[str]:
+    """For commands that run beside a server: its embedded store if it is up, else their own.
+
+    One that `only_reads` may use a Redis that can forget, or its data would be out of reach.
+    """
     with ExitStack() as stack:
         for _ in range(_RESTART_TRIES):  # the server may be starting or restarting it
             with suppress(InUseError):
@@ -44,7 +54,8 @@ def any_ledger_store(config: Config, accepts_loss: bool = False) -> Iterator[str
                 f"state_dir: a Sordino runs on {config.state_dir}, but its ledger does not answer. "
                 "See ledger.log there."
             )
-        _check(url, "redis: the server" if config.redis else "state_dir: the ledger")
+        what = "redis: the server" if config.redis else "state_dir: the ledger"
+        _check(url, what, only_reads=only_reads)
         yield url
 
 
@@ -70,10 +81,15 @@ def check_external(url: str) -> None:
     _check(url, "redis: the server", with_replicas=True)
 
 
-def _check(url: str, what: str, with_replicas: bool = False) -> None:
+def _check(url: str, what: str, with_replicas: bool = False, only_reads: bool = False) -> None:
     async def ask() -> None:
         async with connect(url) as redis:
-            await check_durability(redis)
+            try:
+                await check_durability(redis)
+            except ForgetfulStoreError as error:
+                if not only_reads:
+                    raise
+                warn(f"{what} can only be read: {error}.")
             if with_replicas:
                 await check_replicas_durability(redis)
             await check_format(redis)
