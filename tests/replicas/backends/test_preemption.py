@@ -7,7 +7,7 @@ import pytest
 
 from tests.replicas.backends.modelled import ModelledServer, backend_on
 from tests.replicas.backends.test_queue import paced
-from tests.replicas.models import collect, make_request, random_prompt
+from tests.replicas.models import collect, make_request, random_prompt, together
 from tests.virtual_clock import now, run
 
 
@@ -62,3 +62,33 @@ def test_a_prompt_that_was_taken_for_cached_is_stopped_and_sent_in_slices(checke
     tried, *slices, last = run(play(is_cached=False))
     assert (tried, last) == (12_000, 12_000)
     assert len(slices) > 5
+
+
+def test_a_greedy_partys_prompts_are_not_sent_only_to_be_stopped(checked):
+    """With no cache, prompts go whole, and each that is stopped makes way for the next."""
+
+    async def play():
+        backend = await checked(server := ModelledServer(salted=False))
+        requeue, stopped = backend._queue.requeue, []
+
+        def counted_requeue(seq):
+            stopped.append(seq)
+            assert len(stopped) < 100, "the queue spins"
+            requeue(seq)
+
+        async def chat():
+            for seed in range(4):
+                await collect(backend, paced(random_prompt(20, seed), 400, "small"))
+
+        backend._queue.requeue = counted_requeue
+        chatting = asyncio.create_task(chat())
+        await asyncio.sleep(2)
+        flood = [paced(random_prompt(8000, seed), 4, "large") for seed in range(6)]
+        answers = await together(backend, flood)
+        await chatting
+        return answers, len(stopped), sum(len(each) == 8000 for each in server.prompts)
+
+    answers, stopped, calls = run(play())
+    assert [len(each) for each in answers] == [4] * 6
+    assert stopped <= 6
+    assert calls <= 12

@@ -107,6 +107,8 @@ class ServerQueue(RequestTable):
                     continue
             if not (end := self._next_end(seq, now)):
                 break
+            if seq.is_greedy and not (end := self._greedy_end(seq, end)):
+                continue
             if seq not in self.placed:
                 room.take(seq)
                 self._turns = seq.party.last_turn = self._turns + 1
@@ -203,7 +205,7 @@ class ServerQueue(RequestTable):
 
     def _preempt_for_time(self, room: ServerRoom, now: float) -> None:
         """Stops a greedy party's work where it would make the others' tokens late."""
-        others = [s for s in self.seqs if s.request.deadlines and s.standing < Standing.GREEDY]
+        others = self._protected()
         greedy = [each for each in room.holders if each.is_greedy]
         if not (others and greedy):
             return
@@ -214,6 +216,16 @@ class ServerQueue(RequestTable):
             blocks_others = part and part.sent_at + part.seconds > now + notice_s
             if blocks_others or (seq in self._streams and self._step_s() > longest_s):
                 self._preempt(seq, room, now)
+
+    def _protected(self) -> list[SequenceState]:
+        """Returns the requests whose due times a greedy party's work must not endanger."""
+        return [s for s in self.seqs if s.request.deadlines and s.standing < Standing.GREEDY]
+
+    def _greedy_end(self, seq: SequenceState, end: int) -> int:
+        """Shortens a part that `_preempt_for_time` would stop at once. 0 if no part would do."""
+        notice_s = min((each.timetable.notice_s for each in self._protected()), default=math.inf)
+        ends = end, self._least_end(seq)
+        return next((each for each in ends if self._part_s(seq, each) <= notice_s), 0)
 
     def _preempt_misses(self, room: ServerRoom, now: float) -> None:
         """Stops a part that is overdue because the cache has lost its beginning.
