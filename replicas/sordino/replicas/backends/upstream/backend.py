@@ -203,17 +203,21 @@ class UpstreamBackend:
         return not _beyond(own, request) or bool(_beyond(promised, request))
 
     def _must_replay(self, request: EngineRequest) -> bool:
-        """As part of a prompt, earlier tokens move no grammar, penalty or random number on."""
+        """As part of a prompt, earlier tokens move no grammar, penalty or random number on.
+
+        The repetition penalty is the exception, since it counts the prompt too.
+        """
         sampling = request.sampling
-        has_state = bool(sampling.needs_logits_processor or sampling.json_schema)
-        if request.produced and has_state and not self._own.logprobs:
-            raise UpstreamError("it cannot take up a schema or a penalty in mid-answer")
+        has_penalty = sampling.frequency_penalty or sampling.presence_penalty
+        has_state = bool(has_penalty or sampling.grammar or sampling.json_schema)
         return has_state or (self._own.reproducible and sampling.temperature > 0)
 
     def _tokens(self, call: _Call, events: AsyncIterator[Event]) -> AsyncIterator[Token]:
         if self._own.logprobs:  # which come with ids alone
             return self._reader.tokens(call.request, events, call.replays)
         chunks = ((text_of(event), finish_reason_of(event)) async for event in events)
+        if call.replays:
+            return self._retokeniser.replayed_tokens(call.request, chunks)
         return self._retokeniser.tokens(call.request, chunks)
 
     async def _events(self, call: _Call) -> AsyncGenerator[Event, None]:

@@ -1,7 +1,10 @@
 """Cuts an upstream's text into tokens, in a way that does not depend on how it arrived."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from dataclasses import replace
 
+from sordino.replicas.backends.upstream.server import UpstreamError
 from sordino.replicas.model.text import Detokenizer, Vocabulary
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.tokens import FinishReason, Token
@@ -44,6 +47,18 @@ class Retokeniser:
                 held += text.flush()
                 yield Token(self._end_id, held, "stop" if text.stopped else finish_reason)
                 return
+
+    async def replayed_tokens(
+        self, request: EngineRequest, chunks: Chunks
+    ) -> AsyncGenerator[Token, None]:
+        """Gives the new tokens of a text that begins with the request's `produced` ones again."""
+        repeated = iter(request.produced)
+        async with aclosing(self.tokens(replace(request, produced=()), chunks)) as tokens:
+            async for token in tokens:
+                if (earlier := next(repeated, None)) is None:
+                    yield token
+                elif token.id != earlier or token.finish_reason:
+                    raise UpstreamError("it did not repeat the answer so far")
 
     def _first(self, data: bytes, is_all: bool) -> bytes:
         """Empty while more text could change it, or show that it is the last."""
