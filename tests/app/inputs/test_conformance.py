@@ -4,6 +4,7 @@ import json
 import random
 
 import jsonschema
+import pytest
 
 from sordino.app.inputs.answers.conformance import conforms
 
@@ -49,3 +50,21 @@ def test_text_that_is_no_json_or_is_costly_to_judge_does_not_conform():
     for text in ("", "{", '{"weight": NaN}', '{"weight": 1} more', "[" * 10**5, '"\\ud800"'):
         assert not conforms(text, {})
     assert not conforms(json.dumps("a" * 99 + "!"), {"type": "string", "pattern": "^(a+)+$"})
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        ({"type": "number", "multipleOf": 0.5}, "1.50", "1.60"),
+        ({"type": "number", "minimum": 0}, "1e-05", "-1e-05"),
+        ({"type": "number", "maximum": 100}, "1E2", "100.00000000000000000001"),
+        ({"type": "number", "minimum": 0}, "-0.0", "-0.1"),
+        ({"enum": [0.5, 1.0]}, "1.0", "10.0"),
+        ({"type": "integer"}, "50.0", "50.5"),
+        ({"type": "number"}, "1e999999999", "1e"),
+        ({"type": "string", "maxLength": 1}, '"\\u007f"', '"\\u007f\\u007f"'),
+    ],
+)
+def test_a_value_is_judged_however_it_is_written(schema, valid, invalid):
+    assert conforms(valid, schema)
+    assert not conforms(invalid, schema)

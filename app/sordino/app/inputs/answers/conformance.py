@@ -7,6 +7,7 @@ on the tenant's own tokens.
 
 import json
 from collections.abc import Callable, Collection, Sequence
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from sordino.app.inputs.answers.arguments import Schema
@@ -15,6 +16,8 @@ from sordino.app.protocol.errors import ApiError, Kind
 from sordino.app.protocol.json_input import is_json_object
 from sordino.app.protocol.request import Request
 from sordino.replicas.model.grammar import byte_matcher
+
+_MOST_EXPONENT = 40  # a number with a larger one is left as it is, or its digits could fill memory
 
 
 class Conformance:
@@ -72,19 +75,29 @@ def conforms(text: str, schema: Schema) -> bool:
     """
     declared = _property_names(schema)
     try:
-        value = json.loads(text, parse_float=_Number, parse_int=_Number)
+        value = json.loads(text, parse_float=_plain_number, parse_int=_Number)
         return _matches(_written(value, list), schema) or _matches(
             _written(value, lambda keys: sorted(keys, key=lambda key: (key not in declared, key))),
             json.loads(json.dumps(schema, sort_keys=True)),
         )
-    except (ValueError, RecursionError):
+    except (ValueError, InvalidOperation, RecursionError):
         return False
 
 
 class _Number(str):
-    """A number as the model wrote it, since a float would round it."""
+    """A number as text, since a float would round it."""
 
     __slots__ = ()
+
+
+def _plain_number(text: str) -> _Number:
+    """Writes it with no exponent and no last zeros, as a grammar's ranges and constants have it."""
+    if not (number := Decimal(text)):
+        return _Number("0")
+    if abs(number.adjusted()) > _MOST_EXPONENT:
+        return _Number(text)
+    whole, _, fraction = f"{number:f}".partition(".")
+    return _Number(f"{whole}.{fraction.rstrip('0')}".removesuffix("."))
 
 
 def _matches(text: str, schema: Schema) -> bool:
@@ -99,7 +112,9 @@ def _written(value: Any, ordered: Callable[[Collection[str]], list[str]]) -> str
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(_written(each, ordered) for each in value) + "]"
-    return value if isinstance(value, _Number) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, _Number):
+        return value
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _property_names(schema: Schema) -> set[str]:
