@@ -7,11 +7,14 @@ from dataclasses import replace
 import pytest
 
 from sordino.app.protocol.errors import ApiError, SetupError
+from sordino.app.tenancy.adapters import AdapterAdmin
 from sordino.app.tenancy.keys import KeyAdmin
 from sordino.app.tenancy.roster import check_names
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.app.tenancy.usage import Span
+from sordino.app.tenancy.views import tenant_details
 from sordino.evidence.records import verify
+from sordino.metering.budget import LedgerUnavailableError
 from sordino.metering.directory import Change
 from sordino.metering.entries import AdapterEntry, TenantEntry
 from sordino.metering.export import export
@@ -310,6 +313,34 @@ async def test_a_name_that_an_old_cluster_served_to_the_last_is_still_passed_on_
     new = await start_in("new", redis, plan_of("acme", key_sha256=hash_key("another")))
     assert [each["event"] for each in await new.records_of("acme")] == ["admin"]
     assert await new.bills() == {"acme~former-1": 7}
+
+
+async def test_a_rollback_undoes_a_config_that_was_only_half_taken_on(redis, monkeypatch):
+    async def commit_and_lose_redis(decide):
+        await commit(decide)
+        raise LedgerUnavailableError("it went away")
+
+    service = await start_in("only", redis, plan_of("acme"))
+    commit = (directory := service.front.registry.directory).commit
+    with monkeypatch.context() as patch:
+        patch.setattr(directory, "commit", commit_and_lose_redis)
+        with pytest.raises(LedgerUnavailableError):
+            await service.run(plan_of())
+    await service.run(plan_of("acme"))
+    key = await service.new_key()
+    await service.run(plan_of("acme", "newcomer"))
+    assert await service.error_of(key) is None
+
+
+async def test_a_command_that_only_looks_with_a_stale_config_moves_no_bill(redis):
+    await (service := Service(redis)).run(plan_of("acme"))
+    assert await service.error_of("acme", 7) is None
+    await service.run(plan_of())
+    stale = Front(plan_of("acme"), redis=redis)
+    await tenant_details(stale.registry, stale.ledger, "acme")
+    await AdapterAdmin(stale.registry, "test").listing("acme")
+    assert len([each async for each in KeyAdmin(stale.registry, "test").listing("acme")]) == 1
+    assert await service.bills("acme") == {"acme": 7}
 
 
 async def test_a_change_of_hands_that_a_failover_loses_is_made_again(redis):

@@ -7,7 +7,7 @@ from sordino.app.cli.session import AdminSession, with_session
 from sordino.app.config.schema import Pool
 from sordino.app.launch.console import out, print_json, print_table
 from sordino.app.tenancy.policy import TenantPolicy
-from sordino.app.tenancy.tenants import existing
+from sordino.app.tenancy.tenants import look_up
 from sordino.app.tenancy.views import amounts
 from sordino.metering.budget import MICROBITS_PER_BIT
 from sordino.metering.ledger import Ledger
@@ -54,7 +54,7 @@ async def read_status(session: AdminSession, asked_for: list[str]) -> Json:
     busy = [name for each in live.values() for name in each.get("tenants", ())]
     seen = [*session.registry.spec.tenants, *busy, *(flag["tenant"] for flag in flags.values())]
     tenants, ledger = {}, Ledger(session.redis)
-    entries = {name: await existing(session.registry, name) for name in asked_for}
+    entries = {name: await look_up(session.registry, name) for name in asked_for}
     for name, entry in (entries or await session.registry.entries(dict.fromkeys(seen))).items():
         if policy := session.registry.policy(name, entry):
             own_flags = [flag["flag"] for flag in flags.values() if flag["tenant"] == name]

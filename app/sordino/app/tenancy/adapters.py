@@ -7,7 +7,7 @@ from typing import Any
 
 from sordino.app.protocol.errors import ApiError, Kind, invalid
 from sordino.app.tenancy.registry import Registry
-from sordino.app.tenancy.tenants import check_name, existing
+from sordino.app.tenancy.tenants import check_name, existing, look_up
 from sordino.metering.directory import Change
 from sordino.metering.entries import AdapterEntry, TenantEntry
 from sordino.replicas.protocol.adapters import AdapterLimits
@@ -104,7 +104,7 @@ class AdapterAdmin:
     async def _entry(self, tenant: str) -> TenantEntry:
         """Also of one that the config has dropped, whose adapters would go to the next so named."""
         stored = await self.registry.directory.tenant(tenant)
-        return stored if stored and stored.adapters else await existing(self.registry, tenant)
+        return stored if stored and stored.adapters else await look_up(self.registry, tenant)
 
     def _configured(self, tenant: str) -> tuple[AdapterEntry, ...]:
         policy = self.registry.spec.tenants.get(tenant)

@@ -11,7 +11,7 @@ from typing import Any
 from sordino.app.protocol.errors import ApiError, Kind, invalid
 from sordino.app.tenancy.credentials import Holder
 from sordino.app.tenancy.registry import Registry, pages
-from sordino.app.tenancy.tenants import existing
+from sordino.app.tenancy.tenants import existing, look_up
 from sordino.metering.directory import Change
 from sordino.metering.entries import KeyEntry, TenantEntry
 from sordino.metering.keys import hash_key, key_id, new_key
@@ -64,7 +64,7 @@ class KeyAdmin:
     async def listing(self, tenant: str = "", after: str = "") -> AsyncIterator[View]:
         """By id."""
         if tenant:
-            await existing(self.registry, tenant)
+            await look_up(self.registry, tenant)
         directory = self.registry.directory
         configured = {n: key for n, key in self._configured().items() if tenant in ("", key.tenant)}
         async for ids in pages(configured, partial(directory.key_ids_after, tenant), after):

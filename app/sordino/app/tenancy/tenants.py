@@ -48,8 +48,14 @@ def check_name(name: str, field: str = "name") -> None:
 
 
 async def existing(registry: Registry, name: str) -> TenantEntry:
+    """Finds a tenant in order to change it. A name in the config first gets its own holder."""
     if name in registry.spec.tenants:
         await registry.enrol(f"tenant:{name}")
+    return await look_up(registry, name)
+
+
+async def look_up(registry: Registry, name: str) -> TenantEntry:
+    """Finds a tenant and changes nothing, since a command's config may be stale."""
     if (entry := await registry.entry(name)) is None:
         raise ApiError(Kind.NOT_FOUND, "tenant_not_found", f"No tenant is named {name[:200]!r}.")
     return entry

@@ -3,7 +3,7 @@
 from typing import Any
 
 from sordino.app.tenancy.registry import Registry
-from sordino.app.tenancy.tenants import existing
+from sordino.app.tenancy.tenants import look_up
 from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
 from sordino.metering.entries import TenantEntry
 from sordino.metering.ledger import Ledger
@@ -33,7 +33,7 @@ def tenant_summary(registry: Registry, name: str, entry: TenantEntry) -> dict[st
 
 
 async def tenant_details(registry: Registry, ledger: Ledger, name: str) -> dict[str, Any]:
-    view = tenant_summary(registry, name, entry := await existing(registry, name))
+    view = tenant_summary(registry, name, entry := await look_up(registry, name))
     if tenant := registry.policy(name, entry):
         view["remaining"] = amounts(await ledger.remaining(tenant.account))
         if tenant.group:

@@ -10,6 +10,8 @@ local is_first = redis.call('HEXISTS', ROSTER, '') == 0
 if is_first and not args.is_whole then return {} end
 -- Whatever has changed since this cluster took on this config is another cluster's doing, and newer.
 if args.adoption and redis.call('GET', args.adoption) == args.digest then return {} end
+-- The last config holds no longer, even if this one is never taken on in full.
+if args.adoption then redis.call('DEL', args.adoption) end
 
 local function split(member) return member:match('^([%a_]+):(.*)$') end
 
