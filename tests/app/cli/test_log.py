@@ -345,6 +345,8 @@ def test_an_export_that_is_cut_at_its_share_says_how_to_get_the_rest(
             records_of(sordino("log", "export", "--tenant", "a", *options))[-1]["records"] == count
         )
     assert ["share of log.max_records is 2." in each for each in warnings] == [True]
+    assert "<td>1 admitted" in sordino("report", "--tenant", "a")
+    assert "<td>3 admitted" in sordino("report", "--tenant", "a", "--beyond-share")
 
 
 def test_a_former_holder_can_be_exported_reported_on_and_billed(sordino):

@@ -15,3 +15,12 @@ def test_usage_as_a_table_json_and_csv(sordino, traffic):
         "4",
     ]
     assert "No tenant is or was named 'c'" in sordino("usage", "--tenant", "c")
+
+
+def test_a_bill_says_that_the_name_had_another_holder(sordino, monkeypatch):
+    monkeypatch.setattr("sordino.app.cli.log.err.print", (said := []).append)
+    for _ in range(2):
+        sordino("tenant", "add", "t")
+        sordino("usage", "--tenant", "t")
+        sordino("tenant", "remove", "t")
+    assert ["'t~former-1'" in each for each in said] == [True]

@@ -170,11 +170,12 @@ def report(
     since: log.Since = None,
     until: log.Until = None,
     output: Annotated[Path | None, typer.Option(help="A file, in place of stdout.")] = None,
+    beyond_share: log.BeyondShare = False,
 ) -> None:
     """Write one signed HTML page for a tenant: its isolation, its bits and its records."""
     from sordino.app.cli import report
 
-    report.report(config, tenant, since, until, output)
+    report.report(config, tenant, since, until, output, beyond_share)
 
 
 @cli.command()

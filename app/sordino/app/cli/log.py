@@ -47,6 +47,14 @@ Since = Annotated[
     str | None, typer.Option(help="An age such as 2h, or an ISO 8601 time (UTC by default).")
 ]
 Until = Annotated[str | None, typer.Option(help="The same. Records from then on are left out.")]
+BeyondShare = Annotated[
+    bool,
+    typer.Option(
+        "--beyond-share",
+        help="Add the tenant's older records that still have room. How many there are tells "
+        "it how busy the others were.",
+    ),
+]
 
 
 @cli.command()
@@ -58,14 +66,7 @@ def export(
     output: Annotated[
         Path | None, typer.Option(help="Write here, and keep the old file if the export fails.")
     ] = None,
-    beyond_share: Annotated[
-        bool,
-        typer.Option(
-            "--beyond-share",
-            help="Add the tenant's older records that still have room. How many there are tells "
-            "it how busy the others were.",
-        ),
-    ] = False,
+    beyond_share: BeyondShare = False,
 ) -> None:
     """Print the records as JSON Lines. A signed last line vouches for the whole."""
 
@@ -117,7 +118,7 @@ async def exported(
         ):
             cut += (
                 f" This tenant's share of log.max_records is {share.records:,}. "
-                "`sordino log export --beyond-share` gives any older ones that are left."
+                "`--beyond-share` gives any older ones that are left."
             )
         warn(cut)
 
@@ -128,11 +129,16 @@ async def _check_whose(session: AdminSession, tenant: str) -> None:
     if namesakes := await session.registry.namesakes(tenant):
         others = ", ".join(sorted(map(repr, namesakes)))
         warn(f"another customer has this id too, as {others}. Check whose you hand over.")
+    await mention_former_holder(session, tenant)
+
+
+async def mention_former_holder(session: AdminSession, tenant: str) -> None:
+    """Says so if the name has changed hands, since what is shown then leaves something out."""
     if split_former(tenant)[1] is None and (
         holder := (await Log(session.redis).share(tenant)).holder
     ):
         last = former_name(tenant, holder - 1)
-        err.print(f"These are the records of the name's latest holder. The one before is {last!r}.")
+        err.print(f"This covers only the name's latest holder. The one before is {last!r}.")
 
 
 async def check_known(session: AdminSession, tenant: str) -> None:

@@ -25,10 +25,15 @@ from sordino.metering.records import signed_line
 
 
 def report(
-    config: Path, tenant: str, since: str | None, until: str | None, out: Path | None
+    config: Path,
+    tenant: str,
+    since: str | None,
+    until: str | None,
+    out: Path | None,
+    beyond_share: bool = False,
 ) -> None:
     async def work(session: AdminSession) -> str:
-        lines = [line async for line in exported(session, tenant, *span)]
+        lines = [line async for line in exported(session, tenant, *span, beyond_share)]
         entry = await session.registry.directory.tenant(tenant) or TenantEntry()
         if (policy := session.registry.policy(tenant, entry)) is None:
             raise SetupError(

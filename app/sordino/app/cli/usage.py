@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from sordino.app.cli.log import check_known
+from sordino.app.cli.log import check_known, mention_former_holder
 from sordino.app.cli.session import AdminSession, ConfigOption, JsonOption, with_session
 from sordino.app.launch.console import out, print_json, print_table
 from sordino.app.protocol.errors import SetupError
@@ -34,6 +34,7 @@ def usage(
         span = Span.of(time.time(), since, until, period)
         if tenant is not None:
             await check_known(session, tenant)
+            await mention_former_holder(session, tenant)
         return span, [row async for row in _rows(Ledger(session.redis), span, tenant)]
 
     if json and csv:
