@@ -40,8 +40,11 @@ class TenantEntry:
         return self.template is not None and self.state != "removed"
 
     def vacated(self) -> Self:
-        """Its entry once it is removed. The new generation ends its keys and its cache."""
-        generation = new_generation(holder_of(self.generation))
+        """Its entry once it is removed. The new generation ends its keys and its cache.
+
+        It starts with the old one, by which lua/usage.lua still knows this holder's usage.
+        """
+        generation = f"{self.generation}~{new_generation(0)}"
         is_barred = self.state == "suspended"
         return replace(self, state="removed", generation=generation, barred=is_barred, adapters=())
 

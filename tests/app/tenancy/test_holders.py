@@ -183,6 +183,10 @@ async def test_holders_that_an_earlier_release_kept_together_are_told_apart(redi
             None,
             tokens,
         ]
+    await service.tenants.remove("acme")
+    assert await service.bills() == {"acme": 2, "acme~former-0": 5}
+    await take(service, "command")
+    assert await service.bills() == {"acme~former-1": 2, "acme~former-0": 5}
 
 
 async def test_what_the_last_holder_left_on_its_way_stays_its_own(redis):

@@ -17,9 +17,13 @@ end
 local entry = not args.generation and directory_entry(args.name)
 local latest = holder_of(entry and entry.generation)
 
--- Earlier releases numbered no holders, and gave each only a generation of its own.
+-- Earlier releases numbered no holders, and gave each only a generation of its own. The last of those
+-- is holder 0, and its entry shows which generation it had, unless such a release removed it.
+local first = latest > 0 and directory_entry(args.name .. '~former-1') or latest == 0 and entry
+local firsts = first and (first.state == 'removed' and first.generation:match('^(.*)~') or first.state ~= 'removed' and first.generation)
+
 local function holder_with(generation)
-  local is_earlier = latest == 0 and entry and entry.state ~= 'removed' and generation ~= entry.generation
+  local is_earlier = firsts and holder_of(generation) == 0 and generation ~= firsts and generation ~= first.generation
   return is_earlier and -1 or holder_of(generation)
 end
 
