@@ -33,7 +33,7 @@ def report(
     beyond_share: bool = False,
 ) -> None:
     async def work(session: AdminSession) -> str:
-        lines = [line async for line in exported(session, tenant, *span, beyond_share)]
+        lines = [line async for line in exported(session, tenant, start, end, beyond_share)]
         entry = await session.registry.directory.tenant(tenant) or TenantEntry()
         if (policy := session.registry.policy(tenant, entry)) is None:
             raise SetupError(
@@ -43,8 +43,8 @@ def report(
         key = load_keyring(session.config.secrets_path).current
         return await render(Log(session.redis), policy, session.pools, lines, key)
 
-    span = time_span(since, until)
-    if span[0] and span[0] > datetime.now(UTC):
+    start, end = time_span(since, until)
+    if start and start > datetime.now(UTC):
         raise SetupError("--since: is in the future.")
     page = with_session(config, work, only_reads=True)
     with output_file(out) as file:
