@@ -143,4 +143,6 @@ def run_probe(job, pool):
     verdicts = {name: channels[name]["verdict"] for name in CHANNELS}
     job.report(f"probe, {pool}", **verdicts)
     closed = {"cache", "values"} | ({"load", "order", "front"} if pool == "paced" else set())
-    job.check("no leak was found in a closed channel", all(verdicts[name] != "leak" for name in closed))
+    job.check(
+        "no leak was found in a closed channel", all(verdicts[name] != "leak" for name in closed)
+    )
