@@ -8,7 +8,7 @@ what the others leave.
 """
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sordino.replicas.protocol.deadlines import Load
@@ -114,8 +114,9 @@ def _shared_level(
     return verdict
 
 
-def _without(parties: Container[str], pending: Sequence[Pending]) -> list[Pending]:
-    return [each for each in pending if each.request.party not in parties]
+def _without(parties: Iterable[str], pending: Sequence[Pending]) -> list[Pending]:
+    names = set(parties)
+    return [each for each in pending if each.request.party not in names]
 
 
 def _lowest_level(

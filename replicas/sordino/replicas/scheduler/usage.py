@@ -137,17 +137,19 @@ def _with_their_waits(backlogs: Mapping[str, Backlog]) -> dict[str, Backlog]:
 def _ranking(rising: Sequence[_Use], present: Sequence[_Use]) -> Ranking:
     """Finds each place where the uses, in rising order, leap above those before them."""
     heavy = []
+    # Of the present parties that use at least as much as the one in hand.
+    names, own_weight = tuple(use.name for use in present), sum(use.weight for use in present)
     lighter_weight = lighter_work = lighter_work_by_use = 0.0
     for use in rising:
         # Each lighter party counts by its work, so that idle accounts do not lower the bar.
         others_use = lighter_work_by_use / lighter_work if lighter_work else 0
         usual_use = (_USUAL_USE + _LANE_USE * (use.weight - 1)) / use.weight
         times = use.part / max(others_use, usual_use)
-        if lighter_weight and times > _HEAVY and (own := [p for p in present if p >= use]):
-            names = tuple(each.name for each in own)
-            own_weight = sum(each.weight for each in own)
+        if names and lighter_weight and times > _HEAVY:
             stretch = _stretch(own_weight, lighter_weight, times)
             heavy.append(HeavyParties(names, stretch, is_very_heavy=times >= _VERY_HEAVY))
+        if names and names[-1] == use.name:
+            names, own_weight = names[:-1], own_weight - use.weight
         lighter_weight += use.weight
         lighter_work += use.part * use.weight
         lighter_work_by_use += use.part**2 * use.weight
