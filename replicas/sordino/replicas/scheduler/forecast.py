@@ -8,7 +8,7 @@ what the others leave.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from sordino.replicas.protocol.deadlines import Load
@@ -68,17 +68,18 @@ def forecast(
 ) -> tuple[Load, tuple[str, ...]]:
     """Returns the load, and the parties that need more than their share of the level gives them."""
     chats = [each for each in pending if each.request.tier != "flex"]
-    if not chats or _keeps_up(chats, capacity, 0, now):
+    outlook = _Outlook(chats, capacity, now)
+    if outlook.keeps_up(0):
         verdict = _Verdict(0, 0)
-    elif chats[-1].timetable.deadlines.adapts:
-        verdict = _shared_level(chats, ranking, capacity, now)
+    elif (deadlines := chats[-1].timetable.deadlines).adapts:
+        verdict = _shared_level(outlook, ranking, deadlines.pool_gap_at)
     else:
         verdict = _Verdict(0, 0, ranking.very_heavy)
     # Flex work gives way, so it never counts as busy, and asks for a level only as a last resort.
     soon = [p for p in pending if p.request.tier == "flex" and p.timetable.due < now + _FLEX_SOON_S]
     need, most = verdict.level, min(max(FLEX_LEVEL, verdict.others_need + 1), _MOST_FLEX_LEVEL)
     if soon and most > need:
-        need = max(need, _lowest_level(chats + soon, capacity, now, most))
+        need = max(need, _Outlook(chats + soon, capacity, now).lowest_level(most))
     return Load(need, _busy_s(chats, capacity)), verdict.greedy
 
 
@@ -91,11 +92,11 @@ def _busy_s(pending: Sequence[Pending], capacity: Capacity) -> float:
 
 
 def _shared_level(
-    pending: Sequence[Pending], ranking: Ranking, capacity: Capacity, now: float
+    outlook: "_Outlook", ranking: Ranking, gap_at: Callable[[int], float]
 ) -> _Verdict:
     """Finds the level that all need, unless heavy parties may not ask for so much."""
-    need = _lowest_level(pending, capacity, now)
-    verdict, gap_at = _Verdict(need, need), pending[-1].timetable.deadlines.pool_gap_at
+    need = outlook.lowest_level()
+    verdict = _Verdict(need, need)
 
     def level_within(gap: float) -> int:
         return max(level for level in range(need + 1) if gap_at(level) <= gap)
@@ -105,7 +106,9 @@ def _shared_level(
     for least_allowed, group in groups.items():
         if least_allowed >= verdict.level:
             continue
-        others_need = _lowest_level(_without(group.names, pending), capacity, now, verdict.level)
+        if not outlook.keeps_up(verdict.level - 1, without=(names := frozenset(group.names))):
+            continue
+        others_need = outlook.lowest_level(verdict.level - 1, without=names)
         allowed = max(others_need, level_within(group.widest_gap(gap_at(others_need))))
         if allowed < verdict.level:
             verdict = _Verdict(allowed, others_need, group.names)
@@ -114,42 +117,60 @@ def _shared_level(
     return verdict
 
 
-def _without(parties: Iterable[str], pending: Sequence[Pending]) -> list[Pending]:
-    names = set(parties)
-    return [each for each in pending if each.request.party not in names]
+class _Row(NamedTuple):
+    """One request, as it would stand at some level."""
+
+    due_s: float  # from now, less a guard
+    gap_s: float
+    prompt_s: float
+    row_s: float
+    party: str
 
 
-def _lowest_level(
-    pending: Sequence[Pending], capacity: Capacity, now: float, most: int = 2**16
-) -> int:
-    pending = [each for each in pending if each.timetable.deadlines.adapts]
-    fits, fails = max((len(p.timetable.deadlines.levels) - 1 for p in pending), default=0), -1
-    fits = min(fits, most)
-    while fits - fails > 1:
-        level = (fits + fails) // 2 if fails >= 0 else 0  # most of the time, 0 will do
-        if _keeps_up(pending, capacity, level, now):
-            fits = level
-        else:
-            fails = level
-    return fits
+class _Outlook:
+    """Answers whether a replica would keep up, at any level and without any of its parties."""
+
+    def __init__(self, pending: Sequence[Pending], capacity: Capacity, now: float) -> None:
+        # In a rollout, requests with levels may run beside those at a fixed pace, which none helps.
+        self._pending = [each for each in pending if each.timetable.deadlines.adapts] or pending
+        self._capacity, self._now = capacity, now
+        self._rows: dict[int, list[_Row]] = {}  # by level
+
+    def lowest_level(self, most: int = 2**16, without: Container[str] = ()) -> int:
+        ladders = (each.timetable.deadlines.levels for each in self._pending)
+        fits, fails = min(max(map(len, ladders), default=1) - 1, most), -1
+        while fits - fails > 1:
+            level = (fits + fails) // 2 if fails >= 0 else 0  # most of the time, 0 will do
+            if self.keeps_up(level, without):
+                fits = level
+            else:
+                fails = level
+        return fits
+
+    def keeps_up(self, level: int, without: Container[str] = ()) -> bool:
+        if level not in self._rows:
+            self._rows[level] = [self._row(each, level) for each in self._pending]
+        rows = [row for row in self._rows[level] if row.party not in without]
+        if any(row.due_s < 0 and row.prompt_s for row in rows):
+            return False
+        return not rows or _has_time(rows, self._capacity)
+
+    def _row(self, each: Pending, level: int) -> _Row:
+        gap_s = each.timetable.deadlines.gap_at(level, each.context_tokens)
+        guard_s = _GUARD_S + (self._capacity.noise - LEAST_NOISE) * _NOISY_GAPS * gap_s
+        due_s = _due(each, level, gap_s, self._now) - self._now - guard_s
+        return _Row(due_s, gap_s, each.prompt_s, each.row_s, each.request.party)
 
 
-def _keeps_up(pending: Sequence[Pending], capacity: Capacity, level: int, now: float) -> bool:
+def _has_time(rows: Sequence[_Row], capacity: Capacity) -> bool:
     # When, the work that falls due at once, the part of the engine that rows take from then on,
     # and the change in the number of streams.
     events = [(_LEAST_HORIZON_S, 0.0, 0.0, 0)]
-    shortest_gap_s, rows = math.inf, []
-    for each in pending:
-        gap_s = each.timetable.deadlines.gap_at(level, each.context_tokens)
-        shortest_gap_s = min(shortest_gap_s, gap_s)
-        guard_s = _GUARD_S + (capacity.noise - LEAST_NOISE) * _NOISY_GAPS * gap_s
-        if (due_s := _due(each, level, gap_s, now) - now - guard_s) < 0 and each.prompt_s:
-            return False
-        rows.append((max(due_s, 0), each, gap_s))
-    first_s = math.inf if capacity.pauses_streams else min((row[0] for row in rows), default=0)
-    for due_s, each, gap_s in rows:
-        due_s, rate = due_s if each.prompt_s else min(due_s, first_s), each.row_s / gap_s
-        events.append((due_s, each.prompt_s, rate, 1))
+    shortest_gap_s = min(row.gap_s for row in rows)
+    first_s = math.inf if capacity.pauses_streams else min(row.due_s for row in rows)
+    for due_s, gap_s, prompt_s, row_s, _ in rows:
+        due_s, rate = max(0, due_s if prompt_s else min(due_s, first_s)), row_s / gap_s
+        events.append((due_s, prompt_s, rate, 1))
         events.append((due_s + capacity.answer_tokens * gap_s, 0, -rate, -1))
     events.sort()
     last_s = work_s = rows_rate = 0.0
