@@ -140,3 +140,18 @@ async def test_a_strict_schema_that_cannot_be_checked_is_refused_before_any_char
     reply = json.loads(await over(front, "chat/completions", [STRICT | {"parameters": listed}]))
     assert (reply["error"]["param"], "uniqueItems" in reply["error"]["message"]) == ("tools", True)
     assert (front.charged().total(), front.server.bodies) == (0, [])
+
+
+async def test_a_stream_is_not_billed_for_a_call_that_was_held_and_never_sent(front):
+    async def billed(answer):
+        front.answer = answer
+        seen = await over(front, "chat/completions stream", [STRICT], "auto")
+        last_event = json.loads(seen.split("data: ")[-2])
+        usage = last_event.get("error", last_event)["usage"]
+        return usage["prompt_tokens"] > 0, usage["completion_tokens"]
+
+    assert await billed(call(BAD)) == (False, 0)
+    has_prompt, text_tokens = await billed("Let me see." + call(BAD))
+    assert has_prompt and 0 < text_tokens <= len("Let me see.") // 2
+    has_prompt, call_tokens = await billed(call(GOOD))
+    assert has_prompt and call_tokens > 20

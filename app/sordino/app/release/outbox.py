@@ -19,6 +19,10 @@ class Outbox:
         if self._filled and not self._filled.done():
             self._filled.set_result(None)
 
+    def count_as_unsent(self, tokens: int) -> None:
+        """Take off tokens that the writer kept back. The last may be those of a failed write."""
+        self.sent_tokens = max(0, self.sent_tokens - tokens)
+
     async def deliver(self, writer: Writer) -> None:
         """Writes in order up to the last frame, or raises the error that ends the stream."""
         loop = asyncio.get_running_loop()

@@ -32,6 +32,11 @@ class AnswerWriter:
         self._parser, self._request = make and make(has_one_size), processed.request
         self._unechoed = processed.prompt if processed.request.echo else ()
 
+    @property
+    def withheld_tokens(self) -> int:
+        """Count the last tokens that it took, of which the client has had nothing yet."""
+        return self._parser.withheld_tokens if self._parser else 0
+
     async def begin(self) -> None:
         await self._writer.begin()
 

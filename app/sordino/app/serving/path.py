@@ -235,6 +235,8 @@ class RequestPath:
             releasing.cancel()
             hold.close()
             del self._running[release]
+            if isinstance(writer, AnswerWriter):
+                release.outbox.count_as_unsent(writer.withheld_tokens)
             ctx.permit.excuse()
             await self.settling.end(ctx, processed, admission, release, route, bill)
 

@@ -42,6 +42,7 @@ class AnswerParser:
         self._arguments: list[list[str]] = []  # of each call so far
         self._unsent: dict[int, ToolCall] = {}
         self._tokens = 0
+        self.withheld_tokens = 0  # the latest, whose frames were empty since calls are held
         self._content: list[str] = []  # kept only to be checked
 
     def checks(self, frame: Frame) -> bool:
@@ -67,6 +68,9 @@ class AnswerParser:
                 self.conformance.check("".join(self._content), made, reason)
         if reason or not self.holds_calls:
             calls, self._unsent = list(self._unsent.values()), {}
+        if self.holds_calls:
+            is_empty = not (reason or any(map(any, texts.values())) or frame.tokens[0].logprob)
+            self.withheld_tokens = self.withheld_tokens + len(frame.tokens) if is_empty else 0
         if reason == "stop" and self._arguments:  # a stop string, or the model, may have broken one
             kept = self._arguments[: 1 if self.is_single else None]
             reason = (
