@@ -92,3 +92,16 @@ def test_a_greedy_partys_prompts_are_not_sent_only_to_be_stopped(checked):
     assert [len(each) for each in answers] == [4] * 6
     assert stopped <= 6
     assert calls <= 12
+
+
+def test_a_long_prompt_ends_on_a_server_that_always_loses_its_cache(checked):
+    async def tokens():
+        backend = await checked(server := ModelledServer())
+        server.evicts = lambda: True
+        stream = asyncio.create_task(collect(backend, paced([1, 2, 3], 15_000, "small")))
+        await asyncio.sleep(0.5)
+        answer = await asyncio.wait_for(collect(backend, paced(random_prompt(6000), 1)), 60)
+        stream.cancel()
+        return len(answer)
+
+    assert run(tokens()) == 1

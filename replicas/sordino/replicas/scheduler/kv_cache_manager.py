@@ -1,8 +1,8 @@
 """Gives requests their blocks, and decides who waits or is pre-empted when blocks run out.
 
-Every request that fits in the pool finishes. A running request takes blocks only from those after
-it in seniority, and a waiting one only from those of a worse standing, so nobody pre-empts the
-first. Once it is alone, guarantees give way too.
+A running request takes blocks only from those after it in seniority, and a waiting one only from
+those of a worse standing, so nobody pre-empts the first. Once it is alone, guarantees give way too.
+A request that is beyond its share has no claim: it runs only while the others leave it room.
 """
 
 from collections.abc import Container

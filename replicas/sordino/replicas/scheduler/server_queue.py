@@ -230,13 +230,15 @@ class ServerQueue(RequestTable):
     def _preempt_misses(self, room: ServerRoom, now: float) -> None:
         """Stops a part that is overdue because the cache has lost its beginning.
 
-        The server would compute all of that in one go, while the others wait.
+        The server would compute all of that in one go, while the others wait. A request starts over
+        only once, or it might never end on a server that keeps losing its cache.
         """
         expected_s = _OVERDUE * self.estimate.noise * (self.busy_s + self._step_s())
         for seq, part in list(self._parts.items()):
             is_long = self._cold_s(part) > 2 * (waited_s := now - part.sent_at)
             has_others = len(seq.party.seqs) < len(self.seqs)
-            if seq.computed and waited_s > expected_s + TRANSIT_S and is_long and has_others:
+            may_stop = seq.computed > 0 and seq not in self._maybe_cached and has_others
+            if may_stop and is_long and waited_s > expected_s + TRANSIT_S:
                 self.accrue(seq, waited_s, now)
                 self._preempt(seq, room, now)
 
