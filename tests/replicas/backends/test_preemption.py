@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from sordino.replicas.scheduler.costs import LEAST_NOISE
 from tests.replicas.backends.modelled import ModelledServer, backend_on
 from tests.replicas.backends.test_queue import paced
 from tests.replicas.models import collect, make_request, random_prompt, together
@@ -105,3 +106,17 @@ def test_a_long_prompt_ends_on_a_server_that_always_loses_its_cache(checked):
         return len(answer)
 
     assert run(tokens()) == 1
+
+
+def test_a_prompt_that_is_given_up_does_not_make_the_server_look_noisy(checked):
+    async def noise():
+        backend = await checked(ModelledServer())
+        stream = asyncio.create_task(collect(backend, make_request([1, 2, 3], 200, "small")))
+        await asyncio.sleep(0.5)
+        leaving = asyncio.create_task(collect(backend, make_request(random_prompt(2000), 1)))
+        await asyncio.sleep(0.03)
+        leaving.cancel()
+        await stream
+        return backend._queue.estimate.noise
+
+    assert run(noise()) == LEAST_NOISE

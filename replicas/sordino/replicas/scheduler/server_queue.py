@@ -256,6 +256,7 @@ class ServerQueue(RequestTable):
     def _take_off(self, seq: SequenceState) -> None:
         if part := self._parts.get(seq):
             self._abandoned_s = max(self._abandoned_s, self._cold_s(part))
+            self.estimate.discard_next()
         for each in (self.waiting, self.placed, self._parts, self._streams):
             each.pop(seq, None)
 
