@@ -76,3 +76,17 @@ def test_memory_does_not_grow_with_the_parties_that_have_come_and_gone():
 @pytest.mark.parametrize(("parties", "dominant"), [("a", 1), ("abcd", 4), ("abcdefgh", 0)])
 def test_only_a_few_equals_count_as_making_most_of_the_load(parties, dominant):
     assert len(ranking(dict.fromkeys(parties, 100)).dominant) == dominant
+
+
+def test_many_short_requests_stand_out_sooner_than_one_long_one_or_a_burst_of_all():
+    many, one = Backlog(work_s=2, largest_s=0.1), Backlog(work_s=2, largest_s=2)
+
+    def is_heavy(backlogs):
+        usage = Usage()
+        for name, seconds in (ORDINARY | {"x": CHAT_S}).items():
+            usage.accrue(name, 1, seconds, 0)
+        return [usage.rank(backlogs, n / 10) for n in range(50)][-1].very_heavy == ("x",)
+
+    assert is_heavy({"x": many})
+    assert not is_heavy({"x": one})
+    assert not is_heavy(dict.fromkeys([*ORDINARY, "x"], many))

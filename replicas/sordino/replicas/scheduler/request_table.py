@@ -117,13 +117,13 @@ def _backlogs(
     answer_tokens: float,
 ) -> dict[str, Backlog]:
     is_crowded = sum(rooms.values()) > 1
-    backlogs: defaultdict[str, Backlog] = defaultdict(Backlog)
+    backlogs: defaultdict[str, Backlog] = defaultdict(lambda: Backlog(largest_s=0))
     for seq, each in pending.items():
         if not seq.is_flex:
             tokens = min(seq.request.sampling.max_tokens - seq.generated, answer_tokens)
-            work_s, room = backlogs[seq.party.name]
-            work_s += each.prompt_s + each.row_s * tokens
+            own_s = each.prompt_s + each.row_s * tokens
+            work_s, room, largest_s = backlogs[seq.party.name]
             if is_crowded and seq.beyond_share:
                 room += rooms[seq]
-            backlogs[seq.party.name] = Backlog(work_s, room)
+            backlogs[seq.party.name] = Backlog(work_s + own_s, room, max(largest_s, own_s))
     return backlogs

@@ -5,6 +5,7 @@ its weight. The constants were tuned on the first half of the chat trace.
 """
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -18,6 +19,10 @@ _MOST_ABSENT_PARTIES = 256  # that are remembered. The lightest go first
 # Work counts once more for each such time that it waits. A party that is held back gets little
 # engine time, and would otherwise soon look as light as the rest.
 _WAITING_S = 5
+# It counts again for each such time that it waits behind its party's largest request, as far as it
+# is over this many times the median party's backlog. One long prompt is no flood, and nor is a
+# burst that all share.
+_QUEUED_S, _USUAL_BACKLOGS = 1.5, 10
 _LONGEST_WAIT_S = 0.25  # between two rankings. After more, the backlog is taken to be new
 
 # However little the others do, a party may use this part of a replica. Each unit of weight past
@@ -35,6 +40,12 @@ class Backlog(NamedTuple):
 
     work_s: float = 0
     room: float = 0  # the part of a full replica's room that they want beyond their share
+    largest_s: float = math.inf  # the work of its largest request
+
+    def waiting_rate(self, median_s: float) -> float:
+        """The work that each second of its waiting counts for, given the median backlog."""
+        queued_s = max(0, self.work_s - self.largest_s - _USUAL_BACKLOGS * median_s)
+        return self.work_s / _WAITING_S + queued_s / _QUEUED_S
 
 
 _NOTHING = Backlog()
@@ -100,9 +111,12 @@ class Usage:
         """Counts the time that the backlogs have waited, and ranks their parties."""
         waited_s = min(max(now - self._ranked_at_s, 0), _LONGEST_WAIT_S)
         self._ranked_at_s = now
+        all_s = [backlogs.get(name, _NOTHING).work_s for name in self._past]
+        median_s = statistics.median_low(all_s or [0])
         for name, backlog in backlogs.items():
-            self.accrue(name, self._past[name].weight, backlog.work_s * waited_s / _WAITING_S, now)
-        coming = _with_their_waits(backlogs)
+            work_s = backlog.waiting_rate(median_s) * waited_s
+            self.accrue(name, self._past[name].weight, work_s, now)
+        coming = _with_their_waits(backlogs, median_s)
         uses = sorted(self._use(name, coming.get(name, _NOTHING), now) for name in self._past)
         self._forget([use.name for use in uses if use.name not in backlogs], now)
         return _ranking(uses, [use for use in reversed(uses) if use.name in backlogs])
@@ -120,17 +134,18 @@ class Usage:
                 del self._past[name]
 
 
-def _with_their_waits(backlogs: Mapping[str, Backlog]) -> dict[str, Backlog]:
+def _with_their_waits(backlogs: Mapping[str, Backlog], median_s: float) -> dict[str, Backlog]:
     """Adds to each backlog what its waiting will count for, if all share the engine equally.
 
     So parties that send a great deal at once are known before the level has leapt for them.
     """
     coming, done_s = {}, 0.0
     for index, name in enumerate(sorted(backlogs, key=backlogs.__getitem__)):
-        work_s, room = backlogs[name]
-        ends_s = done_s + work_s * (len(backlogs) - index)
-        coming[name] = Backlog(work_s * (1 + ends_s / 2 / _WAITING_S), room)
-        done_s += work_s
+        backlog = backlogs[name]
+        ends_s = done_s + backlog.work_s * (len(backlogs) - index)
+        waiting_s = backlog.waiting_rate(median_s) * ends_s / 2
+        coming[name] = backlog._replace(work_s=backlog.work_s + waiting_s)
+        done_s += backlog.work_s
     return coming
 
 
