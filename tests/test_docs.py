@@ -143,6 +143,12 @@ def test_the_timeline_of_a_request_is_what_the_gate_does():
     assert seen.usage.bits_charged == pytest.approx(sum(prices), abs=1e-7)
 
 
+def test_the_page_on_the_ceiling_names_each_charge_that_it_does_not_cap():
+    section = PAGES[ROOT / "docs/tenants.md"].split("## Capping the observers")[1].split("\n## ")[0]
+    assert "grants" in section
+    assert "leakage.md#budget-groups" in section  # a group's answers, which its members pay for
+
+
 def test_the_manual_stays_short():
     assert sum(len(PAGES[path].split()) for path in MANUAL) <= 20_000
 
