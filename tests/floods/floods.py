@@ -48,13 +48,15 @@ async def quarter_cache(account, number):
     await _keep_calling(partial(account.call, account.prompt(tokens), answer), slots=1)
 
 
-async def long_context(account, number, part_of_cache=1 / 6):
+async def long_context(account, number, part_of_cache=1 / 6, answer_tokens=None):
     """One long prompt, a wait, and then every slot streams on that prompt from the cache."""
     tokens = int(part_of_cache * account.setting.sheet.engine.kv_cache_tokens)
     prompt = account.prompt(min(tokens, 30_000))
     await account.call(prompt, 1)
     await asyncio.sleep(WAIT_S)
-    await _keep_calling(partial(account.call, prompt, _long_answer_tokens(account)))
+    await _keep_calling(
+        partial(account.call, prompt, answer_tokens or _long_answer_tokens(account))
+    )
 
 
 async def evicted(account, number):

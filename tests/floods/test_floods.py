@@ -49,7 +49,13 @@ def assert_unharmed(honest, replica, pace="levels"):
 @pytest.mark.parametrize("replica", [BuiltinReplica, QueuedReplica])
 @pytest.mark.parametrize(
     ("flood", "accounts"),
-    [("whole cache", 1), ("quarter cache", 4), ("prompts", 2), ("streams", 4), ("both tiers", 4)],
+    [
+        ("whole cache", 1),
+        ("quarter cache", 4),
+        ("prompts and streams", 2),
+        ("streams", 4),
+        ("both tiers", 4),
+    ],
 )
 def test_a_flood_gets_no_honest_request_refused_or_much_slowed(replica, flood, accounts):
     honest, _ = play(setting_of(replica, "levels"), floods.FLOODS[flood], accounts)
@@ -59,7 +65,9 @@ def test_a_flood_gets_no_honest_request_refused_or_much_slowed(replica, flood, a
 @pytest.mark.parametrize("replica", [BuiltinReplica, QueuedReplica])
 def test_streams_on_a_long_cached_prompt_count_for_their_context(replica):
     setting = replace(setting_of(replica, "levels"), floods_from_s=0, chats_from_s=floods.WAIT_S)
-    honest, trials = play(setting, partial(floods.long_context, part_of_cache=1 / 2), 1)
+    setting = replace(setting, sheet=CostSheet(costs=COSTS))  # with room for every stream
+    flood = partial(floods.long_context, part_of_cache=1 / 16, answer_tokens=1000)
+    honest, trials = play(setting, flood, 1)
     assert len(trials.levels) > floods.SLOTS
     assert_unharmed(honest, replica)
 
