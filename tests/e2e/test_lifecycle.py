@@ -198,7 +198,7 @@ def test_an_external_redis_and_a_shadow_pool(tiny_model, tmp_path):
             with pytest.raises(SordinoError) as refused:
                 acme.complete("Hello", max_tokens=1)
             assert refused.value.code == grpc.StatusCode.UNAVAILABLE
-            assert "`CONFIG SET appendfsync always`" in refusal("status", path)
+            assert "`CONFIG SET appendfsync always`" in sordino("status", path).stderr
             redis.config_set("appendfsync", "always")
             eventually(lambda: health() == 200)
     logs = logged(tmp_path / ".sordino/logs")

@@ -90,7 +90,7 @@ def test_reloads_drop_no_stream_and_a_dead_raylet_ends_the_server(tiny_model, tm
             assert "need a restart:\n  drain_s\n  listen.http_port" in said
             said = refused(lambda c: c["pools"]["shared"].update(speculation="ngram"))
             assert "need a restart:\n  pools.shared.speculation" in said
-            said = refused(lambda c: c["pools"]["shared"].update(max_exposure_bits=10**6 + 1))
+            said = refused(lambda c: c["pools"]["shared"].update(max_exposure_bits=10**6 + 1025))
             assert "made at run time" in said
             assert "still stand on the template trial" in refused(lambda c: c.pop("templates"))
             assert "belongs to" in refused(

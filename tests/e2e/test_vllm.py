@@ -72,7 +72,7 @@ def config(command, tmp_path_factory):
     (model / "chat_template.jinja").write_text(TEMPLATE)  # SmolLM2's own has no tools
     replicas = {"min": 1, "max": 2, "target_streams": 3, "grow_after": "2s"}
     pool = {"pace": "none", "give_up_s": PATIENCE_S, "replicas": replicas}
-    pool["adapters"] = {"slots": 2}
+    pool["adapters"] = {"slots": 2, "base_models": [download(SMOLLM)]}  # of which it is a copy
     for n, options in enumerate(ADAPTERS.values()):
         save_adapter(download(SMOLLM), folder / f"{n}", n, **options)
     adapters = {name: {"path": f"{n}"} for n, name in enumerate(ADAPTERS)}
