@@ -31,7 +31,7 @@ needs_tls = pytest.mark.skipif(not WITH_TLS, reason="needs redis-server on the P
 # Scripts see a `redis.call` that writes round numbers as Redis 7.2.0 to 7.2.4 do.
 WITH_EXPONENTS = """
 local real = redis
-local redis = {call = function(...)
+local redis = {sha1hex = real.sha1hex, call = function(...)
   local words = {...}
   for i, word in ipairs(words) do
     if type(word) == 'number' and word ~= 0 and word % 1e8 == 0 then

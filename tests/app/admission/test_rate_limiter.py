@@ -32,6 +32,7 @@ async def flood(call, callers=50, seconds=10):
 def test_refusals_are_prompt_at_first_then_a_hundred_a_second_and_then_fifty():
     async def main():
         front = new_front()
+        await front.registry.ready()  # as an ingress does before it listens
         flooding = asyncio.create_task(flood(lambda: front.call(1, "spent")))
         await asyncio.sleep(5)
         return await front.call(2), await flooding, front.path.rate_limiter

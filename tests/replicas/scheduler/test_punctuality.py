@@ -69,14 +69,16 @@ def without_clock_or_party(each):
     ],
 )
 @pytest.mark.slow
-def test_a_flood_makes_no_honest_token_late(flood, expected_cached, undefended, noise):
+def test_a_flood_makes_no_honest_token_late(flood, expected_cached, undefended, noise, monkeypatch):
     defended_late = undefended_late = 0
     for seed in SEEDS:
         others = honest(0.3, 40, seed)
         arrivals = paced(others + flood(others[-1][0], seed), expected_cached=expected_cached)
         defended_late += honest_late(arrivals, noise, seed)
         exposed = [(t, undefended(j) if j.tenant.startswith("flood") else j) for t, j in arrivals]
-        undefended_late += honest_late(exposed, noise, seed)
+        with monkeypatch.context() as patch:
+            patch.setattr("sordino.replicas.scheduler.usage._VERY_HEAVY", 1e9)  # another defence
+            undefended_late += honest_late(exposed, noise, seed)
     assert defended_late == 0
     assert undefended_late > 0
 
