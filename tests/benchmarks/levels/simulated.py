@@ -2,16 +2,15 @@
 
 import argparse
 import json
-import statistics
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from sordino.app.planning.calibration import Target, choose_pace
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.options import lanes_for
-from sordino.app.planning.simulation import Arrival, SimulatedPool, simulate_pool
+from sordino.app.planning.simulation import SimulatedPool, simulate_pool
 from sordino.app.planning.trace import CostSheet, busy_replicas, fitted, read_trace, retimed
 from sordino.metering.pace import Tariff
 
@@ -23,13 +22,6 @@ CASES = [
     *((name, load, 1) for name in ("chat", "servegen") for load in (0.3, 0.5)),
     ("code", 0.15, 1),
 ]
-# Requests a minute, how many come at once, and their prompts and answers.
-FLOODS = {
-    "steady prompts": (120, 1, 4000, 16),
-    "steady streams": (480, 1, 64, 1000),
-    "bursts of prompts": (16, 16, 8000, 16),
-    "bursts of streams": (64, 64, 500, 500),
-}
 
 
 def half(folder, name, which, tenants=8):
@@ -57,39 +49,14 @@ def play(args, job):
     print(name, load, replicas, adapt_bits, json.dumps(asdict(figures)), flush=True)
 
 
-def flood(args, name):
-    """One account with one lane, and no other limit, beside chat traffic at 30% load."""
-    others = at_load(half(args.traces, "chat", args.half)[: args.flood_requests], 0.3)
-    rate, together, *sizes = FLOODS.get(name, (1, 0, 0, 0))
-    times_s = (
-        n * 60 / rate * together for n in range(int(others[-1].at_s / 60 * rate / max(1, together)))
-    )
-    own = [Arrival(at_s + 1, *sizes, "trial") for at_s in times_s for _ in range(together)]
-    run = simulate_pool(pool(others, 2048), sorted(others + own))
-    honest = replace(
-        run,
-        served=[each for each in run.served if each.arrival.tenant != "trial"],
-        refused=[each for each in run.refused if each.tenant != "trial"],
-    )
-    level = statistics.fmean(
-        next(level for at_s, level in reversed(run.levels) if at_s <= each.at_s) for each in others
-    )
-    print("flood", name, json.dumps(asdict(Figures.of(honest)) | {"level": level}), flush=True)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, help="the folder that holds them")
     parser.add_argument("--half", choices=("first", "second"), default="second")
-    parser.add_argument("--only", choices=("traces", "floods"))
-    parser.add_argument("--flood-requests", type=int, default=1500)
     args = parser.parse_args()
     jobs = [(case, bits) for case in CASES for bits in (None, 2048, 512)]
     with ProcessPoolExecutor() as workers:
-        if args.only != "floods":
-            list(workers.map(partial(play, args), jobs))
-        if args.only != "traces":
-            list(workers.map(partial(flood, args), ["none", *FLOODS]))
+        list(workers.map(partial(play, args), jobs))
 
 
 if __name__ == "__main__":
