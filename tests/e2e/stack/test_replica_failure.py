@@ -29,14 +29,28 @@ def test_the_engine_runs_below_the_fronts_priority(service):
     assert os.sched_getscheduler(process.pid) == os.SCHED_OTHER
 
 
+def at_any_level(isolation):
+    """Takes out what follows the pool's level, which is paid for and may move at any time."""
+    for name in ("level", "first_factor", "gap_factor", "refusal_chance"):
+        isolation.levels.ClearField(name)
+    for tier in isolation.tiers:
+        for name in ("first_ms", "token_ms", "refusal_chance"):
+            tier.ClearField(name)
+    return isolation
+
+
 def test_a_dead_replica_shows_only_as_slips(service):
     def public_state():
         routes = ("/health", "/v1/models", "/v1/isolation")
-        return [httpx.get(service.http_url + r, headers=bearer("paced-a")).json() for r in routes]
+        *others, isolation = (
+            httpx.get(service.http_url + route, headers=bearer("paced-a")).json()
+            for route in routes
+        )
+        return [*others, at_any_level(ParseDict(isolation, Isolation()))]
 
     before, options = public_state(), {"max_tokens": 60, "ignore_eos": True, "seed": 1}
     with grpc_client(service, "paced-a") as client:
-        assert ParseDict(before[2], Isolation()) == client.isolation()
+        assert before[2] == at_any_level(client.isolation())
         undisturbed = ask(service, "grpc prompt unary", "open-a", "Hi", temperature=1, **options)
         stream = client.generate("Hi", **options)
         responses = [next(stream)]
