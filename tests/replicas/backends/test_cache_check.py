@@ -101,3 +101,18 @@ def test_one_slow_call_never_makes_a_cache_that_is_off_look_shared(verdict):
     assert {verdict(seed, 700, noise_s=noise_s, **CACHES["off"])[0] for seed in range(30)} == {
         "off"
     }
+
+
+def test_hits_are_passed_on_from_a_server_that_reports_them_in_larger_blocks(tmp_path, monkeypatch):
+    class Rounding(ModelledServer):
+        async def events(self, *args):
+            async for event in super().events(*args):
+                if details := event.get("usage", {}).get("prompt_tokens_details"):
+                    details["cached_tokens"] -= details["cached_tokens"] % 128
+                yield event
+
+    async def found():
+        backend = backend_on(Rounding(), tmp_path, monkeypatch)
+        return (await backend.capabilities()).prefix_cache, backend._queue.limits.block_tokens
+
+    assert run(found()) == ("salted", 128)

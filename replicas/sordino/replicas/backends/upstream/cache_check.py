@@ -21,6 +21,7 @@ from sordino.replicas.backends.upstream.synthetic import Answer, SyntheticCalls
 
 # A cache shows only in a prompt that is longer than its block, and dear beside a call's own cost.
 _LENGTHS = (40, 160, 640, 2560, 10_240)
+_LONGEST_FOR_REPORTS = 640
 _CHANCE_HIT_TOKENS = 8  # a random prompt may begin as an earlier one did
 _ODDS, _HOPELESS_ODDS = 10_000, 0.001
 _STAKE = 0.7  # the odds grow if more than 69% of the rounds vote for a verdict
@@ -59,7 +60,7 @@ async def private_cache(calls: SyntheticCalls) -> Cache:
     server.may_cache = True  # a hit, seen first, shows what to look for once it is off
     found = await _survey(calls)
     if found.kind == "salted" and server.address.prefix_cache:
-        return Cache("salted", await _block_tokens(calls, found.length))
+        return Cache("salted", await _reported_block_tokens(calls, found.length))
     server.may_cache = False
     if found.length:
         found = await _judge(calls, found.length, found.is_reported)
@@ -136,6 +137,18 @@ async def _round(calls: SyntheticCalls, length: int) -> _Round:
     order.insert(random.choice((0, len(order))), ("half", calls.prompt(length // 2), None))
     answers = {name: await calls.ask(tokens, salt=own) for name, tokens, own in order}
     return _Round(answers["repeat"], answers["crossed"], answers["half"])
+
+
+async def _reported_block_tokens(calls: SyntheticCalls, hit_length: int) -> int:
+    """Finds the size of the blocks in which hits are reported, or 0 if none are.
+
+    The clock may have seen a hit that was too short to be reported, so longer ones are tried too.
+    """
+    longest = min(_LONGEST_FOR_REPORTS, calls.context_tokens - 2)
+    for length in sorted({hit_length, max(hit_length, longest)}):
+        if block_tokens := await _block_tokens(calls, length):
+            return block_tokens
+    return 0
 
 
 async def _block_tokens(calls: SyntheticCalls, length: int) -> int:
