@@ -51,7 +51,7 @@ class TenantPolicy:
     generation: str = ""
     granted_microbits: int = 0
     tiers: tuple[Tier, ...] = ("default", "flex")
-    party_weight: int | None = None  # None: 1 within a replica, and its lanes for the levels
+    party_weight: int | None = None  # None: its lanes
     adapters: tuple[AdapterEntry, ...] = ()  # that can be served
     adapter: AdapterEntry | None = None  # that a request's `model` has picked
 

@@ -1,7 +1,7 @@
 """Counts each party's engine time, and finds those that ask for far more than the others do.
 
 A party's use is its recent modelled engine time and the work that it has waiting, for each unit of
-its weight. The constants were tuned on the first half of the chat trace.
+its weight. The constants were tuned in simulation, with tests/benchmarks/floods.py.
 """
 
 import math
