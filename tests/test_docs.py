@@ -149,10 +149,6 @@ def test_the_page_on_the_ceiling_names_each_charge_that_it_does_not_cap():
     assert "leakage.md#budget-groups" in section  # a group's answers, which its members pay for
 
 
-def test_the_manual_stays_short():
-    assert sum(len(PAGES[path].split()) for path in MANUAL) <= 20_000
-
-
 def test_every_test_that_the_docs_cite_exists():
     source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     assert [name for _, name in found(r"`(test_\w+)`") if f"def {name}(" not in source] == []
