@@ -39,9 +39,19 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: bool
     chat_template_kwargs: Mapping[str, Any]
     reasoning_effort: str
+    continue_final_message: bool
+    add_generation_prompt: bool
     add_special_tokens: bool
     include_obfuscation: bool  # False turns padding off
     service_tier: str  # priority, default or flex
+
+
+class EmbedOptions(TypedDict, total=False):
+    model: str
+    input_type: str  # one of the model's own prompts, such as query or document
+    dimensions: int | None
+    truncate_prompt_tokens: int | None
+    service_tier: str
 
 
 # A long answer with logprobs or padding can pass gRPC's default of 4 MiB.
@@ -57,6 +67,8 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
         cache_salt=cache_salt,
         parallel_tool_calls=options.pop("parallel_tool_calls", None),
         reasoning_effort=options.pop("reasoning_effort", ""),
+        continue_final_message=options.pop("continue_final_message", False),
+        add_generation_prompt=options.pop("add_generation_prompt", None),
         add_special_tokens=options.pop("add_special_tokens", None),
         include_obfuscation=options.pop("include_obfuscation", None),
     )
@@ -78,13 +90,8 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     return request
 
 
-def _embed_request(
-    inputs: str | Sequence[str], model: str, cut_to: int | None, tier: str
-) -> pb.EmbedRequest:
-    texts = [inputs] if isinstance(inputs, str) else inputs
-    return pb.EmbedRequest(
-        model=model, input=texts, truncate_prompt_tokens=cut_to, service_tier=tier
-    )
+def _embed_request(inputs: str | Sequence[str], options: EmbedOptions) -> pb.EmbedRequest:
+    return pb.EmbedRequest(input=[inputs] if isinstance(inputs, str) else inputs, **options)
 
 
 class _Caller:
@@ -138,12 +145,10 @@ class Client(_Caller):
         self,
         inputs: str | Sequence[str],
         *,
-        model: str = "",
-        truncate_prompt_tokens: int | None = None,
-        service_tier: str = "",
         timeout_s: float | None = None,
+        **options: Unpack[EmbedOptions],
     ) -> pb.EmbedResponse:
-        request = _embed_request(inputs, model, truncate_prompt_tokens, service_tier)
+        request = _embed_request(inputs, options)
         with translated_errors():
             return self._stub.Embed(request, timeout=timeout_s, metadata=self._metadata)
 
@@ -206,12 +211,10 @@ class AsyncClient(_Caller):
         self,
         inputs: str | Sequence[str],
         *,
-        model: str = "",
-        truncate_prompt_tokens: int | None = None,
-        service_tier: str = "",
         timeout_s: float | None = None,
+        **options: Unpack[EmbedOptions],
     ) -> pb.EmbedResponse:
-        request = _embed_request(inputs, model, truncate_prompt_tokens, service_tier)
+        request = _embed_request(inputs, options)
         with translated_errors():
             return await self._stub.Embed(request, timeout=timeout_s, metadata=self._metadata)
 

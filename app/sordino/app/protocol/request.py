@@ -113,6 +113,10 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     service_tier: Literal["auto", Tier] = "auto"
     chat_template_kwargs: dict[str, Any] = Field(default={}, repr=False)
     reasoning_effort: str | None = Field(default=None, pattern=r"^[a-z_]{1,16}$")
+    continue_final_message: bool = False  # the answer goes on from the assistant's last message
+    add_generation_prompt: bool = Field(
+        default_factory=lambda earlier: not earlier.get("continue_final_message")
+    )
     add_special_tokens: bool | None = None  # None: unless the prompt begins with its own BOS
     echo: bool = False
     include_obfuscation: bool = True  # pad its frames
@@ -187,6 +191,7 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     def check(self) -> None:
         """What no single field shows."""
         self._check_arguments()
+        self._check_last_turn()
         functions = [[each.function.description, each.function.parameters] for each in self.tools]
         schema = self.schema_wanted
         for field, value, most in (
@@ -219,6 +224,20 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
         if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
             raise invalid("response_format.json_schema", "goes with type json_schema, and only so")
 
+    def _check_last_turn(self) -> None:
+        if self.continue_final_message:
+            if not self.messages or self.messages[-1].role != "assistant":
+                raise invalid(
+                    "continue_final_message", "needs a chat that ends in an assistant's message"
+                )
+            if self.add_generation_prompt:
+                raise invalid(
+                    "add_generation_prompt",
+                    "begins a new message, so it cannot be true with continue_final_message",
+                )
+        elif not self.add_generation_prompt and not self.messages:
+            raise invalid("add_generation_prompt", "needs a chat")
+
     def _check_arguments(self) -> None:
         calls = (call for message in self.messages or () for call in message.tool_calls)
         # Together, or each text would get the whole limit.
@@ -242,6 +261,8 @@ class EmbedRequest(Request):  # type: ignore[misc]  # frozen too
         default=[], max_length=limits.INPUTS, repr=False, fail_fast=True
     )
     dimensions: int | None = Field(default=None, ge=1)
+    # Names one of the model's own prompts, such as query or document.
+    input_type: str | None = Field(default=None, min_length=1, max_length=_MAX_FIELD_NAME)
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)  # -1: to the model's limit
     max_tokens: int | None = 1
 

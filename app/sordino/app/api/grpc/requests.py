@@ -10,6 +10,13 @@ from sordino.app.protocol.request import EmbedRequest, Request, parse
 from sordino.v1 import inference_pb2 as pb
 
 _WIRE_NAMES = {name: f"sampling.{name}" for name in pb.Sampling.DESCRIPTOR.fields_by_name}
+_SWITCHES = (
+    "parallel_tool_calls",
+    "add_special_tokens",
+    "include_obfuscation",
+    "continue_final_message",
+    "add_generation_prompt",
+)
 
 
 def read_embed_request(data: bytes, most_values: int) -> EmbedRequest:
@@ -21,9 +28,11 @@ def read_embed_request(data: bytes, most_values: int) -> EmbedRequest:
         "service_tier": request.service_tier or "auto",
         "input_texts": list(request.input),
         "input_ids": [list(each.ids) for each in request.input_ids],
+        "input_type": request.input_type or None,
     }
-    if request.HasField("truncate_prompt_tokens"):
-        fields["truncate_prompt_tokens"] = request.truncate_prompt_tokens
+    for name in ("truncate_prompt_tokens", "dimensions"):
+        if request.HasField(name):
+            fields[name] = getattr(request, name)
     return parse(EmbedRequest, fields, {"input_texts": "input"})
 
 
@@ -48,8 +57,7 @@ def read_request(data: bytes, most_values: int) -> Request:
         "tools": [_tool(tool) for tool in request.tools],
     }
     fields["parallel_tool_calls"] = False  # a client of version 0.1 would join two calls' pieces
-    switches = "parallel_tool_calls", "add_special_tokens", "include_obfuscation"
-    fields |= {each.name: value for each, value in request.ListFields() if each.name in switches}
+    fields |= {each.name: value for each, value in request.ListFields() if each.name in _SWITCHES}
     if request.chat_template_kwargs:
         fields["chat_template_kwargs"] = _schema(
             request.chat_template_kwargs, "chat_template_kwargs"

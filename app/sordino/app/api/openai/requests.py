@@ -32,8 +32,6 @@ _NEUTRAL: dict[str, object] = {
     "use_beam_search": False,
     "length_penalty": 1,
     "priority": 0,
-    "add_generation_prompt": True,
-    "continue_final_message": False,
     "include_reasoning": True,
 }
 _SCHEMAS = "schema", "parameters", "chat_template_kwargs"
