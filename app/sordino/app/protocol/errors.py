@@ -66,6 +66,16 @@ def invalid(field: str, problem: str, reason: str = "invalid_field") -> ApiError
     return ApiError(Kind.INVALID, reason, f"{field}: {problem}", field=field)
 
 
+def context_exceeded(field: str, problem: str, context_tokens: int) -> ApiError:
+    """Make the error for any text that does not fit.
+
+    Agents shorten their history when they see it. Some know it by its code, and LiteLLM by the
+    words of its last sentence, which are OpenAI's.
+    """
+    limit = f"This model's maximum context length is {context_tokens} tokens."
+    return invalid(field, f"{problem}. {limit}", "context_length_exceeded")
+
+
 def too_many_values(field: str, most: int) -> ApiError:
     message = f"{field}: holds more than {most} values"
     return ApiError(Kind.TOO_LARGE, "too_many_values", message, field=field)
