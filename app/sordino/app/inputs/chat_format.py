@@ -1,7 +1,7 @@
 """All that one model's chat template says of its answers, checked by reading its own samples."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -13,8 +13,15 @@ from sordino.app.inputs.answers.parser import AnswerParser, PieceReader, PlainRe
 from sordino.app.inputs.answers.reader import Reader, Syntax
 from sordino.app.inputs.answers.shipped import ShippedReader, ShippedSyntax
 from sordino.app.inputs.chat_template import ChatTemplate
-from sordino.app.inputs.structured_output import Shape
+from sordino.app.inputs.structured_output import (
+    Shape,
+    StructuredOutput,
+    checked_grammar,
+    refuse_uncheckable,
+    steering,
+)
 from sordino.app.protocol.request import Request
+from sordino.replicas.model.grammar import Grammars
 
 
 class ChatFormat:
@@ -43,6 +50,34 @@ class ChatFormat:
         )
         self.has_calls = bool(
             self._syntax.form.calls or (shipped and "tool_calls" in shipped["fields"])
+        )
+
+    def structure(
+        self,
+        request: Request,
+        spelled_end: str,
+        *,
+        grammars: Grammars | None,
+        takes_grammars: bool,
+        encode: Callable[[str], Sequence[int]],
+    ) -> StructuredOutput:
+        """Work out how the answer to a request is constrained, stopped and parsed.
+
+        `spelled_end` is the end of its prompt, with control tokens. `takes_grammars` says whether
+        the pool's engine does, and `encode` tokenises markup.
+        """
+        end = self.marks.marked(spelled_end)
+        shape = self.shape(end) if request.messages else self.plain_shape()
+        if takes_grammars:
+            grammar = checked_grammar(request, shape, grammars)
+            return StructuredOutput(grammar, parser=self.parser(request, end))
+        refuse_uncheckable(request, shape)
+        prefill, json_schema = steering(request, shape)
+        return StructuredOutput(
+            json_schema=json_schema,
+            prefill=tuple(encode(self.marks.spelled(prefill))) if prefill else (),
+            spelled_controls=self.controls(request),
+            parser=self.parser(request, end, prefill, Conformance.of(request)),
         )
 
     def plain_shape(self) -> Shape:

@@ -24,6 +24,7 @@ from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.request import Request, is_larger
 from sordino.replicas.model.grammar import Grammars, byte_matcher
+from sordino.replicas.protocol.thoughts import Thoughts
 
 _TOO_LARGE = f"a strict schema may have {limits.SCHEMA_BYTES} bytes at most"
 
@@ -36,6 +37,7 @@ class StructuredOutput:
     spelled_controls: tuple[str, ...] = ()  # that the parser needs such a server to spell out
     # Of whether its frames are padded. None: the answer is plain text.
     parser: Callable[[bool], AnswerParser] | None = field(default=None, repr=False)
+    thoughts: Thoughts | None = None  # that may come before the answer, to which `stop` applies
 
 
 @dataclass(frozen=True)

@@ -18,16 +18,18 @@ class Usage:
     slips: int
     bounded: bool
     tier: Tier = "default"
+    reasoning_tokens: int = 0  # among the completion's
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
-            self.prompt_tokens + other.prompt_tokens,
-            self.completion_tokens + other.completion_tokens,
-            self.cached_tokens + other.cached_tokens,
-            self.microbits + other.microbits,
-            self.slips + other.slips,
-            self.bounded and other.bounded,
-            self.tier,
+            prompt_tokens=self.prompt_tokens + other.prompt_tokens,
+            completion_tokens=self.completion_tokens + other.completion_tokens,
+            cached_tokens=self.cached_tokens + other.cached_tokens,
+            microbits=self.microbits + other.microbits,
+            slips=self.slips + other.slips,
+            bounded=self.bounded and other.bounded,
+            tier=self.tier,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
         )
 
     @property
@@ -41,12 +43,17 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A piece of one. The first piece has the id and the name."""
+    """A piece of one call. The first piece has the id and the name."""
 
     id: str = ""
     name: str = ""
     arguments: str = field(default="", repr=False)
     index: int = 0  # among its answer's calls
+    # From the piece that shows the damage on. A broken call is the last part of its answer, its
+    # arguments are not JSON, and the answer ends with `length`.
+    is_broken: bool = False
+    # How many characters of its frame's text the model wrote after this piece.
+    text_after: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +70,16 @@ class Frame:
     reasoning_tokens: int = 0
     held_tokens: int = 0  # it may carry the text of this many, and is padded for them
     prompt: tuple[Token, ...] = ()  # on the first, if the prompt is echoed
+
+    def text_and_calls(self) -> list[str | ToolCall]:
+        """Return its text and its calls' pieces in the order in which the model wrote them."""
+        parts: list[str | ToolCall] = []
+        start = 0
+        for call in self.tool_calls:
+            end = max(start, len(self.text) - call.text_after)
+            parts += [self.text[start:end], call]
+            start = end
+        return [part for part in (*parts, self.text[start:]) if part]
 
     @property
     def carries_more(self) -> bool:

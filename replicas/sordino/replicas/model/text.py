@@ -8,7 +8,9 @@ from pathlib import Path
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from sordino.replicas.model.answer_start import AnswerStart
 from sordino.replicas.model.checkpoint import UnsupportedModelError
+from sordino.replicas.protocol.thoughts import Thoughts
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -59,15 +61,27 @@ class Vocabulary:
 class Detokenizer:
     """One request's text. The pieces that it returns join up to the text before the first stop."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        stop: Sequence[str],
+        thoughts: Thoughts | None = None,
+        min_tokens: int = 0,
+    ) -> None:
+        """No stop string counts before the answer starts, or ends in the first `min_tokens`."""
         self._vocabulary = vocabulary
         self._stop = [string for string in stop if string]
+        self._start = AnswerStart(thoughts) if thoughts and self._stop else None
+        self._min_tokens, self._tokens = min_tokens, 0
+        self._exempt_characters = 0  # at the start of what is held: no stop may end in them
         self._starts_text = vocabulary.special_ids.issuperset(prompt)
         self._held = ""
         self.stopped = False
         self._restart()
 
     def push(self, token: int) -> str:
+        self._tokens += 1
         self._undecoded.append(token)
         try:
             text: str | None = self._stream.step(self._vocabulary.tokenizer, token)
@@ -75,8 +89,7 @@ class Detokenizer:
             text = self._decode_rest()
             self._restart()
         if not text:
-            # No stop string spans a control token, so a parser gets the two in their order.
-            return self._release("", final=True) if token in self._vocabulary.special_ids else ""
+            return self._pass_control(token) if token in self._vocabulary.special_ids else ""
         self._undecoded.clear()
         self._starts_text = False
         return self._release(text, final=False)
@@ -97,19 +110,47 @@ class Detokenizer:
         text: str = tokenizer.decode(context + self._undecoded)
         return text[len(tokenizer.decode(context)) :]
 
-    def _release(self, new_text: str, *, final: bool) -> str:
-        text = self._held + new_text
-        found = [at for string in self._stop if (at := text.find(string)) >= 0]
-        if found:
-            self.stopped = True
-            return text[: min(found)]
-        safe = len(text) if final else self._possible_stop_start(text)
-        self._held = text[safe:]
-        return text[:safe]
+    def _pass_control(self, token: int) -> str:
+        """Release what is held. No stop spans a control token, so a parser gets both in order."""
+        if self._start:
+            self._start.take(self._vocabulary.token_bytes(token).decode())
+            if not self._start.is_found:
+                return self._take_held(len(self._held))
+            self._start = None
+        return self._release("", final=True)
 
-    def _possible_stop_start(self, text: str) -> int:
-        for start in range(len(text)):
-            tail = text[start:]
+    def _release(self, new_text: str, *, final: bool) -> str:
+        self._held += new_text
+        if self._tokens <= self._min_tokens:
+            self._exempt_characters = len(self._held)
+        before_answer = ""
+        if self._start:
+            answer_characters = self._start.take(new_text)
+            before_answer = self._take_held(max(0, len(self._held) - answer_characters))
+            if not (self._start.is_found or final):
+                return before_answer
+            self._start = None
+        if (stop_at := self._first_stop()) is not None:
+            self.stopped = True
+            return before_answer + self._held[:stop_at]
+        safe = len(self._held) if final else self._possible_stop_start()
+        return before_answer + self._take_held(safe)
+
+    def _take_held(self, count: int) -> str:
+        taken, self._held = self._held[:count], self._held[count:]
+        self._exempt_characters = max(0, self._exempt_characters - count)
+        return taken
+
+    def _first_stop(self) -> int | None:
+        places = (
+            self._held.find(string, max(0, self._exempt_characters - len(string) + 1))
+            for string in self._stop
+        )
+        return min((at for at in places if at >= 0), default=None)
+
+    def _possible_stop_start(self) -> int:
+        for start in range(len(self._held)):
+            tail = self._held[start:]
             if any(string.startswith(tail) for string in self._stop):
                 return start
-        return len(text)
+        return len(self._held)

@@ -94,6 +94,11 @@ class AnswerFormat:
     calls: CallFormat | None = None
 
 
+def naming_id(name: str, index: int) -> str:
+    """Return the id of a call, for a template that writes a call's id and not its name."""
+    return f"functions.{name}:{index}"
+
+
 def sample(text: str = "", thought: str = "", arguments: Sequence[Any] = ()) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": text}
     if thought:
