@@ -26,6 +26,9 @@ class Options(TypedDict, total=False):
     min_p: float
     seed: int
     stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    min_tokens: int
+    logit_bias: Mapping[int, float] | Mapping[str, float]  # by token id
     ignore_eos: bool
     logprobs: int
     frequency_penalty: float
@@ -34,6 +37,7 @@ class Options(TypedDict, total=False):
     echo: bool
     n: int
     json_schema: Mapping[str, Any]  # {"type": "object"} asks for any object
+    structured_outputs: Mapping[str, Any]  # with json, json_object, regex, choice or grammar
     tools: Sequence[Mapping[str, Any]]  # each with a name, a description, parameters and strict
     tool_choice: str
     parallel_tool_calls: bool
@@ -78,6 +82,10 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     request.service_tier = options.pop("service_tier", "")
     if (schema := options.pop("json_schema", None)) is not None:
         request.response_format.json_schema = json.dumps(schema)
+    if (wanted := options.pop("structured_outputs", None)) is not None:
+        request.structured_outputs.CopyFrom(_structured_outputs(wanted))
+    if biases := options.get("logit_bias"):
+        options["logit_bias"] = {int(token): bias for token, bias in biases.items()}
     for tool in options.pop("tools", ()):
         parameters = json.dumps(tool["parameters"]) if "parameters" in tool else ""
         request.tools.add(**{**tool, "parameters": parameters})
@@ -88,6 +96,13 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
         request.prompt_token_ids.extend(each for each in prompt if isinstance(each, int))
         request.messages.extend(pb.Message(**each) for each in prompt if not isinstance(each, int))
     return request
+
+
+def _structured_outputs(wanted: Mapping[str, Any]) -> pb.StructuredOutputs:
+    fields = dict(wanted)
+    if isinstance(schema := fields.get("json"), Mapping):
+        fields["json"] = json.dumps(schema)
+    return pb.StructuredOutputs(**fields)
 
 
 def _embed_request(inputs: str | Sequence[str], options: EmbedOptions) -> pb.EmbedRequest:

@@ -7,7 +7,7 @@ from typing import Any
 
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol import limits
-from sordino.app.protocol.errors import ApiError, Kind, invalid
+from sordino.app.protocol.errors import ApiError, Kind, context_exceeded, invalid
 from sordino.app.protocol.request import Request
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.metering.budget import Account, Amounts, Claim
@@ -27,18 +27,12 @@ def checked_sampling(
     """Refuses here whatever a replica might, since a paced replica has no way to say so."""
     room = context_tokens - prompt_tokens
     if room < 1:
-        raise invalid(
-            request.text_field,
-            f"has {prompt_tokens} tokens, and the context holds {context_tokens}, answer included",
-            "context_length_exceeded",
-        )
-    if request.max_tokens and request.max_tokens > room:
-        raise invalid(
-            "max_tokens",
-            f"may be {room} at most: the prompt takes {prompt_tokens} of the context's "
-            f"{context_tokens} tokens",
-            "context_length_exceeded",
-        )
+        problem = f"has {prompt_tokens} tokens, which leaves no room for an answer"
+        raise context_exceeded(request.text_field, problem, context_tokens)
+    for field, tokens in (("max_tokens", request.max_tokens), ("min_tokens", request.min_tokens)):
+        if tokens and tokens > room:
+            problem = f"may be {room} at most, since the prompt takes {prompt_tokens} tokens"
+            raise context_exceeded(field, problem, context_tokens)
     if (
         request.scores_prompt
         and prompt_tokens * (1 + (request.logprobs or 0)) > limits.PROMPT_LOGPROBS
@@ -50,16 +44,26 @@ def checked_sampling(
         name: value for name, value in defaults if name not in request.model_fields_set
     }
     usual_tokens = min(unstated.pop("max_tokens", 0) or DEFAULT_MAX_TOKENS, room)
+    usual_tokens = max(usual_tokens, request.min_tokens)
+    options = request.options() | unstated
+    if options["top_p"] == 0:  # in the words that every backend takes
+        options |= {"temperature": 0, "top_p": 1}
+    # Without a grammar, the server is given the constraint in a notation of its own.
+    constraint = None if structure.grammar else request.text_constraint
     return SamplingParams(
         # With 0, one is made and never shown: the gate needs a token to look for.
         max_tokens=usual_tokens if request.max_tokens is None else max(1, request.max_tokens),
         scores_prompt=request.scores_prompt,
         seed=secrets.randbits(63) if request.seed is None else request.seed,
         stop=tuple(request.stop),
+        stop_token_ids=tuple(request.stop_token_ids),
+        logit_bias=tuple(request.logit_bias.items()),
         grammar=structure.grammar,
         json_schema=structure.json_schema,
+        gbnf=(constraint and constraint.portable_gbnf) or "",
+        regex=(constraint and constraint.regex) or "",
         spelled_controls=structure.spelled_controls,
-        **request.options() | unstated,
+        **options,
     )
 
 
@@ -76,12 +80,41 @@ def check_capabilities(request: Request, backend: Capabilities) -> None:
         raise invalid("logprobs", "this pool's engine gives none that can be passed on")
     if request.scores_prompt and not backend.is_builtin:
         raise invalid("echo", "only the built-in engine gives a prompt's logprobs")
-    if request.schema_wanted is not None and request.may_call and not backend.grammars:
-        raise invalid("response_format", "with this pool's engine, cannot go with tools")
-    if request.schema_wanted is not None and not backend.follows_schemas:
-        raise invalid("response_format", "this pool's engine does not enforce schemas")
+    if not (backend.grammars and backend.follows_schemas):
+        _check_format_without_grammars(request, backend)
     if taken := backend.exceeded_range(request):
+        if taken.least == taken.most:
+            raise invalid(taken.name, "this pool's engine does not honour it")
         raise invalid(taken.name, f"this pool's engine takes from {taken.least} to {taken.most}")
+    # Without ids, only the server can see a stop token, and SGLang's `ignore_eos` hides them all.
+    if request.stop_token_ids and request.ignore_eos and not backend.logprobs:
+        raise invalid("stop_token_ids", "with this pool's engine, cannot go with ignore_eos")
+
+
+def _check_format_without_grammars(request: Request, backend: Capabilities) -> None:
+    field, options = request.format_field, request.structured_outputs
+    if request.schema_wanted is not None:
+        if request.may_call:
+            raise invalid(field, "with this pool's engine, cannot go with tools")
+        if not backend.follows_schemas:
+            raise invalid(field, "this pool's engine does not enforce schemas")
+        for name in ("disable_any_whitespace", "whitespace_pattern"):
+            if options and getattr(options, name) not in (None, False):
+                problem = "this pool's engine chooses JSON's white space itself"
+                raise invalid(f"structured_outputs.{name}", problem)
+    elif constraint := request.text_constraint:
+        if not (backend.follows_gbnf if constraint.regex is None else backend.follows_regexes):
+            raise invalid(field, "this pool's engine does not enforce it")
+        if not (constraint.regex or constraint.portable_gbnf):
+            raise invalid(
+                field,
+                "this pool's engine takes no empty regex, no Lark, no left recursion, and no "
+                "repeat of more than 1000",
+            )
+    is_constrained = request.text_constraint or request.schema_wanted is not None
+    if request.min_tokens and (is_constrained or request.must_call):
+        # Such a server may be left with no token to choose.
+        raise invalid("min_tokens", "with this pool's engine, cannot go with a constrained answer")
 
 
 def check_choices(request: Request, claim: Claim, other_tokens: Sequence[int] = ()) -> None:

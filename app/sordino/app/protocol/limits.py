@@ -7,6 +7,9 @@ JSON_DEPTH = 64
 NUMBER_DIGITS = 100
 MESSAGES, TOOLS, INPUTS = 4096, 128, 2048
 SCHEMA_BYTES, TOOLS_BYTES = 64 * 1024, 256 * 1024
+# Of a caller's regex or grammar. llguidance recurses along rules and groups, on a stack that a few
+# thousand overflow.
+GRAMMAR_PARTS, GRAMMAR_REPEATS = 1000, 4000
 PROMPTS = 64
 PROMPT_LOGPROBS = 2**16  # a prompt's tokens, times the logprobs of each
 HEADER_BYTES, HEADERS = 16 * 1024, 100

@@ -3,31 +3,28 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, field_validator
 
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid, too_many_values
 from sordino.app.protocol.json_input import count_values
+from sordino.app.protocol.strict import Strict as Strict
+from sordino.app.protocol.strict import is_larger as is_larger
+from sordino.app.protocol.structured_outputs import StructuredOutputs
 from sordino.replicas.protocol.request import Task, Tier
-from sordino.replicas.protocol.sampling_params import SamplingOptions
+from sordino.replicas.protocol.sampling_params import (
+    MOST_BIAS,
+    MOST_BIASED_TOKENS,
+    MOST_STOP_TOKENS,
+    SamplingOptions,
+)
 
-_MAX_FIELD_NAME = 64
-_MAX_FIELDS = 64
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", strict=True, frozen=True, allow_inf_nan=False, hide_input_in_errors=True
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _has_few_fields(cls, fields: object) -> object:
-        """Pydantic keeps the GIL while it makes an error for each. Lists fail fast for that too."""
-        if isinstance(fields, dict) and len(fields) > _MAX_FIELDS:
-            raise ValueError(f"has more than {_MAX_FIELDS} fields")
-        return fields
-
+_MAX_FIELD_NAME, _MAX_ID_DIGITS = 64, 10
+# How to say it now, for the fields of vLLM's older releases.
+_RENAMED = {
+    f"guided_{kind}": f"structured_outputs.{kind}"
+    for kind in ("json", "regex", "choice", "grammar")
+}
 
 TokenId = Annotated[int, Field(ge=0)]
 TokenIds = Annotated[list[TokenId], Field(min_length=1, fail_fast=True)]
@@ -105,8 +102,13 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     stop: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field(
         default=[], max_length=16, repr=False, fail_fast=True
     )
+    stop_token_ids: list[TokenId] = Field(
+        default=[], max_length=MOST_STOP_TOKENS, repr=False, fail_fast=True
+    )
+    logit_bias: dict[TokenId, float] = Field(default={}, repr=False)
     n: int = Field(default=1, ge=1, le=8)
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     tools: list[Tool] = Field(default=[], max_length=limits.TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
     parallel_tool_calls: bool = True
@@ -124,6 +126,28 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     more_prompts: list[Annotated[str, Field(min_length=1)] | TokenIds] = Field(
         default=[], max_length=limits.PROMPTS - 1, repr=False, fail_fast=True
     )
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _read_biased_ids(cls, biases: object) -> object:
+        """Turn JSON's keys, which are strings, into token ids."""
+        if not isinstance(biases, dict):
+            return biases
+        if len(biases) > MOST_BIASED_TOKENS:
+            raise ValueError(f"may name {MOST_BIASED_TOKENS} tokens at most")
+        keys = list(map(str, biases))
+        if not all(key.isdecimal() and len(key) <= _MAX_ID_DIGITS for key in keys):
+            raise ValueError("has a key that is not a token id")
+        by_id = dict(zip(map(int, keys), biases.values(), strict=True))
+        if len(by_id) < len(biases):
+            raise ValueError("names a token twice")
+        return by_id
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _clamp_biases(cls, biases: dict[int, float]) -> dict[int, float]:
+        """Clamp them as vLLM does. The limit already bans or forces a token."""
+        return {token: min(max(bias, -MOST_BIAS), MOST_BIAS) for token, bias in biases.items()}
 
     @property
     def choices(self) -> int:
@@ -164,11 +188,24 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
 
     @property
     def is_structured(self) -> bool:
-        return bool(self.may_call) or self.schema_wanted is not None
+        return bool(self.may_call or self.text_constraint) or self.schema_wanted is not None
 
     @property
     def schema_wanted(self) -> dict[str, Any] | None:
+        if self.structured_outputs:
+            return self.structured_outputs.schema_wanted
         return self.response_format.wanted if self.response_format else None
+
+    @property
+    def text_constraint(self) -> StructuredOutputs | None:
+        """Return the regex, choice or grammar that the answer must match, if it has one."""
+        constraint = self.structured_outputs
+        return constraint if constraint and not constraint.is_json else None
+
+    @property
+    def format_field(self) -> str:
+        """Name the field that `schema_wanted` or `text_constraint` came in."""
+        return self.structured_outputs.field if self.structured_outputs else "response_format"
 
     @property
     def must_call(self) -> bool:
@@ -189,11 +226,19 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
         return [text for text in texts if text]
 
     def check(self) -> None:
-        """What no single field shows."""
+        """Refuse what no single field shows to be wrong."""
         self._check_arguments()
         self._check_last_turn()
+        self._check_sizes()
+        self._check_chat_settings()
+        self._check_format()
+        self._check_tools()
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise invalid("min_tokens", "may not be more than max_tokens")
+
+    def _check_sizes(self) -> None:
         functions = [[each.function.description, each.function.parameters] for each in self.tools]
-        schema = self.schema_wanted
+        schema = self.response_format and self.response_format.wanted
         for field, value, most in (
             ("tools", functions, limits.TOOLS_BYTES),
             ("response_format", schema, limits.SCHEMA_BYTES),
@@ -201,6 +246,8 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
         ):
             if is_larger(value, most):
                 raise invalid(field, f"has more than {most} bytes")
+
+    def _check_chat_settings(self) -> None:
         if self.messages and self.add_special_tokens:
             raise invalid("add_special_tokens", "a chat gets those that its template writes")
         if not self.messages and (self.chat_template_kwargs or self.reasoning_effort):
@@ -212,17 +259,34 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
             raise invalid(
                 "echo", "in a chat, gives the prompt's logprobs alone, so ask for logprobs"
             )
-        if schema is not None and self.stop:
-            raise invalid("stop", "cannot go with response_format, whose answer it would break")
+
+    def _check_format(self) -> None:
+        wanted = self.response_format
+        if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
+            raise invalid("response_format.json_schema", "goes with type json_schema, and only so")
+        if self.structured_outputs:
+            if wanted and wanted.type != "text":
+                raise invalid("structured_outputs", "cannot go with response_format; send only one")
+            self.structured_outputs.check()
+        if self.schema_wanted is not None and self.stop:
+            raise invalid(
+                "stop", f"cannot go with {self.format_field}, whose answer it would break"
+            )
+        if self.text_constraint and self.may_call:
+            problem = "cannot go with tools, since its text could not be told from a call"
+            raise invalid(self.format_field, problem)
+        if self.text_constraint and self.ignore_eos:
+            raise invalid(
+                "ignore_eos", f"cannot go with {self.format_field}, whose answer must end"
+            )
+
+    def _check_tools(self) -> None:
         if self.tools and self.messages is None:
             raise invalid("tools", "need a chat")
         if len({tool.function.name for tool in self.tools}) < len(self.tools):
             raise invalid("tools", "two have the same name")
         if self.must_call and not self.may_call:
             raise invalid("tool_choice", "asks for a tool that is not among tools")
-        wanted = self.response_format
-        if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
-            raise invalid("response_format.json_schema", "goes with type json_schema, and only so")
 
     def _check_last_turn(self) -> None:
         if self.continue_final_message:
@@ -279,17 +343,6 @@ class EmbedRequest(Request):  # type: ignore[misc]  # frozen too
             raise invalid("input", "is required, and may not be empty")
 
 
-def is_larger(value: object, most_bytes: int) -> bool:
-    """As JSON, roughly. It stops at the limit, since it runs beside the gate."""
-    waiting = [value]
-    while waiting and most_bytes >= 0:
-        each = waiting.pop()
-        most_bytes -= 2 + len(each if isinstance(each, str | list | dict) else str(each))
-        if most_bytes >= 0 and isinstance(each, list | dict):
-            waiting += [*each, *each.values()] if isinstance(each, dict) else each
-    return most_bytes < 0
-
-
 Model = TypeVar("Model", bound=Strict)
 
 
@@ -302,6 +355,8 @@ def parse(model: type[Model], fields: Any, wire_names: Mapping[str, str] | None 
     head, *rest = (str(part)[:_MAX_FIELD_NAME] for part in error["loc"] or ["body"])
     if head == "tool_choice":
         raise invalid(head, "must be auto, none, required or a function")
+    if head in _RENAMED:
+        raise invalid(head, f"is now {_RENAMED[head]}, as in vLLM")
     problem = {
         "extra_forbidden": "is not a supported field",
         "missing": "is required",

@@ -1,5 +1,6 @@
 """The seam between a replica and whatever makes its tokens."""
 
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -17,7 +18,10 @@ PrefixCache = Literal["scoped", "salted", "shared", "off", "none"]
 
 
 class OptionRange(NamedTuple):
-    """The values of one sampling option that a server takes."""
+    """The values of one sampling option that a server takes and honours.
+
+    Of an option that lists tokens, it is the length of the list that has a range.
+    """
 
     name: str
     least: float
@@ -38,13 +42,17 @@ class Capabilities:
     fingerprint: str = ""  # of its outputs in the check, if they are invariant and reproducible
     context_tokens: int | None = None  # if another server takes fewer than the config says
     option_ranges: tuple[OptionRange, ...] = ()  # where it takes less than clients may send
+    # For a server that takes no grammar of ours: what it enforces in its own notation.
+    follows_gbnf: bool = False
+    follows_regexes: bool = False
 
     def context_within(self, configured: int) -> int:
         return min(configured, self.context_tokens or configured)
 
     def exceeded_range(self, options: SamplingOptions) -> OptionRange | None:
         for each in self.option_ranges:
-            if not each.least <= getattr(options, each.name) <= each.most:
+            value = getattr(options, each.name)
+            if not each.least <= (len(value) if isinstance(value, Sized) else value) <= each.most:
                 return each
         return None
 

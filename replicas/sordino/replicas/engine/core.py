@@ -77,7 +77,7 @@ class Engine:
         self.scheduler = Scheduler(sized, secrets.token_bytes(32), CostEstimate())
         self._cache = self.runner.new_cache(blocks)
         shape = checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_ids
-        self._processors = LogitsProcessors(Grammars.of(*shape))
+        self._processors = LogitsProcessors(Grammars.of(*shape), self._eos_ids)
         self._seqs: dict[Ticket, SequenceState] = {}
         self._running: dict[SequenceState, _Running] = {}
         self._outbox: list[tuple[Ticket, Result]] = []
@@ -224,6 +224,9 @@ class Engine:
         tokens = request.prompt + request.produced
         if not all(type(t) is int and 0 <= t < checkpoint.vocab_size for t in tokens):
             raise InvalidRequestError("the prompt holds a token id outside the vocabulary")
+        named = (*sampling.stop_token_ids, *(token for token, _ in sampling.logit_bias))
+        if not all(0 <= token < checkpoint.vocab_size for token in named):
+            raise InvalidRequestError("a stop token or a biased one is outside the vocabulary")
         if not (sampling.temperature >= 0 and 0 <= sampling.top_p <= 1):
             raise InvalidRequestError("temperature must be at least 0, and top_p between 0 and 1")
 

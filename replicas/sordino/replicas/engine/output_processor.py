@@ -50,8 +50,9 @@ class OutputProcessor:
         self, token: int, ended: FinishReason | None = None
     ) -> tuple[str, FinishReason | None]:
         is_eos = token in self._eos_ids
-        text = "" if is_eos else self._text.push(token)
-        ends_here = (is_eos and not self._sampling.ignore_eos) or ended == "stop"
+        is_stop = token in self._sampling.stop_token_ids
+        text = "" if is_eos or is_stop else self._text.push(token)
+        ends_here = is_stop or (is_eos and not self._sampling.ignore_eos) or ended == "stop"
         if not (ends_here or ended or self._text.stopped or self._position == self._end):
             return text, None
         text += self._text.flush()

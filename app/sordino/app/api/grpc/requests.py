@@ -48,6 +48,8 @@ def read_request(data: bytes, most_values: int) -> Request:
     fields: dict[str, Any] = {field.name: value for field, value in request.sampling.ListFields()}
     fields |= {
         "stop": list(request.sampling.stop),
+        "stop_token_ids": list(request.sampling.stop_token_ids),
+        "logit_bias": dict(request.sampling.logit_bias),
         "model": request.model,
         "cache_salt": request.cache_salt,
         "service_tier": request.service_tier or "auto",
@@ -71,7 +73,14 @@ def read_request(data: bytes, most_values: int) -> Request:
         if wanted.json_schema:
             schema = _schema(wanted.json_schema, "response_format.json_schema")
             fields["response_format"]["json_schema"] = {"schema": schema}
+    if request.HasField("structured_outputs"):
+        fields["structured_outputs"] = _structured_outputs(request.structured_outputs)
     return parse(Request, fields, _WIRE_NAMES)
+
+
+def _structured_outputs(wanted: pb.StructuredOutputs) -> dict[str, Any]:
+    fields = {field.name: value for field, value in wanted.ListFields()}
+    return fields | {"choice": list(wanted.choice) or None}
 
 
 def _message(message: pb.Message) -> dict[str, Any]:

@@ -14,27 +14,33 @@ from sordino.app.protocol.request import Request, Strict, parse
 # For the caller's records, or hints about speed and storage.
 _IGNORED = (
     "user safety_identifier metadata store prediction prompt_cache_key prompt_cache_retention "
-    "prompt_cache_options cache_control cache_prompt request_id"
+    "prompt_cache_options cache_control cache_prompt request_id session_id"
 )
 # What clients send by habit. At these values the features that Sordino lacks do nothing.
 _NEUTRAL: dict[str, object] = {
     "best_of": 1,
     "suffix": "",
     "modalities": ["text"],
-    "logit_bias": {},
     "verbosity": "medium",
     "functions": [],
     "skip_special_tokens": True,
     "spaces_between_special_tokens": True,
     "include_stop_str_in_output": False,
-    "stop_token_ids": [],
-    "min_tokens": 0,
     "use_beam_search": False,
     "length_penalty": 1,
     "priority": 0,
     "include_reasoning": True,
+    "bad_words": [],
+    "documents": [],
+    "vllm_xargs": {},
+    "stream_interval": 1,
+    "return_token_ids": False,
+    "return_tokens_as_token_ids": False,
+    "return_token_offsets": False,
+    "return_prompt_text": False,
+    "watermarking": False,
 }
-_SCHEMAS = "schema", "parameters", "chat_template_kwargs"
+_SCHEMAS = "schema", "json", "parameters", "chat_template_kwargs"
 
 
 class _StreamOptions(Strict):
