@@ -91,6 +91,9 @@ class StandIn:
         options = {f.name: body[f.name] for f in fields(SamplingOptions) if f.name in body}
         # Its random numbers start anew with each request, wherever the prompt ends.
         seed = body["seed"] + len(prompt)
+        biases = body.get("logit_bias", {})
+        options["logit_bias"] = tuple((int(token), bias) for token, bias in biases.items())
+        options["stop_token_ids"] = tuple(body.get("stop_token_ids", ()))
         sampling = SamplingParams(body["max_tokens"], seed, grammar=grammar, **options)
         salt = body["cache_salt"]
         request = EngineRequest("id", tuple(prompt), sampling, salt, salt.encode(), "everyone")

@@ -51,6 +51,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def stream(self, body, fault):
         server, prompt = self.server, body["prompt"]
+        body = {name: value for name, value in body.items() if name not in server.ignores}
         key = tuple(prompt), body["cache_salt"] if server.cache == "salted" else None
         is_wanted = body.get("cache_prompt", True) or server.cache != "shared"  # as llama.cpp's
         is_hit = key in server.cached and server.cache != "off" and is_wanted
@@ -66,6 +67,17 @@ class Handler(BaseHTTPRequestHandler):
         if server.says:
             self.say(server.says(body))
             return
+        if "logit_bias" in body and server.tokenizer:
+            self.follow_biases(body)
+            return
+        if server.notation in body:
+            self.say(server.constrained)
+            return
+        is_cut_to_one = body.get("top_k") == 1 or body.get("min_p") == 1
+        if server.samples and body["temperature"] and not is_cut_to_one:
+            text = letters(body["seed"] // 7, body["max_tokens"])
+        if body.get("repetition_penalty", 1) < 1:
+            text = text[0] * len(text)
         if "response_format" in body and server.follows_schemas:
             text = '{"k": 7}' if server.follows_schemas is True else "{" + " " * body["max_tokens"]
         for at in range(0, len(text), server.chunk):
@@ -84,6 +96,21 @@ class Handler(BaseHTTPRequestHandler):
         if server.tokenizer and isinstance(prompt, str):
             usage["prompt_tokens"] = len(server.tokenizer.encode(prompt).ids)
         self.event([], usage=usage)
+
+    def follow_biases(self, body):
+        """Writes the token with the highest bias, over and over, and sends text alone."""
+        biases = {int(token): bias for token, bias in body["logit_bias"].items()}
+        stops = set(body.get("stop_token_ids", ()))
+        if not body.get("ignore_eos"):
+            stops.add(self.server.eos)
+        for made in range(body["max_tokens"]):
+            banned = stops if made < body.get("min_tokens", 0) else ()
+            token = max((each for each in biases if each not in banned), key=biases.get)
+            if token in stops:
+                self.event([{"text": "", "finish_reason": "stop"}])
+                return
+            self.event([{"text": self.server.tokenizer.decode([token])}])
+        self.event([{"text": "", "finish_reason": "length"}])
 
     def say(self, text):
         for character in text:
@@ -130,6 +157,11 @@ def upstream_server(**traits):
             "fault": None,
             "chunk": 1,
             "says": None,
+            "ignores": (),  # fields that it takes, and does nothing with
+            "samples": False,  # its text follows the seed
+            "eos": None,  # with a tokenizer, it follows `logit_bias` and the fields that stop
+            "notation": None,  # the field in which it takes a grammar or a regex
+            "constrained": "k=77",  # what it then says
             "context": None,
             "lists": "max_model_len",  # its name for the context, if it states it
         }

@@ -12,7 +12,7 @@ from sordino.app.protocol.request import Request
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.metering.budget import Account, Amounts, Claim
 from sordino.replicas.backends.base import Capabilities
-from sordino.replicas.protocol.sampling_params import SamplingParams
+from sordino.replicas.protocol.sampling_params import SamplingOptions, SamplingParams
 
 DEFAULT_MAX_TOKENS = 1024
 
@@ -62,6 +62,7 @@ def checked_sampling(
         json_schema=structure.json_schema,
         gbnf=(constraint and constraint.portable_gbnf) or "",
         regex=(constraint and constraint.regex) or "",
+        thoughts=structure.thoughts,
         spelled_controls=structure.spelled_controls,
         **options,
     )
@@ -82,13 +83,18 @@ def check_capabilities(request: Request, backend: Capabilities) -> None:
         raise invalid("echo", "only the built-in engine gives a prompt's logprobs")
     if not (backend.grammars and backend.follows_schemas):
         _check_format_without_grammars(request, backend)
-    if taken := backend.exceeded_range(request):
-        if taken.least == taken.most:
-            raise invalid(taken.name, "this pool's engine does not honour it")
-        raise invalid(taken.name, f"this pool's engine takes from {taken.least} to {taken.most}")
+    check_options(request, backend)
     # Without ids, only the server can see a stop token, and SGLang's `ignore_eos` hides them all.
     if request.stop_token_ids and request.ignore_eos and not backend.logprobs:
         raise invalid("stop_token_ids", "with this pool's engine, cannot go with ignore_eos")
+
+
+def check_options(options: SamplingOptions, backend: Capabilities) -> None:
+    """Refuse a value that the engine would refuse or ignore, be it the caller's or a default."""
+    if taken := backend.exceeded_range(options):
+        if taken.least == taken.most:
+            raise invalid(taken.name, "this pool's engine does not honour it")
+        raise invalid(taken.name, f"this pool's engine takes from {taken.least} to {taken.most}")
 
 
 def _check_format_without_grammars(request: Request, backend: Capabilities) -> None:
@@ -112,7 +118,8 @@ def _check_format_without_grammars(request: Request, backend: Capabilities) -> N
                 "repeat of more than 1000",
             )
     is_constrained = request.text_constraint or request.schema_wanted is not None
-    if request.min_tokens and (is_constrained or request.must_call):
+    has_strict_call = request.must_call and any(each.strict for each in request.may_call)
+    if request.min_tokens and (is_constrained or has_strict_call):
         # Such a server may be left with no token to choose.
         raise invalid("min_tokens", "with this pool's engine, cannot go with a constrained answer")
 

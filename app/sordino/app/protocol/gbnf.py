@@ -78,7 +78,7 @@ class Gbnf:
 
         def spell(part: str | _Set | int) -> str:
             if isinstance(part, _Set):
-                return f"/{_spelled_set(part, lambda code: rf'\x{{{code:x}}}')}/"
+                return f"/{_spelled_set(part, _regex_escape)}/"
             return name(part) if isinstance(part, int) else lark_string(part)
 
         rules = (f"{name(n)}: {_spelled_rule(rule, spell)}" for n, rule in self._rules.items())
@@ -160,7 +160,7 @@ class Gbnf:
 
     def _regular_rules(self) -> set[int]:
         """Find the rules that lead to no cycle."""
-        order = TopologicalSorter[int]({number: () for number in self._rules})
+        order = TopologicalSorter[int](dict.fromkeys(self._rules, ()))
         for number, item in self._items():
             if isinstance(item.part, int):
                 order.add(number, item.part)
@@ -199,6 +199,10 @@ def lark_string(text: str) -> str:
 
 def gbnf_string(text: str) -> str:
     return '"' + re.sub(r'["\\\x00-\x1f]', lambda found: _gbnf_escape(ord(found[0])), text) + '"'
+
+
+def _regex_escape(code: int) -> str:
+    return rf"\x{{{code:x}}}"
 
 
 def _gbnf_escape(code: int) -> str:

@@ -224,7 +224,7 @@ class Engine:
         tokens = request.prompt + request.produced
         if not all(type(t) is int and 0 <= t < checkpoint.vocab_size for t in tokens):
             raise InvalidRequestError("the prompt holds a token id outside the vocabulary")
-        named = (*sampling.stop_token_ids, *(token for token, _ in sampling.logit_bias))
+        named = (*sampling.stop_token_ids, *sampling.end_ids, *dict(sampling.logit_bias))
         if not all(0 <= token < checkpoint.vocab_size for token in named):
             raise InvalidRequestError("a stop token or a biased one is outside the vocabulary")
         if not (sampling.temperature >= 0 and 0 <= sampling.top_p <= 1):

@@ -10,14 +10,25 @@ from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.tokens import FinishReason, Logprob, Token
 
 
+def detokenizer_for(request: EngineRequest, vocabulary: Vocabulary) -> Detokenizer:
+    sampling = request.sampling
+    return Detokenizer(
+        vocabulary,
+        request.prompt,
+        sampling.stop,
+        thoughts=sampling.thoughts,
+        min_tokens=sampling.min_tokens,
+    )
+
+
 class OutputProcessor:
     def __init__(
         self, request: EngineRequest, vocabulary: Vocabulary, eos_ids: frozenset[int]
     ) -> None:
         self._sampling = request.sampling
         self._vocabulary = vocabulary
-        self._eos_ids = eos_ids
-        self._text = Detokenizer(vocabulary, request.prompt, request.sampling.stop)
+        self._eos_ids = eos_ids.union(request.sampling.end_ids)
+        self._text = detokenizer_for(request, vocabulary)
         self._position = len(request.prompt)
         self._end = len(request.prompt) + request.sampling.max_tokens
         self._scores: list[bytes] = []

@@ -32,7 +32,8 @@ class LogitsProcessor:
         self._counts: Counter[int] = Counter()
         self._generated = 0
         self._prompt = list(set(request.prompt)) if sampling.repetition_penalty != 1 else []
-        self._stop_ids = sorted(eos_ids.union(sampling.stop_token_ids))
+        self._own_stop_ids = [*sampling.stop_token_ids, *sampling.end_ids]
+        self._stop_ids = [*eos_ids, *self._own_stop_ids]
         self._biased_ids = torch.tensor([token for token, _ in sampling.logit_bias])
         self._biases = torch.tensor([bias for _, bias in sampling.logit_bias], dtype=torch.float32)
         self._matcher: LLMatcher | None = None
@@ -88,7 +89,7 @@ class LogitsProcessor:
             allowed[eos] = 1
             return torch.from_numpy(allowed == 0)
         if allowed[eos]:  # where the answer may end, the request's own stop tokens may end it
-            allowed[list(self._sampling.stop_token_ids)] = 1
+            allowed[self._own_stop_ids] = 1
         if not may_stop:
             going_on = allowed.copy()
             going_on[self._stop_ids] = 0

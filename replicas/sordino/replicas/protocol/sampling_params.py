@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from sordino.replicas.protocol.thoughts import Thoughts
+
 MOST_LOGPROBS = 20
 MOST_BIAS = 100.0
 # On a GPU, vLLM has room for 1,024 biases, and for 128 stop tokens with the model's own.
@@ -38,6 +40,8 @@ class SamplingParams(SamplingOptions):
     max_tokens: int
     seed: int = 0  # any 64-bit integer, signed or not
     stop: tuple[str, ...] = field(default=(), repr=False)
+    thoughts: Thoughts | None = None  # that may come before the answer, to which `stop` applies
+    end_ids: tuple[int, ...] = ()  # an adapter's own end tokens, beside the model's
     stop_token_ids: tuple[int, ...] = field(default=(), repr=False)
     logit_bias: tuple[tuple[int, float], ...] = field(default=(), repr=False)  # by token id
     grammar: str = field(default="", repr=False)  # in llguidance's Lark

@@ -40,6 +40,7 @@ def usage_message(usage: Usage) -> pb.Usage:
         completion_tokens=usage.completion_tokens,
         total_tokens=usage.total_tokens,
         cached_tokens=usage.cached_tokens,
+        reasoning_tokens=usage.reasoning_tokens,
         leakage=leakage,
         service_tier=usage.tier,
     )

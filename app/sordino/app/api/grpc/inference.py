@@ -1,7 +1,6 @@
 """`sordino.v1.InferenceService`, as an adapter over the request path."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import TypeVar
 
@@ -156,7 +155,13 @@ def _choice(frame: Frame) -> pb.GenerateResponse:
         reasoning=frame.reasoning,
     )
     for call in frame.tool_calls:
-        response.tool_calls.add(**asdict(call))
+        response.tool_calls.add(
+            id=call.id,
+            name=call.name,
+            arguments=call.arguments,
+            index=call.index,
+            broken=call.is_broken,
+        )
     scored = frame.prompt if frame.tokens[0].prompt_scores else ()
     for tokens, listed in ((frame.tokens, response.logprobs), (scored, response.prompt_logprobs)):
         for token in tokens:

@@ -13,7 +13,7 @@ from sordino.app.protocol.request import Request, Strict, parse
 
 # For the caller's records, or hints about speed and storage.
 _IGNORED = (
-    "user safety_identifier metadata store prediction prompt_cache_key prompt_cache_retention "
+    "user safety_identifier metadata prediction prompt_cache_key prompt_cache_retention "
     "prompt_cache_options cache_control cache_prompt request_id session_id"
 )
 # What clients send by habit. At these values the features that Sordino lacks do nothing.
@@ -65,6 +65,11 @@ class Body:
 
 
 def read_fields(body: bytes, most_values: int) -> dict[str, Any]:
+    return without(_read_fields_and_store(body, most_values), "store")
+
+
+def _read_fields_and_store(body: bytes, most_values: int) -> dict[str, Any]:
+    """Drop the fields that are ignored, but for `store`, which one route reads."""
     if not isinstance(fields := read_json(body, "body", most_values), dict):
         raise invalid("body", "must be a JSON object")
     return without(without_nulls(fields), *_IGNORED.split())
@@ -77,7 +82,7 @@ def read_body(
     most_values: int = limits.VALUES,
 ) -> Body:
     """`read_own` turns a route's own fields into a Request's, and returns their wire names."""
-    refuse_unless_neutral(fields := read_fields(body, most_values), _NEUTRAL)
+    refuse_unless_neutral(fields := _read_fields_and_store(body, most_values), _NEUTRAL)
     delivery = parse(_Delivery, take(fields, _Delivery))
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]] if fields["stop"] else []
@@ -88,7 +93,8 @@ def read_body(
             raise invalid(name, "is not a field of this route")
     options = delivery.stream_options
     fields["include_obfuscation"] = options.include_obfuscation
-    request = parse(Request, fields, read_own(fields))
+    wire_names = read_own(fields)
+    request = parse(Request, without(fields, "store"), wire_names)
     if request.more_prompts and options.continuous_usage_stats:
         raise invalid("stream_options", "continuous_usage_stats cannot go with several prompts")
     return Body(request, delivery.stream, options.include_usage, options.continuous_usage_stats)

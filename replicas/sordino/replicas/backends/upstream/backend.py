@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sordino.replicas.backends.base import Capabilities
-from sordino.replicas.backends.upstream import checks, limits_check
+from sordino.replicas.backends.upstream import checks, limits_check, options_check
 from sordino.replicas.backends.upstream.cache_check import private_cache
 from sordino.replicas.backends.upstream.dispatch import Dispatcher, now
 from sordino.replicas.backends.upstream.measurement import measure_costs
@@ -79,6 +79,7 @@ class UpstreamBackend:
         self._retokeniser = Retokeniser(vocabulary, min(eos_ids, default=0))
         self._calls = SyntheticCalls(self._server, vocabulary, model.context_tokens)
         self._configured_context, self._vocabulary = model.context_tokens, vocabulary
+        self._end_id = min(eos_ids, default=None)
         self._watch = Watch(self._calls, self._queue, address.stall_s)
         self._watching: asyncio.Task[None] | None = None
         self._trial_adapter = ""  # that its checks and measurements use, if it takes adapters
@@ -129,7 +130,11 @@ class UpstreamBackend:
         # Before the schema: vLLM keeps the library that its first such request needed.
         grammars = has_ids and await checks.follows_grammars(calls)
         schemas = grammars or await checks.follows_schemas(calls)
-        option_ranges = await limits_check.option_ranges(calls)
+        gbnf = not grammars and await checks.follows_gbnf(calls)
+        regexes = not grammars and await checks.follows_regexes(calls)
+        option_ranges = await options_check.honoured_ranges(
+            calls, await limits_check.option_ranges(calls), self._end_id, has_ids
+        )
         cache = await private_cache(calls)  # first, so that the rest see the server as tenants will
         fingerprint = await checks.invariant_fingerprint(calls, self._trial_adapter)
         self._queue.limits = limits._replace(
@@ -137,8 +142,16 @@ class UpstreamBackend:
             block_tokens=cache.block_tokens,
         )
         await self._measure(4, (32, 256), rounds=1)
-        found = Capabilities(bool(fingerprint), cache.kind, schemas, grammars, has_ids)
-        found = replace(found, option_ranges=option_ranges)
+        found = Capabilities(
+            invariant=bool(fingerprint),
+            prefix_cache=cache.kind,
+            follows_schemas=schemas,
+            grammars=grammars,
+            logprobs=has_ids,
+            option_ranges=option_ranges,
+            follows_gbnf=gbnf,
+            follows_regexes=regexes,
+        )
         if calls.context_tokens < self._configured_context:
             found = replace(found, context_tokens=calls.context_tokens)
         self._own = self._promised = self._vouched(found, fingerprint)
@@ -209,7 +222,8 @@ class UpstreamBackend:
         """
         sampling = request.sampling
         has_penalty = sampling.frequency_penalty or sampling.presence_penalty
-        has_state = bool(has_penalty or sampling.grammar or sampling.json_schema)
+        is_constrained = sampling.grammar or sampling.json_schema or sampling.gbnf or sampling.regex
+        has_state = bool(has_penalty or is_constrained)
         return has_state or (self._own.reproducible and sampling.temperature > 0)
 
     def _tokens(self, call: _Call, events: AsyncIterator[Event]) -> AsyncIterator[Token]:
@@ -223,7 +237,11 @@ class UpstreamBackend:
     async def _events(self, call: _Call) -> AsyncGenerator[Event, None]:
         request, has_begun = call.request, False
         given = () if call.replays else request.produced
-        sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - len(given))
+        sampling = replace(
+            request.sampling,
+            max_tokens=request.sampling.max_tokens - len(given),
+            min_tokens=max(0, request.sampling.min_tokens - len(given)),
+        )
         events = self._server.events(request.prompt + given, sampling, *call.names)
         async with aclosing(events):
             async for event in events:
@@ -248,6 +266,10 @@ def _beyond(server: Capabilities, request: EngineRequest) -> str:
         return "logprobs"
     if sampling.grammar and not server.grammars:
         return "response_format"
+    if (sampling.gbnf and not server.follows_gbnf) or (
+        sampling.regex and not server.follows_regexes
+    ):
+        return "structured_outputs"
     if server.context_tokens and len(request.prompt) + sampling.max_tokens > server.context_tokens:
         return "max_tokens"
     exceeded = server.exceeded_range(sampling)

@@ -1,4 +1,4 @@
-"""Finds out, on random tokens, what a server does with a batch, a schema and a grammar."""
+"""Finds out, on random tokens, what a server does with a batch, a schema, a grammar and a regex."""
 
 import asyncio
 import hashlib
@@ -24,10 +24,14 @@ _SCHEMA = json.dumps(
         "additionalProperties": False,
     }
 )
-# It has what the front's grammars use: options, a schema, a token by its id, and a negation.
+# It has what the front's grammars use: options, a schema, a token by its id, a negation, and a
+# grammar inside another.
 _GRAMMAR = f"""%llguidance {{"no_forcing": true}}
-start: LETTER body <[TOKEN]>
+start: letter body <[TOKEN]>
+letter: %lark {{
+start: LETTER
 LETTER: /[xy]/ & ~/x/
+}}
 body: %json {_SCHEMA[:-1]}, "x-guidance": {{"whitespace_flexible": false}}}}"""
 
 
@@ -121,3 +125,17 @@ async def follows_grammars(calls: SyntheticCalls) -> bool:
     except UpstreamError:
         return False
     return answer.text.lstrip().startswith(f"y{_ANSWER}") and token in tokens[-2:]
+
+
+async def follows_gbnf(calls: SyntheticCalls) -> bool:
+    gbnf = 'root ::= r0\nr0 ::= "k\\U0000003d" [\\U00000037-\\U00000037]{2,2}'
+    return await _says(calls, SamplingParams(16, temperature=0, gbnf=gbnf), "k=77")
+
+
+async def follows_regexes(calls: SyntheticCalls) -> bool:
+    return await _says(calls, SamplingParams(16, temperature=0, regex="k=[7]{2}"), "k=77")
+
+
+async def _says(calls: SyntheticCalls, sampling: SamplingParams, text: str) -> bool:
+    answer = await calls.ask_if_able(sampling)
+    return answer is not None and answer.text.strip() == text

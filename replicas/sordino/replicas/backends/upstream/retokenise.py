@@ -5,7 +5,8 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from sordino.replicas.backends.upstream.server import UpstreamError
-from sordino.replicas.model.text import Detokenizer, Vocabulary
+from sordino.replicas.engine.output_processor import detokenizer_for
+from sordino.replicas.model.text import Vocabulary
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.tokens import FinishReason, Token
 
@@ -23,7 +24,7 @@ class Retokeniser:
 
     async def tokens(self, request: EngineRequest, chunks: Chunks) -> AsyncGenerator[Token, None]:
         """If this cut needs more tokens than the request may have, the last takes the rest."""
-        text = Detokenizer(self._vocabulary, request.prompt, request.sampling.stop)
+        text = detokenizer_for(request, self._vocabulary)
         for token in request.produced:
             text.push(token)
         left = request.sampling.max_tokens - len(request.produced)

@@ -25,6 +25,9 @@ _MOST_LINE_BYTES = 2**23  # a first event repeats the prompt's ids
 _MOST_REFUSAL_BYTES = 4096
 # Words in a server's refusal, and the field of a client's request that each points to.
 _FIELDS = {option.name: option.name for option in fields(SamplingOptions)} | {
+    "logit_bias": "logit_bias",
+    "stop_token_ids": "stop_token_ids",
+    "regex": "structured_outputs",
     "repeat_penalty": "repetition_penalty",
     "max_tokens": "max_tokens",
     "context": "max_tokens",
@@ -174,6 +177,7 @@ class Server:
         salt = hmac.digest(salt, b"upstream", "sha256")
         if not self.may_cache:
             salt = secrets.token_bytes(32)  # vLLM has no switch, but can then find no hit
+        end_ids = [] if sampling.ignore_eos else [*self._eos_ids, *sampling.end_ids]
         body: dict[str, Any] = {
             "prompt": prompt,
             "cache_salt": salt.hex(),
@@ -181,13 +185,17 @@ class Server:
             "stream_options": {"include_usage": True},
             "max_tokens": sampling.max_tokens,
             "return_token_ids": True,
-            "stop_token_ids": [] if sampling.ignore_eos else self._eos_ids,
+            "stop_token_ids": [*end_ids, *sampling.stop_token_ids],
             **sampling.options(),
             "top_k": sampling.top_k or -1,
             "seed": sampling.seed % 2**31,  # llama.cpp reads 32 bits, and all ones as "random"
         }
         if not self.may_cache:
             body["cache_prompt"] = False
+        if not sampling.min_tokens:  # which a server that lacks it might refuse
+            del body["min_tokens"]
+        if sampling.logit_bias:
+            body["logit_bias"] = {str(token): bias for token, bias in sampling.logit_bias}
         if sampling.repetition_penalty != 1:  # by llama.cpp's names
             body |= {"repeat_penalty": sampling.repetition_penalty, "repeat_last_n": -1}
         if sampling.spelled_controls:  # or llama.cpp drops them from its text
@@ -195,14 +203,31 @@ class Server:
         if sampling.logprobs is not None:
             # vLLM lists the most that anyone in a batch asks for, and breaks ties by that number.
             body |= {"logprobs": MOST_LOGPROBS, "return_tokens_as_token_ids": True}
-        # Servers cache compiled grammars by their text, so each tenant's text is its own.
-        if sampling.grammar:
-            body["structured_outputs"] = {"grammar": f"{sampling.grammar}\n// {salt.hex()}"}
-        elif sampling.json_schema:
-            schema = json.loads(sampling.json_schema) | {"$comment": salt.hex()}
-            named = {"name": "answer", "schema": schema}
-            body["response_format"] = {"type": "json_schema", "json_schema": named}
-        return body
+        return body | _constraint_fields(sampling, salt.hex())
+
+
+def _constraint_fields(sampling: SamplingParams, salt: str) -> dict[str, Any]:
+    """Servers cache compiled grammars by their text, so the salt makes each tenant's its own."""
+    if sampling.grammar:
+        return {"structured_outputs": {"grammar": f"{sampling.grammar}\n// {salt}"}}
+    if sampling.json_schema:
+        named = {"name": "answer", "schema": json.loads(sampling.json_schema) | {"$comment": salt}}
+        return {"response_format": {"type": "json_schema", "json_schema": named}}
+    if sampling.gbnf:  # by the names of vLLM, SGLang and llama.cpp
+        gbnf = f"{sampling.gbnf}\n# {salt}\n"
+        return {"structured_outputs": {"grammar": gbnf}, "ebnf": gbnf, "grammar": gbnf}
+    if sampling.regex:  # by those of vLLM and SGLang. A group that comes no times is a comment
+        regex = f"(?:{salt}){{0}}(?:{_unanchored(sampling.regex)})"
+        return {"structured_outputs": {"regex": regex}, "regex": regex}
+    return {}
+
+
+def _unanchored(regex: str) -> str:
+    """Drop the anchors at its ends, which some servers take nowhere else. It matches all anyway."""
+    inner = regex.removeprefix("^")
+    rest = inner.removesuffix("$")
+    is_escaped = (len(rest) - len(rest.rstrip("\\"))) % 2 == 1
+    return inner if is_escaped else rest
 
 
 def text_of(event: Event) -> str:

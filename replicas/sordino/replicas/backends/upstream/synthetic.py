@@ -6,6 +6,7 @@ import random
 import secrets
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from sordino.replicas.backends.upstream.server import (
     Event,
@@ -45,7 +46,7 @@ class Answer:
 class SyntheticCalls:
     def __init__(self, server: Server, vocabulary: Vocabulary, context_tokens: int) -> None:
         self.server, self.context_tokens = server, context_tokens
-        self.adapter = ""
+        self.adapter, self._vocabulary = "", vocabulary
         # Whole characters only: some servers refuse to go on from a broken one.
         self._ids = [t for t in vocabulary.ordinary_ids() if vocabulary.token_bytes(t).isascii()]
 
@@ -55,6 +56,18 @@ class SyntheticCalls:
 
     def prompt(self, length: int, seed: int | None = None) -> Prompt:
         return tuple(random.Random(seed).choices(self._ids, k=length))
+
+    def tokens(self, most: int) -> list[int]:
+        """List that many different tokens, or all that there are."""
+        return self._ids[:most]
+
+    def words(self, count: int) -> list[int]:
+        """List tokens that are all letters, whose text is the same wherever they come."""
+        words = (token for token in self._ids if self._vocabulary.token_bytes(token).isalpha())
+        return list(islice(words, count))
+
+    def text_of(self, token: int) -> str:
+        return self._vocabulary.token_bytes(token).decode()
 
     async def ask(
         self,
@@ -76,14 +89,15 @@ class SyntheticCalls:
             raise UpstreamError("it sent no completion")
         return answer
 
-    async def ask_if_able(self, sampling: SamplingParams) -> Answer | None:
+    async def ask_if_able(self, sampling: SamplingParams, prompt: Prompt = ()) -> Answer | None:
         """Returns None if the server cannot do what `sampling` asks.
 
         Tenants are told what it cannot do, so that must not follow its load. A failure counts only
         if it repeats while plain calls succeed. If one of those fails too, this raises.
         """
-        for seed in range(_TRIES):
+        for seed in range(sampling.seed, sampling.seed + _TRIES):
             with suppress(UpstreamError):
-                return await self.ask(self.prompt(_SHORT_TOKENS), replace(sampling, seed=seed))
+                asked = prompt or self.prompt(_SHORT_TOKENS)
+                return await self.ask(asked, replace(sampling, seed=seed))
             await self.ask(self.prompt(_SHORT_TOKENS))
         return None

@@ -29,16 +29,18 @@ class TokenReader:
         """If it `replays`, the server makes the request's `produced` tokens again first."""
         output = OutputProcessor(request, self._vocabulary, self._eos_ids)
         made, repeated = list(request.produced), iter(request.produced * replays)
+        grammar, end_ids = request.sampling.grammar, self._eos_ids.union(request.sampling.end_ids)
         async for choice, ended in self._choices(events, request.sampling.logprobs):
             if (earlier := next(repeated, None)) is not None:
                 if choice.token != earlier or ended:
                     raise UpstreamError("it did not repeat the answer so far")
                 continue
             token = output.next_token(choice, ended)
-            if token.finish_reason == "stop" and ended and request.sampling.grammar:
+            is_cut_on_request = token.id in request.sampling.stop_token_ids
+            if token.finish_reason == "stop" and ended and grammar and not is_cut_on_request:
                 # A server ends the answer when a grammar passes its limits. That is no `stop`.
-                whole = made if token.id in self._eos_ids else [*made, token.id]
-                if not await asyncio.to_thread(self._is_whole, request.sampling.grammar, whole):
+                whole = made if token.id in end_ids else [*made, token.id]
+                if not await asyncio.to_thread(self._is_whole, grammar, whole):
                     token = token._replace(finish_reason="length")
             made.append(token.id)
             yield token
