@@ -1,168 +1,176 @@
-"""Renders a chat as its model's template wants it. Templates differ in what they take."""
+"""Renders a chat with its model's template, so that all of it reaches the model, or refuses it."""
 
-import hashlib
-import inspect
-import json
+import secrets
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from pydantic_core import from_json
-
 from sordino.app.inputs.answers import formats
-from sordino.app.inputs.answers.arguments import branches, properties_of
+from sordino.app.inputs.chats.arrange import arrange, with_instruction
+from sordino.app.inputs.chats.check import TracedChat
+from sordino.app.inputs.chats.habits import learn_habits
+from sordino.app.inputs.chats.history import Json, Turn, read_history
+from sordino.app.inputs.chats.settings import Settings
+from sordino.app.inputs.chats.tags import (
+    TagShield,
+    closer_of,
+    ends_in_thought,
+    split_thought,
+    thought_opener,
+)
+from sordino.app.inputs.chats.tools import ToolStyle
+from sordino.app.inputs.chats.writer import USER_WORDS, learn_writer
 from sordino.app.protocol.errors import ApiError, invalid
-from sordino.app.protocol.json_input import read_json
-from sordino.app.protocol.request import Message, Request
+from sordino.app.protocol.request import Request
 
-Json = dict[str, Any]
+Escape = Callable[[Any], Any]
 
-_USER = {"role": "user", "content": "SordinoUser"}
-_REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
-_SIMPLE_TYPES = "string", "integer", "number", "boolean"
+_NO_CALLS = "Do not call any tool in your next answer."
+_TOOLS_FOLLOW = "You may use tools."
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self.source = str(tokenizer.chat_template or "")
-        own = inspect.signature(tokenizer.apply_chat_template).parameters
-        self._reserved = {*own, *tokenizer.special_tokens_map, "messages", "conversations"}
-        self._reasoning_key, self._wants_text_arguments = _REASONING_KEYS[0], False
-        call = formats.sample(arguments=[formats.ARGUMENTS])
-        self._wants_text_arguments = not self.sample(call)
-        for self._reasoning_key in (*_REASONING_KEYS, _REASONING_KEYS[0]):
-            if formats.THOUGHT in self.sample(call | {"reasoning": formats.THOUGHT}):
-                break
-        long_id = {"tool_calls": [call["tool_calls"][0] | {"id": "call_" + "a" * 24}]}
-        self._wants_short_ids = bool(self.sample(call)) and not self.sample(call | long_id)
-        self.takes_one_call = formats.NAMES[1] not in self.sample(
-            formats.sample(arguments=[{}, {}])
-        )
+    """All that it knows is learnt at start, from its own samples. No request changes it."""
 
-        self._takes_no_effort = False
-        with suppress(ApiError):
-            self._takes_no_effort = bool(
-                self._apply([_USER], [], {"reasoning_effort": "none"}, True)
-            )
+    def __init__(self, tokenizer: Any) -> None:
+        self.source = str(tokenizer.chat_template or "")
+        self._writer = learn_writer(tokenizer)
+        self._tool_style = ToolStyle(self._writer)
+        self._settings = Settings(self._writer)
+        self._shield = TagShield(self.source)
+        self._habits = learn_habits(self._writer, tools=())
+        self._habits_with_tools = self._habits
+        if self._tool_style.shows_tools:
+            self._habits_with_tools = learn_habits(self._writer, formats.TOOLS)
 
     def sample(self, answer: Json | None) -> str:
-        """What follows a user's words: the prompt for an answer, or that answer."""
-        chat = [_USER, *map(self._in_its_terms, [answer] if answer else [])]
-        with suppress(ApiError):
-            return self._apply(chat, formats.TOOLS, {}, answer is None).rpartition(
-                _USER["content"]
-            )[2]
-        return ""
+        """Return what follows a user's words: the prompt for an answer, or that answer."""
+        return self._writer.sample(answer)
 
-    def render(self, request: Request, escaped: Callable[[Any], Any]) -> str:
-        """`escaped` is applied to all that the caller wrote."""
-        chat = [self._in_its_terms(self._message(each)) for each in request.messages or ()]
-        chat = escaped(list(_one_call_a_turn(chat)) if self.takes_one_call else chat)
-        tools = [tool.model_dump(exclude={"function": {"strict"}}) for tool in request.tools]
-        variables = escaped(self._variables(request))
-        # Some templates trip over reasoning beside text, or a schema that they did not foresee.
-        with suppress(ApiError):
-            return self._apply(chat, escaped(tools), variables, True)
-        plain = [
-            {name: each[name] for name in each if name != self._reasoning_key} for each in chat
-        ]
-        with suppress(ApiError):
-            return self._apply(plain, escaped(tools), variables, True)
-        return self._apply(plain, escaped(list(map(_simplified, tools))), variables, True)
-
-    def _variables(self, request: Request) -> Json:
-        given = request.chat_template_kwargs
-        for name in sorted(given.keys() & self._reserved):
-            raise invalid("chat_template_kwargs", f"may not set {name}")
-        if effort := request.reasoning_effort:
-            own = {"reasoning_effort": effort} if effort != "none" or self._takes_no_effort else {}
-            return own | {"enable_thinking": effort != "none"} | given
-        return given
-
-    def _message(self, message: Message) -> Json:
-        fields = message.model_dump(exclude_none=True, exclude={"tool_calls"})
-        fields["role"] = "system" if message.role == "developer" else message.role
-        if message.tool_call_id:
-            fields["tool_call_id"] = self._call_id(message.tool_call_id)
-        for call in message.tool_calls:
-            function = {
-                "name": call.function.name,
-                "arguments": _arguments(call.function.arguments),
-            }
-            described = {"id": self._call_id(call.id), "type": "function", "function": function}
-            fields.setdefault("tool_calls", []).append(described)
-        return fields
-
-    def _call_id(self, given: str) -> str:
-        fits = len(given) == 9 and given.isalnum()
-        return (
-            hashlib.sha256(given.encode()).hexdigest()[:9]
-            if self._wants_short_ids and not fits
-            else given
-        )
-
-    def _in_its_terms(self, message: Json) -> Json:
-        message = {
-            self._reasoning_key if name == "reasoning" else name: value
-            for name, value in message.items()
-        }
-        if self._wants_text_arguments and "tool_calls" in message:
-            message["tool_calls"] = [
-                c
-                | {
-                    "function": c["function"]
-                    | {"arguments": json.dumps(c["function"]["arguments"], ensure_ascii=False)}
-                }
-                for c in message["tool_calls"]
-            ]
-        return message
-
-    def _apply(self, chat: list[Json], tools: list[Json], variables: Json, is_prompt: bool) -> str:
+    def render(self, request: Request, escaped: Escape) -> str:
+        """Return the request's prompt. `escaped` is applied to all that the caller wrote."""
         if not self.source:
             raise invalid("messages", "this model has no chat template; send a prompt")
-        options = {"add_generation_prompt": is_prompt, "tokenize": False, "tools": tools or None}
-        try:
-            return str(self._tokenizer.apply_chat_template(chat, **options, **variables))
-        except Exception:  # its own words may quote the messages
-            what = "these roles or their order" + ", or a setting" * bool(variables)
-            raise invalid("messages", f"the model's chat template refuses {what}") from None
+        variables = escaped(self._settings.variables(request))
+        history = read_history(request.messages or (), self._writer.id_of)
+        turns = [_escaped_turn(turn, escaped) for turn in history]
+        tools = escaped(
+            [each.model_dump(exclude={"function": {"strict"}}) for each in request.tools]
+        )
+        if tools:
+            turns, tools = self._with_tools_announced(turns, tools, request)
+        if request.continue_final_message:
+            return self._continued(turns, tools, variables)
+        return self._checked_prompt(turns, tools, variables, request.add_generation_prompt)
+
+    def _with_tools_announced(
+        self, turns: list[Turn], tools: list[Json], request: Request
+    ) -> tuple[list[Turn], list[Json]]:
+        """Say in the instructions whatever the template would not say about the tools."""
+        if not self._tool_style.shows_tools:
+            turns, tools = with_instruction(turns, self._tool_style.as_instruction(tools)), []
+        elif self._tool_style.needs_system and not (turns[0].role == "system" and turns[0].text):
+            turns = with_instruction(turns, _TOOLS_FOLLOW)
+        if request.tool_choice == "none":
+            turns = with_instruction(turns, _NO_CALLS)
+        return turns, tools
+
+    def _continued(self, turns: list[Turn], tools: list[Json], variables: Json) -> str:
+        """Return a prompt that stops right after the last turn's text, or else its reasoning."""
+        *earlier, last = turns
+        if last.calls or last.role != "assistant":
+            raise invalid("continue_final_message", "cannot continue a message that has tool calls")
+
+        def start_of_answer() -> str:
+            return self._checked_prompt(earlier or [Turn("user")], tools, variables, True)
+
+        opener = thought_opener(last.text)
+        if opener and not last.reasoning:
+            # A template would drop this thought as a past one, or write an empty one before it.
+            return _without_thought_at_end(start_of_answer(), opener) + last.text
+        end = secrets.token_hex(16)
+        if last.reasoning and not last.text:
+            ended = replace(last, reasoning=last.reasoning + end)
+        else:
+            ended = replace(last, text=last.text + end)
+        whole = self._checked_prompt([*earlier, ended], tools, variables, opens_answer=False)
+        prompt, found, _ = whole.partition(end)
+        if found and last.reasoning.strip() in prompt:
+            return prompt
+        if not last.text and ends_in_thought(prompt := start_of_answer()):
+            return prompt + last.reasoning
+        problem = "the model's chat template does not show it, so the message cannot be continued"
+        raise invalid(f"{last.field_name}.reasoning", problem)
+
+    def _checked_prompt(
+        self, turns: list[Turn], tools: list[Json], variables: Json, opens_answer: bool
+    ) -> str:
+        """Return the first prompt in which every piece stands once and in its place."""
+        write = partial(self._writer.write, variables=variables, opens_answer=opens_answer)
+        loss = None
+        for chat, shown_tools in self._attempts(turns, tools, opens_answer):
+            prompt = write(chat, shown_tools)
+            if prompt is None:
+                continue
+            traced = TracedChat(chat, shown_tools, self._writer.id_style == "named")
+            loss = traced.first_loss(write, prompt)
+            if loss is None:
+                return self._shield.restored(prompt)
+        if loss:
+            raise invalid(loss, "the model's chat template would leave out or misplace some of it")
+        raise self._refusal(variables)
+
+    def _attempts(
+        self, turns: list[Turn], tools: list[Json], opens_answer: bool
+    ) -> Iterator[tuple[list[Turn], list[Json]]]:
+        """Yield at most three forms of the chat, each further from what the caller sent."""
+        habits = self._habits_with_tools if tools else self._habits
+        shown_tools = self._tool_style.completed(tools)
+        # Templates cut an assistant's text at tags. A tag in another's may be meant for them.
+        some_hidden = [self._hidden(each) if each.role == "assistant" else each for each in turns]
+        yield arrange(some_hidden, habits, opens_answer), shown_tools
+        all_hidden = list(map(self._hidden, turns))
+        if all_hidden != some_hidden:
+            yield arrange(all_hidden, habits, opens_answer), shown_tools
+        shown_tools = self._tool_style.completed(tools, cautious=True)
+        yield arrange(all_hidden, habits.cautious(), opens_answer), shown_tools
+
+    def _hidden(self, turn: Turn) -> Turn:
+        thought, text = split_thought(turn.text) if turn.role == "assistant" else ("", turn.text)
+        return replace(
+            turn,
+            text=thought + self._shield.hidden(text),
+            reasoning=self._shield.hidden(turn.reasoning),
+        )
+
+    def _refusal(self, variables: Json) -> ApiError:
+        """Name what made the template raise. Its own words may quote the messages."""
+        question = [Turn("user", USER_WORDS)]
+        if self._writer.write(question) and not self._writer.write(question, variables=variables):
+            return invalid("chat_template_kwargs", "the model's chat template refuses these values")
+        return invalid("messages", "the model's chat template refuses these roles or their order")
 
 
-def _arguments(text: str) -> Json:
-    """A call that was cut short or broken must not end the chat. What can be read of it is kept."""
-    with suppress(ApiError, ValueError):
-        with suppress(ApiError):
-            return found if isinstance(found := read_json(text.encode(), ""), dict) else {}
-        found = from_json(text, allow_partial="trailing-strings", cache_strings=False)
-        return found if isinstance(found, dict) else {}
-    return {}
+def _escaped_turn(turn: Turn, escaped: Escape) -> Turn:
+    calls = tuple(
+        replace(
+            call, id=escaped(call.id), name=escaped(call.name), arguments=escaped(call.arguments)
+        )
+        for call in turn.calls
+    )
+    return replace(
+        turn,
+        text=escaped(turn.text),
+        name=escaped(turn.name),
+        reasoning=escaped(turn.reasoning),
+        calls=calls,
+    )
 
 
-def _one_call_a_turn(chat: list[Json]) -> Iterator[Json]:
-    """Each later call of a turn moves to just before its result."""
-    waiting: dict[str, Json] = {}
-    for message in chat:
-        if call := waiting.pop(message.get("tool_call_id", ""), None):
-            yield {"role": "assistant", "content": "", "tool_calls": [call]}
-        if len(calls := message.get("tool_calls", ())) > 1:
-            waiting |= {each["id"]: each for each in calls[1:]}
-            message = message | {"tool_calls": calls[:1]}
-        yield message
-
-
-def _simplified(tool: Json) -> Json:
-    """Each parameter gets one plain type, and its schema as its description."""
-
-    def simple(schema: Any) -> Json:
-        kinds = (each.get("type") for each in branches(schema, parameters))
-        kind = next((each for each in kinds if each != "null"), None)
-        return {
-            "type": kind if kind in _SIMPLE_TYPES else "string",
-            "description": json.dumps(schema),
-        }
-
-    parameters = tool["function"]["parameters"]
-    properties = {key: simple(each) for key, each in properties_of(parameters).items()}
-    own = {"type": "object", "properties": properties, "required": []}
-    return tool | {"function": tool["function"] | {"parameters": own}}
+def _without_thought_at_end(prompt: str, opener: str) -> str:
+    """Remove the open or empty thought with which the template begins an answer."""
+    before, found, after = prompt.rpartition(opener)
+    if found and after.strip() in ("", closer_of(opener)):
+        return before
+    return prompt.removesuffix(closer_of(opener))

@@ -1,28 +1,25 @@
 """Turns a request's text into token ids, and its schemas into a grammar."""
 
 import contextlib
+import copy
 import re
 import secrets
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import BPE, Unigram
 
-from sordino.app.inputs.answers.conformance import Conformance
 from sordino.app.inputs.embedding_inputs import InputEncoder
 from sordino.app.inputs.prefixes import common_length
 from sordino.app.inputs.structured_output import (
     StructuredOutput,
-    checked_grammar,
-    refuse_uncheckable,
-    steering,
 )
 from sordino.app.inputs.tenant_executor import TenantExecutor
-from sordino.app.protocol.errors import ApiError, SetupError, invalid
+from sordino.app.protocol.errors import ApiError, SetupError, context_exceeded, invalid
 from sordino.app.protocol.request import EmbedRequest, Message, Request
 from sordino.replicas.model.embedder import Embedder
 from sordino.replicas.model.grammar import Grammars
@@ -41,11 +38,8 @@ class PromptEncoder:
         eos_ids: Collection[int] = (),
         embedder: Embedder | None = None,
     ) -> None:
-        # Imported here because they load torch, which the command line does not need.
+        # Imported here because it loads torch, which the command line does not need.
         from transformers import AutoTokenizer
-
-        from sordino.app.inputs.chat_format import ChatFormat
-        from sordino.app.inputs.chat_template import ChatTemplate
 
         try:
             loaded = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=False)
@@ -58,11 +52,32 @@ class PromptEncoder:
         self._tokenizer, self._bos_id = _private_tokenizer(serialised), loaded.bos_token_id
         self._inputs = InputEncoder(self._tokenizer, embedder, vocab_size) if embedder else None
         self._executor = TenantExecutor("tokenise")
-        self._controls = controls = _Controls(serialised)
+        self._controls = _Controls(serialised)
         self._grammars = None if embedder else Grammars.of(tokenizer_file, vocab_size, eos_ids)
-        self._template = ChatTemplate(loaded)
-        ends = {each: end for each in eos_ids if (end := self._tokenizer.id_to_token(each))}
-        self._format = ChatFormat(self._template, controls.ids, ends, loaded.response_template)
+        self._eos_ids = tuple(eos_ids)
+        self._learn(loaded)
+
+    def with_template(self, renderer: Any, end_ids: Collection[int]) -> Self:
+        """Return an encoder for the same tokens and another chat template, such as an adapter's.
+
+        `renderer` has the members of a transformers tokenizer that concern chat templates.
+        `end_ids` end an answer, as the model's own end tokens do.
+        """
+        encoder = copy.copy(self)
+        encoder._eos_ids = (*self._eos_ids, *end_ids)
+        encoder._learn(renderer)
+        return encoder
+
+    def _learn(self, renderer: Any) -> None:
+        # Imported here because they load torch, which the command line does not need.
+        from sordino.app.inputs.chat_format import ChatFormat
+        from sordino.app.inputs.chat_template import ChatTemplate
+
+        self._template = ChatTemplate(renderer)
+        ends = {each: end for each in self._eos_ids if (end := self._tokenizer.id_to_token(each))}
+        self._format = ChatFormat(
+            self._template, self._controls.ids, ends, renderer.response_template
+        )
 
     async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]:
         def encode() -> list[int]:
@@ -102,21 +117,17 @@ class PromptEncoder:
     def _structure(
         self, request: Request, prompt: Sequence[int], takes_grammars: bool
     ) -> StructuredOutput:
-        if request.messages is None:
-            shape, end = self._format.plain_shape(), ""
-        else:
-            spelled = self._tokenizer.decode(
-                list(prompt[-_PROMPT_END_TOKENS:]), skip_special_tokens=False
-            )
-            shape = self._format.shape(end := self._format.marks.marked(spelled))
-        if takes_grammars:
-            grammar = checked_grammar(request, shape, self._grammars)
-            return StructuredOutput(grammar, parser=self._format.parser(request, end))
-        refuse_uncheckable(request, shape)
-        prefill, json_schema = steering(request, shape)
-        added = tuple(_ids(self._tokenizer, shape.marks.spelled(prefill))) if prefill else ()
-        parser = self._format.parser(request, end, prefill, Conformance.of(request))
-        return StructuredOutput("", json_schema, added, self._format.controls(request), parser)
+        spelled_end = ""
+        if request.messages is not None:
+            last_ids = list(prompt[-_PROMPT_END_TOKENS:])
+            spelled_end = self._tokenizer.decode(last_ids, skip_special_tokens=False)
+        return self._format.structure(
+            request,
+            spelled_end,
+            grammars=self._grammars,
+            takes_grammars=takes_grammars,
+            encode=partial(_ids, self._tokenizer),
+        )
 
     def _refuse_if_hopeless(self, request: Request, context_tokens: int) -> None:
         """Tokenising comes before any charge, so it stops soon after the context is full."""
@@ -127,8 +138,8 @@ class PromptEncoder:
         counts = accumulate(len(_ids(self._tokenizer, each)) for each in slices)
         # Twice, since cutting the text can add tokens.
         if any(count > 2 * context_tokens for count in counts):
-            problem = f"is far longer than the context, which holds {context_tokens} tokens"
-            raise invalid(request.text_field, problem, "context_length_exceeded")
+            problem = "is far longer than the context"
+            raise context_exceeded(request.text_field, problem, context_tokens)
 
     def _encode(self, request: Request) -> list[int]:
         if request.prompt_token_ids:

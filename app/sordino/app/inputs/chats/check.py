@@ -1,0 +1,171 @@
+"""Checks a prompt by rendering its chat once more, with tracers on every piece."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sordino.app.inputs.answers.arguments import properties_of
+from sordino.app.inputs.chats.history import Call, Json, Turn
+from sordino.app.inputs.chats.tags import split_thought
+from sordino.app.inputs.chats.tracers import Tracers
+
+# Returns the prompt for these turns and tools, or None if the template refuses them.
+Render = Callable[[Sequence[Turn], Sequence[Json]], str | None]
+
+_SWITCH = re.compile(r"(?<!\S)/\w+(?!\S)")  # such as /no_think, which a template obeys and removes
+
+
+@dataclass
+class _TracedTurn:
+    field_name: str
+    may_move: bool  # some templates put the first instructions into the last user's turn
+    text: str = ""
+    around_text: tuple[str, str] | None = None
+    call_names: list[str] = field(default_factory=list)
+    in_arguments: list[str] = field(default_factory=list)
+
+
+class TracedChat:
+    """A chat with tracers, and what the template must do with them.
+
+    Each text must come out once and whole, each call with all its arguments, and both in the
+    chat's order. Each tool's name, description and parameters must come out. Past reasoning need
+    not: many templates drop it on purpose.
+    """
+
+    def __init__(self, turns: Sequence[Turn], tools: Sequence[Json], ids_hold_names: bool) -> None:
+        self._tracers = Tracers()
+        self._ids_hold_names = ids_hold_names
+        self._expected: list[_TracedTurn] = []
+        self._in_tools: list[list[str]] = []
+        self._turns = [self._traced_turn(turn) for turn in turns]
+        self._tools = [self._traced_tool(tool) for tool in tools]
+
+    def first_loss(self, render: Render, prompt: str | None = None) -> str | None:
+        """Return the field of the first piece that is lost, repeated or out of place.
+
+        `prompt` is the render without tracers, in case they changed what the template does.
+        """
+        rendered = render(self._turns, self._tools)
+        if rendered is None:
+            return "messages"
+        places = self._tracers.places_in(rendered)
+        reached = -1
+        for turn in self._expected:
+            offsets = _offsets(turn, places, rendered)
+            if offsets is None:
+                return turn.field_name
+            if offsets and not turn.may_move:
+                if min(offsets) < reached:
+                    return turn.field_name
+                reached = max(offsets)
+        for position, tracers in enumerate(self._in_tools):
+            if not all(places.get(each) for each in tracers):
+                return f"tools.{position}"
+        if prompt is not None and len(prompt) < len(self._tracers.removed_from(rendered)):
+            return self._first_text_missing_from(prompt)
+        return None
+
+    def _first_text_missing_from(self, prompt: str) -> str | None:
+        reached = 0
+        for turn in self._expected:
+            if turn.may_move or _SWITCH.search(turn.text):
+                continue
+            at = _find_plain_or_quoted(turn.text, prompt, reached)
+            if at < 0:
+                return turn.field_name
+            reached = at + len(turn.text)
+        return None
+
+    def _traced_turn(self, turn: Turn) -> Turn:
+        is_at_start = not self._expected or self._expected[-1].may_move
+        expected = _TracedTurn(turn.field_name, may_move=is_at_start and turn.role == "system")
+        self._expected.append(expected)
+        thought, text = split_thought(turn.text) if turn.role == "assistant" else ("", turn.text)
+        if words := text.strip():
+            # Inside the whitespace, so that a template that trims does as it would without them.
+            start, end = self._tracers.new(), self._tracers.new()
+            expected.text, expected.around_text = words, (start, end)
+            text = text.replace(words, start + words + end, 1)
+        calls = tuple(self._traced_call(call, expected) for call in turn.calls)
+        return replace(turn, text=thought + text, calls=calls)
+
+    def _traced_call(self, call: Call, expected: _TracedTurn) -> Call:
+        tracer = self._tracers.new()
+        expected.call_names.append(tracer)
+        arguments = self._traced_value(call.arguments, expected.in_arguments)
+        if self._ids_hold_names:
+            return replace(call, id=call.id + tracer, arguments=arguments)
+        return replace(call, name=call.name + tracer, arguments=arguments)
+
+    def _traced_value(self, value: Any, tracers: list[str]) -> Any:
+        if isinstance(value, dict):
+            return {
+                self._traced_value(key, tracers): self._traced_value(each, tracers)
+                for key, each in value.items()
+            }
+        if isinstance(value, list):
+            return [self._traced_value(each, tracers) for each in value]
+        if isinstance(value, str) and value:
+            tracers.append(self._tracers.new())
+            return value + tracers[-1]
+        return value
+
+    def _traced_tool(self, tool: Json) -> Json:
+        tracers: list[str] = []
+        self._in_tools.append(tracers)
+
+        def described(schema: Any) -> Any:
+            if not (isinstance(schema, dict) and isinstance(schema.get("description"), str)):
+                return schema
+            return schema | {"description": self._traced_value(schema["description"], tracers)}
+
+        function = described(tool["function"])
+        parameters = function["parameters"]
+        if properties := properties_of(parameters):
+            traced = {self._traced_value(n, tracers): described(s) for n, s in properties.items()}
+            parameters = parameters | {"properties": traced}
+        name = self._traced_value(function["name"], tracers)
+        return tool | {"function": function | {"name": name, "parameters": parameters}}
+
+
+def _offsets(turn: _TracedTurn, places: dict[str, list[int]], rendered: str) -> list[int] | None:
+    """Return where the turn's pieces stand, or None if the turn did not come out whole."""
+    if not all(places.get(each) for each in (*turn.call_names, *turn.in_arguments)):
+        return None
+    # A name may come again, over its result. If one comes more often, it is over another's.
+    if len({len(places[each]) for each in turn.call_names}) > 1:
+        return None
+    offsets = [places[each][0] for each in turn.call_names]
+    if offsets != sorted(offsets):
+        return None
+    offsets += [places[each][0] for each in turn.in_arguments]
+    if turn.around_text:
+        starts, ends = (places.get(each, []) for each in turn.around_text)
+        if len(starts) != 1 or len(ends) != 1:
+            return None
+        if _is_cut(turn.text, shown=rendered[starts[0] + len(turn.around_text[0]) : ends[0]]):
+            return None
+        offsets += [*starts, *ends]
+    return offsets
+
+
+def _is_cut(text: str, shown: str) -> bool:
+    """Say whether words were taken out. Quoting adds characters, and whitespace does not count."""
+    if len(shown) >= len(text):
+        return False
+    return len("".join(shown.split())) < len("".join(_SWITCH.sub("", text).split()))
+
+
+def _find_plain_or_quoted(text: str, prompt: str, start: int) -> int:
+    """Return the first offset of a text, which a template may have written as a JSON string."""
+    forms = {text, json.dumps(text, ensure_ascii=False)[1:-1]}
+    # The window doubles, so that a form which is absent does not cost a search to the prompt's end.
+    window = 2 * len(text) + 1
+    while True:
+        found = [at for form in forms if (at := prompt.find(form, start, start + window)) >= 0]
+        if found or start + window >= len(prompt):
+            return min(found, default=-1)
+        window *= 2
