@@ -129,15 +129,18 @@ def _with_gaps_filled(turns: list[Turn], habits: Habits) -> Iterator[Turn]:
     """Put an empty turn between two that the template does not take side by side."""
     previous: Turn | None = None
     for turn in turns:
-        if turn.role == "assistant":
-            is_after_text = previous and previous.role == "assistant" and not previous.calls
-            if (previous is None and not habits.takes_assistant_first) or (
-                is_after_text and turn.calls and not habits.takes_calls_after_text
-            ):
-                yield Turn("user")
-        elif turn.role == "user" and previous and previous.role == "tool":
-            if not habits.takes_user_after_result:
-                yield Turn("assistant")
+        if _needs_turn_between(previous, turn, habits):
+            yield Turn("user" if turn.role == "assistant" else "assistant")
         yield turn
         if turn.role != "system":
             previous = turn
+
+
+def _needs_turn_between(previous: Turn | None, turn: Turn, habits: Habits) -> bool:
+    if previous is None:
+        return turn.role == "assistant" and not habits.takes_assistant_first
+    if previous.role == "tool" and turn.role == "user":
+        return not habits.takes_user_after_result
+    if previous.role == "assistant" and not previous.calls and turn.calls:
+        return not habits.takes_calls_after_text
+    return False

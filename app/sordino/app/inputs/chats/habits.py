@@ -127,7 +127,7 @@ class _Probe:
         return frozenset(each.role for each in chat if each.name in prompt)
 
     def blanks(self) -> dict[Role, str]:
-        """Find the roles whose empty turns the template refuses, or skips as if they were not there."""
+        """Return a placeholder for each role whose empty turns the template refuses or skips."""
         chats = [
             ([], Turn("user"), [_ANSWER, _USER]),
             ([_USER], Turn("assistant"), [_USER]),

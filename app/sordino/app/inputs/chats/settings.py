@@ -15,7 +15,7 @@ from sordino.app.protocol.request import Request
 
 LEVELS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 _USUAL_LEVELS = "low", "medium", "high"
-_NO_LEVEL = "sordino"
+_NO_LEVEL = "nosuchlevel"
 _USUAL_SWITCHES = "enable_thinking", "thinking"  # clients send these to whatever model there is
 _SWITCH_VALUES = (True, False), ("enabled", "disabled"), ("on", "off"), ("thinking", "chat")
 _ABOUT_REASONING = re.compile("think|reason|effort")
@@ -48,7 +48,7 @@ class Settings:
         self._must_reason = ends_in_thought(prompt({}) or "") and not (self._off or self._levels)
 
     def variables(self, request: Request) -> Json:
-        """Return the template's variables for a request. `chat_template_kwargs` has the last word."""
+        """Return a request's variables. `chat_template_kwargs` has the last word."""
         given = request.chat_template_kwargs
         variables: Json = {}
         if request.reasoning_effort:
@@ -87,7 +87,7 @@ class Settings:
         return self._nearest_level(effort)
 
     def _nearest_level(self, effort: str) -> Json:
-        """Return the nearest level at which the model reasons, and the higher one of two as near."""
+        """Return the nearest level at which the model reasons. A tie goes to the higher."""
         levels = [each for each in reversed(LEVELS[1:]) if each in self._levels]
         if not levels:
             return {}

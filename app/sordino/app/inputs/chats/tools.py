@@ -159,7 +159,7 @@ def _is_bare_branch(keyword: str, schema: Json) -> bool:
 
 
 def _simplified(tool: Json) -> Json:
-    """Give each parameter one plain type and its schema as a description, which any template takes."""
+    """Give each parameter one plain type and its schema as a description."""
     parameters = tool["function"]["parameters"]
     properties = {}
     for name, schema in properties_of(parameters).items():
