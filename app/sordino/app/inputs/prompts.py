@@ -19,6 +19,7 @@ from sordino.app.inputs.structured_output import (
     StructuredOutput,
 )
 from sordino.app.inputs.tenant_executor import TenantExecutor
+from sordino.app.inputs.token_options import check_token_options
 from sordino.app.protocol.errors import ApiError, SetupError, context_exceeded, invalid
 from sordino.app.protocol.request import EmbedRequest, Message, Request
 from sordino.replicas.model.embedder import Embedder
@@ -81,6 +82,7 @@ class PromptEncoder:
 
     async def encode(self, request: Request, party: str, context_tokens: int) -> list[int]:
         def encode() -> list[int]:
+            check_token_options(request, self._vocab_size, self.vocabulary.special_ids)
             self._refuse_if_hopeless(request, context_tokens)
             return self._encode(request)
 

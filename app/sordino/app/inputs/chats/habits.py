@@ -118,8 +118,13 @@ class _Probe:
         return _ANSWER.text * 2 not in (self._write([_USER, _ANSWER, _ANSWER, _USER]) or "")
 
     def opens_answer_after_answer(self) -> bool:
+        """Say whether a prompt that ends in an answer goes on to begin another."""
         chat = [_USER, _ANSWER]
-        return self.shows(*chat) and self._write(chat) != self._write(chat, opens_answer=False)
+        if not self.shows(*chat):
+            return False
+        ending = (self._write(chat) or "").rpartition(_ANSWER.text)[2]
+        before_user = (self._write([*chat, _USER]) or "").rpartition(_ANSWER.text)[2]
+        return not before_user.startswith(ending)
 
     def roles_with_names(self) -> frozenset[Role]:
         chat = [replace(each, name=_NAME + each.role) for each in (_SYSTEM, _USER, _ANSWER)]
