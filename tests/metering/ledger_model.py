@@ -86,6 +86,7 @@ class OpenHold:
     tier: str
     books: PoolBooks
     group_refused: bool = False
+    group_refused_tokens: bool = False
 
 
 def work_us(work, cached):
@@ -173,29 +174,38 @@ class LedgerModel:
         self.holds[claim.request_id] = OpenHold(list(accounts), amounts, lease, *terms)
         return admission
 
-    async def extend(self, request_id, microbits, as_of_s=None):
+    async def extend(self, request_id, wanted, as_of_s=None):
         if not (hold := self._open(request_id, as_of_s)):
             return None
         hold.ends = self._real + hold.lease
-        more = max(0, microbits - hold.amounts["microbits"])
-        is_look, (me, *group) = hold.prices_group and more > 0, hold.owners
-        if (
-            wait := self._books[me]
-            .buckets["microbits"]
-            .wait(self._own_need(more, is_look), self._now)
-        ):
-            return Extension(hold.amounts["microbits"], refusal("bits", False, wait))
-        wait = group and self._books[group[0]].buckets["microbits"].wait(more, self._now)
+        me, *group = hold.owners
+        own = self._books[me].buckets
+        bits = max(0, wanted.microbits - hold.amounts["microbits"])
+        tokens = min(wanted.tokens - hold.amounts["tokens"], math.floor(own["tokens"].balance))
+        tokens = 0 if hold.group_refused_tokens else max(0, tokens)
+        is_look = hold.prices_group and bits + tokens > 0
+        if wait := own["microbits"].wait(self._own_need(bits, is_look), self._now):
+            return Extension(Amounts(**hold.amounts), refusal("bits", False, wait))
+        if is_look and hold.group_refused:
+            return Extension(Amounts(**hold.amounts), refusal("bits", True, 1))
+        lack, wait = self._groups_lack(group[0], bits, tokens) if group else (None, 0)
         if is_look:
-            if not hold.group_refused:
-                self._pay_for_look(me, wait)
-            wait = hold.group_refused = hold.group_refused or bool(wait)
-        if wait:
-            return Extension(hold.amounts["microbits"], refusal("bits", True, wait))
-        for owner in hold.owners:
-            self._move_to_hold(owner, "microbits", more)
-        hold.amounts["microbits"] += more
-        return Extension(hold.amounts["microbits"])
+            self._pay_for_look(me, lack)
+            hold.group_refused = lack == "microbits"
+            hold.group_refused_tokens |= lack == "tokens"
+        if lack == "microbits":
+            return Extension(Amounts(**hold.amounts), refusal("bits", True, 1 if is_look else wait))
+        for name, amount in {"microbits": bits, "tokens": 0 if lack else tokens}.items():
+            for owner in hold.owners:
+                self._move_to_hold(owner, name, amount)
+            hold.amounts[name] += amount
+        return Extension(Amounts(**hold.amounts))
+
+    def _groups_lack(self, owner, bits, tokens):
+        for name, amount in {"microbits": bits, "tokens": tokens}.items():
+            if wait := self._books[owner].buckets[name].wait(amount, self._now):
+                return name, wait
+        return None, 0
 
     async def settle(self, settlement):
         if hold := self._open(settlement.request_id, settlement.as_of_s):

@@ -99,13 +99,13 @@ def test_a_gate_that_may_look_can_always_pay(outcomes, late_bits, held, give_up_
 @pytest.mark.parametrize("size", [1, 4])
 def test_the_hold_wanted_at_a_slip_is_enough_for_the_rest_of_the_stream(size):
     gate = Gate(TARIFF, 0, 10, Start(awaited=lambda _: size))
-    assert gate.wanted_microbits == TARIFF.hold_microbits(10)
+    assert gate.wanted_microbits(10) == TARIFF.hold_microbits(10)
     gate.look(False)
-    held = gate.wanted_microbits
+    held = gate.wanted_microbits(10)
     while gate.frame_tokens:
         assert gate.may_look(held)
         gate.look(gate.frame_tokens)
-        assert gate.wanted_microbits <= held
+        assert gate.wanted_microbits(10) <= held
 
 
 def test_the_scheduler_widens_and_narrows_gaps_as_the_gate_does():

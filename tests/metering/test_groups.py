@@ -32,7 +32,7 @@ async def bits_spent(ledger):
     return (RECEIVER.limits.microbits - (await ledger.remaining(RECEIVER)).microbits) / 1e6
 
 
-async def received(redis, number, size, priced, by="tokens"):
+async def received(redis, number, size, priced, by="tokens", is_extended=False):
     """The sender holds `number` of the group's `size`, and the receiver searches for the rest."""
     ledger = await fresh_ledger(redis)
     group = Account("g", replace(Amounts(*[NO_LIMIT] * 3), **{by: size}), FOR_EVER_S)
@@ -40,11 +40,14 @@ async def received(redis, number, size, priced, by="tokens"):
     fits, too_much = 0, size + 1
     while too_much - fits > 1:
         amount = (fits + too_much) // 2
-        hold = Amounts(tokens=amount) if by == "tokens" else Amounts()
+        wanted = Amounts(1, **{by: amount})
+        hold = Amounts() if is_extended else wanted
         ask = replace(claim(RECEIVER, group, hold), prices_group=priced)
         has_room = isinstance(await ledger.admit(ask), Admission)
-        if by == "microbits":
-            has_room = (await ledger.extend(ask.request_id, amount)).refusal is None
+        if is_extended:
+            held = (await ledger.extend(ask.request_id, wanted)).held
+            has_room = held == wanted
+            assert has_room or held == Amounts(1)  # a part would show the group's balance
         await ledger.settle(Settlement(ask.request_id, Amounts()))
         fits, too_much = (amount, too_much) if has_room else (fits, amount)
         await wait(redis, 60)
@@ -56,10 +59,12 @@ def test_the_prices_of_a_groups_five_answers_satisfy_krafts_inequality():
     assert 0.999999 < 2**-room + 4 * 2**-refusal <= 1
 
 
-@pytest.mark.parametrize("by", ["tokens", "microbits"])
+@pytest.mark.parametrize(
+    ("by", "is_extended"), [("tokens", False), ("tokens", True), ("microbits", True)]
+)
 @pytest.mark.parametrize("priced", [True, False])
-async def test_a_member_pays_for_whatever_it_learns_from_its_groups_answers(redis, by, priced):
-    runs = [await received(redis, number, 31, priced, by) for number in range(32)]
+async def test_a_member_pays_for_whatever_it_learns_from_its_groups_answers(redis, by, is_extended, priced):
+    runs = [await received(redis, number, 31, priced, by, is_extended) for number in range(32)]
     assert [number for number, _ in runs] == list(range(32))
     kraft_sum = sum(2**-bits for _, bits in runs)
     assert kraft_sum <= 1 if priced else kraft_sum == 32

@@ -83,7 +83,7 @@ async def test_settle_returns_what_was_not_used_and_counts_once(ledger):
         )
     assert await ledger.remaining(ACME) == Amounts(4, 970, 99_999_977)
     assert await ledger.tally("t") == {"slips": 2}
-    assert await ledger.extend(request.request_id, 20_000_000) is None
+    assert await ledger.extend(request.request_id, Amounts(microbits=20_000_000)) is None
 
 
 async def test_refill_never_lifts_balance_plus_holds_above_the_size(ledger, redis):
@@ -113,11 +113,23 @@ async def test_an_admit_that_arrives_after_its_settle_holds_nothing(ledger):
 
 async def test_an_extension_is_an_absolute_total_granted_whole_or_not_at_all(ledger):
     await ledger.admit(request := claim())
+    wanted = Amounts(1, 100, 60_000_000)
     for _ in range(2):
-        assert await ledger.extend(request.request_id, 60_000_000) == Extension(60_000_000)
+        assert await ledger.extend(request.request_id, wanted) == Extension(wanted)
     await ledger.admit(claim(hold=Amounts(1, 1, 30_000_000)))
-    refused = await ledger.extend(request.request_id, 80_000_000)
-    assert refused == Extension(60_000_000, Refusal("bits", False, 360))
+    refused = await ledger.extend(request.request_id, Amounts(1, 200, 80_000_000))
+    assert refused == Extension(wanted, Refusal("bits", False, 360))
+
+
+async def test_an_extension_takes_what_is_left_of_a_tenants_tokens_and_expiry_charges_them(
+    ledger, redis
+):
+    await ledger.admit(request := claim(replace(ACME, per_s=10**8)))
+    extension = await ledger.extend(request.request_id, replace(HOLD, tokens=5000))
+    assert extension == Extension(replace(HOLD, tokens=1000))
+    await wait(redis, 31)
+    await ledger.expire()
+    assert (await ledger.remaining(replace(ACME, per_s=10**8))).tokens == 0
 
 
 async def test_a_group_counts_as_one_observer_and_gives_a_coarse_retry_time(ledger):

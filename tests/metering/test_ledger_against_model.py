@@ -129,11 +129,10 @@ def machine_for(redis_url, model_class):
         def admit_again(self, claim):
             self.both("admit", claim)
 
-        @rule(claim=claims, more=microbits, lag_us=lags)
-        def extend(self, claim, more, lag_us):
-            self.both(
-                "extend", claim.request_id, claim.hold.microbits // 2 + more, self.ago(lag_us)
-            )
+        @rule(claim=claims, more=microbits, tokens=st.integers(0, 220), lag_us=lags)
+        def extend(self, claim, more, tokens, lag_us):
+            wanted = Amounts(1, tokens, claim.hold.microbits // 2 + more)
+            self.both("extend", claim.request_id, wanted, self.ago(lag_us))
 
         @rule(
             claim=claims,

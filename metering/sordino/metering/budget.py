@@ -91,8 +91,8 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Extension:
-    microbits: int  # the hold's total now
-    refusal: Refusal | None = None  # why it is less than was asked; the lease is renewed anyway
+    held: Amounts  # now. It has fewer tokens than were asked for if the budget has no more
+    refusal: Refusal | None = None  # why it has fewer bits. The lease is renewed anyway
 
 
 @dataclass(frozen=True)
@@ -147,9 +147,9 @@ class Meter(Protocol):
     async def admit(self, claim: Claim) -> Admission | Refusal: ...
 
     async def extend(
-        self, request_id: str, microbits: int, as_of_s: float | None = None
+        self, request_id: str, wanted: Amounts, as_of_s: float | None = None
     ) -> Extension | None:
-        """Raises a hold to an absolute total and renews its lease. None: the hold is closed."""
+        """Raises a hold to absolute totals and renews its lease. None: the hold is closed."""
 
     async def settle(self, settlement: Settlement) -> int | None:
         """The tenant's unspent micro-bits. None: the hold was closed already."""

@@ -41,9 +41,9 @@ class MeterClient:
         return answer
 
     async def extend(
-        self, request_id: str, microbits: int, as_of_s: float | None = None
+        self, request_id: str, wanted: Amounts, as_of_s: float | None = None
     ) -> Extension | None:
-        extension: Extension | None = await self._call("extend", request_id, microbits, as_of_s)
+        extension: Extension | None = await self._call("extend", request_id, wanted, as_of_s)
         return extension
 
     async def settle(self, settlement: Settlement) -> int | None:

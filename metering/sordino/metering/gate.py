@@ -46,7 +46,7 @@ class Gate:
         self.was_early: bool | None = None  # the outcome of its early look
         self.last_due_s = first_due_s  # of the frame that was last released
         self._tariff, self._start, self._levels = tariff, start, levels
-        self._max_tokens, self._released = max_tokens, 0
+        self._max_tokens, self.released = max_tokens, 0
         self._rung: int | None = None  # None until the frame slips
         self._slowdown = 1
         self._punctual_run = 0
@@ -65,12 +65,15 @@ class Gate:
     @property
     def frame_tokens(self) -> int:
         """That the next look asks for, unless the answer ends sooner."""
-        return min(self._awaited, self._max_tokens - self._released)
+        return min(self._awaited, self._max_tokens - self.released)
 
-    @property
-    def wanted_microbits(self) -> int:
-        """The hold that sees the stream to its end if the next look releases and none slips."""
-        spent, tokens = self.spent_microbits, self._max_tokens - self._released
+    def end_at(self, max_tokens: int) -> None:
+        """Lower the answer's limit. No due time moves, so a last frame may be short."""
+        self._max_tokens = min(self._max_tokens, max_tokens)
+
+    def wanted_microbits(self, answer_tokens: int) -> int:
+        """Return the hold for an answer this long, if the next look releases and none slips."""
+        spent, tokens = self.spent_microbits, min(answer_tokens, self._max_tokens) - self.released
         if self._rung is not None:
             spent += RUNG_MICROBITS + (self.frame_tokens - 1) * self._tariff.punctual_microbits
             tokens -= self.frame_tokens
@@ -104,7 +107,7 @@ class Gate:
             return self._look_early(self._early, tokens, found)
         if self._rung is not None:
             return self._look_again(self._rung, tokens, found)
-        if not self._released or self._awaited > 1:
+        if not self.released or self._awaited > 1:
             if (peak := self._levels.peak(self._scheduled_s, at_s)) is None:
                 return self._slip()
             if peak > self._level:
@@ -129,7 +132,7 @@ class Gate:
         """The level has risen, so the frame waits. That takes a punctual look's place."""
         pace = self._tariff.pace
         self.spent_microbits += self._tariff.punctual_microbits
-        if not self._released:
+        if not self.released:
             self._due_s += pace.first_s(level) - pace.first_s(self._level)
         self._due_s += self._rest_s(level) - self._rest_s(self._level)
         self._level = level
@@ -155,7 +158,7 @@ class Gate:
     def _release(self, at_s: float, tokens: int, level: int) -> Verdict:
         # More than the bound needs, so that a punctual answer costs the same in frames of any size.
         self.spent_microbits += (tokens - 1) * self._tariff.punctual_microbits
-        self._released += tokens
+        self.released += tokens
         self._schedule(at_s, level)
         # Counted from the scheduled time: the actual one would pile up the front's jitter.
         self.last_due_s, self._rung = self._due_s, None
@@ -163,16 +166,16 @@ class Gate:
         return Verdict.RELEASE
 
     def _schedule(self, at_s: float, level: int) -> None:
-        context_tokens = self._start.prompt_tokens + self._released
+        context_tokens = self._start.prompt_tokens + self.released
         self._gap_s = self._tariff.pace.gap_s(context_tokens, level) * self._slowdown
         self._scheduled_s, self._level = at_s, level
-        self._awaited = self._start.awaited(self._released)
+        self._awaited = self._start.awaited(self.released)
 
     def _rest_s(self, level: int) -> float:
         """From a frame's first token to its last: the sum of the gaps between them."""
         if self._awaited <= 1:
             return 0
-        middle = self._start.prompt_tokens + self._released + self._awaited / 2
+        middle = self._start.prompt_tokens + self.released + self._awaited / 2
         return (self._awaited - 1) * self._tariff.pace.gap_s(middle, level) * self._slowdown
 
 

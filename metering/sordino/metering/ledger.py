@@ -73,14 +73,14 @@ class Ledger:
         raise LedgerUnavailableError("the request was closed before its admission arrived")
 
     async def extend(
-        self, request_id: str, microbits: int, as_of_s: float | None = None
+        self, request_id: str, wanted: Amounts, as_of_s: float | None = None
     ) -> Extension | None:
-        args = {"id": request_id, "microbits": microbits} | _as_of(as_of_s)
+        args = {"id": request_id} | vars(wanted) | _as_of(as_of_s)
         match await self._run("extend", args):
-            case ["extended", total]:
-                return Extension(total)
-            case ["refused", total, *reason]:
-                return Extension(total, _refusal(*reason))
+            case ["extended", tokens, microbits]:
+                return Extension(Amounts(1, tokens, microbits))
+            case ["refused", tokens, microbits, *reason]:
+                return Extension(Amounts(1, tokens, microbits), _refusal(*reason))
         return None
 
     async def settle(self, settlement: Settlement) -> int | None:

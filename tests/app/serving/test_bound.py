@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 
 from sordino.app.admission import flex_queue
-from sordino.app.release import hold, release
+from sordino.app.release import hold, release, reserve
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.metering import pace
 from sordino.metering.gate import Gate
@@ -73,7 +73,6 @@ class GroupOfAdversaries(ledger_model.LedgerModel):
     def __init__(self, adversary, clock):
         super().__init__(clock)
         self._adversary = adversary
-        self._books["group", "g"].buckets["microbits"].wait = self._wait_for_more_bits
 
     def _shortage(self, owner, account, amounts, claim):
         if owner != ("group", "g"):
@@ -81,10 +80,9 @@ class GroupOfAdversaries(ledger_model.LedgerModel):
         lack = self._adversary.choose([None, "queries", "tokens", "bits", "slots"])
         return lack and ledger_model.refusal(lack, by_group=True, wait=1)
 
-    def _wait_for_more_bits(self, amount, _now):
-        if any(each.group_refused for each in self.holds.values()):
-            return 1
-        return amount and self._adversary.choose([0, 1])
+    def _groups_lack(self, owner, bits, tokens):
+        asked_for = [name for name, more in (("microbits", bits), ("tokens", tokens)) if more]
+        return self._adversary.choose([None, *asked_for]), 1
 
 
 class Leaf(NamedTuple):
@@ -307,6 +305,36 @@ def test_a_budget_groups_answers_are_part_of_the_same_tree(budget_bits, monkeypa
     # With fewer bits, a stream that the group refuses has too few of its own left to ask again.
     ends_a_stream = any("'by_group': True, 'usage': Usage" in seen for seen in found)
     assert ends_a_stream == (budget_bits == 40)
+
+
+async def an_answer_with_no_limit(front):
+    """Its hold grows twice, if the group allows it, and the context ends at five tokens."""
+    return [await front.call(None, prompt="x" * 4091)]
+
+
+def answers_that_grow(monkeypatch):
+    monkeypatch.setattr(reserve, "FIRST_TOKENS", 3)
+    monkeypatch.setattr(reserve, "STEP_TOKENS", 1)
+    return list(leaves(an_answer_with_no_limit, 44, monkeypatch, in_group=True))
+
+
+def test_an_answer_that_grows_its_hold_is_part_of_the_same_tree(monkeypatch):
+    found = answers_that_grow(monkeypatch)
+    assert max(leaf.bits for leaf in found) <= 44
+    # A raise of a hold has two kinds of refusal at most, and is priced for four.
+    assert 0.998 < kraft_sum(leaf.bits for leaf in found) <= 1
+    for tokens in (3, 4, 5):
+        ending = f"'length', usage=Usage(prompt_tokens=4091, completion_tokens={tokens},"
+        assert any(ending in leaf.transcript for leaf in found)
+
+
+def test_krafts_sum_is_exceeded_when_a_groups_lack_of_tokens_is_free(monkeypatch):
+    def pay_unless_for_tokens(self, owner, lack):
+        usual(self, owner, None if lack == "tokens" else lack)
+
+    usual = ledger_model.LedgerModel._pay_for_look
+    monkeypatch.setattr(ledger_model.LedgerModel, "_pay_for_look", pay_unless_for_tokens)
+    assert kraft_sum(leaf.bits for leaf in answers_that_grow(monkeypatch)) > 1.5
 
 
 def free_answers(monkeypatch):

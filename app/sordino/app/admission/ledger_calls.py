@@ -126,10 +126,10 @@ class Turn:
             asyncio.get_running_loop().call_later(_REMEMBERED_S, id, self._queue)
         return answer
 
-    async def extend(self, request_id: str, microbits: int) -> Extension | None:
+    async def extend(self, request_id: str, wanted: Amounts) -> Extension | None:
         await self._take()
         self._queue.last_admit = None
-        return await self._meter.extend(request_id, microbits, self._as_of_s)
+        return await self._meter.extend(request_id, wanted, self._as_of_s)
 
     async def settle(self, settlement: Settlement) -> int | None:
         await self._take()

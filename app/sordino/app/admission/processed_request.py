@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from sordino.app.admission.checks import DEFAULT_MAX_TOKENS
 from sordino.app.admission.flex_window import FlexWindow
 from sordino.app.admission.pacing import Pacing, prompt_clock
 from sordino.app.admission.pool_levels import PoolLevels
@@ -15,6 +14,7 @@ from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol.request import Request
 from sordino.app.release.front_clock import FrontClock
 from sordino.app.release.release import CachedTokens, Gated, Release, Ungated
+from sordino.app.release.reserve import FIRST_TOKENS, Reserve
 from sordino.app.release.shadow import shadow_counts, tally_name
 from sordino.app.release.summary import ReleaseSummary
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
@@ -48,6 +48,16 @@ def usage_key(tenant: TenantPolicy, pool: PoolPolicy, tier: str) -> UsageKey:
     return UsageKey(tenant.name, tenant.generation, model, tier)
 
 
+def reserve_of(
+    request: Request, tenant: TenantPolicy, prompt_tokens: int, max_tokens: int
+) -> Reserve:
+    """Decide how one choice's answer is held. `max_tokens` is as long as it may become."""
+    if request.max_tokens is not None:
+        return Reserve.whole(max_tokens)
+    bucket = min(each.limits.tokens for each in (tenant.account, tenant.group) if each)
+    return Reserve.growing(max_tokens, bucket // request.choices - prompt_tokens)
+
+
 @dataclass(frozen=True, repr=False)
 class ProcessedRequest:
     """Public facts only: the tenant's own request, and the policy."""
@@ -67,6 +77,10 @@ class ProcessedRequest:
     input_tokens: tuple[int, ...] = ()  # of each input to embed
     window: FlexWindow | None = None  # these two for flex, behind a gate
     scout_chance: float = 0
+
+    @cached_property
+    def reserve(self) -> Reserve:
+        return reserve_of(self.request, self.tenant, len(self.prompt), self.sampling.max_tokens)
 
     @cached_property
     def _tariff(self) -> Tariff | None:
@@ -98,9 +112,9 @@ class ProcessedRequest:
             if self.pool.config.is_gated:
                 # A first token may be put off once for each level, at a punctual token's price.
                 put_offs = len(LEVELS) if self.levels else 0
-                microbits = tariff.hold_microbits(self.sampling.max_tokens + put_offs)
+                microbits = tariff.hold_microbits(self.reserve.first_tokens + put_offs)
             work = self._prompt_work(tariff.pace)
-        hold = Amounts(1, len(self.prompt) + self.sampling.max_tokens, microbits)
+        hold = Amounts(1, len(self.prompt) + self.reserve.first_tokens, microbits)
         accounts = self.tenant.account, self.tenant.group
         priced = self.tenant.pays_for_group_looks(self.pool)
         terms = self.request_id, *accounts, hold, self.pool.lease_s, work, facts, trace, priced
@@ -124,7 +138,7 @@ class ProcessedRequest:
             claim,
             hold=replace(claim.hold, microbits=microbits + EARLY_MICROBITS * bool(chance)),
             prompt=replace(claim.prompt, lanes=clock.speed),
-            spared_microbits=self.pool.tariff.hold_microbits(DEFAULT_MAX_TOKENS + len(LEVELS)),
+            spared_microbits=self.pool.tariff.hold_microbits(FIRST_TOKENS + len(LEVELS)),
         )
 
     def engine_request(self, admission: Admission, now_s: float, trace: str) -> EngineRequest:

@@ -9,7 +9,7 @@ from sordino.app.release.hold import Hold
 from sordino.metering.gate import Gate, Verdict
 from sordino.metering.levels.ladder import TICK_S
 
-_POLL_S = 0.005
+POLL_S = 0.005
 
 
 class Ending(Enum):
@@ -24,6 +24,9 @@ class Stream(Protocol):
 
     def tokens_here(self, wanted: int) -> int:
         """Those of its next frame, or 0 unless that is whole."""
+
+    def end_at(self, max_tokens: int) -> None:
+        """Lower the answer's limit, since its budget has no more tokens."""
 
     def let_through(self, tokens: int) -> bool:
         """True if they were the last."""
@@ -49,12 +52,18 @@ async def drive(
             # The ingress has stalled, so this write is late anyway. Its levels have stalled too,
             # and without a moment to catch up every stream would slip.
             while not gate.knows_level and loop.time() < woke_s + TICK_S:  # noqa: ASYNC110
-                await asyncio.sleep(_POLL_S)
+                await asyncio.sleep(POLL_S)
         if not hold.is_leased_at(loop.time()):
             return Ending.LEASE_ENDED
-        if not gate.may_look(hold.microbits):
-            if hold.refusal:
-                return Ending.OUT_OF_BITS
+        limit = hold.limit_for(gate.released + gate.frame_tokens)
+        if limit is not None and limit < hold.reserve.max_tokens:
+            gate.end_at(limit)
+            stream.end_at(limit)
+        has_bits = gate.may_look(hold.microbits)
+        if not has_bits and hold.refusal:
+            return Ending.OUT_OF_BITS
+        if not has_bits or limit is None:
+            _want_more(gate, hold, at_s)
             if hold.is_overdue_at(at_s):
                 clock.count_late("look")
             gate.put_off()  # the ledger has yet to answer, which is no reason to end the stream
@@ -64,4 +73,9 @@ async def drive(
             return Ending.GAVE_UP
         if verdict is Verdict.RELEASE and stream.let_through(tokens):
             return Ending.FINISHED
-        hold.want(gate.wanted_microbits, at_s)
+        _want_more(gate, hold, at_s)
+
+
+def _want_more(gate: Gate, hold: Hold, at_s: float) -> None:
+    answer_tokens = hold.reserve.wanted_tokens(gate.released)
+    hold.want(answer_tokens, gate.wanted_microbits(answer_tokens), at_s)

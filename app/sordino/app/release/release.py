@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sordino.app.protocol import errors
 from sordino.app.protocol.errors import ApiError, Kind, log_failure
 from sordino.app.protocol.frames import Frame, Usage
-from sordino.app.release.driver import Ending, drive
+from sordino.app.release.driver import POLL_S, Ending, drive
 from sordino.app.release.front_clock import FrontClock
 from sordino.app.release.hold import Hold
 from sordino.app.release.outbox import Outbox
@@ -94,6 +94,9 @@ class Release(ABC):
     def _completion_tokens(self) -> int:
         has_none = self.is_silent or (self.outputs and self.outputs[0].token.vectors)
         return 0 if has_none else len(self.outputs)
+
+    def end_at(self, max_tokens: int) -> None:
+        self._max_tokens = min(self._max_tokens, max_tokens)
 
     def tokens_here(self, wanted: int) -> int:
         waiting = len(self._inbox) - len(self.outputs)
@@ -226,11 +229,13 @@ class Ungated(Release):
                     self.ready_times_s.append(now_s := loop.time())
                     self._inbox.append(output)
                     released = len(self.outputs)
-                    wanted = min(self._framing.size(released), self._max_tokens - released)
-                    tokens = self.tokens_here(wanted)
+                    frame_end = released + self._framing.size(released)
+                    if hold.reserve.first_tokens < self._max_tokens:
+                        await self._hold_tokens(hold, frame_end)
+                    tokens = self.tokens_here(min(frame_end, self._max_tokens) - released)
                     if tokens or now_s > heard_s + _PATIENCE_RENEWED_S:
                         patience.reschedule((heard_s := now_s) + self._give_up_s)
-                    if not hold.is_leased_at(now_s):
+                    if not hold.is_leased_at(loop.time()):
                         self.outbox.put(errors.ledger_unavailable())
                         return
                     if tokens and self._emit(tokens):
@@ -244,6 +249,14 @@ class Ungated(Release):
             # Also if Ray cancelled the call under us. After a last frame, nobody reads this.
             message = "The engine failed before the answer was complete."
             self.outbox.put(ApiError(Kind.UNAVAILABLE, "engine_unavailable", message))
+
+    async def _hold_tokens(self, hold: Hold, frame_end: int) -> None:
+        """Have the hold grow, and wait if the engine has outrun it, for as long as it is leased."""
+        now = asyncio.get_running_loop().time
+        hold.want(hold.reserve.wanted_tokens(len(self.outputs)), hold.microbits, now())
+        while (limit := hold.limit_for(frame_end)) is None and hold.is_leased_at(now()):  # noqa: ASYNC110
+            await asyncio.sleep(POLL_S)
+        self.end_at(limit or self._max_tokens)
 
     def usage(self) -> Usage:
         return Usage(

@@ -15,7 +15,7 @@ from sordino.app.release.timer import sleep_until
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.settling import Settling
 from sordino.app.serving.tasks import uninterrupted
-from sordino.metering.budget import Admission, Claim, Extension
+from sordino.metering.budget import Admission, Amounts, Claim, Extension
 
 _T = TypeVar("_T")
 
@@ -91,14 +91,14 @@ class Admitter:
     async def _admit(
         self, ctx: RequestContext, processed: ProcessedRequest, claim: Claim
     ) -> Admitted:
-        async def extend(microbits: int, at_s: float) -> Extension | None:
+        async def extend(wanted: Amounts, at_s: float) -> Extension | None:
             with turn.again(at_s) as later:
-                return await later.extend(ctx.request_id, microbits)
+                return await later.extend(ctx.request_id, wanted)
 
         await (turn := ctx.turn).wait()
         if not ctx.timer.clock.front_s:  # else when its headers are due, which is public
             ctx.permit.free_place()
-        hold = Hold(extend, claim, processed.arrival_s, ctx.timer.clock.front_s)
+        hold = Hold(extend, claim, processed.reserve, processed.arrival_s, ctx.timer.clock.front_s)
         admission = await self._settling.admit(turn, claim, len(processed.prompt))
         hold.admitted(admission)
         return Admitted(processed, admission, hold)

@@ -1,36 +1,51 @@
--- Raises a hold's bits to an absolute total, in full or not at all, and renews its lease.
+-- Raises a hold to absolute totals, and renews its lease.
+--
+-- Bits are raised in full or not at all, and without them no tokens are. Tokens are raised as far as
+-- the tenant's own bucket goes. A group gives all of those or none, since a part would show its balance.
 
 local hold = open_hold(args.id)
 if not hold then return {'closed'} end
 
-local raise, keys, accounts = math.max(0, args.microbits - hold.microbits), account_keys(hold), {}
+local keys, accounts = account_keys(hold), {}
 for i, key in ipairs(keys) do accounts[i] = load_account(key) end
+local tenant, group = accounts[1], accounts[2]
 
 local function refused(by_group, wait)
   renew(args.id, hold)
-  return {'refused', hold.microbits, 'microbits', by_group, wait}
+  return {'refused', hold.tokens, hold.microbits, 'microbits', by_group, wait}
 end
 
-local is_look = raise > 0 and hold.refusal
-local need = is_look and math.max(raise + hold.room, hold.refusal) or raise
-local wait = wait_for(accounts[1], 'microbits', need)
+local more = {
+  microbits = math.max(0, args.microbits - hold.microbits),
+  tokens = math.max(0, math.min(args.tokens - hold.tokens, balance(tenant, 'tokens'))),
+}
+-- The ingress asks again and again, and each fresh answer of the group's would be another look.
+if hold.group_refused_tokens then more.tokens = 0 end
+
+local is_look = hold.refusal and (more.microbits > 0 or more.tokens > 0)
+local need = is_look and math.max(more.microbits + hold.room, hold.refusal) or more.microbits
+local wait = wait_for(tenant, 'microbits', need)
 if wait then return refused(0, wait) end
--- The ingress asks again and again, and each fresh answer would be another look.
 if is_look and hold.group_refused then return refused(1, 0) end
 
-wait = accounts[2] and wait_for(accounts[2], 'microbits', raise)
+-- One look, with three outcomes: room, a lack of bits, or a lack of tokens.
+wait = group and wait_for(group, 'microbits', more.microbits)
+local lacks_tokens = group and not wait and wait_for(group, 'tokens', more.tokens)
 if is_look then
-  local price = wait and hold.refusal or hold.room
-  charge_group_look(keys[1], accounts[1], price)
-  write_hash(keys[1], accounts[1])
-  hold.group_microbits, hold.group_refused = hold.group_microbits + price, wait and 1 or nil
+  local price = (wait or lacks_tokens) and hold.refusal or hold.room
+  charge_group_look(keys[1], tenant, price)
+  write_hash(keys[1], tenant)
+  hold.group_microbits = hold.group_microbits + price
+  if wait then hold.group_refused = 1 end
+  if lacks_tokens then hold.group_refused_tokens = 1 end
 end
 if wait then return refused(1, is_look and 0 or wait) end
+if lacks_tokens then more.tokens = 0 end
 
-for i, key in ipairs(keys) do
-  accounts[i]['microbits:held'] = accounts[i]['microbits:held'] + raise
-  write_hash(key, accounts[i])
+for r, amount in pairs(more) do
+  for _, account in ipairs(accounts) do account[r .. ':held'] = account[r .. ':held'] + amount end
+  hold[r] = hold[r] + amount
 end
-hold.microbits = hold.microbits + raise
+for i, key in ipairs(keys) do write_hash(key, accounts[i]) end
 renew(args.id, hold)
-return {'extended', hold.microbits}
+return {'extended', hold.tokens, hold.microbits}
