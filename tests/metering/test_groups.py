@@ -63,7 +63,9 @@ def test_the_prices_of_a_groups_five_answers_satisfy_krafts_inequality():
     ("by", "is_extended"), [("tokens", False), ("tokens", True), ("microbits", True)]
 )
 @pytest.mark.parametrize("priced", [True, False])
-async def test_a_member_pays_for_whatever_it_learns_from_its_groups_answers(redis, by, is_extended, priced):
+async def test_a_member_pays_for_whatever_it_learns_from_its_groups_answers(
+    redis, by, is_extended, priced
+):
     runs = [await received(redis, number, 31, priced, by, is_extended) for number in range(32)]
     assert [number for number, _ in runs] == list(range(32))
     kraft_sum = sum(2**-bits for _, bits in runs)

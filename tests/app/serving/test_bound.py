@@ -13,7 +13,7 @@ import pytest
 
 from sordino.app.admission import flex_queue
 from sordino.app.release import hold, release, reserve
-from sordino.app.tenancy.policy import TenantPolicy
+from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.metering import pace
 from sordino.metering.gate import Gate
 from sordino.metering.pace import EarlyLook, Tariff
@@ -309,22 +309,24 @@ def test_a_budget_groups_answers_are_part_of_the_same_tree(budget_bits, monkeypa
 
 async def an_answer_with_no_limit(front):
     """Its hold grows twice, if the group allows it, and the context ends at five tokens."""
-    return [await front.call(None, prompt="x" * 4091)]
+    return [await front.call(None)]
 
 
 def answers_that_grow(monkeypatch):
-    monkeypatch.setattr(reserve, "FIRST_TOKENS", 3)
-    monkeypatch.setattr(reserve, "STEP_TOKENS", 1)
-    return list(leaves(an_answer_with_no_limit, 44, monkeypatch, in_group=True))
+    monkeypatch.setattr(reserve, "FIRST_TOKENS", 2)
+    monkeypatch.setattr(reserve, "STEP_TOKENS", 2)
+    pool = {"late_bits": 2, "give_up_s": 1, "front_ms": 30}
+    monkeypatch.setattr(PoolPolicy, "context_tokens_of", lambda *_: len("hello") + 5)
+    return list(leaves(an_answer_with_no_limit, 24, monkeypatch, pool, in_group=True))
 
 
 def test_an_answer_that_grows_its_hold_is_part_of_the_same_tree(monkeypatch):
     found = answers_that_grow(monkeypatch)
-    assert max(leaf.bits for leaf in found) <= 44
+    assert max(leaf.bits for leaf in found) <= 24
     # A raise of a hold has two kinds of refusal at most, and is priced for four.
     assert 0.998 < kraft_sum(leaf.bits for leaf in found) <= 1
-    for tokens in (3, 4, 5):
-        ending = f"'length', usage=Usage(prompt_tokens=4091, completion_tokens={tokens},"
+    for tokens in (2, 4, 5):
+        ending = f"'length', usage=Usage(prompt_tokens=5, completion_tokens={tokens},"
         assert any(ending in leaf.transcript for leaf in found)
 
 

@@ -86,8 +86,8 @@ def test_what_the_request_alone_can_fail_is_refused_before_admit(fields, field):
     assert not front.ledger.closed
 
 
-@pytest.mark.parametrize(("prompt_tokens", "expected"), [(5, 1024), (4000, 96)])
-def test_an_absent_max_tokens_is_the_lesser_of_1024_and_the_context_left(prompt_tokens, expected):
+@pytest.mark.parametrize(("prompt_tokens", "expected"), [(5, 4091), (4000, 96)])
+def test_an_absent_max_tokens_is_all_that_the_context_has_left(prompt_tokens, expected):
     seen, _ = call(None, make_plan(UNPACED), prompt="x" * prompt_tokens)
     assert len(seen.frames) == expected
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 FIRST_TOKENS = 1024
-STEP_TOKENS = 256  # several frames, so that the ledger has answered before the gate needs it
+STEP_TOKENS = 256  # it must exceed a frame, and leave the ledger time to answer
 
 _FIRST_PART_OF_BUDGET = 4
 
