@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hmac
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping
 from functools import partial
 from typing import Protocol, TypeVar
@@ -58,6 +59,8 @@ class RequestPath:
         self._processor = Processor(access.registry, scope_secret, self.offload)
         self.levels, self._admitter = self._processor.levels, Admitter(self.settling)
         self._recorder, self._sleep_until = recorder, sleep_until
+        # For text that a tenant is handed to send back later, since none is stored.
+        self.sealing_secret = hmac.digest(scope_secret, b"sealing", "sha256")
         # By deployment. A new config adds to these, and replaces `pools`.
         self.encoders: dict[str, Encoder] = {}
         self.replicas: dict[str, Replicas] = {}
