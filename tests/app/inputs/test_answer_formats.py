@@ -276,7 +276,11 @@ def test_a_format_that_cannot_be_derived_is_read_by_the_response_template_that_i
         [("find", '{"a": 1}')],
         "tool_calls",
     )
-    assert model.read(asking(), "So<use>{ on find</use>!")[1:3] == ("So<use>{ on find</use>!", [])
+    assert model.read(asking(), "So<use>{ on find</use>!")[1:] == (
+        "So!",
+        [("find", "BROKEN CALL: <use>{ on find</use>")],
+        "length",
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder"])
@@ -318,5 +322,5 @@ def test_values_in_tags_are_kept_as_they_were_written(tmp_path):
     )
     text = r'<|tool_call>call:find{a:"\ud83d"}<tool_call|>'
     assert Model(tmp_path, real_template("gemma4")).read(asking(), text)[2] == [
-        ("find", '{"a": "?"}')
+        ("find", r'{"a": "\ud83d"}')
     ]

@@ -3,15 +3,19 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, replace
+from functools import partial
 from typing import Any
 
 from sordino.app.inputs.answers import formats
-from sordino.app.inputs.answers.conformance import Conformance
+from sordino.app.inputs.answers.calls import Offered
+from sordino.app.inputs.answers.conformance import Conformance, keeps_strict_schema
 from sordino.app.inputs.answers.formats import USUAL_THINKING, Thinking, Turns, find_format
 from sordino.app.inputs.answers.marks import Marks
-from sordino.app.inputs.answers.parser import AnswerParser, PieceReader, PlainReader
-from sordino.app.inputs.answers.reader import Reader, Syntax
+from sordino.app.inputs.answers.parser import AnswerParser
+from sordino.app.inputs.answers.pieces import PieceReader, PlainReader
+from sordino.app.inputs.answers.reader import Reader, Start
 from sordino.app.inputs.answers.shipped import ShippedReader, ShippedSyntax
+from sordino.app.inputs.answers.syntax import Syntax
 from sordino.app.inputs.chat_template import ChatTemplate
 from sordino.app.inputs.structured_output import (
     Shape,
@@ -20,8 +24,9 @@ from sordino.app.inputs.structured_output import (
     refuse_uncheckable,
     steering,
 )
-from sordino.app.protocol.request import Request
+from sordino.app.protocol.request import Message, Request
 from sordino.replicas.model.grammar import Grammars
+from sordino.replicas.protocol.thoughts import Thoughts
 
 
 class ChatFormat:
@@ -45,12 +50,10 @@ class ChatFormat:
         if form.calls and not self._reads_its_own_samples():
             self._syntax = Syntax(replace(form, calls=None), marks)
         # It gives calls only whole, and says too little to write a grammar from.
-        self._shipped = (
-            ShippedSyntax(shipped, marks) if shipped and not self._syntax.form.calls else None
-        )
-        self.has_calls = bool(
-            self._syntax.form.calls or (shipped and "tool_calls" in shipped["fields"])
-        )
+        self._shipped: ShippedSyntax | None = None
+        if shipped and "tool_calls" in shipped["fields"] and not self._syntax.calls:
+            self._shipped = ShippedSyntax(shipped, marks)
+        self.has_calls = bool(self._syntax.calls or self._shipped)
 
     def structure(
         self,
@@ -66,67 +69,92 @@ class ChatFormat:
         `spelled_end` is the end of its prompt, with control tokens. `takes_grammars` says whether
         the pool's engine does, and `encode` tokenises markup.
         """
-        end = self.marks.marked(spelled_end)
-        shape = self.shape(end) if request.messages else self.plain_shape()
+        shape = Shape(formats.AnswerFormat(), self.marks)
+        if request.messages:
+            continued = request.messages[-1] if request.continue_final_message else None
+            shape = self.shape(self.marks.marked(spelled_end), continued)
+        prefill, conformance = "", None
         if takes_grammars:
-            grammar = checked_grammar(request, shape, grammars)
-            return StructuredOutput(grammar, parser=self.parser(request, end))
-        refuse_uncheckable(request, shape)
-        prefill, json_schema = steering(request, shape)
-        return StructuredOutput(
-            json_schema=json_schema,
-            prefill=tuple(encode(self.marks.spelled(prefill))) if prefill else (),
-            spelled_controls=self.controls(request),
-            parser=self.parser(request, end, prefill, Conformance.of(request)),
+            structure = StructuredOutput(grammar=checked_grammar(request, shape, grammars))
+        else:
+            refuse_uncheckable(request, shape)
+            prefill, json_schema = steering(request, shape)
+            conformance = Conformance.of(request)
+            structure = StructuredOutput(
+                json_schema=json_schema,
+                prefill=tuple(encode(self.marks.spelled(prefill))) if prefill else (),
+                spelled_controls=self._controls(request),
+            )
+        if not (request.messages or conformance):
+            return structure
+        reader = partial(self._reader, request, shape, spelled_end, prefill, conformance is None)
+        return replace(
+            structure,
+            parser=partial(self._parser, request, reader, conformance),
+            thoughts=None if prefill else self._thoughts(request, shape),
         )
 
-    def plain_shape(self) -> Shape:
-        """For a raw prompt."""
-        return Shape(formats.AnswerFormat(), self.marks)
+    def shape(self, prompt_end: str, continued: Message | None = None) -> Shape:
+        """Return what may follow a chat's prompt. `continued` is the message that it ends in."""
+        form = self._syntax.form
+        if continued and (continued.content or continued.reasoning):
+            return Shape(form, self.marks, self._open_in(continued), is_mid_text=True)
+        is_over = form.thinking and prompt_end.rstrip().endswith(form.thinking.close)
+        return Shape(form, self.marks, self._syntax.open_at_end(prompt_end), not is_over)
 
-    def shape(self, prompt_end: str) -> Shape:
-        thinking = self._syntax.form.thinking
-        is_over = thinking and prompt_end.rstrip().endswith(thinking.close)
-        return Shape(
-            self._syntax.form, self.marks, self._syntax.open_at_end(prompt_end), not is_over
-        )
+    def _open_in(self, continued: Message) -> Thinking | None:
+        """Return the thought that a client's unfinished message ends inside, if any."""
+        if not continued.content:
+            return self._syntax.thinkings[0]
+        content, spelled = continued.content.lstrip(), self.marks.spelled
+        begun = (each for each in self._syntax.thinkings if content.startswith(spelled(each.open)))
+        return next((each for each in begun if spelled(each.close) not in content), None)
 
-    def parser(
+    def _thoughts(self, request: Request, shape: Shape) -> Thoughts | None:
+        """Return what a replica must know to apply `stop` to the answer alone."""
+        if not (request.messages and request.stop) or shape.is_in_content:
+            return None
+        more = self._shipped.thinkings if self._shipped and request.may_call else []
+        return self._syntax.thoughts(shape.open_thinking, more)
+
+    def _reader(
+        self, request: Request, shape: Shape, spelled_end: str, prefill: str, checks_strict: bool
+    ) -> PieceReader:
+        if not request.messages:
+            return PlainReader()
+        parameters = {each.name: each.parameters for each in request.may_call}
+        offered = Offered(parameters, request.is_single_call)
+        if checks_strict:
+            offered = replace(offered, accepts=partial(keeps_strict_schema, request))
+        if self._shipped and parameters:
+            return ShippedReader(self._shipped, offered, spelled_end)
+        return Reader(self._syntax, offered, Start(shape.open_thinking, shape.is_mid_text), prefill)
+
+    def _parser(
         self,
         request: Request,
-        prompt_end: str,
-        prefill: str = "",
-        conformance: Conformance | None = None,
-    ) -> Callable[[bool], AnswerParser] | None:
-        """Returns what makes the answer's parser, or None for plain text that needs no check."""
-        if not (request.messages or conformance):
-            return None
-
-        def make(is_padded: bool) -> AnswerParser:
-            if not request.messages:
-                return AnswerParser(PlainReader(), {}, conformance=conformance)
-            reader: PieceReader = Reader(self._syntax, tools, prompt_end, prefill)
-            if self._shipped:
-                described = [{"name": name, "parameters": tools[name]} for name in tools]
-                reader = ShippedReader(self._shipped, described, prompt_end) if tools else reader
-            comes_whole = bool(tools) and not (calls and calls.style == "json")
-            holds_calls = (is_padded and comes_whole) or bool(tools and conformance)
-            return AnswerParser(
-                reader, self._by_id, request.is_single_call, holds_calls, conformance
-            )
-
-        tools, calls = (
-            {each.name: each.parameters for each in request.may_call},
-            self._syntax.form.calls,
+        reader: Callable[[], PieceReader],
+        conformance: Conformance | None,
+        has_one_size: bool,
+    ) -> AnswerParser:
+        calls, may_call = self._syntax.form.calls, bool(request.may_call)
+        comes_whole = may_call and not (calls and calls.style == "json")
+        return AnswerParser(
+            reader(),
+            self._by_id if request.messages else {},
+            holds_calls=(has_one_size and comes_whole) or (may_call and conformance is not None),
+            conformance=conformance,
+            has_stops=bool(request.stop or request.stop_token_ids),
+            may_compile=comes_whole or any(each.strict for each in request.may_call),
         )
-        return make
 
-    def controls(self, request: Request) -> tuple[str, ...]:
-        """Returns the control tokens by which an answer to this request is parsed."""
+    def _controls(self, request: Request) -> tuple[str, ...]:
+        """Return the control tokens by which an answer to this request is parsed."""
         if not request.messages:
             return ()
-        form = self._syntax.form if request.may_call else replace(self._syntax.form, calls=None)
-        markup = json.dumps([astuple(form), self._syntax.thinkings], ensure_ascii=False)
+        markup = json.dumps(
+            [astuple(self._syntax.form), self._syntax.thinkings], ensure_ascii=False
+        )
         marks = {mark for mark in self._by_id.values() if mark in markup}
         if self._shipped and request.may_call:
             marks |= {
@@ -135,11 +163,13 @@ class ChatFormat:
         return tuple(sorted(map(self.marks.spelled, marks)))
 
     def _reads_its_own_samples(self) -> bool:
-        """A call must be found alone. Where text has a lead, it must be found after text too."""
+        """Check that a call is found alone, and where text has a lead, after text too."""
         tools = {each["function"]["name"]: each["function"]["parameters"] for each in formats.TOOLS}
+        start = Start(self._syntax.open_at_end(self.turns.header))
         for words in ("", formats.TEXT) if self._syntax.lead else ("",):
+            reader = Reader(self._syntax, Offered(tools), start)
             text = self.turns(formats.sample(words, arguments=[formats.ARGUMENTS]))
-            pieces = list(Reader(self._syntax, tools, self.turns.header).feed(text, is_last=True))
+            pieces = reader.feed(text) + reader.finish("stop")
             arguments = "".join(text for kind, text in pieces if kind == "arguments")
             is_same = arguments.replace(" ", "") == json.dumps(formats.ARGUMENTS).replace(" ", "")
             if not (is_same and ("name", formats.NAMES[0]) in pieces):

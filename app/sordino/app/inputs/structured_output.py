@@ -18,8 +18,9 @@ from sordino.app.inputs.answers.grammar import (
     UnenforceableError,
     json_grammar,
 )
-from sordino.app.inputs.answers.marks import ID, NAME, Marks, atoms
+from sordino.app.inputs.answers.marks import ID, INDEX, NAME, Marks, atoms
 from sordino.app.inputs.answers.parser import AnswerParser
+from sordino.app.inputs.text_constraints import check_whitespace_pattern, checked_rule
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.request import Request, is_larger
@@ -48,13 +49,26 @@ class Shape:
     marks: Marks
     open_thinking: Thinking | None = None  # that the prompt ends inside
     may_think: bool = False
+    is_mid_text: bool = False  # the prompt ends in a thought or a text that the client began
+
+    @property
+    def is_in_content(self) -> bool:
+        return self.is_mid_text and not self.open_thinking
+
+    @property
+    def text_start(self) -> str:
+        """Return the markup that the model has yet to write before its text."""
+        return "" if self.is_in_content else self.form.around_text[0]
 
 
 def checked_grammar(request: Request, shape: Shape, grammars: Grammars | None) -> str:
-    """Empty if nothing is to be enforced. A tool that is not strict is enforced where it can be."""
-    field, calls = "tools" if request.may_call else "response_format", shape.form.calls
+    """Return the answer's grammar, or nothing. A tool that is not strict is enforced if it can."""
+    check_whitespace_pattern(request)
+    _refuse_late_start(request, shape)
+    field, calls = "tools" if request.may_call else request.format_field, shape.form.calls
     is_needed = (
         request.schema_wanted is not None
+        or request.text_constraint is not None
         or request.must_call
         or any(f.strict for f in request.may_call)
     )
@@ -83,7 +97,10 @@ def checked_grammar(request: Request, shape: Shape, grammars: Grammars | None) -
 
 def refuse_uncheckable(request: Request, shape: Shape) -> None:
     """With no grammar: refuses a constraint that cannot be steered for, or checked at the end."""
-    field, schemas = "tools" if request.may_call else "response_format", strict_schemas(request)
+    _refuse_late_start(request, shape)
+    field, schemas = "tools" if request.may_call else request.format_field, strict_schemas(request)
+    if request.text_constraint:
+        checked_rule(request.text_constraint)
     if request.must_call and shape.form.calls is None:
         raise invalid("tool_choice", "cannot be enforced with this model's chat template")
     if request.ignore_eos and (schemas or request.must_call):
@@ -104,19 +121,33 @@ def steering(request: Request, shape: Shape) -> tuple[str, str]:
     form, schema, functions = shape.form, request.schema_wanted, request.may_call
     closed = f"{shape.open_thinking.close}{form.reopen}" if shape.open_thinking else ""
     if schema is not None:
-        return closed + form.around_text[0], json.dumps(schema)
+        return closed + shape.text_start, json.dumps(schema)
+    if request.text_constraint:
+        return closed + shape.text_start, ""
     if not (request.must_call and (calls := form.calls)):
         return "", ""
     if len(functions) > 1:
         return closed + re.split(f"[{ID}{NAME}]", calls.first)[0], ""
     (only,) = functions
-    head = f"{calls.first}{only.name}{calls.middle}".replace(NAME, only.name).replace(
-        ID, "call00000"
-    )
-    is_enforced = only.strict and calls.style == "json"
-    return closed + head.rstrip(" "), json.dumps(
-        only.parameters | {"type": "object"}
-    ) if is_enforced else ""
+    past_calls = sum(len(each.tool_calls) for each in request.messages or ())
+    blanks = {ord(NAME): only.name, ord(ID): "call00000", ord(INDEX): str(past_calls)}
+    head = f"{calls.first}{only.name}{calls.middle}".translate(blanks).rstrip(" ")
+    if only.strict and calls.style == "json":
+        return closed + head, json.dumps(only.parameters | {"type": "object"})
+    return closed + head, ""
+
+
+def _refuse_late_start(request: Request, shape: Shape) -> None:
+    """Refuse what must begin an answer, if the client has already begun that answer's text."""
+    if not shape.is_in_content:
+        return
+    if request.schema_wanted is not None:
+        problem = f"cannot go with {request.format_field}, whose JSON must be the whole answer"
+        raise invalid("continue_final_message", problem)
+    calls = shape.form.calls
+    if request.must_call and calls and (calls.is_bare or shape.form.reopen):
+        problem = "cannot go with a forced call, since this model makes none in the midst of a text"
+        raise invalid("continue_final_message", problem)
 
 
 def _attempts(request: Request) -> Iterator[list[Signature]]:
@@ -137,15 +168,17 @@ def _keys_alone(parameters: dict[str, object]) -> dict[str, object]:
 
 def _grammar(grammar: Grammar, request: Request, shape: Shape, signatures: list[Signature]) -> str:
     form, schema, options = shape.form, request.schema_wanted, list[str]()
-    before, after = map(grammar.literal, form.around_text)
+    before, after = grammar.literal(shape.text_start), grammar.literal(form.around_text[1])
     if signatures and form.calls:
         options.append(f"{SPACE} {grammar.calls(form.calls, signatures, request.is_single_call)}")
     if schema is not None and not request.must_call:
         if signatures and form.calls and form.calls.is_bare:
             raise UnenforceableError("with this model, JSON could be taken for a call")
         options.append(f"{before} {grammar.json(schema)} {after}")
+    elif request.text_constraint:
+        options.append(f"{before} {grammar.rule(checked_rule(request.text_constraint))} {after}")
     elif form.calls and not request.must_call:
-        options += _text_and_calls(grammar, form, form.calls, signatures, request.is_single_call)
+        options += _text_and_calls(grammar, shape, form.calls, signatures, request.is_single_call)
     body = grammar.rule(" | ".join(options))
     if not (thinking := shape.open_thinking or (form.thinking if shape.may_think else None)):
         return grammar.text(body)
@@ -157,21 +190,22 @@ def _grammar(grammar: Grammar, request: Request, shape: Shape, signatures: list[
 
 def _text_and_calls(
     grammar: Grammar,
-    form: AnswerFormat,
+    shape: Shape,
     calls: CallFormat,
     signatures: list[Signature],
     is_single: bool,
 ) -> list[str]:
     """Text may not hold a call's start, or a call could escape its schema."""
-    before, after = map(grammar.literal, form.around_text)
+    form = shape.form
+    before, after = grammar.literal(shape.text_start), grammar.literal(form.around_text[1])
     if calls.trigger and not form.around_text[0]:
         trigger = calls.trigger
         return [
             f"{grammar.until('')} {after}",
             f"{grammar.until(trigger)} {grammar.calls(calls, signatures, is_single, trigger)}",
         ]
-    start = "".join(atoms(calls.first.lstrip())[:1]) * calls.is_bare or "\0"
-    escaped = "".join(f"\\x{{{ord(each):x}}}" for each in start)
+    start = "".join(atoms(calls.first.lstrip())[:1]) if calls.is_bare else ""
+    escaped = "".join(f"\\x{{{ord(each):x}}}" for each in start or "\0")
     return [
         f"{before} {grammar.until('', rf'{ANY_TEXT} & ~/[[:space:]]*{escaped}(?s:.*)/')} {after}"
     ]

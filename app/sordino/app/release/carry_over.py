@@ -11,75 +11,102 @@ from typing import Literal, NamedTuple
 
 from sordino.app.protocol.frames import Frame, ToolCall, Writer
 
+_PIECE_CHARACTERS = 1024  # longer text is cut up at once, so that no frame copies all the rest
+
+_Owner = Literal["reasoning", "text"] | ToolCall
+
 
 class _Piece(NamedTuple):
-    of: Literal["reasoning", "text"] | ToolCall  # a call is given without its arguments
+    of: _Owner  # a call is given without its arguments
     text: str
 
 
 class CarryOver:
     """The writer of one choice of a stream. Its last frame takes all that is left."""
 
-    def __init__(self, writer: Writer, room_bytes: int) -> None:
-        self._writer, self._room_bytes = writer, room_bytes
+    def __init__(self, writer: Writer, room_bytes: int, hides_rest: bool = False) -> None:
+        """With `hides_rest`, a last frame that outgrows its room is padded for all the tokens."""
+        self._writer, self._room_bytes, self._hides_rest = writer, room_bytes, hides_rest
         self._waiting: deque[_Piece] = deque()
+        self._tokens = 0
 
     async def begin(self) -> None:
         await self._writer.begin()
 
     async def write(self, frame: Frame) -> None:
-        is_too_long = not frame.carries_more and _json_bytes(_all_text(frame)) > self._room_bytes
-        if is_too_long or self._waiting:
+        self._tokens += len(frame.tokens)
+        if self._waiting or self._is_too_long(frame):
             self._waiting += _pieces(frame)
             frame = _with_pieces(frame, self._take_all() if frame.finish_reason else self._take())
+            if self._hides_rest and frame.finish_reason and self._is_too_long(frame):
+                frame = replace(frame, held_tokens=self._tokens)
         await self._writer.write(frame)
+
+    def _is_too_long(self, frame: Frame) -> bool:
+        texts = [frame.reasoning, frame.text, *(call.arguments for call in frame.tool_calls)]
+        return not frame.carries_more and sum(map(_json_bytes, texts)) > self._room_bytes
 
     def _take_all(self) -> list[_Piece]:
         pieces, self._waiting = list(self._waiting), deque()
         return pieces
 
     def _take(self) -> list[_Piece]:
-        """Take one frame's text. It has one call at most, since each has syntax of its own."""
-        pieces, room_bytes, calls = list[_Piece](), self._room_bytes, set[int]()
+        """Take one frame's text. A call ends it, since a client reads a frame's calls last."""
+        pieces, room_bytes = list[_Piece](), self._room_bytes
         while self._waiting:
             of, text = self._waiting[0]
-            if isinstance(of, ToolCall):
-                calls.add(of.index)
             fitting = _start_within(text, room_bytes)
-            if len(calls) > 1 or (text and not fitting):
+            if (pieces and not _may_follow(pieces[-1], of)) or (text and not fitting):
                 break
             pieces.append(_Piece(of, fitting))
             room_bytes -= _json_bytes(fitting)
             self._waiting.popleft()
             if rest := text[len(fitting) :]:
-                more_of = ToolCall(index=of.index) if isinstance(of, ToolCall) else of
-                self._waiting.appendleft(_Piece(more_of, rest))
+                self._waiting.appendleft(_Piece(_going_on(of), rest))
         return pieces
 
 
-def _all_text(frame: Frame) -> str:
-    text = frame.reasoning + frame.text
-    for call in frame.tool_calls:
-        text += call.arguments
-    return text
+def _may_follow(last: _Piece, of: _Owner) -> bool:
+    """Say whether one frame would keep the two in order, and have one call at most."""
+    if isinstance(last.of, ToolCall):
+        return isinstance(of, ToolCall) and of.index == last.of.index
+    return (last.of, of) != ("text", "reasoning")
+
+
+def _going_on(of: _Owner) -> _Owner:
+    """Return what the rest of a piece belongs to. Only a call's first piece has its name."""
+    return replace(of, id="", name="") if isinstance(of, ToolCall) else of
 
 
 def _pieces(frame: Frame) -> list[_Piece]:
-    texts = _Piece("reasoning", frame.reasoning), _Piece("text", frame.text)
-    calls = (_Piece(replace(call, arguments=""), call.arguments) for call in frame.tool_calls)
-    return [*(piece for piece in texts if piece.text), *calls]
+    whole = [_Piece("reasoning", frame.reasoning)] if frame.reasoning else []
+    for part in frame.text_and_calls():
+        if isinstance(part, ToolCall):
+            whole.append(_Piece(replace(part, arguments=""), part.arguments))
+        else:
+            whole.append(_Piece("text", part))
+    return [
+        _Piece(_going_on(of) if at else of, text[at : at + _PIECE_CHARACTERS])
+        for of, text in whole
+        for at in range(0, max(1, len(text)), _PIECE_CHARACTERS)
+    ]
 
 
 def _with_pieces(frame: Frame, pieces: list[_Piece]) -> Frame:
-    texts, calls = {"reasoning": "", "text": ""}, dict[int, ToolCall]()
-    for of, text in pieces:
+    text = "".join(each.text for each in pieces if each.of == "text")
+    calls, arguments, text_after = dict[int, ToolCall](), dict[int, list[str]](), len(text)
+    for of, own in pieces:
         if isinstance(of, ToolCall):
-            call = calls.get(of.index, of)
-            calls[of.index] = replace(call, arguments=call.arguments + text)
-        else:
-            texts[of] += text
+            call = calls.get(of.index) or replace(of, text_after=text_after)
+            calls[of.index] = replace(call, is_broken=of.is_broken)
+            arguments.setdefault(of.index, []).append(own)
+        elif of == "text":
+            text_after -= len(own)
     return replace(
-        frame, reasoning=texts["reasoning"], text=texts["text"], tool_calls=tuple(calls.values())
+        frame,
+        reasoning="".join(each.text for each in pieces if each.of == "reasoning"),
+        text=text,
+        tool_calls=tuple(replace(c, arguments="".join(arguments[c.index])) for c in calls.values()),
     )
 
 

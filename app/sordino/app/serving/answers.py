@@ -9,12 +9,14 @@ import numpy as np
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.protocol.frames import Frame, Writer
 from sordino.app.protocol.limits import SMALL_BYTES
+from sordino.app.release.carry_over import CarryOver
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.offload import Offload
 from sordino.replicas.model.text import Detokenizer, Vocabulary
 from sordino.replicas.protocol.tokens import Logprob, Token
 
 _TOKEN_BYTES = 16  # parsing or echoing a token takes as long as writing these
+_CALL_NAME_BYTES = 80  # with its id
 
 
 class AnswerWriter:
@@ -30,6 +32,10 @@ class AnswerWriter:
         make = processed.structure.parser
         has_one_size = processed.tenant.sensitive and not processed.framing.is_unary
         self._parser, self._request = make and make(has_one_size), processed.request
+        if has_one_size and ctx.padding and processed.request.may_call:
+            # What looked like a call may turn out to be text, and more than a frame can hold.
+            room_bytes = ctx.padding.text_bytes - _CALL_NAME_BYTES
+            self._writer = CarryOver(writer, room_bytes, hides_rest=True)
         self._unechoed = processed.prompt if processed.request.echo else ()
 
     @property

@@ -11,9 +11,12 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from sordino.app.inputs.answers.arguments import Schema
-from sordino.app.inputs.answers.grammar import json_grammar
+from sordino.app.inputs.answers.grammar import UnenforceableError, json_grammar
+from sordino.app.inputs.answers.literals import Number
+from sordino.app.inputs.answers.pieces import NAMELESS
+from sordino.app.inputs.text_constraints import follows_constraint
 from sordino.app.protocol.errors import ApiError, Kind
-from sordino.app.protocol.json_input import is_json_object
+from sordino.app.protocol.frames import ToolCall
 from sordino.app.protocol.request import Request
 from sordino.replicas.model.grammar import byte_matcher
 
@@ -23,35 +26,36 @@ _MOST_EXPONENT = 40  # a number with a larger one is left as it is, or its digit
 class Conformance:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._functions = {each.name: each for each in request.may_call}
+        self._names = {each.name for each in request.may_call}
 
     @classmethod
     def of(cls, request: Request) -> "Conformance | None":
         """Returns None if the request has no constraint that must hold."""
-        return cls(request) if request.must_call or strict_schemas(request) else None
+        has_constraint = request.must_call or request.text_constraint or strict_schemas(request)
+        return cls(request) if has_constraint else None
 
-    def check(self, content: str, calls: Sequence[tuple[str, str]], reason: str) -> None:
-        """Raises if the answer breaks a constraint. `calls` are names with their arguments.
+    def check(self, content: str, calls: Sequence[ToolCall], reason: str) -> None:
+        """Raises if the answer breaks a constraint.
 
         Of an answer that was cut short, and so ends with `length`, only whole calls are checked.
         """
-        is_cut = reason == "length"
-        for place, (name, arguments) in enumerate(calls, 1):
-            if name not in self._functions:
+        request, is_cut = self._request, reason == "length"
+        named = [each for each in calls if not (each.is_broken and each.name == NAMELESS)]
+        for call in named:
+            if call.name not in self._names:
                 raise self._broken("tools", "called a function that was not offered")
-            is_whole = is_json_object(arguments)
-            if not is_whole and place == len(calls) and (is_cut or self._request.stop):
+            if call.is_broken and (is_cut or request.stop or request.stop_token_ids):
                 continue  # the parser ends it with `length`
-            function = self._functions[name]
-            schema = function.parameters | {"type": "object"}
-            if not is_whole or (function.strict and not conforms(arguments, schema)):
+            if call.is_broken or not keeps_strict_schema(request, call.name, call.arguments):
                 raise self._broken("tools", "made a call whose arguments break their schema")
-        if calls or is_cut:
+        if named or is_cut:
             return
-        if self._request.must_call:
+        if request.must_call:
             raise self._broken("tool_choice", "made no call")
-        if (wanted := self._request.schema_wanted) is not None and not conforms(content, wanted):
-            raise self._broken("response_format", "gave an answer that breaks the schema")
+        if (wanted := request.schema_wanted) is not None and not conforms(content, wanted):
+            raise self._broken(request.format_field, "gave an answer that breaks the schema")
+        if not follows_constraint(content, request):
+            raise self._broken(request.format_field, "gave an answer that does not match it")
 
     def _broken(self, field: str, what: str) -> ApiError:
         message = f"{field}: the model {what}, which this pool's engine cannot prevent"
@@ -67,6 +71,15 @@ def strict_schemas(request: Request) -> list[Schema]:
     return schemas if request.schema_wanted is None else [*schemas, request.schema_wanted]
 
 
+def keeps_strict_schema(request: Request, name: str, arguments: str) -> bool:
+    """Says whether a call's arguments keep to its function's schema, if that is strict."""
+    strict = (each for each in request.may_call if each.name == name and each.strict)
+    try:
+        return all(conforms(arguments, each.parameters | {"type": "object"}) for each in strict)
+    except UnenforceableError:  # it is too large as a whole, and was enforced part by part
+        return True
+
+
 def conforms(text: str, schema: Schema) -> bool:
     """Says whether `text` is JSON that the schema allows, in time that the schema cannot blow up.
 
@@ -75,7 +88,7 @@ def conforms(text: str, schema: Schema) -> bool:
     """
     declared = _property_names(schema)
     try:
-        value = json.loads(text, parse_float=_plain_number, parse_int=_Number)
+        value = json.loads(text, parse_float=_plain_number, parse_int=Number)
         return _matches(_written(value, list), schema) or _matches(
             _written(value, lambda keys: sorted(keys, key=lambda key: (key not in declared, key))),
             json.loads(json.dumps(schema, sort_keys=True)),
@@ -84,20 +97,14 @@ def conforms(text: str, schema: Schema) -> bool:
         return False
 
 
-class _Number(str):
-    """A number as text, since a float would round it."""
-
-    __slots__ = ()
-
-
-def _plain_number(text: str) -> _Number:
+def _plain_number(text: str) -> Number:
     """Writes it with no exponent and no last zeros, as a grammar's ranges and constants have it."""
     if not (number := Decimal(text)):
-        return _Number("0")
+        return Number("0")
     if abs(number.adjusted()) > _MOST_EXPONENT:
-        return _Number(text)
+        return Number(text)
     whole, _, fraction = f"{number:f}".partition(".")
-    return _Number(f"{whole}.{fraction.rstrip('0')}".removesuffix("."))
+    return Number(f"{whole}.{fraction.rstrip('0')}".removesuffix("."))
 
 
 def _matches(text: str, schema: Schema) -> bool:
@@ -112,7 +119,7 @@ def _written(value: Any, ordered: Callable[[Collection[str]], list[str]]) -> str
         return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(_written(each, ordered) for each in value) + "]"
-    if isinstance(value, _Number):
+    if isinstance(value, Number):
         return value
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from sordino.app.inputs.answers.marks import ID, NAME, atoms, common_start, is_markup
+from sordino.app.inputs.answers.marks import ID, INDEX, NAME, atoms, common_start, is_markup
 
 # Of an assistant's message, or with None of the prompt for one. It gives what follows the user's
 # words, with marks for control tokens, or nothing if the template refuses.
@@ -109,10 +109,26 @@ def sample(text: str = "", thought: str = "", arguments: Sequence[Any] = ()) -> 
     return message
 
 
+def _with_naming_ids(render: Render) -> Render:
+    def renamed(message: dict[str, Any] | None) -> str:
+        if message is None or "tool_calls" not in message:
+            return render(message)
+        calls = [
+            call | {"id": naming_id(call["function"]["name"], index)}
+            for index, call in enumerate(message["tool_calls"])
+        ]
+        return render(message | {"tool_calls": calls})
+
+    return renamed
+
+
 class Turns:
     """The template's samples, from where the model would begin to write up to its end token."""
 
     def __init__(self, render: Render, ends: Sequence[str]) -> None:
+        one_call = render(sample(arguments=[ARGUMENTS]))
+        if IDS[0] in one_call and NAMES[0] not in one_call:
+            render = _with_naming_ids(render)
         self._render, self._ends = render, ends
         kinds = None, sample(TEXT), sample(TEXT, THOUGHT), sample("", THOUGHT, [ARGUMENTS])
         self.header = common_start(*filter(None, map(render, kinds)))
@@ -148,11 +164,9 @@ def find_format(turns: Turns, usual: Sequence[Thinking]) -> AnswerFormat:
     if thinking and TEXT in thought:
         reopen = thought.partition(thinking.close)[2].partition(TEXT)[0].removesuffix(before)
         beside = turns(sample(TEXT, THOUGHT, [ARGUMENTS])).partition(thinking.close)[2]
-        filler += [
-            reopen,
-            beside.partition(TEXT)[0].removeprefix(reopen)
-            * (TEXT in beside.partition(NAMES[0])[0]),
-        ]
+        filler.append(reopen)
+        if TEXT in beside.partition(NAMES[0])[0]:
+            filler.append(beside.partition(TEXT)[0].removeprefix(reopen))
     if calls:  # after an empty text of the template's, the first call was a further message
         calls = replace(calls, first=calls.first.removeprefix(reopen))
     kept = tuple(dict.fromkeys(each.strip() for each in filler if any(map(is_markup, atoms(each)))))
@@ -171,7 +185,9 @@ def _thinking(header: str, turn: str) -> Thinking | None:
 def _calls(turn: Callable[..., str]) -> CallFormat | None:
     def around_names(*arguments: Any) -> list[str]:
         text = re.sub("|".join(IDS), ID, turn(*arguments))
-        for name in NAMES:  # of a name that comes twice, the second is before the arguments
+        for index, name in enumerate(NAMES):
+            text = text.replace(f"{name}:{index}", f"{name}:{INDEX}")
+            # Of a name that comes twice, the second is before the arguments.
             text = text.replace(name, NAME, max(0, text.count(name) - 1))
         return re.split("|".join(NAMES), text)
 

@@ -6,9 +6,16 @@ from collections.abc import Sequence
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
-from sordino.app.inputs.answers.arguments import Schema, branches, listed_strings, properties_of
+from sordino.app.inputs.answers.arguments import (
+    NOTES,
+    Schema,
+    branches,
+    listed_strings,
+    properties_of,
+)
 from sordino.app.inputs.answers.formats import CallFormat, KeyValues
-from sordino.app.inputs.answers.marks import ID, NAME, Marks
+from sordino.app.inputs.answers.marks import ID, INDEX, NAME, Marks
+from sordino.app.inputs.answers.parameter_kinds import ParameterKinds
 from sordino.replicas.model.grammar import Grammars
 
 # They replace a schema's own. Free white space lets a small model pad an answer for ever.
@@ -19,7 +26,7 @@ _NO_FORCING = '%llguidance {"no_forcing": true}'
 _MOST_CHARACTERS = 2**21
 # llguidance recurses along references and properties, and a stack that overflows ends the process.
 _MOST_PARTS, MOST_PROPERTIES = 1000, 200
-_NOTES = {"type", "title", "description", "default", "examples", "$schema", "deprecated"}
+_NOTES = NOTES | {"type"}
 _LISTS = "required", "prefixItems", "items", "allOf", "anyOf", "oneOf"
 _OF_STRINGS = {"enum", "const", "minLength", "maxLength", "pattern"}
 _OF_PARAMETERS = {"properties", "required", "additionalProperties", "$defs", "definitions"}
@@ -68,9 +75,10 @@ class Grammar:
     def literal(self, markup: str, name: str = "") -> str:
         """A character at a time: the lexer never backs up, and pieces often begin alike."""
         parts = []
-        for piece in re.split(f"([{ID}{NAME}])", markup):
-            if piece in (ID, NAME):
-                parts.append("/[a-zA-Z0-9]{9}/" if piece == ID else json.dumps(name))
+        blanks = {ID: "/[a-zA-Z0-9]{9}/", NAME: json.dumps(name), INDEX: "/[0-9]{1,6}/"}
+        for piece in re.split(f"([{ID}{NAME}{INDEX}])", markup):
+            if piece in blanks:
+                parts.append(blanks[piece])
             else:
                 parts += [
                     f"<[{r}]>" if isinstance(r, int) else " ".join(map(_quoted, r))
@@ -139,9 +147,8 @@ class Grammar:
         self, form: CallFormat, pairs: KeyValues, schema: Schema, signature: Signature
     ) -> str:
         is_listed = bool(choices := listed_strings(schema))
-        is_string = (
-            schema.get("type") == "string" or is_listed or schema.keys() <= _NOTES - {"type"}
-        )
+        is_unstated = schema.keys() <= NOTES
+        is_string = is_unstated or ParameterKinds(signature.parameters).is_string(schema)
         if form.style == "python" or not is_string:
             shared = {
                 n: signature.parameters[n]

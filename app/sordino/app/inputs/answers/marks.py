@@ -2,21 +2,31 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-ID, NAME = "\x01", "\x02"  # where a call's markup has its id, or its name again
+# Where a call's markup has its id, its name again, or its number.
+ID, NAME, INDEX = "\x01", "\x02", "\x03"
+ANY_MARK = "[\ud800-\udfff]"
+SPACE = r"\s{0,8}"
 
 _FIRST, _LAST = 0xD800, 0xDFFF  # surrogates, which decoding never gives
-_MARK = re.compile("[\ud800-\udfff]")
-_MARKUP = r"[\ud800-\udfff]|<[^<>\n\ud800-\udfff]*>?|\[[A-Z_/ ]+\]"
+_MARK = re.compile(ANY_MARK)
+_MARKUP = (
+    r"</?[\ud800-\udfff][^<>\n\ud800-\udfff]*>?"  # a tag whose name begins with a control token
+    r"|[\ud800-\udfff]|<[^<>\n\ud800-\udfff]*>?|\[[A-Z_/ ]+\]"
+)
 _ATOM = re.compile(rf"{_MARKUP}|\w+|.", re.DOTALL)
-_SPACE = r"\s{0,8}"
 # Models drift from their templates: in spaces, in a call's id, and in a few keys.
 _LOOSE = re.compile(
     rf'(?P<id>(?:[\ud800-\udfff]|\[[A-Z_]+\]){ID}(?=[\ud800-\udfff[])|, "id": "{ID}")'
-    r'|(?P<key>"(?:arguments|parameters)")|(?P<space>\s+)|(?P<digits>\d+)|.',
+    r'|(?P<key>"(?:arguments|parameters)")|(?P<space>\s+)|(?P<digits>\d+|\x03)|.',
     re.DOTALL,
 )
+_PUNCTUATION = {
+    "{": rf'\{{{SPACE}(?:"type":{SPACE}"function",{SPACE})?',
+    "}": rf"{SPACE}\}}",
+    ",": f",{SPACE}",
+}
 
 
 class Marks:
@@ -34,6 +44,10 @@ class Marks:
     def spelled(self, text: str) -> str:
         return _MARK.sub(lambda found: self._spellings[found[0]], text)
 
+    def any_of(self, markup: Iterable[str]) -> str:
+        """Return a pattern for any one of these, which matches nothing if there are none."""
+        return f"(?:{'|'.join(map(self.pattern, markup)) or '(?!)'})"
+
     def pattern(self, markup: str) -> str:
         """Matches it loosely. A server that sends only text spells its control tokens out."""
         parts: list[str] = []
@@ -49,14 +63,14 @@ class Marks:
             elif _MARK.match(text):
                 parts.append(f"(?:{text}|{re.escape(self._spellings[text])})")
             elif found["space"]:
-                parts.append(_SPACE)
+                parts.append(SPACE)
             else:
-                parts += [_SPACE] * (text == "}") + [re.escape(text)] + [_SPACE] * (text in "{,")
-                parts += [f'(?:"type":{_SPACE}"function",{_SPACE})?'] * (text == "{")
-        return re.sub(f"(?:{re.escape(_SPACE)})+", lambda _: _SPACE, "".join(parts))
+                parts.append(_PUNCTUATION.get(text) or re.escape(text))
+        return re.sub(f"(?:{re.escape(SPACE)})+", lambda _: SPACE, "".join(parts))
 
 
 def visible(text: str) -> str:
+    """Return a text without its control tokens."""
     return _MARK.sub("", text)
 
 
@@ -67,6 +81,11 @@ def atoms(text: str) -> list[str]:
 
 def is_markup(atom: str) -> bool:
     return bool(re.fullmatch(_MARKUP, atom))
+
+
+def tags_in(*markup: str) -> list[str]:
+    """Return the tags and control tokens of some markup, each once."""
+    return list(dict.fromkeys(atom for each in markup for atom in atoms(each) if is_markup(atom)))
 
 
 def common_start(*texts: str) -> str:

@@ -1,237 +1,195 @@
 """Splits an answer's text into reasoning, content and calls, a token at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import regex
 
-from sordino.app.inputs.answers.arguments import ArgumentSyntax, Brackets, Schema
-from sordino.app.inputs.answers.formats import USUAL_THINKING, AnswerFormat, CallFormat, Thinking
-from sordino.app.inputs.answers.marks import Marks, atoms, is_markup, visible
+from sordino.app.inputs.answers.calls import CallReader, Offered
+from sordino.app.inputs.answers.formats import Thinking
+from sordino.app.inputs.answers.marks import ANY_MARK
+from sordino.app.inputs.answers.pieces import Ending, Piece, ThoughtTokens
+from sordino.app.inputs.answers.source import Source, Waiting
+from sordino.app.inputs.answers.syntax import Syntax
 
-_SPACE, _NAME = r"\s{0,8}", r"(?P<name>[\w.-]{1,64})"
-_END_CHARACTERS = 100  # more than the end of a call has
-
-
-class Piece(NamedTuple):
-    kind: Literal["reasoning", "content", "name", "arguments"]
-    text: str
+_SPACES, _MARK = regex.compile(r"\s+"), regex.compile(ANY_MARK)
+_MOST_KEPT_SPACES = 16  # between two texts that markup parted
 
 
-class Syntax:
-    """A format's patterns. They hold nothing of a request, since compiled ones are cached."""
+class Start(NamedTuple):
+    """Where in an answer the prompt leaves off."""
 
-    def __init__(self, form: AnswerFormat, marks: Marks) -> None:
-        self.form, self.marks = form, marks
-        usual = [Thinking(*map(marks.marked, each)) for each in USUAL_THINKING]
-        self.thinkings = list(dict.fromkeys(filter(None, [form.thinking, *usual])))
-        self.opens = [regex.compile(_SPACE + marks.pattern(each.open)) for each in self.thinkings]
-        self.closes = [regex.compile(_SPACE + marks.pattern(each.close)) for each in self.thinkings]
-        # Plain words that the template puts before any text, such as functionary's "all".
-        lead = form.around_text[0]
-        is_plain = lead and not any(map(is_markup, atoms(lead)))
-        self.lead = regex.compile(rf"{_SPACE}{marks.pattern(lead)}(?=\W)") if is_plain else None
-        filler = [marks.pattern(each) for each in form.filler]
-        # gpt-oss also writes these, and a call's channel before its name, unlike its template.
-        channel, message = (
-            marks.pattern(marks.marked(f"<|{each}|>")) for each in ("channel", "message")
-        )
-        is_harmony = "<|channel|>" in marks.spelled(form.around_text[0])
-        if is_harmony:
-            filler += [
-                marks.pattern(form.reopen),
-                rf"{channel}(?:commentary|final)(?! to=)[^\n]{{0,30}}?{message}",
-            ]
-        self.in_text = self.in_text_or_call = self._any_of(filler)
-        if calls := form.calls:
-            self.arguments = calls.pairs and ArgumentSyntax(calls, calls.pairs, marks)
-            heads = [self._head(marks.pattern(calls.first), calls)]
-            if is_harmony:
-                to = rf"(?:{channel}\w{{1,12}})? to=functions\.{_NAME}(?![\w.-])"
-                heads.append(rf"{to}[^{{]{{0,60}}?{message}{_SPACE}(?P<next>\{{)")
-            self.head = regex.compile(_SPACE + f"(?:{'|'.join(heads)})")
-            self.in_text_or_call = self._any_of(filler + heads * (not calls.is_bare))
-            end = self.arguments.end if self.arguments else ""
-            between = calls.between or f"{calls.last} {calls.first}"
-            self.next_head = regex.compile(
-                _SPACE
-                + self._head(
-                    marks.pattern(between.removeprefix(end)).replace(_SPACE, r"[\s;]{0,8}"), calls
-                )
-            )
-            self.last = regex.compile(
-                _SPACE + marks.pattern(last := calls.last.removeprefix(end).rstrip())
-            )
-            steps = [f"(?:{marks.pattern(each)}" for each in atoms(last)]
-            self.part_of_last = regex.compile(
-                f"(?:{self.last.pattern}|{''.join(steps)}{')?' * len(steps)})"
-            )
+    thought: Thinking | None = None  # that it ends inside
+    is_mid_text: bool = False  # it ends in text that the client began
 
-    def _head(self, before: str, calls: CallFormat) -> str:
-        following = r"[^\w.-]" if calls.pairs else r"\{"
-        middle = self.marks.pattern(calls.middle) + _SPACE * (not calls.pairs)
-        return f"{before}{_NAME}{middle}(?P<next>{following})"
 
-    def _any_of(self, patterns: list[str]) -> "regex.Pattern[str] | None":
-        return regex.compile(f"{_SPACE}(?:{'|'.join(patterns)})") if patterns else None
+@dataclass
+class _Quote:
+    """A thought's text from a call on. It is held back, since that call may end the answer."""
 
-    def open_at_end(self, prompt_end: str) -> Thinking | None:
-        return next((t for t in self.thinkings if prompt_end.rstrip().endswith(t.open)), None)
+    place: int
+    parts: list[str]
 
 
 class Reader:
-    """Each state takes what it can of `_text`, and says whether the next may go on."""
-
-    def __init__(
-        self, syntax: Syntax, tools: Mapping[str, Schema], prompt_end: str = "", prefill: str = ""
-    ) -> None:
+    def __init__(self, syntax: Syntax, offered: Offered, start: Start, prefill: str = "") -> None:
         """`prefill` is the start of the answer that Sordino has put at the prompt's end."""
-        self._syntax, self._tools = syntax, tools
-        self._text, self._unsaid, self._is_last = prefill, len(prefill), False
+        self._syntax, self._offered = syntax, offered
+        self._source = source = Source(syntax.marks, prefill)
+        self._calls: CallReader | None = None
+        if syntax.calls and offered.parameters:
+            self._calls = CallReader(syntax.calls, syntax.marks, offered, source, self._give)
         self._pieces: list[Piece] = []
-        self._written: list[str] = []  # of arguments that are parsed only when whole
-        self._after_markup, self._has_content = False, False
-        self._state: Callable[[], bool] = self._start
-        if thinking := syntax.open_at_end(prompt_end):
-            self._think(syntax.thinkings.index(thinking))
+        self._quote: _Quote | None = None
+        self._has_content = start.is_mid_text and not start.thought
+        # The white space round the latest markup. None once text has followed it.
+        self._spaces: str | None = "" if start.thought and not start.is_mid_text else None
+        self._last_calls_place: int | None = None  # of the calls that no text has yet followed
+        self.thought_tokens = ThoughtTokens()
+        self._steps = self._answer(start.thought)
 
     @property
     def unparsed(self) -> int:
-        return len(self._written)
+        return self._source.kept_tokens + (len(self._quote.parts) if self._quote else 0)
 
-    def feed(self, text: str, is_last: bool = False) -> Iterator[Piece]:
-        self._text, self._is_last = self._text + text, is_last
-        while self._state():
-            pass
+    def feed(self, text: str) -> list[Piece]:
+        self.thought_tokens.add_token(len(text))
+        self._source.add(text)
+        return self._go_on()
+
+    def finish(self, ending: Ending) -> list[Piece]:
+        self._source.ending = ending
+        return self._go_on()
+
+    def _go_on(self) -> list[Piece]:
+        next(self._steps, None)
         pieces, self._pieces = self._pieces, []
-        return iter(pieces)
+        return pieces
 
-    def _start(self) -> bool:
-        found = [each.match(self._text, partial=not self._is_last) for each in self._syntax.opens]
-        for index, match in enumerate(found):
-            if match and not match.partial:
-                self._take(match.end())
-                return self._think(index)
-        self._state = self._start if any(found) else self._lead
-        return not any(found)
+    def _answer(self, begun: Thinking | None) -> Waiting[None]:
+        if begun:
+            yield from self._thought(begun)
+        yield from self._text_and_calls()
+        if self._quote and self._source.ending != "cut":
+            yield from self._calls_that_end_the_thought(self._quote)
+        self._release_quote()
 
-    def _lead(self) -> bool:
-        lead = self._syntax.lead
-        if match := lead and lead.match(self._text, partial=not self._is_last):
-            if match.partial:
-                return False
-            self._take(match.end())
-            self._after_markup = True
-        self._state = self._content
-        return True
+    def _text_and_calls(self) -> Waiting[None]:
+        source, syntax = self._source, self._syntax
+        while True:
+            yield from self._thoughts_before_the_answer()
+            if (yield from self._calls_at_an_edge()):
+                continue
+            may_call = self._calls and self._calls.takes_more
+            pattern = syntax.in_text_or_call if may_call else syntax.in_text
+            if not (found := (yield from source.up_to(pattern, self._say))):
+                return
+            spaces = len(found[0]) - len(found[0].lstrip())
+            if not may_call or found["call"] is None:
+                self._pass_markup(source.take(found.end())[:spaces])
+            elif not (yield from self._read_calls(found[0][:spaces])):
+                self._say(source.take(source.at + spaces + 1))  # it is prose after all
 
-    def _think(self, index: int) -> bool:
-        self._close, self._after_markup, self._state = (
-            self._syntax.closes[index],
-            True,
-            self._reasoning,
-        )
-        return True
+    def _thoughts_before_the_answer(self) -> Waiting[None]:
+        if self._has_content or (self._calls and self._calls.count):
+            return
+        while thinking := (yield from self._opening()):
+            self._pass_markup()
+            yield from self._thought(thinking)
+        if self._syntax.lead and (yield from self._source.skip(self._syntax.lead)):
+            self._pass_markup()
 
-    def _reasoning(self) -> bool:
-        if not self._up_to(self._close, "reasoning"):
+    def _opening(self) -> Waiting[Thinking | None]:
+        while self._spaces is not None and (yield from self._source.skip(_SPACES)):
+            pass
+        for thinking, pattern in self._syntax.opens.items():
+            if (yield from self._source.skip(pattern)):
+                return thinking
+        return None
+
+    def _calls_at_an_edge(self) -> Waiting[bool]:
+        """Read calls that start the answer or follow markup, where less is needed to show one."""
+        source, syntax = self._source, self._syntax.calls
+        is_at_edge = self._spaces is not None or not self._has_content
+        if not (syntax and self._calls and self._calls.takes_more and is_at_edge):
             return False
-        self._state = self._lead
-        return True
+        while syntax.form.is_bare and (yield from source.skip(_MARK)):
+            pass
+        return bool((yield from source.match(syntax.at_edge)) and (yield from self._read_calls()))
 
-    def _content(self) -> bool:
-        syntax, calls = self._syntax, self._syntax.form.calls if self._tools else None
-        if calls and calls.is_bare and not self._has_content:
-            self._text = visible(self._text)
-            if (head := syntax.head.match(self._text, partial=not self._is_last)) and head.partial:
-                return False
-            if head and head["name"] in self._tools:
-                return self._begin_call(head)
-        match = self._up_to(syntax.in_text_or_call if calls else syntax.in_text, "content")
-        if match and match.groupdict().get("name"):
-            self._text = match["next"] + self._text
-            return self._begin_call(match, is_taken=True)
-        return bool(match)
-
-    def _begin_call(self, head: "regex.Match[str]", is_taken: bool = False) -> bool:
-        if not is_taken:
-            self._take(head.start("next"))
-        self._pieces.append(Piece("name", name := head["name"]))
-        self._parameters, self._written, self._state = (
-            self._tools.get(name, {}),
-            list[str](),
-            self._arguments,
-        )
-        self._brackets = Brackets("()", "\"'") if self._syntax.arguments else Brackets("{}", '"')
-        return True
-
-    def _arguments(self) -> bool:
-        own = self._syntax.arguments
-        if own and own.end != ")":
-            match = own.end_pattern.search(self._text)
-            end = match.start() if match else None
-            self._written.append(
-                self._take(max(0, len(self._text) - _END_CHARACTERS) if end is None else end)
-            )
-            self._take(len(match[0]) if match else 0)
-        else:
-            end = self._brackets.end_in(self._text)
-            self._written.append(self._take(len(self._text) if end is None else end))
-        if not own:
-            self._pieces.append(Piece("arguments", visible(self._written.pop())))
-        elif end is not None:
-            self._pieces.append(
-                Piece("arguments", own.as_json("".join(self._written), self._parameters))
-            )
-        elif self._is_last:  # it was cut short, and must not pass for a call with no arguments
-            self._pieces.append(
-                Piece("arguments", "{" + visible("".join(self._written) + self._text))
-            )
-        if end is not None:
-            self._written, self._state = [], self._after_call
-        return end is not None
-
-    def _after_call(self) -> bool:
-        syntax, partial = self._syntax, not self._is_last
-        head, last = (
-            each.match(self._text, partial=partial) for each in (syntax.next_head, syntax.last)
-        )
-        if head and not head.partial:
-            return self._begin_call(head)
-        if head or (last and last.partial):
+    def _read_calls(self, spaces_before: str = "") -> Waiting[bool]:
+        place = self._source.place
+        if not (self._calls and (yield from self._calls.read())):
             return False
-        rest = syntax.part_of_last.match(self._text)
-        self._take(rest.end() if rest else 0)
-        self._after_markup, self._state = True, self._content
+        if self._last_calls_place is None:
+            self._last_calls_place = place
+        self._pass_markup(spaces_before)
         return True
 
-    def _up_to(
-        self, pattern: "regex.Pattern[str] | None", kind: Literal["reasoning", "content"]
-    ) -> "regex.Match[str] | None":
-        """Gives out the text before the pattern, and holds back what may turn out to be it."""
-        match = pattern.search(self._text, partial=not self._is_last) if pattern else None
-        if pattern and match and not (match.partial or self._is_last):
-            # The library prefers a whole match to an earlier one that is still growing.
-            earlier = (pattern.match(self._text, at, partial=True) for at in range(match.start()))
-            match = next(filter(None, earlier), match)
-        unsaid = self._unsaid
-        text = visible(self._take(match.start() if match else len(self._text))[unsaid:])
-        if text := text.lstrip() if self._after_markup else text:
-            self._pieces.append(Piece(kind, text))
-            self._after_markup, self._has_content = (
-                False,
-                kind == "content" and (self._has_content or not text.isspace()),
-            )
-        if not match or match.partial:
-            return None
-        self._take(len(match[0]))
-        self._after_markup = True
-        return match
+    def _thought(self, thinking: Thinking) -> Waiting[None]:
+        """Read a thought up to and with its close."""
+        source, syntax = self._source, self._syntax
+        patterns = syntax.in_thought_or_call if self._calls else syntax.in_thought
+        while found := (yield from source.up_to(patterns[thinking], self._think)):
+            if self._calls and found["call"] is not None:
+                self._release_quote()
+                self._quote = quote = _Quote(source.place, [])
+                found = yield from source.up_to(syntax.in_quote[thinking], quote.parts.append)
+                if found and found["prose"] is not None:
+                    quote.parts.append(source.take(found.end()))
+                    self._release_quote()
+                    continue
+            if found:
+                source.at = found.end()
+            break
+        self._pass_markup()
 
-    def _take(self, count: int) -> str:
-        taken, self._text, self._unsaid = (
-            self._text[:count],
-            self._text[count:],
-            max(0, self._unsaid - count),
-        )
-        return taken
+    def _calls_that_end_the_thought(self, quote: _Quote) -> Waiting[None]:
+        """Give out as calls those at the quote's end, since no answer came after them."""
+        text = self._syntax.marks.spelled("".join(quote.parts))
+        trial = Reader(self._syntax, Offered(self._offered.parameters), Start())
+        trial._source.set_whole(text)
+        trial.finish(self._source.ending or "stop")
+        if (place := trial._last_calls_place) is not None:
+            quote.parts = [text[:place]]
+            self._source.set_whole(text[place:])
+            yield from self._text_and_calls()
+
+    def _pass_markup(self, spaces_before: str = "") -> None:
+        self._spaces = (self._spaces or "") + spaces_before
+
+    def _after_markup(self, text: str) -> str:
+        """Return text without the white space that follows markup, unless that parts two texts."""
+        if self._spaces is None:
+            return text
+        words = text.lstrip()
+        spaces = (self._spaces + text[: len(text) - len(words)])[:_MOST_KEPT_SPACES]
+        self._spaces = None if words else spaces
+        return spaces + words if words and self._has_content else words
+
+    def _say(self, marked: str) -> None:
+        own = marked[max(0, len(marked) - self._source.place) :]  # and not the prefill
+        if text := self._after_markup(self._syntax.shown(own)):
+            self._give(Piece("content", text))
+            self._has_content |= not text.isspace()
+            self._last_calls_place = None
+
+    def _think(self, marked: str) -> None:
+        if text := self._after_markup(self._syntax.shown(marked)):
+            self._give(Piece("reasoning", text))
+            end = self._source.place
+            self.thought_tokens.add_thought(max(end - len(text), end - len(marked)), end)
+
+    def _release_quote(self) -> None:
+        """Give out the held text as the reasoning that it has turned out to be."""
+        quote, self._quote = self._quote, None
+        if quote and (marked := "".join(quote.parts)):
+            self._pieces.append(Piece("reasoning", self._syntax.shown(marked)))
+            self.thought_tokens.add_thought(quote.place, quote.place + len(marked))
+            if self._source.place == quote.place + len(marked):
+                self._spaces = None
+
+    def _give(self, piece: Piece) -> None:
+        if piece.text:
+            self._release_quote()
+            self._pieces.append(piece)
