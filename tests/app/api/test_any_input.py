@@ -54,7 +54,7 @@ VALUES = st.recursive(
 
 SCHEMA = {"type": "object", "properties": {"k": {"type": "integer"}}, "required": ["k"]}
 SAMPLING = {"max_tokens": 3, "temperature": 1, "top_p": 0.9, "top_k": 5, "seed": 1, "n": 1}
-SAMPLING |= {"frequency_penalty": 0.1, "presence_penalty": 0, "ignore_eos": False}
+SAMPLING |= {"frequency_penalty": 0.1, "presence_penalty": 0, "ignore_eos": False, "min_tokens": 1}
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
 CHAT = [
     {"role": "user", "content": [{"type": "text", "text": "Hi"}], "name": "n"},
@@ -62,6 +62,12 @@ CHAT = [
     {"role": "tool", "content": "1", "tool_call_id": "c"},
 ]
 TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": SCHEMA}}
+CONSTRAINTS = [
+    {"regex": "a+"},
+    {"choice": ["a", "b"]},
+    {"grammar": 'root ::= "a"'},
+    {"json": json.dumps(SCHEMA), "disable_additional_properties": True, "whitespace_pattern": " ?"},
+]
 BODIES = [
     {"prompt": "Hi", "stop": ["x"], "logprobs": 2, "model": "m", "cache_salt": "s", **SAMPLING},
     {"prompt": [1, 2], "stream": True, "stream_options": {"include_usage": True}, **SAMPLING},
@@ -72,8 +78,12 @@ BODIES = [
         "max_completion_tokens": 3,
         "stream": True,
     },
+    {"prompt": "Hi", "logit_bias": {"1": 5}, "stop_token_ids": [1], "max_tokens": 3},
+    *({"prompt": "Hi", "structured_outputs": each, "max_tokens": 3} for each in CONSTRAINTS),
 ]
 MESSAGES = [
+    {"prompt": "Hi", "sampling": {"max_tokens": 3, "logit_bias": {1: 5}, "stop_token_ids": [1]}},
+    *({"prompt": "Hi", "structured_outputs": each, "sampling": SAMPLING} for each in CONSTRAINTS),
     {"prompt": "Hi", "model": "m", "sampling": SAMPLING | {"stop": ["x"], "logprobs": 2}},
     {"prompt_token_ids": [1, 2], "cache_salt": "s", "sampling": SAMPLING},
     {

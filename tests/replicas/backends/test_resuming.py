@@ -26,7 +26,9 @@ class TextServer(ModelledServer):
             async for event in events:
                 for choice in event["choices"]:
                     del choice["token_ids"]
-                    choice["text"], place = str(place % 10), place + 1
+                    choice["text"] = str(place % 10)
+                    if sampling.repetition_penalty >= 1:  # or else it repeats itself
+                        place += 1
                 yield event
 
 

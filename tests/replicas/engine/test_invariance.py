@@ -1,14 +1,19 @@
 """A job's tokens and logprobs are the same bits, however it is run."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from llguidance import LLMatcher
 
 from sordino.replicas.executor.cpu.attention import Attention
 from sordino.replicas.executor.cpu.matmul import Linear
 from sordino.replicas.executor.runner import Runner
 from tests.replicas.executor.test_families import FAMILIES
 from tests.replicas.models import (
+    EOS,
     collect,
+    ids,
     load_runner,
     logits_in_chunks,
     make_request,
@@ -67,6 +72,35 @@ async def test_alone_batched_chunked_cached_and_preempted(folder, context):
         crowded = await together(worker, [sampled(context, scope) for scope in "abc"])
         assert worker.stats().preemptions > 0
         assert [bits(tokens) for tokens in crowded] == [bits(alone)] * 3
+
+
+@pytest.mark.parametrize("grammar", ["", LLMatcher.grammar_from_regex("[a-z0-9]+")], ids=bool)
+async def test_biases_and_stops_in_a_batch_with_drafts_preempted_and_resumed(folder, grammar):
+    def steered(scope):
+        return make_request(
+            random_prompt(20) * 5,
+            60,
+            scope,
+            temperature=0.9,
+            seed=7,
+            logprobs=3,
+            ignore_eos=False,
+            logit_bias=((EOS, 30), (5, 100), (70, 2.5), (71, -100)),
+            stop_token_ids=(5,),
+            min_tokens=40,
+            grammar=grammar,
+        )
+
+    with start(folder) as worker:
+        alone = await collect(worker, steered("a"))
+    assert (len(alone), alone[-1].id, alone[-1].finish_reason) == (41, 5, "stop")
+    with start(folder, kv_cache_tokens=256, speculation=True, max_step_tokens=61) as worker:
+        *crowded, _ = await together(worker, [*map(steered, "abc"), sampled(30, "plain")])
+        assert worker.stats().preemptions > 0
+        assert [bits(tokens) for tokens in crowded] == [bits(alone)] * 3
+        for made in (1, 39, 40):
+            resumed = replace(steered("a"), produced=tuple(ids(alone)[:made]))
+            assert bits(await collect(worker, resumed)) == bits(alone)[made:]
 
 
 async def test_the_check_passes_and_leaves_nothing_behind(folder):
