@@ -356,7 +356,7 @@ class Sampling(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """Default: the lesser of 1,024 and the context left. 0 makes no token."""
+    """By default, the answer may run as far as the context and the budget allow. 0 makes no token."""
     temperature: _builtins.float
     """Default 1; 0 is greedy."""
     top_p: _builtins.float

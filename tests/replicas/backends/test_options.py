@@ -130,7 +130,7 @@ async def test_a_server_that_takes_a_notation_and_strays_does_not_follow_it(upst
 @pytest.mark.parametrize("kind", ["gbnf", "regex"])
 def test_no_two_tenants_share_the_text_of_a_constraint(kind):
     sampling = SamplingParams(1, **{kind: "a"})
-    one, other = (_constraint_fields(sampling, salt) for salt in ("01", "02"))
+    one, other = (_constraint_fields(sampling, salt, "") for salt in ("01", "02"))
     assert one
     assert all(one[name] != other[name] for name in one)
 
@@ -150,3 +150,20 @@ async def test_tokens_from_before_a_failover_count_towards_min_tokens(upstream):
         options = {"logit_bias": ((EOS, 100), (B, 50)), "min_tokens": 5, "ignore_eos": False}
         request = replace(make_request([1], 9, **options), produced=(B, B, B))
         assert "".join(token.text for token in await collect(backend, request)) == "bb"
+
+
+async def test_a_schema_goes_in_the_field_that_the_server_reads(front_of):
+    async with front_of(
+        notation="json_schema", constrained='{"k": 7}', follows_schemas=False
+    ) as front:
+        assert (
+            await send(front, structured_outputs={"json_object": True}, max_tokens=9) == '{"k": 7}'
+        )
+        assert "response_format" not in front.server.bodies[-1]
+
+
+async def test_an_answer_with_no_limit_ends_at_the_longest_that_the_server_takes(front_of):
+    async with front_of(refuses=lambda body: body["max_tokens"] > 100) as front:
+        reply = await front.http.post("/v1/completions", json={"prompt": "Hi"})
+    (choice,) = reply.json()["choices"]
+    assert (len(choice["text"]), choice["finish_reason"]) == (64, "length")

@@ -14,8 +14,6 @@ from sordino.metering.budget import Account, Amounts, Claim
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.protocol.sampling_params import SamplingOptions, SamplingParams
 
-DEFAULT_MAX_TOKENS = 1024
-
 
 def checked_sampling(
     request: Request,
@@ -43,7 +41,7 @@ def checked_sampling(
     unstated: dict[str, Any] = {
         name: value for name, value in defaults if name not in request.model_fields_set
     }
-    usual_tokens = min(unstated.pop("max_tokens", 0) or DEFAULT_MAX_TOKENS, room)
+    usual_tokens = min(unstated.pop("max_tokens", 0) or room, room)
     usual_tokens = max(usual_tokens, request.min_tokens)
     options = request.options() | unstated
     if options["top_p"] == 0:  # in the words that every backend takes

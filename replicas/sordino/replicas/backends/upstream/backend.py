@@ -126,6 +126,9 @@ class UpstreamBackend:
         calls, limits = self._calls, self._queue.limits
         await self._check_tokenizer()
         calls.context_tokens = await limits_check.context_tokens(calls)
+        if most := await limits_check.most_answer_tokens(calls):
+            _log.warning("%s takes no long max_tokens, so answers end at %d.", self.hardware, most)
+            self._server.most_answer_tokens = most
         has_ids = await checks.gives_token_ids(calls)
         # Before the schema: vLLM keeps the library that its first such request needed.
         grammars = has_ids and await checks.follows_grammars(calls)

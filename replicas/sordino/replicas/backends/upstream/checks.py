@@ -6,7 +6,7 @@ import json
 import secrets
 from dataclasses import replace
 
-from sordino.replicas.backends.upstream.server import UpstreamError
+from sordino.replicas.backends.upstream.server import SCHEMA_FIELDS, UpstreamError
 from sordino.replicas.backends.upstream.synthetic import GREEDY, Answer, Prompt, SyntheticCalls
 from sordino.replicas.backends.upstream.token_ids import choices_of
 from sordino.replicas.protocol.sampling_params import SamplingParams
@@ -104,6 +104,15 @@ def _logprobs(answer: Answer) -> list[object]:
 
 
 async def follows_schemas(calls: SyntheticCalls) -> bool:
+    """Try each field that may carry a schema, and leave the server set to the one that works."""
+    for field in SCHEMA_FIELDS:
+        calls.server.schema_field = field
+        if await _keeps_to_a_schema(calls):
+            return True
+    return False
+
+
+async def _keeps_to_a_schema(calls: SyntheticCalls) -> bool:
     """A schema may allow any white space, and a model may pad with it until it is cut off."""
     sampling = SamplingParams(16, temperature=0, json_schema=_SCHEMA)
     texts = []

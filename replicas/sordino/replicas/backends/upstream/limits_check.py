@@ -53,6 +53,17 @@ async def _takes(calls: SyntheticCalls, tokens: int) -> bool:
     return True
 
 
+async def most_answer_tokens(calls: SyntheticCalls) -> int | None:
+    """Returns a `max_tokens` that it takes, if it refuses one that fills its context.
+
+    A request with no limit asks for that much. Its answer will end with `length` at this one.
+    """
+    whole = tokens = calls.context_tokens - 1
+    while tokens > 1 and not await calls.may_ask_for(tokens):
+        tokens = 2 ** ((tokens - 1).bit_length() - 1)  # the next power of two below
+    return None if tokens == whole else tokens
+
+
 async def option_ranges(calls: SyntheticCalls) -> tuple[OptionRange, ...]:
     """Returns the ranges of the sampling options of which it takes less than clients may send."""
     lowest = {name: lows[0] for name, (lows, _) in _TRIALS.items()}

@@ -39,6 +39,9 @@ _FIELDS = {option.name: option.name for option in fields(SamplingOptions)} | {
 }
 _SETTING = re.compile("|".join(_FIELDS))
 
+# OpenAI's, and llama.cpp's. They cannot both be sent, since SGLang wants the second as text.
+SCHEMA_FIELDS = "response_format", "json_schema"
+
 Event = dict[str, Any]
 Prompt = tuple[int, ...] | str  # text only in the check of its tokenizer
 
@@ -76,6 +79,8 @@ class Server:
         self.address, self._eos_ids = address, sorted(eos_ids)
         self.model = address.model  # what a request with no adapter asks for
         self.may_cache = address.prefix_cache  # the check of its cache may turn this off
+        self.most_answer_tokens = 2**31  # a check lowers it if the server refuses to make more
+        self.schema_field = SCHEMA_FIELDS[0]  # a check finds the one that the server reads
         self._now = asyncio.get_running_loop().time
         self.heard_s = self._now()  # when it last sent a token to anyone
         # llama.cpp closes connections that it said it would keep.
@@ -177,16 +182,18 @@ class Server:
         salt = hmac.digest(salt, b"upstream", "sha256")
         if not self.may_cache:
             salt = secrets.token_bytes(32)  # vLLM has no switch, but can then find no hit
+        max_tokens = min(sampling.max_tokens, self.most_answer_tokens)
         end_ids = [] if sampling.ignore_eos else [*self._eos_ids, *sampling.end_ids]
         body: dict[str, Any] = {
             "prompt": prompt,
             "cache_salt": salt.hex(),
             "stream": True,
             "stream_options": {"include_usage": True},
-            "max_tokens": sampling.max_tokens,
+            "max_tokens": max_tokens,
             "return_token_ids": True,
             "stop_token_ids": [*end_ids, *sampling.stop_token_ids],
             **sampling.options(),
+            "min_tokens": min(sampling.min_tokens, max_tokens),
             "top_k": sampling.top_k or -1,
             "seed": sampling.seed % 2**31,  # llama.cpp reads 32 bits, and all ones as "random"
         }
@@ -203,15 +210,18 @@ class Server:
         if sampling.logprobs is not None:
             # vLLM lists the most that anyone in a batch asks for, and breaks ties by that number.
             body |= {"logprobs": MOST_LOGPROBS, "return_tokens_as_token_ids": True}
-        return body | _constraint_fields(sampling, salt.hex())
+        return body | _constraint_fields(sampling, salt.hex(), self.schema_field)
 
 
-def _constraint_fields(sampling: SamplingParams, salt: str) -> dict[str, Any]:
+def _constraint_fields(sampling: SamplingParams, salt: str, schema_field: str) -> dict[str, Any]:
     """Servers cache compiled grammars by their text, so the salt makes each tenant's its own."""
     if sampling.grammar:
         return {"structured_outputs": {"grammar": f"{sampling.grammar}\n// {salt}"}}
     if sampling.json_schema:
-        named = {"name": "answer", "schema": json.loads(sampling.json_schema) | {"$comment": salt}}
+        schema = json.loads(sampling.json_schema) | {"$comment": salt}
+        if schema_field == "json_schema":
+            return {"json_schema": schema}
+        named = {"name": "answer", "schema": schema}
         return {"response_format": {"type": "json_schema", "json_schema": named}}
     if sampling.gbnf:  # by the names of vLLM, SGLang and llama.cpp
         gbnf = f"{sampling.gbnf}\n# {salt}\n"

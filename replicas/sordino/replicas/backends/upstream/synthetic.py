@@ -4,12 +4,13 @@ import asyncio
 import copy
 import random
 import secrets
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from sordino.replicas.backends.upstream.server import (
     Event,
+    RefusedError,
     Server,
     UpstreamError,
     cached_tokens_of,
@@ -88,6 +89,20 @@ class SyntheticCalls:
         if not answer.events:
             raise UpstreamError("it sent no completion")
         return answer
+
+    async def may_ask_for(self, max_tokens: int) -> bool:
+        """Say whether the server begins an answer with that limit. It is then cancelled."""
+        sampling = replace(GREEDY, max_tokens=max_tokens, ignore_eos=False)
+        for _ in range(_TRIES):
+            salt = secrets.token_bytes(32)
+            with suppress(RefusedError):
+                async with aclosing(
+                    self.server.events(self.prompt(1), sampling, salt, self.adapter)
+                ) as events:
+                    await anext(events, None)
+                    return True
+            await self.ask(self.prompt(_SHORT_TOKENS))  # this raises if it refuses everything
+        return False
 
     async def ask_if_able(self, sampling: SamplingParams, prompt: Prompt = ()) -> Answer | None:
         """Returns None if the server cannot do what `sampling` asks.
