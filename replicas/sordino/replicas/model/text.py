@@ -13,6 +13,7 @@ from sordino.replicas.model.checkpoint import UnsupportedModelError
 from sordino.replicas.protocol.thoughts import Thoughts
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_MOST_UNDECODED = 256  # tokens in a row that make no whole character
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -86,6 +87,9 @@ class Detokenizer:
         try:
             text: str | None = self._stream.step(self._vocabulary.tokenizer, token)
         except Exception:  # a stray byte made the decoder take back text that has already gone out
+            text = self._decode_rest()
+            self._restart()
+        if not text and len(self._undecoded) >= _MOST_UNDECODED:  # or each push would take longer
             text = self._decode_rest()
             self._restart()
         if not text:
