@@ -109,8 +109,10 @@ async def test_a_cut_or_failed_answer_says_so(tmp_path):
         "response.incomplete",
         ["completed", "incomplete"],
     )
-    assert (failed["type"], failed["response"]["error"]["code"]) == (
+    error = TypeAdapter(ResponseStreamEvent).validate_python(failed).response.error
+    assert (failed["type"], error.code, error.reason) == (
         "response.failed",
+        "server_error",
         "engine_unavailable",
     )
 
@@ -119,7 +121,8 @@ async def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
     async with saying(tmp_path) as front:
         for name, value in [
             ("previous_response_id", "resp_1"),
-            ("tools", [{"type": "web_search"}]),
+            ("tools", 7),
+            ("tool_choice", {"type": "web_search"}),
             ("input", [{"type": "item_reference", "id": "msg_1"}]),
             ("input", [{"role": "user", "content": [{"type": "input_image"}]}]),
             ("input", [7]),

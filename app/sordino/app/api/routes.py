@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from sordino.app.api import usage
-from sordino.app.api.http.errors import Json, error_body, error_headers, error_status
+from sordino.app.api.http.errors import NO_WEBSOCKETS, Json, error_body, error_headers, error_status
 from sordino.app.api.http.exchange import headers_of, reply_headers, timer_of
 from sordino.app.api.openai import chat, completions, embeddings, models, responses, tokenize
 from sordino.app.protocol import errors
@@ -76,6 +76,8 @@ class HttpApi:
             raise errors.ledger_unavailable()
         return {"status": "ok"}
 
-    async def _no_route(self, *_: object) -> Json:
+    async def _no_route(self, _path: RequestPath, request: Request, _: Send) -> Json:
+        if request.headers.get("upgrade", "").lower() == "websocket":
+            raise ApiError(Kind.INVALID, NO_WEBSOCKETS, "There are no WebSockets here. Use POST.")
         message = f"No such route. The routes are {', '.join(self._routes)}."
         raise ApiError(Kind.NOT_FOUND, "unknown_route", message)

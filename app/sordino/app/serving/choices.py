@@ -17,14 +17,36 @@ async def generate_choices(
 ) -> None:
     """Run a call's choices. If one fails, the rest are cancelled, and the error has the bill."""
     bill = Bill(request.choices, is_unary=isinstance(writer, Collector))
+    counter = _ReasoningCounter(writer)
     try:
         if request.choices == 1:
-            await path.generate(ctx, request, writer, bill)
+            await path.generate(ctx, request, counter, bill)
         else:
-            await _generate_several(path, ctx, request, writer, bill)
+            await _generate_several(path, ctx, request, counter, bill)
     except ApiError as error:
-        error.usage = bill.total
+        error.usage = counter.added_to(bill.total) if bill.total else None
         raise
+
+
+class _ReasoningCounter:
+    """A writer that adds the reasoning tokens of all of a call's choices to its usage."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._tokens = 0
+
+    async def begin(self) -> None:
+        await self._writer.begin()
+
+    async def write(self, frame: Frame) -> None:
+        self._tokens += frame.reasoning_tokens
+        if frame.usage:
+            frame = replace(frame, usage=self.added_to(frame.usage))
+        await self._writer.write(frame)
+
+    def added_to(self, usage: Usage) -> Usage:
+        # A call that failed may be billed for fewer tokens than were counted here.
+        return replace(usage, reasoning_tokens=min(self._tokens, usage.completion_tokens))
 
 
 async def _generate_several(

@@ -7,6 +7,8 @@ from sordino.app.protocol.frames import Usage
 
 Json = dict[str, Any]
 
+NO_WEBSOCKETS = "websockets_unsupported"
+
 _STATUS_AND_TYPE = {
     Kind.INVALID: (400, "invalid_request_error"),
     Kind.TOO_LARGE: (413, "invalid_request_error"),
@@ -21,6 +23,8 @@ _STATUS_AND_TYPE = {
 
 
 def error_status(error: ApiError) -> int:
+    if error.reason == NO_WEBSOCKETS:
+        return 426  # at which Codex falls back to HTTP at once, where it would retry any other
     return _STATUS_AND_TYPE[error.kind][0]
 
 
@@ -53,6 +57,7 @@ def usage_body(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.total_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "service_tier": usage.tier,
         "leakage": {
             "bits_charged": usage.bits_charged,

@@ -4,14 +4,14 @@ from functools import partial
 from typing import Any
 
 from sordino.app.api.http.errors import Json
-from sordino.app.api.openai.generation import generate
+from sordino.app.api.openai.generation import Dialect, generate
 from sordino.app.api.openai.messages import plain_message, plain_tool
-from sordino.app.api.openai.replies import ChoicesReply, logprob_text, logprob_value
-from sordino.app.api.openai.requests import read_body, take
+from sordino.app.api.openai.replies import ChoicesReply, Reply, logprob_text, logprob_value
+from sordino.app.api.openai.requests import Body, read_body, take
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.frames import Frame, ToolCall
 from sordino.app.protocol.request import Strict, parse
-from sordino.app.release.padding import Layout
+from sordino.app.release.padding import Layout, Padding
 from sordino.replicas.protocol.tokens import Logprob, Token
 
 
@@ -41,8 +41,8 @@ def _read_chat(fields: dict[str, Any]) -> dict[str, str]:
 
 
 class ChatReply(ChoicesReply):
-    id_prefix, whole_kind, chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
-    layout = Layout(frame_bytes=136, landmark_bytes=448, text_copies=2)  # reasoning has two names
+    whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
+    layout = Layout(frame_bytes=136, landmark_bytes=512, text_copies=2)  # reasoning has two names
 
     def content(self, frame: Frame) -> Json:
         message: Json = {} if self._tokens_sent[frame.index] else {"role": "assistant"}
@@ -84,5 +84,23 @@ def _chat_logprob(logprob: Logprob) -> Json:
     }
 
 
+class _ChatDialect(Dialect):
+    id_prefix = "chatcmpl-"
+
+    def read(self, body: bytes, most_values: int) -> Body:
+        return read_body("messages", self._translate, body, most_values)
+
+    def reply(self, asked: Body, request_id: str, model: str, padding: Padding | None) -> Reply:
+        return ChatReply(asked, request_id, model, padding)
+
+    def _translate(self, fields: dict[str, Any]) -> dict[str, str]:
+        names = _read_chat(fields)
+        limit = names.get("max_tokens", "max_tokens")
+        self.wire_names = {"max_tokens": limit}
+        if fields.get("max_tokens") == 0:  # which stands for `echo`
+            self.wire_names = {"max_tokens": limit, "echo": limit}
+        return names
+
+
 read_chat = partial(read_body, "messages", _read_chat)
-route = partial(generate, read_chat, ChatReply)
+route = partial(generate, _ChatDialect)

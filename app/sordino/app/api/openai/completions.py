@@ -4,18 +4,20 @@ from functools import partial
 from typing import Any
 
 from sordino.app.api.http.errors import Json
-from sordino.app.api.openai.generation import generate
-from sordino.app.api.openai.replies import ChoicesReply, logprob_text, logprob_value
-from sordino.app.api.openai.requests import read_body
+from sordino.app.api.openai.generation import Dialect, generate
+from sordino.app.api.openai.replies import ChoicesReply, Reply, logprob_text, logprob_value
+from sordino.app.api.openai.requests import Body, read_body
+from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.frames import Frame
-from sordino.app.release.padding import Layout
+from sordino.app.release.padding import Layout, Padding
 
 
 def _read_completion(fields: dict[str, Any]) -> dict[str, str]:
     match prompt := fields.pop("prompt"):
-        case [str() | list() as first, *more]:
-            prompt, fields["more_prompts"] = first, more
+        case [str() | list(), *_]:
+            _check_prompts(prompt)
+            prompt, fields["more_prompts"] = prompt[0], prompt[1:]
     match prompt:
         case str():
             fields["prompt"] = prompt
@@ -26,9 +28,20 @@ def _read_completion(fields: dict[str, Any]) -> dict[str, str]:
     return {"prompt_token_ids": "prompt", "more_prompts": "prompt"}
 
 
+def _check_prompts(prompts: list[Any]) -> None:
+    """Check a list of prompts while it is whole, so that counts and indexes are the caller's."""
+    if len(prompts) > limits.PROMPTS:
+        raise invalid("prompt", f"may list at most {limits.PROMPTS} prompts, not {len(prompts)}")
+    for index, prompt in enumerate(prompts):
+        is_ids = isinstance(prompt, list) and all(type(n) is int and n >= 0 for n in prompt)
+        if not (prompt and (is_ids or isinstance(prompt, str))):
+            problem = "must be a string or a list of token ids, and may not be empty"
+            raise invalid(f"prompt.{index}", problem)
+
+
 class CompletionReply(ChoicesReply):
-    id_prefix, whole_kind, chunk_kind = "cmpl-", "text_completion", "text_completion"
-    layout = Layout(frame_bytes=76, landmark_bytes=320)
+    whole_kind, chunk_kind = "text_completion", "text_completion"
+    layout = Layout(frame_bytes=76, landmark_bytes=384)
 
     def content(self, frame: Frame) -> Json:
         if self._asked.request.logprobs is None:
@@ -47,5 +60,15 @@ class CompletionReply(ChoicesReply):
         return {"text": frame.text, "logprobs": logprobs}
 
 
+class _CompletionDialect(Dialect):
+    id_prefix = "cmpl-"
+
+    def read(self, body: bytes, most_values: int) -> Body:
+        return read_completion(body, most_values)
+
+    def reply(self, asked: Body, request_id: str, model: str, padding: Padding | None) -> Reply:
+        return CompletionReply(asked, request_id, model, padding)
+
+
 read_completion = partial(read_body, "prompt", _read_completion)
-route = partial(generate, read_completion, CompletionReply)
+route = partial(generate, _CompletionDialect)

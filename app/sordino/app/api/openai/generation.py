@@ -1,6 +1,8 @@
 """What the routes that generate share: one answer, or a stream of events."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from starlette.requests import Request
@@ -14,32 +16,61 @@ from sordino.app.api.http.exchange import (
     timer_of,
     while_connected,
 )
+from sordino.app.api.openai.field_names import WireNames, respell
 from sordino.app.api.openai.replies import Reply
 from sordino.app.api.openai.requests import Body
 from sordino.app.protocol.errors import ApiError, ClientGoneError, as_api_error
 from sordino.app.protocol.frames import Collector, Frame
 from sordino.app.release.outbox import ReaderBlockedError
+from sordino.app.release.padding import Padding
 from sordino.app.serving.choices import generate_choices
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.path import RequestPath
 
-Reader = Callable[[bytes, int], Body]  # of a body, and the most values that it may hold
+
+class Dialect(ABC):
+    """One route's way of reading a call and answering it. Each call gets its own."""
+
+    id_prefix: str
+
+    def __init__(self, path: RequestPath, ctx: RequestContext) -> None:
+        self.wire_names: WireNames = {}  # for errors, once the body has been translated
+
+    @abstractmethod
+    def read(self, body: bytes, most_values: int) -> Body:
+        """Read a body, which may hold that many values."""
+
+    @abstractmethod
+    def reply(self, asked: Body, request_id: str, model: str, padding: Padding | None) -> Reply:
+        """Make the writer of the answer to the body that was read."""
+
+    @contextmanager
+    def naming_fields(self) -> Iterator[None]:
+        """Make the errors that pass through name fields as the caller did."""
+        try:
+            yield
+        except ApiError as error:
+            respell(error, self.wire_names)
+            raise
 
 
-async def generate(
-    read: Reader, kind: type[Reply], path: RequestPath, request: Request, send: Send
-) -> None:
+async def generate(kind: type[Dialect], path: RequestPath, request: Request, send: Send) -> None:
+    """Answer one call of a route that generates."""
     async with path.open(headers_of(request), timer_of(request), kind.id_prefix) as ctx:
         request.scope["sordino.ctx"] = ctx
         ctx.kept_waiting = request.scope["sordino.kept_waiting"]
-        body = await path.read(ctx, partial(read, await receive_body(request, ctx.permit)))
-        padding = path.route(ctx, body.request)
+        dialect = kind(path, ctx)
+        with dialect.naming_fields():
+            read = partial(dialect.read, await receive_body(request, ctx.permit))
+            body = await path.read(ctx, read)
+            padding = path.route(ctx, body.request)
         model = body.request.model or path.pools[ctx.tenant.pool].model
-        reply = kind(body, ctx.request_id, model, padding)
+        reply = dialect.reply(body, ctx.request_id, model, padding)
         events, collector = _EventStream(path, send, reply, ctx), Collector()
+        writer = events if body.stream else collector
         try:
-            writer = events if body.stream else collector
-            await while_connected(request, generate_choices(path, ctx, body.request, writer))
+            with dialect.naming_fields():
+                await while_connected(request, generate_choices(path, ctx, body.request, writer))
         except Exception as failure:
             if not events.has_begun or isinstance(failure, ClientGoneError | ReaderBlockedError):
                 raise

@@ -23,7 +23,6 @@ _COUNTS_BYTES = 88  # that `continuous_usage_stats` adds to a chunk
 class Reply(ABC):
     """One route's way of writing an answer."""
 
-    id_prefix: str
     closing = ""  # of a stream
 
     def __init__(self, asked: Body, request_id: str, model: str, padding: Padding | None) -> None:

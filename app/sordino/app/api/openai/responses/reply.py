@@ -1,188 +1,160 @@
-"""Frames as the Responses API's items and events. A frame's events leave in one write."""
+"""Frames as the Responses API's body and events. A frame's events leave in one write."""
 
-import secrets
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from sordino.app.api.http.errors import Json, error_body, usage_body
 from sordino.app.api.openai.replies import Reply, as_json, obfuscated
 from sordino.app.api.openai.requests import Body
-from sordino.app.protocol.errors import ApiError
-from sordino.app.protocol.frames import Frame, ToolCall, Usage
+from sordino.app.api.openai.responses.items import Event, OutputOptions
+from sordino.app.api.openai.responses.output import Output
+from sordino.app.api.openai.responses.tools import Target, Toolbox
+from sordino.app.protocol.errors import ApiError, Kind
+from sordino.app.protocol.frames import Frame, Usage
 from sordino.app.protocol.request import Request, Tool
 from sordino.app.release.padding import Layout, Padding
 
-_PARTS = {"message": "output_text", "reasoning": "reasoning_text"}
-_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
-
-# A frame usually has one delta. Where an item ends, four events may repeat its text.
-_DELTA_LAYOUT = Layout(frame_bytes=216, landmark_bytes=2048)
-_ENDING_LAYOUT = _DELTA_LAYOUT._replace(text_copies=4)
+_DELTA_BYTES = 216  # of one event that adds text, without the text
+_LANDMARK_BYTES = 2048  # of the events that end one item and begin the next
+_MORE_LANDMARK_BYTES = 1024  # for a summary's events, and again for a carrier's
+_ITEM_BYTES = 384  # of one item in a response, without its text
 _ITEMS_ENDED_AT_ONCE = 4  # that a stream of one size has room for, in its last frame
 
-Event = tuple[str, Json]
+# A failed response's code must be on OpenAI's list. Any other kind is a `server_error`.
+_FAILURE_CODES = {
+    Kind.INVALID: "invalid_prompt",
+    Kind.TOO_LARGE: "invalid_prompt",
+    Kind.EXHAUSTED: "rate_limit_exceeded",
+}
 
 
-@dataclass
-class _Item:
-    kind: str
-    index: int
-    call: ToolCall | None = None
-    pieces: list[str] = field(default_factory=list)
-    status: str = "in_progress"
+class _Layouts(NamedTuple):
+    """The room that each kind of write needs. It follows from the request alone."""
 
-    def __post_init__(self) -> None:
-        self.id = f"{_ID_PREFIXES[self.kind]}_{secrets.token_hex(12)}"
+    delta: Layout
+    ending: Layout  # of a frame in which an item ends, and so is repeated
+    whole: Layout
 
-    def body(self) -> Json:
-        own: Json = {"id": self.id, "type": self.kind, "status": self.status}
-        if self.call:
-            return own | {
-                "call_id": self.call.id,
-                "name": self.call.name,
-                "arguments": "".join(self.pieces),
-            }
-        more: Json = {"role": "assistant"} if self.kind == "message" else {"summary": []}
-        return own | more | {"content": [self._part()] * (self.status != "in_progress")}
 
-    def begin(self) -> Iterator[Event]:
-        yield "output_item.added", {"output_index": self.index, "item": self.body()}
-        if not self.call:
-            yield "content_part.added", self._place() | {"part": self._part()}
+def _layouts(options: OutputOptions, head_bytes: int) -> _Layouts:
+    """Count the copies of an item's text that each kind of write can hold.
 
-    def add(self, text: str) -> Event:
-        self.pieces.append(text)
-        return f"{self._stream}.delta", self._place() | {"delta": text}
-
-    def end(self, status: str) -> Iterator[Event]:
-        self.status, text = status, "".join(self.pieces)
-        own = {"arguments": text, "name": self.call.name} if self.call else {"text": text}
-        yield f"{self._stream}.done", self._place() | own
-        if not self.call:
-            yield "content_part.done", self._place() | {"part": self._part()}
-        yield "output_item.done", {"output_index": self.index, "item": self.body()}
-
-    @property
-    def _stream(self) -> str:
-        return _PARTS.get(self.kind, "function_call_arguments")
-
-    def _part(self) -> Json:
-        own: Json = {"annotations": [], "logprobs": []} if self.kind == "message" else {}
-        return {"type": _PARTS[self.kind], "text": "".join(self.pieces)} | own
-
-    def _place(self) -> Json:
-        own: Json = {"item_id": self.id, "output_index": self.index}
-        own |= {} if self.call else {"content_index": 0}
-        return own | ({"logprobs": []} if self.kind == "message" else {})
+    Plain text is in one delta, in four events at its end, and once in a whole reply, and a summary
+    is all that again. Sealed text is a third longer: encrypted content is in two events at the end,
+    a carrier is in three, and each is once in a whole reply.
+    """
+    plain = 2 if options.has_summary else 1
+    ending_copies, whole_copies = 4 * plain + 3, plain + 2
+    landmark_bytes = _LANDMARK_BYTES + (plain - 1) * _MORE_LANDMARK_BYTES
+    if options.has_carrier:
+        ending_copies += 4
+        whole_copies += 1
+        landmark_bytes += _MORE_LANDMARK_BYTES
+    delta = Layout(plain * _DELTA_BYTES, landmark_bytes, text_copies=plain)
+    with_head = delta._replace(frame_bytes=delta.frame_bytes + head_bytes)
+    return _Layouts(
+        delta=delta,
+        ending=with_head._replace(text_copies=ending_copies),
+        whole=with_head._replace(text_copies=whole_copies),
+    )
 
 
 class ResponsesReply(Reply):
-    id_prefix = "resp_"
-
-    def __init__(self, asked: Body, request_id: str, model: str, padding: Padding | None) -> None:
+    def __init__(
+        self,
+        asked: Body,
+        request_id: str,
+        model: str,
+        padding: Padding | None,
+        options: OutputOptions | None = None,
+    ) -> None:
         super().__init__(asked, request_id, model, padding)
+        options = options or OutputOptions()
         self._head = {
             "id": request_id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
-        } | _settings(asked.request)
-        self._items: list[_Item] = []
-        self._sequence = self._tokens = self._reasoning_tokens = 0
+        } | _settings(asked.request, options.toolbox)
+        self._layouts = _layouts(options, len(as_json(self._head, is_large=False)))
         self._has_one_size = bool(padding and padding.is_worst_case)
+        self._output = Output(options, ends_items_last=self._has_one_size)
+        self._sequence = 0
+        self._tokens = 0
 
     def opening(self) -> str:
         body = {"response": self._response("in_progress")}
         return self._written([("created", body), ("in_progress", body)])
 
     def events(self, frame: Frame, prompt_tokens: int) -> str:
-        events = list(self._take(frame))
+        self._tokens += len(frame.tokens)
+        events = self._output.take(frame)
         if frame.finish_reason:
             last = self._last_response(frame)
             events.append((last["status"], {"response": last}))
         text = self._written(events)
         if self.padding is None:
             return text or ":\n\n"  # a comment stands for a frame that has no event
-        if any(kind == "output_item.done" for kind, _ in events):
-            landmarks = _ITEMS_ENDED_AT_ONCE if self._has_one_size else 1
-            repeated = [replace(frame, held_tokens=self._tokens)]
-            layout = self._with_head(_ENDING_LAYOUT)
-            filling = self.padding.json_filling(len(text), layout, landmarks, repeated)
-        else:
-            filling = self.padding.json_filling(len(text), _DELTA_LAYOUT, int(len(events) > 1))
-        return f"{text}:{filling}\n\n"
+        return f"{text}:{self._filling(self.padding, len(text), frame, events)}\n\n"
 
     def failure(self, error: ApiError) -> str:
         found = error_body(error)["error"]
-        response: Json = self._response("failed", error.usage) | {"output": [], "error": found}
-        return self._written([("failed", {"response": response})])
+        found |= {"code": _FAILURE_CODES.get(error.kind, "server_error"), "reason": error.reason}
+        response = self._response("failed", error.usage) | {"error": found}
+        text = self._written([("failed", {"response": response})])
+        if self.padding is None:
+            return text
+        return f"{text}:{self.padding.json_filling(len(text), self._layouts.whole, 1)}\n\n"
 
     def whole(self, frames: Sequence[Frame]) -> str:
-        list(self._take(frames[0]))
+        self._output.take(frames[0])
         text = as_json(self._last_response(frames[0]), is_large=True)
         if self.padding is None:
             return text
-        layout = self._with_head(_DELTA_LAYOUT)
-        return obfuscated(text, self.padding.json_filling(len(text), layout, 1, frames))
+        filling = self.padding.json_filling(len(text), self._layouts.whole, 1, frames)
+        return obfuscated(text, filling)
 
     def work_bytes(self, frames: Sequence[Frame]) -> int:
-        """The last events repeat the whole answer."""
-        is_last = bool(frames[0].finish_reason) and self._asked.stream
-        return super().work_bytes(
-            [replace(frames[0], held_tokens=4 * self._tokens)] if is_last else frames
-        )
+        """Estimate the work to write frames. One that may end an item repeats the answer so far."""
+        frame = frames[0]
+        if not self._asked.stream:
+            return self._layouts.whole.text_copies * super().work_bytes(frames)
+        if not self._output.may_end_item(frame):
+            return super().work_bytes(frames)
+        repeated_tokens = self._layouts.ending.text_copies * self._tokens
+        return super().work_bytes([replace(frame, held_tokens=repeated_tokens)])
 
-    def _take(self, frame: Frame) -> Iterator[Event]:
-        self._tokens += len(frame.tokens)
-        self._reasoning_tokens += frame.reasoning_tokens
-        for kind, text in (("reasoning", frame.reasoning), ("message", frame.text)):
-            if text:
-                if not self._items or self._items[-1].kind != kind:
-                    yield from self._begin(kind)
-                yield self._items[-1].add(text)
-        for call in frame.tool_calls:
-            if call.name:
-                yield from self._begin("function_call", call)
-            if call.arguments:
-                yield next(each for each in reversed(self._items) if each.call).add(call.arguments)
-        if frame.finish_reason:
-            yield from () if self._items else self._begin("message")
-            yield from self._end_items(is_cut=frame.finish_reason == "length")
-
-    def _begin(self, kind: str, call: ToolCall | None = None) -> Iterator[Event]:
-        # An item's end repeats its text, so in a stream of one size it waits for the last frame.
-        if not (self._has_one_size or self._is_in_call(call)):
-            yield from self._end_items()
-        self._items.append(item := _Item(kind, len(self._items), call))
-        yield from item.begin()
-
-    def _is_in_call(self, call: ToolCall | None) -> bool:
-        """Text may follow a call in the very frame that has the call's last piece."""
-        return call is None and bool(self._items and self._items[-1].call)
-
-    def _end_items(self, is_cut: bool = False) -> Iterator[Event]:
-        for item in (each for each in self._items if each.status == "in_progress"):
-            yield from item.end("incomplete" if is_cut and item is self._items[-1] else "completed")
+    def _filling(self, padding: Padding, used_bytes: int, frame: Frame, events: list[Event]) -> str:
+        ended = sum(kind == "output_item.done" for kind, _ in events)
+        if not ended:
+            begins = any(kind == "output_item.added" for kind, _ in events)
+            carried = [frame] if frame.carries_more else []
+            return padding.json_filling(used_bytes, self._layouts.delta, int(begins), carried)
+        layout, landmarks = self._layouts.ending, _ITEMS_ENDED_AT_ONCE
+        if not self._has_one_size:  # so sizes show where items end, and thus how many there are
+            listed = len(self._output.items) if frame.finish_reason else 0
+            layout = layout._replace(frame_bytes=layout.frame_bytes + listed * _ITEM_BYTES)
+            landmarks = ended
+        repeated = [replace(frame, held_tokens=self._tokens)]
+        return padding.json_filling(used_bytes, layout, landmarks, repeated)
 
     def _last_response(self, frame: Frame) -> Json:
+        output = {"output": [each.body() for each in self._output.items]}
         if frame.finish_reason != "length":
-            return self._response("completed", frame.usage)
-        return self._response("incomplete", frame.usage) | {
-            "incomplete_details": {"reason": "max_output_tokens"}
-        }
+            return self._response("completed", frame.usage) | output
+        cut = {"incomplete_details": {"reason": "max_output_tokens"}}
+        return self._response("incomplete", frame.usage) | output | cut
 
     def _response(self, status: str, usage: Usage | None = None) -> Json:
-        counts = usage and {
-            "input_tokens": usage.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-            "total_tokens": usage.total_tokens,
-            "leakage": usage_body(usage)["leakage"],
+        return self._head | {
+            "status": status,
+            "output": [],
+            "usage": _usage(usage) if usage else None,
+            "error": None,
+            "incomplete_details": None,
         }
-        own = {"status": status, "output": [each.body() for each in self._items], "usage": counts}
-        return self._head | own | {"error": None, "incomplete_details": None}
 
     def _written(self, events: Sequence[Event]) -> str:
         texts = []
@@ -192,29 +164,53 @@ class ResponsesReply(Reply):
             self._sequence += 1
         return "".join(texts)
 
-    def _with_head(self, layout: Layout) -> Layout:
-        head_bytes = len(as_json(self._head, is_large=False))
-        return layout._replace(frame_bytes=layout.frame_bytes + head_bytes)
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.total_tokens,
+        "leakage": usage_body(usage)["leakage"],
+    }
 
 
-def _settings(request: Request) -> Json:
-    """Those that clients expect back. Tools go without their schemas, which can be large."""
-    choice = request.tool_choice or "auto"
+def _settings(request: Request, toolbox: Toolbox) -> Json:
+    """Return the settings that clients expect back."""
+    choice: object = request.tool_choice or "auto"
+    if isinstance(choice, Tool):
+        target = toolbox.target_of(choice.function.name)
+        choice = {"type": "custom" if target.kind == "custom" else "function", "name": target.name}
     return {
         "parallel_tool_calls": request.parallel_tool_calls,
-        "tool_choice": {"type": "function", "name": choice.function.name}
-        if isinstance(choice, Tool)
-        else choice,
-        "tools": [
-            {
-                "type": "function",
-                "name": each.function.name,
-                "strict": bool(each.function.strict),
-                "parameters": None,
-            }
-            for each in request.tools
-        ],
+        "tool_choice": choice,
+        "tools": _tools(request.tools, toolbox),
         "max_output_tokens": request.max_tokens,
         "service_tier": request.tier,
         "store": False,
     }
+
+
+def _tools(offered: Sequence[Tool], toolbox: Toolbox) -> list[Json]:
+    """List the tools that the model was offered, without their schemas, which can be large."""
+    tools: list[Json] = []
+    members: dict[str, list[Json]] = {}  # of each namespace
+    for each in offered:
+        target = toolbox.target_of(each.function.name)
+        tool = _tool(target, is_strict=bool(each.function.strict))
+        if target.namespace is None:
+            tools.append(tool)
+        else:
+            members.setdefault(target.namespace, []).append(tool)
+    for name, listed in members.items():
+        tools.append({"type": "namespace", "name": name, "description": "", "tools": listed})
+    return tools
+
+
+def _tool(target: Target, is_strict: bool) -> Json:
+    if target.kind == "tool_search":
+        return {"type": "tool_search", "execution": "client"}
+    if target.kind == "custom":
+        return {"type": "custom", "name": target.name}
+    return {"type": "function", "name": target.name, "strict": is_strict, "parameters": None}
