@@ -34,6 +34,7 @@ from sordino.metering.pace import EARLY_MICROBITS, Pace, Tariff
 from sordino.metering.usage import UsageKey
 from sordino.replicas.protocol.adapters import AdapterRef
 from sordino.replicas.protocol.framing import Framing
+from sordino.replicas.protocol.pooling import Pooling
 from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, Route
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
@@ -75,6 +76,7 @@ class ProcessedRequest:
     levels: PoolLevels | None = None  # if the pool has them
     level: int | None = None  # of its arrival
     input_tokens: tuple[int, ...] = ()  # of each input to embed
+    pooling: Pooling = Pooling()  # noqa: RUF009
     window: FlexWindow | None = None  # these two for flex, behind a gate
     scout_chance: float = 0
 
@@ -164,6 +166,7 @@ class ProcessedRequest:
             weight=self.tenant.level_weight,
             trace=trace,
             input_tokens=self.input_tokens,
+            pooling=self.pooling,
             adapter=AdapterRef(adapter_id(self.tenant), adapter.path, adapter.digest)
             if adapter
             else None,

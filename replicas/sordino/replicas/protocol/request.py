@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from sordino.replicas.protocol.adapters import AdapterRef
 from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.protocol.framing import Framing
+from sordino.replicas.protocol.pooling import Pooling
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 BLOCK_TOKENS = 16
@@ -68,6 +69,7 @@ class EngineRequest:
     weight: int = 1  # of its party's fair share
     trace: str = ""  # a W3C traceparent
     input_tokens: tuple[int, ...] = ()  # of each input to embed. The prompt has them end to end
+    pooling: Pooling = Pooling()  # noqa: RUF009
     adapter: AdapterRef | None = None
     framing: Framing = Framing()  # noqa: RUF009
     route: Route = field(default_factory=Route, compare=False, repr=False)
