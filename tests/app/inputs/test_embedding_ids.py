@@ -15,7 +15,11 @@ from tests.replicas.models import MINILM, download
 def encode():
     model = find_model(download(MINILM), Path(), backend="embedder")
     encoder = PromptEncoder(model.folder, model.vocab_size, embedder=model.embedder)
-    return lambda **fields: encoder.encode_inputs(EmbedRequest(**fields), "a", 4096)
+
+    async def ids_of(**fields):
+        return (await encoder.encode_inputs(EmbedRequest(**fields), "a", 4096)).ids
+
+    return ids_of
 
 
 async def test_another_tokenizers_ids_are_refused_though_the_model_has_them_all(encode):

@@ -48,7 +48,7 @@ def asking(inputs, party="a", **terms):
 async def encoded(folder, most_tokens=9999, **fields):
     model = find_model(folder, Path(), backend="embedder")
     encoder = PromptEncoder(folder, model.vocab_size, (), model.embedder)
-    return await encoder.encode_inputs(EmbedRequest(**fields), "a", most_tokens)
+    return (await encoder.encode_inputs(EmbedRequest(**fields), "a", most_tokens)).ids
 
 
 @contextlib.asynccontextmanager
@@ -121,7 +121,7 @@ async def test_a_request_that_fails_or_leaves_disturbs_nobody(tiny, monkeypatch)
         assert np.array_equal(await embed(backend, inputs), expected)
         assert (backend.stats().running, backend.fault()) == (0, "")
 
-        monkeypatch.setattr(EmbeddingModel, "embed", lambda *_: 1 / 0)
+        monkeypatch.setattr(EmbeddingModel, "embed_each", lambda *_: 1 / 0)
         for _ in range(2):
             with pytest.raises(EngineError):
                 await embed(backend, inputs)
@@ -163,7 +163,15 @@ async def test_an_input_is_never_cut_or_changed_unasked(tiny, fields, named, pro
             "code of its own",
         ),
         ("1_Pooling/config.json", lambda config: config | {"pooling_mode": "median"}, "unknown"),
-        ("config_sentence_transformers.json", lambda c: c | {"truncate_dim": 8}, "truncate_dim"),
+        ("config_sentence_transformers.json", lambda c: c | {"truncate_dim": -8}, "truncate_dim"),
+        ("config_sentence_transformers.json", lambda _: {"model_type": "ColBERT"}, "a ColBERT"),
+        ("config_sentence_transformers.json", lambda _: {"default_prompt_name": "x"}, "not among"),
+        ("config.json", lambda c: c | {"matryoshka_dimensions": ["8"]}, "whole numbers"),
+        ("sentence_bert_config.json", lambda c: c | {"query_length": 32}, "sets query_length"),
+        ("sentence_bert_config.json", lambda c: c | {"transformer_task": "fill-mask"}, "_task"),
+        ("sentence_bert_config.json", lambda c: c | {"model_args": {"a": 1}}, "sets model_args"),
+        ("tokenizer_config.json", lambda c: c | {"split_special_tokens": True}, "split_special"),
+        ("tokenizer_config.json", lambda c: c | {"truncation_side": "left"}, "from the left"),
         ("sentence_bert_config.json", lambda _: {"modality_config": {"message": {}}}, "as chats"),
     ],
 )

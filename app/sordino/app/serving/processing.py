@@ -16,6 +16,7 @@ from sordino.app.admission.checks import (
 from sordino.app.admission.pool_levels import PoolLevels
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.admission.tiers import tariff_of
+from sordino.app.inputs.embedding_inputs import EncodedInputs
 from sordino.app.inputs.prefixes import cache_scope
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol import limits
@@ -29,6 +30,7 @@ from sordino.app.tenancy.registry import Registry
 from sordino.metering.budget import Claim
 from sordino.replicas.model.text import Vocabulary
 from sordino.replicas.protocol.framing import Framing
+from sordino.replicas.protocol.pooling import Pooling
 
 _TENANTS_REMEMBERED = 1024
 
@@ -43,7 +45,7 @@ class Encoder(Protocol):
 
     async def encode_inputs(
         self, request: EmbedRequest, party: str, most_tokens: int
-    ) -> list[list[int]]: ...
+    ) -> EncodedInputs: ...
 
     async def structure(
         self, request: Request, prompt: Sequence[int], party: str, takes_grammars: bool
@@ -80,9 +82,9 @@ class Processor:
                 chance = tariff_of(tier, pool.tariff, True).pace.ladder[level].refusal
                 levels.check_not_shed(self._scope_secret, tenant.name, tier, chance, ctx.came_s)
         context_tokens, structure = pool.context_tokens_of(tenant), StructuredOutput()
-        thread = self.thread_of(ctx)
+        thread, pooling = self.thread_of(ctx), Pooling()
         if isinstance(request, EmbedRequest):
-            inputs = await encoder.encode_inputs(request, thread, context_tokens)
+            inputs, pooling = await encoder.encode_inputs(request, thread, context_tokens)
             prompt, lengths = tuple(chain.from_iterable(inputs)), tuple(map(len, inputs))
         else:
             prompt, lengths = tuple(await encoder.encode(request, thread, context_tokens)), ()
@@ -96,8 +98,22 @@ class Processor:
         # With the pool's id, so that no prefix history outlives the caches that it describes.
         scope = cache_scope(self._scope_secret + pool.id.encode(), tenant, request.cache_salt)
         framing = Framing(pool.config.frame_tokens, is_unary)
-        own = prompt, sampling, scope, request, ctx.request_id, structure, framing
-        processed = ProcessedRequest(tenant, pool, ctx.timer.from_s, *own, levels, level, lengths)
+        processed = ProcessedRequest(
+            tenant=tenant,
+            pool=pool,
+            arrival_s=ctx.timer.from_s,
+            prompt=prompt,
+            sampling=sampling,
+            scope=scope,
+            request=request,
+            request_id=ctx.request_id,
+            structure=structure,
+            framing=framing,
+            levels=levels,
+            level=level,
+            input_tokens=lengths,
+            pooling=pooling,
+        )
         made = await self._offload.request(ctx, claim)
         if "choice_of" not in ctx.facts:  # the first checks all, so that none is charged in vain
             other_tokens = []

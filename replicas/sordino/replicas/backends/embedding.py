@@ -18,6 +18,7 @@ from sordino.replicas.engine.worker import yield_the_cpu
 from sordino.replicas.executor.transformers.embedding import EmbeddingModel
 from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.outputs import EngineOutput, Outputs
+from sordino.replicas.protocol.pooling import Pooling
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.protocol.tokens import Token
@@ -75,7 +76,7 @@ class EmbeddingBackend:
             alone = torch.cat([self._model.embed([each]) for each in inputs])
             batches = self._model.embed(inputs), self._model.embed(inputs[::-1]).flip(0)
             is_invariant = all(torch.equal(each, alone) for each in batches)
-            return hashlib.sha256(alone.numpy().tobytes()).hexdigest() * is_invariant
+            return hashlib.sha256(alone.numpy().tobytes()).hexdigest() if is_invariant else ""
 
         found = await self._on_thread(fingerprint)
         self._queue.estimate = CostEstimate(await self._on_thread(lambda: self._costs(1, 512)))
@@ -128,9 +129,11 @@ class EmbeddingBackend:
 
     async def _run(self, parts: list[Part]) -> bool:
         inputs = [each for part in parts for each in part.inputs]
-        if (rows := await self._on_thread(lambda: self._embed(inputs))) is None:
+        seqs = [part.seq for part in parts for _ in part.inputs]
+        poolings = [seq.request.pooling for seq in seqs]
+        if (rows := await self._on_thread(lambda: self._embed(inputs, poolings))) is None:
             return False
-        for seq, row in zip((part.seq for part in parts for _ in part.inputs), rows, strict=True):
+        for seq, row in zip(seqs, rows, strict=True):
             if seq in self._vectors:
                 self._vectors[seq].put_nowait(row)
         return True
@@ -140,17 +143,19 @@ class EmbeddingBackend:
         for part in parts:
             if not await self._run([part]) and part.seq in self._vectors:
                 self._vectors[part.seq].put_nowait(None)
-        if not await self._on_thread(lambda: self._embed([self._model.random_input(3, 0)])):
+        synthetic = self._model.random_input(3, 0)
+        if not await self._on_thread(lambda: self._embed([synthetic], [Pooling()])):
             self._failure = "the engine can embed nothing"
 
-    def _embed(self, inputs: list[list[int]]) -> list[bytes] | None:
+    def _embed(self, inputs: list[list[int]], poolings: list[Pooling]) -> list[bytes] | None:
         try:
-            vectors = self._model.embed(inputs)
+            vectors = self._model.embed_each(inputs, poolings)
         except Exception as error:
             _log.error("a step failed with %s", type(error).__name__)  # its words may quote ids
             return None
-        rows = [row.tobytes() for row in vectors.numpy().astype("<f4")]
-        return rows if vectors.isfinite().all() else None
+        if not torch.cat(vectors).isfinite().all():
+            return None
+        return [each.numpy().astype("<f4").tobytes() for each in vectors]
 
     def _costs(self, rounds: int, longest: int) -> StepCosts:
         """A request's due time follows its total, so a token is priced at its dearest."""

@@ -1,4 +1,7 @@
-"""Reads a sentence-transformers folder: a transformer, its pooling, and what follows that."""
+"""Reads a sentence-transformers folder: a transformer, its pooling, and what follows that.
+
+A setting that could change a vector is either served or refused here, and never passed over.
+"""
 
 import json
 from dataclasses import dataclass
@@ -7,6 +10,8 @@ from typing import Any
 
 from sordino.replicas.model.checkpoint import UnsupportedModelError, optional_json, read_json
 from sordino.replicas.model.outline import outline
+
+Json = dict[str, Any]
 
 # By the flags of the older format, in the order in which their results are joined.
 _MODES = {
@@ -18,10 +23,14 @@ _MODES = {
     "lasttoken": "lasttoken",
 }
 _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU")
-_UNSUPPORTED = (
-    *("truncate_dim", "model_args", "model_kwargs", "config_args", "config_kwargs"),
-    *("tokenizer_args", "processor_kwargs", "processing_kwargs"),
-)
+_POOLED = "sentence_embedding"
+# The transformer's settings that may have any value, and those that may have only one.
+_FREE_SETTINGS = ("max_seq_length", "do_lower_case", "unpad_inputs", "backend")
+_FIXED_SETTINGS = {
+    "transformer_task": "feature-extraction",
+    "module_output_name": "token_embeddings",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+}
 _MOST_INPUT_TOKENS = 8192  # an input is one step, which nothing can interrupt
 
 
@@ -32,14 +41,25 @@ class Dense:
 
 
 @dataclass(frozen=True)
+class Dimensions:
+    """How many numbers a vector has. A Matryoshka model's first few are a vector too."""
+
+    whole: int
+    usual: int  # if a request asks for none
+    listed: tuple[int, ...] | None  # all that a request may ask for. None: any up to the whole
+
+
+@dataclass(frozen=True)
 class Embedder:
     input_tokens: int  # the most in one input
-    dimensions: int
+    dimensions: Dimensions
     pooling: tuple[str, ...]
     dense: tuple[Dense, ...]
     normalises: bool
     lowers_case: bool
-    prefix: str  # of every text
+    prompts: tuple[tuple[str, str], ...]  # each one's name, and what it puts before a text
+    default_prompt: str  # goes before a text whose request names no prompt
+    pools_prompt: bool  # whether the prompt's tokens count in the pooling
 
 
 def inspect_embedder(folder: Path) -> Embedder:
@@ -55,53 +75,120 @@ def inspect_embedder(folder: Path) -> Embedder:
         raise UnsupportedModelError(f"its modules' settings cannot be read: {error!r}") from None
 
 
-def _inspect(folder: Path, modules: list[dict[str, Any]]) -> Embedder:
+def _inspect(folder: Path, modules: list[Json]) -> Embedder:
+    general = optional_json(folder / "config_sentence_transformers.json")
+    if (kind := general.get("model_type") or "SentenceTransformer") != "SentenceTransformer":
+        raise UnsupportedModelError(f"it is a {kind}, which makes no single dense vector")
+    dense_paths, normalises = _later_modules(folder, modules)
+    config, own = _transformer_settings(folder)
+    pooling = read_json(folder / modules[1]["path"] / "config.json")
+    modes = _pooling_modes(pooling)
+    dense = {path: read_json(folder / path / "config.json") for path in dense_paths}
+    if dense:
+        width = dense[dense_paths[-1]]["out_features"]
+    else:
+        token_width = pooling.get("embedding_dimension") or pooling["word_embedding_dimension"]
+        width = token_width * len(modes)
+    prompts = {name: text or "" for name, text in (general.get("prompts") or {}).items()}
+    if not all(isinstance(text, str) for text in prompts.values()):
+        raise UnsupportedModelError("one of its prompts is not text")
+    return Embedder(
+        input_tokens=_input_tokens(folder, own),
+        dimensions=_dimensions(width, config, general),
+        pooling=modes,
+        dense=tuple(_dense(path, dense[path]) for path in dense_paths),
+        normalises=normalises,
+        lowers_case=bool(own.get("do_lower_case")),
+        prompts=tuple(prompts.items()),
+        default_prompt=_default_prompt(general.get("default_prompt_name"), prompts),
+        pools_prompt=bool(pooling.get("include_prompt", True)),
+    )
+
+
+def _later_modules(folder: Path, modules: list[Json]) -> tuple[list[str], bool]:
+    """Check the modules' order. Return the folders of the Dense ones, and whether it normalises."""
     kinds = [each["type"].removeprefix("sentence_transformers.") for each in modules]
     names = [kind.rpartition(".")[2] for kind in kinds]
-    normalises = names[-1:] == ["Normalize"]
-    expected = ["Transformer", "Pooling", *["Dense"] * (len(names) - 2 - normalises)]
+    dense_paths = [
+        each["path"] for each, name in zip(modules, names, strict=True) if name == "Dense"
+    ]
+    expected = ["Transformer", "Pooling", *["Dense"] * len(dense_paths)]
+    normalises = names == [*expected, "Normalize"]
     is_stock = all(each["type"].startswith("sentence_transformers.") for each in modules)
-    if names != expected + ["Normalize"] * normalises or modules[0]["path"] or not is_stock:
+    if not (normalises or names == expected) or modules[0]["path"] or not is_stock:
         raise UnsupportedModelError(
             f"its modules are {', '.join(kinds)}. Served are a Transformer in the top folder, "
             "a Pooling, any Dense and a Normalize, in that order"
         )
+    for each in modules[2:]:
+        config = optional_json(folder / each["path"] / "config.json")
+        if {config.get("module_input_name"), config.get("module_output_name")} - {None, _POOLED}:
+            raise UnsupportedModelError(f"{each['path']} does not work on the pooled vector")
+    return dense_paths, normalises
+
+
+def _transformer_settings(folder: Path) -> tuple[Json, Json]:
+    """Check and return its config.json, and the settings that sentence-transformers adds."""
     config = read_json(folder / "config.json")
     if config.get("auto_map") or config.get("is_encoder_decoder"):
         raise UnsupportedModelError("it needs code of its own, or is an encoder and a decoder")
-    pooling, *dense = (
-        read_json(folder / each["path"] / "config.json") for each in modules[1 : len(expected)]
-    )
-    flagged = [mode for flag, mode in _MODES.items() if pooling.get(f"pooling_mode_{flag}")]
-    modes = pooling.get("pooling_mode") or flagged or "mean"
-    modes = (modes,) if isinstance(modes, str) else tuple(modes)
+    if (folder / "adapter_config.json").exists():
+        raise UnsupportedModelError("it holds a PEFT adapter. Merge that into its weights")
     own = next(map(read_json, sorted(folder.glob("sentence_*_config.json"))), {})
-    general = optional_json(folder / "config_sentence_transformers.json")
-    tokenizer = optional_json(folder / "tokenizer_config.json")
-    if stated := [name for name in _UNSUPPORTED if own.get(name) or general.get(name)]:
-        raise UnsupportedModelError(f"it sets {stated[0]}, which would be ignored")
-    if "message" in own.get("modality_config", ()) or tokenizer.get("truncation_side") == "left":
-        raise UnsupportedModelError("it renders its inputs as chats, or cuts them from the left")
-    prefix = general["prompts"][name] if (name := general.get("default_prompt_name")) else ""
-    if set(modes) - set(_MODES.values()) or (prefix and not pooling.get("include_prompt", True)):
-        raise UnsupportedModelError("its pooling is of an unknown kind, or leaves out its prompt")
+    if "message" in (own.get("modality_config") or ()):
+        raise UnsupportedModelError("it renders its inputs as chats")
+    for name, value in own.items():
+        if value and name not in _FREE_SETTINGS and value != _FIXED_SETTINGS.get(name):
+            raise UnsupportedModelError(f"it sets {name}, which would be ignored")
+    return config, own
+
+
+def _input_tokens(folder: Path, own: Json) -> int:
+    """Check how its tokenizer cuts a text, and return the most tokens that it keeps."""
     most_tokens = outline(folder).context_tokens
+    tokenizer = optional_json(folder / "tokenizer_config.json")
+    truncation = read_json(folder / "tokenizer.json").get("truncation") or {}
+    if (tokenizer.get("truncation_side") or truncation.get("direction", "")).lower() == "left":
+        raise UnsupportedModelError("it cuts its inputs from the left")
+    for name in ("split_special_tokens", "auto_map"):
+        if tokenizer.get(name):
+            raise UnsupportedModelError(f"its tokenizer sets {name}, which would be ignored")
     stated_tokens = own.get("max_seq_length") or tokenizer.get("model_max_length") or most_tokens
-    width = pooling.get("embedding_dimension") or pooling["word_embedding_dimension"]
-    return Embedder(
-        int(min(stated_tokens, most_tokens, _MOST_INPUT_TOKENS)),
-        dense[-1]["out_features"] if dense else width * len(modes),
-        modes,
-        tuple(map(_dense, modules[2:], dense)),
-        normalises,
-        bool(own.get("do_lower_case")),
-        prefix,
-    )
+    return int(min(stated_tokens, most_tokens, _MOST_INPUT_TOKENS))
 
 
-def _dense(module: dict[str, Any], config: dict[str, Any]) -> Dense:
-    activation = config.get("activation_function", "Tanh").rpartition(".")[2]
-    is_pooled = config.get("module_input_name", "sentence_embedding") == "sentence_embedding"
-    if activation not in _ACTIVATIONS or config.get("use_residual") or not is_pooled:
-        raise UnsupportedModelError(f"{module['path']} is no plain layer on the pooled vector")
-    return Dense(f"{module['path']}/model.safetensors", activation)
+def _pooling_modes(pooling: Json) -> tuple[str, ...]:
+    flagged = [mode for flag, mode in _MODES.items() if pooling.get(f"pooling_mode_{flag}")]
+    stated = pooling.get("pooling_mode") or flagged or "mean"
+    modes = (stated,) if isinstance(stated, str) else tuple(stated)
+    if set(modes) - set(_MODES.values()):
+        raise UnsupportedModelError("its pooling is of an unknown kind")
+    return modes
+
+
+def _default_prompt(name: str | None, prompts: dict[str, str]) -> str:
+    if name and name not in (*prompts, "query", "document"):  # every model has those two
+        raise UnsupportedModelError(f"its default_prompt_name, {name}, is not among its prompts")
+    return prompts.get(name or "", "")
+
+
+def _dimensions(whole: int, config: Json, general: Json) -> Dimensions:
+    """Read vLLM's marks of a Matryoshka model, and the length that sentence-transformers keeps."""
+    stated, usual = config.get("matryoshka_dimensions") or [], general.get("truncate_dim") or whole
+    if not all(type(each) is int and each > 0 for each in (*stated, usual)):
+        raise UnsupportedModelError(
+            "its matryoshka_dimensions and truncate_dim must be positive whole numbers"
+        )
+    usual = min(usual, whole)
+    if config.get("is_matryoshka") and not stated:
+        return Dimensions(whole, usual, listed=None)
+    listed = {whole, usual, *(each for each in stated if each < whole)}
+    return Dimensions(whole, usual, tuple(sorted(listed)))
+
+
+def _dense(path: str, config: Json) -> Dense:
+    package, _, activation = config.get("activation_function", "torch.nn.Tanh").rpartition(".")
+    is_known = package.startswith("torch.nn") and activation in _ACTIVATIONS
+    if not is_known or config.get("use_residual"):
+        raise UnsupportedModelError(f"{path} is no plain layer on the pooled vector")
+    return Dense(f"{path}/model.safetensors", activation)

@@ -21,6 +21,7 @@ from sordino.replicas.model.checkpoint import UnsupportedModelError
 from sordino.replicas.model.embedder import Embedder, inspect_embedder
 from sordino.replicas.model.transformers_config import refusing
 from sordino.replicas.protocol.hardware import cpu_name
+from sordino.replicas.protocol.pooling import Pooling
 from sordino.replicas.protocol.settings import EngineSettings
 
 if TYPE_CHECKING:
@@ -46,13 +47,20 @@ _DISTILBERT = (
 _END_TO_END = {"bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT, "distilbert": _DISTILBERT}
 _TOLERANCE = 1e-3  # of a vector's length
 
-_POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "cls": lambda rows: rows[0],
-    "max": lambda rows: rows.amax(0),
-    "mean": lambda rows: rows.sum(0) / len(rows),
-    "mean_sqrt_len_tokens": lambda rows: rows.sum(0) / math.sqrt(len(rows)),
-    "weightedmean": lambda rows: rows.flip(0).cumsum(0).sum(0) / math.comb(len(rows) + 1, 2),
-    "lasttoken": lambda rows: rows[-1],
+
+def _weighted_mean(rows: Tensor, first_position: int) -> Tensor:
+    weights = torch.arange(len(rows), dtype=rows.dtype) + first_position + 1
+    return (rows * weights[:, None]).sum(0) / weights.sum()
+
+
+# Each is given the tokens' rows, and the first one's position in its input.
+_POOLINGS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "cls": lambda rows, _: rows[0],
+    "max": lambda rows, _: rows.amax(0),
+    "mean": lambda rows, _: rows.sum(0) / len(rows),
+    "mean_sqrt_len_tokens": lambda rows, _: rows.sum(0) / math.sqrt(len(rows)),
+    "weightedmean": _weighted_mean,
+    "lasttoken": lambda rows, _: rows[-1],
 }
 
 
@@ -77,16 +85,20 @@ class EmbeddingModel:
                 torch.set_num_threads(1)  # its idle threads would spin on the kernel's cores
                 self._kernel = kernel
             error = (self.embed(trial) - stock).norm(dim=1) / stock.norm(dim=1)
-        if stock.shape[1] != self.embedder.dimensions or not error.max() <= _TOLERANCE:
+        if stock.shape[1] != self.embedder.dimensions.whole or not error.max() <= _TOLERANCE:
             raise UnsupportedModelError("in a trial, its vectors were not its own")
 
     def random_input(self, length: int, seed: int | None = None) -> list[int]:
         length = min(length, self.embedder.input_tokens)
         return random.Random(seed).choices(range(self._model.config.vocab_size), k=length)
 
-    @torch.inference_mode()
     def embed(self, inputs: Sequence[Input]) -> Tensor:
-        """[input, dimension]"""
+        """Return the whole vector of each input, as [input, dimension]."""
+        return torch.stack(self.embed_each(inputs, [Pooling()] * len(inputs)))
+
+    @torch.inference_mode()
+    def embed_each(self, inputs: Sequence[Input], poolings: Sequence[Pooling]) -> list[Tensor]:
+        """Return each input's vector, pooled and cut as its own request asks."""
         ids = [torch.tensor([each], device=self._device) for each in inputs]
         if self._kernel:
             lengths, positions = (
@@ -97,8 +109,7 @@ class EmbeddingModel:
             states = list(self._kernel(embedded[0], lengths).split(lengths))
         else:
             states = [self._model(input_ids=each).last_hidden_state[0] for each in ids]
-        # Each is copied, since even its alignment in memory can change how it is summed.
-        return torch.stack([self._pool(each.to("cpu", copy=True)) for each in states])
+        return [self._pool(rows, asked) for rows, asked in zip(states, poolings, strict=True)]
 
     def _positions(self, ids: Tensor) -> Tensor:
         layer = self._model.embeddings
@@ -107,11 +118,15 @@ class EmbeddingModel:
             return positions
         return torch.arange(ids.shape[1])[None]
 
-    def _pool(self, rows: Tensor) -> Tensor:
-        vector = torch.cat([_POOLINGS[mode](rows) for mode in self.embedder.pooling])
+    def _pool(self, rows: Tensor, asked: Pooling) -> Tensor:
+        first = asked.skipped_tokens
+        # A copy, since even their alignment in memory can change how they are summed.
+        rows = rows[first:].to("cpu", copy=True)
+        vector = torch.cat([_POOLINGS[mode](rows, first) for mode in self.embedder.pooling])
         for weights, activation in self._dense:
             product = weights["linear.weight"].float() @ vector
             vector = activation(product + weights.get("linear.bias", 0))
+        vector = vector[: asked.dimensions]
         return functional.normalize(vector, dim=0) if self.embedder.normalises else vector
 
 
