@@ -3,11 +3,29 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from sordino.metering.names import holder_of, new_generation
 
 State = Literal["active", "suspended", "removed"]
+
+_CHATS = ":chats"  # beside a tenant's generation, where earlier releases never look
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterChat:
+    """What an adapter's tokenizer files say of chats, where that differs from its model's.
+
+    It is copied when the adapter is added, so an ingress needs no folder, and it cannot change.
+    """
+
+    templates: tuple[tuple[str, str], ...] = ()  # by name. Empty if it keeps the model's
+    special_tokens: tuple[tuple[str, str], ...] = ()  # that those name, such as eos_token
+    end_ids: tuple[int, ...] = ()  # that end an answer, beside the model's own
+
+    @property
+    def template_characters(self) -> int:
+        return sum(len(source) for _, source in self.templates)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +37,7 @@ class AdapterEntry:
     digest: str = ""  # this and the rest come from its files
     rank: int = 0
     parameters: int = 0
+    chat: AdapterChat | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,8 +102,7 @@ class Row(NamedTuple):
         fields = json.loads(self.value)
         fields["retiring"] = tuple(map(tuple, fields["retiring"]))
         if self.adapters:
-            own = json.loads(self.adapters).get(fields["generation"], ())
-            fields["adapters"] = tuple(AdapterEntry(**each) for each in own)
+            fields["adapters"] = _read_adapters(json.loads(self.adapters), fields["generation"])
         return TenantEntry(**fields)
 
     def key(self) -> KeyEntry | None:
@@ -101,5 +119,27 @@ def stored(entry: TenantEntry | KeyEntry) -> str:
 
 def stored_adapters(entry: TenantEntry) -> str:
     """Apart, where version 0.1 never looks. It may have given the name to another meanwhile."""
-    adapters = list(map(asdict, entry.adapters))
-    return json.dumps({entry.generation: adapters}) if adapters else ""
+    if not entry.adapters:
+        return ""
+    adapters, users = [], dict[AdapterChat, list[str]]()
+    for adapter in entry.adapters:
+        adapters.append({name: value for name, value in asdict(adapter).items() if name != "chat"})
+        if adapter.chat:
+            users.setdefault(adapter.chat, []).append(adapter.name)
+    content = {entry.generation: adapters}
+    if users:
+        content[_CHATS] = [asdict(chat) | {"adapters": names} for chat, names in users.items()]
+    return json.dumps(content)
+
+
+def _read_adapters(content: dict[str, Any], generation: str) -> tuple[AdapterEntry, ...]:
+    chats = {}
+    for each in content.get(_CHATS, ()):
+        chat = AdapterChat(
+            templates=tuple(map(tuple, each["templates"])),
+            special_tokens=tuple(map(tuple, each["special_tokens"])),
+            end_ids=tuple(each["end_ids"]),
+        )
+        chats |= dict.fromkeys(each["adapters"], chat)
+    own = content.get(generation, ())
+    return tuple(AdapterEntry(**each, chat=chats.get(each["name"])) for each in own)

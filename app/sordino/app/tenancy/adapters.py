@@ -126,4 +126,5 @@ class AdapterAdmin:
 
 def _view(tenant: str, adapter: AdapterEntry, state: str, source: str) -> dict[str, Any]:
     """In the shape of `sordino.v1.Adapter`."""
-    return {"tenant": tenant, **asdict(adapter), "state": state, "source": source}
+    fields = {name: value for name, value in asdict(adapter).items() if name != "chat"}
+    return {"tenant": tenant, **fields, "state": state, "source": source}
