@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from sordino.replicas.backends.adapter_cache import IDLE_S, AdapterCache
-from sordino.replicas.model.adapter import AdapterError
+from sordino.replicas.model.lora_config import AdapterError
 from sordino.replicas.protocol.adapters import AdapterLimits, AdapterRef
 from sordino.replicas.protocol.deadlines import Deadlines
 from tests.replicas.adapters import limits_of, save_adapter, with_adapter

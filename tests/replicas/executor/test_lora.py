@@ -37,6 +37,14 @@ CASES = {
         },
     ),
     "patterns and rsLoRA": ("llama", PATTERNS | {"use_rslora": True, "r": 17}),
+    "regular expressions": (
+        "llama",
+        {
+            "target_modules": r"^(?!.*gate).*_proj",
+            "rank_pattern": {r".*\.layers\.1\..*_proj": 4, "[qk]_proj|up_proj": 12},
+            "alpha_pattern": {r".*\.layers\.1\..*_proj": 40, r"\d+\.mlp\.(?!up)\w+": 3},
+        },
+    ),
     "Conv1D": ("gpt2", {"fan_in_fan_out": True}),
     "fused projections": ("phi3", {"r": 1}),
 }

@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 from sordino.replicas.model.adapter import (
     CONFIG_FILE,
     WEIGHTS_FILE,
-    AdapterError,
     inspect_adapter,
     read_adapter,
 )
+from sordino.replicas.model.lora_config import AdapterError
 from tests.replicas.adapters import limits_of, save_adapter
 from tests.replicas.models import save_tiny
 
@@ -88,7 +88,8 @@ def pipe(folder):
         (config(bias="all"), "bias"),
         (config(modules_to_save=["lm_head"]), "modules_to_save"),
         (config(init_lora_weights="pissa"), "changes the model's own weights"),
-        (config(alpha_pattern={"(a+)+$": 1}), "may hold layers' names"),
+        (config(alpha_pattern={"((.*)*)*x": 1}), "alpha_pattern holds a regular expression"),
+        (config(rank_pattern={"[": 1}), "rank_pattern holds a regular expression that is not"),
         (config(rank_pattern=[1]), "rank_pattern must map"),
         (weights(lambda found: found.pop(FIRST)), f"it lacks {FIRST}"),
         (weights(dict.clear), "holds no weights"),
@@ -103,6 +104,24 @@ def test_a_bad_adapter_is_refused_with_the_reason(tiny, folder, spoil, reason):
     for read in (inspect_adapter, read_adapter):
         with pytest.raises(AdapterError, match=re.escape(reason)):
             read(str(folder), limits_of(tiny))
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"target_modules": ["q_proj"]}, "weights for model.layers.0.self_attn.k_proj"),
+        ({"target_modules": r".*\.0\..*"}, "weights for model.layers.1.self_attn.q_proj"),
+        ({"layers_to_transform": 1}, "weights for model.layers.0.self_attn.q_proj"),
+        ({"exclude_modules": ["up_proj"]}, "weights for model.layers.0.mlp.up_proj"),
+        ({"exclude_modules": ".*1.*v_proj"}, "weights for model.layers.1.self_attn.v_proj"),
+        ({"use_something_newer": True}, "it sets 'use_something_newer'"),
+    ],
+)
+def test_one_that_peft_would_run_otherwise_cannot_be_added(tiny, folder, changes, reason):
+    config(**changes)(folder)
+    with pytest.raises(AdapterError, match=re.escape(reason)):
+        inspect_adapter(str(folder), limits_of(tiny))
+    assert read_adapter(str(folder), limits_of(tiny))[1].rank == 8  # one that is stored loads
 
 
 @pytest.mark.filterwarnings("ignore:.*(tie|embedding)")

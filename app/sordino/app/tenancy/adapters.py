@@ -10,6 +10,7 @@ from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import check_name, existing, look_up
 from sordino.metering.directory import Change
 from sordino.metering.entries import AdapterEntry, TenantEntry
+from sordino.replicas.model.lora_config import AdapterError
 from sordino.replicas.protocol.adapters import AdapterLimits
 
 _MOST_ADAPTERS = 200  # of one tenant
@@ -25,7 +26,7 @@ def inspected(
         facts = files.inspect_adapter(adapter.path, limits)
         if base_models:
             files.check_base_model(adapter.path, adapter.model, base_models)
-    except files.AdapterError as error:
+    except AdapterError as error:
         raise invalid("path", f"the adapter cannot be served: {error}", "bad_adapter") from None
     return replace(adapter, **asdict(facts))
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Protocol
 from weakref import WeakValueDictionary
 
-from sordino.replicas.model.adapter import AdapterError, Pairs, read_adapter
+from sordino.replicas.model.adapter import Pairs, read_adapter
+from sordino.replicas.model.lora_config import AdapterError
 from sordino.replicas.protocol.adapters import AdapterLimits, AdapterRef
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest

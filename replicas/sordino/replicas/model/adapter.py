@@ -7,13 +7,14 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sordino.replicas.model.checkpoint import UnsupportedModelError, read_json
+from sordino.replicas.model.lora_config import AdapterError, LoraConfig, shown
 from sordino.replicas.protocol.adapters import AdapterLimits, LinearLayer
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -23,18 +24,6 @@ _MOST_HEADER_BYTES = 2**22
 _MOST_WEIGHT = 60_000  # float16 holds it
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _HUB_SNAPSHOT = re.compile(r"/models--([\w.-]+)/snapshots/[^/]+/?$")
-_PLAIN_PATTERN = re.compile(r"\^?(\w|\\?\.)+")
-# PEFT computes more than B(Ax) for these.
-_VARIANTS = (
-    "use_dora use_qalora use_bdlora lora_bias modules_to_save layer_replication target_parameters "
-    "trainable_token_indices alora_invocation_tokens arrow_config kasa_config monteclora_config"
-)
-# With any other, PEFT changes the model's own weights as it loads the adapter.
-_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "lora_ga")
-
-
-class AdapterError(Exception):
-    """The adapter cannot be served. The message says why."""
 
 
 class Pair(NamedTuple):
@@ -55,13 +44,13 @@ class AdapterFacts:
 
 
 def read_adapter(folder: str, limits: AdapterLimits) -> tuple[Pairs, AdapterFacts]:
-    pairs = dict(_read(Path(folder), limits))
+    pairs = dict(_read(Path(folder), limits, is_new=False))
     return pairs, _facts(pairs.items())
 
 
 def inspect_adapter(folder: str, limits: AdapterLimits) -> AdapterFacts:
-    """Makes all the same checks, and holds one layer at a time."""
-    return _facts(_read(Path(folder), limits))
+    """Check an adapter that is to be added. It holds one layer at a time."""
+    return _facts(_read(Path(folder), limits, is_new=True))
 
 
 def check_base_model(folder: str, model: str, other_names: Iterable[str]) -> None:
@@ -80,8 +69,8 @@ def check_base_model(folder: str, model: str, other_names: Iterable[str]) -> Non
         )
     if _identity(base) not in map(_identity, (model, *other_names)):
         raise AdapterError(
-            f"it was trained on {_shown(base)}, and the pool serves {model}. If those are the same "
-            f"weights, give the pool `adapters: {{base_models: [{_shown(base)}]}}`"
+            f"it was trained on {shown(base)}, and the pool serves {model}. If those are the same "
+            f"weights, give the pool `adapters: {{base_models: [{shown(base)}]}}`"
         )
 
 
@@ -117,13 +106,15 @@ def _facts(pairs: Iterable[tuple[str, Pair]]) -> AdapterFacts:
     return AdapterFacts(digest.hexdigest(), rank, parameters)
 
 
-def _read(folder: Path, limits: AdapterLimits) -> Iterator[tuple[str, Pair]]:
+def _read(folder: Path, limits: AdapterLimits, is_new: bool) -> Iterator[tuple[str, Pair]]:
     try:
         _check_files(folder)
-        config = _Config(read_json(folder / CONFIG_FILE), limits)
+        config = LoraConfig(read_json(folder / CONFIG_FILE), limits)
         # Not mapped: a file that shrank under the map would kill the process.
         with safe_open(folder / WEIGHTS_FILE, framework="pt", backend="pread") as file:
-            config.check_targets(layers := _changed_layers(file.keys(), limits))
+            config.check_nothing_is_missing(layers := _changed_layers(file.keys(), limits))
+            if is_new:
+                config.check_peft_would_agree(layers)
             for layer in layers:
                 rank, scale = config.rank_and_scale(layer.name)
                 a = _matrix(file, tensor_name(layer.name, "A"), rank, layer.inputs)
@@ -133,7 +124,7 @@ def _read(folder: Path, limits: AdapterLimits) -> Iterator[tuple[str, Pair]]:
                     raise AdapterError(f"its weights for {layer.name} hold {problem}")
                 yield layer.name, Pair(a, b)
     except SafetensorError as error:
-        raise AdapterError(f"{WEIGHTS_FILE} is damaged: {_shown(str(error))}") from None
+        raise AdapterError(f"{WEIGHTS_FILE} is damaged: {shown(str(error))}") from None
     except UnsupportedModelError as error:
         raise AdapterError(str(error)) from None
     except RecursionError:
@@ -150,7 +141,7 @@ def _check_files(folder: Path) -> None:
     if not (weights := folder / WEIGHTS_FILE).is_file():
         raise AdapterError(f"{folder} has no {WEIGHTS_FILE}. Pickles, such as .bin, are never read")
     for name in (CONFIG_FILE, WEIGHTS_FILE):
-        _check_link(folder.resolve(), name)
+        check_link(folder, name)
     if (folder / CONFIG_FILE).stat().st_size > _MOST_CONFIG_BYTES:
         raise AdapterError(f"{CONFIG_FILE} has more than {_MOST_CONFIG_BYTES:,} bytes")
     with weights.open("rb") as file:
@@ -162,8 +153,9 @@ def _check_files(folder: Path) -> None:
         raise AdapterError(f"{WEIGHTS_FILE} has a header of more than {_MOST_HEADER_BYTES:,} bytes")
 
 
-def _check_link(folder: Path, name: str) -> None:
+def check_link(folder: Path, name: str) -> None:
     """An archive can hold a link to another tenant's adapter. The hub's cache links to `blobs`."""
+    folder = folder.resolve()
     blobs = [each.parent / "blobs" for each in folder.parents if each.name == "snapshots"]
     if not any(map((folder / name).resolve().is_relative_to, (folder, *blobs[:1]))):
         raise AdapterError(f"{name} is a link that leads out of its folder")
@@ -173,10 +165,10 @@ def _changed_layers(tensors: list[str], limits: AdapterLimits) -> list[LinearLay
     known, names = {layer.name for layer in limits.layers}, set(tensors)
     for name in tensors:
         if not (match := _TENSOR.fullmatch(name)):
-            raise AdapterError(f"it holds {_shown(name)}, which is no LoRA matrix")
+            raise AdapterError(f"it holds {shown(name)}, which is no LoRA matrix")
         if match[1] not in known:
             raise AdapterError(
-                f"it changes {_shown(match[1])}. This model has no such layer, or it is an "
+                f"it changes {shown(match[1])}. This model has no such layer, or it is an "
                 "embedding, the output layer or an expert, which an adapter cannot change"
             )
         if (other := tensor_name(match[1], "B" if match[2] == "A" else "A")) not in names:
@@ -196,64 +188,3 @@ def _matrix(file: safe_open, name: str, *shape: int) -> Tensor:
         raise AdapterError(f"{name} is {stored.get_dtype()}, not F32, F16 or BF16")
     matrix: Tensor = file.get_tensor(name).float()
     return matrix
-
-
-class _Config:
-    def __init__(self, fields: dict[str, Any], limits: AdapterLimits) -> None:
-        self._fields, self._limits = fields, limits
-        if (kind := fields.get("peft_type")) != "LORA":
-            raise AdapterError(f"its peft_type is {_shown(kind)}, and only LORA is served")
-        for name in filter(fields.get, _VARIANTS.split()):
-            raise AdapterError(f"it sets {name}, and only plain LoRA is served")
-        if fields.get("bias") not in (None, "none"):
-            raise AdapterError("it sets bias, and only plain LoRA is served")
-        if str(init := fields.get("init_lora_weights")).lower() not in _PLAIN_INITS:
-            raise AdapterError(
-                f"init_lora_weights {_shown(init)} changes the model's own weights. Save it with "
-                "PEFT's path_initial_model_for_weight_conversion"
-            )
-        self._ranks, self._alphas = self._patterns("rank_pattern"), self._patterns("alpha_pattern")
-
-    def check_targets(self, changed: list[LinearLayer]) -> None:
-        """One for a shallower model of the same width has the right shapes."""
-        targets = self._fields.get("target_modules")
-        is_narrowed = self._fields.get("layers_to_transform") is not None or self._fields.get(
-            "exclude_modules"
-        )
-        if is_narrowed or not isinstance(targets, list):
-            return
-        ends, found = tuple(f".{each}" for each in targets), set(changed)
-        for layer in self._limits.layers:
-            if layer not in found and f".{layer.name}".endswith(ends):
-                raise AdapterError(f"it lacks {layer.name}, which its target_modules name")
-
-    def rank_and_scale(self, layer: str) -> tuple[int, float]:
-        rank, alpha = self._of(layer, "r", self._ranks), self._of(layer, "lora_alpha", self._alphas)
-        if type(rank) is not int or rank < 1:
-            raise AdapterError(f"{CONFIG_FILE} needs a positive whole number for r")
-        if rank > self._limits.max_rank:
-            most = self._limits.max_rank
-            raise AdapterError(f"its rank is {rank}, and the pool's adapters.max_rank is {most}")
-        if type(alpha) not in (int, float) or not abs(alpha) < 1e9:
-            raise AdapterError(f"{CONFIG_FILE} needs a number for lora_alpha")
-        return rank, alpha / (math.sqrt(rank) if self._fields.get("use_rslora") else rank)
-
-    def _of(self, layer: str, setting: str, patterns: dict[str, Any]) -> Any:
-        matching = (value for end, value in patterns.items() if f".^.{layer}".endswith(end))
-        return next(matching, self._fields.get(setting))
-
-    def _patterns(self, setting: str) -> dict[str, Any]:
-        """By how a layer's name must end. PEFT takes any regex, but one can run for ever."""
-        given, ends = self._fields.get(setting) or {}, dict[str, Any]()
-        if not isinstance(given, dict) or len(given) > 2 * len(self._limits.layers):
-            raise AdapterError(f"{setting} must map some of the model's layers to numbers")
-        for pattern, value in given.items():
-            if not _PLAIN_PATTERN.fullmatch(pattern):
-                raise AdapterError(f"{setting} may hold layers' names, not {_shown(pattern)}")
-            ends.setdefault("." + pattern.replace("\\", "").replace("^", "^."), value)
-        return ends
-
-
-def _shown(text: object) -> str:
-    """For an operator's terminal or log."""
-    return ascii(text)[:200]
