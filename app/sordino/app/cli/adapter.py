@@ -28,7 +28,7 @@ def add(
 
     async def work(session: AdminSession) -> dict[str, Any]:
         chosen, registry = await session.adapters.pool_for(tenant, name, pool), session.registry
-        if not registry.spec.adapter_pools[chosen].limits.layers:  # no service runs
+        if not registry.spec.adapter_pools[chosen].tokenizer:  # no service runs
             models = find_models(
                 session.config, [chosen], config.absolute().parent, on_cluster=True
             )

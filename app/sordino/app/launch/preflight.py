@@ -15,6 +15,7 @@ from sordino.app.inputs.model_files import Model, find_model
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.protocol.errors import ApiError, SetupError
 from sordino.app.tenancy.adapters import inspected
+from sordino.app.tenancy.base_tokenizer import BaseTokenizer
 from sordino.app.tenancy.credentials import key_from_env
 from sordino.app.tenancy.exposure import check_ceilings
 from sordino.app.tenancy.policy import TenancySpec
@@ -87,18 +88,20 @@ def find_models(
 
 
 def with_layers(tenancy: TenancySpec, models: Mapping[str, Model]) -> TenancySpec:
-    """Learns what an adapter may change in each of these pools."""
+    """Learn what an adapter may change in each of these pools, and what its tokenizer must be."""
     pools = dict(tenancy.adapter_pools)
     for name in pools.keys() & models.keys():
         from sordino.replicas.model.transformers_config import adaptable_layers  # loads torch
 
+        model = models[name]
         try:
-            layers = adaptable_layers(Path(models[name].folder))
+            layers = adaptable_layers(Path(model.folder))
         except UnsupportedModelError as error:
             raise SetupError(f"pools.{name}.adapters: {error}") from None
         pools[name] = pools[name]._replace(
             limits=replace(pools[name].limits, layers=layers),
-            base_models=(pools[name].model, *models[name].adapter_bases),
+            base_models=(pools[name].model, *model.adapter_bases),
+            tokenizer=BaseTokenizer.of(model.folder, model.eos_ids, model.vocab_size),
         )
     return replace(tenancy, adapter_pools=pools)
 
@@ -110,8 +113,7 @@ def with_adapters(tenancy: TenancySpec, models: Mapping[str, Model]) -> TenancyS
         if adapter.pool not in models:
             return adapter
         try:
-            pool = tenancy.adapter_pools[adapter.pool]
-            return inspected(adapter, pool.limits, pool.base_models)
+            return inspected(adapter, tenancy.adapter_pools[adapter.pool])
         except ApiError as error:
             raise SetupError(f"tenants.{tenant}.adapters.{adapter.name}.{error.message}") from None
 

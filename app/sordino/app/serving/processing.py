@@ -2,10 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
 
 from sordino.app.admission.checks import (
     check_capabilities,
@@ -50,6 +50,8 @@ class Encoder(Protocol):
     async def structure(
         self, request: Request, prompt: Sequence[int], party: str, takes_grammars: bool
     ) -> StructuredOutput: ...
+
+    def with_template(self, renderer: Any, end_ids: Collection[int]) -> "Encoder": ...
 
 
 class Processor:

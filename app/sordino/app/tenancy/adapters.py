@@ -6,29 +6,31 @@ from pathlib import Path
 from typing import Any
 
 from sordino.app.protocol.errors import ApiError, Kind, invalid
+from sordino.app.tenancy.policy import AdapterPool
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import check_name, existing, look_up
 from sordino.metering.directory import Change
 from sordino.metering.entries import AdapterEntry, TenantEntry
 from sordino.replicas.model.lora_config import AdapterError
-from sordino.replicas.protocol.adapters import AdapterLimits
 
 _MOST_ADAPTERS = 200  # of one tenant
+_MOST_TEMPLATE_CHARACTERS = 2**19  # of one tenant, since an ingress reads them with its entry
 
 
-def inspected(
-    adapter: AdapterEntry, limits: AdapterLimits, base_models: tuple[str, ...] = ()
-) -> AdapterEntry:
-    """Checks an adapter's files against its pool, and returns it with what they say."""
-    from sordino.replicas.model import adapter as files  # loads torch
+def inspected(adapter: AdapterEntry, pool: AdapterPool) -> AdapterEntry:
+    """Check an adapter's files against its pool, and return it with what they say."""
+    # These load torch.
+    from sordino.app.tenancy.adapter_tokenizer import read_chat
+    from sordino.replicas.model.adapter import check_base_model, inspect_adapter
 
     try:
-        facts = files.inspect_adapter(adapter.path, limits)
-        if base_models:
-            files.check_base_model(adapter.path, adapter.model, base_models)
+        facts = inspect_adapter(adapter.path, pool.limits)
+        if pool.base_models:
+            check_base_model(adapter.path, adapter.model, pool.base_models)
+        chat = read_chat(adapter.path, pool.tokenizer) if pool.tokenizer else None
     except AdapterError as error:
         raise invalid("path", f"the adapter cannot be served: {error}", "bad_adapter") from None
-    return replace(adapter, **asdict(facts))
+    return replace(adapter, **asdict(facts), chat=chat)
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class AdapterAdmin:
             self._pool(tenant, entry, name, adapter.pool)  # again: reading the files took a while
             if entry.generation != generation:
                 raise invalid("tenant", "was removed meanwhile")
-            return self._change("adapter_add", tenant, adapter, entry, (*entry.adapters, adapter))
+            _check_room_for_templates(adapters := (*entry.adapters, adapter))
+            return self._change("adapter_add", tenant, adapter, entry, adapters)
 
         if not Path(path).is_absolute() or not path.isprintable():
             raise invalid("path", "must be a folder's whole path, from the root")
@@ -51,7 +54,7 @@ class AdapterAdmin:
         pool, generation = self._pool(tenant, found, name, pool), found.generation
         taking = self.registry.spec.adapter_pools[pool]
         unread = AdapterEntry(name, pool, taking.model, path)
-        adapter = await asyncio.to_thread(inspected, unread, taking.limits, taking.base_models)
+        adapter = await asyncio.to_thread(inspected, unread, taking)
         await self.registry.directory.commit(decide)
         return _view(tenant, adapter, "active", "runtime")
 
@@ -123,6 +126,13 @@ class AdapterAdmin:
         details = {"name": adapter.name, "pool": adapter.pool, "digest": adapter.digest}
         record = {"action": action, "actor": self.actor, "details": details}
         return Change(record, tenant, {tenant: replace(entry, adapters=adapters)})
+
+
+def _check_room_for_templates(adapters: tuple[AdapterEntry, ...]) -> None:
+    chats = {each.chat for each in adapters if each.chat}  # equal ones are stored once
+    if sum(each.template_characters for each in chats) > _MOST_TEMPLATE_CHARACTERS:
+        problem = f"may have {_MOST_TEMPLATE_CHARACTERS:,} characters of different chat templates"
+        raise invalid("tenant", f"its adapters {problem} at most")
 
 
 def _view(tenant: str, adapter: AdapterEntry, state: str, source: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from sordino.app.config.bound import Bound
 from sordino.app.config.placement import Hosts, may_meet
 from sordino.app.config.schema import Adapters, BudgetGroup, Config, Pool, Template, TenantBudget
 from sordino.app.protocol.errors import ApiError, Kind, SetupError, invalid
+from sordino.app.tenancy.base_tokenizer import BaseTokenizer
 from sordino.app.tenancy.credentials import Holder, configured_keys
 from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account, Amounts
 from sordino.metering.entries import AdapterEntry
@@ -193,6 +194,7 @@ class AdapterPool(NamedTuple):
     model: str
     limits: AdapterLimits  # with no layers, until the model has been inspected
     base_models: tuple[str, ...] = ()  # what an adapter may call the model; also learnt then
+    tokenizer: BaseTokenizer | None = None  # likewise
 
 
 @dataclass(frozen=True)

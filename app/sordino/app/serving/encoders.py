@@ -1,0 +1,92 @@
+"""Chooses a request's encoder: its model's, or one that has learnt its adapter's chat template."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from sordino.app.inputs.tenant_executor import TenantExecutor
+from sordino.app.protocol.errors import SetupError, invalid
+from sordino.app.protocol.request import Request
+from sordino.app.serving.processing import Encoder
+from sordino.app.tenancy.policy import TenantPolicy
+from sordino.metering.entries import AdapterChat
+from sordino.replicas.model.lora_config import AdapterError
+
+IDLE_S = 600  # then a template is forgotten
+_LEARNING_S, _LEARNING_CHARACTER_S = 0.5, 1e-4  # the time allowed for learning one
+
+
+class _Key(NamedTuple):
+    tenant: str
+    generation: str
+    base: Encoder
+    chat: AdapterChat
+
+
+@dataclass
+class _Learnt:
+    encoder: asyncio.Task[Encoder | None]  # None: it cannot be learnt
+    ready_s: float  # when it counts as learnt, however long that really takes
+    expiry: asyncio.TimerHandle | None = None
+
+
+class AdapterEncoders:
+    """Learns a template at its first use, on its tenant's own thread.
+
+    No tenant shares a learnt template with another, or pushes another's out. So whether one must be
+    learnt follows from its own tenant's past alone, and the time for that is fixed by its length.
+    """
+
+    def __init__(self) -> None:
+        self._executor = TenantExecutor("learn")
+        self._learnt: dict[_Key, _Learnt] = {}
+
+    def allowance_s(
+        self, base: Encoder, tenant: TenantPolicy, request: Request, arrival_s: float
+    ) -> float:
+        """Start to learn what the request needs, and return how much later it counts as arriving.
+
+        Each that comes meanwhile is put off by as much, so that they keep their order.
+        """
+        key = _key_of(base, tenant, request)
+        if key is None or self._use(key, arrival_s).ready_s <= arrival_s:
+            return 0
+        return _learning_s(key.chat)
+
+    async def choose(self, base: Encoder, tenant: TenantPolicy, request: Request) -> Encoder:
+        if (key := _key_of(base, tenant, request)) is None:
+            return base
+        learnt = self._use(key, asyncio.get_running_loop().time())
+        if (encoder := await asyncio.shield(learnt.encoder)) is None:
+            raise invalid("model", "this adapter's chat template cannot be served; send a prompt")
+        return encoder
+
+    def _use(self, key: _Key, at_s: float) -> _Learnt:
+        if (learnt := self._learnt.get(key)) is None:
+            learning = asyncio.create_task(self._executor.run(key.tenant, partial(_learn, key)))
+            learnt = self._learnt[key] = _Learnt(learning, at_s + _learning_s(key.chat))
+        if learnt.expiry:
+            learnt.expiry.cancel()
+        learnt.expiry = asyncio.get_running_loop().call_later(IDLE_S, self._learnt.pop, key)
+        return learnt
+
+
+def _key_of(base: Encoder, tenant: TenantPolicy, request: Request) -> _Key | None:
+    chat = tenant.adapter.chat if tenant.adapter else None
+    if chat and chat.templates and request.messages:
+        return _Key(tenant.name, tenant.generation, base, chat)
+    return None
+
+
+def _learning_s(chat: AdapterChat) -> float:
+    return _LEARNING_S + _LEARNING_CHARACTER_S * chat.template_characters
+
+
+def _learn(key: _Key) -> Encoder | None:
+    from sordino.app.tenancy.template_sandbox import ChatRenderer  # transformers is slow to load
+
+    try:
+        return key.base.with_template(ChatRenderer(key.chat), key.chat.end_ids)
+    except (AdapterError, SetupError):
+        return None

@@ -1,0 +1,185 @@
+"""Renders an adapter's chat template in transformers' sandbox, with a limit on its work.
+
+That sandbox keeps a template from the process, but not from its time or memory, which every
+tenant's gate needs. transformers also keeps compiled templates in one cache for all, where a
+tenant could time whether another has used the same one. So each is compiled here, by itself.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jinja2 import Template, nodes
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+from transformers.utils.chat_template_utils import _alias_reasoning_fields, _compile_jinja_template
+
+from sordino.app.tenancy import template_operations as operations
+from sordino.app.tenancy.template_steps import (
+    CHARACTERS_A_STEP,
+    allowing,
+    spend,
+    steps_of,
+    too_much_work,
+)
+from sordino.metering.entries import AdapterChat
+from sordino.replicas.model.lora_config import AdapterError, shown
+
+Json = dict[str, Any]
+
+# A template gets the first, and the second for each step that printing its chat once would take.
+_BASE_STEPS, _STEPS_A_STEP, _MOST_STEPS = 30_000, 300, 4_000_000
+# What it writes may be as long as itself, the first, and the second times its chat.
+_BASE_CHARACTERS, _MOST_GROWTH = 8192, 8
+_NODES_A_STEP = 4
+_BODIES = "body", "else_"
+# No template can spell these names.
+_SPEND, _WEIGHED, _COPIED = "spend!", "weighed!", "copied!"
+
+
+class ChatRenderer:
+    """Stands in for a tokenizer of transformers, in all that a chat template needs of one."""
+
+    response_template = None  # an adapter's own would be a tenant's regular expressions
+
+    def __init__(self, chat: AdapterChat) -> None:
+        sources, sandbox = dict(chat.templates), _Sandbox()
+        self.chat_template = sources if len(sources) > 1 else sources["default"]
+        self.special_tokens_map = dict(chat.special_tokens)
+        self._compiled = {name: sandbox.metered(source) for name, source in sources.items()}
+        self._base_characters = _BASE_CHARACTERS + chat.template_characters
+
+    def apply_chat_template(
+        self,
+        conversation: list[Json],
+        tools: list[Json] | None = None,
+        documents: list[Json] | None = None,
+        add_generation_prompt: bool = False,
+        tokenize: bool = False,
+        **variables: Any,
+    ) -> str:
+        """Return the text that transformers would."""
+        has_own = tools is not None and "tool_use" in self._compiled
+        template = self._compiled["tool_use" if has_own else "default"]
+        messages = [
+            {name: value for name, value in message.items() if value is not None}
+            for message in conversation
+        ]
+        given = variables | {
+            "messages": _alias_reasoning_fields(messages),
+            "tools": tools,
+            "documents": documents,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        chat_steps = steps_of(given)
+        with allowing(min(_BASE_STEPS + _STEPS_A_STEP * chat_steps, _MOST_STEPS)):
+            text = template.render(self.special_tokens_map | given)
+        if len(text) > self._base_characters + _MOST_GROWTH * CHARACTERS_A_STEP * chat_steps:
+            raise too_much_work()
+        return text
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The environment of transformers, in which every operation pays its steps."""
+
+    intercepted_binops = frozenset(["+", "-", "*", "/", "//", "%", "**"])
+
+    def __init__(self) -> None:
+        stock = _compile_jinja_template("").environment
+        super().__init__(
+            trim_blocks=stock.trim_blocks,
+            lstrip_blocks=stock.lstrip_blocks,
+            extensions=[type(each) for each in stock.extensions.values()],
+            optimized=False,
+        )
+        self.globals = dict(stock.globals)
+        self._refused_filters = stock.filters.keys() - operations.FILTERS - operations.FREE_FILTERS
+        filters: dict[str, Callable[..., Any]] = {
+            _SPEND: spend,
+            _WEIGHED: operations.weighed,
+            _COPIED: operations.copied,
+        }
+        filters |= {name: stock.filters[name] for name in operations.FREE_FILTERS}
+        for name in operations.FILTERS:
+            filters[name] = operations.metered_filter(name, stock.filters[name])
+        self.filters = filters
+        for name in self.tests.keys() - operations.FREE_TESTS:
+            self.tests[name] = operations.metered_test(self.tests[name])
+
+    def metered(self, source: str) -> Template:
+        try:
+            tree = self.parse(source)
+            self._refuse_what_has_no_price(tree)
+            return self.from_string(_Metering().visit(tree).set_environment(self))
+        except AdapterError:
+            raise
+        except Exception as error:
+            raise AdapterError(f"its chat template cannot be compiled: {shown(error)}") from None
+
+    def call(self, context: Context, callee: Any, /, *given: Any, **named: Any) -> Any:
+        return operations.metered_call(partial(super().call, context), callee, given, named)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        operations.spend_on_operator(operator, left, right)
+        return super().call_binop(context, operator, left, right)
+
+    def _refuse_what_has_no_price(self, tree: nodes.Template) -> None:
+        """Say now what would otherwise fail only in the chats that reach it."""
+        used = {each.name for each in tree.find_all(nodes.Filter)} & self._refused_filters
+        for call in tree.find_all(nodes.Call):
+            if isinstance(call.node, nodes.Getattr) and hasattr(str, call.node.attr):
+                used |= {call.node.attr} - operations.METHODS
+        if used:
+            raise AdapterError(f"its chat template uses {min(used)}, which an adapter's may not")
+
+
+class _Metering(NodeTransformer):
+    """Adds payments for what Jinja does without calling its environment."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        visited: Any = super().generic_visit(node)
+        for name in _BODIES:
+            if body := getattr(visited, name, None):
+                steps = _own_steps([visited, *body])
+                body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(steps), _SPEND)))
+        match visited:
+            case nodes.For(test=nodes.Node() as test):
+                payment = _filtered(nodes.Const(_own_steps([test])), _SPEND)
+                visited.test = nodes.And(payment, test)
+            case nodes.Output() | nodes.Concat():
+                visited.nodes = list(map(_weighed, visited.nodes))
+            case nodes.Compare() | nodes.Operand():
+                visited.expr = _weighed(visited.expr)
+            case nodes.Pair():
+                visited.key = _weighed(visited.key)
+            case nodes.Getitem(arg=nodes.Slice()):
+                return _filtered(visited, _COPIED)
+            case nodes.Getitem():
+                visited.arg = _weighed(visited.arg)
+        if isinstance(visited, nodes.For):
+            visited.iter = _filtered(visited.iter, _COPIED)
+        return node
+
+
+def _own_steps(statements: list[nodes.Node]) -> int:
+    """Return the steps for running these once, without the bodies, which pay for themselves."""
+    count, characters, waiting = 0, 0, list(statements)
+    while waiting:
+        node = waiting.pop()
+        count += 1
+        if isinstance(node, nodes.TemplateData):
+            characters += len(node.data)
+        elif isinstance(node, nodes.Const):
+            characters += len(str(node.value))
+        waiting += node.iter_child_nodes(exclude=_BODIES)
+    return 1 + count // _NODES_A_STEP + characters // CHARACTERS_A_STEP
+
+
+def _weighed(node: nodes.Expr) -> nodes.Expr:
+    """The body that holds a constant has paid for it."""
+    return node if isinstance(node, nodes.Const | nodes.TemplateData) else _filtered(node, _WEIGHED)
+
+
+def _filtered(node: nodes.Expr, name: str) -> nodes.Expr:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
