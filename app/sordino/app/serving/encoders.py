@@ -10,11 +10,13 @@ from sordino.app.protocol.errors import SetupError, invalid
 from sordino.app.protocol.request import Request
 from sordino.app.serving.processing import Encoder
 from sordino.app.tenancy.policy import TenantPolicy
+from sordino.app.tenancy.template_steps import allowing
 from sordino.metering.entries import AdapterChat
 from sordino.replicas.model.lora_config import AdapterError
 
 IDLE_S = 600  # then a template is forgotten
 _LEARNING_S, _LEARNING_CHARACTER_S = 0.5, 1e-4  # the time allowed for learning one
+_MOST_LEARNING_STEPS = 1_000_000
 
 
 class _Key(NamedTuple):
@@ -87,6 +89,8 @@ def _learn(key: _Key) -> Encoder | None:
     from sordino.app.tenancy.template_sandbox import ChatRenderer  # transformers is slow to load
 
     try:
-        return key.base.with_template(ChatRenderer(key.chat), key.chat.end_ids)
+        with allowing(_MOST_LEARNING_STEPS) as left:
+            encoder = key.base.with_template(ChatRenderer(key.chat), key.chat.end_ids)
     except (AdapterError, SetupError):
         return None
+    return encoder if left.steps >= 0 else None  # else its later samples failed for want of steps

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ from typing import Any, Protocol
 from sordino.app.admission.checks import (
     check_capabilities,
     check_choices,
+    check_options,
     check_tier,
     checked_sampling,
 )
@@ -97,6 +99,9 @@ class Processor:
         sampling = checked_sampling(
             request, len(prompt), context_tokens, structure, pool.sampling_defaults
         )
+        check_options(sampling, pool.capabilities)
+        if tenant.adapter and tenant.adapter.chat:
+            sampling = replace(sampling, end_ids=tenant.adapter.chat.end_ids)
         # With the pool's id, so that no prefix history outlives the caches that it describes.
         scope = cache_scope(self._scope_secret + pool.id.encode(), tenant, request.cache_salt)
         framing = Framing(pool.config.frame_tokens, is_unary)

@@ -146,7 +146,9 @@ def _templates(folder: Path, config: Json) -> dict[str, str]:
 def _check_renders(chat: AdapterChat) -> None:
     renderer = ChatRenderer(chat)
     user, system = {"role": "user", "content": _TRIAL_WORDS}, {"role": "system", "content": "Hi"}
-    for messages in ([user], [system, user]):
+    in_parts = user | {"content": [{"type": "text", "text": _TRIAL_WORDS}]}
+    chats: list[list[Json]] = [[in_parts], [system, user], [user]]
+    for messages in chats:
         try:
             if _TRIAL_WORDS in renderer.apply_chat_template(messages, add_generation_prompt=True):
                 return

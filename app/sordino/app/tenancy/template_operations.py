@@ -41,7 +41,9 @@ METHODS = {
 _FUNCTIONS = {"raise_exception", "safe_range", "strftime_now", "TemplateNamespace", "TemplateDict"}
 _FUNCTIONS |= {"changed", "cycle", "_generation_support"}
 _MOST_NUMBER = 2**31
-_MOST_OPTION = 64  # an indent, or the characters of a separator or a date's format
+# The largest number, or the longest text, that each of these may be given as an option.
+_MOST_OPTIONS = {"tojson": 16, "indent": 16, "strftime_now": 64}
+_MOST_DIGITS = 100
 _PLAIN_PERCENTS = re.compile(r"[^%]*(%[sd%][^%]*)*")
 
 
@@ -136,8 +138,10 @@ def _spend_before(name: str, subject: Any, options: Sequence[Any]) -> None:
     spend(subject_steps * (options_steps - len(options)))  # as a search for long text may take
     if name == "replace":
         _spend_on_replacing(str(subject), options)
-    elif name in ("tojson", "indent", "strftime_now"):
-        _check_small(options)
+    elif name == "int":
+        _check_small([str(subject)], _MOST_DIGITS)
+    elif name in _MOST_OPTIONS:
+        _check_small(options, _MOST_OPTIONS[name])
         if name == "indent":
             spend(2 * len(str(subject).splitlines()))
 
@@ -174,10 +178,10 @@ def _check_numbers(values: Sequence[Any]) -> None:
         raise SecurityError("an adapter's template may reckon with small numbers alone")
 
 
-def _check_small(options: Sequence[Any]) -> None:
+def _check_small(options: Sequence[Any], most: int) -> None:
     for each in options:
-        if (each if isinstance(each, int) else len(str(each))) > _MOST_OPTION:
-            raise SecurityError("an adapter's template gives too long an indent or format")
+        if (each if isinstance(each, int) else len(str(each))) > most:
+            raise SecurityError("an adapter's template gives too long an indent, format or number")
 
 
 def _copy_steps(value: Any, times: int = 1) -> int:

@@ -139,9 +139,10 @@ class _Metering(NodeTransformer):
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         visited: Any = super().generic_visit(node)
-        for name in _BODIES:
-            if body := getattr(visited, name, None):
-                steps = _own_steps([visited, *body])
+        for name in set(_BODIES) & set(visited.fields):
+            body = getattr(visited, name)
+            steps = _own_steps([visited, *body])
+            if body or name == "body":  # a loop with an empty one still turns
                 body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(steps), _SPEND)))
         match visited:
             case nodes.For(test=nodes.Node() as test):
@@ -157,8 +158,6 @@ class _Metering(NodeTransformer):
                 return _filtered(visited, _COPIED)
             case nodes.Getitem():
                 visited.arg = _weighed(visited.arg)
-        if isinstance(visited, nodes.For):
-            visited.iter = _filtered(visited.iter, _COPIED)
         return node
 
 

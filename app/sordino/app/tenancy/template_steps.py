@@ -6,6 +6,7 @@ template passes its limit follows from the template and the request alone.
 
 import contextlib
 import math
+import sys
 from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,20 +22,24 @@ _COLLECTIONS = list, tuple, set, range, KeysView, ValuesView, ItemsView
 
 
 @dataclass
-class _Allowance:
-    steps: float
+class Allowance:
+    steps: float  # that are left. Below zero once the limit is passed
 
 
-_allowance: ContextVar[_Allowance] = ContextVar("allowance")
+_allowance: ContextVar[Allowance] = ContextVar("allowance")
 
 
 @contextlib.contextmanager
-def allowing(steps: float) -> Iterator[None]:
-    token = _allowance.set(_Allowance(steps))
+def allowing(steps: float) -> Iterator[Allowance]:
+    """Limit the steps within the block. They count against any allowance around it too."""
+    outer = _allowance.get(Allowance(math.inf))
+    given = min(steps, outer.steps)
+    token = _allowance.set(own := Allowance(given))
     try:
-        yield
+        yield own
     finally:
         _allowance.reset(token)
+        outer.steps -= given - own.steps
 
 
 def spend(steps: int) -> bool:
@@ -65,8 +70,8 @@ def spend_on(value: Any, depth: int = 0) -> int:
 
 
 def steps_of(value: Any) -> int:
-    """Return what `spend_on` would spend."""
-    with allowing(math.inf):
+    """Return the steps that printing a value would take, outside a template."""
+    with allowing(sys.maxsize):
         return spend_on(value)
 
 
