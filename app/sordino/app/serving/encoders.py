@@ -15,7 +15,7 @@ from sordino.metering.entries import AdapterChat
 from sordino.replicas.model.lora_config import AdapterError
 
 IDLE_S = 600  # then a template is forgotten
-_LEARNING_S, _LEARNING_CHARACTER_S = 0.5, 1e-4  # the time allowed for learning one
+_LEARNING_S, _LEARNING_CHARACTER_S = 0.25, 6e-5  # allowed for learning one: three times the usual
 _MOST_LEARNING_STEPS = 1_000_000
 
 
