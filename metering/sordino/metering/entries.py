@@ -9,7 +9,7 @@ from sordino.metering.names import holder_of, new_generation
 
 State = Literal["active", "suspended", "removed"]
 
-_CHATS = ":chats"  # beside a tenant's generation, where earlier releases never look
+_CHATS = ":chats"  # beside a tenant's adapters, so that a template that several use is stored once
 
 
 @dataclass(frozen=True, slots=True)

@@ -75,7 +75,9 @@ def test_a_chat_with_tools_gets_the_template_for_tools():
     assert (written(renderer, HI), written(renderer, HI, TOOLS)) == ("plain", "weather</s>")
 
 
-DOUBLING = "{% set n = namespace(x=['a']) %}{% for _ in range(60) %}{% set n.x = GROWN %}{% endfor %}"
+DOUBLING = (
+    "{% set n = namespace(x=['a']) %}{% for _ in range(60) %}{% set n.x = GROWN %}{% endfor %}"
+)
 WIDE = "{% set s = 'a' * 30000 %}"
 
 
@@ -84,7 +86,7 @@ WIDE = "{% set s = 'a' * 30000 %}"
     [
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
         WIDE + "{% for a in s %}{% for b in s if false %}{% endfor %}{% endfor %}",
-        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% macro f(n) %}{% if n %}{{ f(n-1) }}{{ f(n-1) }}{% endif %}{% endmacro %}{{ f(60) }}",
         "{{ 'a' * 2000000000 }}",
         "{{ 2000000000 * [1] }}",
         "{{ 9 ** 999999999 }}",

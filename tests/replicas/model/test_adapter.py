@@ -111,7 +111,7 @@ def test_a_bad_adapter_is_refused_with_the_reason(tiny, folder, spoil, reason):
     [
         ({"target_modules": ["q_proj"]}, "weights for model.layers.0.self_attn.k_proj"),
         ({"target_modules": r".*\.0\..*"}, "weights for model.layers.1.self_attn.q_proj"),
-        ({"layers_to_transform": 1}, "weights for model.layers.0.self_attn.q_proj"),
+        ({"target_modules": ["q_proj"], "layers_to_transform": 1}, "layers.0.self_attn.q_proj"),
         ({"exclude_modules": ["up_proj"]}, "weights for model.layers.0.mlp.up_proj"),
         ({"exclude_modules": ".*1.*v_proj"}, "weights for model.layers.1.self_attn.v_proj"),
         ({"use_something_newer": True}, "it sets 'use_something_newer'"),

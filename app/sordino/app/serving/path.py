@@ -23,6 +23,7 @@ from sordino.app.serving.admitting import Admitter, Processed, opening
 from sordino.app.serving.answers import AnswerWriter
 from sordino.app.serving.billing import Bill
 from sordino.app.serving.context import RequestContext
+from sordino.app.serving.encoders import AdapterEncoders
 from sordino.app.serving.offload import Offload
 from sordino.app.serving.processing import Encoder, Processor
 from sordino.app.serving.settling import Settling
@@ -63,6 +64,7 @@ class RequestPath:
         self.sealing_secret = hmac.digest(scope_secret, b"sealing", "sha256")
         # By deployment. A new config adds to these, and replaces `pools`.
         self.encoders: dict[str, Encoder] = {}
+        self._adapter_encoders = AdapterEncoders()
         self.replicas: dict[str, Replicas] = {}
         self.gone: set[str] = set()  # deployments that a config not yet in force has removed
         self._running: dict[Release, ProcessedRequest] = {}
@@ -177,6 +179,8 @@ class RequestPath:
         if len(tenant.seats) > 1 and not tenant.seat.is_gated:
             ctx.turn.leave()
             ctx.turn, ctx.timer.from_s = self.ledger.turn(tenant, None), ctx.came_s
+        if tenant.adapter:
+            self._allow_for_learning(ctx, request)
         ctx.transport_terms = self._transport_terms(tenant, request)
         ctx.padding = self._padding(tenant, request)
         return ctx.padding
@@ -187,7 +191,8 @@ class RequestPath:
         pool, thread = self.pools[ctx.tenant.pool], self._processor.thread_of(ctx)
         context_tokens = pool.context_tokens_of(ctx.tenant)
         await self.offload.request(ctx, request.check)
-        tokens = await self.encoders[pool.deployment].encode(request, thread, context_tokens)
+        encoder = await self._encoder(ctx.tenant, request)
+        tokens = await encoder.encode(request, thread, context_tokens)
         ctx.outcome = {"event": "tokenized", "reason": None}
         return tokens, context_tokens
 
@@ -264,6 +269,20 @@ class RequestPath:
     async def tenant(self, headers: Mapping[str, str]) -> TenantPolicy:
         return await self.access.tenant(await self.access.identify(headers), headers, self._front_s)
 
+    async def _encoder(self, tenant: TenantPolicy, request: Request) -> Encoder:
+        base = self.encoders[self.pools[tenant.pool].deployment]
+        return await self._adapter_encoders.choose(base, tenant, request)
+
+    def _allow_for_learning(self, ctx: RequestContext, request: Request) -> None:
+        """Behind a gate, a chat arrives only once its adapter's template counts as learnt."""
+        tenant, timer = ctx.tenant, ctx.timer
+        base = self.encoders[self.pools[tenant.pool].deployment]
+        later_s = self._adapter_encoders.allowance_s(base, tenant, request, timer.from_s)
+        if later_s and tenant.seat.is_gated:
+            ctx.turn.leave()
+            timer.from_s += later_s
+            ctx.turn = self.ledger_turn(tenant, timer.from_s)
+
     def _front_s(self, tenant: TenantPolicy) -> float:
         """The shortest, so that a first call is in time for whichever pool it picks."""
         return min(
@@ -327,7 +346,7 @@ class RequestPath:
             return earlier
         if self._transport_terms(ctx.tenant, request) != ctx.transport_terms:
             raise _pool_changed("The pool's pacing or padding changed while this request waited")
-        encoder = self.encoders[pool.deployment]
+        encoder = await self._encoder(ctx.tenant, request)
         return await self._processor.process(ctx, request, pool, encoder, is_unary)
 
 

@@ -16,7 +16,7 @@ from sordino.app.admission.checks import (
     checked_sampling,
 )
 from sordino.app.admission.pool_levels import PoolLevels
-from sordino.app.admission.processed_request import ProcessedRequest
+from sordino.app.admission.processed_request import ProcessedRequest, reserve_of
 from sordino.app.admission.tiers import tariff_of
 from sordino.app.inputs.embedding_inputs import EncodedInputs
 from sordino.app.inputs.prefixes import cache_scope
@@ -131,7 +131,8 @@ class Processor:
                 answer = checked_sampling(
                     other, size, context_tokens, structure, pool.sampling_defaults
                 )
-                other_tokens.append(size + answer.max_tokens)
+                reserve = reserve_of(other, tenant, size, answer.max_tokens)
+                other_tokens.append(size + reserve.first_tokens)
             check_choices(request, made, other_tokens)
         return processed, made
 

@@ -24,7 +24,7 @@ class ConfinedError(Exception):
 def call_confined(function: Callable[..., Any], *arguments: object, most_cpu_s: int) -> Any:
     """Return the function's result, which crosses as JSON. Its module should be quick to import."""
     try:
-        child = subprocess.run(  # noqa: S603
+        child = subprocess.run(
             [sys.executable, "-c", _CHILD, *sys.path],
             input=pickle.dumps((function, arguments, most_cpu_s)),
             capture_output=True,
@@ -38,7 +38,7 @@ def call_confined(function: Callable[..., Any], *arguments: object, most_cpu_s: 
 
 def answer() -> None:
     """Make the call, in the child."""
-    function, arguments, most_cpu_s = pickle.load(sys.stdin.buffer)  # noqa: S301  # the parent's
+    function, arguments, most_cpu_s = pickle.load(sys.stdin.buffer)
     for kind, most in ((resource.RLIMIT_CPU, most_cpu_s), (resource.RLIMIT_DATA, _MOST_BYTES)):
         with contextlib.suppress(ValueError):  # a lower limit is in force
             resource.setrlimit(kind, (most, most))

@@ -7,7 +7,9 @@ from typing import TypedDict
 
 from tokenizers import Tokenizer
 
-_SAMPLE = "The ferry's at 09:15, ISN'T it?\n\n  def f(x):\r\n\treturn 1234567 ** x  # café 東京 🍕 ﬁ"
+_SAMPLE = (
+    "The ferry's at 09:15, ISN'T it?\n\n  def f(x):\r\n\treturn 1234567 ** x  # café 東京 🍕 ﬁ"
+)
 
 
 class TokenizerDigest(TypedDict):
