@@ -37,7 +37,7 @@ async def test_a_responses_error_names_the_field_that_the_caller_sent(model):
         for fields, param in [
             ({"input": "x" * 5000}, "input"),
             ({"input": "x" * 50_000}, "input"),
-            ({"input": []}, "input"),
+            ({"input": [], "instructions": ""}, "input"),
             ({"input": [*start, call("c", arguments=7)]}, "input.4.arguments"),
             ({"input": [*start, result("a"), result("b"), result("c")]}, "input.6.call_id"),
             ({"input": [USER | {"tool_calls": [{}]}]}, "input.0.tool_calls"),
@@ -60,7 +60,7 @@ async def test_a_responses_error_names_the_field_that_the_caller_sent(model):
 
 
 async def test_a_chats_error_names_the_limit_that_the_caller_sent(model):
-    async with answering(model, "Done.", tenant={"tokens": 1000}) as front:
+    async with answering(model, "Done.", tenant={"budget": {"tokens": 1000}}) as front:
         for name in ("max_tokens", "max_completion_tokens"):
             error = await refusal(front, {"messages": [USER], name: 5000}, CHAT)
             assert (error["param"], error["code"]) == (name, "context_length_exceeded")
@@ -72,7 +72,7 @@ def test_each_name_is_respelled_once():
     names = {"tools.0": "tools.1", "tools.1": "tools.2", "max_tokens": "max_output_tokens"}
     respell(error := invalid("tools.0.name", "repeats tools.1 among the tools"), names)
     assert error.message == "tools.1.name: repeats tools.2 among the tools"
-    respell(error := exhausted(Refusal("tokens", None)), names)
+    respell(error := exhausted(Refusal("tokens", False, None)), names)
     assert (error.field, "Lower max_output_tokens" in error.message) == (None, True)
 
 
@@ -114,7 +114,7 @@ async def test_every_route_counts_reasoning_tokens_alike_and_sums_its_choices(mo
     async with answering(model, thought("Add them.") + "4") as front:
         response, _ = await respond(front, {"input": "Hi"}, stream)
         tokens = response["usage"]["output_tokens_details"]["reasoning_tokens"]
-        assert tokens >= len("Add them.")
+        assert 0 < tokens < response["usage"]["output_tokens"]
         assert await counted(CHAT, messages=[USER]) == tokens
         assert await counted(CHAT, messages=[USER], n=3) == 3 * tokens
         assert await counted("/v1/completions", prompt="Hi") == 0

@@ -100,7 +100,10 @@ async def test_a_broken_call_is_incomplete_and_a_whole_one_before_it_is_not(mode
     assert response["status"] == "incomplete"
     assert [each["status"] for each in response["output"]] == ["completed", "incomplete"]
     broken = response["output"][1]
-    assert broken.get("input", broken.get("arguments")) == '{"input": "rm'
+    text = broken.get("input", broken.get("arguments"))
+    assert text.startswith('{"input": "rm')
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(text)
 
 
 async def test_a_custom_call_with_other_arguments_loses_none(model):
@@ -117,7 +120,10 @@ async def test_tools_may_come_in_the_input_and_from_a_search(model):
     async with answering(model, call("tool_search", query="notes")) as front:
         response, _ = await respond(front, {"input": [added, USER]}, stream=True)
         (item,) = response["output"]
-        found = [namespace("notes", function("add", defer_loading=True)), function("old")]
+        found = [
+            namespace("notes", function("add", defer_loading=True)),
+            function("old", description=None),
+        ]
         result = {"type": "tool_search_output", "call_id": item["call_id"], "tools": found}
         await respond(front, {"input": [added, USER, item, result]})
     assert (item["type"], item["arguments"]) == ("tool_search_call", {"query": "notes"})

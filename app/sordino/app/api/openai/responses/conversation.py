@@ -6,6 +6,7 @@ from typing import Any
 
 from sordino.app.api.http.errors import Json
 from sordino.app.api.openai.messages import text_of
+from sordino.app.api.openai.requests import without_nulls
 from sordino.app.api.openai.responses.references import bad_item
 from sordino.app.api.openai.responses.sealing import Seal
 from sordino.app.api.openai.responses.tools import (
@@ -168,7 +169,7 @@ class Conversation:
 
     def _found_tools(self, index: int, item: Json) -> str:
         """Word the result of a search for tools. Their definitions join the call's other tools."""
-        found = Toolbox([(f"input.{index}.tools", item.get("tools"))]).offered
+        found = Toolbox([(f"input.{index}.tools", without_nulls(item).get("tools"))]).offered
         names = [self._toolbox.name_for_model(*each.key) for each in found]
         return f"You can now call: {', '.join(names)}" if names else "No tools were found."
 

@@ -7,7 +7,13 @@ from pydantic import Field
 
 from sordino.app.api.http.errors import Json
 from sordino.app.api.openai.field_names import WireNames
-from sordino.app.api.openai.requests import refuse_unless_neutral, take, without, without_nulls
+from sordino.app.api.openai.requests import (
+    only,
+    refuse_unless_neutral,
+    take,
+    without,
+    without_nulls,
+)
 from sordino.app.api.openai.responses.conversation import Conversation
 from sordino.app.api.openai.responses.items import OutputOptions
 from sordino.app.api.openai.responses.parsing import parse_at
@@ -139,7 +145,7 @@ def _added_tools(items: dict[int, Any]) -> Iterator[tuple[str, Any]]:
 def _updated(settings: _Settings, items: dict[int, Any]) -> _Settings:
     """Return the settings as the conversation's updates leave them."""
     for index, item in _of_types(items, "configuration_update"):
-        update = parse_at(f"input.{index}", _Update, without(item, "type", "id"))
+        update = parse_at(f"input.{index}", _Update, only(item, "reasoning", "text", "tools"))
         changed = {
             name: getattr(settings, name).model_copy(update=changes)
             for name, changes in update.model_dump(exclude_unset=True).items()
