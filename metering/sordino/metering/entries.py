@@ -133,7 +133,7 @@ def stored_adapters(entry: TenantEntry) -> str:
 
 
 def _read_adapters(content: dict[str, Any], generation: str) -> tuple[AdapterEntry, ...]:
-    chats = {}
+    chats: dict[str, AdapterChat] = {}
     for each in content.get(_CHATS, ()):
         chat = AdapterChat(
             templates=tuple(map(tuple, each["templates"])),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import pytest
+from pydantic import TypeAdapter
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from sordino.app.inputs.model_files import find_model
@@ -16,6 +17,7 @@ from sordino.app.launch.preflight import with_adapters
 from sordino.app.protocol.errors import ApiError, SetupError
 from sordino.app.serving.encoders import IDLE_S
 from sordino.app.tenancy.adapters import AdapterAdmin
+from sordino.app.tenancy.running import RunningConfig
 from sordino.client import AsyncClient
 from sordino.metering.entries import AdapterChat
 from sordino.metering.store import connect
@@ -180,6 +182,15 @@ def test_a_tokenizer_that_changes_nothing_that_is_served_is_the_models_own(model
     save_tokenizer(model, folder, eos_token="<|end|>")
     expected = AdapterChat((("default", BASE),), (("eos_token", "<|end|>"),), (END,))
     assert chat_of(model, folder) == expected
+
+
+def test_the_commands_read_back_what_a_running_service_checks_adapters_against(model, folder):
+    save_tokenizer(model, folder, chat_template=OWN)
+    running = RunningConfig(plan_of(model, folder).tenancy, {})
+    read = TypeAdapter(RunningConfig).validate_json(running.stored[1]).tenancy
+    assert read.adapter_pools["shared"].tokenizer.added["<|end|>"] == END
+    assert read.adapter_pools == running.tenancy.adapter_pools
+    assert read.tenants["a"].adapters == running.tenancy.tenants["a"].adapters
 
 
 def lower_cased(path):

@@ -6,13 +6,12 @@ from functools import partial
 from typing import NamedTuple
 
 from sordino.app.inputs.tenant_executor import TenantExecutor
-from sordino.app.protocol.errors import SetupError, invalid
+from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.request import Request
 from sordino.app.serving.processing import Encoder
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.template_steps import allowing
 from sordino.metering.entries import AdapterChat
-from sordino.replicas.model.lora_config import AdapterError
 
 IDLE_S = 600  # then a template is forgotten
 _LEARNING_S, _LEARNING_CHARACTER_S = 0.25, 6e-5  # allowed for learning one: three times the usual
@@ -91,6 +90,6 @@ def _learn(key: _Key) -> Encoder | None:
     try:
         with allowing(_MOST_LEARNING_STEPS) as left:
             encoder = key.base.with_template(ChatRenderer(key.chat), key.chat.end_ids)
-    except (AdapterError, SetupError):
+    except Exception:  # a tenant wrote it, so its samples can be anything
         return None
     return encoder if left.steps >= 0 else None  # else its later samples failed for want of steps

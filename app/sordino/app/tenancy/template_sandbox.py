@@ -104,8 +104,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         for name in operations.FILTERS:
             filters[name] = operations.metered_filter(name, stock.filters[name])
         self.filters = filters
-        for name in self.tests.keys() - operations.FREE_TESTS:
-            self.tests[name] = operations.metered_test(self.tests[name])
+        tests: dict[str, Any] = self.tests
+        for name in tests.keys() - operations.FREE_TESTS:
+            tests[name] = operations.metered_test(tests[name])
 
     def metered(self, source: str) -> Template:
         try:
