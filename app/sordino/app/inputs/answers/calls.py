@@ -140,19 +140,23 @@ class CallReader:
             if (yield from source.match(pattern)):
                 return True
         yield from source.wait_for_end()
-        if stream.has_inner_object and not syntax.outer_brace.match(source.text, source.at):
-            return False  # the brace that is missing may be an inner object's
-        return not self._has_leftovers(source.at)
+        if brace := syntax.outer_brace.match(source.text, source.at):
+            return not self._has_leftovers(brace.end())
+        # With inner braces, the one that is missing need not be the last.
+        return not (stream.has_inner_braces or self._has_leftovers(source.at))
 
     def _has_leftovers(self, at: int) -> bool:
         """Say whether the text after a call holds what looks like more of its arguments."""
         text, syntax = self._source.text, self._syntax
-        if syntax.next_head.match(text, at):
+        if syntax.form.pairs and syntax.next_head.match(text, at):
             return False
         while sign := syntax.closing_sign.match(text, at):
+            if sign[0].strip() == "}":  # one too many, so the one that opened it was lost
+                return True
             at = sign.end()
-        is_sealed = syntax.closing_tag.match(text, at)
-        marks = syntax.left_after_tag if is_sealed else syntax.left_before_tag
+        marks = syntax.left_before_tag
+        while tag := syntax.closing_tag.match(text, at):
+            at, marks = tag.end(), syntax.left_after_tag
         following = syntax.next_start.search(text, at)
         return bool(marks.search(text, at, following.start() if following else len(text)))
 

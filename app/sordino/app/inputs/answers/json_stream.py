@@ -26,7 +26,8 @@ class JsonStream:
         self._string: list[str] | None = None  # the string that is open, as JSON
         self._unsure: list[str] = []  # an escape, a number or a constant that is not yet whole
         self._passed: list[str] = []
-        self.is_closed = self.is_damaged = self.has_inner_object = False
+        self.is_closed = self.is_damaged = False
+        self.has_inner_braces = False  # of an object, or in a string
 
     def read(self, text: str, at: int) -> tuple[str, int]:
         """Read from `at` up to the object's end or its damage. Return the JSON, and the place."""
@@ -63,6 +64,7 @@ class JsonStream:
             return is_begun
         if character == '"':
             return self._end_string()
+        self.has_inner_braces |= character == "}"
         if not character.isprintable():  # a raw line break, or the mark of a control token
             character = json.dumps(self._marks.spelled(character), ensure_ascii=False)[1:-1]
         return self._add_to_string(character)
@@ -115,7 +117,7 @@ class JsonStream:
             case ",", "comma":
                 self._wanted = "value" if is_in_array else "key"
             case "{", "value" | "first value" if len(self._open) < JSON_DEPTH:
-                self.has_inner_object |= bool(self._open)
+                self.has_inner_braces |= bool(self._open)
                 self._open.append(set())
                 self._wanted = "first key"
             case "[", "value" | "first value" if len(self._open) < JSON_DEPTH:

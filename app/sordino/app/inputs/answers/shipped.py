@@ -16,6 +16,7 @@ from sordino.app.inputs.answers.pieces import BROKEN_MARK, Ending, Piece, Though
 from sordino.app.inputs.answers.shipped_calls import calls_in, tag_pattern
 
 _THOUGHT = re.compile("reason|think")
+_STRAY_PAIR_CHARACTERS = 2000  # no more are searched, since a pattern may take quadratic time
 
 
 class ShippedSyntax:
@@ -155,8 +156,8 @@ class ShippedReader:
             raise UnreadableError
         # A mark after the call shows that the one which closed it was part of a value.
         stray_close = calls.close_re and calls.close_re.search(after)
-        stray_pair = tag_pattern(calls).search(after, partial=True)  # one try, so linear time
-        if (stray_close and stray_close[0].strip()) or (stray_pair and not stray_pair.partial):
+        stray_pair = tag_pattern(calls).search(after, endpos=_STRAY_PAIR_CHARACTERS)
+        if stray_pair or (stray_close and stray_close[0].strip()):
             raise UnreadableError
         found = list(calls_in(calls, region.body, region.captures, self._offered))
         if not all(self._offered.accepts(name, arguments) for name, arguments in found):

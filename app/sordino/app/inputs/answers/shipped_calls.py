@@ -53,9 +53,10 @@ def _tagged_pairs(field: ResponseTemplateField, body: str) -> dict[str, str]:
     """Return each key's text, if the pairs cover the body and none has swallowed another."""
     pattern, pairs, at = tag_pattern(field), dict[str, str](), 0
     while pair := _next_pair(pattern, body, at):
-        has_another = pattern.search(body, pair.start("value"), pair.end())
-        if pair["key"] in pairs or (has_another and pair["value"].lstrip()[:1] not in "\"'[{"):
+        if pair["key"] in pairs:
             raise UnreadableError
+        if pattern.search(body, pair.start("value"), pair.end()):
+            whole_value(pair["value"])  # raises, unless the other pair is inside quotes
         pairs[pair["key"]], at = pair["value"], pair.end()
     if not _ROUND_PAIRS.fullmatch(body, at):
         raise UnreadableError

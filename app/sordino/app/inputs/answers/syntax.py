@@ -87,8 +87,9 @@ class Syntax:
         if not self._is_harmony:
             return _NOTHING
         channel, message = self._control("channel"), self._control("message")
-        to = rf"(?:{channel}\w{{1,12}})?{SPACE}to=functions\.{_NAME}(?![\w.-])"
-        return rf"{to}[^{{]{{0,60}}?{message}{SPACE}(?P<next>\{{)"
+        to = rf"to=functions\.{_NAME}(?![\w.-])"
+        either_order = rf"(?:{channel}\w{{1,12}}{SPACE}{to}|{to}{SPACE}{channel})"
+        return rf"{either_order}[^{{]{{0,60}}?{message}{SPACE}(?P<next>\{{)"
 
 
 class CallSyntax:
@@ -163,7 +164,11 @@ class CallSyntax:
         trigger = marks.any_of(openers[:1])
         in_text = rf"{head}|{stray}|{trigger}|(?<=\n)(?:{opener}|{unmarked})"
         self.start = _NOTHING if form.is_bare else in_text
-        self.next_start = _spaced(head if form.is_bare else in_text)
+        # Where a value can hold markup as it is, only a sound head shows that another call starts.
+        if self.tagged or self.raw_quote:
+            self.next_start = _spaced(self._head(marks.any_of(tails)))
+        else:
+            self.next_start = _spaced(head if form.is_bare else in_text)
 
     def _unmarked(self) -> str:
         """Match the start of a JSON object that looks like a call, with no tag before it."""
@@ -172,10 +177,12 @@ class CallSyntax:
         name_key, arguments_key = (self._marks.pattern(f'"{key}"') for key in self.envelope_keys)
         return rf'\{{{SPACE}(?:{name_key}:{SPACE}"{_NAME}",{SPACE})?{arguments_key}:'
 
-    def _head(self, before: str, following: str = r"\{") -> str:
+    def _head(self, before: str, following: str = "") -> str:
+        """Match from `before` to the first character of the arguments, which is group `next`."""
         middle = self._marks.pattern(self.form.middle)
-        if self.form.pairs:
+        if self.form.style == "tags":
             return rf"{before}{_NAME}{middle}(?P<next>[^\w.-])"
+        following = following or (r"\(" if self.form.style == "python" else r"\{")
         return f"{before}{_NAME}{middle}{SPACE}(?P<next>{following})"
 
 

@@ -12,28 +12,29 @@ from sordino.app.inputs.answers.literals import Number, UnreadableError, whole_v
 from sordino.app.inputs.answers.marks import Marks, tags_in
 from sordino.app.inputs.answers.parameter_kinds import Kinds, ParameterKinds, kind_of
 
-_KEY = r"[^<>\n]{1,200}?"
-
 
 class TaggedArguments:
     def __init__(self, pairs: KeyValues, last: str, marks: Marks) -> None:
         """`last` is the markup after a turn's last call."""
         start = self._start_pattern(pairs, marks)
         join = marks.pattern(pairs.join.strip())
-        close = marks.any_of({pairs.string[1].strip(), pairs.other[1].strip()})
-        end = marks.any_of(tags_in(last) or [last.strip()])
+        close = marks.any_of(dict.fromkeys([pairs.string[1].strip(), pairs.other[1].strip()]))
+        ends = tags_in(last) or [last.strip()]
+        end = marks.any_of(ends)
+        key = r'[^<>\n"]{1,200}?' if '"' in pairs.string[0] else r"[^<>\n]{1,200}?"
         self._has_own_lines = pairs.string[0].endswith("\n") and pairs.string[1].startswith("\n")
         self._tells_strings = pairs.string[0] != pairs.other[0]
-        self._first = re.compile(rf"\s*{marks.pattern(pairs.first.strip())}(?P<key>{_KEY}){start}")
-        self._next = re.compile(rf"\s*{join}(?P<key>{_KEY}){start}")
-        self._no_pairs = re.compile(rf"\s*{marks.pattern(pairs.none.strip())}\s*+{end}")
-        self._end = re.compile(rf"\s*{end}")
+        self._first = re.compile(rf"\s*+{marks.pattern(pairs.first.strip())}(?P<key>{key}){start}")
+        self._next = re.compile(rf"\s*+{join}(?P<key>{key}){start}")
+        self._no_pairs = re.compile(rf"\s*+{marks.pattern(pairs.none.strip())}\s*+{end}")
+        self._end = re.compile(rf"\s*+{end}")
+        self._own_end = re.compile(marks.pattern(ends[0]))
         line_break = "\n?" if pairs.string[1].startswith("\n") else ""
         self._close = re.compile(rf"{line_break}{close}(?=\s*+(?:{join}|{end}))")
-        own_tags = tags_in(pairs.join, *pairs.string, *pairs.other)
-        self.any_tag = re.compile(marks.any_of(own_tags))
+        self.any_tag = re.compile(marks.any_of(_traces_of_tags(pairs)))
+        # In a value that has its own lines, a tag in the midst of a line is the value's own.
         self._tag_that_counts = re.compile(
-            rf"^{self.any_tag.pattern}|{join}{_KEY}{marks.pattern(pairs.string[0].strip())}$",
+            rf"^{self.any_tag.pattern}|{join}{key}{marks.pattern(pairs.string[0].strip())}$",
             re.MULTILINE,
         )
         self._unclosed = re.compile(rf"([^<>\n]*[^<>\s])\n{marks.pattern(last.strip())}\s*\Z")
@@ -53,6 +54,7 @@ class TaggedArguments:
         `is_finished` says that the model itself ended the answer where `text` ends.
         """
         arguments: dict[str, Any] = {}
+        start = at
         while pair := (self._next if arguments else self._first).match(text, at):
             if not (key := pair["key"].strip()) or key in arguments:
                 raise UnreadableError
@@ -64,6 +66,8 @@ class TaggedArguments:
                 arguments[key] = typed(written, allowed)
         if not (end := (self._end if arguments else self._no_pairs).match(text, at)):
             raise UnreadableError
+        if not self._own_end.search(end[0]) and self._own_end.search(text, start, at):
+            raise UnreadableError  # the call's end tag is not missing, but out of its place
         return arguments, end.end()
 
     def _value(self, text: str, pair: re.Match[str], is_finished: bool) -> tuple[str, int]:
@@ -81,6 +85,14 @@ class TaggedArguments:
         if (self._tag_that_counts if is_on_own_lines else self.any_tag).search(value):
             raise UnreadableError
         return value, close.end()
+
+
+def _traces_of_tags(pairs: KeyValues) -> list[str]:
+    """Return the tags of a pair, and the parts by which a damaged one can still be known."""
+    tags = tags_in(pairs.join, *pairs.string, *pairs.other)
+    traces = [tag.removesuffix(">") for tag in tags]
+    starts = (pairs.string[0].strip(), pairs.other[0].strip())
+    return [*traces, *(each for each in starts if re.search(r"\w", each))]
 
 
 def typed(text: str, allowed: Kinds) -> Any:
@@ -102,11 +114,9 @@ def as_told(text: str, allowed: Kinds, is_string: bool) -> Any:
     """Return the value of a format in which the model says whether it wrote a string."""
     if is_string:
         return text if "string" in allowed else typed(text, allowed)
-    try:
-        value = whole_value(text)
-    except UnreadableError:
+    if allowed == {"string"} and not text.startswith('"') and text != "null":
         return text
-    return text if isinstance(value, Number) and allowed == {"string"} else value
+    return whole_value(text)
 
 
 def _loses_nothing(text: str, value: Any) -> bool:
