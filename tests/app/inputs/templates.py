@@ -6,6 +6,7 @@ from importlib.metadata import distribution
 
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.protocol.frames import Frame
+from sordino.app.protocol.request import Request
 from sordino.replicas.model.text import Detokenizer
 from sordino.replicas.protocol.tokens import Token
 from tests.replicas.models import byte_level_tokenizer
@@ -19,6 +20,12 @@ _ENDS = (
 
 def real_template(name):
     return distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
+
+
+def real_template_names():
+    """All that are a model's own. trl's variants for training are not."""
+    files = distribution("trl").locate_file("trl/chat_templates").glob("*.jinja")
+    return sorted(each.stem for each in files if not each.stem.endswith("_training"))
 
 
 class Model:
@@ -39,6 +46,13 @@ class Model:
 
     def ids(self, text):
         return self.tokenizer.encode(text).ids
+
+    def prompt(self, messages, **fields):
+        """The text that the model is given for a chat."""
+        return self.tokenizer.decode(self.prompt_ids(messages, **fields), skip_special_tokens=False)
+
+    def prompt_ids(self, messages, **fields):
+        return self.encoder._encode(Request(messages=messages, **fields))
 
     def structure(self, request, takes_grammars=True):
         return self.encoder._structure(request, self.encoder._encode(request), takes_grammars)

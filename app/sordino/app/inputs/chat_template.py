@@ -1,12 +1,10 @@
 """Renders a chat with its model's template, so that all of it reaches the model, or refuses it."""
 
-import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sordino.app.inputs.answers import formats
 from sordino.app.inputs.chats.arrange import arrange, with_instruction
 from sordino.app.inputs.chats.check import TracedChat
 from sordino.app.inputs.chats.habits import learn_habits
@@ -20,6 +18,7 @@ from sordino.app.inputs.chats.tags import (
     thought_opener,
 )
 from sordino.app.inputs.chats.tools import ToolStyle
+from sordino.app.inputs.chats.tracers import Tracers
 from sordino.app.inputs.chats.writer import USER_WORDS, learn_writer
 from sordino.app.protocol.errors import ApiError, invalid
 from sordino.app.protocol.request import Request
@@ -39,10 +38,10 @@ class ChatTemplate:
         self._tool_style = ToolStyle(self._writer)
         self._settings = Settings(self._writer)
         self._shield = TagShield(self.source)
-        self._habits = learn_habits(self._writer, tools=())
+        self._habits = learn_habits(self._writer, with_tools=False)
         self._habits_with_tools = self._habits
         if self._tool_style.shows_tools:
-            self._habits_with_tools = learn_habits(self._writer, formats.TOOLS)
+            self._habits_with_tools = learn_habits(self._writer, with_tools=True)
 
     def sample(self, answer: Json | None) -> str:
         """Return what follows a user's words: the prompt for an answer, or that answer."""
@@ -89,7 +88,7 @@ class ChatTemplate:
         if opener and not last.reasoning:
             # A template would drop this thought as a past one, or write an empty one before it.
             return _without_thought_at_end(start_of_answer(), opener) + last.text
-        end = secrets.token_hex(16)
+        end = Tracers().new()
         if last.reasoning and not last.text:
             ended = replace(last, reasoning=last.reasoning + end)
         else:
@@ -124,7 +123,7 @@ class ChatTemplate:
     def _attempts(
         self, turns: list[Turn], tools: list[Json], opens_answer: bool
     ) -> Iterator[tuple[list[Turn], list[Json]]]:
-        """Yield at most three forms of the chat, each further from what the caller sent."""
+        """Yield at most four forms of the chat, each further from what the caller sent."""
         habits = self._habits_with_tools if tools else self._habits
         shown_tools = self._tool_style.completed(tools)
         # Templates cut an assistant's text at tags. A tag in another's may be meant for them.
@@ -135,6 +134,9 @@ class ChatTemplate:
             yield arrange(all_hidden, habits, opens_answer), shown_tools
         shown_tools = self._tool_style.completed(tools, cautious=True)
         yield arrange(all_hidden, habits.cautious(), opens_answer), shown_tools
+        if habits.takes_system and turns[0].role == "system":
+            without_system = replace(habits.cautious(), takes_system=False)
+            yield arrange(all_hidden, without_system, opens_answer), shown_tools
 
     def _hidden(self, turn: Turn) -> Turn:
         thought, text = split_thought(turn.text) if turn.role == "assistant" else ("", turn.text)

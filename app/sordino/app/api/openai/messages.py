@@ -1,39 +1,58 @@
-"""Chat messages and tools as clients send them, with fields of their own added."""
+"""Chat messages and tools as clients send them, with fields of their own added.
+
+Clients keep records in fields such as `id` and `parsed`, which are left out. A field that may hold
+something meant for the model is read, or refused.
+"""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
-from sordino.app.api.openai.requests import only, without_nulls
+from sordino.app.api.openai.requests import only
 from sordino.app.protocol.errors import invalid
 
-# No template would see any other field, but these would have changed the answer elsewhere.
-_REFUSED = "audio", "images", "function_call", "prefix", "partial"
+_MESSAGE_FIELDS = "role", "content", "name", "tool_calls", "tool_call_id"
+_REASONING_FIELDS = "reasoning_content", "reasoning", "thinking", "tool_plan"
+_REASONING_LISTS = "thinking_blocks", "reasoning_details"
+_FUNCTION_FIELDS = "name", "description", "parameters", "strict"
+# No template is given these, but they would have changed the answer elsewhere.
+_REFUSED = (
+    "audio images videos files attachments documents function_call function_calls tool_call "
+    "tool_responses tools functions prefix partial"
+)
+# Where other APIs have a message's content, a call's arguments and a tool's parameters.
+_LIKE_CONTENT = "text", "parts", "contents", "message", "value", "output", "result"
+_LIKE_ARGUMENTS = "args", "input", "parameters", "params"
+_LIKE_PARAMETERS = "input_schema", "inputSchema", "schema", "params", "properties", "arguments"
 
 
 def plain_message(message: Any) -> Any:
+    """Return the fields of a `Message`. What is not an object is left for that model to refuse."""
     if not isinstance(message, dict):
         return message
-    given = without_nulls(message)
-    for name in filter(given.get, _REFUSED):
+    given = _without_nulls(message)
+    for name in filter(given.get, _REFUSED.split()):
         raise invalid("messages", f"a message's `{name}` is not supported")
-    plain = only(given, "role", "content", "name", "tool_calls", "tool_call_id")
-    thoughts = [given.get(name) for name in ("reasoning_content", "reasoning")]
+    _refuse_in_place_of("content", _LIKE_CONTENT, given, field="messages")
+    plain = only(given, *_MESSAGE_FIELDS)
+    thought_parts = []
     if isinstance(parts := plain.get("content"), list):
-        thoughts += [text_of(each.get("thinking", "")) for each in parts if _is_thought(each)]
+        thought_parts = [each for each in parts if _is_thought(each)]
         plain["content"] = text_of([each for each in parts if not _is_thought(each)])
-    if not plain.get("content") and "refusal" in given:
-        plain["content"] = given["refusal"]
+    if isinstance(refusal := given.get("refusal"), str) and refusal != plain.get("content"):
+        plain["content"] = text_of([each for each in (plain.get("content"), refusal) if each])
     if isinstance(calls := plain.get("tool_calls"), list):
         plain["tool_calls"] = list(map(_plain_call, calls))
-    return plain | {
-        "reasoning": next((each for each in thoughts if each and isinstance(each, str)), None)
-    }
+    return plain | {"reasoning": _reasoning(given, thought_parts)}
 
 
 def plain_tool(tool: Any) -> Any:
-    if isinstance(tool := only(tool, "type", "function"), dict) and "function" in tool:
-        tool["function"] = only(tool["function"], "name", "description", "parameters", "strict")
-    return tool
+    """Return the fields of a `Tool`. Some clients put `strict` beside the function."""
+    plain = only(tool, "type", "function")
+    if isinstance(plain, dict) and isinstance(function := plain.get("function"), dict):
+        _refuse_in_place_of("parameters", _LIKE_PARAMETERS, function, field="tools")
+        plain["function"] = only(tool, *_FUNCTION_FIELDS) | only(function, *_FUNCTION_FIELDS)
+    return plain
 
 
 def text_of(content: Any, field: str = "messages") -> str:
@@ -51,9 +70,46 @@ def _is_thought(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in ("thinking", "redacted_thinking")
 
 
+def _reasoning(message: dict[str, Any], thought_parts: list[Any]) -> str | None:
+    """Return a message's reasoning. Clients send it under several names, often the same twice."""
+    thoughts = [text_of(message[name]) for name in _REASONING_FIELDS if message.get(name)]
+    for blocks in (thought_parts, *map(message.get, _REASONING_LISTS)):
+        if isinstance(blocks, list):
+            thoughts.append("\n".join(filter(None, map(_text_of_thought, blocks))))
+    # A copy may differ in its whitespace, if a client joined the pieces of a stream.
+    distinct: dict[str, str] = {}
+    for thought in filter(None, thoughts):
+        distinct.setdefault("".join(thought.split()), thought)
+    return "\n\n".join(distinct.values()) or None
+
+
+def _text_of_thought(block: Any) -> str:
+    """Return a block's text. One that another provider encrypted has none."""
+    if not isinstance(block, dict):
+        return text_of(block)
+    return text_of(block.get("thinking") or block.get("text") or block.get("summary") or "")
+
+
 def _plain_call(call: Any) -> Any:
-    if isinstance(call := only(call, "id", "type", "function"), dict) and "function" in call:
-        call["function"] = function = only(call["function"], "name", "arguments")
-        if isinstance(function, dict) and isinstance(function.get("arguments"), dict):
+    plain = only(_without_nulls(call), "id", "type", "function")
+    if isinstance(plain, dict) and isinstance(function := plain.get("function"), dict):
+        _refuse_in_place_of("arguments", _LIKE_ARGUMENTS, function, field="messages")
+        function = plain["function"] = only(_without_nulls(function), "name", "arguments")
+        if isinstance(function.get("arguments"), dict):
             function["arguments"] = json.dumps(function["arguments"])
-    return call
+    return plain
+
+
+def _refuse_in_place_of(
+    wanted: str, others: Collection[str], given: dict[str, Any], field: str
+) -> None:
+    if not given.get(wanted):
+        for name in filter(given.get, others):
+            raise invalid(field, f"`{name}` is not supported; send it as `{wanted}`")
+
+
+def _without_nulls(fields: Any) -> Any:
+    """Remove an object's own nulls. Those inside a call's arguments have a meaning."""
+    if not isinstance(fields, dict):
+        return fields
+    return {name: value for name, value in fields.items() if value is not None}

@@ -7,11 +7,15 @@ from typing import Self
 
 from sordino.app.inputs.answers import formats
 from sordino.app.inputs.chats.check import TracedChat
-from sordino.app.inputs.chats.history import Call, Json, Role, Turn
+from sordino.app.inputs.chats.history import Call, Role, Turn
 from sordino.app.inputs.chats.writer import Writer
 
 _PLACEHOLDER = "(empty)"
 _NAME = "SordinoName"
+_DESCRIPTION = "SordinoDescription"
+_TOOLS = [
+    tool | {"function": tool["function"] | {"description": _DESCRIPTION}} for tool in formats.TOOLS
+]
 
 _SYSTEM, _USER, _ANSWER = Turn("system", "Be so."), Turn("user", "Ask."), Turn("assistant", "Say.")
 _CALLS = tuple(
@@ -58,14 +62,13 @@ class Habits:
         )
 
 
-def learn_habits(writer: Writer, tools: Sequence[Json]) -> Habits:
+def learn_habits(writer: Writer, with_tools: bool) -> Habits:
     """Learn the habits for chats with tools, or for those without, which may differ."""
-    probe = _Probe(writer, tools)
+    probe = _Probe(writer, with_tools)
     shows, shows_in_role = probe.shows, probe.shows_in_role
     several_calls = Turn("assistant", calls=_CALLS)
     return Habits(
-        takes_system=shows_in_role([_SYSTEM, _USER], at=0, not_as=["assistant"])
-        and shows(_SYSTEM, _USER, _ANSWER, _USER),
+        takes_system=probe.shows_system(),
         takes_second_system=shows_in_role([_SYSTEM, _SYSTEM, _USER], at=1),
         takes_late_system=shows_in_role([_USER, _ANSWER, _SYSTEM, _USER], at=2)
         and shows(_SYSTEM, _USER, _SYSTEM),
@@ -85,15 +88,34 @@ def learn_habits(writer: Writer, tools: Sequence[Json]) -> Habits:
 
 
 class _Probe:
-    def __init__(self, writer: Writer, tools: Sequence[Json]) -> None:
+    def __init__(self, writer: Writer, with_tools: bool) -> None:
         self._writer = writer
-        self._write = partial(writer.write, tools=tools)
+        self._write = partial(writer.write, tools=_TOOLS if with_tools else ())
+        self._with_tools = with_tools
+        self._tool_mentions = (self._write([_SYSTEM, _USER]) or self._write([_USER]) or "").count(
+            _DESCRIPTION
+        )
         as_user = self._write([_USER, replace(_ANSWER, role="user"), _USER])
         self._writes_roles = self._write([_USER, _ANSWER, _USER]) != as_user
 
     def shows(self, *turns: Turn) -> bool:
+        """Say whether the chat is shown whole and in order, and its tools are not repeated."""
+
+        def render(traced_turns: Sequence[Turn], _: object) -> str | None:
+            prompt = self._write(traced_turns)
+            return prompt if prompt and prompt.count(_DESCRIPTION) <= self._tool_mentions else None
+
         traced = TracedChat(turns, tools=(), ids_hold_names=self._writer.id_style == "named")
-        return traced.first_loss(lambda turns, _: self._write(turns)) is None
+        return traced.first_loss(render) is None
+
+    def shows_system(self) -> bool:
+        """Some templates show the instructions only in a chat that ends with the user's turn."""
+        chats = [[_USER, _ANSWER, _USER]]
+        if self._with_tools:
+            chats.append([_USER, _CALL, _RESULT])
+        if any(self.shows(*chat) and not self.shows(_SYSTEM, *chat) for chat in chats):
+            return False
+        return self.shows_in_role([_SYSTEM, _USER], at=0, not_as=["assistant"])
 
     def shows_in_role(
         self, turns: list[Turn], at: int, not_as: Sequence[Role] = ("user", "assistant")

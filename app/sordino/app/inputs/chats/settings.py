@@ -159,21 +159,37 @@ def _sources(chat_template: str | dict[str, str] | None) -> list[str]:
 
 
 def _variables_of(source: str) -> set[str]:
-    """Return the names that a template reads, but for those that only its loops and macros bind."""
+    """Return the names that a template takes from outside.
+
+    Those are the ones that it reads before it sets them, and those that it has a default for.
+    """
     environment = Environment(extensions=["jinja2.ext.loopcontrols"])  # only parses
     try:
         tree = environment.parse(_GENERATION_TAG.sub("", source))
     except (TemplateError, RecursionError):
         return set()
-    read: set[str] = set()
+    inputs: set[str] = set()
+    assigned: set[str] = set()
+    # With each node go the names that the loops and macros round it bind.
     waiting: list[tuple[nodes.Node, frozenset[str]]] = [(tree, frozenset())]
     while waiting:
         node, bound = waiting.pop()
-        if isinstance(node, nodes.Name) and node.ctx == "load" and node.name not in bound:
-            read.add(node.name)
-        elif isinstance(node, nodes.Macro):
-            bound |= {each.name for each in node.args}
-        elif isinstance(node, nodes.For) and isinstance(node.target, nodes.Name):
-            bound |= {node.target.name}
-        waiting += [(child, bound) for child in node.iter_child_nodes()]
-    return read
+        children = list(node.iter_child_nodes())
+        match node:
+            case nodes.Name(name=name) if name in bound:
+                pass
+            case nodes.Name(name=name, ctx="store"):
+                assigned.add(name)
+            case nodes.Name(name=name) if name not in assigned:
+                inputs.add(name)
+            case nodes.Test(node=nodes.Name(name=name)) | nodes.Filter(node=nodes.Name(name=name)):
+                if node.name in ("defined", "undefined", "default") and name not in bound:
+                    inputs.add(name)
+            case nodes.Assign():
+                children.reverse()  # its value is read before its name is set
+            case nodes.Macro():
+                bound |= {each.name for each in node.args}
+            case nodes.For(target=nodes.Name(name=name)):
+                bound |= {name}
+        waiting += [(child, bound) for child in reversed(children)]
+    return inputs - {*environment.globals, "loop", "raise_exception", "strftime_now"}

@@ -1,7 +1,8 @@
 """Keeps a template from taking a tag in a caller's text, such as `</think>`, for a place to cut."""
 
 import re
-import secrets
+
+from sordino.app.inputs.chats.tracers import Tracers
 
 _TAG = re.compile(r"</?[\w:|]+>|\[/?[A-Z_]+\]|/(?:no_?)?think")
 _THOUGHT_START = re.compile(r"\s*(<[\w:]*think\w*>|\[THINK\])")
@@ -12,7 +13,7 @@ class TagShield:
 
     def __init__(self, source: str) -> None:
         self._tags = set(_TAG.findall(source))
-        self._secret = secrets.token_hex(8)
+        self._secret = Tracers().new()
 
     def hidden(self, text: str) -> str:
         def broken_up(found: re.Match[str]) -> str:

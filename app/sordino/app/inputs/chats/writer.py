@@ -19,6 +19,9 @@ class Writer:
     tokenizer: Any
     wants_parts: bool = False  # content is a list of parts, and not a string
     wants_text_arguments: bool = False
+    wants_tool_list: bool = False  # even an empty one
+    # It finds the last user's turn by comparing messages, so no two may be equal.
+    wants_distinct_messages: bool = False
     reasoning_key: str = _REASONING_KEYS[0]
     # "named": the template writes no name for a call, and the model reads it from the id.
     id_style: Literal["any", "short", "named"] = "any"
@@ -33,6 +36,8 @@ class Writer:
         """Return the prompt, or None if the template refuses."""
         calls = {call.number: call for turn in turns for call in turn.calls}
         messages = [_message(turn, calls) for turn in turns]
+        if self.wants_distinct_messages:
+            messages = [each | {"position": at} for at, each in enumerate(messages)]
         return self._apply(messages, tools, variables or {}, opens_answer)
 
     def sample(self, answer: Json | None) -> str:
@@ -57,7 +62,7 @@ class Writer:
         try:
             rendered = self.tokenizer.apply_chat_template(
                 [self._in_its_terms(each) for each in messages],
-                tools=list(tools) or None,
+                tools=list(tools) if tools or self.wants_tool_list else None,
                 add_generation_prompt=opens_answer,
                 tokenize=False,
                 **variables,
@@ -79,12 +84,23 @@ class Writer:
 
 def learn_writer(tokenizer: Any) -> Writer:
     """Find the shapes that the tokenizer's template takes, by having it write samples."""
-    writer = Writer(tokenizer)
-    question = [Turn("user", USER_WORDS)]
-    with_parts = replace(writer, wants_parts=True)
-    if USER_WORDS not in (writer.write(question) or ""):
-        writer = with_parts if USER_WORDS in (with_parts.write(question) or "") else writer
+    return _with_shapes_of_calls(_with_shapes_of_text(Writer(tokenizer)))
 
+
+def _with_shapes_of_text(plain: Writer) -> Writer:
+    question = Turn("user", USER_WORDS)
+    candidates = plain, replace(plain, wants_parts=True), replace(plain, wants_tool_list=True)
+    writer = next((w for w in candidates if USER_WORDS in (w.write([question]) or "")), plain)
+
+    def count_tools(last: Turn) -> int:
+        chat = [question, Turn("assistant", formats.TEXT), last]
+        return (writer.write(chat, formats.TOOLS) or "").count(formats.NAMES[0])
+
+    repeats_tools = count_tools(question) > count_tools(Turn("user", "More."))
+    return replace(writer, wants_distinct_messages=repeats_tools)
+
+
+def _with_shapes_of_calls(writer: Writer) -> Writer:
     call = formats.sample(arguments=[formats.ARGUMENTS])
     written = writer.sample(call)
     if not written or repr(formats.ARGUMENTS) in written:
