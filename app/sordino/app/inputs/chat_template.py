@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from sordino.app.inputs.chats.arrange import arrange, with_instruction
-from sordino.app.inputs.chats.check import TracedChat
+from sordino.app.inputs.chats.check import find_loss, find_missing_text
 from sordino.app.inputs.chats.habits import learn_habits
 from sordino.app.inputs.chats.history import Json, Turn, read_history
 from sordino.app.inputs.chats.settings import Settings
@@ -107,18 +107,21 @@ class ChatTemplate:
     ) -> str:
         """Return the first prompt in which every piece stands once and in its place."""
         write = partial(self._writer.write, variables=variables, opens_answer=opens_answer)
-        loss = None
+        ids_hold_names = self._writer.id_style == "named"
+        lost_field = None
         for chat, shown_tools in self._attempts(turns, tools, opens_answer):
-            prompt = write(chat, shown_tools)
-            if prompt is None:
-                continue
-            traced = TracedChat(chat, shown_tools, self._writer.id_style == "named")
-            loss = traced.first_loss(write, prompt)
-            if loss is None:
-                return self._shield.restored(prompt)
-        if loss:
-            raise invalid(loss, "the model's chat template would leave out or misplace some of it")
-        raise self._refusal(variables)
+            loss = find_loss(write, chat, shown_tools, ids_hold_names)
+            if loss is None and (prompt := write(chat, shown_tools)) is not None:
+                loss = find_missing_text(chat, prompt)
+                if loss is None:
+                    return self._shield.restored(prompt)
+            if lost_field is None and loss != "messages":
+                lost_field = loss
+        if lost_field is None:
+            raise self._refusal(variables)
+        raise invalid(
+            lost_field, "the model's chat template would leave out or misplace some of it"
+        )
 
     def _attempts(
         self, turns: list[Turn], tools: list[Json], opens_answer: bool

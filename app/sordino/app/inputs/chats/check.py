@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sordino.app.inputs.answers import formats
 from sordino.app.inputs.answers.arguments import properties_of
 from sordino.app.inputs.chats.history import Call, Json, Turn
 from sordino.app.inputs.chats.tags import split_thought
@@ -15,6 +16,65 @@ from sordino.app.inputs.chats.tracers import Tracers
 Render = Callable[[Sequence[Turn], Sequence[Json]], str | None]
 
 _SWITCH = re.compile(r"(?<!\S)/\w+(?!\S)")  # such as /no_think, which a template obeys and removes
+_PHRASE = re.compile(r"\w+(?: \w+)*")  # which quoting and trimming leave as it is
+_END_CHARACTERS = 64
+_WINDOW_TURNS = 64
+
+
+def find_loss(
+    render: Render, turns: Sequence[Turn], tools: Sequence[Json], ids_hold_names: bool
+) -> str | None:
+    """Return the field of the first piece that the template loses, repeats or misplaces.
+
+    Each text must come out once and whole, each call with all its arguments, and both in the
+    chat's order. Each tool's name, description and parameters must come out. Past reasoning need
+    not: many templates drop it on purpose.
+
+    Some templates take time by the square of the turns, so a long chat is checked in windows.
+    """
+    first, *later = _windows(turns)
+    if loss := _TracedChat(first, tools, ids_hold_names).first_loss(render):
+        return loss
+    for window in later:
+        chat = [Turn("user", "Go on."), *window]
+        traced = _TracedChat(chat, formats.TOOLS[:1] if tools else (), ids_hold_names)
+        if loss := traced.first_loss(render):
+            return loss
+    return None
+
+
+def find_missing_text(turns: Sequence[Turn], prompt: str) -> str | None:
+    """Return the field of the first text whose first or last words are not in their place.
+
+    This looks at the real prompt, since tracers and windows can change what a template does.
+    """
+    reached = 0
+    for turn in turns:
+        text = split_thought(turn.text)[1] if turn.role == "assistant" else turn.text
+        phrases = _first_and_last_phrase(text)
+        if turn.role == "system":  # which a template may move, or reword in part
+            start = 0 if turn is turns[0] else reached
+            if phrases and all(_find(each, prompt, start) < 0 for each in phrases):
+                return turn.field_name
+            continue
+        for phrase in phrases:
+            reached = _find(phrase, prompt, reached)
+            if reached < 0:
+                return turn.field_name
+        reached += len(phrases[-1]) if phrases else 0
+    return None
+
+
+def _windows(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
+    """Split a chat where the assistant begins to answer, since any template takes such a piece."""
+    window: list[Turn] = []
+    for turn in turns:
+        is_full = len(window) >= _WINDOW_TURNS
+        if is_full and turn.role == "assistant" and window[-1].role in ("user", "tool"):
+            yield window
+            window = []
+        window.append(turn)
+    yield window
 
 
 @dataclass
@@ -27,13 +87,8 @@ class _TracedTurn:
     in_arguments: list[str] = field(default_factory=list)
 
 
-class TracedChat:
-    """A chat with tracers, and what the template must do with them.
-
-    Each text must come out once and whole, each call with all its arguments, and both in the
-    chat's order. Each tool's name, description and parameters must come out. Past reasoning need
-    not: many templates drop it on purpose.
-    """
+class _TracedChat:
+    """A chat with tracers, and what the template must do with them."""
 
     def __init__(self, turns: Sequence[Turn], tools: Sequence[Json], ids_hold_names: bool) -> None:
         self._tracers = Tracers()
@@ -43,11 +98,7 @@ class TracedChat:
         self._turns = [self._traced_turn(turn) for turn in turns]
         self._tools = [self._traced_tool(tool) for tool in tools]
 
-    def first_loss(self, render: Render, prompt: str | None = None) -> str | None:
-        """Return the field of the first piece that is lost, repeated or out of place.
-
-        `prompt` is the render without tracers, in case they changed what the template does.
-        """
+    def first_loss(self, render: Render) -> str | None:
         rendered = render(self._turns, self._tools)
         if rendered is None:
             return "messages"
@@ -64,19 +115,6 @@ class TracedChat:
         for position, tracers in enumerate(self._in_tools):
             if not all(places.get(each) for each in tracers):
                 return f"tools.{position}"
-        if prompt is not None and len(prompt) < len(self._tracers.removed_from(rendered)):
-            return self._first_text_missing_from(prompt)
-        return None
-
-    def _first_text_missing_from(self, prompt: str) -> str | None:
-        reached = 0
-        for turn in self._expected:
-            if turn.may_move or _SWITCH.search(turn.text):
-                continue
-            at = _find_plain_or_quoted(turn.text, prompt, reached)
-            if at < 0:
-                return turn.field_name
-            reached = at + len(turn.text)
         return None
 
     def _traced_turn(self, turn: Turn) -> Turn:
@@ -159,13 +197,19 @@ def _is_cut(text: str, shown: str) -> bool:
     return len("".join(shown.split())) < len("".join(_SWITCH.sub("", text).split()))
 
 
-def _find_plain_or_quoted(text: str, prompt: str, start: int) -> int:
-    """Return the first offset of a text, which a template may have written as a JSON string."""
-    forms = {text, json.dumps(text, ensure_ascii=False)[1:-1]}
-    # The window doubles, so that a form which is absent does not cost a search to the prompt's end.
-    window = 2 * len(text) + 1
+def _first_and_last_phrase(text: str) -> list[str]:
+    words = _SWITCH.sub("\n", text).strip()
+    first = _PHRASE.findall(words[:_END_CHARACTERS])[:1]
+    return first + _PHRASE.findall(words[-_END_CHARACTERS:])[-1:]
+
+
+def _find(text: str, prompt: str, start: int) -> int:
+    """Return the first offset of a text, which a template may have written with JSON's escapes."""
+    forms = {text, json.dumps(text)[1:-1]}
+    # The span doubles, so that a form which is absent does not cost a search to the prompt's end.
+    span = 2 * len(text) + 1
     while True:
-        found = [at for form in forms if (at := prompt.find(form, start, start + window)) >= 0]
-        if found or start + window >= len(prompt):
+        found = [at for form in forms if (at := prompt.find(form, start, start + span)) >= 0]
+        if found or start + span >= len(prompt):
             return min(found, default=-1)
-        window *= 2
+        span *= 2

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Self
 
 from sordino.app.inputs.answers import formats
-from sordino.app.inputs.chats.check import TracedChat
+from sordino.app.inputs.chats.check import find_loss
 from sordino.app.inputs.chats.history import Call, Role, Turn
 from sordino.app.inputs.chats.writer import Writer
 
@@ -105,8 +105,8 @@ class _Probe:
             prompt = self._write(traced_turns)
             return prompt if prompt and prompt.count(_DESCRIPTION) <= self._tool_mentions else None
 
-        traced = TracedChat(turns, tools=(), ids_hold_names=self._writer.id_style == "named")
-        return traced.first_loss(render) is None
+        ids_hold_names = self._writer.id_style == "named"
+        return find_loss(render, turns, tools=(), ids_hold_names=ids_hold_names) is None
 
     def shows_system(self) -> bool:
         """Some templates show the instructions only in a chat that ends with the user's turn."""

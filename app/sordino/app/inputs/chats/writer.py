@@ -115,9 +115,10 @@ def _with_shapes_of_calls(writer: Writer) -> Writer:
 
     if formats.IDS[0] in written and formats.NAMES[0] not in written:
         return replace(writer, id_style="named")
-    long_id = {"tool_calls": [call["tool_calls"][0] | {"id": "call_" + "a" * 24}]}
-    if written and not writer.sample(call | long_id):
-        return replace(writer, id_style="short")
+    for odd_id in ("a", "call_" + "a" * 24):
+        with_odd_id = call | {"tool_calls": [call["tool_calls"][0] | {"id": odd_id}]}
+        if written and not writer.sample(with_odd_id):
+            return replace(writer, id_style="short")
     return writer
 
 
