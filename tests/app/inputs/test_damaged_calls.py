@@ -38,7 +38,7 @@ SOURCES = {
 STYLES = (
     "qwen3 qwen3_coder glm5 deepseekv4_1_flash muse_spark gemma4 lfm2_2_5_v4 olmo3_instruct gptoss "
     "mistral_medium_3_5 llama3_1"
-).split()
+)
 CASES = int(os.environ.get("DAMAGED_CASES", "40"))
 
 WORDS = ["tmp", "*.log", "two words", "犬🍕", "007", "1e400", "10115", "null", "True", "[1]", ""]
@@ -109,7 +109,7 @@ class Writer:
         return parts, marks
 
     def would_write(self, text, name, arguments):
-        """Say whether `text` has this call, up to the next one or the end, as the template would."""
+        """Say whether `text` has this call, up to the next or the end, as the template would."""
 
         def plain(written):
             return re.sub(r"[\d.e-]*\d", "0", "".join(written.split()))
@@ -224,7 +224,7 @@ def test_a_call_that_is_reported_as_whole_has_lost_and_altered_nothing(tmp_path,
     assert outcomes[True] and outcomes[False]
 
 
-@pytest.mark.parametrize("name", STYLES)
+@pytest.mark.parametrize("name", STYLES.split())
 def test_a_value_that_holds_its_formats_own_marks_comes_back_as_it_is_or_as_broken(tmp_path, name):
     writer, rng, whole = Writer(tmp_path, name), random.Random(name), 0
     parts, marks = writer.parts([{"folder": "tmp", "text": "x"}, {}][: writer.most_calls])

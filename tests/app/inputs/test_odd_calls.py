@@ -87,12 +87,19 @@ def python(body):
         ("gptoss", '<|channel|>commentary to=functions.f json<|message|>{"a":"x"}', [A]),
         ("lfm2_2_5", python("f(a='x', b=\"y\",), f(a='''x''')"), [AB, A]),
         ("lfm2_2_5", python(r"f(a='\x41\d\u00e9\101')"), [("f", {"a": "A\\déA"})]),
-        ("glm5", "</think><tool_call>f<arg_key>a</arg_key><arg_value><|user|></arg_value></tool_call>",
-         [("f", {"a": "<|user|>"})]),
+        (
+            "glm5",
+            "</think><tool_call>f<arg_key>a</arg_key><arg_value><|user|></arg_value></tool_call>",
+            [("f", {"a": "<|user|>"})],
+        ),
         ("shipped json", '<use>{"a": "<s>"} on f</use>', [("f", {"a": "<s>"})]),
-        ("shipped tags", "<use><arg=a>7</arg><arg=c>7</arg> on f</use>", [("f", {"a": "7", "c": 7})]),
+        (
+            "shipped tags",
+            "<use><arg=a>7</arg><arg=c>7</arg> on f</use>",
+            [("f", {"a": "7", "c": 7})],
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_call_that_can_mean_only_one_thing_is_repaired(read, name, text, calls):
     answer = read(name, text)
     assert (answer.content, answer.whole_calls, answer.finish_reason) == ("", calls, "tool_calls")
@@ -170,7 +177,11 @@ CODE, NUMBER = {"type": "string"}, {"type": "number"}
 @pytest.mark.parametrize(
     ("parameters", "written", "value"),
     [
-        ({"properties": {"a": {"allOf": [{"$ref": "#/$defs/a~1b"}]}}, "$defs": {"a/b": CODE}}, "7", '"7"'),
+        (
+            {"properties": {"a": {"allOf": [{"$ref": "#/$defs/a~1b"}]}}, "$defs": {"a/b": CODE}},
+            "7",
+            '"7"',
+        ),
         ({"properties": {"a": {"allOf": [{"type": ["string", "integer"]}, CODE]}}}, "7", '"7"'),
         ({"properties": {"a": {"oneOf": [CODE, {"type": "null"}]}}}, "true", '"true"'),
         ({"properties": {"a": {"anyOf": [CODE, {"type": "null"}]}}}, "None", "null"),
@@ -197,7 +208,7 @@ CODE, NUMBER = {"type": "string"}, {"type": "number"}
         ({}, "NaN", '"NaN"'),
         ({}, '{"k": 1, "k": 2}', '"{\\"k\\": 1, \\"k\\": 2}"'),
     ],
-)  # fmt: skip
+)
 def test_a_value_in_tags_has_its_schemas_type_and_all_its_digits(read, parameters, written, value):
     answer = read("qwen3_coder", block(function(pair("a", written))), offering(f=parameters))
     assert answer.calls == [Call("f", f'{{"a": {value}}}')]
