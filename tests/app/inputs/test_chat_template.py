@@ -126,6 +126,14 @@ def test_results_follow_their_calls_whatever_came_between(model):
     ]
 
 
+def test_text_beside_calls_becomes_an_answer_only_once_the_template_would_drop_it(model):
+    chat = [ASK, calling(OSLO, content="Wait") | {"reasoning": "Hm"}, result("a", "4 C")]
+    assert "analysis<|message|>Hm\n\nWait<|end|>" in model("gptoss").prompt(chat, tools=TOOLS)
+    chat += [said("assistant", "Cold"), ASK]
+    prompt = model("gptoss").prompt(chat, tools=TOOLS)
+    assert in_order(prompt, "final<|message|>Wait", "Oslo", "4 C", "Cold")
+
+
 def test_a_result_without_an_id_goes_by_its_name_or_else_by_its_place(model):
     for results in (
         [said("tool", "14:00", name="get_time"), said("tool", "4 C", name="get_weather")],

@@ -13,7 +13,7 @@ from typing import Any, Self
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import BPE, Unigram
 
-from sordino.app.inputs.embedding_inputs import InputEncoder
+from sordino.app.inputs.embedding_inputs import EncodedInputs, InputEncoder
 from sordino.app.inputs.prefixes import common_length
 from sordino.app.inputs.structured_output import (
     StructuredOutput,
@@ -92,7 +92,7 @@ class PromptEncoder:
 
     async def encode_inputs(
         self, request: EmbedRequest, party: str, most_tokens: int
-    ) -> list[list[int]]:
+    ) -> EncodedInputs:
         if self._inputs is None:
             raise invalid("model", "that one cannot embed text")
         return await self._executor.run(party, partial(self._inputs.encode, request, most_tokens))

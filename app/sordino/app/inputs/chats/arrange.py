@@ -16,8 +16,7 @@ def arrange(turns: Sequence[Turn], habits: Habits, opens_answer: bool) -> list[T
     chat = _with_repeats_joined(chat, habits)
     if not habits.takes_several_calls:
         chat = list(_one_call_a_turn(chat))
-    if not habits.takes_text_beside_calls:
-        chat = list(_text_before_calls(chat))
+    chat = list(_with_text_beside_calls_placed(chat, habits))
     chat = list(_with_gaps_filled(chat, habits))
     if chat[-1].role == "system" and not habits.takes_no_user and not _has_user(chat):
         chat.append(Turn("user"))
@@ -115,12 +114,25 @@ def _one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
                 yield results[call.number]
 
 
-def _text_before_calls(turns: list[Turn]) -> Iterator[Turn]:
-    """Give the text beside calls a turn of its own. The reasoning stays with the calls."""
-    for turn in turns:
-        if turn.calls and turn.text.strip():
-            yield replace(turn, calls=(), reasoning="")
+def _with_text_beside_calls_placed(turns: list[Turn], habits: Habits) -> Iterator[Turn]:
+    """Give the text beside calls a turn of its own, where the template would lose it.
+
+    That is the last resort, since a model may learn from it to end its answer before it calls.
+    """
+    answers = (at for at, turn in enumerate(turns) if turn.role == "assistant" and not turn.calls)
+    last_answer_at = max(answers, default=-1)
+    for at, turn in enumerate(turns):
+        is_shown = habits.takes_text_beside_calls
+        if at < last_answer_at:
+            is_shown = habits.takes_text_beside_past_calls
+        if not (turn.calls and turn.text):
+            yield turn
+        elif not is_shown:
+            if turn.text.strip():
+                yield replace(turn, calls=(), reasoning="")
             yield replace(turn, text="")
+        elif turn.reasoning and not habits.takes_text_and_thought_beside_calls:
+            yield replace(turn, text=paragraphs([turn.reasoning, turn.text]), reasoning="")
         else:
             yield turn
 

@@ -40,6 +40,8 @@ class Habits:
     takes_assistant_last: bool  # and then begins a new answer
     takes_several_calls: bool
     takes_text_beside_calls: bool
+    takes_text_beside_past_calls: bool  # once an answer has followed them
+    takes_text_and_thought_beside_calls: bool
     takes_calls_after_text: bool  # as two turns of the assistant's
     takes_user_after_result: bool
     roles_with_names: frozenset[Role]
@@ -58,6 +60,7 @@ class Habits:
             takes_assistant_last=False,
             takes_several_calls=False,
             takes_text_beside_calls=False,
+            takes_text_beside_past_calls=False,
             takes_user_after_result=False,
         )
 
@@ -67,6 +70,8 @@ def learn_habits(writer: Writer, with_tools: bool) -> Habits:
     probe = _Probe(writer, with_tools)
     shows, shows_in_role = probe.shows, probe.shows_in_role
     several_calls = Turn("assistant", calls=_CALLS)
+    with_text = replace(_CALL, text="So.")
+    with_thought = replace(with_text, reasoning="Hm.")
     return Habits(
         takes_system=probe.shows_system(),
         takes_second_system=shows_in_role([_SYSTEM, _SYSTEM, _USER], at=1),
@@ -79,7 +84,9 @@ def learn_habits(writer: Writer, with_tools: bool) -> Habits:
         takes_assistant_first=shows_in_role([_ANSWER, _USER], at=0),
         takes_assistant_last=probe.opens_answer_after_answer(),
         takes_several_calls=shows(_USER, several_calls, _RESULT, _SECOND_RESULT),
-        takes_text_beside_calls=shows(_USER, replace(_CALL, text="So."), _RESULT, _ANSWER, _USER),
+        takes_text_beside_calls=shows(_USER, with_text, _RESULT),
+        takes_text_beside_past_calls=shows(_USER, with_text, _RESULT, _ANSWER, _USER),
+        takes_text_and_thought_beside_calls=shows(_USER, with_thought, _RESULT),
         takes_calls_after_text=shows(_USER, _ANSWER, _CALL, _RESULT, _ANSWER, _USER),
         takes_user_after_result=shows(_USER, _CALL, _RESULT, _USER),
         roles_with_names=probe.roles_with_names(),
