@@ -10,7 +10,10 @@ import pytest
 from sordino.app.api.openai.field_names import respell
 from sordino.app.protocol.errors import exhausted, invalid
 from sordino.metering.budget import Refusal
+from sordino.replicas.protocol.outputs import EngineOutput
+from sordino.replicas.protocol.tokens import Token
 from tests.app.api.scripted import answering, refusal, respond, thought
+from tests.app.api.served import serving
 from tests.app.inputs.templates import Model, real_template
 
 USER = {"role": "user", "content": "Hi"}
@@ -126,3 +129,18 @@ async def test_a_websocket_is_told_to_use_http(model):
         upgrade = {"connection": "upgrade", "upgrade": "websocket"}
         assert (await front.http.get("/v1/responses", headers=upgrade)).status_code == 426
         assert (await front.http.get("/v1/responses")).status_code == 404
+
+
+async def test_a_flex_reply_that_fails_reports_no_tokens_and_so_no_reasoning(model):
+    class Failing:
+        async def generate(self, request):
+            for character in "<think>Hm":
+                yield EngineOutput(Token(model.ids(character)[0], character))
+            raise ConnectionError
+
+    async with serving(Failing(), model.encoder, tenant={"tiers": ["default", "flex"]}) as front:
+        body = {"messages": [USER], "max_tokens": 40, "service_tier": "flex"}
+        reply = await front.http.post(CHAT, json=body)
+    usage = reply.json()["error"]["usage"]
+    assert (reply.status_code, usage["completion_tokens"]) == (503, 0)
+    assert usage["completion_tokens_details"] == {"reasoning_tokens": 0}

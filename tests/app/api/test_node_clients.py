@@ -65,7 +65,7 @@ async def run(*command, folder, **variables):
 async def codex(front, folder, *options, is_provider=True):
     """Return the status of one `codex exec`, and the events that it printed."""
     home, work = folder / "home", folder / "work"
-    home.mkdir(), work.mkdir()
+    home.mkdir(parents=True), work.mkdir()
     address = f'openai_base_url = "{front.url}"'
     if is_provider:
         provider = f'{{ name = "Sordino", base_url = "{front.url}", env_key = "CODEX_API_KEY" }}'
@@ -112,6 +112,24 @@ async def test_codex_shows_the_reasoning_and_runs_a_command(model, tmp_path, is_
         status, events = await codex(front, tmp_path, "--model", "m")
     assert (status, shown(events, "reasoning")) == (0, ["Count."])
     assert "42042" in front.prompts[1]
+
+
+async def test_codex_with_the_manuals_settings_applies_a_patch_but_not_half_of_one(model, tmp_path):
+    def adding(name):
+        return call(
+            "apply_patch", input=f"*** Begin Patch\n*** Add File: {name}\n+a\n*** End Patch"
+        )
+
+    options = "--model", "gpt-5.5", "--sandbox", "workspace-write", "--disable", "view_image"
+    answers = adding("half").partition("+a")[0], adding("whole"), "Done."
+    async with answering(model, *answers, **FOR_CODEX) as front:
+        await codex(front, tmp_path / "1", *options)
+        front.answers = list(answers[1:])
+        status, _ = await codex(front, tmp_path / "2", *options, "-c", 'web_search="disabled"')
+    assert status == 0
+    assert [each.name for each in tmp_path.glob("2/work/*")] == ["whole"]
+    assert not list(tmp_path.glob("1/work/half"))
+    assert '"view_image"' not in front.prompts[-1]
 
 
 async def test_codex_at_openais_own_provider_gives_up_websockets_at_once(model, tmp_path):

@@ -158,3 +158,21 @@ async def test_the_current_turn_as_context_leaves_out_earlier_reasoning(tmp_path
             body = {"input": [USER, *earlier, USER], "reasoning": {"context": context}}
             await respond(front, body)
     assert ["Hm." in each for each in front.prompts] == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("reasoning", [None, {"summary": "auto"}])
+async def test_langchain_keeps_the_reasoning_in_a_tool_loop(model, reasoning, streaming):
+    from langchain_openai import ChatOpenAI
+
+    answer = f"{thought('I look.')}Wait.\n{call('find', q='a')}"
+    async with answering(model, answer, "Done.") as front:
+        address = {"model": "m", "base_url": front.url, "api_key": "a", "use_responses_api": True}
+        llm = ChatOpenAI(**address, reasoning=reasoning, streaming=streaming).bind_tools(TOOLS[:1])
+        first = await llm.ainvoke([USER])
+        result = {"role": "tool", "tool_call_id": first.tool_calls[0]["id"], "content": "4"}
+        assert (await llm.ainvoke([USER, first, result])).text == "Done."
+    assert answer in front.prompts[1]
+    if reasoning:
+        assert first.content_blocks[0]["reasoning"] == "I look."

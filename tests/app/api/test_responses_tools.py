@@ -97,6 +97,12 @@ async def test_a_broken_call_is_incomplete_and_a_whole_one_before_it_is_not(mode
     body = {"input": "Hi", "tools": [PATCH, function("find")]}
     async with answering(model, f"{whole}\n{whole[: whole.index(' logs')]}") as front:
         response, _ = await respond(front, body, stream)
+        results = [
+            {"type": "function_call_output", "call_id": each["call_id"], "output": "No."}
+            for each in response["output"]
+        ]
+        await respond(front, body | {"input": [USER, *response["output"], *results]})
+    assert front.prompts[1].count("<tool_response>") == 2
     assert response["status"] == "incomplete"
     assert [each["status"] for each in response["output"]] == ["completed", "incomplete"]
     broken = response["output"][1]

@@ -79,7 +79,7 @@ def as_chat(fields: Json, seal: Seal, user_agent: str) -> tuple[OutputOptions, W
     _refuse_unsupported(fields)
     given = fields.pop("input")
     items = _items(given, seal)
-    settings = _updated(parse(_Settings, take(fields, _Settings)), items)
+    settings, wire_names = _updated(parse(_Settings, take(fields, _Settings)), items)
     if any("logprobs" in each for each in settings.include):  # the rest come always, or never
         raise invalid("include", "logprobs are given by /v1/chat/completions")
 
@@ -104,7 +104,7 @@ def as_chat(fields: Json, seal: Seal, user_agent: str) -> tuple[OutputOptions, W
         has_summary=is_ai_sdk if summary is None else summary != "none",
         has_carrier=is_ai_sdk and settings.store,
     )
-    return options, _WIRE_NAMES | conversation.wire_names() | toolbox.wire_names()
+    return options, wire_names | conversation.wire_names() | toolbox.wire_names()
 
 
 def _refuse_unsupported(fields: Json) -> None:
@@ -142,16 +142,19 @@ def _added_tools(items: dict[int, Any]) -> Iterator[tuple[str, Any]]:
         yield f"input.{index}.tools", item.get("tools")
 
 
-def _updated(settings: _Settings, items: dict[int, Any]) -> _Settings:
-    """Return the settings as the conversation's updates leave them."""
+def _updated(settings: _Settings, items: dict[int, Any]) -> tuple[_Settings, dict[str, str]]:
+    """Return the settings as the conversation's updates leave them, and their names in errors."""
+    wire_names = dict(_WIRE_NAMES)
     for index, item in _of_types(items, "configuration_update"):
         update = parse_at(f"input.{index}", _Update, only(item, "reasoning", "text", "tools"))
-        changed = {
-            name: getattr(settings, name).model_copy(update=changes)
-            for name, changes in update.model_dump(exclude_unset=True).items()
-        }
-        settings = settings.model_copy(update=changed)
-    return settings
+        for group, changes in update.model_dump(exclude_unset=True).items():
+            changed = getattr(settings, group).model_copy(update=changes)
+            settings = settings.model_copy(update={group: changed})
+            paths = {f"{group}.{name}" for name in changes}
+            for own_name, path in _WIRE_NAMES.items():
+                if path in paths:
+                    wire_names[own_name] = f"input.{index}.{path}"
+    return settings, wire_names
 
 
 def _conversation(
