@@ -1,10 +1,9 @@
 """The items of a response's output, each with the events that begin it, add to it and end it."""
 
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from sordino.app.api.http.errors import Json
 from sordino.app.api.openai.responses.sealing import CARRIER_PREFIX, Seal
@@ -27,13 +26,20 @@ class OutputOptions:
     has_carrier: bool = False
 
 
+class Place(NamedTuple):
+    """Where an item stands."""
+
+    output_id: str  # random, and shared by the items of one response
+    position: int
+
+
 class Item(ABC):
     kind: ClassVar[str]
     id_prefix: ClassVar[str]
 
-    def __init__(self, index: int) -> None:
-        self.id = f"{self.id_prefix}_{secrets.token_hex(12)}"
-        self.index = index
+    def __init__(self, place: Place) -> None:
+        self.id = f"{self.id_prefix}_{place.output_id}{place.position:04x}"
+        self.index = place.position
         self.status: Status = "in_progress"
         self._pieces: list[str] = []
 
@@ -82,7 +88,7 @@ class Item(ABC):
     def _closing_events(self) -> Iterator[Event]:
         yield from ()
 
-    def _place(self, **more: object) -> Json:
+    def _about(self, **more: object) -> Json:
         """Return an event's fields, after those that say which item it is about."""
         return {"item_id": self.id, "output_index": self.index} | more
 
@@ -97,14 +103,14 @@ class Message(Item):
         return {"role": "assistant", "content": [] if self.is_open else [self._part()]}
 
     def _opening_events(self) -> Iterator[Event]:
-        yield "content_part.added", self._place(content_index=0, part=self._part())
+        yield "content_part.added", self._about(content_index=0, part=self._part())
 
     def _delta_events(self, text: str) -> Iterator[Event]:
-        yield "output_text.delta", self._place(content_index=0, logprobs=[], delta=text)
+        yield "output_text.delta", self._about(content_index=0, logprobs=[], delta=text)
 
     def _closing_events(self) -> Iterator[Event]:
-        yield "output_text.done", self._place(content_index=0, logprobs=[], text=self.text)
-        yield "content_part.done", self._place(content_index=0, part=self._part())
+        yield "output_text.done", self._about(content_index=0, logprobs=[], text=self.text)
+        yield "content_part.done", self._about(content_index=0, part=self._part())
 
     def _part(self) -> Json:
         return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": []}
@@ -115,8 +121,8 @@ class Reasoning(Item):
 
     kind, id_prefix = "reasoning", "rs"
 
-    def __init__(self, index: int, options: OutputOptions) -> None:
-        super().__init__(index)
+    def __init__(self, place: Place, options: OutputOptions) -> None:
+        super().__init__(place)
         self._seal, self._has_summary = options.seal, options.has_summary
         self._sealed: str | None = None
 
@@ -138,21 +144,21 @@ class Reasoning(Item):
         }
 
     def _opening_events(self) -> Iterator[Event]:
-        yield "content_part.added", self._place(content_index=0, part=self._part())
+        yield "content_part.added", self._about(content_index=0, part=self._part())
         if self._has_summary:
-            yield "reasoning_summary_part.added", self._place(summary_index=0, part=self._summary())
+            yield "reasoning_summary_part.added", self._about(summary_index=0, part=self._summary())
 
     def _delta_events(self, text: str) -> Iterator[Event]:
-        yield "reasoning_text.delta", self._place(content_index=0, delta=text)
+        yield "reasoning_text.delta", self._about(content_index=0, delta=text)
         if self._has_summary:
-            yield "reasoning_summary_text.delta", self._place(summary_index=0, delta=text)
+            yield "reasoning_summary_text.delta", self._about(summary_index=0, delta=text)
 
     def _closing_events(self) -> Iterator[Event]:
-        yield "reasoning_text.done", self._place(content_index=0, text=self.text)
-        yield "content_part.done", self._place(content_index=0, part=self._part())
+        yield "reasoning_text.done", self._about(content_index=0, text=self.text)
+        yield "content_part.done", self._about(content_index=0, part=self._part())
         if self._has_summary:
-            yield "reasoning_summary_text.done", self._place(summary_index=0, text=self.text)
-            yield "reasoning_summary_part.done", self._place(summary_index=0, part=self._summary())
+            yield "reasoning_summary_text.done", self._about(summary_index=0, text=self.text)
+            yield "reasoning_summary_part.done", self._about(summary_index=0, part=self._summary())
 
     def _part(self) -> Json:
         return {"type": "reasoning_text", "text": self.text}
@@ -170,8 +176,8 @@ class Carrier(Item):
 
     kind, id_prefix = "reasoning", "rs"
 
-    def __init__(self, others: Sequence[Item], seal: Seal) -> None:
-        super().__init__(len(others))
+    def __init__(self, place: Place, others: Sequence[Item], seal: Seal) -> None:
+        super().__init__(place)
         carried = {each.id: given for each in others if (given := each.as_input())}
         self.id = CARRIER_PREFIX + seal.close(carried, "items")
 
@@ -182,8 +188,8 @@ class Carrier(Item):
 class Call(Item):
     """A call of any kind of tool. Its text is the arguments as the model wrote them, in JSON."""
 
-    def __init__(self, index: int, call_id: str, target: Target) -> None:
-        super().__init__(index)
+    def __init__(self, place: Place, call_id: str, target: Target) -> None:
+        super().__init__(place)
         self.is_broken = False
         self._call_id, self._target = call_id, target
 
@@ -212,10 +218,10 @@ class FunctionCall(Call):
         return self._head() | {"arguments": self.text}
 
     def _delta_events(self, text: str) -> Iterator[Event]:
-        yield "function_call_arguments.delta", self._place(delta=text)
+        yield "function_call_arguments.delta", self._about(delta=text)
 
     def _closing_events(self) -> Iterator[Event]:
-        done = self._place(arguments=self.text, name=self._target.name)
+        done = self._about(arguments=self.text, name=self._target.name)
         yield "function_call_arguments.done", done
 
 
@@ -242,8 +248,8 @@ class CustomCall(Call):
         return self._head() | {"input": self._input}
 
     def _closing_events(self) -> Iterator[Event]:
-        yield "custom_tool_call_input.delta", self._place(delta=self._input)
-        yield "custom_tool_call_input.done", self._place(input=self._input)
+        yield "custom_tool_call_input.delta", self._about(delta=self._input)
+        yield "custom_tool_call_input.done", self._about(input=self._input)
 
 
 class ToolSearchCall(Call):

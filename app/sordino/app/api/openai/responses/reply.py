@@ -1,5 +1,6 @@
 """Frames as the Responses API's body and events. A frame's events leave in one write."""
 
+import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -80,7 +81,7 @@ class ResponsesReply(Reply):
         } | _settings(asked.request, options.toolbox)
         self._layouts = _layouts(options, len(as_json(self._head, is_large=False)))
         self._has_one_size = bool(padding and padding.is_worst_case)
-        self._output = Output(options, ends_items_last=self._has_one_size)
+        self._output = Output(options, secrets.token_hex(10), ends_items_last=self._has_one_size)
         self._sequence = 0
         self._tokens = 0
 
