@@ -191,6 +191,7 @@ CODE, NUMBER = {"type": "string"}, {"type": "number"}
         ({"properties": {"a": {"enum": ["1", 2]}}}, "2", "2"),
         ({"properties": {"a": {"const": "7"}}}, "7", '"7"'),
         ({"properties": {"a": {"pattern": "^[0-9]+$"}}}, "7", '"7"'),
+        ({"patternProperties": {"(?=": NUMBER, "a": CODE}}, "7", '"7"'),
         ({"additionalProperties": CODE}, "7", '"7"'),
         ({"patternProperties": {"^a$": CODE}, "additionalProperties": NUMBER}, "7", '"7"'),
         ({"patternProperties": {"^b$": CODE}, "additionalProperties": NUMBER}, "7.50", "7.50"),
@@ -243,8 +244,19 @@ def test_text_round_calls_is_kept_and_so_is_a_call_too_many(read, name, call):
     assert (answer.content, answer.whole_calls) == ("One.\nTwo.\nThree.", [A, A])
     answer = read(name, f"{call}\n{call}", offering({"parallel_tool_calls": False}, f=STRINGS))
     assert (answer.content, answer.whole_calls) == (call, [A])
-    for prose in ("Use <tool_call> and `</tool_call>`.", '{"name": "f", "arguments": {}} is one.'):
+    for prose in (
+        "Use <tool_call> and `</tool_call>`.",
+        "Calls go within <tool_call></tool_call> tags.",
+        '{"name": "f", "arguments": {}} is one.',
+    ):
         assert read(name, prose)[1:4] == (prose, [], "stop")
+
+
+def test_text_may_follow_a_call_that_has_no_closing_tag(read):
+    answer = read("mistral_medium_3_5", '[TOOL_CALLS]f[ARGS]{"a": "x"} I looked for "x".')
+    assert (answer.content, answer.whole_calls) == ('I looked for "x".', [A])
+    cut = read("mistral_medium_3_5", '[TOOL_CALLS]f[ARGS]{"a": "x"}, "b', reason="length")
+    assert cut.whole_calls == []
 
 
 def test_a_call_that_was_not_allowed_keeps_its_control_tokens_in_the_text(read):

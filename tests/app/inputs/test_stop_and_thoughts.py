@@ -13,7 +13,7 @@ from sordino.replicas.engine.output_processor import OutputProcessor
 from sordino.replicas.protocol.outputs import Choice
 from sordino.replicas.scheduler.server_queue import ServerLimits
 from tests.app.api.served import serving
-from tests.app.inputs.calls import USER
+from tests.app.inputs.calls import SHIPPED, USER, offering
 from tests.app.inputs.templates import Model, real_template
 from tests.replicas.models import make_request
 from tests.upstream import upstream_server
@@ -89,6 +89,14 @@ def test_a_continued_message_has_stop_from_where_its_answer_starts(tmp_path):
         messages = [*USER, {"role": "assistant", "content": begun}]
         request = Request(messages=messages, stop=["\n"], continue_final_message=True)
         assert reply_to(model, request, tokens_of(model, request, " a\nb</think>c\nd")) == reply
+
+
+def test_a_thought_that_only_the_response_template_knows(tmp_path):
+    template, shipped = SHIPPED["shipped json"]
+    model = Model(tmp_path, template, response_template=shipped)
+    for request in (offering({"stop": ["\n"]}), offering({"stop": ["\n"]}, f={})):
+        tokens = tokens_of(model, request, "<hm>a\nb</hm>c\nd")
+        assert reply_to(model, request, tokens) == ("a\nb", "c")
 
 
 def test_a_raw_prompt_has_no_thoughts(tmp_path):

@@ -14,7 +14,7 @@ from sordino.app.inputs.answers.marks import Marks
 from sordino.app.inputs.answers.parser import AnswerParser
 from sordino.app.inputs.answers.pieces import PieceReader, PlainReader
 from sordino.app.inputs.answers.reader import Reader, Start
-from sordino.app.inputs.answers.shipped import ShippedReader, ShippedSyntax
+from sordino.app.inputs.answers.shipped import ShippedReader, ShippedSyntax, shipped_thinkings
 from sordino.app.inputs.answers.syntax import Syntax
 from sordino.app.inputs.chat_template import ChatTemplate
 from sordino.app.inputs.structured_output import (
@@ -46,9 +46,11 @@ class ChatFormat:
         usual = [
             Thinking(*map(marks.marked, t)) for t in USUAL_THINKING if t.close in template.source
         ]
-        self._syntax = Syntax(form := find_format(self.turns, usual), marks)
+        form = find_format(self.turns, usual)
+        more_thinkings = shipped_thinkings(shipped, marks) if shipped else []
+        self._syntax = Syntax(form, marks, more_thinkings)
         if form.calls and not self._reads_its_own_samples():
-            self._syntax = Syntax(replace(form, calls=None), marks)
+            self._syntax = Syntax(replace(form, calls=None), marks, more_thinkings)
         # It gives calls only whole, and says too little to write a grammar from.
         self._shipped: ShippedSyntax | None = None
         if shipped and "tool_calls" in shipped["fields"] and not self._syntax.calls:
@@ -114,8 +116,7 @@ class ChatFormat:
         """Return what a replica must know to apply `stop` to the answer alone."""
         if not (request.messages and request.stop) or shape.is_in_content:
             return None
-        more = self._shipped.thinkings if self._shipped and request.may_call else []
-        return self._syntax.thoughts(shape.open_thinking, more)
+        return self._syntax.thoughts(shape.open_thinking)
 
     def _reader(
         self, request: Request, shape: Shape, spelled_end: str, prefill: str, checks_strict: bool

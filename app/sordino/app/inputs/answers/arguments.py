@@ -1,12 +1,15 @@
 """Takes apart the JSON schema of a function's arguments."""
 
+import re
 from typing import Any
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
+# Else text that a grammar forces is tokenised ahead, and a short pattern can force gigabytes.
+NO_FORCING = '%llguidance {"no_forcing": true}'
 NOTES = frozenset({"title", "description", "default", "examples", "$schema", "deprecated"})
-_MOST_BRANCHES, _MOST_REFERENCE_STEPS, _MOST_LISTED = 32, 32, 256
+_MOST_BRANCHES, _MOST_REFERENCE_STEPS = 32, 32
 _KINDS = "string", "integer", "number", "boolean", "array", "object", "null"
 # What these mean depends on the keywords beside them.
 _CONTEXTUAL = {"properties", "patternProperties", "additionalProperties", "items", "prefixItems"}
@@ -28,8 +31,10 @@ def referenced(reference: str, root: Schema) -> Any:
     for escaped in unquote(reference).split("/", _MOST_REFERENCE_STEPS)[1:]:
         step = escaped.replace("~1", "/").replace("~0", "~")
         if isinstance(target, list):
-            target = {str(at): each for at, each in enumerate(target[:_MOST_LISTED])}
-        target = target.get(step) if isinstance(target, dict) else None
+            is_place = re.fullmatch("[0-9]{1,9}", step) and int(step) < len(target)
+            target = target[int(step)] if is_place else None
+        else:
+            target = target.get(step) if isinstance(target, dict) else None
     return target
 
 

@@ -7,6 +7,7 @@ from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 from sordino.app.inputs.answers.arguments import (
+    NO_FORCING,
     NOTES,
     Schema,
     branches,
@@ -21,8 +22,6 @@ from sordino.replicas.model.grammar import Grammars
 # They replace a schema's own. Free white space lets a small model pad an answer for ever.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LENIENT = _OPTIONS | {"lenient": True, "coerce_one_of": True}
-# Else text that a grammar forces is tokenised ahead, and a short pattern can force gigabytes.
-_NO_FORCING = '%llguidance {"no_forcing": true}'
 _MOST_CHARACTERS = 2**21
 # llguidance recurses along references and properties, and a stack that overflows ends the process.
 _MOST_PARTS, MOST_PROPERTIES = 1000, 200
@@ -56,7 +55,7 @@ class Grammar:
             f"{name}{'[lazy]' * (kind == 'lazy')}: {body}"
             for (kind, body), name in self._names.items()
         )
-        return "\n".join([_NO_FORCING, f"start: {start}", *rules])
+        return "\n".join([NO_FORCING, f"start: {start}", *rules])
 
     def rule(self, body: str, kind: str = "rule") -> str:
         if (kind, body) not in self._names:
@@ -181,7 +180,7 @@ class Grammar:
 
 def json_grammar(schema: Schema) -> str:
     """Returns a whole grammar for one JSON value."""
-    return f"{_NO_FORCING}\nstart: {_json_rule(schema, is_lenient=False)}"
+    return f"{NO_FORCING}\nstart: {_json_rule(schema, is_lenient=False)}"
 
 
 def _json_rule(schema: Schema, is_lenient: bool) -> str:

@@ -1,13 +1,15 @@
 """Says which JSON types a function's schema allows for one of its parameters."""
 
+import json
 from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
-from pydantic_core import SchemaError, SchemaValidator, core_schema
+from llguidance import LLMatcher
 
-from sordino.app.inputs.answers.arguments import Schema, properties_of, referenced
+from sordino.app.inputs.answers.arguments import NO_FORCING, Schema, properties_of, referenced
 from sordino.app.inputs.answers.literals import Number
+from sordino.replicas.model.grammar import byte_matcher
 
 Kinds = frozenset[str]
 
@@ -23,7 +25,8 @@ _KIND_OF: dict[type, str] = {
     dict: "object",
     type(None): "null",
 }
-# References can loop and multiply, so the work for one parameter has limits.
+# References can loop and multiply, so the work has limits, for one parameter and for all.
+_MOST_STEPS_IN_ALL = 100_000
 _MOST_STEPS, _MOST_DEPTH, _MOST_LISTED = 256, 32, 1024
 _MOST_PATTERNS, _MOST_PATTERN_CHARACTERS = 16, 256
 
@@ -40,8 +43,8 @@ class ParameterKinds:
 
     def __init__(self, parameters: Schema) -> None:
         self._root = parameters
-        self._patterns: dict[str, SchemaValidator | None] = {}
-        self._steps_left = 0
+        self._patterns: dict[str, LLMatcher] = {}
+        self._steps_left = self._steps_in_all = 0
 
     def allowed(self, key: str, text: str) -> Kinds:
         """Return the types that `key` may have, when its value is written as `text`."""
@@ -55,17 +58,18 @@ class ParameterKinds:
                 return frozenset()
             return _common(self._combined(each, of_value) for each in described)
 
-        self._steps_left = _MOST_STEPS
+        self._begin_parameter()
         return self._combined(self._root, of_object) or ANY_KIND
 
     def is_string(self, schema: Schema) -> bool:
         """Say whether a schema, which may refer to the parameters' own, is for strings alone."""
-        self._steps_left = _MOST_STEPS
+        self._begin_parameter()
         return self._combined(schema, lambda each: _stated_kinds(each, None)) == _STRING
 
     def _combined(self, schema: Any, own: Callable[[Schema], Kinds], depth: int = 0) -> Kinds:
         """Join what `own` says of a schema with what it says of those that the schema names."""
         self._steps_left -= 1
+        self._steps_in_all += 1
         if not isinstance(schema, dict) or self._steps_left < 0 or depth > _MOST_DEPTH:
             return ANY_KIND
         parts = _listed(schema, "allOf")
@@ -90,20 +94,23 @@ class ParameterKinds:
         return found or [schema.get("additionalProperties", schema.get("unevaluatedProperties"))]
 
     def _matches(self, pattern: str, key: str) -> bool:
-        """Match by Rust's engine: it takes linear time, and has no cache for tenants to share."""
-        if pattern not in self._patterns and len(self._patterns) < _MOST_PATTERNS:
-            self._patterns[pattern] = _compiled(pattern)
-        validator = self._patterns.get(pattern)
-        return validator is not None and validator.isinstance_python(key)
+        """Match by llguidance, whose work has limits, and which has no cache that tenants share."""
+        if pattern not in self._patterns:
+            if len(self._patterns) >= _MOST_PATTERNS or len(pattern) > _MOST_PATTERN_CHARACTERS:
+                return False
+            self._patterns[pattern] = byte_matcher(_of_strings(pattern))
+        matcher = self._patterns[pattern].deep_copy()
+        written = json.dumps(key, ensure_ascii=False).encode()
+        return matcher.consume_tokens(list(written)) and matcher.is_accepting()
+
+    def _begin_parameter(self) -> None:
+        self._steps_left = min(_MOST_STEPS, _MOST_STEPS_IN_ALL - self._steps_in_all)
 
 
-def _compiled(pattern: str) -> SchemaValidator | None:
-    if len(pattern) > _MOST_PATTERN_CHARACTERS:
-        return None
-    try:
-        return SchemaValidator(core_schema.str_schema(pattern=pattern))
-    except SchemaError:
-        return None
+def _of_strings(pattern: str) -> str:
+    """Return a grammar for the JSON strings that a pattern matches."""
+    schema = json.dumps({"type": "string", "pattern": pattern})
+    return f"{NO_FORCING}\nstart: %json {schema}"
 
 
 def _stated_kinds(schema: Schema, text: str | None) -> Kinds:

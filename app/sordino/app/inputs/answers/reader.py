@@ -88,7 +88,13 @@ class Reader:
             if not may_call or found["call"] is None:
                 self._pass_markup(source.take(found.end())[:spaces])
             elif not (yield from self._read_calls(found[0][:spaces])):
-                self._say(source.take(source.at + spaces + 1))  # it is prose after all
+                yield from self._prose(spaces)
+
+    def _prose(self, spaces: int) -> Waiting[None]:
+        """Read past the start of what looked like a call and is none."""
+        source, syntax = self._source, self._syntax.calls
+        mention = (yield from source.match(syntax.mention)) if syntax else None
+        self._say(source.take(mention.end() if mention else source.at + spaces + 1))
 
     def _thoughts_before_the_answer(self) -> Waiting[None]:
         if self._has_content or (self._calls and self._calls.count):

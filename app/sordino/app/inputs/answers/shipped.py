@@ -33,12 +33,20 @@ class ShippedSyntax:
         self.unused = dict.fromkeys(
             ord(m) for m in marks.by_id.values() if marks.spelled(m) not in source
         )
-        self.thinkings = [
-            Thinking(marks.marked(opening.strip()), marks.marked(each.close_literals[0].strip()))
-            for name, each in loaded.fields.items()
-            if _THOUGHT.match(name) and each.close_literals
-            for opening in each.open_literals or ()
-        ]
+
+
+def shipped_thinkings(template: dict[str, Any], marks: Marks) -> list[Thinking]:
+    """Return the marks round a thought, where a `response_template` gives them as plain text."""
+    pairs = (
+        (each.get("open"), each.get("close"))
+        for name, each in template["fields"].items()
+        if _THOUGHT.match(name)
+    )
+    return [
+        Thinking(marks.marked(opening.strip()), marks.marked(close.strip()))
+        for opening, close in pairs
+        if isinstance(opening, str) and isinstance(close, str) and opening.strip() and close.strip()
+    ]
 
 
 @dataclass

@@ -52,7 +52,8 @@ class Source:
     def wait_for_end(self) -> Waiting[None]:
         if self.is_whole:
             return
-        self._kept = kept = []
+        kept: list[str] = []
+        self._kept = kept
         while not self.ending:
             yield
         self.set_whole(self.text[self.at :] + "".join(kept))

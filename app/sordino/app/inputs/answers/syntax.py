@@ -4,6 +4,7 @@ They hold nothing of a request, since compiled patterns are cached, and all tena
 """
 
 import re
+from collections.abc import Sequence
 
 import regex
 
@@ -26,10 +27,11 @@ _OWN_ENDS = {"json": "", "python": ")", "braces": "}"}
 
 
 class Syntax:
-    def __init__(self, form: AnswerFormat, marks: Marks) -> None:
+    def __init__(self, form: AnswerFormat, marks: Marks, shipped: Sequence[Thinking] = ()) -> None:
+        """`shipped` are the thoughts' marks that the model's `response_template` names."""
         self.form, self.marks = form, marks
         usual = [Thinking(*map(marks.marked, each)) for each in USUAL_THINKING]
-        self.thinkings = list(dict.fromkeys(filter(None, [form.thinking, *usual])))
+        self.thinkings = list(dict.fromkeys(filter(None, [form.thinking, *shipped, *usual])))
         self.opens = {each: _spaced(marks.pattern(each.open)) for each in self.thinkings}
         # Plain words that the template puts before any text, such as functionary's "all".
         self._lead = "" if tags_in(form.around_text[0]) else form.around_text[0]
@@ -58,7 +60,7 @@ class Syntax:
     def open_at_end(self, prompt_end: str) -> Thinking | None:
         return next((t for t in self.thinkings if prompt_end.rstrip().endswith(t.open)), None)
 
-    def thoughts(self, begun: Thinking | None, more: list[Thinking]) -> Thoughts:
+    def thoughts(self, begun: Thinking | None) -> Thoughts:
         """Describe the thoughts to a replica. `begun` is the one that the prompt ends inside."""
         spelled = self.marks.spelled
         filler = [spelled(each) for each in self.form.filler]
@@ -67,7 +69,7 @@ class Syntax:
         if self._lead:
             filler.append(f"{self._lead}\n")
         return Thoughts(
-            marks=tuple((spelled(t.open), spelled(t.close)) for t in (*self.thinkings, *more)),
+            marks=tuple((spelled(t.open), spelled(t.close)) for t in self.thinkings),
             filler=tuple(filler),
             awaited_close=spelled(begun.close) if begun else "",
         )
@@ -135,7 +137,7 @@ class CallSyntax:
             sure, likely = self.tagged.any_tag.pattern, _NOTHING
         else:
             sure = re.escape(self.raw_quote) or _NOTHING
-            likely = "[\"')=]" if form.style == "python" else '["}]'
+            likely = "[\"')=]" if form.style == "python" else r'\G\s*"|":|\}'
         self.left_after_tag = regex.compile(sure)
         self.left_before_tag = regex.compile(f"{sure}|{likely}")
 
@@ -149,8 +151,9 @@ class CallSyntax:
         opener, final = marks.any_of(openers), marks.any_of(self._final)
         controls = "|".join(each for each in (*openers, *self._final) if not visible(each))
         stray = rf"{controls or _NOTHING}|(?<=[\n}}>)\]]){final}"
-        # Prose that mentions a tag goes on with a space or with punctuation.
-        self.opening = _spaced(rf"{stray}|{opener}(?:\w| {{0,8}}[\n{{\[<])")
+        # Prose that mentions a tag goes on with a space, with punctuation or with its closing tag.
+        self.opening = _spaced(rf"{stray}|{opener}(?:\w| {{0,8}}(?:[\n{{\[]|<[^/]))")
+        self.mention = _spaced(rf"{opener}{final}")
         self.lone_opener = _spaced(rf"{opener}\s*\Z")
         self.openers = regex.compile(rf"(?:\s*+{opener}){{0,8}}")
         tails = [form.first[form.first.index(tag) :] for tag in tags_in(form.first)]
