@@ -146,13 +146,22 @@ async def test_codex_knows_a_context_error(model, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["generateText", "streamText"])
-@pytest.mark.parametrize("api", ["responses", "unstored", "chat", "compatible"])
-async def test_the_ai_sdk_finishes_a_tool_loop_and_another_turn(model, tmp_path, api, how):
+@pytest.mark.parametrize(
+    ("api", "tenant"),
+    [
+        ("responses", {}),
+        ("responses", {"sensitive": True}),
+        ("unstored", {}),
+        ("chat", {}),
+        ("compatible", {}),
+    ],
+)
+async def test_the_ai_sdk_finishes_a_tool_loop_and_another_turn(model, tmp_path, api, tenant, how):
     calling = f"Wait.\n{call('weather', city='Oslo')}"
     answers = thought("I need a tool.") + calling, thought("That is it.") + "Sleet.", "Welcome."
     shutil.copy(Path(__file__).parent / "node/tool_loop.mjs", tmp_path)
     (tmp_path / "node_modules").symlink_to(MODULES)
-    async with answering(model, *answers) as front:
+    async with answering(model, *answers, tenant=tenant) as front:
         status, output = await run("node", "tool_loop.mjs", front.url, api, how, folder=tmp_path)
     assert status == 0
     steps, (_, second, third) = json.loads(output), front.prompts

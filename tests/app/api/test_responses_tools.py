@@ -64,7 +64,7 @@ async def test_a_call_in_a_namespace_comes_back_with_it_and_goes_back_as_it_was(
 names = st.sampled_from(["a", "a_", "a__b", "b", "_b", "functions", "x" * 64, "x" * 63 + "y"])
 
 
-@given(st.lists(st.tuples(st.none() | names | st.just("é.é"), names), unique=True, max_size=12))
+@given(st.lists(st.tuples(st.none() | names | st.just("a."), names), unique=True, max_size=12))
 def test_every_tool_gets_a_valid_name_of_its_own(keys):
     plain = [function(name) for space, name in keys if space is None]
     inside = [namespace(space, function(name)) for space, name in keys if space is not None]

@@ -170,7 +170,7 @@ class Conversation:
     def _found_tools(self, index: int, item: Json) -> str:
         """Word the result of a search for tools. Their definitions join the call's other tools."""
         found = Toolbox([(f"input.{index}.tools", without_nulls(item).get("tools"))]).offered
-        names = [self._toolbox.name_for_model(*each.key) for each in found]
+        names = [self._toolbox.name_for_model(each.namespace, each.name) for each in found]
         return f"You can now call: {', '.join(names)}" if names else "No tools were found."
 
     def _answer(self, index: int, is_call: bool = False) -> _Turn:

@@ -28,12 +28,11 @@ _LEFT_OUT = re.compile(r"web_search\w*|image_generation|tool_search")
 _HINTS = "defer_loading", "async", "cache_control"  # which change nothing that a model is shown
 _USUAL_NAMESPACE = "functions"  # OpenAI's name for having none
 _NAME_CHARACTERS, _DIGEST_CHARACTERS = 64, 8
-_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
 class _Named(Strict):
     type: str
-    name: str = Field(min_length=1, max_length=256)
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")  # events have padded room for no more
     description: str = Field(default="", repr=False)
 
 
@@ -93,16 +92,15 @@ class Toolbox:
             if len(definitions) > limits.TOOLS:
                 problem = f"a call may have at most {limits.TOOLS} tools, with those in namespaces"
                 raise invalid(where, problem)
-        # Tools outside namespaces keep their names, so they choose first.
-        self._targets = {
-            each.target.name: each.target
-            for each in definitions.values()
-            if each.target.namespace is None
-        }
-        self._names = {target.key: name for name, target in self._targets.items()}
+        self._names: dict[tuple[str | None, str], str] = {}  # of tools in namespaces
+        self._targets: dict[str, Target] = {}  # this and the next are by the model's names
+        self._offered: dict[str, _Definition] = {}
         for each in definitions.values():
-            self._targets[self.name_for_model(*each.target.key)] = each.target
-        self._offered = {self._names[key]: each for key, each in definitions.items()}
+            if each.target.namespace is None:  # it keeps its name, so no other may take that
+                self._targets[each.target.name] = each.target
+        for each in definitions.values():
+            name = self.name_for_model(each.target.namespace, each.target.name)
+            self._targets[name], self._offered[name] = each.target, each
 
     def name_for_model(self, namespace: str | None, name: str) -> str:
         """Return the model's name for a tool, even for a past call's that is no longer offered."""
@@ -269,7 +267,7 @@ def _custom_as_function(tool: _Custom) -> Json:
 def _flat_names(namespace: str, name: str) -> Iterator[str]:
     """Yield valid names for a tool in a namespace, the most readable first, without end."""
     joined = name if namespace == _USUAL_NAMESPACE else f"{namespace.rstrip('_')}__{name}"
-    joined = _NOT_IN_A_NAME.sub("_", joined)
+    joined = joined.replace(".", "_")  # some templates write a dot after a namespace of their own
     if len(joined) <= _NAME_CHARACTERS:
         yield joined
     end = joined[-(_NAME_CHARACTERS - _DIGEST_CHARACTERS - 1) :]  # the tool's own name says most
