@@ -43,6 +43,7 @@ def qwen(tmp_path_factory):
         ({"regex": r"\w+@\w+\.com\n"}, ["a_1@b.com\n"], ["a@b.com", "é@b.com\n", "a@bxcom\n"]),
         ({"regex": r"^\d/\d$"}, ["1/2"], ["1/2 ", "١/2", ""]),
         ({"regex": "a\nb|(?i)c"}, ["a\nb", "C"], ["ab"]),
+        ({"regex": r"[\w.-]+[^\d\s]\\"}, ["a.-x\\"], ["a1\\", "a \\", "ax"]),
         ({"regex": ""}, [""], ["a"]),
         (
             {"choice": ["no", "not", '"é\\\n\x7f', ""]},

@@ -74,6 +74,8 @@ def _rule(constraint: StructuredOutputs) -> str:
             problem = f"has more than {limits.GRAMMAR_REPEATS} of the signs ? * + and {{"
             raise invalid(constraint.field, problem)
         if constraint.regex is not None:
+            if source.replace("\\\\", "").endswith("\\"):  # llguidance alone would take it
+                raise invalid(constraint.field, _CAUSES["invalid regex"])
             lark = f"start: {_regex(source)}"
         elif constraint.gbnf:
             lark = constraint.gbnf.as_lark()
