@@ -84,12 +84,13 @@ def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
         request.response_format.json_schema = json.dumps(schema)
     if (wanted := options.pop("structured_outputs", None)) is not None:
         request.structured_outputs.CopyFrom(_structured_outputs(wanted))
-    if biases := options.get("logit_bias"):
-        options["logit_bias"] = {int(token): bias for token, bias in biases.items()}
+    biases = options.pop("logit_bias", None) or {}
     for tool in options.pop("tools", ()):
         parameters = json.dumps(tool["parameters"]) if "parameters" in tool else ""
         request.tools.add(**{**tool, "parameters": parameters})
-    request.sampling.CopyFrom(pb.Sampling(**options))  # type: ignore[misc]
+    settings: dict[str, Any] = dict(options)  # all that is left
+    request.sampling.CopyFrom(pb.Sampling(**settings))
+    request.sampling.logit_bias.update({int(token): bias for token, bias in biases.items()})
     if isinstance(prompt, str):
         request.prompt = prompt
     else:

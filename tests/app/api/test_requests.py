@@ -381,6 +381,15 @@ async def test_an_upstreams_calls_are_read(upstream, case):
     assert reply["choices"][0]["message"]["content"] == (text or None)
 
 
+@pytest.mark.parametrize("is_cut", [False, True])
+async def test_over_grpc_a_call_that_was_cut_short_is_marked_as_broken(upstream, is_cut):
+    whole = CALL % "Oslo"
+    upstream.server.says = lambda _: whole[: whole.index("slo")] if is_cut else whole
+    chat, tools = [{"role": "user", "content": "Hi"}], [{"name": "get_weather"}]
+    (call,) = (await upstream.grpc.complete(chat, tools=tools, max_tokens=99)).tool_calls
+    assert (call.name, call.broken) == ("get_weather", is_cut)
+
+
 @cases("up_named", "up_required")
 async def test_an_upstream_is_made_to_call_by_the_end_of_its_prompt(upstream, case):
     def goes_on(body):

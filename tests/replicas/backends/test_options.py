@@ -44,13 +44,14 @@ def upstream(tmp_path):
 @pytest.fixture
 def front_of(upstream, tmp_path):
     @contextlib.asynccontextmanager
-    async def front_of(**traits):
+    async def front_of(defaults=(), **traits):
         async with upstream(**traits) as (server, backend):
             promised = Promise.parse(Promise(await backend.capabilities()).dumps()).capabilities
             backend.join(promised)
             encoder = PromptEncoder(str(tmp_path), EOS + 1, [EOS])
             pool = {"upstream": {"urls": [server.url]}}
-            async with serving(backend, encoder, pool, capabilities=promised) as front:
+            policy = {"capabilities": promised, "sampling_defaults": defaults}
+            async with serving(backend, encoder, pool, **policy) as front:
                 front.server = server
                 server.bodies.clear()
                 yield front
@@ -167,3 +168,10 @@ async def test_an_answer_with_no_limit_ends_at_the_longest_that_the_server_takes
         reply = await front.http.post("/v1/completions", json={"prompt": "Hi"})
     (choice,) = reply.json()["choices"]
     assert (len(choice["text"]), choice["finish_reason"]) == (64, "length")
+
+
+async def test_a_models_own_default_that_the_server_ignores_is_refused_before_admit(front_of):
+    async with front_of(defaults=(("top_k", 20),), ignores=("top_k",)) as front:
+        assert (await send(front))["message"] == "top_k: this pool's engine takes from -1 to 0"
+        assert front.charged().total() == 0
+        assert await send(front, top_k=0) == "2345"
