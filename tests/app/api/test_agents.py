@@ -183,7 +183,7 @@ async def test_a_tool_loop_through_the_sdk_and_over_grpc(served):
         )
     grpc_chat = [*CHAT, {"role": "assistant", "tool_calls": [same]}]
     grpc_chat.append(result | {"tool_call_id": same.id})
-    again = await served.grpc.complete(grpc_chat, tools=TOOLS, max_tokens=1)
+    again = await served.grpc.complete(grpc_chat, tools=TOOLS, tool_choice="none", max_tokens=1)
     assert again.usage.prompt_tokens == answer.usage.prompt_tokens
 
 

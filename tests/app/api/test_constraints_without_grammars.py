@@ -124,9 +124,10 @@ async def test_a_later_call_is_checked_too_and_holds_back_the_first(front):
 
 @pytest.mark.parametrize("way", [*CHATS, "completions", "completions stream"])
 async def test_a_schema_that_the_server_enforces_only_in_part_is_checked(front, way):
+    field = "text.format" if way.startswith("responses") else "response_format"
     for front.answer in (GOOD, BAD, "Sunny."):
         seen = await over(front, way, schema=SCHEMA)
-        assert ("response_format: the model" in seen) == (front.answer != GOOD)
+        assert (f"{field}: the model" in seen) == (front.answer != GOOD)
 
 
 async def test_a_call_that_is_cut_short_still_ends_with_length(front):

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from sordino.app.protocol import limits
-from sordino.app.protocol.errors import ApiError, invalid, too_many_values
+from sordino.app.protocol.errors import invalid, too_many_values
 
 _SLICE_BYTES = 16 * 1024
 _ALL_BUT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -48,13 +48,6 @@ def check_json_limits(text: bytes, field: str, most_values: int = limits.VALUES)
 
 def count_values(text: bytes) -> int:
     return sum(each.count(mark) for each in _outside_strings(text) for mark in (b",", b"[", b"{"))
-
-
-def is_json_object(text: str) -> bool:
-    try:
-        return isinstance(read_json(text.encode(), ""), dict)
-    except ApiError:
-        return False
 
 
 def _outside_strings(text: bytes) -> Iterator[bytes]:
