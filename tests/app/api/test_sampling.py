@@ -100,6 +100,17 @@ async def test_a_stop_string_may_go_with_a_regex_as_in_vllms_example(served):
     assert found[:2] == ("ab", "stop")
 
 
+async def test_a_final_message_is_continued(served):
+    chat = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": PROMPT}]
+    fields = {"continue_final_message": True, "max_tokens": 3, "temperature": 0}
+    body = {"messages": chat, "add_generation_prompt": False} | fields
+    (choice,) = (await served.http.post("/v1/chat/completions", json=body)).json()["choices"]
+    assert choice["message"]["content"] == " three, four"
+    assert (await served.grpc.complete(chat, **fields)).text == " three, four"
+    forced = await served.grpc.complete(chat, **fields, structured_outputs={"choice": [" six"]})
+    assert forced.text == " six"
+
+
 CHOICE = {"structured_outputs": {"choice": ["a"]}}
 JSON = {"structured_outputs": {"json_object": True}}
 
