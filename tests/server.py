@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from sordino.metering.keys import hash_key
+from sordino.metering.directory.keys import hash_key
 
 SORDINO = os.environ.get("SORDINO_COMMAND") or str(Path(sys.executable).with_name("sordino"))
 PATIENCE_S = 600  # only so that a hang fails

@@ -13,12 +13,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from sordino.app.api.grpc.admin import admin_methods
 from sordino.app.api.listeners import Listeners
 from sordino.app.api.ports import Addresses, free_ports
-from sordino.app.config.schema import Config, Listen, PaceConfig
+from sordino.app.config.listen import Listen
+from sordino.app.config.schema import Config, PaceConfig
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.frames import Collector
 from sordino.app.protocol.request import Request
-from sordino.app.release.timer import sleep_until
 from sordino.app.serving.choices import generate_choices
 from sordino.app.serving.enquiries import enquiry
 from sordino.app.serving.path import RequestPath
@@ -27,12 +27,12 @@ from sordino.app.telemetry.tracing import Tracing
 from sordino.app.tenancy.access import Access
 from sordino.app.tenancy.policy import PoolPolicy, TenancySpec
 from sordino.app.tenancy.registry import Registry
-from sordino.metering.clock import TOLERANCE_S
-from sordino.metering.directory import Directory
-from sordino.metering.keyring import LogKey
-from sordino.metering.keys import hash_key
+from sordino.metering.bound.clock import TOLERANCE_S, sleep_until
+from sordino.metering.bound.schedule import Pace
+from sordino.metering.directory.directory import Directory
+from sordino.metering.directory.keys import hash_key
 from sordino.metering.ledger import Ledger
-from sordino.metering.pace import Pace
+from sordino.metering.log.keyring import LogKey
 from sordino.metering.store import Scripts
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.protocol.outputs import EngineOutput
@@ -193,10 +193,16 @@ class Front:
         self.registry = Registry(self.plan.tenancy, Directory(scripts))
         self.recorder = Recorder(LOG_KEY, Tracing("ingress", exporter))
         self.encoder.longest_token_bytes = self.plan.longest_token_bytes
-        parts = Access(self.registry), self.ledger, self.recorder
-        self.path = path = RequestPath(*parts, b"secret", sleep_until)
-        path.pools, path.replicas = self.plan.pools, dict.fromkeys(self.plan.pools, self.engine)
-        path.encoders = dict.fromkeys(self.plan.pools, self.encoder)
+        self.path = path = RequestPath(
+            access=Access(self.registry),
+            meter=self.ledger,
+            recorder=self.recorder,
+            scope_secret=b"secret",
+            sleep_until=sleep_until,
+        )
+        path.pools.policies = self.plan.pools
+        path.pools.replicas = dict.fromkeys(self.plan.pools, self.engine)
+        path.pools.encoders = dict.fromkeys(self.plan.pools, self.encoder)
         path.ledger.offset_s = None if redis else TOLERANCE_S
 
     async def call(
@@ -204,24 +210,23 @@ class Front:
     ):
         transcript = into or Transcript()
         request = fields.get("request") or Request(prompt=prompt, max_tokens=max_tokens, **fields)
+        intake, headers = self.path.intake, {"authorization": f"Bearer {tenant}", **dict(headers)}
         try:
-            headers = {"authorization": f"Bearer {tenant}", **dict(headers)}
-            async with self.path.open(headers, timer := self.path.timer()) as ctx:
-                ctx.permit.size_bytes = size_bytes
-                await self.path.read(ctx, lambda _: None)
-                self.path.route(ctx, request)
+            async with intake.open(headers, call := intake.new_call()) as ctx:
+                call.size_bytes = size_bytes
+                await intake.read(ctx, lambda _: None)
+                intake.choose_pool(ctx, request)
                 await generate_choices(self.path, ctx, request, transcript)
                 transcript.remaining = ctx.remaining
         except ApiError as error:
-            self.path.count_error(error.reason, timer)
-            await timer.wait()
+            await intake.refuse(call, error, headers=())
             transcript.error = vars(error)
         transcript.ended_at = now()
         return transcript
 
     async def report(self, kind, tenant="a", **asked_for):
         async with enquiry(
-            self.path, {"authorization": f"Bearer {tenant}"}, self.path.timer()
+            self.path, {"authorization": f"Bearer {tenant}"}, self.path.intake.new_call()
         ) as asked:
             return await getattr(asked, kind)(**asked_for)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from sordino.app.cli.report import render
+from sordino.app.cli.evidence.report import render
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Pool
 from sordino.app.hosting.startup_checks import engine_settings, pace_key
@@ -22,11 +22,12 @@ from sordino.app.tenancy.usage import Span
 from sordino.app.tenancy.views import tenant_details
 from sordino.evidence.records import verify
 from sordino.evidence.report import verify_report
-from sordino.metering.directory import Directory
-from sordino.metering.export import export
-from sordino.metering.keyring import load_keyring
+from sordino.metering.directory.directory import Directory
 from sordino.metering.ledger import Ledger
-from sordino.metering.log import Log, Retention
+from sordino.metering.log.export import export
+from sordino.metering.log.keyring import load_keyring
+from sordino.metering.log.retention import Retention
+from sordino.metering.log.signed_log import Log
 from sordino.metering.store import Scripts, check_format, connect
 from sordino.metering.usage import UsageQuery
 from tests.app.front import Front, make_plan

@@ -19,8 +19,8 @@ import numpy as np
 from sordino.app.config.schema import Config
 from sordino.app.launch.local import local_service
 from sordino.client import AsyncClient
-from sordino.metering.budget import Account, Amounts, Claim, Settlement
-from sordino.metering.keys import hash_key
+from sordino.metering.bound.budget import Account, Amounts, Claim, Settlement
+from sordino.metering.directory.keys import hash_key
 from sordino.metering.ledger import Ledger
 from sordino.metering.store import connect
 from tests.benchmarks.harness import UNLIMITED, cpu_of, process

@@ -22,7 +22,7 @@ import psutil
 
 from sordino.app.launch.embedded_redis import running_url
 from sordino.evidence.records import line_hash
-from sordino.metering.keys import hash_key
+from sordino.metering.directory.keys import hash_key
 from sordino.metering.ledger import Ledger
 from sordino.metering.presence import live_board
 from sordino.metering.store import KEY_PREFIX, connect, redis_key

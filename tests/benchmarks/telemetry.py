@@ -21,8 +21,8 @@ from tokenizers import Tokenizer
 
 from sordino.app.telemetry.detection import Detector
 from sordino.evidence.records import Export, line_hash
-from sordino.metering.keyring import LogKey
-from sordino.metering.records import signed_line
+from sordino.metering.log.keyring import LogKey
+from sordino.metering.log.records import signed_line
 from sordino.v1 import inference_pb2 as pb
 from sordino.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.benchmarks.harness import ANSWER_TOKENS, MODEL, PROMPT_TOKENS, Words, cpu_of, running

@@ -19,15 +19,15 @@ from pathlib import Path
 
 import grpc
 
+from sordino.app.cli.service.status import read_status
 from sordino.app.cli.session import AdminSession
-from sordino.app.cli.status import read_status
 from sordino.app.config.schema import Config
 from sordino.app.launch.embedded_redis import embedded_redis
 from sordino.app.telemetry.gauges import Gauges
 from sordino.app.tenancy.registry import Registry
-from sordino.metering.directory import Directory
-from sordino.metering.entries import KeyEntry, TenantEntry
-from sordino.metering.keys import ISSUED_PREFIX, hash_key, key_id
+from sordino.metering.directory.directory import Directory
+from sordino.metering.directory.entries import KeyEntry, TenantEntry
+from sordino.metering.directory.keys import ISSUED_PREFIX, hash_key, key_id
 from sordino.metering.store import OrderedScripts, Scripts, connect
 from sordino.v1 import admin_pb2 as pb
 from sordino.v1.admin_pb2_grpc import AdminServiceStub
@@ -101,7 +101,7 @@ class Service:
 
     async def sign_up(self):
         headers = {"authorization": "Bearer backend", "sordino-tenant": next(self.new_names)}
-        await self.front.path.tenant(headers)
+        await self.front.path.intake.tenant(headers)
 
     async def sign_ups_at_once(self):
         await asyncio.gather(*(self.sign_up() for _ in range(AT_ONCE)))
@@ -185,7 +185,7 @@ async def count(service):
     gc.collect()
     started_kb = tracemalloc.get_traced_memory()[0] / 1000
     for _ in range(1000):
-        await service.front.path.tenant(
+        await service.front.path.intake.tenant(
             {"authorization": f"Bearer {ISSUED_PREFIX}{next(service.unseen)}"}
         )
     gc.collect()

@@ -11,7 +11,7 @@ import yaml
 
 from sordino.app.config.loading import load_config
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.keys import hash_key
+from sordino.metering.directory.keys import hash_key
 from tests.benchmarks.harness import FIRST_RELEASE, first_release
 from tests.server import PATIENCE_S, config_of, key_of, output_of, serving, write_config
 

@@ -13,8 +13,8 @@ import pytest
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.planning.calibration import Target, choose_pace
 from sordino.app.planning.trace import CostSheet
+from sordino.metering.bound.levels import LEAD_TICKS, TICK_S, level_prices
 from sordino.metering.levels.controller import Controller
-from sordino.metering.levels.ladder import LEAD_TICKS, TICK_S, level_prices
 from sordino.replicas.protocol.deadlines import LevelChange
 from tests.app.front import Front, at_once, make_plan
 from tests.floods.replicas import BuiltinReplica
@@ -83,7 +83,7 @@ class Account:
     async def call(self, prompt, max_tokens, **fields):
         """Returns whether it was served."""
         outcome, sent_s = self.outcome, now()
-        outcome.levels.append(self._front.path.levels["shared"].history.at(sent_s) or 0)
+        outcome.levels.append(self._front.path.pools.levels["shared"].at(sent_s) or 0)
         seen = await self._front.call(max_tokens, self._name, prompt, **fields)
         if seen.error:
             outcome.errors.append(seen.error["reason"])
@@ -121,7 +121,7 @@ async def _play(setting, flood, accounts):
 
     beside = [asyncio.create_task(later(*each)) for each in enumerate(trial_names)]
     if setting.pace == "levels":
-        history = front.path.levels["shared"].history
+        history = front.path.pools.levels["shared"]
         beside.append(asyncio.create_task(_steer(history, replica)))
     async with asyncio.TaskGroup() as chats:
         for each in setting.chats:
@@ -132,7 +132,7 @@ async def _play(setting, flood, accounts):
             task.result()
         task.cancel()
     await asyncio.gather(*beside, return_exceptions=True)
-    await front.path.settling.finish()
+    await front.path.ledger.finish()
     return honest, trials
 
 

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 
-from sordino.metering.budget import Admission, Amounts, Extension, Refusal
+from sordino.metering.bound.budget import Admission, Amounts, Extension, Refusal
 
 ROOM, REFUSAL = 1410, 12_000_000  # the prices of a budget group's answers
 EARLY = 8_000_000  # what a hold grows by for an early look

@@ -8,7 +8,7 @@ from redis import Redis
 from sordino.app.cli.session import with_session
 from sordino.app.launch.ledger_store import check_external
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.durability import DurabilityWatch
 from sordino.metering.store import connect
 from tests.server import config_of, eventually, write_config

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from sordino.metering.budget import NO_LIMIT, Account, Admission, Amounts, Settlement
+from sordino.metering.bound.budget import NO_LIMIT, Account, Admission, Amounts, Settlement
+from sordino.metering.bound.look import GROUP_LOOK
 from sordino.metering.ledger import Ledger
-from sordino.metering.pace import GROUP_REFUSAL_MICROBITS, GROUP_ROOM_MICROBITS
 from sordino.metering.store import connect
 from tests.metering.test_ledger import claim, wait
 from tests.metering.test_ledger_against_model import TEST_CLOCK
@@ -55,7 +55,7 @@ async def received(redis, number, size, priced, by="tokens", is_extended=False):
 
 
 def test_the_prices_of_a_groups_five_answers_satisfy_krafts_inequality():
-    room, refusal = GROUP_ROOM_MICROBITS / 1e6, GROUP_REFUSAL_MICROBITS / 1e6
+    room, refusal = GROUP_LOOK.prices["room"] / 1e6, GROUP_LOOK.prices["slots"] / 1e6
     assert 0.999999 < 2**-room + 4 * 2**-refusal <= 1
 
 
@@ -90,7 +90,7 @@ async def test_a_refusal_is_paid_once_and_stands_for_a_minute_whatever_the_other
     await wait(redis, 59)
     assert [await ask() for _ in range(9)] == [refusal] * 9
     assert await bits_spent(ledger) == pytest.approx(12, abs=1e-4)
-    assert await ledger.causes(RECEIVER.name) == {"group": GROUP_REFUSAL_MICROBITS}
+    assert await ledger.causes(RECEIVER.name) == {"group": GROUP_LOOK.prices["slots"]}
     await wait(redis, 1)
     assert isinstance(await ask(), Admission)
 

@@ -7,7 +7,7 @@ from itertools import count
 import pytest
 
 from sordino.app.launch.embedded_redis import embedded_redis
-from sordino.metering.budget import (
+from sordino.metering.bound.budget import (
     NO_LIMIT,
     Account,
     Admission,

@@ -15,7 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from sordino.metering.budget import (
+from sordino.metering.bound.budget import (
     Account,
     Amounts,
     Claim,

@@ -6,17 +6,16 @@ from itertools import pairwise
 
 import pytest
 
-from sordino.metering.levels.board import LevelBoard, Posted
-from sordino.metering.levels.controller import Controller
-from sordino.metering.levels.history import LevelHistory
-from sordino.metering.levels.ladder import (
+from sordino.metering.bound.levels import (
     LEAD_TICKS,
     LEAST_ADAPT_BITS,
-    LEVELS,
-    SLOWEST_SERVING,
+    LevelHistory,
     level_bits,
     level_prices,
 )
+from sordino.metering.bound.schedule import LEVELS, SLOWEST_SERVING
+from sordino.metering.levels.board import LevelBoard, Posted
+from sordino.metering.levels.controller import Controller
 from sordino.metering.store import connect
 from tests.metering.test_ledger_against_model import TEST_CLOCK
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.client import MeterClient
 from tests.virtual_clock import now, run
 

@@ -11,7 +11,7 @@ from redis import Redis
 from sordino.app.tenancy.keys import KeyAdmin
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.client import SordinoError
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.store import connect
 from tests.app.front import Front
 from tests.app.tenancy.test_tenancy import Code, plan_with, serving

@@ -8,11 +8,12 @@ import pytest
 
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.evidence.records import BrokenLogError, verify
-from sordino.metering.export import export
-from sordino.metering.keyring import Keyring, LogKey
-from sordino.metering.log import Log, Retention
+from sordino.metering.log.export import export
+from sordino.metering.log.keyring import Keyring, LogKey
+from sordino.metering.log.records import signed_line
+from sordino.metering.log.retention import Retention
+from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import flag_board
-from sordino.metering.records import signed_line
 from sordino.metering.store import connect
 from tests.app.front import LOG_KEY, Front, make_plan
 from tests.metering.test_ledger import wait

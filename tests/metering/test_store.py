@@ -9,7 +9,7 @@ from redis import Redis
 from sordino.app.launch.embedded_redis import embedded_redis
 from sordino.app.launch.ledger_store import check_external
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.budget import (
+from sordino.metering.bound.budget import (
     Admission,
     History,
     LedgerUnavailableError,
@@ -17,9 +17,10 @@ from sordino.metering.budget import (
     Settlement,
     Tally,
 )
-from sordino.metering.keyring import LogKey
 from sordino.metering.ledger import Ledger
-from sordino.metering.log import Log, Retention
+from sordino.metering.log.keyring import LogKey
+from sordino.metering.log.retention import Retention
+from sordino.metering.log.signed_log import Log
 from sordino.metering.store import REDIS_CLOCK_US, connect
 from tests.certificates import issue
 from tests.metering.test_ledger import HOLD, claim, spend

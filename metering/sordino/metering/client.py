@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 from typing import Any, Protocol
 
-from sordino.metering.budget import (
+from sordino.metering.bound.budget import (
     Account,
     Admission,
     Amounts,
@@ -15,10 +15,17 @@ from sordino.metering.budget import (
     LedgerUnavailableError,
     Refusal,
     Settlement,
+    Transitions,
 )
 from sordino.metering.usage import UsagePage, UsageQuery
 
 _CALL_TIMEOUT_S = 1.8  # a caller hears within 2 s that the ledger is down
+
+
+class Meter(Transitions, Protocol):
+    """All that an ingress may ask of the ledger."""
+
+    async def usage(self, query: UsageQuery, as_of_s: float | None = None) -> UsagePage: ...
 
 
 class Meters(Protocol):

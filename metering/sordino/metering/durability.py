@@ -6,7 +6,7 @@ from contextlib import suppress
 from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.store import sentinel_replicas, unavailable_on_error
 
 REQUIRED_SETTINGS = {

@@ -8,7 +8,7 @@ from typing import Any
 
 from redis.asyncio import Redis
 
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.store import KEY_PREFIX, redis_key, unavailable_on_error
 
 EVERY_S = 1.5

@@ -5,7 +5,7 @@ from typing import Any
 
 from redis.asyncio import Redis
 
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.store import redis_key, unavailable_on_error
 
 _WAIT_MS = 1000  # less than a connection's time limit

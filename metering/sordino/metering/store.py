@@ -3,9 +3,11 @@
 import asyncio
 import json
 import os
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.resources import files
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -18,7 +20,7 @@ from redis.backoff import NoBackoff
 from redis.commands.core import AsyncScript
 from redis.exceptions import NoScriptError, ReadOnlyError, RedisError
 
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 
 FORMAT = "1"
 KEY_PREFIX = f"sordino:{FORMAT}:"
@@ -28,6 +30,8 @@ _TIMEOUT_S = 1.5
 _SENTINEL_TIMEOUT_S = 0.4  # so that one dead sentinel leaves time to ask the next
 _SENTINEL_PORT = 26379
 _BATCH = 64
+_PRELUDE = "buckets", "common", "looks", "holds"  # the files with which every script begins
+_INCLUDE = re.compile(r"^--include (\w+)$", re.MULTILINE)
 
 
 class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # type: ignore[misc]
@@ -131,13 +135,11 @@ class Scripts:
 
     def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
         self.redis = redis
-        lua = files(__package__) / "lua"
-        sources = {path.name.removesuffix(".lua"): path.read_text() for path in lua.iterdir()}
+        sources = _lua_sources()
         names = f"local FORMAT, PREFIX, args = '{FORMAT}', '{KEY_PREFIX}', cjson.decode(ARGV[1])"
-        prelude = "\n".join([clock, names, sources.pop("common")])
-        indexing = sources.pop("indexing")
+        prelude = "\n".join([clock, names, *(sources[name] for name in _PRELUDE)])
         self._scripts: dict[str, AsyncScript] = {
-            name: redis.register_script(prelude + source.replace("--include indexing", indexing))
+            name: redis.register_script(prelude + _INCLUDE.sub(lambda m: sources[m[1]], source))
             for name, source in sources.items()
         }
 
@@ -185,6 +187,13 @@ class OrderedScripts(Scripts):
             if isinstance(answers[n], NoScriptError | ReadOnlyError):
                 answers[n] = await script(args=[args])
         return answers
+
+
+@cache
+def _lua_sources() -> dict[str, str]:
+    folders = files(__package__) / "bound" / "lua", files(__package__) / "lua"
+    paths = (path for folder in folders for path in folder.iterdir())
+    return {path.name.removesuffix(".lua"): path.read_text() for path in paths}
 
 
 def _encoded(args: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from sordino.metering.levels.ladder import LEVELS, SLOWEST_SERVING
+from sordino.metering.bound.schedule import LEVELS, SLOWEST_SERVING
 from sordino.replicas.backends.base import Capabilities
 from sordino.v1.inference_pb2 import Isolation
 from tests.app.front import PACE, Front, ScriptedEngine, make_plan
@@ -21,7 +21,7 @@ UNBACKED = {"guaranteed_cache_tokens": 0}
 
 def front_at(level, pool=ADAPTIVE, tenants=None):
     front = Front(make_plan(pool, tenants))
-    front.path.levels["shared"].history.learn([(0, level)], 10**9)
+    front.path.pools.levels["shared"].learn([(0, level)], 10**9)
     return front
 
 
@@ -91,7 +91,7 @@ def test_an_ingress_that_cannot_learn_the_level_admits_nothing():
 
 def test_a_chats_later_turns_come_early_ever_cheaper_and_another_tenants_copy_does_not():
     front = Front(make_plan(SLOW_PROMPTS, {"a": UNBACKED, "b": UNBACKED}))
-    front.path.replicas["shared"] = ScriptedEngine(cached_tokens=999)
+    front.path.pools.replicas["shared"] = ScriptedEngine(cached_tokens=999)
 
     async def chat():
         calls = [await front.call(1, tenant, "x" * 161) for tenant in "aaaab"]
@@ -109,7 +109,7 @@ def test_an_evicted_prefix_comes_at_the_cold_time_and_early_looks_stop_at_half_t
     front = Front(make_plan(SLOW_PROMPTS, {"a": UNBACKED | {"budget": budget}}))
 
     async def repeat(ready_s):
-        front.path.replicas["shared"] = ScriptedEngine(lambda _: ready_s)
+        front.path.pools.replicas["shared"] = ScriptedEngine(lambda _: ready_s)
         call = await front.call(1, prompt="x" * 161)
         return round(call.times[0] - call.began_at, 3), call.usage.cached_tokens, call.usage.slips
 
@@ -126,7 +126,7 @@ def test_misses_that_come_together_fall_back_to_times_that_one_lane_can_keep():
     front = Front(make_plan(SLOW_PROMPTS, {"a": UNBACKED}))
 
     async def together(ready_s):
-        front.path.replicas["shared"] = ScriptedEngine(lambda _: ready_s)
+        front.path.pools.replicas["shared"] = ScriptedEngine(lambda _: ready_s)
         return await asyncio.gather(*(wait_s(front, prompt=each * 161) for each in "abc"))
 
     async def rounds():
@@ -152,7 +152,7 @@ def test_early_looks_leave_the_bits_that_a_requests_other_choices_need(bits, con
 @pytest.mark.parametrize(("stall_s", "slips"), [(0.5, 0), (0, 1)])
 def test_an_ingress_that_stalls_waits_for_its_levels_but_a_punctual_one_does_not(stall_s, slips):
     front = Front(make_plan(ADAPTIVE))
-    (history := front.path.levels["shared"].history).learn([(0, 0)], 10)
+    (history := front.path.pools.levels["shared"]).learn([(0, 0)], 10)
 
     async def stall():
         calling = asyncio.create_task(front.call(1))

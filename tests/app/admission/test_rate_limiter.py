@@ -5,10 +5,10 @@ import contextlib
 
 import pytest
 
-from sordino.app.admission import rate_limiter
-from sordino.app.protocol.errors import ApiError, Kind, invalid, ledger_unavailable
+from sordino.app.protocol.errors import ApiError, Kind, crowded, invalid, ledger_unavailable
 from sordino.app.protocol.request import Request
 from sordino.app.serving.choices import generate_choices
+from sordino.metering.bound import permits
 from tests.app.front import Front, Transcript, make_plan
 from tests.virtual_clock import now, run
 
@@ -35,14 +35,14 @@ def test_refusals_are_prompt_at_first_then_a_hundred_a_second_and_then_fifty():
         await front.registry.ready()  # as an ingress does before it listens
         flooding = asyncio.create_task(flood(lambda: front.call(1, "spent")))
         await asyncio.sleep(5)
-        return await front.call(2), await flooding, front.path.rate_limiter
+        return await front.call(2), await flooding, front.path.intake._rate_limiter
 
     honest, refused, all_doors = run(main())
     assert (honest.began_at, honest.times) == (5, [7, 8])
     assert {each.error["reason"] for each in refused} == {"queries_exhausted"}
     counts = [sum(each.ended_at <= end_s for each in refused) for end_s in (0, 1, 5, 10)]
     assert counts == pytest.approx([6, 106, 351, 601], abs=1)
-    assert not all_doors._limits
+    assert not all_doors._debts
 
 
 def test_admitted_calls_never_wait():
@@ -55,8 +55,8 @@ def test_admitted_calls_never_wait():
 
 def test_one_refusal_does_not_slow_a_burst_of_calls_that_are_admitted():
     async def main():
-        limit = rate_limiter.RateLimiter()
-        under_way = [await limit.acquire("a") for _ in range(rate_limiter.PLACES - 1)]
+        limit = permits.RateLimiter(crowded)
+        under_way = [await limit.acquire("a") for _ in range(permits.PLACES - 1)]
         with await limit.acquire("a"):
             pass
         for visit in under_way:
@@ -78,7 +78,7 @@ def test_one_refusal_does_not_slow_a_burst_of_calls_that_are_admitted():
 )
 def test_a_large_refusal_costs_more_and_the_ledgers_absence_nothing(error, size_bytes, calls):
     async def main():
-        limit, count = rate_limiter.RateLimiter(), 0
+        limit, count = permits.RateLimiter(crowded), 0
         while now() < 10 and count < 5000:
             with pytest.raises(ApiError), await limit.acquire("a") as visit:
                 visit.size_bytes, count = size_bytes, count + 1
@@ -109,7 +109,8 @@ def test_a_bad_key_is_slowed_by_its_own_refusals_and_by_no_others(key, waits):
     async def main():
         async def refusal(key="flooding"):
             error = ApiError(Kind.UNAUTHENTICATED, "invalid_api_key", "")
-            await front.path.before_refusing(error, [("authorization", key)], front.path.timer())
+            intake = front.path.intake
+            await intake.refuse(intake.new_call(), error, [("authorization", key)])
             return now()
 
         front = new_front()
@@ -126,15 +127,17 @@ def test_a_bad_key_is_slowed_by_its_own_refusals_and_by_no_others(key, waits):
 def test_a_requests_other_choices_never_queue_behind_its_tenants_calls():
     async def main():
         front, seen = new_front(), Transcript()
-        async with front.path.open({"authorization": "Bearer a"}, front.path.timer()) as call:
+        async with front.path.intake.open(
+            {"authorization": "Bearer a"}, front.path.intake.new_call()
+        ) as call:
             with contextlib.ExitStack() as stalled:
-                for _ in range(rate_limiter.PLACES - 1):
-                    stalled.enter_context(await front.path.rate_limiter.acquire("a"))
-                waiting = asyncio.create_task(front.path.rate_limiter.acquire("a"))
+                for _ in range(permits.PLACES - 1):
+                    stalled.enter_context(await front.path.intake._rate_limiter.acquire("a"))
+                waiting = asyncio.create_task(front.path.intake._rate_limiter.acquire("a"))
                 await asyncio.sleep(0.1)
                 request = Request(prompt="Hi", n=2, max_tokens=1)
-                front.path.arrive(call)
-                front.path.route(call, request)
+                front.path.intake.arrive(call)
+                front.path.intake.choose_pool(call, request)
                 await generate_choices(front.path, call, request, seen)
                 await waiting
         return seen

@@ -6,11 +6,10 @@ from itertools import pairwise
 
 import pytest
 
-from sordino.app.admission.tiers import tariff_of
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.protocol import limits
-from sordino.metering.levels.ladder import LEVELS, SLOWEST_SERVING, microbits_for
-from sordino.metering.pace import Pace, Tariff
+from sordino.metering.bound.look import microbits_for
+from sordino.metering.bound.schedule import LEVELS, SLOWEST_SERVING, Pace, Schedule
 from sordino.v1.inference_pb2 import Isolation
 from tests.app.admission.test_pacing import ADAPTIVE, ROOMY, SLOW_PROMPTS, front_at
 from tests.app.front import Front, Transcript, at_once, make_plan
@@ -71,7 +70,7 @@ def test_a_tier_that_was_not_granted_is_refused_for_free():
 
 @pytest.mark.parametrize("first_ms", [0, 400, 30_000])
 def test_levels_slow_and_shed_flex_first_and_priority_last(first_ms):
-    paces = [tariff_of(tier, Tariff(Pace(first_ms, 1, 10)), True).pace for tier in TIERS]
+    paces = [Schedule(Pace(first_ms, 1, 10), tier, adapts=True) for tier in TIERS]
     for level in range(1, len(LEVELS)):
         for quicker, slower in pairwise(paces):
             waits_s = [each.first_s(level) - each.first_s() for each in (quicker, slower)]
@@ -189,7 +188,7 @@ def test_flex_waits_on_its_prompt_clock_before_it_is_admitted():
 
 def test_flex_starts_at_the_level_of_its_turn():
     front = Front(make_plan(ADAPTIVE | CLOCKED, {"a": {"budget": {"concurrent": 1}}}))
-    front.path.levels["shared"].history.learn([(0, 0), (171, 2)], 10**9)
+    front.path.pools.levels["shared"].learn([(0, 0), (171, 2)], 10**9)
     [(first, second)] = play(lambda: flex(front, 2))
     assert first.times == [17.03]
     assert second.times[0] - second.began_at == pytest.approx(2 * 1.6 + 15 * 1.55 - 0.03)
@@ -273,7 +272,7 @@ def test_a_waiting_request_ends_when_its_pool_begins_to_pace_or_its_tenant_is_re
         how()
 
     def pace():
-        front.path.pools = make_plan(CLOCKED).pools
+        front.path.pools.policies = make_plan(CLOCKED).pools
 
     def remove():
         front.path.access.is_current = lambda _: False

@@ -139,7 +139,7 @@ async def test_a_call_is_written_as_the_template_writes_it_and_read_back(engine,
         "tool_choice": "required",
         "parallel_tool_calls": False,
     }
-    with start(str(tmp_path)) as front.path.replicas["shared"]:
+    with start(str(tmp_path)) as front.path.pools.replicas["shared"]:
         calls = [await front.call(300, seed=n, temperature=2, **options) for n in range(12)]
     names = set()
     for seen in calls:

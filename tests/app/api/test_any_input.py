@@ -14,11 +14,11 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sordino.app.admission import rate_limiter
-from sordino.app.cli.check import check
+from sordino.app.cli.service.check import check
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.keys import hash_key
+from sordino.metering.bound import permits
+from sordino.metering.directory.keys import hash_key
 from sordino.v1 import inference_pb2 as pb
 from tests.app.api.test_agents import CALLS, model_with
 from tests.app.front import Front, make_plan
@@ -169,7 +169,7 @@ def front(tmp_path_factory):
     folder = model_with(tmp_path_factory.mktemp("tiny"), CALLS["tagged"])
     listening, finished = threading.Event(), threading.Event()
     with start(folder) as worker, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rate_limiter, "CREDIT_S", 10**6)
+        patch.setattr(permits, "CREDIT_S", 10**6)
         plan = make_plan({"pace": "none"}, {"a": {"budget": UNLIMITED}})
         front = Front(plan, worker, encoder=PromptEncoder(folder, VOCAB_SIZE, [EOS]))
         (thread := threading.Thread(target=asyncio.run, args=[serve()])).start()

@@ -14,7 +14,7 @@ from grpc_status import rpc_status
 from prometheus_client.parser import text_string_to_metric_families
 
 from sordino.client import AsyncClient, SordinoError
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from tests.app.front import EmptyDirectory, Front, ScriptedEngine, make_plan
 
 UNPACED = {"pace": "none"}

@@ -9,7 +9,7 @@ import pytest
 
 from sordino.app.api.openai.field_names import respell
 from sordino.app.protocol.errors import exhausted, invalid
-from sordino.metering.budget import Refusal
+from sordino.metering.bound.budget import Refusal
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.tokens import Token
 from tests.app.api.scripted import answering, refusal, respond, thought

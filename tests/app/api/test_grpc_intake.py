@@ -13,9 +13,9 @@ import pytest
 from grpc._cython import cygrpc
 
 from sordino.app.api.grpc import intake
-from sordino.app.api.grpc.inference import InferenceService
 from sordino.app.protocol.errors import invalid
 from sordino.v1 import inference_pb2 as pb
+from sordino.v1.inference_pb2_grpc import InferenceService
 from tests.app.front import Front, make_plan
 
 

@@ -13,15 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic_core import from_json
 
-from sordino.app.admission import rate_limiter
 from sordino.app.api.http import connections
 from sordino.app.api.ports import bind, free_ports
-from sordino.app.config.schema import Listen
+from sordino.app.config.listen import Listen
 from sordino.app.protocol import json_input, limits
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.json_input import read_json
 from sordino.app.release import outbox
 from sordino.client import AsyncClient, SordinoError
+from sordino.metering.bound import permits
 from sordino.v1 import inference_pb2 as pb
 from tests.app.front import Front, ScriptedEngine, make_plan
 
@@ -229,8 +229,8 @@ async def test_a_full_server_drops_an_idle_connection_and_else_says_that_it_is_f
 async def test_bad_keys_that_are_held_back_keep_nobody_out_and_end_with_their_connections(
     monkeypatch, caplog
 ):
-    monkeypatch.setattr(rate_limiter, "CALL_S", 999)
-    monkeypatch.setattr(rate_limiter, "PATIENCE_S", 999)
+    monkeypatch.setattr(permits, "CALL_S", 999)
+    monkeypatch.setattr(permits, "PATIENCE_S", 999)
     async with serving(max_connections=5) as front:
         wrong = {"authorization": "wrong"}
         assert (await front.http.get("/v1/nothing", headers=wrong)).status_code == 404

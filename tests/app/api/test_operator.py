@@ -8,7 +8,7 @@ import pytest
 from sordino.app.api.ports import free_ports
 from sordino.app.config.loading import read_config
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.keys import hash_key
+from sordino.metering.directory.keys import hash_key
 from tests.app.front import Front, make_plan
 from tests.certificates import issue
 from tests.server import config_of

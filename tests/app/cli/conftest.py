@@ -7,8 +7,8 @@ from sordino.app.cli.commands import cli
 from sordino.app.protocol.errors import SetupError
 from sordino.app.protocol.request import Message
 from sordino.evidence.files import EvidenceError
-from sordino.metering.keyring import Keyring, KeyringError, save_keyring
-from sordino.metering.log import Log
+from sordino.metering.log.keyring import Keyring, KeyringError, save_keyring
+from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import flag_board
 from sordino.metering.store import connect
 from tests.app.front import LOG_KEY, Front, make_config, make_plan

@@ -1,4 +1,4 @@
-from sordino.app.cli.calibrate import measured_costs
+from sordino.app.cli.planning.calibrate import measured_costs
 from sordino.app.config.schema import Config
 from sordino.replicas.engine import measurement
 from sordino.replicas.executor.runner import Runner

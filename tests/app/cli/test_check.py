@@ -1,6 +1,6 @@
 import pytest
 
-from sordino.app.cli.check import check
+from sordino.app.cli.service.check import check
 from tests.app.front import PACE, make_config
 from tests.server import write_config
 

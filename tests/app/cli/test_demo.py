@@ -1,7 +1,7 @@
 import asyncio
 from types import SimpleNamespace
 
-from sordino.app.cli.demo import _watch_idle_and_busy
+from sordino.app.cli.service.demo import _watch_idle_and_busy
 
 
 async def test_bob_works_between_two_of_alices_tokens_however_quick_they_are():

@@ -2,11 +2,11 @@ import re
 
 import pytest
 
-from sordino.app.cli.init import key_variable
-from sordino.app.cli.serve import example_call
+from sordino.app.cli.service.init import key_variable
+from sordino.app.cli.service.serve import example_call
 from sordino.app.config.loading import load_config
 from sordino.app.launch.preflight import checked_tenancy
-from sordino.metering.keys import hash_key
+from sordino.metering.directory.keys import hash_key
 
 ODD = 'a: "b" #{c}\\ 東🙂'
 TARGETS = {

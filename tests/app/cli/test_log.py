@@ -9,14 +9,15 @@ import pytest
 from redis import Redis
 
 from sordino.evidence.records import BrokenLogError, describe_export, line_hash, verify
-from sordino.metering.budget import PromptWork
-from sordino.metering.export import export
-from sordino.metering.keyring import Keyring, LogKey, load_keyring, save_keyring
+from sordino.metering.bound.budget import PromptWork
 from sordino.metering.ledger import Ledger
-from sordino.metering.log import Log, Retention
+from sordino.metering.log.export import export
+from sordino.metering.log.keyring import Keyring, LogKey, load_keyring, save_keyring
+from sordino.metering.log.records import signed_line, tenants_record
+from sordino.metering.log.retention import Retention
+from sordino.metering.log.signed_log import Log
 from sordino.metering.names import alias
 from sordino.metering.presence import live_board
-from sordino.metering.records import signed_line, tenants_record
 from sordino.metering.store import connect
 from tests.app.cli.conftest import PROMPT, TENANTS
 from tests.app.front import LOG_KEY, make_config, make_plan
@@ -287,7 +288,7 @@ def test_a_flag_that_version_0_1_counted_says_nothing_in_the_tenants_chain():
 
 
 def test_an_export_warns_when_two_customers_have_one_id(sordino, monkeypatch):
-    monkeypatch.setattr("sordino.app.cli.log.warn", (warnings := []).append)
+    monkeypatch.setattr("sordino.app.cli.evidence.log.warn", (warnings := []).append)
     sordino("tenant", "add", alias("a", "trial"))
     for tenant in "ab":
         sordino("log", "export", "--tenant", tenant)
@@ -324,8 +325,8 @@ def test_an_export_of_a_running_service_waits_for_records_on_their_way(
 
     waiting = []
     asyncio.run(flush_late())
-    monkeypatch.setattr("sordino.app.cli.log.Heartbeats.silences_s", is_running)
-    monkeypatch.setattr("sordino.app.cli.log.asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr("sordino.app.cli.evidence.log.Heartbeats.silences_s", is_running)
+    monkeypatch.setattr("sordino.app.cli.evidence.log.asyncio", SimpleNamespace(sleep=sleep))
     *records, end = records_of(sordino("log", "export", "--tenant", "a"))
     assert sorted(each["reason"] for each in records) == ["first", "second"]
     assert end["at"].endswith(".000+00:00")
@@ -339,7 +340,7 @@ def test_an_export_that_is_cut_at_its_share_says_how_to_get_the_rest(
             await Log(redis).seal(LOG_KEY, Retention(10**9, max_records=11))
 
     asyncio.run(seal_as_a_meter())
-    monkeypatch.setattr("sordino.app.cli.log.warn", (warnings := []).append)
+    monkeypatch.setattr("sordino.app.cli.evidence.log.warn", (warnings := []).append)
     for options, count in [((), 2), (("--beyond-share",), 4)]:
         assert (
             records_of(sordino("log", "export", "--tenant", "a", *options))[-1]["records"] == count

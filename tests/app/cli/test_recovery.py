@@ -12,7 +12,7 @@ from redis import Redis
 from sordino.app.launch import embedded_redis as embedded
 from sordino.app.launch.embedded_redis import embedded_redis, is_supervised, running_url
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.keyring import Keyring, save_keyring
+from sordino.metering.log.keyring import Keyring, save_keyring
 from tests.app.front import make_config
 from tests.server import eventually, write_config
 

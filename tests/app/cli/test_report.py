@@ -11,8 +11,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from sordino.metering.keyring import Keyring, save_keyring
-from sordino.metering.log import Log
+from sordino.metering.log.keyring import Keyring, save_keyring
+from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import flag_board
 from sordino.metering.store import connect
 from tests.app.front import Front, ScriptedEngine, make_config, make_plan

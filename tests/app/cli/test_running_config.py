@@ -8,7 +8,7 @@ import pytest
 from sordino.app.config.schema import Config
 from sordino.app.tenancy.policy import TenancySpec
 from sordino.app.tenancy.running import RunningConfig, running_config
-from sordino.metering.keys import hash_key, key_id
+from sordino.metering.directory.keys import hash_key, key_id
 from sordino.metering.presence import Heartbeats
 from sordino.metering.store import connect
 from tests.app.front import make_config

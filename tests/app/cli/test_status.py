@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 import pytest
 
+from sordino.metering.bound.levels import level_prices
 from sordino.metering.levels.board import LevelBoard
-from sordino.metering.levels.ladder import level_prices
 from sordino.metering.presence import live_board
 from sordino.metering.store import connect
 from sordino.replicas.pool.scaling import Demand

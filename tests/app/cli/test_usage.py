@@ -18,7 +18,7 @@ def test_usage_as_a_table_json_and_csv(sordino, traffic):
 
 
 def test_a_bill_says_that_the_name_had_another_holder(sordino, monkeypatch):
-    monkeypatch.setattr("sordino.app.cli.log.err.print", (said := []).append)
+    monkeypatch.setattr("sordino.app.cli.evidence.log.err.print", (said := []).append)
     for _ in range(2):
         sordino("tenant", "add", "t")
         sordino("usage", "--tenant", "t")

@@ -6,8 +6,8 @@ from sordino.app.config.loading import load_config
 from sordino.app.config.placement import exposed_neighbours, may_meet
 from sordino.app.launch.preflight import checked_tenancy
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.budget import NO_LIMIT, Amounts
-from sordino.metering.keys import hash_key
+from sordino.metering.bound.budget import NO_LIMIT, Amounts
+from sordino.metering.directory.keys import hash_key
 
 MINIMAL = "model: m\ntenants:\n  acme: {key_env: A}\n"
 SENSITIVE = MINIMAL + "  b: {key_env: B, sensitive: true}\n"

@@ -15,7 +15,7 @@ from sordino.app.launch.local_ray import configure_ray
 from sordino.app.planning.calibration import Target
 from sordino.app.telemetry.tracing import Tracing
 from sordino.app.tenancy.policy import PoolPolicy, TenancySpec
-from sordino.metering.pace import Pace
+from sordino.metering.bound.schedule import Pace
 from sordino.metering.presence import serving_board
 from sordino.metering.store import connect, redis_key
 from sordino.replicas.backends.base import Capabilities

@@ -10,7 +10,7 @@ from sordino.app.hosting.startup_checks import StartupChecks, engine_settings
 from sordino.app.planning.calibration import Target, choose_pace, forecast
 from sordino.app.protocol.errors import SetupError
 from sordino.app.serving.reports import isolation_report
-from sordino.metering.pace import Tariff
+from sordino.metering.bound.gate import Tariff
 from sordino.metering.presence import live_board
 from sordino.metering.store import connect
 from sordino.replicas.backends.base import Capabilities

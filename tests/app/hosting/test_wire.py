@@ -10,7 +10,7 @@ import pytest
 from msgspec import Raw, ValidationError, msgpack
 
 from sordino.app.hosting.wire import decode, encode
-from sordino.metering.budget import Meter
+from sordino.metering.client import Meter
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.request import EngineRequest, Route
 

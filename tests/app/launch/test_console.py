@@ -4,7 +4,7 @@ import pytest
 
 from sordino.app.config.loading import read_config
 from sordino.app.launch.console import warn_of_full_templates
-from sordino.metering.totals import Shape, Totals
+from sordino.metering.directory.totals import Shape, Totals
 from tests.server import config_of
 
 

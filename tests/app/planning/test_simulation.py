@@ -1,6 +1,6 @@
 from sordino.app.planning.calibration import Target, choose_pace
 from sordino.app.planning.simulation import Arrival, SimulatedPool, simulate_pool
-from sordino.metering.pace import Tariff
+from sordino.metering.bound.gate import Tariff
 from tests.replicas.scheduler.traffic import COSTS, SETTINGS
 
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from sordino.app.cli.commands import cli
 from sordino.app.probe.openai_target import _retry_after_s
-from sordino.metering.keys import hash_key
+from sordino.metering.directory.keys import hash_key
 from sordino.metering.store import connect
 from tests.app.front import Front, make_plan
 from tests.certificates import issue

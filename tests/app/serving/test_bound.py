@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 import pytest
 
-from sordino.app.admission import flex_queue
-from sordino.app.release import hold, release, reserve
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
-from sordino.metering import pace
-from sordino.metering.gate import Gate
-from sordino.metering.pace import EarlyLook, Tariff
+from sordino.metering.bound import gate, hold, look, pacing
+from sordino.metering.bound.flex import Place
+from sordino.metering.bound.look import GROUP_LOOK, Look, Purse
+from sordino.metering.bound.stream import Inbox
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.tokens import Token
 from tests.app.front import PACE, Front, ScriptedEngine, Transcript, UnaryTranscript, make_plan
@@ -122,8 +121,8 @@ def leaves(
         transcript = repr([(t, [f.text for f in t.frames]) for t in seen])
         return Leaf(transcript, microbits / 1e6, of_looks / 1e6)
 
-    usual = release.Gated.tokens_here
-    monkeypatch.setattr(release.Gated, "tokens_here", tokens_here)
+    usual = Inbox.tokens_here
+    monkeypatch.setattr(Inbox, "tokens_here", tokens_here)
     for _ in adversary.plays():
         yield run(observe())
 
@@ -149,26 +148,35 @@ def test_an_observer_sees_at_most_two_to_the_budget_transcripts(observer, budget
     assert 0.9999 < kraft_sum(costs) <= 1
 
 
+def unchecked(prices, monkeypatch):
+    """A look that `Look` itself refuses to make. The tree must show why."""
+    with pytest.raises(ValueError, match="Kraft"):
+        Look(prices)
+    monkeypatch.setattr(look, "check_krafts_inequality", lambda _: None)
+    return Look(prices)
+
+
+def with_due_prices(changes, monkeypatch):
+    flawed = unchecked(look.due_look(POOL["late_bits"]).prices | changes, monkeypatch)
+    monkeypatch.setattr(gate, "due_look", lambda _: flawed)
+
+
 def free_punctual_tokens(monkeypatch):
-    monkeypatch.setattr(Tariff, "punctual_microbits", 0)
+    with_due_prices({True: 0}, monkeypatch)
 
 
 def an_overdraft(monkeypatch):
-    monkeypatch.setattr(Gate, "may_look", lambda self, held_microbits: True)
+    monkeypatch.setattr(Purse, "covers", lambda self, microbits: True)
 
 
 def slips_charged_only_on_release(monkeypatch):
-    look = Gate.look
+    def take_and_defer(self, look, observe):
+        self.owed = getattr(self, "owed", 0) + look.prices[is_here := observe()]
+        if is_here:
+            self._spent_microbits, self.owed = self._spent_microbits + self.owed, 0
+        return is_here
 
-    def look_and_defer(self, token_is_here):
-        before = self.spent_microbits
-        self.spent_microbits += getattr(self, "owed", 0)
-        verdict = look(self, token_is_here)
-        self.owed = 0 if token_is_here else self.spent_microbits - before
-        self.spent_microbits -= self.owed
-        return verdict
-
-    monkeypatch.setattr(Gate, "look", look_and_defer)
+    monkeypatch.setattr(Purse, "take", take_and_defer)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +225,8 @@ async def a_batch(front):
 @pytest.mark.parametrize("is_priced", [True, False])
 def test_scouts_are_part_of_the_same_tree_unless_their_looks_are_free(is_priced, monkeypatch):
     if not is_priced:
-        monkeypatch.setattr(EarlyLook, "microbits", lambda *_: 0)
+        free = unchecked({True: 0, False: 0}, monkeypatch)
+        monkeypatch.setattr(pacing, "early_look", lambda _: free)
     pool = {"late_bits": 2, "give_up_s": 0.1, "front_ms": 30}
     total = kraft_sum(transcripts(a_batch, 60, monkeypatch, pool).values())
     assert 0.9999 < total <= 1 if is_priced else total > 1.9
@@ -227,8 +236,8 @@ def test_krafts_sum_is_exceeded_when_a_flex_requests_turn_follows_the_engine(mon
     async def when_the_engine_has_room(place):
         return max(0, await usual(place)) + engine.choose([0, 0.5])
 
-    usual, engine, found = flex_queue.Place.turn_s, Adversary(), {}
-    monkeypatch.setattr(flex_queue.Place, "turn_s", when_the_engine_has_room)
+    usual, engine, found = Place.first_from_s, Adversary(), {}
+    monkeypatch.setattr(Place, "first_from_s", when_the_engine_has_room)
     for _ in engine.plays():
         transcript = repr(run((front := Front()).call(1, service_tier="flex")))
         found[transcript] = front.charged()["microbits"] / 1e6
@@ -267,7 +276,7 @@ def test_frames_of_several_tokens_are_part_of_the_same_tree(observer, budget_bit
 
 
 def test_a_unary_calls_tree_exceeds_krafts_sum_with_slips_at_half_price(monkeypatch):
-    monkeypatch.setattr(Tariff, "slip_microbits", 1_000_000)
+    with_due_prices({False: 1_000_000}, monkeypatch)
     found = leaves(unary_calls, 24, monkeypatch, FRAMED, EndsAfterFive)
     assert kraft_sum(leaf.bits_of_looks for leaf in found) > 1.5
 
@@ -282,10 +291,13 @@ async def a_groups_member(front):
     return seen
 
 
+def test_the_ledgers_model_has_the_prices_that_its_scripts_are_sent():
+    refusals = dict.fromkeys(("queries", "tokens", "microbits", "slots"), ledger_model.REFUSAL)
+    assert GROUP_LOOK.prices == {"room": ledger_model.ROOM} | refusals
+
+
 def transcripts_in_a_group(monkeypatch, budget_bits):
-    """Until Kraft's sum is exceeded. The ledger's model gets the prices that its scripts would."""
-    monkeypatch.setattr(ledger_model, "ROOM", pace.GROUP_ROOM_MICROBITS)
-    monkeypatch.setattr(ledger_model, "REFUSAL", pace.GROUP_REFUSAL_MICROBITS)
+    """Until Kraft's sum is exceeded."""
     found = {}
     for leaf in leaves(a_groups_member, budget_bits, monkeypatch, in_group=True):
         found[leaf.transcript] = leaf.bits
@@ -313,8 +325,8 @@ async def an_answer_with_no_limit(front):
 
 
 def answers_that_grow(monkeypatch):
-    monkeypatch.setattr(reserve, "FIRST_TOKENS", 2)
-    monkeypatch.setattr(reserve, "STEP_TOKENS", 2)
+    monkeypatch.setattr(hold, "FIRST_TOKENS", 2)
+    monkeypatch.setattr(hold, "STEP_TOKENS", 2)
     pool = {"late_bits": 2, "give_up_s": 1, "front_ms": 30}
     monkeypatch.setattr(PoolPolicy, "context_tokens_of", lambda *_: len("hello") + 5)
     return list(leaves(an_answer_with_no_limit, 24, monkeypatch, pool, in_group=True))
@@ -344,11 +356,11 @@ def free_answers(monkeypatch):
 
 
 def free_room(monkeypatch):
-    monkeypatch.setattr(pace, "GROUP_ROOM_MICROBITS", 0)
+    monkeypatch.setattr(ledger_model, "ROOM", 0)
 
 
 def refusals_a_bit_too_cheap(monkeypatch):
-    monkeypatch.setattr(pace, "GROUP_REFUSAL_MICROBITS", pace.GROUP_REFUSAL_MICROBITS - 1_000_000)
+    monkeypatch.setattr(ledger_model, "REFUSAL", ledger_model.REFUSAL - 1_000_000)
 
 
 @pytest.mark.parametrize("flaw", [free_answers, free_room, refusals_a_bit_too_cheap])
@@ -362,7 +374,7 @@ def test_krafts_sum_is_exceeded_when_a_frame_holds_whatever_was_ready(monkeypatc
         return adversary.choose(range(wanted + 1))
 
     adversary, found, plan = Adversary(), {}, make_plan(FRAMED | {"late_bits": 16})
-    monkeypatch.setattr(release.Gated, "tokens_here", as_many_as_are_ready)
+    monkeypatch.setattr(Inbox, "tokens_here", as_many_as_are_ready)
     for _ in adversary.plays():
         transcript = repr(run((front := Front(plan)).call(3)))
         found[transcript] = front.charged()["microbits"] / 1e6
@@ -390,8 +402,8 @@ def test_early_looks_are_part_of_the_same_tree(monkeypatch):
 class PricingAtSettle(ledger_model.LedgerModel):
     async def settle(self, settlement):
         if settlement.was_early is not None:
-            look = EarlyLook(0, self._books["tenant", "a"].miss_chance())
-            more = look.microbits(settlement.was_early) - settlement.causes["early_look"]
+            prices = look.early_look(self._books["tenant", "a"].miss_chance()).prices
+            more = prices[settlement.was_early] - settlement.causes["early_look"]
             used = replace(settlement.used, microbits=settlement.used.microbits + more)
             settlement = replace(settlement, used=used)
         return await super().settle(settlement)

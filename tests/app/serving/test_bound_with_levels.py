@@ -9,14 +9,15 @@ from dataclasses import replace
 
 import pytest
 
-from sordino.app.release import release
+from sordino.metering.bound.levels import LEAD_TICKS, TICK_S, LevelHistory, LevelPrices
+from sordino.metering.bound.look import level_look
+from sordino.metering.bound.schedule import LEVELS
+from sordino.metering.bound.stream import Inbox
 from sordino.metering.levels.board import LevelBoard
-from sordino.metering.levels.history import LevelHistory
-from sordino.metering.levels.ladder import LEAD_TICKS, LEVELS, TICK_S, LevelPrices, tick_prices
 from sordino.metering.store import connect
 from tests.app.front import Front, make_plan
 from tests.app.serving.adversary import Adversary, kraft_sum, most_per_allowed
-from tests.app.serving.test_bound import TIERS
+from tests.app.serving.test_bound import TIERS, unchecked
 from tests.virtual_clock import now, run
 
 CLOCK = "local now = tonumber(redis.call('GET', 'test:now_us'))"
@@ -24,8 +25,8 @@ PACE = {"first_ms": 250, "prompt_token_ms": 0, "token_ms": 100}
 POOL = {"pace": PACE, "adapt_bits": 64, "late_bits": 2, "give_up_s": 0.1}
 TICKS, INSTANTS = 3, (0, 0.25, 0.5, 0.75)
 # Staying costs 1 bit and a change 4.585, of which the bucket holds one.
-STAY, CHANGE = tick_prices(1)
-PRICES = LevelPrices(CHANGE, STAY, STAY, CHANGE)
+LOOK = level_look(1, len(LEVELS))
+PRICES = LevelPrices(size=LOOK.prices[1], refill=LOOK.prices[0], look=LOOK)
 POOL_BITS = (PRICES.size + (TICKS - 1) * PRICES.refill) / 1e6
 
 
@@ -64,7 +65,7 @@ def histories(redis_url, prices=PRICES, instants=INSTANTS, shows_instants=False)
 
 def front_knowing(changes, frame_tokens=1):
     front = Front(make_plan(POOL | {"frame_tokens": frame_tokens}, {"a": {"tiers": TIERS}}))
-    front.path.levels["shared"].history.learn(changes, 10**6)
+    front.path.pools.levels["shared"].learn(changes, 10**6)
     return front
 
 
@@ -90,10 +91,10 @@ def streamed(changes, monkeypatch, frame_tokens=1, tier="default"):
         history.known_until = history.tick(now()) - 1 if "level" in outcome else 10**6
         return wanted * (outcome != "not here")
 
-    monkeypatch.setattr(release.Gated, "tokens_here", tokens_here)
+    monkeypatch.setattr(Inbox, "tokens_here", tokens_here)
     adversary, found = Adversary(), {}
     for _ in adversary.plays():
-        history = (front := front_knowing(changes, frame_tokens)).path.levels["shared"].history
+        history = (front := front_knowing(changes, frame_tokens)).path.pools.levels["shared"]
         transcript = repr(run(front.call(2 * frame_tokens, service_tier=tier)))
         found[transcript] = front.charged()["microbits"] / 1e6
     return found
@@ -128,8 +129,9 @@ def test_a_frame_that_a_rise_puts_off_is_part_of_the_same_tree(monkeypatch):
     assert 0.9999 < kraft_sum(of_looks) <= 1
 
 
-def test_the_count_is_exceeded_when_a_change_of_level_is_free(redis_url):
-    pool = histories(redis_url, replace(PRICES, change=0), instants=[0])
+def test_the_count_is_exceeded_when_a_change_of_level_is_free(redis_url, monkeypatch):
+    free = unchecked(dict.fromkeys(LOOK.prices, 0) | {0: PRICES.stay}, monkeypatch)
+    pool = histories(redis_url, replace(PRICES, look=free), instants=[0])
     assert len({watched(changes) for changes in pool}) > 2**POOL_BITS
 
 

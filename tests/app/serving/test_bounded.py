@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from sordino.app.cli.check import check
+from sordino.app.cli.service.check import check
 from sordino.app.config.placement import exposed_neighbours
 from sordino.app.config.schema import Config
 from sordino.app.serving.reports import recorded_isolation

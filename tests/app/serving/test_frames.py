@@ -8,13 +8,13 @@ from dataclasses import replace
 import httpx
 import pytest
 
-from sordino.app.admission.processed_request import ProcessedRequest
+from sordino.app.admission.modes import Mode
 from sordino.app.api.openai import requests
 from sordino.app.api.openai.chat import ChatReply
 from sordino.app.inputs.prompts import PromptEncoder
-from sordino.app.release.release import Gated
 from sordino.app.serving.context import RequestContext
 from sordino.client import AsyncClient
+from sordino.metering.bound.stream import Inbox
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.tokens import Logprob, Token
 from tests.app.front import Front, ScriptedEngine, UnaryTranscript, make_plan
@@ -68,8 +68,8 @@ def test_a_unary_call_looks_seldom_and_waits_at_most_an_eighth_longer(monkeypatc
         looks.append(wanted)
         return usual(stream, wanted)
 
-    looks, usual = [], Gated.tokens_here
-    monkeypatch.setattr(Gated, "tokens_here", counted)
+    looks, usual = [], Inbox.tokens_here
+    monkeypatch.setattr(Inbox, "tokens_here", counted)
     assert frames(None, 1000, {}, into=UnaryTranscript())[0] == [(1001, 1000)]
     assert len(looks) == 64
     for count in (1, 16, 17, 33, 100, 513):
@@ -87,11 +87,11 @@ def test_unary_calls_look_on_one_grid(monkeypatch):
         await asyncio.gather(*map(call, range(11, 19)))
 
     def noted(stream, wanted):
-        wakes_s.add(stream.looked_s)
+        wakes_s.add(asyncio.get_running_loop().time())
         return wanted
 
     wakes_s = set()
-    monkeypatch.setattr(Gated, "tokens_here", noted)
+    monkeypatch.setattr(Inbox, "tokens_here", noted)
     run(main())
     assert [*wakes_s] == [pytest.approx(2.04)]
 
@@ -179,10 +179,10 @@ async def test_work_on_anything_large_stays_off_the_loop(is_large, stream, monke
                 yield EngineOutput(Token(1, "x", None, logprob, (logprob,) * 20 * is_large))
 
     on_the_loop = {}
-    watch(requests, "read_json"), watch(ChatReply, "body"), watch(ProcessedRequest, "history")
+    watch(requests, "read_json"), watch(ChatReply, "body"), watch(Mode, "history")
     watch(RequestContext, "checked"), watch(RequestContext, "answered")
     front = Front(make_plan({"pace": "none", "frame_tokens": 8}), Wordy())
-    front.path.pools = {"shared": replace(front.plan.pools["shared"], context_tokens=9000)}
+    front.path.pools.policies = {"shared": replace(front.plan.pools["shared"], context_tokens=9000)}
     body = {"messages": [{"role": "user", "content": "x" * (5000 if is_large else 5)}]}
     async with front.listening() as listen, httpx.AsyncClient() as client:
         reply = await client.post(

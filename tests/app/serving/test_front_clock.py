@@ -8,10 +8,13 @@ import httpx
 import pytest
 from grpc_reflection.v1alpha import reflection_pb2
 
-from sordino.app.admission import flex_queue, ledger_calls
 from sordino.app.inputs.tenant_executor import TenantExecutor
-from sordino.app.release import front_clock
-from sordino.app.serving import admitting
+from sordino.app.tenancy.policy import TenantPolicy
+from sordino.metering.bound import call as call_module
+from sordino.metering.bound.call import Call
+from sordino.metering.bound.clock import FrontClock
+from sordino.metering.bound.flex import Place
+from sordino.metering.bound.turns import Turn
 from sordino.v1 import inference_pb2 as pb
 from tests.app.front import PACE, Front, ScriptedEngine, UnaryTranscript, at_once, make_plan
 from tests.metering.ledger_model import LedgerModel
@@ -232,7 +235,7 @@ def transcript_with(seed, monkeypatch, ledger_s=0.015, threads_s=0.004, tenant=b
     own = {"budget": budget, "tiers": ["priority", "default", "flex"]}
     plan = make_plan(CLOCKED | {"pace": QUICK, "dither_ms": 10, "flex_wait_s": 25}, {"a": own})
     monkeypatch.setattr(TenantExecutor, "run", on_a_thread)
-    monkeypatch.setattr(front_clock.FrontClock, "dither", lambda _: 0.00371)
+    monkeypatch.setattr(FrontClock, "dither", lambda _: 0.00371)
     front = Front(plan, Engine(), delayed_by(lambda: rng.uniform(0, ledger_s)), encoder=Encoder())
     calls, last_report = run(tenant(front))
     for seen, _ in calls[:-70]:  # with one dither for all, the frames of two choices can tie
@@ -260,7 +263,7 @@ def test_the_whole_transcript_is_the_same_whatever_the_ledger_takes_below_front_
 
 
 def test_so_is_the_transcript_of_flex_requests_that_wait(monkeypatch):
-    monkeypatch.setattr(flex_queue, "flex_places", lambda _: 30)
+    monkeypatch.setattr(TenantPolicy, "flex_places", 30)
     (calls, _), late = expected = transcript_with(0, monkeypatch, 0, 0, tenant_with_a_batch)
     for seed in range(1, 6):
         assert transcript_with(seed, monkeypatch, tenant=tenant_with_a_batch) == expected
@@ -269,7 +272,7 @@ def test_so_is_the_transcript_of_flex_requests_that_wait(monkeypatch):
     assert "places" in messages and "did not come" in messages and late == {}
     assert any(seen.began_at and seen.began_at > 16 for seen, _ in calls[:-70])
 
-    monkeypatch.setattr(flex_queue.Place, "left_s", lambda _, now_s: now_s)
+    monkeypatch.setattr(Place, "left_s", lambda _, now_s: now_s)
     assert transcript_with(0, monkeypatch, 0, 0, tenant_with_a_batch) != transcript_with(
         1, monkeypatch, tenant=tenant_with_a_batch
     )
@@ -293,15 +296,15 @@ def as_of_now(monkeypatch):
 
 
 def in_any_order(monkeypatch):
-    monkeypatch.setattr(ledger_calls.Turn, "wait", lambda _: asyncio.sleep(0))
+    monkeypatch.setattr(Turn, "wait", lambda _: asyncio.sleep(0))
 
 
 def off_the_clock(monkeypatch):
-    monkeypatch.setattr(front_clock.AnswerTimer, "wait", lambda _: asyncio.sleep(0))
+    monkeypatch.setattr(Call, "_wait", lambda _: asyncio.sleep(0))
 
 
 def leaving_at_once(monkeypatch):
-    monkeypatch.setattr(admitting, "uninterrupted", lambda work: work)
+    monkeypatch.setattr(call_module, "uninterrupted", lambda work: work)
 
 
 @pytest.mark.parametrize("flaw", [as_of_now, in_any_order, off_the_clock, leaving_at_once])
@@ -356,13 +359,13 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 async def test_no_byte_of_any_answer_leaves_either_transport_before_its_time(name, monkeypatch):
-    async def held(timer):
-        if timer.clock.front_s:
+    async def held(call):
+        if call.clock.front_s:
             reached.set()
             await let_go.wait()
 
     reached, let_go = asyncio.Event(), asyncio.Event()
-    monkeypatch.setattr(front_clock.AnswerTimer, "wait", held)
+    monkeypatch.setattr(Call, "_wait", held)
     for pool, waits in ((CLOCKED, True), ({"front_ms": 0}, False)):
         reached.clear(), let_go.clear()
         async with Front(make_plan(pool | {"pace": PACE})).listening() as listen:

@@ -11,7 +11,7 @@ from sordino.app.protocol.request import EmbedRequest
 from sordino.app.tenancy.exposure import exposure_bits
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.evidence.report import figures
-from sordino.metering.keys import hash_key
+from sordino.metering.directory.keys import hash_key
 from sordino.metering.store import connect
 from tests.app.front import PACE, Front, ScriptedEngine, make_plan
 from tests.virtual_clock import run
@@ -28,12 +28,14 @@ TENANTS = {"a": {"pools": list(POOLS)}, "b": {"pool": "small"}}
 
 def front_of(pools=POOLS, tenants=TENANTS, redis=None, invariant=True, **sections):
     front = Front(make_plan(None, tenants, invariant, pools=pools, **sections), redis=redis)
-    front.path.replicas = {name: ScriptedEngine() for name in pools}
+    front.path.pools.replicas = {name: ScriptedEngine() for name in pools}
     return front
 
 
 def served(front):
-    return {name: n for name, each in front.path.replicas.items() if (n := len(each.requests))}
+    return {
+        name: n for name, each in front.path.pools.replicas.items() if (n := len(each.requests))
+    }
 
 
 def test_a_model_or_an_alias_picks_the_pool_and_all_draw_on_one_budget():
@@ -152,7 +154,7 @@ def test_nobody_pays_to_wait_for_a_model_that_is_being_replaced():
         front = front_of()
         running = asyncio.gather(front.call(50), front.call(5, model="org/big"))
         await asyncio.sleep(3)
-        front.path.gone = {"small"}
+        front.path.pools.gone = {"small"}
         refused = await front.call(1)
         front.path.end_streams_in({"small"})
         return refused, *await running

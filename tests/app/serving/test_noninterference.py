@@ -20,8 +20,8 @@ from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace
 from sordino.app.protocol.request import EmbedRequest, Request
-from sordino.metering import export, log
-from sordino.metering.budget import MICROBITS_PER_BIT
+from sordino.metering.bound.look import MICROBITS_PER_BIT
+from sordino.metering.log import export, signed_log
 from sordino.replicas.backends.embedding import EmbeddingBackend
 from sordino.replicas.executor.logits_processors import LogitsProcessor
 from sordino.replicas.protocol.settings import EngineSettings
@@ -187,8 +187,8 @@ def test_the_comparison_sees_a_refusal_that_takes_its_place_when_it_is_flushed(
     def undated(record):
         return usual({name: value for name, value in record.items() if name != "ended_s"})
 
-    usual = log._noted
-    monkeypatch.setattr(log, "_noted", undated)
+    usual = signed_log._noted
+    monkeypatch.setattr(signed_log, "_noted", undated)
     assert place_of_refusal(race_with(seen_with, 3)) > place_of_refusal(race_with(seen_with, 0))
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from tests.app.front import PACE, Front, ScriptedEngine, Transcript, UnaryTranscript, make_plan
 from tests.app.serving.test_path import slow_ledger
 from tests.metering.ledger_model import LedgerModel

@@ -8,7 +8,7 @@ import pytest
 
 from sordino.app.protocol.errors import Kind
 from sordino.app.release.shadow import describe_shadow
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.tokens import Token
 from tests.app.front import PACE, Front, ScriptedEngine, Transcript, make_plan
@@ -253,7 +253,7 @@ def test_an_admission_whose_answer_never_arrives_is_settled(client_leaves):
     async def scenario():
         front = Front(ledger_class=LosesAnswers)
         await front.call_and_leave(0.5 if client_leaves else 5, 4)
-        await front.path.settling.finish()
+        await front.path.ledger.finish()
         return front
 
     front = run(scenario())

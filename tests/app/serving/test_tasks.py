@@ -1,7 +1,7 @@
 import asyncio
 
 from sordino.app.serving.tasks import repeating
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from tests.virtual_clock import run
 
 

@@ -18,14 +18,15 @@ from types import SimpleNamespace
 
 from safetensors.torch import load_file, save_file
 
-from sordino.app.cli.report import render
+from sordino.app.cli.evidence.report import render
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.tasks import repeating
-from sordino.metering.export import export
-from sordino.metering.keyring import Keyring
 from sordino.metering.ledger import Ledger
-from sordino.metering.log import Log, Retention
+from sordino.metering.log.export import export
+from sordino.metering.log.keyring import Keyring
+from sordino.metering.log.retention import Retention
+from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import flag_board
 from sordino.metering.store import connect
 from sordino.replicas.engine.core import Engine, Ticket
@@ -302,14 +303,14 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
     async def lines():
         return [line async for line in export(log, Keyring(b"", (LOG_KEY,)), "observer")]
 
-    monkeypatch.setattr("sordino.app.serving.path.RequestContext", repeatable_context)
+    monkeypatch.setattr("sordino.app.serving.intake.RequestContext", repeatable_context)
     for module in ("inputs.answers.parser", "api.openai.responses.reply"):
         monkeypatch.setattr(
             f"sordino.app.{module}.secrets", SimpleNamespace(token_hex=lambda _: "id")
         )
     monkeypatch.setattr("sordino.app.api.openai.responses.reply.time", SimpleNamespace(time=int))
     monkeypatch.setattr("sordino.app.serving.context.datetime", VirtualDate)
-    monkeypatch.setattr("sordino.metering.export.datetime", VirtualDate)
+    monkeypatch.setattr("sordino.metering.log.export.datetime", VirtualDate)
     monkeypatch.setattr("sordino.replicas.scheduler.costs.CostEstimate.observe", lambda *_: None)
     monkeypatch.setattr("sordino.app.inputs.tenant_executor.TenantExecutor.run", at_once)
     for engine in loaded.engines:
@@ -340,5 +341,5 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
             scripts=SlowDirectory(secret.redis_s),
         )
         front.path.ledger.offset_s += 1_800_000_000
-        front.path.levels["shared"].history.learn(secret.level_changes, 10**6)
+        front.path.pools.levels["shared"].learn(secret.level_changes, 10**6)
         return run(play()), replicas

@@ -14,11 +14,12 @@ from sordino.app.telemetry.gauges import Gauges
 from sordino.app.telemetry.journal import Journal
 from sordino.app.telemetry.tracing import configured_exporter
 from sordino.client import AsyncClient
-from sordino.metering.export import export
-from sordino.metering.keyring import Keyring
+from sordino.metering.bound.levels import level_prices
 from sordino.metering.levels.board import LevelBoard
-from sordino.metering.levels.ladder import level_prices
-from sordino.metering.log import Log, Retention
+from sordino.metering.log.export import export
+from sordino.metering.log.keyring import Keyring
+from sordino.metering.log.retention import Retention
+from sordino.metering.log.signed_log import Log
 from sordino.metering.store import connect
 from sordino.replicas.protocol.outputs import EngineOutput, Step
 from sordino.replicas.protocol.tokens import Token
@@ -97,9 +98,9 @@ def test_a_span_shows_the_exposure_and_what_the_replica_was_doing_at_a_slip():
 )
 def test_a_slips_bits_go_to_their_cause(engine, cause):
     async def repeat(front):
-        front.path.replicas = {"shared": Engine([0])}
+        front.path.pools.replicas = {"shared": Engine([0])}
         await front.call(1, prompt="x" * 40)
-        front.path.replicas = {"shared": engine}
+        front.path.pools.replicas = {"shared": engine}
         await front.call(1, prompt="x" * 40)
 
     _, front = traced(repeat, engine)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from sordino.metering.entries import stored
+from sordino.metering.directory.entries import stored
 from sordino.metering.store import KEY_PREFIX, Scripts
 
 # What version 0.1's change.lua does to the directory.

@@ -19,7 +19,7 @@ from sordino.app.serving.encoders import IDLE_S
 from sordino.app.tenancy.adapters import AdapterAdmin
 from sordino.app.tenancy.running import RunningConfig
 from sordino.client import AsyncClient
-from sordino.metering.entries import AdapterChat
+from sordino.metering.directory.entries import AdapterChat
 from sordino.metering.store import connect
 from sordino.replicas.backends.adapter_cache import AdapterCache
 from sordino.replicas.protocol.outputs import EngineOutput

@@ -12,12 +12,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from sordino.app.cli.report import render
+from sordino.app.cli.evidence.report import render
 from sordino.app.serving.tasks import repeating
-from sordino.metering.export import export
-from sordino.metering.keyring import Keyring
 from sordino.metering.ledger import Ledger
-from sordino.metering.log import Log, Retention
+from sordino.metering.log.export import export
+from sordino.metering.log.keyring import Keyring
+from sordino.metering.log.retention import Retention
+from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import flag_board
 from sordino.metering.store import connect
 from tests.app.front import LOG_KEY, EmptyDirectory, Front, make_plan

@@ -14,13 +14,13 @@ from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.app.tenancy.usage import Span
 from sordino.app.tenancy.views import tenant_details
 from sordino.evidence.records import verify
-from sordino.metering.budget import LedgerUnavailableError
-from sordino.metering.directory import Change
-from sordino.metering.entries import AdapterEntry, TenantEntry
-from sordino.metering.export import export
-from sordino.metering.keyring import Keyring
-from sordino.metering.keys import hash_key
-from sordino.metering.log import KEEP_ALL, Log
+from sordino.metering.bound.budget import LedgerUnavailableError
+from sordino.metering.directory.directory import Change
+from sordino.metering.directory.entries import AdapterEntry, TenantEntry
+from sordino.metering.directory.keys import hash_key
+from sordino.metering.log.export import export
+from sordino.metering.log.keyring import Keyring
+from sordino.metering.log.signed_log import KEEP_ALL, Log
 from sordino.metering.names import alias
 from sordino.metering.presence import flag_board
 from sordino.metering.store import connect

@@ -17,9 +17,9 @@ from sordino.app.tenancy.exposure import exposure_bits, own_bits
 from sordino.app.tenancy.keys import KeyAdmin
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin, existing
-from sordino.metering.directory import Directory
-from sordino.metering.entries import KeyEntry, Row, TenantEntry
-from sordino.metering.keys import hash_key, key_id
+from sordino.metering.directory.directory import Directory
+from sordino.metering.directory.entries import KeyEntry, Row, TenantEntry
+from sordino.metering.directory.keys import hash_key, key_id
 from sordino.metering.names import alias
 from sordino.metering.store import connect
 from tests.app.front import make_config, make_plan

@@ -9,7 +9,7 @@ from sordino.app.protocol.errors import ApiError, SetupError
 from sordino.app.tenancy.policy import TenancySpec
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
-from sordino.metering.directory import Directory
+from sordino.metering.directory.directory import Directory
 from sordino.metering.store import Scripts, connect
 from tests.server import config_of
 

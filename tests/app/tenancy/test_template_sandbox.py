@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from sordino.app.protocol.errors import ApiError
 from sordino.app.tenancy.template_sandbox import ChatRenderer
-from sordino.metering.entries import AdapterChat
+from sordino.metering.directory.entries import AdapterChat
 from sordino.replicas.model.lora_config import AdapterError
 from tests.replicas.models import byte_level_tokenizer
 

@@ -16,10 +16,11 @@ from sordino.app.tenancy.exposure import check_ceilings
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.client import AsyncClient, SordinoError
 from sordino.client.errors import translated_errors
-from sordino.metering.export import export
-from sordino.metering.keyring import Keyring
-from sordino.metering.keys import hash_key, key_id
-from sordino.metering.log import Log, Retention
+from sordino.metering.directory.keys import hash_key, key_id
+from sordino.metering.log.export import export
+from sordino.metering.log.keyring import Keyring
+from sordino.metering.log.retention import Retention
+from sordino.metering.log.signed_log import Log
 from sordino.metering.names import alias
 from sordino.metering.store import connect
 from sordino.v1 import admin_pb2 as pb

@@ -14,10 +14,11 @@ import pytest
 from sordino.app.protocol.errors import ApiError
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.app.tenancy.usage import Span, as_csv
-from sordino.metering.budget import Account, Amounts, Claim, Settlement
-from sordino.metering.keys import hash_key
+from sordino.metering.bound.budget import Account, Amounts, Claim, Settlement
+from sordino.metering.directory.keys import hash_key
 from sordino.metering.ledger import Ledger
-from sordino.metering.log import Log, Retention
+from sordino.metering.log.retention import Retention
+from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import flag_board
 from sordino.metering.store import connect
 from sordino.metering.usage import BLOCK_HOURS, Counts, UsageKey, UsageQuery
@@ -98,7 +99,7 @@ async def test_it_is_the_sum_of_what_clients_were_told_through_trimming_and_leav
     engine = ScriptedEngine(lambda n: 0.4 * (n > 0), cached_tokens=0)
     front = Front(make_plan(QUICK, {"a": ROOMY, "b": ROOMY}), engine, redis=redis)
     await asyncio.gather(*map(call, range(40)))
-    await front.path.settling.finish()
+    await front.path.ledger.finish()
     await front.recorder.journal.flush(log := Log(redis), flag_board(redis))
     await log.seal(LOG_KEY, Retention(10**9, max_records=1))
 
@@ -228,7 +229,7 @@ async def test_a_call_whose_second_choice_is_refused_is_one_refusal(redis):
     await front.call(1, n=2)
     seen = await front.call(1, n=3)
     assert seen.error["reason"] == "queries_exhausted"
-    await front.path.settling.finish()
+    await front.path.ledger.finish()
     await front.recorder.journal.flush(Log(redis), flag_board(redis))
     span = Span.of(datetime.now(UTC).timestamp(), "2h")
     (row,) = span.rows(await Ledger(redis).usage(UsageQuery(span.hours)))

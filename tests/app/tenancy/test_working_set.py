@@ -14,10 +14,10 @@ from sordino.app.tenancy.keys import KeyAdmin
 from sordino.app.tenancy.leases import KEPT_S, Lease
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
-from sordino.metering.budget import LedgerUnavailableError
-from sordino.metering.directory import Directory
-from sordino.metering.entries import KeyEntry, TenantEntry, stored
-from sordino.metering.keys import ISSUED_PREFIX, hash_key, key_id
+from sordino.metering.bound.budget import LedgerUnavailableError
+from sordino.metering.directory.directory import Directory
+from sordino.metering.directory.entries import KeyEntry, TenantEntry, stored
+from sordino.metering.directory.keys import ISSUED_PREFIX, hash_key, key_id
 from sordino.metering.names import alias
 from sordino.metering.store import Scripts, connect
 from tests.app.front import EmptyDirectory, Front, make_plan

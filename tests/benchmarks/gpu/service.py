@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from sordino.app.cli.calibrate import measured_costs
+from sordino.app.cli.planning.calibrate import measured_costs
 from sordino.app.config.schema import Config
 from sordino.app.probe.canaries import words
 from sordino.client import Client

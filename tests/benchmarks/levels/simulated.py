@@ -12,7 +12,7 @@ from sordino.app.planning.figures import Figures
 from sordino.app.planning.options import lanes_for
 from sordino.app.planning.simulation import SimulatedPool, simulate_pool
 from sordino.app.planning.trace import CostSheet, busy_replicas, fitted, read_trace, retimed
-from sordino.metering.pace import Tariff
+from sordino.metering.bound.gate import Tariff
 
 SHEET = CostSheet.read(Path(__file__).parents[3] / "cluster/h100-8b-estimate.json")
 FILES = {"chat": "azure2023_conv", "code": "azure2023_code", "servegen": "servegen_mlarge"}

@@ -5,7 +5,7 @@ A test that counts a tenant's spending has a tenant of its own, and each starts 
 
 import pytest
 
-from sordino.metering.keys import hash_key
+from sordino.metering.directory.keys import hash_key
 from tests.e2e.cluster.nodes import collector, has_only_loopback, ray_cluster
 from tests.server import config_of, eventually, key_of
 from tests.valkey import free_port, valkey

@@ -18,8 +18,8 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
+from sordino.app.cli.service.status import read_status
 from sordino.app.cli.session import with_session
-from sordino.app.cli.status import read_status
 from sordino.client import Client
 from tests.server import PATIENCE_S, eventually, key_of, write_config
 from tests.valkey import free_port

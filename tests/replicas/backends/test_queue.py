@@ -8,9 +8,9 @@ from functools import partial
 
 import pytest
 
-from sordino.app.admission.pacing import Pacing
-from sordino.metering.budget import Admission
-from sordino.metering.pace import Pace
+from sordino.app.admission.engine_requests import deadlines_of
+from sordino.metering.bound.pacing import Pacing
+from sordino.metering.bound.schedule import Pace, Schedule
 from sordino.replicas.scheduler import server_queue
 from tests.app.front import Front, make_plan
 from tests.replicas.backends import modelled
@@ -80,8 +80,9 @@ def test_a_neighbour_changes_nothing_that_a_tenant_sees(checked, monkeypatch, ne
 
 
 def paced(prompt, max_tokens, tenant="a", level=None, **terms):
-    pacing = Pacing(Pace(**PACE), now(), len(prompt), Admission(), level=level)
-    deadlines = replace(pacing.deadlines(now(), 1), **terms)
+    schedule = Schedule(Pace(**PACE), adapts=level is not None)
+    pacing = Pacing(schedule=schedule, arrival_s=now(), prompt_tokens=len(prompt), level=level or 0)
+    deadlines = replace(deadlines_of(pacing, now(), 1), **terms)
     return replace(make_request(prompt, max_tokens, tenant), deadlines=deadlines)
 
 

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from sordino.metering.bound.schedule import Framing
 from sordino.replicas.pool.client import PoolClient, in_frames
 from sordino.replicas.protocol.deadlines import Deadlines
-from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.outputs import EngineOutput, Step
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.sampling_params import SamplingParams

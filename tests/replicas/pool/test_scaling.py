@@ -2,13 +2,13 @@ import random
 from dataclasses import replace
 
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace, even_traffic
-from sordino.metering.gate import Gate, replay
-from sordino.metering.pace import Tariff
+from sordino.metering.bound.gate import Tariff
 from sordino.replicas.pool.scaling import Demand, is_short_of_slack, wanted_replicas
 from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.simulation import simulate
+from tests.metering.gates import gate_at, replay
 from tests.replicas.models import make_request
 from tests.replicas.scheduler import traffic
 
@@ -63,7 +63,8 @@ def test_slack_runs_short_at_a_lower_load_than_tokens_slip():
             for at_s in times_s:
                 Demand().note_token(stream, False, at_s)
             replay(
-                gate := Gate(Tariff(pace), arrival_s + request.deadlines.first_due_s, 99), times_s
+                gate := gate_at(Tariff(pace), arrival_s + request.deadlines.first_due_s, 99),
+                times_s,
             )
             figures = {"jobs": figures["jobs"] + 1, "tight": figures["tight"] + stream.is_tight}
             slips += gate.slips > 0

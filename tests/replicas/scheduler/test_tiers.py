@@ -4,12 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from sordino.app.admission.pacing import Pacing
-from sordino.app.admission.tiers import tariff_of
+from sordino.app.admission.engine_requests import deadlines_of
 from sordino.app.planning.calibration import Target, choose_pace
-from sordino.metering.budget import Admission
-from sordino.metering.levels.ladder import SLOWEST_SERVING
-from sordino.metering.pace import Tariff
+from sordino.metering.bound.pacing import Pacing
+from sordino.metering.bound.schedule import SLOWEST_SERVING, Schedule
 from tests.replicas.scheduler.test_scheduler import Driver
 from tests.replicas.scheduler.traffic import COSTS, PACE, honest, late_tokens, paced, request, run
 
@@ -17,8 +15,9 @@ LEVEL_0 = choose_pace(COSTS, Target(adapts=True))
 
 
 def of_tier(tier, each, level=None):
-    pace = tariff_of(tier, Tariff(PACE if level is None else LEVEL_0), level is not None).pace
-    deadlines = Pacing(pace, 0, len(each.prompt), Admission(), level=level).deadlines(0, 1)
+    schedule = Schedule(PACE if level is None else LEVEL_0, tier, adapts=level is not None)
+    pacing = Pacing(schedule=schedule, prompt_tokens=len(each.prompt), level=level or 0)
+    deadlines = deadlines_of(pacing, 0, 1)
     return replace(each, tier=tier, deadlines=deadlines)
 
 

@@ -4,17 +4,18 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from sordino.app.admission.pacing import Pacing
-from sordino.metering.budget import Admission
-from sordino.metering.gate import replay
-from sordino.metering.levels.history import FIXED, LevelHistory
-from sordino.metering.levels.ladder import LEVELS, TICK_S
-from sordino.metering.pace import Pace, Tariff
+from sordino.app.admission.engine_requests import deadlines_of
+from sordino.metering.bound.budget import Admission
+from sordino.metering.bound.gate import Gate, Tariff
+from sordino.metering.bound.levels import FIXED, TICK_S, LevelHistory
+from sordino.metering.bound.pacing import Pacing
+from sordino.metering.bound.schedule import LEVELS, Framing, Pace, Schedule
 from sordino.replicas.protocol.deadlines import LevelChange
-from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.scheduler.timetable import Timetable
+from tests.metering.gates import replay
 
 PACE = Pace(500, 1, 40, context_token_us=10)
+TARIFF = Tariff(PACE, adapts=True)
 TOKENS = 60
 levels = st.integers(0, len(LEVELS) - 1)
 
@@ -23,10 +24,10 @@ levels = st.integers(0, len(LEVELS) - 1)
 @given(levels, levels, st.integers(3, 40), st.integers(0, TOKENS - 1))
 def test_a_token_is_never_due_later_for_the_replica_than_for_the_gate(old, new, tick, made):
     """The replica has run ahead by `made` tokens when it hears of the change."""
-    pacing, history = Pacing(PACE, 0, 100, Admission(), level=old), LevelHistory()
+    pacing, history = Pacing(schedule=TARIFF.schedule, prompt_tokens=100, level=old), LevelHistory()
     history.learn([(0, old), (tick, new)], 10**9)
-    looks_s = replay(pacing.gate(Tariff(PACE), TOKENS, history), [0] * TOKENS)
-    timetable = Timetable(pacing.deadlines(0, 1), 0)
+    looks_s = replay(Gate(TARIFF, pacing, TOKENS, history), [0] * TOKENS)
+    timetable = Timetable(deadlines_of(pacing, 0, 1), 0)
     for n in range(made):
         timetable.advance(101 + n, 0)
     timetable.follow(LevelChange(new, tick * TICK_S))
@@ -41,10 +42,12 @@ def test_a_token_is_never_due_later_for_the_replica_than_for_the_gate(old, new, 
     levels, levels, st.integers(3, 40), st.integers(0, TOKENS - 1), st.integers(2, 9), st.booleans()
 )
 def test_nor_is_a_frames_last_token(old, new, tick, made, size, is_unary):
-    pacing = Pacing(PACE, 0, 100, Admission(), level=old, framing=Framing(size, is_unary))
+    pacing = Pacing(
+        schedule=TARIFF.schedule, prompt_tokens=100, level=old, framing=Framing(size, is_unary)
+    )
     (history := LevelHistory()).learn([(0, old), (tick, new)], 10**9)
-    looks_s = replay(pacing.gate(Tariff(PACE), TOKENS, history), [0] * TOKENS)
-    timetable = Timetable(pacing.deadlines(0, 1), 0)
+    looks_s = replay(Gate(TARIFF, pacing, TOKENS, history), [0] * TOKENS)
+    timetable = Timetable(deadlines_of(pacing, 0, 1), 0)
     for n in range(TOKENS):
         if n == made:
             timetable.follow(LevelChange(new, tick * TICK_S))
@@ -54,10 +57,12 @@ def test_nor_is_a_frames_last_token(old, new, tick, made, size, is_unary):
 
 @pytest.mark.parametrize("hoped_tokens", [0, 96])
 def test_a_token_that_is_late_within_a_punctual_frame_moves_no_due_time(hoped_tokens):
-    admission = Admission(hoped_cached_tokens=hoped_tokens, miss_chance=0.25)
-    pacing = Pacing(PACE, 0, 100, admission, framing=Framing(4))
-    looks_s = replay(pacing.gate(Tariff(PACE), 8, FIXED), [0] * 8)
-    (timetable := Timetable(pacing.deadlines(0, 1), 0)).aim_early(hoped_tokens)
+    admission = Admission(unguaranteed_cached_tokens=hoped_tokens, miss_chance=0.25)
+    pacing = Pacing(
+        schedule=Schedule(PACE), prompt_tokens=100, admission=admission, framing=Framing(4)
+    )
+    looks_s = replay(Gate(TARIFF, pacing, 8, FIXED), [0] * 8)
+    (timetable := Timetable(deadlines_of(pacing, 0, 1), 0)).aim_early(hoped_tokens)
     for n in range(7):
         timetable.advance(101 + n, looks_s[0] - 0.01, n == 3)
     assert (timetable.due, timetable.slipped) == (pytest.approx(looks_s[7]), False)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sordino.metering.levels import ladder
+from sordino.metering.bound import schedule
 from sordino.replicas.scheduler import forecast
 from sordino.replicas.scheduler.usage import Backlog, Usage
 
@@ -18,7 +18,7 @@ def ranking(work_s, weights=None, backlogs=None, now=0):
 
 
 def test_the_forecast_knows_which_levels_refuse():
-    assert forecast.SLOWEST_SERVING == ladder.SLOWEST_SERVING
+    assert forecast.SLOWEST_SERVING == schedule.SLOWEST_SERVING
 
 
 def test_equals_are_never_heavy_however_much_they_use():

@@ -10,7 +10,7 @@ from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ApiError, Kind, context_exceeded, invalid
 from sordino.app.protocol.request import Request
 from sordino.app.tenancy.policy import TenantPolicy
-from sordino.metering.budget import Account, Amounts, Claim
+from sordino.metering.bound.budget import Account, Amounts, Claim
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.protocol.sampling_params import SamplingOptions, SamplingParams
 

@@ -15,7 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from sordino.app.api.grpc.admin import ADMIN_SERVICE_NAME
-from sordino.app.api.grpc.inference import SERVICE_NAME, InferenceService
+from sordino.app.api.grpc.inference import SERVICE_NAME, inference_methods
 from sordino.app.api.grpc.intake import Method, add_service
 from sordino.app.api.grpc.standard import add_standard_services
 from sordino.app.api.http.connections import connection_class
@@ -79,17 +79,17 @@ class Listeners:
         self._drain_s = drain_s
         self._healthy = False
         self._grpc = grpc.aio.server(options=_grpc_options(listen))
-        add_service(self._grpc, SERVICE_NAME, InferenceService(path).methods, path)
+        add_service(self._grpc, SERVICE_NAME, inference_methods(path), path)
         add_service(self._grpc, ADMIN_SERVICE_NAME, admin, path)
         services = [SERVICE_NAME, ADMIN_SERVICE_NAME]
-        self._health = add_standard_services(self._grpc, services, path.timer, path.count_error)
+        self._health = add_standard_services(self._grpc, services, path.intake)
         api = HttpApi(path, lambda: self._healthy)
         http = partial(connection_class, listen.max_connections, path.access.key_of)
         self.certificates = certificates = Certificates(listen.tls) if listen.tls else None
         context = certificates and (lambda *_: certificates.http_context())
         self._http = {
             "http_port": _HttpServer(
-                api, http(path.count_error), drain_s, ssl_context_factory=context
+                api, http(path.intake.count_error), drain_s, ssl_context_factory=context
             )
         }
         if listen.metrics_port is not None:

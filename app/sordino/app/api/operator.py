@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from sordino.app.config.listen import Listen
-from sordino.metering.keys import hash_key
+from sordino.metering.directory.keys import hash_key
 
 
 def operator_api(

@@ -3,11 +3,9 @@
 import time
 from functools import partial
 
-from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import Send
 
-from sordino.app.api.http.exchange import headers_of, timer_of
+from sordino.app.api.http.exchange import HttpExchange
 from sordino.app.protocol.errors import invalid, ledger_errors
 from sordino.app.serving.enquiries import enquiry
 from sordino.app.serving.path import RequestPath
@@ -17,8 +15,8 @@ from sordino.metering.usage import UsageQuery
 _SPAN = ("since", "until", "period")
 
 
-async def route(path: RequestPath, request: Request, _: Send) -> Response:
-    caller = await path.access.identify(headers := headers_of(request))
+async def route(path: RequestPath, exchange: HttpExchange) -> Response:
+    request, caller = exchange.request, await path.access.identify(exchange.headers)
     is_admin, given = caller.holder.role == "admin", request.query_params
     known = (*_SPAN, "format", *(("tenant", "after") * is_admin))
     if given.keys() - known:  # a misspelt one would give a wrong bill
@@ -27,13 +25,13 @@ async def route(path: RequestPath, request: Request, _: Send) -> Response:
         raise invalid("format", "must be json or csv")
     asked = {name: given.get(name, "") for name in _SPAN}
     if not is_admin:
-        async with enquiry(path, headers, timer_of(request)) as own:
+        async with enquiry(path, exchange.headers, exchange.call) as own:
             return await own.usage(partial(_response, form), **asked)
-    timer_of(request).skip()
+    exchange.call.trust()
     span = Span.of(time.time(), **asked)
     with ledger_errors():
         query = UsageQuery(span.hours, given.get("tenant"), after=given.get("after", ""))
-        page = await path.ledger.meter.usage(query)
+        page = await path.meter.usage(query)
     link = page.next_after and f"?{request.url.include_query_params(after=page.next_after).query}"
     return await path.offload.report(
         "", page.size_bytes, lambda: _response(form, span, span.rows(page), link)

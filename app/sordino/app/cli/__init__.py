@@ -1,4 +1,4 @@
-"""The `sordino` command, with a module for each subcommand."""
+"""The `sordino` command, with a module for each subcommand, grouped by what it works on."""
 
 from sordino.app.cli.commands import main
 

@@ -8,15 +8,17 @@ from typing import Annotated
 
 import typer
 
-from sordino.app.cli import adapter, init, key, log, migrate, reload, repair, tenant, usage
+from sordino.app.cli.evidence import log
+from sordino.app.cli.service import init, migrate, reload, repair
 from sordino.app.cli.session import ConfigOption, JsonOption
+from sordino.app.cli.tenancy import adapter, key, tenant, usage
 from sordino.app.launch.console import err, out
 from sordino.app.planning.calibration import Target
 from sordino.app.probe.trials import Settings
 from sordino.app.protocol.errors import SetupError
 from sordino.evidence.cli import verify_file
 from sordino.evidence.files import EvidenceError
-from sordino.metering.keyring import KeyringError
+from sordino.metering.log.keyring import KeyringError
 
 cli = typer.Typer(
     help="A multi-tenant LLM server that bounds what tenants learn about each other from timing.",
@@ -41,7 +43,7 @@ def demo(
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
 ) -> None:
     """Show two tenants sharing one engine, unpaced and then paced. Needs no config."""
-    from sordino.app.cli import demo
+    from sordino.app.cli.service import demo
 
     demo.demo(model)
 
@@ -49,7 +51,7 @@ def demo(
 @cli.command()
 def serve(config: ConfigPath) -> None:
     """Run the service on this machine. Ctrl-C or SIGTERM drains it, and SIGHUP reloads it."""
-    from sordino.app.cli import serve
+    from sordino.app.cli.service import serve
 
     serve.serve(config)
 
@@ -63,7 +65,7 @@ def deploy(
     ] = "auto",
 ) -> None:
     """Put the service on a running Ray cluster, or update it. Needs an external Redis."""
-    from sordino.app.cli import deploy
+    from sordino.app.cli.service import deploy
 
     deploy.deploy(config, address)
 
@@ -76,7 +78,7 @@ def status(
     json: JsonOption = False,
 ) -> None:
     """Show the pools and replicas, and each tenant's placement, load and budget."""
-    from sordino.app.cli import status
+    from sordino.app.cli.service import status
 
     if not (path := path or config):
         raise SetupError("Name the config: sordino status CONFIG.")
@@ -90,7 +92,7 @@ for command in (reload.reload, usage.usage, repair.repair, migrate.migrate):
 @cli.command()
 def check(config: ConfigPath) -> None:
     """Validate a config offline, and print each tenant's effective policy."""
-    from sordino.app.cli import check
+    from sordino.app.cli.service import check
 
     check.check(config)
 
@@ -115,7 +117,7 @@ def calibrate(
     ] = None,
 ) -> None:
     """Measure the engine on this idle machine, and store a pace for `pace: auto`."""
-    from sordino.app.cli import calibrate
+    from sordino.app.cli.planning import calibrate
 
     asked = {"concurrency": concurrency, "context_tokens": context, "headroom": headroom}
     calibrate.calibrate(config, pool, {n: v for n, v in asked.items() if v}, dry_run, costs)
@@ -157,7 +159,7 @@ def plan(
     json: JsonOption = False,
 ) -> None:
     """Predict replicas, latency and bits for a trace of your own traffic, and suggest settings."""
-    from sordino.app.cli import plan
+    from sordino.app.cli.planning import plan
 
     played = replicas or [], load, adapt_bits, requests, tenants
     plan.plan(plan.Question(trace, config, pool, costs, *played), plot, json)
@@ -173,7 +175,7 @@ def report(
     beyond_share: log.BeyondShare = False,
 ) -> None:
     """Write one signed HTML page for a tenant: its isolation, its bits and its records."""
-    from sordino.app.cli import report
+    from sordino.app.cli.evidence import report
 
     report.report(config, tenant, since, until, output, beyond_share)
 

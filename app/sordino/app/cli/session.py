@@ -22,8 +22,8 @@ from sordino.app.tenancy.keys import KeyAdmin
 from sordino.app.tenancy.policy import TenancySpec
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.running import RunningConfig, running_config
-from sordino.metering.budget import LedgerUnavailableError
-from sordino.metering.directory import Directory
+from sordino.metering.bound.budget import LedgerUnavailableError
+from sordino.metering.directory.directory import Directory
 from sordino.metering.store import Scripts, connect
 
 _T = TypeVar("_T")

@@ -16,10 +16,10 @@ from sordino.app.config.cross_checks import (
 from sordino.app.config.engines import Engine, Upstream
 from sordino.app.config.listen import Listen as Listen
 from sordino.app.config.section import Name, Section, Variable
-from sordino.metering.levels.ladder import LEAST_ADAPT_BITS, level_bits
+from sordino.metering.bound.levels import LEAST_ADAPT_BITS, level_bits
+from sordino.metering.bound.schedule import MOST_FRAME_TOKENS, Tier
 from sordino.metering.store import read_url
-from sordino.replicas.protocol.framing import MOST_FRAME_TOKENS
-from sordino.replicas.protocol.request import Task, Tier
+from sordino.replicas.protocol.request import Task
 
 DEDICATED = "dedicated"
 DEFAULT_FRONT_MS = 30

@@ -18,8 +18,8 @@ from sordino.app.hosting.ingress import Ingress
 from sordino.app.hosting.meter import MeterReplica
 from sordino.app.hosting.pool import Replica
 from sordino.app.hosting.specs import ClusterSpec, PoolSpec, ServiceSpec
-from sordino.metering.levels.ladder import LEAST_ADAPT_BITS
-from sordino.metering.log import Retention
+from sordino.metering.bound.levels import LEAST_ADAPT_BITS
+from sordino.metering.log.retention import Retention
 
 APPLICATION, INGRESS = "sordino", "ingress"
 

@@ -10,7 +10,7 @@ from ray.serve.context import _get_global_client
 from redis.asyncio import Redis
 
 from sordino.app.serving.tasks import repeating
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.presence import EVERY_S, Heartbeats
 from sordino.metering.store import unavailable_on_error
 

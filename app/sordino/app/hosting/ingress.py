@@ -18,7 +18,7 @@ from ray.serve.handle import DeploymentHandle
 from sordino.app.api.grpc.admin import admin_methods
 from sordino.app.api.listeners import Listeners
 from sordino.app.api.ports import Addresses, free_ports
-from sordino.app.config.schema import Listen
+from sordino.app.config.listen import Listen
 from sordino.app.hosting.heartbeat import Heartbeat, controller_pid, ledger_run_id
 from sordino.app.hosting.levels import LevelFeed
 from sordino.app.hosting.peers import Peers
@@ -29,9 +29,9 @@ from sordino.app.hosting.specs import ServiceSpec
 from sordino.app.inputs.model_files import Model
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.protocol.errors import SetupError
-from sordino.app.release.timer import ExactTimer, sleep_until
+from sordino.app.release.timer import ExactTimer
 from sordino.app.serving.path import RequestPath
-from sordino.app.serving.tasks import repeating, spawn
+from sordino.app.serving.tasks import repeating
 from sordino.app.telemetry.gauges import Gauges
 from sordino.app.telemetry.recorder import Recorder
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
@@ -39,14 +39,16 @@ from sordino.app.tenancy.access import Access
 from sordino.app.tenancy.policy import PoolPolicy, TenancySpec, TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.running import RunningConfig
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
+from sordino.metering.bound.clock import sleep_until
+from sordino.metering.bound.tasks import spawn
 from sordino.metering.client import MeterClient
-from sordino.metering.directory import Directory
-from sordino.metering.entries import TenantEntry
-from sordino.metering.keyring import load_keyring
+from sordino.metering.directory.directory import Directory
+from sordino.metering.directory.entries import TenantEntry
 from sordino.metering.ledger import Ledger
 from sordino.metering.levels.board import LevelBoard
-from sordino.metering.log import Log
+from sordino.metering.log.keyring import load_keyring
+from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import flag_board, live_board
 from sordino.metering.store import OrderedScripts, check_format, connect
 from sordino.replicas.protocol.request import cache_owner
@@ -101,7 +103,7 @@ class Ingress:
         self._latest = ServiceSpec.unpack(packed)
         if self._adopted:
             removed = self._adopted.deployment_names - self._latest.deployment_names
-            self._path.gone |= removed
+            self._path.pools.gone |= removed
             spawn(self._tasks, self._end_streams_left_in(removed))
         self._adopting = spawn(self._tasks, self._adopt(self._latest))
         await asyncio.wait([self._adopting], timeout=_ADOPTION_PATIENCE_S)
@@ -113,7 +115,7 @@ class Ingress:
 
     async def describe(self) -> tuple[str, dict[str, PoolPolicy], Addresses] | None:
         spec = self._adopted
-        return (spec.id, dict(self._path.pools), self._addresses) if spec else None
+        return (spec.id, dict(self._path.pools.policies), self._addresses) if spec else None
 
     async def renew_certificates(self) -> str:
         """Returns why it could not, if so."""
@@ -137,7 +139,7 @@ class Ingress:
             return
         self._adopted = None
         await asyncio.gather(self._listeners.drain(), *(each.stop() for each in self._heartbeats))
-        await self._path.settling.finish()
+        await self._path.ledger.finish()
         for task in self._tasks:
             task.cancel()
         with contextlib.suppress(LedgerUnavailableError):
@@ -155,7 +157,9 @@ class Ingress:
             await self._load_encoder(model)
         arriving = set[str]()
         if self._adopted:
-            arriving = spec.deployment_names - (self._adopted.deployment_names - self._path.gone)
+            arriving = spec.deployment_names - (
+                self._adopted.deployment_names - self._path.pools.gone
+            )
         pools = await self._pools.policies(spec, arriving)
         running = RunningConfig(spec.tenancy, spec.config.pools)
         await asyncio.to_thread(lambda: running.stored)
@@ -188,7 +192,7 @@ class Ingress:
         """Their replicas are gone by then, and paced tenants would pay for waiting."""
         await asyncio.sleep(self._drain_s)
         if self._adopted:
-            self._path.end_streams_in(removed & self._path.gone)
+            self._path.streams.end_in_deployments(removed & self._path.pools.gone)
 
     async def _start(self, spec: ServiceSpec, pools: dict[str, PoolPolicy]) -> None:
         # On one connection, so that a flood of unknown keys leaves the others free.
@@ -201,7 +205,13 @@ class Ingress:
         access = Access(registry)
         timer = ExactTimer().sleep_until if sys.platform == "linux" else sleep_until
         secret = self._keyring.cache
-        self._path = RequestPath(access, self._meter, recorder, secret, timer)
+        self._path = RequestPath(
+            access=access,
+            meter=self._meter,
+            recorder=recorder,
+            scope_secret=secret,
+            sleep_until=timer,
+        )
         directory.followed.on_tenant_change = self._tenant_changed
         directory.on_departure = self._tenant_left
         admin = admin_methods(access, Ledger(self._redis))
@@ -225,10 +235,10 @@ class Ingress:
     def _switch_to(self, spec: ServiceSpec, pools: dict[str, PoolPolicy]) -> None:
         tenancy = spec.tenancy
         # A call that has found its tenant may still need a pool that the new config lacks.
-        self._path.pools = {**self._path.pools, **pools}
-        self._path.gone -= spec.deployment_names
-        self._path.replicas |= self._pools.by_deployment
-        self._path.encoders |= {
+        self._path.pools.policies = {**self._path.pools.policies, **pools}
+        self._path.pools.gone -= spec.deployment_names
+        self._path.pools.replicas |= self._pools.by_deployment
+        self._path.pools.encoders |= {
             p.deployment: self._encoders[spec.models[n]] for n, p in pools.items()
         }
         self._purge_for_leavers(tenancy)
@@ -241,10 +251,10 @@ class Ingress:
             self._feed_levels(name)
 
     def _feed_levels(self, name: str) -> None:
-        feed = LevelFeed(self._board, name, self._path.levels[name].history)
+        feed = LevelFeed(self._board, name, self._path.pools.levels[name])
 
         async def tick() -> None:
-            pool = self._path.pools[name]
+            pool = self._path.pools.policies[name]
             spillway = self._pools.by_deployment[pool.deployment].spillway
             await feed.tick(pool if name in self._pool_configs else None, spillway)
 
@@ -254,16 +264,16 @@ class Ingress:
     async def _hear_from_woken_pools(self) -> None:
         if (spec := self._latest) is self._adopted and self._pools.has_unchecked(spec):
             pools = await self._pools.policies(spec)
-            if spec is self._latest is self._adopted and pools != self._path.pools:
+            if spec is self._latest is self._adopted and pools != self._path.pools.policies:
                 self._switch_to(spec, pools)
 
     async def _follow_rollouts(self) -> None:
         """New replicas serve long before the last old one has gone."""
-        for name, old in list(self._path.pools.items()):
+        for name, old in list(self._path.pools.policies.items()):
             spec = self._latest
             new = await self._pools.rolled(spec, name, old)
-            if new is not old and spec is self._latest and self._path.pools[name] is old:
-                self._path.pools = {**self._path.pools, name: new}
+            if new is not old and spec is self._latest and self._path.pools.policies[name] is old:
+                self._path.pools.policies = {**self._path.pools.policies, name: new}
 
     def _start_chores(self) -> None:
         recorder, live = self._recorder, live_board(self._redis)
@@ -309,7 +319,7 @@ class Ingress:
         is_gone = old.generation != new.generation and old.template is not None
         has_moved = old.template not in (None, new.template)
         if is_gone or has_moved or new.state == "suspended":
-            self._path.end_streams(name)
+            self._path.streams.end_for_tenant(name)
 
     def _tenant_left(self, name: str, template: str) -> None:
         if tenant := self._registry.policy(name, TenantEntry(template)):
@@ -330,7 +340,7 @@ class Ingress:
         for wait_s in (0, _STREAMS_END_S):
             await asyncio.sleep(wait_s)
             if pool in self._pool_configs:  # else it has gone, with its cache
-                await self._pools.purge(self._path.pools[pool].deployment, owner)
+                await self._pools.purge(self._path.pools.policies[pool].deployment, owner)
 
 
 def _encoder(model: Model) -> PromptEncoder:

@@ -5,12 +5,11 @@ import time
 from contextlib import suppress
 
 from sordino.app.tenancy.policy import PoolPolicy
-from sordino.metering.budget import LedgerUnavailableError
-from sordino.metering.clock import followed_offset
+from sordino.metering.bound.budget import LedgerUnavailableError
+from sordino.metering.bound.clock import followed_offset
+from sordino.metering.bound.levels import TICK_S, LevelHistory, level_prices
 from sordino.metering.levels.board import LevelBoard, LevelState, Posted
 from sordino.metering.levels.controller import Controller
-from sordino.metering.levels.history import LevelHistory
-from sordino.metering.levels.ladder import TICK_S, level_prices
 from sordino.replicas.backends.base import Backend
 from sordino.replicas.pool.routing import Spillway
 from sordino.replicas.pool.scaling import Demand

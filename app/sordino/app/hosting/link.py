@@ -20,8 +20,8 @@ from msgspec import msgpack
 from sordino.app.hosting.identity import Identity
 from sordino.app.hosting.wire import Encoded, decode, encode
 from sordino.app.protocol.errors import log_failure
-from sordino.app.serving.tasks import spawn
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
+from sordino.metering.bound.tasks import spawn
 
 # From a request to its answers, each with whether it can wait `_UNHURRIED_S` for company.
 Handler = Callable[[Any], AsyncGenerator[tuple[Any, bool], None]]

@@ -10,18 +10,19 @@ from sordino.app.hosting.heartbeat import Heartbeat
 from sordino.app.hosting.peers import Peer
 from sordino.app.serving.tasks import repeating
 from sordino.app.telemetry.tracing import Tracing, configured_exporter
-from sordino.metering.budget import (
-    MICROBITS_PER_BIT,
+from sordino.metering.bound.budget import (
     Admission,
     Claim,
     LedgerUnavailableError,
     Refusal,
     Settlement,
 )
+from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.durability import DurabilityWatch
-from sordino.metering.keyring import check_signer, load_keyring
 from sordino.metering.ledger import Ledger
-from sordino.metering.log import Log, Retention
+from sordino.metering.log.keyring import check_signer, load_keyring
+from sordino.metering.log.retention import Retention
+from sordino.metering.log.signed_log import Log
 from sordino.metering.store import connect
 
 _SWEEP_EVERY_S = 1.0

@@ -15,7 +15,7 @@ from sordino.app.hosting.identity import own_identity
 from sordino.app.hosting.link import CallerLink, Endpoint, Handler, LinkServer
 from sordino.app.hosting.roster import RayRoster
 from sordino.app.hosting.serves_port import bind_serves_port_to_the_node
-from sordino.app.serving.tasks import spawn
+from sordino.metering.bound.tasks import spawn
 
 _SILENT_S = 3
 _BROADCAST_S = 10

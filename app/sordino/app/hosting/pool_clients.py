@@ -16,8 +16,8 @@ from sordino.app.hosting.peers import Peers, ask_all
 from sordino.app.hosting.specs import ServiceSpec
 from sordino.app.hosting.startup_checks import Promise, promise_key
 from sordino.app.tenancy.policy import PoolPolicy
-from sordino.metering.budget import LedgerUnavailableError
-from sordino.metering.pace import Pace
+from sordino.metering.bound.budget import LedgerUnavailableError
+from sordino.metering.bound.schedule import Pace
 from sordino.metering.presence import serving_board
 from sordino.metering.store import unavailable_on_error
 from sordino.replicas.backends.base import Capabilities

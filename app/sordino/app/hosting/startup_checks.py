@@ -17,7 +17,7 @@ from sordino.app.config.schema import Pool
 from sordino.app.hosting.quiet import NeverQuietError, undisturbed
 from sordino.app.planning.calibration import Target, choose_pace
 from sordino.app.protocol.errors import SetupError, logger
-from sordino.metering.pace import Pace
+from sordino.metering.bound.schedule import Pace
 from sordino.metering.store import KEY_PREFIX, connect, redis_key
 from sordino.replicas.backends.base import Backend, Capabilities, OptionRange
 from sordino.replicas.protocol.settings import EngineSettings

@@ -13,7 +13,7 @@ from typing import Any, get_args, get_type_hints
 
 from msgspec import Raw, msgpack
 
-from sordino.metering.budget import Meter
+from sordino.metering.client import Meter
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.request import EngineRequest
 

@@ -23,7 +23,8 @@ from sordino.app.inputs.answers.parser import AnswerParser
 from sordino.app.inputs.text_constraints import check_whitespace_pattern, checked_rule
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
-from sordino.app.protocol.request import Request, is_larger
+from sordino.app.protocol.request import Request
+from sordino.app.protocol.strict import is_larger
 from sordino.replicas.model.grammar import Grammars, byte_matcher
 from sordino.replicas.protocol.thoughts import Thoughts
 

@@ -10,8 +10,8 @@ from rich.console import Console
 
 from sordino.app.config.placement import Hosts, exposed_neighbours
 from sordino.app.config.schema import Config
-from sordino.metering.pace import Pace
-from sordino.metering.totals import Totals
+from sordino.metering.bound.schedule import Pace
+from sordino.metering.directory.totals import Totals
 
 out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)

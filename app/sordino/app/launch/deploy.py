@@ -25,8 +25,8 @@ from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.exposure import check_ceilings
 from sordino.app.tenancy.policy import PoolPolicy
 from sordino.app.tenancy.roster import check_names
-from sordino.metering.directory import Directory
-from sordino.metering.keyring import ensure_keyring
+from sordino.metering.directory.directory import Directory
+from sordino.metering.log.keyring import ensure_keyring
 from sordino.metering.store import Scripts, connect
 
 Handle = DeploymentHandle[Any]

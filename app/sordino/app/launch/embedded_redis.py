@@ -13,7 +13,7 @@ from sordino.app.launch.console import err, warn
 from sordino.app.launch.state_dir import locked
 from sordino.app.launch.witness import Witness
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.log import records_in
+from sordino.metering.log.signed_log import records_in
 
 _ADDRESS_FILE = "ledger.sock"  # a link to the running server's socket
 _CHECK_EVERY_S = 1.0

@@ -10,13 +10,13 @@ from sordino.app.launch.console import warn
 from sordino.app.launch.embedded_redis import embedded_redis, running_url
 from sordino.app.launch.state_dir import InUseError
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.durability import (
     ForgetfulStoreError,
     check_durability,
     check_replicas_durability,
 )
-from sordino.metering.log import Log
+from sordino.metering.log.signed_log import Log
 from sordino.metering.store import check_format, connect
 
 _RESTART_TRIES = 30

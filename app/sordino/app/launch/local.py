@@ -14,7 +14,7 @@ from sordino.app.launch.preflight import prepare
 from sordino.app.launch.run_logs import begin_run_logs
 from sordino.app.launch.state_dir import locked
 from sordino.app.telemetry.otel_variables import tidy_otel_variables
-from sordino.metering.keyring import check_signer
+from sordino.metering.log.keyring import check_signer
 
 if TYPE_CHECKING:
     from sordino.app.launch.deploy import RunningService

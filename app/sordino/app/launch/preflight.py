@@ -19,8 +19,8 @@ from sordino.app.tenancy.base_tokenizer import BaseTokenizer
 from sordino.app.tenancy.credentials import key_from_env
 from sordino.app.tenancy.exposure import check_ceilings
 from sordino.app.tenancy.policy import TenancySpec
-from sordino.metering.entries import AdapterEntry
-from sordino.metering.keys import hash_key
+from sordino.metering.directory.entries import AdapterEntry
+from sordino.metering.directory.keys import hash_key
 from sordino.replicas.model.checkpoint import UnsupportedModelError
 
 

@@ -14,7 +14,7 @@ from sordino.app.launch.deploy import RunningService, adopted, checked_applicati
 from sordino.app.launch.gpus import gpu_shares
 from sordino.app.launch.preflight import prepare_again
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.directory import Directory
+from sordino.metering.directory.directory import Directory
 from sordino.metering.store import Scripts, connect
 
 _POOLS_FACTS = {

@@ -20,7 +20,7 @@ from sordino.app.hosting.heartbeat import controller_pid
 from sordino.app.launch.console import warn
 from sordino.app.launch.embedded_redis import is_supervised
 from sordino.app.launch.local_ray import RayLostError
-from sordino.metering.budget import LedgerUnavailableError
+from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.ledger import Ledger
 from sordino.metering.presence import Heartbeats
 from sordino.metering.store import connect

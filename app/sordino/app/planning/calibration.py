@@ -5,11 +5,11 @@ import random
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from sordino.app.admission.pacing import PROMPT_HEADROOM
 from sordino.app.config.schema import Pool
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.simulation import Arrival, SimulatedPool, simulate_pool
-from sordino.metering.pace import Pace, Tariff
+from sordino.metering.bound.gate import Tariff
+from sordino.metering.bound.schedule import PROMPT_HEADROOM, Pace
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 

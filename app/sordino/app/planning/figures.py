@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sordino.app.planning.simulation import Run
-from sordino.metering.budget import MICROBITS_PER_BIT
+from sordino.metering.bound.look import MICROBITS_PER_BIT
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, get_args
 
-from sordino.app.admission.tiers import tariff_of
 from sordino.app.config.schema import Template, TenantBudget
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.simulation import Arrival, Run, Served, SimulatedPool, simulate_pool
 from sordino.app.planning.trace import CostSheet, busy_replicas
 from sordino.app.protocol.limits import FLEX_PLACES_A_SLOT
-from sordino.metering.budget import MICROBITS_PER_BIT
-from sordino.metering.pace import Tariff
-from sordino.replicas.protocol.request import Tier
+from sordino.metering.bound.gate import Tariff
+from sordino.metering.bound.look import MICROBITS_PER_BIT
+from sordino.metering.bound.schedule import Schedule, Tier
 
 GOOD_BITS_PER_MILLION, GOOD_SLOWDOWN = 300, 2.2
 
@@ -79,12 +78,12 @@ def flex_slots_for(trace: Sequence[Arrival], pool: SimulatedPool) -> dict[str, i
     """Enough for all that a tenant sends within one wait to find a place, and to be served."""
     if pool.tariff is None:
         return {}
-    pace = tariff_of("flex", pool.tariff, bool(pool.adapt_bits)).pace
+    flex = Schedule(pool.tariff.pace, "flex", bool(pool.adapt_bits))
     level = _BUSY_LEVEL if pool.adapt_bits else 0
     needs: defaultdict[tuple[str, float], float] = defaultdict(float)
     for at_s, prompt, output, tenant, tier in trace:
         if tier == "flex":
-            held_s = pace.first_s(level) + pace.work_s(prompt) + output * pace.gap_s(prompt, level)
+            held_s = flex.first_s(level) + flex.work_s(prompt) + output * flex.gap_s(prompt, level)
             part = max(held_s / pool.flex_wait_s, 1 / FLEX_PLACES_A_SLOT)
             needs[tenant, at_s // pool.flex_wait_s] += part
     slots: dict[str, int] = {}

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from sordino.app.planning.options import Option
 from sordino.app.planning.trace import CostSheet
+from sordino.metering.bound.schedule import LEVELS, SLOWEST_SERVING
 from sordino.metering.files import atomic_file
-from sordino.metering.levels.ladder import LEVELS, SLOWEST_SERVING
 
 _UNPACED, _PACED, _SLIP = "#0072b2", "#d55e00", "#000000"
 _BINS = 90

@@ -1,6 +1,5 @@
 """One pool on a virtual clock. No prefix is cached, and budgets limit only flex work's slots."""
 
-import math
 import random
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -8,20 +7,19 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from sordino.app.admission.flex_window import FlexWindow
-from sordino.app.admission.pacing import Pacing, prompt_clock
-from sordino.app.admission.tiers import tariff_of
+from sordino.app.admission.engine_requests import deadlines_of, spill_of
 from sordino.app.config.schema import Pool, TenantBudget
-from sordino.metering.budget import Admission
-from sordino.metering.gate import Gate, Verdict
+from sordino.metering.bound.budget import Admission
+from sordino.metering.bound.flex import FlexWindow
+from sordino.metering.bound.gate import Ending, Gate, Tariff
+from sordino.metering.bound.levels import FIXED, LEAD_TICKS, TICK_S, LevelHistory, level_prices
+from sordino.metering.bound.pacing import Pacing
+from sordino.metering.bound.schedule import Framing, Schedule, Tier
 from sordino.metering.levels.controller import Controller
-from sordino.metering.levels.history import FIXED, LevelHistory
-from sordino.metering.levels.ladder import LEAD_TICKS, TICK_S, level_prices
-from sordino.metering.pace import Pace, Tariff
+from sordino.metering.replay import Replay
 from sordino.replicas.pool.routing import Spillway, preferences
 from sordino.replicas.protocol.deadlines import LevelChange
-from sordino.replicas.protocol.framing import Framing
-from sordino.replicas.protocol.request import EngineRequest, Route, Tier
+from sordino.replicas.protocol.request import EngineRequest, Route
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
@@ -93,32 +91,37 @@ def simulate_pool(pool: SimulatedPool, trace: Sequence[Arrival], seed: int = 0) 
 @dataclass(eq=False)
 class _Stream:
     arrival: Arrival
-    gate: Gate | None
+    replay: Replay | None  # of its gate
     ready_s: list[float]  # the replica adds to it
-    released_s: list[float] = field(default_factory=list)
-    gave_up: bool = False
+
+    @property
+    def gate(self) -> Gate | None:
+        return self.replay.gate if self.replay else None
 
     def has_ended(self, until_s: float) -> bool:
-        """Takes the looks that are due by then."""
-        gate, tokens, released_s = self.gate, self.arrival.output_tokens, self.released_s
-        if gate is None:
-            released_s += [each + _OUT_S for each in self.ready_s[len(released_s) :]]
-            return len(released_s) == tokens and released_s[-1] <= until_s
-        while len(released_s) < tokens and not self.gave_up:
-            if (at_s := gate.look_at_s) > until_s:
-                return False
-            end = len(released_s) + (wanted := gate.frame_tokens)
-            is_here = end <= len(self.ready_s) and self.ready_s[end - 1] + _OUT_S <= at_s
-            verdict = gate.look(wanted * is_here)
-            self.gave_up = verdict is Verdict.GIVE_UP
-            released_s += [at_s] * wanted * (verdict is not Verdict.WAIT)
-        return True
+        """Take the looks that are due by then, and say whether it has ended."""
+        if self.replay:
+            return self.replay.run(until_s)
+        is_whole = len(self.ready_s) == self.arrival.output_tokens
+        return is_whole and self.ready_s[-1] + _OUT_S <= until_s
 
     def served(self) -> Served:
-        self.has_ended(math.inf)
-        first_s, last_s = (self.released_s[n] - self.arrival.at_s for n in (0, -1))
-        price = (self.gate.slips, self.gate.spent_microbits) if self.gate else (0, 0)
-        return Served(self.arrival, first_s, last_s, *price, self.ready_s[-1])
+        arrival_s, made_s = self.arrival.at_s, self.ready_s[-1]
+        if not (replay := self.replay):
+            first_s, last_s = self.ready_s[0] + _OUT_S, made_s + _OUT_S
+            return Served(self.arrival, first_s - arrival_s, last_s - arrival_s, made_s=made_s)
+        replay.run()
+        gate, times_s = replay.gate, replay.released_s
+        if gate.ending is Ending.GAVE_UP:
+            times_s = [*times_s, gate.look_at_s]
+        return Served(
+            arrival=self.arrival,
+            first_s=times_s[0] - arrival_s,
+            request_s=times_s[-1] - arrival_s,
+            slips=gate.slips,
+            microbits=gate.purse.spent_microbits,
+            made_s=made_s,
+        )
 
 
 class _Simulation:
@@ -177,7 +180,7 @@ class _Simulation:
 
     def _arrive(self, arrival: Arrival) -> None:
         tariff, level = self._tariff(arrival.tier), self._level(arrival.at_s)
-        if tariff and self._random.random() < tariff.pace.ladder[level or 0].refusal:
+        if tariff and self._random.random() < tariff.schedule.ladder[level or 0].refusal:
             self._refused.append(arrival)
         elif arrival.tier == "flex":
             self._waiting[arrival.tenant].append(arrival)
@@ -208,13 +211,13 @@ class _Simulation:
         route, gate, deadlines = Route(str(number), load=pool.replicas), None, None
         lanes = pool.lanes.get(name, 1)
         if tariff := self._tariff(arrival.tier):
-            if (pacing := self._pacing(arrival, tariff.pace, now_s, max_wait_s)) is None:
+            if (pacing := self._pacing(arrival, tariff.schedule, now_s, max_wait_s)) is None:
                 return None
-            deadlines = pacing.deadlines(now_s + _IN_S, lanes)
-            if spill := pacing.spill():
+            deadlines = deadlines_of(pacing, now_s + _IN_S, lanes)
+            if spill := spill_of(pacing):
                 route.choose = partial(self._spillway.choose, route.conversation, spill)
             levels = self._history if self._controller else FIXED
-            gate = pacing.gate(tariff, arrival.output_tokens, levels)
+            gate = Gate(tariff, pacing, arrival.output_tokens, levels)
         request = EngineRequest(
             str(number),
             (number,) * arrival.prompt_tokens,
@@ -230,25 +233,35 @@ class _Simulation:
         )
         replica = self._replicas[preferences(name, route, self._replicas)[0]]
         replica.send(now_s + _IN_S, request)
-        self._streams.append(stream := _Stream(arrival, gate, replica.ready_s[request.request_id]))
+        ready_s = replica.ready_s[request.request_id]
+        stream = _Stream(arrival, Replay(gate, ready_s, _OUT_S) if gate else None, ready_s)
+        self._streams.append(stream)
         return stream
 
     def _pacing(
-        self, arrival: Arrival, pace: Pace, now_s: float, max_wait_s: float
+        self, arrival: Arrival, schedule: Schedule, now_s: float, max_wait_s: float
     ) -> Pacing | None:
-        pool, level, own = self._pool, self._level(now_s), (arrival.tenant, arrival.tier)
-        clock_s = max(now_s, self._prompt_clocks_s[own])
-        clock = prompt_clock(pace, pool.lanes.get(arrival.tenant, 1), level)
-        if (delay_s := max(0, clock_s - now_s - clock.burst_s)) > max_wait_s:
+        level, own = self._level(now_s) or 0, (arrival.tenant, arrival.tier)
+        clock = schedule.prompt_clock(self._pool.lanes.get(arrival.tenant, 1), level)
+        reading_s, work_s = self._prompt_clocks_s[own], schedule.work_s(arrival.prompt_tokens)
+        if (delay_s := clock.delay_s(reading_s, now_s)) > max_wait_s:
             return None
-        self._prompt_clocks_s[own] = clock_s + pace.work_s(arrival.prompt_tokens) / clock.speed
-        framing = Framing(pool.frame_tokens)
-        chance = self._windows[arrival.tenant].scout_chance if arrival.tier == "flex" else 0
-        terms = Admission(delay_s), 0, level, framing, chance
-        return Pacing(pace, now_s, arrival.prompt_tokens, *terms)
+        self._prompt_clocks_s[own] = clock.advanced(reading_s, now_s, work_s)
+        is_flex = arrival.tier == "flex"
+        return Pacing(
+            schedule=schedule,
+            arrival_s=now_s,
+            prompt_tokens=arrival.prompt_tokens,
+            admission=Admission(delay_s),
+            level=level,
+            framing=Framing(self._pool.frame_tokens),
+            scout_chance=self._windows[arrival.tenant].scout_chance if is_flex else 0,
+        )
 
     def _level(self, at_s: float) -> int | None:
         return self._history.at(at_s) if self._controller else None
 
     def _tariff(self, tier: Tier) -> Tariff | None:
-        return self._pool.tariff and tariff_of(tier, self._pool.tariff, bool(self._controller))
+        return self._pool.tariff and replace(
+            self._pool.tariff, tier=tier, adapts=bool(self._controller)
+        )

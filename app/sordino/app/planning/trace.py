@@ -13,7 +13,7 @@ from sordino.app.config.section import Section
 from sordino.app.planning.simulation import Arrival
 from sordino.app.protocol.csv_input import Row, read_table
 from sordino.app.protocol.errors import SetupError
-from sordino.replicas.protocol.request import Tier
+from sordino.metering.bound.schedule import Tier
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 

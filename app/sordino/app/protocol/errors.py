@@ -9,7 +9,9 @@ from enum import Enum, auto
 
 from sordino.app.protocol import limits
 from sordino.app.protocol.frames import Usage
-from sordino.metering.budget import LedgerUnavailableError, Refusal
+from sordino.metering.bound import permits
+from sordino.metering.bound.budget import LedgerUnavailableError, Refusal
+from sordino.metering.bound.permits import CallError
 
 logger = logging.getLogger("ray.serve")
 
@@ -30,7 +32,7 @@ class Kind(Enum):
     INTERNAL = auto()
 
 
-class ApiError(Exception):
+class ApiError(CallError):
     """An error for a tenant. It never holds a prompt, a key, a host name or a replica's words."""
 
     def __init__(
@@ -55,7 +57,10 @@ class ApiError(Exception):
         self.may_retry = may_retry
         self.by_group = by_group
         self.usage: Usage | None = None  # set once the request has been admitted
-        self.is_counted = False  # by the rate limiter
+
+    @property
+    def is_callers_fault(self) -> bool:
+        return self.kind is not Kind.UNAVAILABLE
 
 
 class ClientGoneError(Exception):
@@ -92,7 +97,7 @@ def ledger_unavailable() -> ApiError:
 
 @contextmanager
 def ledger_errors() -> Iterator[None]:
-    """The ledger's own words may name a host."""
+    """Turn the ledger's failure into a tenant's error. Its own words may name a host."""
     try:
         yield
     except LedgerUnavailableError:
@@ -148,6 +153,25 @@ def flex_refusal(cause: str) -> ApiError:
         resource="flex_queue",
         retry_after_s=limits.OVERLOADED_RETRY_S,
     )
+
+
+def crowded() -> ApiError:
+    return ApiError(
+        Kind.EXHAUSTED,
+        "calls_exhausted",
+        "Too many of the tenant's calls were refused, or are still being read. "
+        f"Retry in {permits.PATIENCE_S} s.",
+        resource="calls",
+        retry_after_s=permits.PATIENCE_S,
+    )
+
+
+def pool_changed(what: str) -> ApiError:
+    return ApiError(Kind.UNAVAILABLE, "pool_changed", f"{what}. Send the request again.")
+
+
+def pool_replaced() -> ApiError:
+    return pool_changed("The operator is replacing this model")
 
 
 def log_failure(what: str, error: BaseException) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from sordino.metering.budget import MICROBITS_PER_BIT
-from sordino.replicas.protocol.request import Tier
+from sordino.metering.bound.look import MICROBITS_PER_BIT
+from sordino.metering.bound.schedule import Tier
 from sordino.replicas.protocol.tokens import FinishReason, Token
 
 

@@ -1,7 +1,9 @@
 """What one caller may ask of the front. docs/limits.md gives them to users."""
 
+from sordino.metering.bound import permits
+
 REQUEST_BYTES = 4 * 1024 * 1024
-SMALL_BYTES = 4096  # of a request or a reply that takes no time to speak of
+SMALL_BYTES = permits.SMALL_BYTES
 VALUES = 50_000  # in one request, and one more for each token that the context holds
 JSON_DEPTH = 64
 NUMBER_DIGITS = 100

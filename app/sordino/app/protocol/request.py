@@ -11,7 +11,8 @@ from sordino.app.protocol.json_input import count_values
 from sordino.app.protocol.strict import Strict as Strict
 from sordino.app.protocol.strict import is_larger as is_larger
 from sordino.app.protocol.structured_outputs import StructuredOutputs
-from sordino.replicas.protocol.request import Task, Tier
+from sordino.metering.bound.schedule import Tier
+from sordino.replicas.protocol.request import Task
 from sordino.replicas.protocol.sampling_params import (
     MOST_BIAS,
     MOST_BIASED_TOKENS,

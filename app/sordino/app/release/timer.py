@@ -11,16 +11,8 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable
-
-SleepUntil = Callable[[float], Awaitable[None]]
 
 _TFD_TIMER_ABSTIME = 1
-
-
-async def sleep_until(when_s: float) -> None:
-    """On the loop's own timer."""
-    await asyncio.sleep(when_s - asyncio.get_running_loop().time())
 
 
 class ExactTimer:

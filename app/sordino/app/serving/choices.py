@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.frames import Collector, Frame, Usage, Writer
-from sordino.app.protocol.limits import SMALL_BYTES
 from sordino.app.protocol.request import Request
 from sordino.app.serving.billing import Bill
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.path import RequestPath
+from sordino.metering.bound.call import Call
 
 
 async def generate_choices(
@@ -52,35 +52,30 @@ class _ReasoningCounter:
 async def _generate_several(
     path: RequestPath, ctx: RequestContext, request: Request, writer: Writer, bill: Bill
 ) -> None:
-    async def generate(index: int) -> None:
+    async def generate(index: int, call: Call) -> None:
         own, branch = request.for_choice(index), _Branch(merge, index)
         if index == 0:
             await path.generate(ctx, own, branch, bill)
             return
-        (timer := path.timer()).from_s = others.from_s
-        async with path.open(ctx.headers, timer, beside=ctx) as other:
-            path.arrive(other)
-            path.route(other, own)
+        async with path.intake.open(ctx.headers, call, first_choice=ctx) as other:
+            path.intake.arrive(other)
+            path.intake.choose_pool(other, own)
             merge.contexts.append(other)
             await path.generate(other, own, branch, bill)
 
-    async def choice(index: int) -> None:
+    async def choice(index: int, call: Call) -> None:
         try:
-            await generate(index)
+            await generate(index, call)
         except ApiError:
             bill.has_failed = True  # for a refusal too, before it cancels the others
             raise
 
-    merge, others = _Merge(writer, request, ctx), path.timer()
-    others.clock, others.from_s = ctx.timer.clock, ctx.timer.from_s
+    merge = _Merge(writer, request, ctx)
     try:
         async with asyncio.TaskGroup() as choices:
-            choices.create_task(choice(0))
-            if ctx.permit.size_bytes > SMALL_BYTES:
-                await others.wait()  # or their turns would follow how long it took to parse
-                others.restart(others.due_s, 0)
-            for index in range(1, request.choices):
-                choices.create_task(choice(index))
+            choices.create_task(choice(0, ctx.call))
+            for index, call in enumerate(await ctx.call.further_choices(request.choices - 1), 1):
+                choices.create_task(choice(index, call))
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
 

@@ -6,12 +6,9 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
-from sordino.app.admission.ledger_calls import Turn
 from sordino.app.admission.processed_request import ProcessedRequest
-from sordino.app.admission.rate_limiter import Permit
 from sordino.app.protocol.errors import ClientGoneError, reason_of
 from sordino.app.protocol.frames import Usage
-from sordino.app.release.front_clock import AnswerTimer
 from sordino.app.release.padding import Padding
 from sordino.app.serving.terms import Terms
 from sordino.app.telemetry.digests import prompt_form, text_form
@@ -21,26 +18,24 @@ from sordino.app.telemetry.tracing import traceparent
 from sordino.app.tenancy.access import Caller, SuspendedError
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.evidence.records import Record
-from sordino.metering.budget import Amounts
+from sordino.metering.bound.budget import Amounts
+from sordino.metering.bound.call import Call
 from sordino.replicas.protocol.tokens import Token
 
 
 class RequestContext:
-    tenant: TenantPolicy
-    permit: Permit
-    turn: Turn  # for its Admit, from its arrival on
-    transport_terms: object  # of the pool that it first picked
-    padding: Padding | None
-
     def __init__(
         self,
         caller: Caller,
         headers: Mapping[str, str],
-        timer: AnswerTimer,
+        call: Call,
         recorder: Recorder,
         id_prefix: str,
     ) -> None:
-        self.headers, self.timer, self.came_s = headers, timer, timer.from_s
+        self.headers, self.call = headers, call
+        self.known_tenant: TenantPolicy | None = None
+        self.transport_terms: object = None  # this and the next are set once it has a pool
+        self.padding: Padding | None = None
         self.request_id = id_prefix + secrets.token_hex(16)
         self.span = recorder.tracing.start("request", headers.get("traceparent", ""))
         self.traceparent = traceparent(self.span)
@@ -53,7 +48,7 @@ class RequestContext:
         self.usage: Callable[[], Usage] | None = None
         self.outcome: Record = {"event": "cancelled", "reason": None}  # unless it ends otherwise
         # Not now, which would show how long Redis took to find the key.
-        waited_s = asyncio.get_running_loop().time() - timer.from_s
+        waited_s = asyncio.get_running_loop().time() - call.from_s
         arrived = datetime.now(UTC) - timedelta(seconds=waited_s)
         self.facts: Record = {
             "request_id": self.request_id,
@@ -63,17 +58,24 @@ class RequestContext:
             "generation": caller.generation,
             "arrived": arrived.isoformat(timespec="milliseconds"),
         }
-        self._key = recorder.log_key
+        self.recorder, self._key = recorder, recorder.log_key
+
+    @property
+    def tenant(self) -> TenantPolicy:
+        if self.known_tenant is None:
+            raise RuntimeError("the request's tenant is not known yet")
+        return self.known_tenant
 
     def belongs_to(self, tenant: TenantPolicy) -> None:
-        self.tenant = tenant
+        self.known_tenant = tenant
         self.facts |= {"tenant": tenant.name, "generation": tenant.generation}
 
-    def checked(self, processed: ProcessedRequest, terms: Terms) -> None:
-        pool, prompt = processed.pool, processed.prompt
+    def checked(self, processed: ProcessedRequest, terms: Terms, level: int | None) -> None:
+        """Note the facts of a request that has passed its checks."""
+        prompt = processed.prompt
         self.facts |= {
             "policy": terms.policy,
-            "level": processed.level if pool.config.is_gated else None,
+            "level": level,
             "isolation": terms.isolation_digest,
             "prompt_tokens": len(prompt),
             "max_tokens": processed.sampling.max_tokens,
@@ -85,7 +87,7 @@ class RequestContext:
         self.asked = Asked(model, operation, prompt, processed.sampling, terms.isolation)
 
     def waited(self, seconds: float, level: int | None) -> None:
-        """For its turn. `level` is the pool's when that came."""
+        """Note how long a flex request waited for its turn, and the level when that came."""
         self.facts |= {"waited_ms": round(1000 * seconds), "level": level}
 
     def refused(self, error: Exception) -> None:

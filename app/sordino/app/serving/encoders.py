@@ -8,10 +8,10 @@ from typing import NamedTuple
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.request import Request
-from sordino.app.serving.processing import Encoder
+from sordino.app.serving.pools import Encoder
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.template_steps import allowing
-from sordino.metering.entries import AdapterChat
+from sordino.metering.directory.entries import AdapterChat
 
 IDLE_S = 600  # then a template is forgotten
 _LEARNING_S, _LEARNING_CHARACTER_S = 0.25, 6e-5  # allowed for learning one: three times the usual

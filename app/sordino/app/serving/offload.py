@@ -15,13 +15,13 @@ class Offload:
         self._reading, self._writing = TenantExecutor("read"), TenantExecutor("write")
 
     async def request(self, ctx: RequestContext, work: Callable[[], _T]) -> _T:
-        """It is not yet paid for, so its whole party has one thread."""
-        if ctx.permit.size_bytes <= SMALL_BYTES:
+        """Work on a request. It is not yet paid for, so its whole party has one thread."""
+        if ctx.call.size_bytes <= SMALL_BYTES:
             return work()
         return await self._reading.run(ctx.tenant.party, work)
 
     async def answer(self, ctx: RequestContext, size_bytes: int, work: Callable[[], _T]) -> _T:
-        """On its tenant's own thread, so that no other member of its party can delay a frame."""
+        """Work on an answer, on its tenant's own thread, so that its party delays no frame."""
         return await self.report(ctx.tenant.name, size_bytes, work)
 
     async def report(self, whose: str, size_bytes: int, work: Callable[[], _T]) -> _T:

@@ -4,17 +4,14 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from sordino.app.admission.flex_queue import flex_places
-from sordino.app.admission.processed_request import SCORING_WORK
-from sordino.app.admission.tiers import tariff_of
+from sordino.app.admission.modes import SCORING_WORK
 from sordino.app.config.schema import Adapters, Pool
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
-from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
-from sordino.metering.gate import MAX_SLOWDOWN
-from sordino.metering.levels.ladder import LEVELS
+from sordino.metering.bound.budget import Amounts
+from sordino.metering.bound.look import EARLY_MICROBITS, GROUP_LOOK, MICROBITS_PER_BIT
+from sordino.metering.bound.schedule import LEVELS, MAX_SLOWDOWN, Schedule, Tier
 from sordino.metering.names import public_name
-from sordino.metering.pace import EARLY_MICROBITS, GROUP_REFUSAL_MICROBITS
-from sordino.replicas.protocol.request import BLOCK_TOKENS, Tier
+from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 _CACHES = {
     "salted": (
@@ -115,15 +112,15 @@ def _levels(pool: PoolPolicy, level: int | None) -> dict[str, float] | None:
 def _tier(tier: Tier, tenant: TenantPolicy, pool: PoolPolicy, level: int | None) -> dict[str, Any]:
     terms: dict[str, Any] = {"name": tier, "pace": None, "slots": tenant.account.slots}
     if tier == "flex":
-        terms |= {"waiting_places": flex_places(tenant), "most_wait_s": pool.config.flex_wait_s}
+        terms |= {"waiting_places": tenant.flex_places, "most_wait_s": pool.config.flex_wait_s}
     if pool.tariff and pool.config.is_gated:
-        pace = tariff_of(tier, pool.tariff, pool.config.adapts).pace
-        terms["pace"] = asdict(pace) | {"first_ms": round(1000 * pace.first_s(), 3)}
+        schedule = Schedule(pool.tariff.pace, tier, pool.config.adapts)
+        terms["pace"] = asdict(schedule.pace) | {"first_ms": round(1000 * schedule.first_s(), 3)}
         if level is not None:
             terms |= {
-                "first_ms": round(1000 * pace.first_s(level), 3),
-                "token_ms": round(1000 * pace.gap_s(0, level), 3),
-                "refusal_chance": pace.ladder[level].refusal,
+                "first_ms": round(1000 * schedule.first_s(level), 3),
+                "token_ms": round(1000 * schedule.gap_s(0, level), 3),
+                "refusal_chance": schedule.ladder[level].refusal,
             }
     return terms
 
@@ -291,7 +288,7 @@ def _quota(tenant: TenantPolicy, pool: PoolPolicy) -> tuple[str, str]:
     if tenant.pays_for_group_looks(pool):
         return "tenant_and_group", (
             f"{detail} You also draw on a budget group. Its refusal tells of its other members, so "
-            f"it costs you {GROUP_REFUSAL_MICROBITS // MICROBITS_PER_BIT} bits, and then stands "
+            f"it costs you {GROUP_LOOK.dearest // MICROBITS_PER_BIT} bits, and then stands "
             "for a minute."
         )
     if tenant.group:

@@ -9,11 +9,12 @@ from redis.asyncio import Redis
 from sordino.app.config.schema import Pool
 from sordino.app.telemetry.metrics import Metrics
 from sordino.app.tenancy.registry import Registry
-from sordino.metering.budget import NO_LIMIT, Account
-from sordino.metering.ledger import Kind, Ledger
+from sordino.metering.bound.budget import NO_LIMIT, Account
+from sordino.metering.bound.ledger import Kind
+from sordino.metering.bound.levels import level_prices
+from sordino.metering.ledger import Ledger
 from sordino.metering.levels.board import LevelBoard
-from sordino.metering.levels.ladder import level_prices
-from sordino.metering.log import Log
+from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import COMPONENTS, Heartbeats, live_board
 
 _NEEDIEST = 20

@@ -7,7 +7,7 @@ import time
 from collections import Counter, defaultdict
 
 from sordino.evidence.records import Record
-from sordino.metering.log import Log
+from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import Board
 from sordino.metering.usage import REFUSAL_SLOT_S, UsageKey
 

@@ -15,11 +15,11 @@ from prometheus_client import (
     generate_latest,
 )
 
-from sordino.app.release.front_clock import Lateness
 from sordino.app.release.summary import ReleaseSummary
 from sordino.app.telemetry.spans import engine_attributes
 from sordino.app.tenancy.policy import TenantPolicy
-from sordino.metering.budget import MICROBITS_PER_BIT
+from sordino.metering.bound.clock import Lateness
+from sordino.metering.bound.look import MICROBITS_PER_BIT
 
 MOST_NAMED_TENANTS = 100
 

@@ -13,7 +13,7 @@ from sordino.app.telemetry.journal import Journal
 from sordino.app.telemetry.metrics import Metrics
 from sordino.app.telemetry.spans import describe
 from sordino.app.telemetry.tracing import Tracing
-from sordino.metering.keyring import LogKey
+from sordino.metering.log.keyring import LogKey
 
 
 class Recorder:

@@ -9,7 +9,7 @@ from opentelemetry.trace import Span
 from sordino.app.release.summary import ReleaseSummary
 from sordino.app.telemetry.events import Asked, RequestEnded
 from sordino.app.telemetry.tracing import mark_failed
-from sordino.metering.budget import MICROBITS_PER_BIT
+from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.replicas.protocol.outputs import EngineOutput
 
 _MOST_TIMES = 256

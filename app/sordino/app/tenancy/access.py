@@ -13,10 +13,10 @@ from sordino.app.tenancy.leases import BRIEFLY_S, KEPT_S, Lease
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import TenantAdmin, check_name
-from sordino.metering.entries import row_names
-from sordino.metering.keys import ISSUED_PREFIX, hash_key, key_id
+from sordino.metering.directory.entries import row_names
+from sordino.metering.directory.keys import ISSUED_PREFIX, hash_key, key_id
+from sordino.metering.directory.working_set import NotFollowedError
 from sordino.metering.names import alias, public_name
-from sordino.metering.working_set import NotFollowedError
 
 TENANT_HEADER = "sordino-tenant"
 

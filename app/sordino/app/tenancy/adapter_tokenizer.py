@@ -10,7 +10,7 @@ from typing import Any
 from sordino.app.protocol.errors import ApiError
 from sordino.app.tenancy.base_tokenizer import BaseTokenizer, templates_digest, used_templates
 from sordino.app.tenancy.template_sandbox import ChatRenderer
-from sordino.metering.entries import AdapterChat
+from sordino.metering.directory.entries import AdapterChat
 from sordino.replicas.model.adapter import check_link
 from sordino.replicas.model.checkpoint import UnsupportedModelError, read_json
 from sordino.replicas.model.confined import ConfinedError, call_confined

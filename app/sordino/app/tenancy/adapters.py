@@ -9,8 +9,8 @@ from sordino.app.protocol.errors import ApiError, Kind, invalid
 from sordino.app.tenancy.policy import AdapterPool
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import check_name, existing, look_up
-from sordino.metering.directory import Change
-from sordino.metering.entries import AdapterEntry, TenantEntry
+from sordino.metering.directory.directory import Change
+from sordino.metering.directory.entries import AdapterEntry, TenantEntry
 from sordino.replicas.model.lora_config import AdapterError
 
 _MOST_ADAPTERS = 200  # of one tenant

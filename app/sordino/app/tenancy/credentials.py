@@ -6,7 +6,7 @@ from typing import Literal
 
 from sordino.app.config.schema import Config
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.keys import hash_key
+from sordino.metering.directory.keys import hash_key
 
 Role = Literal["tenant", "service", "admin"]
 

@@ -9,8 +9,9 @@ import time
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
 from sordino.app.tenancy.registry import Registry
-from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account
-from sordino.metering.totals import Totals
+from sordino.metering.bound.budget import NO_LIMIT, Account
+from sordino.metering.bound.look import MICROBITS_PER_BIT
+from sordino.metering.directory.totals import Totals
 
 # Whoever takes over a budget starts with a full bucket, so the old one counts for this long yet.
 HOUR_S = 3600

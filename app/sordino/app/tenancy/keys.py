@@ -12,9 +12,9 @@ from sordino.app.protocol.errors import ApiError, Kind, invalid
 from sordino.app.tenancy.credentials import Holder
 from sordino.app.tenancy.registry import Registry, pages
 from sordino.app.tenancy.tenants import existing, look_up
-from sordino.metering.directory import Change
-from sordino.metering.entries import KeyEntry, TenantEntry
-from sordino.metering.keys import hash_key, key_id, new_key
+from sordino.metering.directory.directory import Change
+from sordino.metering.directory.entries import KeyEntry, TenantEntry
+from sordino.metering.directory.keys import hash_key, key_id, new_key
 
 DEFAULT_GRACE_S = 3600
 

@@ -11,8 +11,9 @@ from contextvars import Context
 
 from sordino.app.tenancy.policy import TenancySpec
 from sordino.app.tenancy.registry import Registry
-from sordino.metering.budget import LedgerUnavailableError
-from sordino.metering.working_set import Cell
+from sordino.metering.bound.budget import LedgerUnavailableError
+from sordino.metering.bound.call import Call
+from sordino.metering.directory.working_set import Cell
 
 KEPT_S = 600  # after a caller's last call as a tenant
 BRIEFLY_S = 2  # after any other call with a good key: it can make up names without end
@@ -64,16 +65,8 @@ class Lease:
         return bool(missing)
 
     async def wait_out_miss(self, front_s: float) -> bool:
-        """A read counts as half of `front_s`, or whole ones more. True if it waited.
-
-        Else its length would decide whether a call with another of the tenant's keys came first.
-        """
-        if front_s and self._read_s >= self._missed_s:
-            over = math.ceil((self._read_s - self._missed_s) / front_s - 0.5)
-            if (wait_s := self._missed_s + (over + 0.5) * front_s - self._loop.time()) > 0:
-                await asyncio.sleep(wait_s)
-                return True
-        return False
+        """Hide how long this call's read of Redis took. Return whether that took any waiting."""
+        return await Call.wait_out_read(self._missed_s, self._read_s, front_s)
 
     def keep(self, for_s: float) -> None:
         self._until_s = max(self._until_s, self._loop.time() + for_s)

@@ -11,14 +11,17 @@ from sordino.app.config.bound import Bound
 from sordino.app.config.placement import Hosts, may_meet
 from sordino.app.config.schema import Adapters, BudgetGroup, Config, Pool, Template, TenantBudget
 from sordino.app.protocol.errors import ApiError, Kind, SetupError, invalid
+from sordino.app.protocol.limits import FLEX_PLACES_A_SLOT
 from sordino.app.tenancy.base_tokenizer import BaseTokenizer
 from sordino.app.tenancy.credentials import Holder, configured_keys
-from sordino.metering.budget import MICROBITS_PER_BIT, NO_LIMIT, Account, Amounts
-from sordino.metering.entries import AdapterEntry
-from sordino.metering.pace import Pace, Tariff
+from sordino.metering.bound.budget import NO_LIMIT, Account, Amounts
+from sordino.metering.bound.gate import Tariff
+from sordino.metering.bound.look import MICROBITS_PER_BIT
+from sordino.metering.bound.schedule import Pace, Tier
+from sordino.metering.directory.entries import AdapterEntry
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.protocol.adapters import AdapterLimits
-from sordino.replicas.protocol.request import BLOCK_TOKENS, Task, Tier
+from sordino.replicas.protocol.request import BLOCK_TOKENS, Task
 
 DEFAULT_TEMPLATE = ""  # all defaults: what `tenant add` uses if the config has no templates
 
@@ -86,11 +89,21 @@ class TenantPolicy:
         raise unknown_model(self.models)
 
     @property
+    def flex_places(self) -> int:
+        """How many of its flex requests may wait at one ingress."""
+        return FLEX_PLACES_A_SLOT * self.account.slots
+
+    @property
+    def meets_a_gate(self) -> bool:
+        """Whether any of its pools is gated, so that the times of its calls must be hidden."""
+        return any(seat.is_gated for seat in self.seats)
+
+    @property
     def party(self) -> str:
         return f"group:{self.group.name}" if self.group else f"tenant:{self.name}"
 
     @property
-    def level_weight(self) -> int:
+    def weight(self) -> int:
         return self.party_weight or self.party_lanes
 
     def pays_for_group_looks(self, pool: "PoolPolicy") -> bool:

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field, replace
 from sordino.app.tenancy import roster
 from sordino.app.tenancy.credentials import Holder
 from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
-from sordino.metering.directory import PAGE, Directory
-from sordino.metering.entries import AdapterEntry, KeyEntry, TenantEntry, row_names
-from sordino.metering.keys import key_id
+from sordino.metering.directory.directory import PAGE, Directory
+from sordino.metering.directory.entries import AdapterEntry, KeyEntry, TenantEntry, row_names
+from sordino.metering.directory.keys import key_id
+from sordino.metering.directory.totals import Totals
+from sordino.metering.directory.working_set import Cell
 from sordino.metering.names import alias, public_name
-from sordino.metering.totals import Totals
-from sordino.metering.working_set import Cell
 
 _NO_ENTRY = TenantEntry()
 

@@ -12,8 +12,8 @@ from functools import partial
 
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.policy import TenancySpec
-from sordino.metering.directory import Change, Directory
-from sordino.metering.entries import TenantEntry
+from sordino.metering.directory.directory import Change, Directory
+from sordino.metering.directory.entries import TenantEntry
 
 _ACTOR = "config"
 

@@ -23,7 +23,7 @@ from sordino.app.tenancy.template_steps import (
     steps_of,
     too_much_work,
 )
-from sordino.metering.entries import AdapterChat
+from sordino.metering.directory.entries import AdapterChat
 from sordino.replicas.model.lora_config import AdapterError, shown
 
 Json = dict[str, Any]

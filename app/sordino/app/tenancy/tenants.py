@@ -11,15 +11,15 @@ from pydantic import Field
 
 from sordino.app.config.schema import Bits, Count, Lanes
 from sordino.app.protocol.errors import ApiError, Kind, invalid
-from sordino.app.protocol.request import Strict
+from sordino.app.protocol.strict import Strict
 from sordino.app.tenancy.exposure import HOUR_S, exposure_bits, own_bits
 from sordino.app.tenancy.policy import DEFAULT_TEMPLATE, TenantPolicy
 from sordino.app.tenancy.registry import Registry
-from sordino.metering.budget import MICROBITS_PER_BIT
-from sordino.metering.directory import Change
-from sordino.metering.entries import State, TenantEntry
+from sordino.metering.bound.look import MICROBITS_PER_BIT
+from sordino.metering.directory.directory import Change
+from sordino.metering.directory.entries import State, TenantEntry
+from sordino.metering.directory.totals import Room
 from sordino.metering.names import new_generation, split_former
-from sordino.metering.totals import Room
 
 _MAX_NAME, _MAX_REASON = 200, 1000
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from sordino.app.config.times import moment
 from sordino.app.protocol.errors import invalid
-from sordino.metering.budget import MICROBITS_PER_BIT
+from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.usage import HOUR_S, KEPT_DAYS, Counts, UsagePage
 
 Row = dict[str, Any]

@@ -4,8 +4,9 @@ from typing import Any
 
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import look_up
-from sordino.metering.budget import MICROBITS_PER_BIT, Amounts
-from sordino.metering.entries import TenantEntry
+from sordino.metering.bound.budget import Amounts
+from sordino.metering.bound.look import MICROBITS_PER_BIT
+from sordino.metering.directory.entries import TenantEntry
 from sordino.metering.ledger import Ledger
 
 

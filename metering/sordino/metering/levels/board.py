@@ -1,12 +1,13 @@
 """A pool's level and its replicas' loads, in Redis."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from redis.asyncio import Redis
 
-from sordino.metering.levels.ladder import LEAD_TICKS, TICK_S, LevelPrices
+from sordino.metering.bound.ledger import look_for_lua
+from sordino.metering.bound.levels import LEAD_TICKS, TICK_S, LevelPrices
 from sordino.metering.store import REDIS_CLOCK_US, Scripts, redis_key
 
 _LOAD_LIFETIME_S = 1
@@ -45,7 +46,14 @@ class LevelBoard:
 
     async def seal(self, pool: str, prices: LevelPrices, old: int, new: int) -> LevelState:
         """Sets every level up to the lead. The last is `new`, if it is still open and paid for."""
-        return await self._call(pool, prices=asdict(prices), old=old, new=new)
+        return await self._call(
+            pool,
+            bucket={"size": prices.size, "refill": prices.refill},
+            look=look_for_lua(prices.look),
+            levels=len(prices.look.prices),
+            old=old,
+            new=new,
+        )
 
     async def _call(self, pool: str, **args: object) -> LevelState:
         times = {"tick_us": round(TICK_S * 1e6), "load_us": _LOAD_LIFETIME_S * 10**6}

@@ -2,7 +2,8 @@
 
 import math
 
-from sordino.metering.levels.ladder import LEVELS, SLOWEST_SERVING, LevelPrices
+from sordino.metering.bound.levels import LevelPrices
+from sordino.metering.bound.schedule import LEVELS, SLOWEST_SERVING
 
 _RESERVE = 8  # changes that coming down must leave in the bucket, for the next burst
 _RISING_S = 1.5  # a need that outgrows a level this soon is still growing

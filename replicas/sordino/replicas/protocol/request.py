@@ -4,16 +4,15 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from sordino.metering.bound.schedule import Framing, Tier
 from sordino.replicas.protocol.adapters import AdapterRef
 from sordino.replicas.protocol.deadlines import Deadlines
-from sordino.replicas.protocol.framing import Framing
 from sordino.replicas.protocol.pooling import Pooling
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 BLOCK_TOKENS = 16
 LEAST_UPSTREAM_CONTEXT = 4 * BLOCK_TOKENS
 
-Tier = Literal["priority", "default", "flex"]
 Task = Literal["generate", "embed"]
 
 

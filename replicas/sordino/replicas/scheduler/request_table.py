@@ -4,8 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from sordino.metering.bound.schedule import Tier
 from sordino.replicas.protocol.deadlines import Deadlines, LevelChange, Load
-from sordino.replicas.protocol.request import EngineRequest, Tier
+from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.forecast import Capacity, Pending, TypicalAnswer, forecast
 from sordino.replicas.scheduler.sequence import Party, SequenceState

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from sordino.replicas.protocol.request import EngineRequest, Tier
+from sordino.metering.bound.schedule import Tier
+from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.costs import StepCosts, Work
 from sordino.replicas.scheduler.ngram_proposer import NgramProposer
 from sordino.replicas.scheduler.timetable import Timetable

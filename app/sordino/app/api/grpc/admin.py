@@ -7,12 +7,10 @@ from typing import TypeVar
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from sordino.app.api.grpc.errors import Rpc
-from sordino.app.api.grpc.intake import Headers, Method, receive
+from sordino.app.api.grpc.intake import GrpcExchange, Method
 from sordino.app.api.grpc.proto_input import read_proto
 from sordino.app.protocol.errors import ApiError, Kind, ledger_errors
 from sordino.app.protocol.request import parse
-from sordino.app.release.front_clock import AnswerTimer
 from sordino.app.tenancy.access import Access
 from sordino.app.tenancy.adapters import AdapterAdmin
 from sordino.app.tenancy.keys import DEFAULT_GRACE_S, KeyAdmin
@@ -32,13 +30,13 @@ _T = TypeVar("_T")
 
 
 def admin_methods(access: Access, ledger: Ledger) -> dict[str, Method]:
-    async def call(name: str, headers: Headers, rpc: Rpc, timer: AnswerTimer) -> Message:
-        caller = await access.identify(headers)
+    async def call(name: str, exchange: GrpcExchange) -> Message:
+        caller = await access.identify(exchange.headers)
         if caller.holder.role != "admin":
             raise ApiError(Kind.FORBIDDEN, "not_admin", "This call needs the admin key.")
-        timer.skip()  # the operator's own calls have nothing to hide
+        exchange.call.trust()
         kind = GetMessageClass(_SERVICE.methods_by_name[name].input_type)
-        request = read_proto(kind, await receive(rpc))
+        request = read_proto(kind, await exchange.read())
         with ledger_errors():
             await access.registry.directory.refresh()
             service = _AdminService(access.registry, ledger, f"key {caller.key_id}")

@@ -1,24 +1,21 @@
 """`sordino.v1.InferenceService`, as an adapter over the request path."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
-from sordino.app.api.grpc.errors import Rpc, usage_message
-from sordino.app.api.grpc.intake import Headers, Method, receive, send, send_request_id
+from sordino.app.api.grpc.errors import usage_message
+from sordino.app.api.grpc.intake import GrpcExchange, Method
 from sordino.app.api.grpc.proto_input import read_proto
 from sordino.app.api.grpc.requests import read_embed_request, read_request
 from sordino.app.protocol.errors import ApiError, invalid
-from sordino.app.protocol.frames import Collector, Frame, by_choice
+from sordino.app.protocol.frames import Frame, by_choice
 from sordino.app.protocol.limits import SMALL_BYTES
 from sordino.app.protocol.request import Request
-from sordino.app.release.front_clock import AnswerTimer
 from sordino.app.release.padding import Padding, writing_bytes
-from sordino.app.serving.choices import generate_choices
-from sordino.app.serving.context import RequestContext
 from sordino.app.serving.enquiries import enquiry
+from sordino.app.serving.handler import ReplyWriter, Route, WholeReply, handle
 from sordino.app.serving.path import RequestPath
 from sordino.replicas.protocol.tokens import Logprob
 from sordino.v1 import inference_pb2 as pb
@@ -26,98 +23,95 @@ from sordino.v1 import inference_pb2 as pb
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _VECTOR_BYTES = 16  # take as long to write as one byte of another reply
 
-_R = TypeVar("_R", bound=Request)
+
+def inference_methods(path: RequestPath) -> dict[str, Method]:
+    return {
+        "Generate": partial(handle, _Generate, path),
+        "Complete": partial(_handle_unary, _Complete, path),
+        "Embed": partial(_handle_unary, _Embed, path),
+        "GetBudget": partial(_budget, path),
+        "GetIsolation": partial(_isolation, path),
+    }
 
 
-class InferenceService:
-    def __init__(self, path: RequestPath) -> None:
-        self._path = path
-        self.methods: dict[str, Method] = {
-            "Generate": self._generate,
-            "Complete": self._complete,
-            "Embed": self._embed,
-            "GetBudget": self._budget,
-            "GetIsolation": self._isolation,
-        }
+class _Generate(Route[GrpcExchange]):
+    def parse(self, body: bytes, most_values: int) -> Request:
+        return read_request(body, most_values)
 
-    async def _generate(self, headers: Headers, rpc: Rpc, timer: AnswerTimer) -> None:
-        async with self._path.open(headers, timer) as ctx:
-            request = await self._read(ctx, rpc, read_request)
-            writer = _StreamWriter(self._path, ctx, rpc, self._path.route(ctx, request))
-            await generate_choices(self._path, ctx, request, writer)
+    def writer(self, request: Request) -> ReplyWriter:
+        return _StreamWriter(self)
 
-    async def _complete(
-        self, headers: Headers, rpc: Rpc, timer: AnswerTimer
-    ) -> pb.GenerateResponse:
-        ctx, _, padding, collector = await self._unary(headers, rpc, timer, read_request)
-        respond = partial(_response, collector.frames, ctx.request_id, padding, is_whole=True)
-        return await self._path.reply(ctx, writing_bytes(collector.frames, padding), respond)
 
-    async def _embed(self, headers: Headers, rpc: Rpc, timer: AnswerTimer) -> pb.EmbedResponse:
-        ctx, request, _, collector = await self._unary(headers, rpc, timer, read_embed_request)
-        respond = partial(
-            _embeddings, frame := collector.frames[0], len(request.inputs), ctx.request_id
+class _Complete(_Generate):
+    def writer(self, request: Request) -> ReplyWriter:
+        request_id, padding = self.ctx.request_id, self.ctx.padding
+        return WholeReply(
+            self,
+            work_bytes=lambda frames: writing_bytes(frames, padding),
+            render=lambda frames: _response(frames, request_id, padding, is_whole=True),
+            send=self.exchange.send,
+            send_headers=self.exchange.send_request_id,
         )
-        return await self._path.reply(ctx, len(frame.tokens[0].vectors) // _VECTOR_BYTES, respond)
-
-    async def _unary(
-        self, headers: Headers, rpc: Rpc, timer: AnswerTimer, read: Callable[[bytes, int], _R]
-    ) -> tuple[RequestContext, _R, Padding | None, Collector]:
-        async with self._path.open(headers, timer) as ctx:
-            collector = _IdSender(rpc, ctx.request_id)
-            try:
-                request = await self._read(ctx, rpc, read)
-                padding = self._path.route(ctx, request)
-                await generate_choices(self._path, ctx, request, collector)
-            except ApiError:
-                await timer.wait()
-                await collector.begin()  # a refusal has the id too
-                raise
-        return ctx, request, padding, collector
-
-    async def _budget(self, headers: Headers, rpc: Rpc, timer: AnswerTimer) -> pb.Budget:
-        async with enquiry(self._path, headers, timer) as asked:
-            asked.permit.size_bytes = len(await receive(rpc))
-            return pb.Budget(**await asked.budget())
-
-    async def _isolation(self, headers: Headers, rpc: Rpc, timer: AnswerTimer) -> pb.Isolation:
-        async with enquiry(self._path, headers, timer) as asked:
-            asked.permit.size_bytes = len(data := await receive(rpc))
-            if len(data) > SMALL_BYTES:
-                raise invalid("request", f"has more than {SMALL_BYTES} bytes")
-            model = read_proto(pb.GetIsolationRequest, data).model
-            return pb.Isolation(**await asked.isolation(model))
-
-    async def _read(self, ctx: RequestContext, rpc: Rpc, read: Callable[[bytes, int], _R]) -> _R:
-        data = await receive(rpc)
-        ctx.permit.size_bytes = len(data)
-        return await self._path.read(ctx, partial(read, data))
 
 
-class _IdSender(Collector):
-    def __init__(self, rpc: Rpc, request_id: str) -> None:
-        super().__init__()
-        self._rpc, self._unsent_id = rpc, request_id
+class _Embed(Route[GrpcExchange]):
+    def parse(self, body: bytes, most_values: int) -> Request:
+        request = read_embed_request(body, most_values)
+        self._inputs = len(request.inputs)
+        return request
 
-    async def begin(self) -> None:
-        if request_id := self._unsent_id:
-            self._unsent_id = ""
-            await send_request_id(self._rpc, request_id)
+    def writer(self, request: Request) -> ReplyWriter:
+        return WholeReply(
+            self,
+            work_bytes=lambda frames: len(frames[0].tokens[0].vectors) // _VECTOR_BYTES,
+            render=lambda frames: _embeddings(frames[0], self._inputs, self.ctx.request_id),
+            send=self.exchange.send,
+            send_headers=self.exchange.send_request_id,
+        )
 
 
 class _StreamWriter:
-    def __init__(
-        self, path: RequestPath, ctx: RequestContext, rpc: Rpc, padding: Padding | None
-    ) -> None:
-        self._path, self._ctx, self._rpc, self._padding = path, ctx, rpc, padding
+    def __init__(self, route: _Generate) -> None:
+        self._offload, self._ctx, self._exchange = route.path.offload, route.ctx, route.exchange
 
     async def begin(self) -> None:
-        await send_request_id(self._rpc, self._ctx.request_id)
+        await self._exchange.send_request_id()
 
     async def write(self, frame: Frame) -> None:
-        respond = partial(_response, [frame], self._ctx.request_id, self._padding)
-        size_bytes = writing_bytes([frame], self._padding)
-        await send(self._rpc, await self._path.offload.answer(self._ctx, size_bytes, respond))
+        ctx = self._ctx
+        respond = partial(_response, [frame], ctx.request_id, ctx.padding)
+        size_bytes = writing_bytes([frame], ctx.padding)
+        await self._exchange.send(await self._offload.answer(ctx, size_bytes, respond))
+
+    async def fail(self, failure: Exception) -> bool:
+        return False  # the call's status tells of it
+
+    async def end(self) -> None:
+        """Send nothing: gRPC ends the stream when its handler returns."""
+
+
+async def _handle_unary(
+    kind: type[Route[GrpcExchange]], path: RequestPath, exchange: GrpcExchange
+) -> None:
+    try:
+        await handle(kind, path, exchange)
+    except ApiError:
+        await exchange.send_request_id()  # a refusal has the id too
+        raise
+
+
+async def _budget(path: RequestPath, exchange: GrpcExchange) -> pb.Budget:
+    async with enquiry(path, exchange.headers, exchange.call) as asked:
+        await exchange.receive()
+        return pb.Budget(**await asked.budget())
+
+
+async def _isolation(path: RequestPath, exchange: GrpcExchange) -> pb.Isolation:
+    async with enquiry(path, exchange.headers, exchange.call) as asked:
+        if len(data := await exchange.receive()) > SMALL_BYTES:
+            raise invalid("request", f"has more than {SMALL_BYTES} bytes")
+        model = read_proto(pb.GetIsolationRequest, data).model
+        return pb.Isolation(**await asked.isolation(model))
 
 
 def _response(

@@ -18,7 +18,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from sordino.app.api.http.errors import error_body
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ApiError, Kind, invalid
-from sordino.metering.keys import ISSUED_PREFIX
+from sordino.metering.directory.keys import ISSUED_PREFIX
 
 _SLICE_BYTES = limits.HEADER_BYTES
 _FREE_PIECES, _BYTES_A_PIECE = 512, 256

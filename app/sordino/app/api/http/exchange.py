@@ -1,74 +1,90 @@
-"""Reading a request, and the headers of its reply."""
+"""One HTTP call: reading its request, and writing its reply on the front's clock."""
 
 import asyncio
 import math
 from collections.abc import Coroutine
+from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from sordino.app.admission.rate_limiter import Permit
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ApiError, ClientGoneError, Kind, too_slow
-from sordino.app.release.front_clock import AnswerTimer
-from sordino.app.serving.context import RequestContext
+from sordino.app.serving.handler import Exchange
 from sordino.app.tenancy.access import single_headers
+from sordino.metering.bound.call import Call
 
 
-def reply_headers(ctx: RequestContext) -> dict[str, str]:
-    """With the tenant's own buckets. A reset is when one would be full again."""
-    account, headers = ctx.tenant.account, {"x-request-id": ctx.request_id}
-    for name, bucket in (("requests", "queries"), ("tokens", "tokens")):
-        headers[f"x-ratelimit-limit-{name}"] = str(limit := getattr(account.limits, bucket))
-        if ctx.remaining and limit:
-            headers[f"x-ratelimit-remaining-{name}"] = str(left := getattr(ctx.remaining, bucket))
-            reset_s = math.ceil((1 - left / limit) * account.per_s)
-            headers[f"x-ratelimit-reset-{name}"] = f"{reset_s}s"
-    return headers
+class HttpExchange(Exchange):
+    def __init__(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
+        super().__init__(call)
+        self.request, self.send = Request(scope, receive), call.guard(send)
 
+    @cached_property
+    def headers(self) -> dict[str, str]:
+        return single_headers(self.request.headers.items())
 
-def headers_of(request: Request) -> dict[str, str]:
-    return single_headers(request.headers.items())
+    async def receive(self) -> bytes:
+        _check_size(int(self.request.headers.get("content-length", 0)))
+        body = bytearray()
+        try:
+            async with asyncio.timeout(limits.SEND_S):
+                async for chunk in self.request.stream():
+                    body += chunk
+                    self.call.size_bytes = len(body)
+                    _check_size(len(body))
+        except TimeoutError:
+            raise too_slow("body") from None
+        except ClientDisconnect:
+            raise ClientGoneError from None
+        return bytes(body)
 
+    async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+        working = asyncio.create_task(work)
+        # Once the body has been read, the only message left to receive is the disconnect.
+        disconnect = asyncio.ensure_future(self.request.receive())
+        try:
+            await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
+            if not working.done():
+                working.cancel()
+                await asyncio.wait([working])  # so that the call ends after its work does
+                raise ClientGoneError
+            working.result()
+        finally:
+            working.cancel()
+            disconnect.cancel()
 
-def timer_of(request: Request) -> AnswerTimer:
-    timer: AnswerTimer = request.scope["sordino.timer"]
-    return timer
+    def kept_waiting(self, most_s: float) -> AbstractContextManager[object]:
+        waiting: AbstractContextManager[object] = self.request.scope["sordino.kept_waiting"](most_s)
+        return waiting
 
+    def reply_headers(self) -> dict[str, str]:
+        """Give the request's id and the tenant's own buckets. A reset is when one is full again."""
+        if (ctx := self.ctx) is None:
+            return {}
+        account, headers = ctx.tenant.account, {"x-request-id": ctx.request_id}
+        for name, bucket in (("requests", "queries"), ("tokens", "tokens")):
+            limit = getattr(account.limits, bucket)
+            headers[f"x-ratelimit-limit-{name}"] = str(limit)
+            if ctx.remaining and limit:
+                left = getattr(ctx.remaining, bucket)
+                reset_s = math.ceil((1 - left / limit) * account.per_s)
+                headers[f"x-ratelimit-remaining-{name}"] = str(left)
+                headers[f"x-ratelimit-reset-{name}"] = f"{reset_s}s"
+        return headers
 
-async def receive_body(request: Request, permit: Permit) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    try:
-        async with asyncio.timeout(limits.SEND_S):
-            async for chunk in request.stream():
-                body += chunk
-                permit.size_bytes = len(body)
-                _check_size(len(body))
-    except TimeoutError:
-        raise too_slow("body") from None
-    except ClientDisconnect:
-        raise ClientGoneError from None
-    return bytes(body)
+    async def respond(self, response: Response) -> None:
+        await response(self.request.scope, self.request.receive, self.send)
+
+    async def respond_with_json(self, text: str) -> None:
+        headers = self.reply_headers()
+        await self.respond(Response(text, headers=headers, media_type="application/json"))
 
 
 def _check_size(size_bytes: int) -> None:
     if size_bytes > limits.REQUEST_BYTES:
         message = f"body: is larger than {limits.REQUEST_BYTES} bytes"
         raise ApiError(Kind.TOO_LARGE, "body_too_large", message, field="body")
-
-
-async def while_connected(request: Request, work: Coroutine[Any, Any, None]) -> None:
-    """Once the body has been read, the only message left to receive is the disconnect."""
-    working = asyncio.create_task(work)
-    disconnect = asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            working.cancel()
-            await asyncio.wait([working])  # so that the call ends after its work does
-            raise ClientGoneError
-        working.result()
-    finally:
-        working.cancel()
-        disconnect.cancel()

@@ -4,13 +4,14 @@ from functools import partial
 from typing import Any
 
 from sordino.app.api.http.errors import Json
-from sordino.app.api.openai.generation import Dialect, generate
+from sordino.app.api.openai.generation import Dialect
 from sordino.app.api.openai.messages import plain_message, plain_tool
 from sordino.app.api.openai.replies import ChoicesReply, Reply, logprob_text, logprob_value
 from sordino.app.api.openai.requests import Body, read_body, take
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.frames import Frame, ToolCall
-from sordino.app.protocol.request import Strict, parse
+from sordino.app.protocol.request import parse
+from sordino.app.protocol.strict import Strict
 from sordino.app.release.padding import Layout, Padding
 from sordino.replicas.protocol.tokens import Logprob, Token
 
@@ -84,7 +85,7 @@ def _chat_logprob(logprob: Logprob) -> Json:
     }
 
 
-class _ChatDialect(Dialect):
+class ChatRoute(Dialect):
     id_prefix = "chatcmpl-"
 
     def read(self, body: bytes, most_values: int) -> Body:
@@ -103,4 +104,3 @@ class _ChatDialect(Dialect):
 
 
 read_chat = partial(read_body, "messages", _read_chat)
-route = partial(generate, _ChatDialect)

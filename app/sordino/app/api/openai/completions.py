@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from sordino.app.api.http.errors import Json
-from sordino.app.api.openai.generation import Dialect, generate
+from sordino.app.api.openai.generation import Dialect
 from sordino.app.api.openai.replies import ChoicesReply, Reply, logprob_text, logprob_value
 from sordino.app.api.openai.requests import Body, read_body
 from sordino.app.protocol import limits
@@ -60,7 +60,7 @@ class CompletionReply(ChoicesReply):
         return {"text": frame.text, "logprobs": logprobs}
 
 
-class _CompletionDialect(Dialect):
+class CompletionRoute(Dialect):
     id_prefix = "cmpl-"
 
     def read(self, body: bytes, most_values: int) -> Body:
@@ -71,4 +71,3 @@ class _CompletionDialect(Dialect):
 
 
 read_completion = partial(read_body, "prompt", _read_completion)
-route = partial(generate, _CompletionDialect)

@@ -2,28 +2,21 @@
 
 import base64
 import json
-from functools import partial
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Send
 
 from sordino.app.api.http.errors import usage_body
-from sordino.app.api.http.exchange import (
-    headers_of,
-    receive_body,
-    reply_headers,
-    timer_of,
-    while_connected,
-)
+from sordino.app.api.http.exchange import HttpExchange
+from sordino.app.api.openai.field_names import respell
 from sordino.app.api.openai.requests import read_fields
 from sordino.app.protocol.errors import ApiError, invalid
-from sordino.app.protocol.frames import Collector, Frame
-from sordino.app.protocol.request import EmbedRequest, Strict, parse
-from sordino.app.serving.choices import generate_choices
-from sordino.app.serving.path import RequestPath
+from sordino.app.protocol.frames import Frame
+from sordino.app.protocol.request import EmbedRequest, Request, parse
+from sordino.app.protocol.strict import Strict
+from sordino.app.serving.handler import ReplyWriter, Route, WholeReply
 
 _FIELDS = ("model", "dimensions", "truncate_prompt_tokens", "service_tier", "input_type")
 # What other servers call two of those: sentence-transformers and TEI, Voyage and Cohere.
@@ -42,26 +35,31 @@ class _Body(NamedTuple):
     wire_names: dict[str, str]  # of the request's fields, where the client used another
 
 
-async def route(path: RequestPath, request: Request, send: Send) -> None:
-    async with path.open(headers_of(request), timer_of(request), "embd-") as ctx:
-        request.scope["sordino.ctx"] = ctx
-        ctx.kept_waiting = request.scope["sordino.kept_waiting"]
-        read = partial(_read, await receive_body(request, ctx.permit))
-        asked, in_base64, wire_names = await path.read(ctx, read)
-        path.route(ctx, asked)
-        model, collector = asked.model or path.pools[ctx.tenant.pool].model, Collector()
-        try:
-            await while_connected(request, generate_choices(path, ctx, asked, collector))
-        except ApiError as error:
-            if error.field in wire_names:
-                name = wire_names[error.field]
-                error.field, error.message = name, name + error.message.removeprefix(error.field)
-            raise
-    (frame,), head = collector.frames, {"id": ctx.request_id, "object": "list", "model": model}
-    work = len(frame.tokens[0].vectors) // 4 // (_BASE64_FLOATS if in_base64 else 1)
-    text = await path.reply(ctx, work, partial(_write, head, frame, len(asked.inputs), in_base64))
-    response = Response(text, headers=reply_headers(ctx), media_type="application/json")
-    await response(request.scope, request.receive, send)
+class EmbeddingsRoute(Route[HttpExchange]):
+    id_prefix = "embd-"
+    _wire_names: Mapping[str, str] = MappingProxyType({})
+
+    def parse(self, body: bytes, most_values: int) -> Request:
+        self._request, self._in_base64, self._wire_names = _read(body, most_values)
+        return self._request
+
+    def writer(self, request: Request) -> ReplyWriter:
+        head = {"id": self.ctx.request_id, "object": "list"}
+        head["model"] = request.model or self.model_name
+        inputs = len(self._request.inputs)
+        return WholeReply(
+            self,
+            work_bytes=self._work_bytes,
+            render=lambda frames: _write(head, frames[0], inputs, self._in_base64),
+            send=self.exchange.respond_with_json,
+        )
+
+    def rename_fields(self, error: ApiError) -> None:
+        respell(error, self._wire_names)
+
+    def _work_bytes(self, frames: Sequence[Frame]) -> int:
+        floats = len(frames[0].tokens[0].vectors) // 4
+        return floats // _BASE64_FLOATS if self._in_base64 else floats
 
 
 def _read(body: bytes, most_values: int) -> _Body:

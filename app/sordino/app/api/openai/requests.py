@@ -9,7 +9,8 @@ from pydantic import ConfigDict
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.json_input import read_json
-from sordino.app.protocol.request import Request, Strict, parse
+from sordino.app.protocol.request import Request, parse
+from sordino.app.protocol.strict import Strict
 
 # For the caller's records, or hints about speed and storage.
 _IGNORED = (

@@ -1,9 +1,8 @@
 """POST /v1/responses, with no stored state."""
 
-from functools import partial
-
 from sordino.app.api.http.errors import Json
-from sordino.app.api.openai.generation import Dialect, generate
+from sordino.app.api.http.exchange import HttpExchange
+from sordino.app.api.openai.generation import Dialect
 from sordino.app.api.openai.replies import Reply
 from sordino.app.api.openai.requests import Body, read_body
 from sordino.app.api.openai.responses.items import OutputOptions
@@ -15,11 +14,11 @@ from sordino.app.serving.context import RequestContext
 from sordino.app.serving.path import RequestPath
 
 
-class _ResponsesDialect(Dialect):
+class ResponsesRoute(Dialect):
     id_prefix = "resp_"
 
-    def __init__(self, path: RequestPath, ctx: RequestContext) -> None:
-        super().__init__(path, ctx)
+    def __init__(self, path: RequestPath, ctx: RequestContext, exchange: HttpExchange) -> None:
+        super().__init__(path, ctx, exchange)
         self._seal = Seal(path.sealing_secret, ctx.tenant.name, ctx.tenant.generation)
         self._user_agent = ctx.headers.get("user-agent", "")
         self._options = OutputOptions()
@@ -33,6 +32,3 @@ class _ResponsesDialect(Dialect):
     def _translate(self, fields: Json) -> dict[str, str]:
         self._options, self.wire_names = as_chat(fields, self._seal, self._user_agent)
         return {}  # since `wire_names` renames every later error, indexes included
-
-
-route = partial(generate, _ResponsesDialect)

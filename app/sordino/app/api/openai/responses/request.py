@@ -22,7 +22,8 @@ from sordino.app.api.openai.responses.sealing import Seal
 from sordino.app.api.openai.responses.tools import Toolbox
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
-from sordino.app.protocol.request import Strict, parse
+from sordino.app.protocol.request import parse
+from sordino.app.protocol.strict import Strict
 
 _STATEFUL = "previous_response_id", "conversation", "background", "context_management"
 _NOT_HERE = "n", "echo", "logprobs", "max_tokens", "response_format", "reasoning_effort"

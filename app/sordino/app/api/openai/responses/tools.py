@@ -15,7 +15,7 @@ from sordino.app.api.openai.requests import without
 from sordino.app.api.openai.responses.parsing import parse_at
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
-from sordino.app.protocol.request import Strict
+from sordino.app.protocol.strict import Strict
 
 ToolKind = Literal["function", "custom", "tool_search"]
 

@@ -1,0 +1,103 @@
+"""What a replica is told of an admitted request."""
+
+import math
+from functools import cache
+
+from sordino.app.admission.processed_request import ProcessedRequest
+from sordino.app.inputs.prefixes import adapter_id, conversation
+from sordino.metering.bound.pacing import Pacing
+from sordino.metering.bound.schedule import LEVELS, PROMPT_HEADROOM, Level
+from sordino.replicas.protocol.adapters import AdapterRef
+from sordino.replicas.protocol.deadlines import Deadlines, EarlyDue
+from sordino.replicas.protocol.request import EngineRequest, Route, Spill
+
+# As parts of the time allowed for a first token: how busy a replica may be before a request would
+# rather go elsewhere, and what a new stream adds to its replica's load.
+_PATIENCE_PART, _NEW_STREAM_PART = 0.4, 0.05
+_POOL_GAPS = tuple(level.gap for level in LEVELS)
+
+
+def engine_request(
+    processed: ProcessedRequest, pacing: Pacing | None, *, load: int, now_s: float, trace: str
+) -> EngineRequest:
+    """Build a replica's request. `load` is its tenant's recent peak, in streams."""
+    tenant, pool, adapter = processed.tenant, processed.pool, processed.tenant.adapter
+    own_prompt = processed.prompt[processed.public_tokens :]
+    return EngineRequest(
+        request_id=processed.request_id,
+        prompt=processed.prompt,
+        sampling=processed.sampling,
+        tenant=tenant.name,
+        scope=processed.scope,
+        party=tenant.party,
+        guaranteed_blocks=tenant.seat.cache_share_blocks,
+        deadlines=deadlines_of(pacing, now_s, tenant.party_lanes) if pacing else None,
+        sensitive=tenant.sensitive,
+        cache_group=tenant.cache_group,
+        promise=pool.promise,
+        wants_load=pool.config.adapts or pool.spills,
+        is_gated=pool.config.is_gated,
+        tier=processed.request.tier,
+        weight=tenant.weight,
+        trace=trace,
+        input_tokens=processed.input_tokens,
+        pooling=processed.pooling,
+        adapter=AdapterRef(adapter_id(tenant), adapter.path, adapter.digest) if adapter else None,
+        framing=processed.framing,
+        route=Route(
+            conversation=conversation(processed.scope, processed.request, own_prompt),
+            load=load,
+            target_streams=pool.config.replicas.target_streams,
+            spill=spill_of(pacing) if pacing and pool.spills else None,
+        ),
+    )
+
+
+def deadlines_of(pacing: Pacing, now_s: float, lanes: int) -> Deadlines:
+    """Say when the gate will look, counted from `now_s`."""
+    schedule, pace = pacing.schedule, pacing.schedule.pace
+    clock, factors = schedule.prompt_clock(lanes, pacing.level), _factors(schedule.ladder)
+    cached_tokens, early = pacing.public_tokens + _likely_cached_tokens(pacing), None
+    if pacing.admission.unguaranteed_cached_tokens:
+        early = EarlyDue(pacing.sooner_if_cached_s, cached_tokens, pacing.framing.tokens)
+    return Deadlines(
+        first_due_s=pacing.first_due_s - now_s,
+        token_s=schedule.gap_s(),
+        first_s=pace.first_ms / 1000,
+        prompt_token_s=pace.prompt_token_ms / 1000,
+        prompt_lanes=clock.speed,
+        prompt_pair_s=pace.prompt_pair_us / 1e6,
+        context_token_s=pace.context_token_us / 1e6,
+        burst_s=clock.burst_s,
+        early=early,
+        level=pacing.level,
+        levels=factors if schedule.adapts else factors[:1],
+        leeway_s=schedule.leeway_s,
+        pool_gaps=() if schedule.ladder is LEVELS else _POOL_GAPS,
+        cached_tokens=cached_tokens,
+    )
+
+
+def spill_of(pacing: Pacing) -> Spill | None:
+    """Say what routing should weigh before it sends a request away from its own replica."""
+    if pacing.schedule.leeway_s:  # it outlasts whatever a replica is busy with now
+        return None
+    cold_s, warm_s = pacing.work_s(0), pacing.work_s(_likely_cached_tokens(pacing))
+    patience_s = _PATIENCE_PART * pacing.schedule.first_s()
+    # Its due time counts on what is guaranteed, so elsewhere it would slip however idle.
+    guaranteed_s = cold_s - pacing.work_s(pacing.admission.expected_cached_tokens)
+    may_move = guaranteed_s / PROMPT_HEADROOM <= patience_s
+    return Spill(
+        work_s=warm_s / PROMPT_HEADROOM + _NEW_STREAM_PART * pacing.first_s,
+        saved_s=(cold_s - warm_s) / PROMPT_HEADROOM,
+        patience_s=patience_s if may_move else math.inf,
+    )
+
+
+def _likely_cached_tokens(pacing: Pacing) -> int:
+    return pacing.admission.unguaranteed_cached_tokens or pacing.admission.expected_cached_tokens
+
+
+@cache
+def _factors(ladder: tuple[Level, ...]) -> tuple[tuple[float, float], ...]:
+    return tuple((level.first, level.gap) for level in ladder)

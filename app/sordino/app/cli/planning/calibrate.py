@@ -1,0 +1,190 @@
+"""`sordino calibrate`: measures an engine, shows the trade of latency for bits, stores a pace."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.table import Table
+
+from sordino.app.config.engines import Engine
+from sordino.app.config.loading import load_config
+from sordino.app.config.schema import Config, Pool
+from sordino.app.hosting.backends import starting
+from sordino.app.hosting.quiet import undisturbed
+from sordino.app.hosting.specs import PoolSpec
+from sordino.app.hosting.startup_checks import engine_settings, pace_keys, store_pace
+from sordino.app.launch.console import describe_pace, out, progress
+from sordino.app.launch.gpus import cluster_gpu_share
+from sordino.app.launch.ledger_store import ledger_store
+from sordino.app.launch.preflight import find_models, with_layers
+from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace, forecast
+from sordino.app.planning.figures import Figures
+from sordino.app.planning.trace import CostSheet
+from sordino.app.protocol.errors import SetupError
+from sordino.app.tenancy.policy import TenancySpec
+from sordino.metering.bound.gate import Tariff
+from sordino.metering.bound.schedule import Pace
+from sordino.metering.files import write_atomically
+from sordino.metering.store import connect
+from sordino.replicas.model.checkpoint import UnsupportedModelError
+from sordino.replicas.protocol.hardware import gpu_name
+from sordino.replicas.protocol.request import BLOCK_TOKENS
+from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.scheduler.costs import StepCosts
+
+_HEADROOMS = (1.0, Target.headroom, 2.5, 4.0)
+_LOADS = (0.3, 0.5, 0.8)
+
+
+class _Measured(NamedTuple):
+    costs: StepCosts
+    hardware: str
+    cache_tokens: int  # on a GPU, more than the config asks for. 0 if the backend does not say.
+
+
+def calibrate(
+    path: Path,
+    pool_name: str | None,
+    asked: dict[str, Any],
+    dry_run: bool,
+    costs_file: Path | None = None,
+) -> None:
+    config = load_config(path)
+    spec, settings, usual = _engine(config, path.parent, choose_pool(config, pool_name))
+    pool, target = spec.pool, replace(usual, **asked)
+    fitting = target.within(spec.context_tokens, settings)
+    if fitting != target:
+        raise SetupError(
+            f"This engine cannot hold that load. Try --concurrency {fitting.concurrency} "
+            f"--context {fitting.context_tokens}."
+        )
+    with ledger_store(config) as redis_url:
+        measured = _measure(spec, settings, target, redis_url)
+        costs, hardware, _ = measured
+        out.print(_describe_costs(costs, hardware, target))
+        out.print(_trade(costs, settings, pool, target))
+        pace = choose_pace(costs, target)
+        out.print(f"\nHeadroom {target.headroom:g} gives pace: {describe_pace(pace)}")
+        if not dry_run:
+            key, *_ = pace_keys(settings, hardware, target.passes, pool.adapts)
+            asyncio.run(_store(redis_url, key, pace))
+            out.print("Stored. `pace: auto` uses it from the next start.")
+    if costs_file:
+        try:
+            sheet = _sheet(measured, pool)
+            write_atomically(costs_file, sheet.model_dump_json(indent=1) + "\n")
+        except OSError as error:
+            raise SetupError(f"Cannot write {costs_file}: {error.strerror}.") from None
+
+
+def measured_costs(config: Config, folder: Path, pool_name: str) -> CostSheet:
+    spec, settings, target = _engine(config, folder, pool_name)
+    with ledger_store(config) as redis_url:
+        return _sheet(_measure(spec, settings, target, redis_url), spec.pool)
+
+
+def _sheet(measured: _Measured, pool: Pool) -> CostSheet:
+    sizes = pool.engine.model_dump(exclude={"backend", "command", "args", "gpus"})
+    sizes["kv_cache_tokens"] = max(pool.engine.kv_cache_tokens, measured.cache_tokens)
+    about = f"Costs were measured on {measured.hardware}."
+    return CostSheet(about=about, costs=measured.costs, engine=Engine(**sizes))
+
+
+def _engine(config: Config, folder: Path, name: str) -> tuple[PoolSpec, EngineSettings, Target]:
+    """As a replica on this machine would have it, and the load that it would calibrate for."""
+    if (pool := config.pools[name]).upstream:
+        raise SetupError(
+            f"Pool {name} has an upstream, which only `sordino serve` measures, for "
+            "`pace: auto`. To try another pace on it, set `shadow: true`."
+        )
+    if pool.task == "embed":
+        raise SetupError(
+            f"Pool {name} embeds, which is not simulated. State its pace, or leave it auto."
+        )
+    model, gpus = find_models(config, [name], folder)[name], 0.0
+    if gpu_name() and (gpus := cluster_gpu_share(pool, its_nodes_have_gpus=True)):
+        pool = pool.model_copy(update={"engine": pool.engine.on_gpus()})
+    spec = PoolSpec(name, pool, model, gpus, (), model.context_in(pool), config.passes(name), "")
+    tenancy = with_layers(TenancySpec.of(config, {}, {}, keys_required=False), {name: model})
+    settings = replace(engine_settings(pool, model.folder), adapters=tenancy.adapter_limits(name))
+    target = Target.of(pool, spec.passes, gpus > 0)
+    return spec, settings, target.within(spec.context_tokens, settings)
+
+
+def choose_pool(config: Config, name: str | None) -> str:
+    if name is None and len(config.pools) == 1:
+        name = next(iter(config.pools))
+    if name is None or name not in config.pools:
+        raise SetupError(f"Name one of the config's pools with --pool: {', '.join(config.pools)}.")
+    return name
+
+
+def _measure(spec: PoolSpec, settings: EngineSettings, target: Target, redis_url: str) -> _Measured:
+    async def measure() -> _Measured:
+        async with connect(redis_url) as redis, starting(spec, settings, 0) as backend:
+            await backend.capabilities()
+            once = partial(backend.measure, target.concurrency, target.context_tokens)
+            costs = await undisturbed(once, redis, None)
+            cache_tokens = backend.stats().free_blocks * BLOCK_TOKENS
+        await backend.stop()
+        return _Measured(costs, backend.hardware, cache_tokens)
+
+    progress(f"Measuring {target.concurrency} streams at {target.context_tokens} tokens")
+    try:
+        return asyncio.run(measure())
+    except UnsupportedModelError as error:
+        raise SetupError(f"model: cannot be served: {error}") from None
+
+
+def _describe_costs(costs: StepCosts, hardware: str, target: Target) -> str:
+    step_ms = 1000 * costs.decode_s(target.concurrency, target.context_tokens)
+    prompt_ms = 1000 * costs.prefill_s(target.prompt_tokens)
+    return (
+        f"On {hardware}, a step for {target.concurrency} streams takes {step_ms:.0f} ms, and a "
+        f"{target.prompt_tokens}-token prompt {prompt_ms:.0f} ms.\n"
+        f"Unpaced capacity, at {target.prompt_tokens} tokens in and {target.answer_tokens} out: "
+        f"{capacity_per_s(costs, target):.2f} requests a second.\n"
+    )
+
+
+def _trade(costs: StepCosts, settings: EngineSettings, pool: Pool, target: Target) -> Table:
+    table = Table(
+        "headroom",
+        "load",
+        "first token",
+        "whole request",
+        "bits a token",
+        title="Predicted by simulation: medians, and their ratio to unpaced",
+    )
+    unpaced = {load: forecast(costs, settings, target, None, load) for load in _LOADS}
+    for load, base in unpaced.items():
+        table.add_row("unpaced", f"{load:.0%}", *_latencies(base, base), "no bound")
+    for headroom in sorted({*_HEADROOMS, target.headroom}):
+        table.add_section()
+        pace = choose_pace(costs, replace(target, headroom=headroom))
+        for load, base in unpaced.items():
+            tariff = Tariff(pace, pool.late_bits, pool.give_up_s)
+            paced = forecast(costs, settings, target, tariff, load, pool.adapt_bits)
+            table.add_row(
+                f"{headroom:g}",
+                f"{load:.0%}",
+                *_latencies(paced, base),
+                f"{paced.bits_per_million_tokens / 1e6:.6f}",
+                style="bold" if headroom == target.headroom else None,
+            )
+    return table
+
+
+def _latencies(run: Figures, base: Figures) -> list[str]:
+    pairs = [
+        (run.median_first_token_s, base.median_first_token_s),
+        (run.median_request_s, base.median_request_s),
+    ]
+    return [f"{seconds:.2f} s ({seconds / unpaced_s:.1f}x)" for seconds, unpaced_s in pairs]
+
+
+async def _store(redis_url: str, key: str, pace: Pace) -> None:
+    async with connect(redis_url) as redis:
+        await store_pace(redis, key, pace, overwrite=True)

@@ -1,0 +1,1 @@
+"""The commands for tenants, with their keys, adapters and usage."""

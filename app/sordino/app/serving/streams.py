@@ -1,0 +1,38 @@
+"""The answers that an ingress is releasing, so that the operator's changes can end them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sordino.app.admission.processed_request import ProcessedRequest
+from sordino.app.protocol.errors import pool_replaced
+from sordino.app.release.release import Release
+from sordino.app.tenancy.access import Access, SuspendedError
+
+
+class RunningStreams:
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._running: dict[Release, ProcessedRequest] = {}
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    @contextmanager
+    def running(self, release: Release, processed: ProcessedRequest) -> Iterator[None]:
+        self._running[release] = processed
+        if not self._access.is_current(processed.tenant):  # it changed during the Admit
+            release.outbox.put(SuspendedError(processed.tenant.name))
+        try:
+            yield
+        finally:
+            del self._running[release]
+
+    def end_for_tenant(self, tenant: str) -> None:
+        for release, processed in self._running.items():
+            if processed.tenant.name == tenant:
+                release.outbox.put(SuspendedError(tenant))
+
+    def end_in_deployments(self, deployments: set[str]) -> None:
+        for release, processed in self._running.items():
+            if processed.pool.deployment in deployments:
+                release.outbox.put(pool_replaced())

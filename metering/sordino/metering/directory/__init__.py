@@ -1,0 +1,1 @@
+"""The tenants, keys and grants that are made at run time."""

@@ -1,0 +1,1 @@
+"""The signed log: its records, its keys, what leaves it, and its exports."""
