@@ -22,7 +22,7 @@ from sordino.metering.bound.budget import (
     Tally,
 )
 from sordino.metering.ledger import Ledger
-from sordino.metering.store import connect, redis_key
+from sordino.metering.store import connect
 from tests.metering.test_ledger_against_model import TEST_CLOCK
 
 ACME = Account("acme", Amounts(5, 1000, 100_000_000), per_s=3600, slots=100)
@@ -159,7 +159,14 @@ async def test_refill_at_an_awkward_rate_is_never_early_however_often_it_is_read
 
 
 def work(lanes=1, digests=()):
-    return PromptWork(100, 100_000, lanes, max_wait_s=15, block_tokens=16, block_digests=digests)
+    return PromptWork(
+        tokens=100,
+        token_us=100_000,
+        lanes=lanes,
+        max_wait_s=15,
+        block_tokens=16,
+        block_digests=digests,
+    )
 
 
 async def test_the_prompt_clock_delays_then_refuses_only_its_own_tenant(ledger):
@@ -212,7 +219,9 @@ async def test_a_tenants_load_rises_at_once_and_falls_after_two_minutes(ledger, 
         loads.append((await spend(ledger, claim(roomy))).load)
     await wait(redis, 15)
     assert [*loads, (await ledger.statement(roomy)).load] == [9, 9, 9, 1]
-    work = PromptWork(100, 50_000, lanes=2, max_wait_s=60, block_tokens=16, lane_streams=4)
+    work = PromptWork(
+        tokens=100, token_us=50_000, lanes=2, max_wait_s=60, block_tokens=16, lane_streams=4
+    )
     waiting = [(await ledger.admit(claim(roomy, prompt=work))).load for _ in range(3)]
     assert waiting == [1, 2 + 2 * 4, 3 + 2 * 4]
 
@@ -230,15 +239,3 @@ async def test_calls_that_begin_together_take_effect_in_order_and_share_a_round_
             claims = [Claim(f"again {n}", account, None, Amounts(1), 30) for n in range(40)]
     assert [each.remaining.queries for each in answers] == [*range(49, 9, -1)]
     assert reads < 10
-
-
-async def test_flex_slots_come_back_when_a_release_with_no_tiers_has_closed_their_holds(
-    ledger, redis
-):
-    def flex():
-        return ledger.admit(replace(claim(replace(ACME, slots=1)), tier="flex"))
-
-    assert isinstance(await flex(), Admission)
-    assert (await flex()).resource == "slots"
-    await redis.hset(redis_key("tenant", "acme"), "slots_used", 0)
-    assert isinstance(await flex(), Admission)

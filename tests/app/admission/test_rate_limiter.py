@@ -61,7 +61,7 @@ def test_one_refusal_does_not_slow_a_burst_of_calls_that_are_admitted():
             pass
         for visit in under_way:
             with visit:
-                visit.excuse()
+                visit.refund()
         await limit.acquire("a")
         return now()
 

@@ -13,9 +13,9 @@ import pytest
 from grpc._cython import cygrpc
 
 from sordino.app.api.grpc import intake
+from sordino.app.api.grpc.inference import inference_methods
 from sordino.app.protocol.errors import invalid
 from sordino.v1 import inference_pb2 as pb
-from sordino.v1.inference_pb2_grpc import InferenceService
 from tests.app.front import Front, make_plan
 
 
@@ -29,9 +29,11 @@ async def test_a_send_that_fails_before_the_call_is_over_is_no_failure_of_the_se
     context = AsyncMock(
         done=lambda: False, invocation_metadata=lambda: [("authorization", "Bearer a")]
     )
-    context.read.return_value = pb.GenerateRequest(prompt="Hi").SerializeToString()
+    context.read.return_value = pb.GenerateRequest(
+        prompt="Hi", sampling={"max_tokens": 9}
+    ).SerializeToString()
     getattr(context, send).side_effect = failure
-    intake.add_service(server := Mock(), "S", InferenceService(front.path).methods, front.path)
+    intake.add_service(server := Mock(), "S", inference_methods(front.path), front.path)
     [service] = server.add_generic_rpc_handlers.call_args.args[0]
 
     is_control = failure is RuntimeError
@@ -47,34 +49,35 @@ async def until_cancelled():
         await asyncio.Future()
 
 
-async def leaves_in_a_read(rpc):
-    reading = asyncio.ensure_future(intake.receive(rpc))
+async def leaves_in_a_read(exchange):
+    reading = asyncio.ensure_future(exchange.read())
     await asyncio.sleep(0)
     reading.cancel()  # as its time limit does
     await asyncio.Future()
 
 
-async def leaves_in_a_write(rpc):
-    await rpc.write(pb.GenerateResponse(text="x" * 10**7))  # more than the client's window
+async def leaves_in_a_write(exchange):
+    await exchange.send(pb.GenerateResponse(text="x" * 10**7))  # more than the client's window
     await asyncio.Future()
 
 
-async def leaves_before_headers(rpc):
+async def leaves_before_headers(exchange):
     await until_cancelled()
-    await intake.send_request_id(rpc, "id")
+    exchange.ctx = Mock(request_id="id")
+    await exchange.send_request_id()
 
 
-async def leaves_before_a_write(rpc):
+async def leaves_before_a_write(exchange):
     await until_cancelled()
     return pb.GenerateResponse()
 
 
-async def leaves_before_a_refusal(rpc):
+async def leaves_before_a_refusal(exchange):
     await until_cancelled()
     raise invalid("request", "is wrong")
 
 
-async def leaves_before_the_status(rpc):
+async def leaves_before_the_status(exchange):
     await until_cancelled()
 
 
@@ -97,9 +100,9 @@ async def test_grpc_frees_every_batch_of_a_call_whose_client_leaves(stage, is_me
         finally:
             batches.update(ended=1)
 
-    async def method(_headers, rpc, _timer):
+    async def method(exchange):
         asyncio.get_running_loop().call_soon(handling.set_result, asyncio.current_task())
-        return await stage(rpc)
+        return await stage(exchange)
 
     batches, handling = Counter(), asyncio.Future()
     grpcs_own = getattr(cygrpc.execute_batch, "args", [cygrpc.execute_batch])[0]

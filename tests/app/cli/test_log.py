@@ -195,7 +195,7 @@ def test_status_says_whether_lanes_or_replicas_limit_a_tenant(
 ):
     async def queue_prompts():
         async with connect(redis_url) as redis:
-            work = PromptWork(1000, 10_000, lanes=1, max_wait_s=60, block_tokens=16)
+            work = PromptWork(tokens=1000, token_us=10_000, lanes=1, max_wait_s=60, block_tokens=16)
             await Ledger(redis).admit(claim(make_plan().tenants["a"].account, prompt=work))
             engine = {"waiting": 0, "cached_blocks": 0, "free_blocks": 0}
             notice = {"pool": "shared", "host": "h", "streams": 1, "jobs": 10, "tight": tight}

@@ -156,7 +156,7 @@ def test_nobody_pays_to_wait_for_a_model_that_is_being_replaced():
         await asyncio.sleep(3)
         front.path.pools.gone = {"small"}
         refused = await front.call(1)
-        front.path.end_streams_in({"small"})
+        front.path.streams.end_in_deployments({"small"})
         return refused, *await running
 
     refused, ended, other = run(play())

@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import json
 import random
+import re
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -14,12 +15,15 @@ import pytest
 import torch
 
 from sordino.app.api.openai.requests import Body
+from sordino.app.api.openai.responses.items import OutputOptions
 from sordino.app.api.openai.responses.reply import ResponsesReply
+from sordino.app.api.openai.responses.sealing import Seal
 from sordino.app.inputs.model_files import find_model
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace
 from sordino.app.protocol.request import EmbedRequest, Request
+from sordino.metering.bound import hold
 from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.log import export, signed_log
 from sordino.replicas.backends.embedding import EmbeddingBackend
@@ -27,6 +31,7 @@ from sordino.replicas.executor.logits_processors import LogitsProcessor
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.simulation import simulate
+from tests.app.api.test_embeddings import edit
 from tests.app.front import Front, ScriptedEngine, at_once, make_plan
 from tests.app.serving import world
 from tests.app.serving.world import Secret
@@ -248,11 +253,11 @@ def test_the_comparison_sees_an_export_that_counts_everyone(seen_with, monkeypat
 
 
 def test_the_comparison_sees_a_resumed_grammar_that_skips_its_masks(seen_with, monkeypatch):
-    def skipping(self, grammars, tokens):
+    def skipping(self, grammars, tokens, may_stop):
         self._matcher = self._matcher or grammars.matcher(self._sampling.grammar)
         self._matcher.consume_tokens(tokens)
         self._bitmask = None
-        return usual(self, grammars, [])
+        return usual(self, grammars, [], may_stop)
 
     usual = LogitsProcessor._next_mask
     monkeypatch.setattr(LogitsProcessor, "_next_mask", skipping)
@@ -284,6 +289,50 @@ def test_prompt_logprobs_parsed_answers_and_responses_events_are_the_same_too(se
     assert (calling[0][1], calling[-1][0].finish_reason) == (":\n\n", "tool_calls")
 
 
+@pytest.mark.parametrize("pool", [world.SLOW_PACE, {"pace": "none"}])
+def test_steered_answers_broken_calls_summaries_and_sealed_text_are_the_same_too(seen_with, pool):
+    def observed(secret):
+        seen, _ = seen_with(secret, pool, calls=world.STEERED_CALLS, budget={"queries": 99})
+        options = OutputOptions(seal=Seal(b"s", "a", ""), has_summary=True, has_carrier=True)
+        for call in seen["calls"][3:]:
+            reply = ResponsesReply(Body(Request(), True, False, False), "id", "m", None, options)
+            call.events = "".join(reply.events(frame, 0) for frame in call.frames)
+        return seen | {"events": [call.events for call in seen["calls"][3:]]}
+
+    alone = observed(Secret())
+    is_same = differences(observed(replace(SECRETS["all of them"], first_token_s=0.2)), alone) == []
+    assert is_same == (pool is world.SLOW_PACE)
+
+    biased, stopped, matched, continued, thinking, cut, refused = alone["calls"]
+    for each, tokens in ((biased, 10), (stopped, 9)):
+        assert (each.usage.completion_tokens, each.frames[-1].finish_reason) == (tokens, "stop")
+    assert re.fullmatch("[a-f]{24}", "".join(frame.text for frame in matched.frames))
+    assert continued.usage.completion_tokens == 9
+    assert thinking.usage.reasoning_tokens == 12
+    assert {*"aeiou"} & {*"".join(frame.reasoning for frame in thinking.frames)}
+    assert "reasoning_summary_text.delta" in thinking.events and "encrypted" in thinking.events
+    assert any(call.is_broken for call in cut.frames[-1].tool_calls)
+    assert refused.error["field"].startswith("messages.1")
+
+
+@pytest.mark.parametrize("is_paced", [True, False])
+def test_an_answer_with_no_limit_grows_and_ends_at_the_same_tokens(
+    seen_with, monkeypatch, is_paced
+):
+    def observed(secret):
+        return seen_with(secret, pool, calls=world.OPEN_ENDED_CALLS, budget={"tokens": 120})[0]
+
+    monkeypatch.setattr(hold, "STEP_TOKENS", 8)
+    pool = (world.SLOW_PACE if is_paced else {"pace": "none"}) | {
+        "engine": {"kv_cache_tokens": 1024}
+    }
+    alone = observed(Secret())
+    assert (differences(observed(SECRETS["all of them"]), alone) == []) == is_paced
+
+    endings = [(each.usage.total_tokens, each.frames[-1].finish_reason) for each in alone["calls"]]
+    assert endings == [(42, "stop"), (78, "length")]
+
+
 @pytest.mark.parametrize("is_paced", [True, False])
 def test_all_is_the_same_whoever_evicts_an_adapter_or_shares_its_pass(seen_with, is_paced):
     pool = (world.SLOW_PACE if is_paced else {"pace": "none"}) | {"adapters": {}}
@@ -312,12 +361,18 @@ def test_vectors_and_their_times_are_the_same_whatever_the_neighbours_embed(
         front = Front(make_plan(pool, {"a": {}, "b": {}}), backend, encoder=encoder)
         calls = [("b", ["ferry " * n] * 9) for n in neighbours] + [("a", ["Hi", "tide " * 90] * 5)]
         *_, own = await asyncio.gather(
-            *(front.call(1, name, request=EmbedRequest(input_texts=each)) for name, each in calls)
+            *(
+                front.call(1, name, request=EmbedRequest(input_texts=each, **own_terms))
+                for name, each in calls
+            )
         )
-        assert len(own.frames[0].tokens[0].vectors) == 10 * 72 * 4
+        assert len(own.frames[0].tokens[0].vectors) == 10 * 24 * 4
         return own, await front.report("budget"), await front.report("isolation")
 
     folder, threads = save_tiny_embedder(tmp_path), torch.get_num_threads()
+    edit(tmp_path / "config.json", is_matryoshka=True)
+    edit(tmp_path / "config_sentence_transformers.json", prompts={"query": "query: "})
+    own_terms = {"input_type": "query", "dimensions": 24}
     model = find_model(folder, tmp_path, backend="embedder")
     encoder = PromptEncoder(folder, model.vocab_size, (), model.embedder)
     monkeypatch.setattr(TenantExecutor, "run", at_once)

@@ -111,6 +111,23 @@ AGENTS_CALLS = [
         "parallel_tool_calls": False,
     },
 ]
+UNANSWERED = [{"role": "user", "content": "Hi"}, {"role": "tool", "tool_call_id": "none"}]
+BEGUN = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
+# In place of CALLS: vLLM's fields, a stop that spares a thought, a broken call and a refused chat.
+STEERED_CALLS = [
+    {"prompt": "Hi", "max_tokens": 30, "seed": 1, "min_tokens": 9, "logit_bias": {str(EOS): 100}},
+    {"prompt": "Hi", "max_tokens": 30, "top_p": 0, "min_tokens": 8, "stop_token_ids": [26843]},
+    {"prompt": "Hi", "max_tokens": 30, "seed": 2, "structured_outputs": {"regex": "[a-f]{24}"}},
+    CHAT | {"max_tokens": 9, "seed": 3, "messages": BEGUN, "continue_final_message": True},
+    CHAT | {"max_tokens": 12, "seed": 4, "reasoning_effort": "low", "stop": list("aeiou")},
+    AGENTS_CALLS[-1] | {"max_tokens": 24},
+    CHAT | {"max_tokens": 9, "messages": UNANSWERED},
+]
+# In place of CALLS: answers with no limit, of which the second uses up the budget of tokens.
+OPEN_ENDED_CALLS = [
+    {"prompt": "Hi", "max_tokens": None, "seed": 1, "min_tokens": 40, "logit_bias": {str(EOS): 99}},
+    {"prompt": "Hi", "max_tokens": None, "seed": 2, "ignore_eos": True},
+]
 RACE = []  # in place of CALLS: see `race`
 RACE_GAP_S = 0.004
 TEMPLATE = (
@@ -214,7 +231,16 @@ class VirtualDate(datetime):
         return datetime.fromtimestamp(1_800_000_000 + cls.elapsed_s, UTC)
 
 
-def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=False, calls=CALLS):
+def observe(
+    loaded,
+    redis_url,
+    monkeypatch,
+    secret,
+    pool=SLOW_PACE,
+    has_tiers=False,
+    calls=CALLS,
+    budget=None,
+):
     """All that the observer can get, by kind, and the replicas, to show what really happened."""
 
     def wait(work):
@@ -324,8 +350,8 @@ def observe(loaded, redis_url, monkeypatch, secret, pool=SLOW_PACE, has_tiers=Fa
         # With no guarantee, a repeated prompt gets an early look.
         unbacked = {"observer": TENANTS["observer"] | {"guaranteed_cache_tokens": 0}}
         tenants = TENANTS | unbacked if pool is LEVELLED else TENANTS
-        if calls is RACE:
-            tenants = tenants | {"observer": {"budget": {"per": "366d"}}}
+        if calls is RACE or budget:
+            tenants = tenants | {"observer": {"budget": {"per": "366d"} | (budget or {})}}
         if has_tiers:
             own = {"tiers": TIERS, "budget": {"concurrent": 1, "per": "366d"}}
             tenants = tenants | {"observer": tenants["observer"] | own}
