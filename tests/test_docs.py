@@ -40,7 +40,7 @@ THEIR_FLAGS = {
     *("--max-model-len", "--enable-cache-report", "--special", "--quick", "--help"),
 }
 THEIR_NAMES = {
-    "extra_headers",
+    *("extra_headers", "extra_body", "structural_tag", "allowed_token_ids", "file_search"),
     "check_embedding_ctx_length",
     *("model_list", "rpm_limit", "tpm_limit", "max_parallel_requests", "batch_size"),
     *("import_path", "proxy_location", "ssl_ca_certs", "ssl_certfile", "ssl_keyfile"),
