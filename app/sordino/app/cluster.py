@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private.authentication.authentication_utils import is_token_auth_enabled
 from ray.serve import Application
 
 from sordino.app.config.loading import load_config, read_config
 from sordino.app.config.placement import NODE_LABEL
 from sordino.app.config.schema import Config
+from sordino.app.hosting.ray_internals import is_token_auth_enabled
 from sordino.app.hosting.specs import ClusterSpec, ServiceSpec
 from sordino.app.launch.console import warn, warn_of_open_channels
 from sordino.app.launch.deploy import checked_application

@@ -73,12 +73,16 @@ def test_listing_replicas_never_starts_a_ray(monkeypatch):
 
 
 def test_a_pool_is_woken_again_if_the_replica_that_answered_was_leaving(monkeypatch):
-    from sordino.app.hosting import peers
+    from sordino.app.hosting import peers, ray_internals
+
+    def notify(targets):
+        (callback,) = ray_internals.LongPollClient.call_args.args[1].values()
+        callback(targets)
 
     async def wake():
         if woken_s:
             new = Mock(replica_metadata={"host": "h", "port": 1, "certificate": ""})
-            pool._update(Mock(running_replicas=[new, Mock(replica_metadata={})]))
+            notify(Mock(running_replicas=[new, Mock(replica_metadata={})]))
         woken_s.append(now())
 
     async def main():
@@ -87,8 +91,10 @@ def test_a_pool_is_woken_again_if_the_replica_that_answered_was_leaving(monkeypa
         return len(await pool.running())
 
     pool, woken_s = None, []
-    for name in ("serve", "LongPollClient", "_get_global_client", "CallerLink"):
+    for name in ("serve", "CallerLink"):
         monkeypatch.setattr(peers, name, Mock())
+    for name in ("LongPollClient", "_get_global_client"):
+        monkeypatch.setattr(ray_internals, name, Mock())
     assert (run(main()), woken_s) == (1, [0, 1])
 
 

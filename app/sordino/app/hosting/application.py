@@ -7,7 +7,6 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-from ray import serve
 from ray.serve import Application
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 from ray.serve.handle import DeploymentHandle
@@ -17,6 +16,7 @@ from sordino.app.config.schema import Pool, Replicas
 from sordino.app.hosting.ingress import Ingress
 from sordino.app.hosting.meter import MeterReplica
 from sordino.app.hosting.pool import Replica
+from sordino.app.hosting.ray_internals import handle_outside_replicas, versioned_deployment
 from sordino.app.hosting.specs import ClusterSpec, PoolSpec, ServiceSpec
 from sordino.metering.bound.levels import LEAST_ADAPT_BITS
 from sordino.metering.log.retention import Retention
@@ -83,11 +83,8 @@ def assemble(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, Serv
 
 
 def handle_of(deployment: str) -> DeploymentHandle[Any]:
-    handle = serve.get_deployment_handle(deployment, APPLICATION)
-    # Replicas route on their own event loop, and the caller's process has none.
-    if not handle.is_initialized:
-        handle._init(_run_router_in_separate_loop=True)
-    return handle
+    """Return the handle by which a command calls one of the application's deployments."""
+    return handle_outside_replicas(deployment, APPLICATION)
 
 
 def pool_deployment_name(pool: str, model: str) -> str:
@@ -118,11 +115,10 @@ class _Deployments:
             actor["label_selector"] = {NODE_LABEL: nodes}
         if self._cluster.environment:
             actor["runtime_env"] = {"env_vars": dict(self._cluster.environment)}
-        return serve.deployment(replica_class).options(
+        return versioned_deployment(
+            replica_class,
             name=name,
-            # Serve keeps the replicas of a deployment whose version is the same.
             version=fingerprint + self._cluster.failures.get(name, ""),
-            _internal=True,
             ray_actor_options=actor,
             max_ongoing_requests=_NEVER_QUEUE,
             max_constructor_retry_count=self._cluster.start_attempts,

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from ray import serve
 from ray.exceptions import RayError
-from ray.serve.context import _get_global_client
 from redis.asyncio import Redis
 
+from sordino.app.hosting.ray_internals import ask_controller_for_pid
 from sordino.app.serving.tasks import repeating
 from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.presence import EVERY_S, Heartbeats
@@ -20,10 +20,10 @@ async def _own_id() -> str:
 
 
 async def controller_pid() -> str:
-    """Waits for as long as it does not answer."""
+    """Return the process id of Serve's controller, waiting for as long as it does not answer."""
     while True:
         with suppress(RayError):
-            return str(await _get_global_client()._controller.get_pid.remote())  # type: ignore[union-attr]
+            return str(await ask_controller_for_pid())
         await asyncio.sleep(EVERY_S)
 
 
@@ -33,7 +33,10 @@ async def ledger_run_id(redis: Redis) -> str:
 
 
 class Heartbeat:
-    """`identify` asks after a process that cannot keep its own."""
+    """The heartbeat of one process, which by default is this one.
+
+    For a process that cannot keep its own, `identify` asks it for its id before each beat.
+    """
 
     def __init__(
         self, redis: Redis, component: str, identify: Callable[[], Awaitable[str]] = _own_id

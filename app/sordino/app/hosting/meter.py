@@ -29,7 +29,9 @@ _SWEEP_EVERY_S = 1.0
 
 
 class MeterReplica(Ledger, Peer):
-    """Keeps no state outside Redis, so any number may run."""
+    """One Meter. It keeps no state outside Redis, so any number may run."""
+
+    _is_constructed = False  # Serve calls `__del__` even if `__init__` failed
 
     async def __init__(self, redis_url: str, secrets_file: Path, retention: Retention) -> None:  # type: ignore[misc]  # Serve awaits it
         super().__init__(redis := connect(redis_url))
@@ -49,8 +51,10 @@ class MeterReplica(Ledger, Peer):
         self._chores.append(repeating(_SWEEP_EVERY_S, self._durability.check))
         await self._serve_links(self._answer)
         self._heartbeat = Heartbeat(redis, "meter")
+        self._is_constructed = True
 
     async def _answer(self, request: tuple[Any, ...]) -> AsyncGenerator[tuple[Any, bool], None]:
+        """Answer a call over a link, which is a method's name and then its arguments."""
         yield await getattr(self, request[0])(*request[1:]), False
 
     async def ping(self) -> float:
@@ -74,8 +78,8 @@ class MeterReplica(Ledger, Peer):
             return await super().settle(settlement)
 
     async def __del__(self) -> None:
-        """Serve awaits this when it stops the replica."""
-        if hasattr(self, "_heartbeat"):
+        """Finish the calls that are running. Serve awaits this when it stops the replica."""
+        if self._is_constructed:
             await self._heartbeat.stop()
             await self._links.drain()
             await asyncio.to_thread(self._tracing.close)

@@ -7,14 +7,16 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
-from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from sordino.app.hosting.identity import own_identity
 from sordino.app.hosting.link import CallerLink, Endpoint, Handler, LinkServer
+from sordino.app.hosting.ray_internals import (
+    ListedReplica,
+    bind_serves_port_to_the_node,
+    watch_replicas,
+)
 from sordino.app.hosting.roster import RayRoster
-from sordino.app.hosting.serves_port import bind_serves_port_to_the_node
 from sordino.metering.bound.tasks import spawn
 
 _SILENT_S = 3
@@ -33,16 +35,17 @@ class Peer:
         await self._links.start(ray.util.get_node_ip_address())
 
     async def record_replica_metadata(self) -> dict[str, Any]:
-        """Serve asks once, and lists the answer with the replica. It holds no secret."""
+        """Return where links reach this replica. Serve asks once, and lists it for all to see."""
         return self._links.endpoint._asdict()
 
     async def wake(self) -> None:
-        """A call that waits for a replica is what makes Serve start one."""
+        """Do nothing. A call that waits for a replica is what makes Serve start one."""
 
 
 class Peers:
+    """The links to a deployment's other replicas, or with `node` to those on that node alone."""
+
     def __init__(self, handle: DeploymentHandle[Any], node: str | None = None) -> None:
-        """With `node`, only those on that one."""
         # First, since it raises outside a replica, where asking for the controller would start Ray.
         self._caller = serve.get_replica_context().replica_id.unique_id
         self._handle, self._node = handle, node
@@ -51,19 +54,14 @@ class Peers:
         self._has_any = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._waking: asyncio.Task[None] | None = None
-        self._listing = LongPollClient(
-            _get_global_client()._controller,  # type: ignore[union-attr]
-            {(LongPollNamespace.DEPLOYMENT_TARGETS, handle.deployment_id): self._update},  # type: ignore[dict-item]
-            asyncio.get_running_loop(),
-            f"{self._caller}:{handle.deployment_name}",
-        )
+        self._listing = watch_replicas(handle, self._caller, self._update)
 
     @property
     def listed(self) -> Collection[str]:
         return self._endpoints.keys()
 
     async def running(self) -> Collection[str]:
-        """Waits until there is one."""
+        """Return the ids of the running replicas, waiting until there is one."""
         while not self._endpoints:
             if self._waking is None or self._waking.done():
                 self._waking = spawn(self._tasks, self._wake())
@@ -83,22 +81,27 @@ class Peers:
         with suppress(TimeoutError):  # it may have been answered by one that was leaving
             await asyncio.wait_for(self._has_any.wait(), 1)
 
-    def _update(self, targets: Any) -> None:
-        listed = {e.replica_id.unique_id: e for e in targets.running_replicas if e.replica_metadata}
+    def _update(self, listed: list[ListedReplica]) -> None:
         self._endpoints = {
-            name: Endpoint(**each.replica_metadata)
-            for name, each in listed.items()
-            if name != self._caller and self._node in (None, each.node_id)
+            each.id: Endpoint(**each.metadata)
+            for each in listed
+            if each.metadata and each.id != self._caller and self._node in (None, each.node_id)
         }
         for replica in self._links.keys() - self._endpoints.keys():
             spawn(self._tasks, _retire(self._links.pop(replica)))
         for replica in self._endpoints.keys() - self._links.keys():
             self._connect(replica)
-        (self._has_any.set if self._endpoints else self._has_any.clear)()
+        if self._endpoints:
+            self._has_any.set()
+        else:
+            self._has_any.clear()
 
 
 async def ask_all(handle: DeploymentHandle[Any], method: str, *args: object) -> list[Any]:
-    """The replicas' answers, or none if any hangs. It goes through Serve, which is slow."""
+    """Call a method of every replica, and return the answers, or none if any replica hangs.
+
+    It goes through Serve, which is slow.
+    """
     with suppress(Exception):  # Serve raises when there are none
         asked = handle.broadcast(method, *args)
         answers = await asked.results_async(timeout_s=_BROADCAST_S, return_exceptions=True)
@@ -107,7 +110,10 @@ async def ask_all(handle: DeploymentHandle[Any], method: str, *args: object) -> 
 
 
 async def _retire(link: CallerLink) -> None:
-    """A draining replica goes on sending. A node that vanishes closes no connection."""
+    """Close the link to a replica that is no longer listed, once it is idle or silent.
+
+    A draining replica goes on sending, and a node that vanishes closes no connection.
+    """
     now = asyncio.get_running_loop().time
     since_s = now()
     while link.calls and now() - max(since_s, link.heard_s) < _SILENT_S:  # noqa: ASYNC110

@@ -32,7 +32,9 @@ _REPORTED_TENANTS = 200
 
 
 class Replica(Peer):
-    """It is checked before any traffic reaches it. If that fails, it never joins."""
+    """One replica of a pool. It joins only if it passes its start-up checks."""
+
+    _is_constructed = False  # Serve calls `__del__` even if `__init__` failed
 
     async def __init__(self, spec: PoolSpec, pool_id: str) -> None:  # type: ignore[misc]  # Serve awaits it
         folder = await asyncio.to_thread(spec.model.folder_here, not spec.pool.upstream)
@@ -60,6 +62,7 @@ class Replica(Peer):
         await self._serve_links(lambda request: in_frames(self._generate(request), request))
         self._heartbeat = Heartbeat(redis := connect(spec.redis_url), "replica")
         self._reporting = asyncio.create_task(self._report(redis, pool_id), context=Context())
+        self._is_constructed = True
 
     async def _generate(self, request: EngineRequest) -> Outputs:
         lacks_adapters = request.adapter and not self._takes_adapters
@@ -104,8 +107,8 @@ class Replica(Peer):
         return figures
 
     async def __del__(self) -> None:
-        """Serve awaits this when it stops the replica."""
-        if hasattr(self, "_reporting"):
+        """Finish the running streams and stop the backend. Serve awaits this at the end."""
+        if self._is_constructed:
             await self._heartbeat.stop()
             await self._links.drain()
             self._reporting.cancel()

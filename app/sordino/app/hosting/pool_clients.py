@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ray import serve
 from ray.serve.handle import DeploymentHandle
 from redis.asyncio import Redis
 
 from sordino.app.config.placement import exposed_neighbours, may_meet
 from sordino.app.config.schema import PaceConfig, Pool
 from sordino.app.hosting.peers import Peers, ask_all
+from sordino.app.hosting.ray_internals import unchecked_handle
 from sordino.app.hosting.specs import ServiceSpec
 from sordino.app.hosting.startup_checks import Promise, promise_key
 from sordino.app.tenancy.policy import PoolPolicy
@@ -42,7 +42,7 @@ class PoolClients:
         config, policies, adapter_terms = spec.config, {}, spec.config.adapter_terms
         for name, (deployment, pool_id) in spec.deployments.items():
             if deployment not in self._handles:
-                handle = serve.get_deployment_handle(deployment, _check_exists=False)
+                handle = unchecked_handle(deployment)
                 self._handles[deployment] = handle
                 self.by_deployment[deployment] = PoolClient(Peers(handle))
             pool = config.pools[name]

@@ -7,7 +7,8 @@ calls the Meter before it is listed.
 from contextlib import suppress
 
 from ray.exceptions import RayError
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+from sordino.app.hosting.ray_internals import list_keys, put_key
 
 _NAMESPACE = b"sordino-callers"
 # While Ray's head is away, those who know each other already can still connect.
@@ -15,18 +16,14 @@ _PATIENCE_S = 1
 
 
 class RayRoster:
-    """Each certificate is a key of its own, so that one call reads them all."""
+    """The callers' certificates. Each is a key of its own, so that one call reads them all."""
 
     async def add(self, certificate: str) -> None:
         with suppress(RayError):
-            await internal_kv_get_gcs_client().async_internal_kv_put(
-                certificate.encode(), b"1", True, namespace=_NAMESPACE, timeout=_PATIENCE_S
-            )
+            await put_key(certificate.encode(), namespace=_NAMESPACE, timeout_s=_PATIENCE_S)
 
     async def read(self) -> list[str]:
         with suppress(RayError):
-            keys = await internal_kv_get_gcs_client().async_internal_kv_keys(
-                b"", namespace=_NAMESPACE, timeout=_PATIENCE_S
-            )
+            keys = await list_keys(namespace=_NAMESPACE, timeout_s=_PATIENCE_S)
             return [key.decode() for key in keys]
         return []

@@ -12,6 +12,7 @@ from ray import serve
 
 from sordino.app.hosting.link import RemoteError
 from sordino.app.hosting.peers import Peer, Peers
+from sordino.app.hosting.ray_internals import unchecked_handle
 from sordino.app.telemetry.metrics import Metrics
 
 _PATIENCE_S = 2
@@ -25,7 +26,7 @@ class SharedScrapes(Peer):
 
     async def start(self) -> None:
         own = serve.get_replica_context().deployment
-        handle = serve.get_deployment_handle(own, _check_exists=False)
+        handle = unchecked_handle(own)
         self._others = Peers(handle, ray.get_runtime_context().get_node_id())
         await self._serve_links(self._answer)
 
@@ -41,7 +42,7 @@ class SharedScrapes(Peer):
         yield await self._own(), False
 
     async def _ask(self, other: str) -> bytes:
-        """One that is frozen or gone leaves out only its own series."""
+        """Return another process's series, or none if it is frozen or gone."""
         with suppress(OSError, KeyError, RemoteError):
             async with (
                 asyncio.timeout(_PATIENCE_S),
@@ -65,6 +66,6 @@ def _joined(parts: Iterable[bytes]) -> bytes:
     for part in parts:
         for name, about, kind, samples in msgpack.decode(part, type=list[_Family]):
             family = families.setdefault(name, Metric(name, about, kind))
-            for sample in samples:
-                family.add_sample(*sample)
+            for sample_name, labels, value in samples:
+                family.add_sample(sample_name, labels, value)
     return generate_latest(SimpleNamespace(collect=families.values))
