@@ -109,14 +109,20 @@ async def test_nobody_is_checked_against_a_partial_sum(redis):
 async def random_changes(redis, seed, count):
     rng, admin = random.Random(seed), admin_of(Counting(redis))
     names = ["a", "x", "x y", "東京", '"', alias("x", "paid"), alias("x", "gone"), "x~", "Z"]
-    for n in range(count):
-        name, template = rng.choice(names), rng.choice(list(TEMPLATES))
+
+    def draw():
         own = Overrides(bits=rng.choice([None, 0.1, 1 / 3, 7.0]), per=rng.choice([None, 90.0]))
-        last = await admin.registry.directory.tenant(name) or TenantEntry()
+        return rng.choice(names), rng.choice(list(TEMPLATES)), own
+
+    for n in range(8):  # what the first release left
+        name, template, own = draw()
         gave_up = tuple((pool, 0.7, time.time() + rng.choice([-9999, 99])) for pool in POOLS)
         old = TenantEntry(template, own.over(), rng.choice(["active", "removed"]), str(n))
-        old = replace(old, granted_microbits=last.granted_microbits + n, retiring=gave_up)
+        old = replace(old, granted_microbits=n, retiring=gave_up)
         old_key = {f"key:{key_id(hash_key(str(n)))}": KeyEntry(hash_key(str(n)), name)}
+        await write_the_old_way(redis, {f"tenant:{name}": old} | old_key)
+    for _ in range(count):
+        name, template, own = draw()
         change, *arguments = rng.choice(
             [
                 (admin.add, name, template, own),
@@ -125,7 +131,6 @@ async def random_changes(redis, seed, count):
                 (admin.switch, name, rng.choice(["active", "suspended"])),
                 (admin.grant, name, 1.5, "why not"),
                 (KeyAdmin(admin.registry, "test").create, name, "", None),
-                (write_the_old_way, redis, {f"tenant:{name}": old} | old_key),
             ]
         )
         with contextlib.suppress(ApiError):
@@ -171,22 +176,42 @@ async def recounted(redis, registry):
 
 
 @pytest.mark.parametrize("seed", range(5))
-async def test_the_indexes_equal_a_recount_after_changes_by_both_releases(redis, seed):
+async def test_the_indexes_equal_a_recount_after_a_migration_and_changes(redis, seed):
     registry = await random_changes(redis, seed, 200)
     assert await as_indexed(registry) == await recounted(redis, registry)
 
 
-async def test_a_migration_may_stop_after_any_batch_while_the_old_release_writes(redis):
+async def test_a_migration_may_stop_after_any_batch(redis):
     registry = await random_changes(redis, 0, 60)
     await write_the_old_way(redis, {f"tenant:{n}": PAID for n in range(900)})
     await redis.delete(*set(await redis.keys(f"{ENTRIES}:*")) - {f"{ENTRIES}:revisions"})
     stops, done, total = 0, 0, 1
     while done < total:
-        await write_the_old_way(redis, {f"tenant:{stops}": replace(PAID, state="removed")})
         async with contextlib.aclosing(Directory(Counting(redis)).build_indexes()) as batches:
             stops, (done, total) = stops + 1, await anext(batches)
     assert stops == 5
     assert await as_indexed(registry) == await recounted(redis, registry)
+
+
+async def test_an_old_release_that_was_left_running_loses_no_revocation_and_no_grant(redis):
+    admin = admin_of(Counting(redis))
+    assert await adds(admin, "x")
+    directory, row = admin.registry.directory, f"key:{key_id(hash_key('a'))}"
+    cells = await directory.follow([row, "tenant:x"])
+    suspended = replace(cells["tenant:x"].tenant, state="suspended", granted_microbits=7)
+    revoked = KeyEntry(hash_key("a"), "a", revoked=True)
+    await write_the_old_way(redis, {"tenant:x": suspended, row: revoked})
+    await directory.refresh()
+    assert (cells["tenant:x"].tenant, cells[row].key) == (suspended, revoked)
+    assert directory.granted_microbits == 7
+
+
+async def test_only_the_migration_indexes_what_was_stored_without_indexes(redis):
+    await write_the_old_way(redis, {"tenant:x": PAID})
+    scripts, before = Counting(redis), set(await redis.keys())
+    assert await scripts.run("changes", {}) == await scripts.run("totals", {"without": []}) == []
+    assert await scripts.run("change", {"id": "refused"}) == 0
+    assert set(await redis.keys()) == before
 
 
 async def test_the_command_shows_its_progress_and_can_run_again(redis, redis_url, tmp_path):

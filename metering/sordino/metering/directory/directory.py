@@ -48,7 +48,7 @@ class Change:
     is_on_roster: bool | None = None  # from now on, if it is the config that makes the change
 
     def succeeding(self, last: TenantEntry, pools: Iterable[str]) -> Self:
-        """Makes it a change of hands. The last holder keeps its entry, under its former name.
+        """Make it a change of hands. The last holder keeps its entry, under its former name.
 
         The history goes again, since a request of the last holder's may have ended after it left.
         """
@@ -59,7 +59,10 @@ class Change:
 
     @property
     def must_be_replicated(self) -> bool:
-        """It may take rights away. The config's changes are made again if a failover loses them."""
+        """Whether it may take rights away, and would not be made again after a failover.
+
+        The config's own changes are made again.
+        """
         return self.record["action"] not in _ONLY_GIVING and self.is_on_roster is None
 
 
@@ -80,7 +83,7 @@ class Directory:
         self._reads_begun = self._last_whole_read = 0
 
     async def refresh(self) -> None:
-        """Brings the indexes and what is followed up to date. Callers share one read."""
+        """Bring what is followed up to date, after any migration. Callers share one read."""
         now = asyncio.get_running_loop().time
         begun_before = self._reads_begun
         try:
@@ -95,7 +98,7 @@ class Directory:
             raise LedgerUnavailableError("the directory did not answer") from None
 
     async def follow(self, names: Sequence[str]) -> dict[str, Cell]:
-        """Reads these rows, even those that others follow. They stay fresh while they are held."""
+        """Read these rows, even those that others follow. They stay fresh while they are held."""
         if self.revision is None:
             await self.refresh()
         cells = {name: self.followed.cell(name) for name in names}  # first, to miss no change
@@ -104,7 +107,7 @@ class Directory:
         return cells
 
     async def tenants(self, names: Iterable[str]) -> dict[str, TenantEntry]:
-        """Those that have an entry, read now."""
+        """Read the entries of these tenants now, leaving out those that have none."""
         # Lua cannot read half of a surrogate pair, and no tenant's name has one.
         whole = (name for name in names if name == name.encode(errors="replace").decode())
         rows = await self._rows(row_names(tenants=whole))
@@ -118,33 +121,40 @@ class Directory:
         return {row.name.partition(":")[2]: entry for row in rows if (entry := row.key())}
 
     async def names_after(self, after: str) -> list[str]:
-        """A page of the tenants that stand on a template."""
+        """Return a page of the tenants that stand on a template."""
         return await self._page("names", after)
 
     async def key_ids_after(self, tenant: str, after: str) -> list[str]:
-        """A page of one tenant's, or with none named, of all."""
+        """Return a page of one tenant's key ids, or of everyone's if `tenant` is empty."""
         return await self._page("tenant-keys" if tenant else "keys", after, tenant)
 
     async def aliases_after(self, name: str, after: str) -> list[str]:
-        """A page of the names that look like aliases of this one, of removed tenants too."""
+        """Return a page of the names that look like this one's aliases, removed ones too."""
         return await self._page("aliases", after, name)
 
     async def totals(self, without: Iterable[str]) -> Totals:
-        """Never a partial sum. The tenants in `without` count only with what they gave up."""
+        """Return the sums over all tenants, and never a partial one.
+
+        The tenants in `without` count only with the budgets that they gave up.
+        """
         args = {"without": list(without)}
         while True:
             if reply := await self._scripts.run("totals", args):
                 return Totals.of(reply)
+            await self._index_one_batch()
 
     async def build_indexes(self) -> AsyncIterator[tuple[int, int]]:
-        """After each batch, how many entries they cover, and of how many. It may stop anywhere."""
+        """Migrate the entries that were stored without indexes. It is safe to stop anywhere.
+
+        After each batch, yield how many entries the indexes cover, and how many there are.
+        """
         left = 1
         while left:
-            left, total = await self._scripts.run("index", {})
+            left, total = await self._index_one_batch()
             yield total - left, total
 
     async def commit(self, decide: Callable[[], Awaitable[Change | None]]) -> None:
-        """Makes a change, and returns once no failover could give back rights that it takes.
+        """Make a change, and return once no failover could give back rights that it takes.
 
         `decide` reads what it needs, and runs again if another writer has undone its grounds.
         """
@@ -164,7 +174,7 @@ class Directory:
     async def update_roster(
         self, members: Mapping[str, str], tenants: Iterable[str], is_whole: bool, cluster: str
     ) -> list[tuple[str, str]]:
-        """Runs lua/roster.lua. Returns each tenant that needs a change first, after its kind."""
+        """Run lua/roster.lua. Return each tenant that needs a change first, after its kind."""
         args = {
             "members": members,
             "tenant_keys": {name: redis_key("tenant", name) for name in tenants},
@@ -184,12 +194,17 @@ class Directory:
     async def has_records(self, tenant: str) -> bool:
         return bool(await self._scripts.run("has_records", {"tenant": redis_key("tenant", tenant)}))
 
+    async def _index_one_batch(self) -> tuple[int, int]:
+        """Migrate some entries that have no indexes. Return how many are left, and of how many."""
+        left, total = await self._scripts.run("index", {})
+        return left, total
+
     async def _run_change(self, change: Change, change_id: str, read_revision: int | None) -> bool:
         grounds = {"id": change_id, "read_revision": read_revision}
         return bool(await self._scripts.run("change", _arguments(change) | grounds))
 
     async def _read_changes(self) -> bool:
-        """True if there are no more."""
+        """Read the next batch of changes. Return whether it was the last."""
         if self._in_doubt:
             for each in await self._rows(self._in_doubt[-PAGE:]):
                 self.followed.take_back(each)
@@ -197,17 +212,19 @@ class Directory:
             return False
         args = {"after": self.revision, "newest": self.followed.newest}
         reply = await self._scripts.run("changes", args)
+        if not reply:
+            await self._index_one_batch()
+            return False
         reached, is_whole, self.granted_microbits, rows, departures, has_lost, *flat = reply
         self.generations = dict(zip(flat[::2], flat[1::2], strict=True))
         if has_lost:
             self.losses += 1
             self._in_doubt, self.followed.newest = self.followed.names(), None
         for row in rows:
-            self.followed.apply(Row(*row))
+            self.followed.apply(Row._make(row))
         for name, template, _ in map(json.loads, departures):
             self.on_departure(name, template)
-        if is_whole or self.revision is not None:  # the feed starts where the indexes are whole
-            self.revision = reached
+        self.revision = reached
         return bool(is_whole) and not has_lost
 
     async def _rows(self, names: Sequence[str]) -> list[Row]:
@@ -218,7 +235,7 @@ class Directory:
         return rows
 
     async def _page(self, index: str, after: str, owner: str = "") -> list[str]:
-        """An index that is by owner holds `OWNER\\0NAME`."""
+        """Return a page of a sorted index. One that is by owner holds `OWNER\\0NAME`."""
         prefix, to = (f"{owner}\0", f"({owner}\1") if owner else ("", "+")
         args = {"index": index, "from": f"({prefix}{after}", "to": to, "most": PAGE}
         return [each.removeprefix(prefix) for each in await self._scripts.run("page", args)]

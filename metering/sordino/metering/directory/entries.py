@@ -1,4 +1,4 @@
-"""The directory's entries, and how they are stored. Version 0.1 reads and writes the same."""
+"""The directory's entries, and how they are stored."""
 
 import json
 from collections.abc import Iterable
@@ -55,11 +55,11 @@ class TenantEntry:
 
     @property
     def stands_on_template(self) -> bool:
-        """It was made at run time, and has not been removed."""
+        """Whether it was made at run time, and has not been removed."""
         return self.template is not None and self.state != "removed"
 
     def vacated(self) -> Self:
-        """Its entry once it is removed. The new generation ends its keys and its cache.
+        """Return its entry once it is removed. The new generation ends its keys and its cache.
 
         It starts with the old one, by which lua/usage.lua still knows this holder's usage.
         """
@@ -68,7 +68,7 @@ class TenantEntry:
         return replace(self, state="removed", generation=generation, barred=is_barred, adapters=())
 
     def succeeded(self, template: str | None, created_s: float) -> Self:
-        """The entry of its name's next holder. Budgets that it gave up go on counting."""
+        """Return the entry of its name's next holder. Budgets that it gave up go on counting."""
         generation = new_generation(holder_of(self.generation) + 1)
         fresh = type(self)(template, generation=generation, created_s=created_s)
         return replace(fresh, retiring=self.retiring)
@@ -118,7 +118,10 @@ def stored(entry: TenantEntry | KeyEntry) -> str:
 
 
 def stored_adapters(entry: TenantEntry) -> str:
-    """Apart, where version 0.1 never looks. It may have given the name to another meanwhile."""
+    """Return a tenant's adapters as JSON, which Redis keeps beside its entry.
+
+    They stand under its generation, so that no later holder of its name can get them.
+    """
     if not entry.adapters:
         return ""
     adapters, users = [], dict[AdapterChat, list[str]]()

@@ -2,6 +2,7 @@
 -- Returns 0, and changes nothing, if it was worked out from entries that have changed since, or if
 -- others may have used up the room that it found under a ceiling.
 --include indexing
+--include folding
 
 local MOST_EXACT = 2 ^ 52
 
@@ -35,7 +36,7 @@ local function take_levels_along(member, template)
 end
 
 if redis.call('EXISTS', PREFIX .. 'done:' .. args.id) == 1 then return 1 end
-if not fold() then return 0 end
+if not is_indexed() then return 0 end
 for _, room in ipairs(args.rooms) do
   if not still_fits(room) then return 0 end
 end
@@ -66,7 +67,7 @@ for pool, bits in pairs(args.added_bits) do
   if redis.call('HINCRBY', ADDED, pool, integer(bits)) > MOST_EXACT then is_priced = false end
 end
 if not is_priced then redis.call('DEL', ADDED) end
-fold(is_priced)
+if fold() and not is_priced then void_earlier_checks() end
 
 for _, policy in ipairs(args.granted_to) do
   local account = load_account(policy.key)

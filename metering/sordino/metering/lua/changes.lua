@@ -1,11 +1,11 @@
 -- What changed in the directory after a revision, oldest first. With none, where it stands now.
 -- Returns: the revision reached, whether that is the latest, all grants, entries, departures,
 -- whether Redis has lost the `newest` entry that the reader holds, and then each service key's and
--- cache group's name and generation.
+-- cache group's name and generation. Returns nothing until index.lua has migrated the directory.
 --include indexing
 
-local is_whole = fold()
-local reached, rows, departures = indexed('revision'), {}, {}
+if not is_indexed() then return {} end
+local is_whole, reached, rows, departures = true, indexed('revision'), {}, {}
 if args.after then
   local flat = changed_after(args.after, integer(reached))
   for i = 1, #flat, 2 do table.insert(rows, row(flat[i], flat[i + 1])) end

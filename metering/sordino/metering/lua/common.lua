@@ -4,7 +4,7 @@ local ROSTER, CAUSE_HOURS = PREFIX .. 'directory:roster', 24
 local WAITING, COUNTS, ROOM = PREFIX .. 'log:waiting', PREFIX .. 'log:counts', PREFIX .. 'log:room'
 -- How many chains each party of the log has had, and which parties the config has.
 local PARTIES, CONFIGURED_PARTIES = PREFIX .. 'log:parties', PREFIX .. 'log:configured'
-local ORDER_US = 3000000  -- log.py has it too
+local ORDER_US = 3000000  -- log/signed_log.py has it too
 local function causes_key(tenant_key, hours_ago)
   return tenant_key .. ':causes:' .. (math.floor(as_of / HOUR_US) - hours_ago)
 end
@@ -79,7 +79,7 @@ local function sum_counts(stored, more)
   return table.concat(sums, ' ')
 end
 
--- Returns the field.
+-- Adds counts to a tenant's usage in one hour, and returns the field that holds them.
 local function add_usage(tenant_key, whose, hour, counts)
   local tenant, generation, model, tier = unpack(whose)
   local block, field = math.floor(hour / BLOCK_HOURS), table.concat({integer(hour), generation, tier, model}, ' ')

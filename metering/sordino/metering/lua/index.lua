@@ -1,5 +1,7 @@
--- Takes the directory's indexes one batch further. Returns how many entries they lack, and of how many.
+-- The migration of entries that were stored without indexes. Each call indexes one batch.
+-- Returns how many entries are left, and how many there are in all.
 --include indexing
+--include folding
 
-fold()
+if fold() then void_earlier_checks() end
 return {redis.call('ZCOUNT', REVISIONS, '(' .. integer(indexed('revision')), '+inf'), redis.call('ZCARD', REVISIONS)}

@@ -1,8 +1,8 @@
--- The directory's sums at one instant, or nothing while the indexes are behind.
+-- The directory's sums at one instant, or nothing until index.lua has migrated it.
 -- Returns: their revision, shapes, the shapes of the tenants in `without`, retiring budgets, bits added.
 --include indexing
 
-if not fold() then return {} end
+if not is_indexed() then return {} end
 local left_out = {}
 for _, name in ipairs(args.without) do
   local shape = counted(name).shape

@@ -17,7 +17,7 @@ _PROGRESS_EVERY_S = 1
 
 
 def migrate(config: ConfigOption) -> None:
-    """Index the tenants and keys that an earlier release stored. Safe to stop, and to run again."""
+    """Index the tenants and keys that an earlier release stored. Stop that release first."""
     with any_ledger_store(load_config(config)) as url:
         try:
             total = asyncio.run(_build_indexes(url))
