@@ -1,3 +1,4 @@
+import gc
 import sys
 import tempfile
 from pathlib import Path
@@ -11,6 +12,21 @@ from sordino.app.launch.embedded_redis import embedded_redis
 
 def pytest_addoption(parser):
     parser.addoption("--vllm", help="a real vLLM's program, for tests/e2e/test_vllm.py")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the million objects that the imports make.
+
+    Each full collection would walk them all, and stop every thread for most of a second.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(10_000)
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,11 @@ from sordino.replicas.model.adapter import read_adapter
 from sordino.replicas.model.checkpoint import inspect_checkpoint
 from tests.replicas.adapters import limits_of, reference_adapted, save_adapter
 from tests.replicas.executor import sampling_cases
-from tests.replicas.executor.interpreter import mend_interpreter, multiply_in_order
+from tests.replicas.executor.interpreter import (
+    mend_interpreter,
+    multiply_in_order,
+    quicken_interpreter,
+)
 from tests.replicas.models import (
     load_runner,
     logits_in_chunks,
@@ -30,6 +34,7 @@ from tests.replicas.models import (
 )
 
 mend_interpreter()
+quicken_interpreter()
 
 CPU = torch.device("cpu")
 WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 0}

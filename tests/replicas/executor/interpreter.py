@@ -1,5 +1,8 @@
 """Changes to Triton's interpreter, for the checks that use it."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 from triton.runtime import interpreter
 
 
@@ -12,6 +15,25 @@ def mend_interpreter():
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     interpreter._patch_lang_tensor = patch_with_index
+
+
+def quicken_interpreter():
+    """Spare it work that changes no result, in a process that compiles no kernel.
+
+    It patches the whole language anew at each call of a kernel or of a helper, though once for
+    each module is enough. It also tests each integer for overflow, and then ignores the answer.
+    """
+    patch, patched_modules = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched_modules:
+            patched_modules.add(function.__module__)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def multiply_in_order(set_attribute):
