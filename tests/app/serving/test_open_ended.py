@@ -124,3 +124,36 @@ def test_no_token_passes_the_hold_while_the_ledger_is_down(pool):
     seen = run(front_with(pool, ledger_class=Down).call(None))
     assert seen.error["reason"] == "ledger_unavailable"
     assert 1000 < seen.usage.completion_tokens < 1024
+
+
+@each_pool
+def test_a_replica_is_asked_for_no_more_than_the_budget_could_ever_hold(pool):
+    def asked(budget, **fields):
+        front = front_with(pool, budget)
+        run(front.call_and_leave(1, None, **fields))
+        return front.engine.requests[0].sampling.max_tokens
+
+    assert (asked(50), asked(10**6)) == (50 - PROMPT_TOKENS, ROOM)
+    assert asked(50, min_tokens=60) == 60  # or the replica would refuse it
+
+
+def test_an_answer_that_a_slow_ledger_may_have_cut_short_is_counted_as_late():
+    def answer(ledger_s):
+        plan = make_plan(QUICK, {"a": {"budget": {"tokens": 3000, "per": "60s"}}})
+        front = Front(plan, ledger_class=slow_ledger(ledger_s))
+
+        async def after_spending():
+            await front.call(1, prompt="x" * 2000)
+            return await front.call(None)
+
+        return ending(run(after_spending())), front.late()
+
+    (punctual, none_late), (slow, late) = answer(0.029), answer(0.7)
+    assert (punctual, none_late) == answer(0) and not none_late
+    assert slow[0] < punctual[0] and late == {"look": 1}
+
+
+def test_a_wait_for_the_ledger_is_not_taken_for_a_silent_replica():
+    front = front_with({"pace": "none", "give_up_s": 2}, ledger_class=slow_ledger(3))
+    seen = run(front.call(None))
+    assert seen.error is None and ending(seen) == (ROOM, "length")

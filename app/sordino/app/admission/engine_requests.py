@@ -26,7 +26,7 @@ def engine_request(
     return EngineRequest(
         request_id=processed.request_id,
         prompt=processed.prompt,
-        sampling=processed.sampling,
+        sampling=processed.engine_sampling,
         tenant=tenant.name,
         scope=processed.scope,
         party=tenant.party,

@@ -22,7 +22,7 @@ from sordino.metering.bound.flex import FlexWindow
 from sordino.metering.bound.gate import Gate, Tariff
 from sordino.metering.bound.hold import FIRST_TOKENS, Hold
 from sordino.metering.bound.levels import FIXED, LevelHistory
-from sordino.metering.bound.look import EARLY_MICROBITS
+from sordino.metering.bound.look import EARLY_MICROBITS, Purse
 from sordino.metering.bound.pacing import Pacing
 from sordino.metering.bound.schedule import LEVELS, TIERS, Tier
 from sordino.metering.usage import UsageKey
@@ -30,6 +30,7 @@ from sordino.replicas.protocol.request import BLOCK_TOKENS, Route
 
 HISTORY_S = 600
 SCORING_WORK = 2  # times a prompt token's, if it needs logprobs
+FLEX_RETRY_S = 0.25  # between a waiting flex request's tries
 
 _LEVEL_PATIENCE_S, _LEVEL_POLL_S = 1.8, 0.02
 _MOST_HISTORY_BLOCKS = 4096  # beyond a guarantee. Each takes about 100 bytes of Redis
@@ -108,7 +109,9 @@ class Mode:
         """Bring a waiting flex request's claim up to date. Nothing slow is done again."""
         return FlexTurn(replace(claim, spared_microbits=self.pool.query_microbits))
 
-    def pacing(self, admitted: Admitted) -> Pacing | None:
+    def pacing(
+        self, processed: ProcessedRequest, admission: Admission, flex: FlexTurn | None
+    ) -> Pacing | None:
         """Return the request's due times, if the pool has a pace."""
         return None
 
@@ -152,18 +155,19 @@ class _ScheduledMode(Mode):
             await asyncio.sleep(_LEVEL_POLL_S)
         raise ledger_unavailable()
 
-    def pacing(self, admitted: Admitted) -> Pacing:
-        processed = admitted.processed
+    def pacing(
+        self, processed: ProcessedRequest, admission: Admission, flex: FlexTurn | None
+    ) -> Pacing:
         return Pacing(
             schedule=self._tariff(processed).schedule,
             arrival_s=processed.arrival_s,
             prompt_tokens=len(processed.prompt),
-            admission=admitted.hold.admission,
+            admission=admission,
             public_tokens=processed.public_tokens,
             level=processed.level or 0,
             framing=processed.framing,
             load_s=self.pool.load_s(processed.tenant.adapter),
-            scout_chance=admitted.flex.scout_chance if admitted.flex else 0,
+            scout_chance=flex.scout_chance if flex else 0,
         )
 
     def history(self, processed: ProcessedRequest, released: Sequence[int]) -> History | None:
@@ -261,22 +265,21 @@ class GatedMode(_ScheduledMode):
         )
         return FlexTurn(claim, window, chance)
 
+    def gate(self, processed: ProcessedRequest, pacing: Pacing, purse: Purse | None = None) -> Gate:
+        """Make a request's gate. Without a purse it has no limit, which is for estimates."""
+        levels, max_tokens = self._levels or FIXED, processed.sampling.max_tokens
+        return Gate(self._tariff(processed), pacing, max_tokens, levels, purse)
+
     def release(
         self, admitted: Admitted, pacing: Pacing | None, call: Call, route: Route
     ) -> Release:
         processed, hold = admitted.processed, admitted.hold
-        gate = Gate(
-            self._tariff(processed),
-            pacing or self.pacing(admitted),
-            processed.sampling.max_tokens,
-            self._levels or FIXED,
-            hold.purse,
-        )
+        pacing = pacing or self.pacing(processed, hold.admission, admitted.flex)
         return Gated(
             _answer_terms(processed),
             hold,
             call=call,
-            gate=gate,
+            gate=self.gate(processed, pacing, hold.purse),
             route=route,
             cached_tokens=_cached_tokens(processed, hold.admission),
             is_bounded=self.pool.is_bounded,

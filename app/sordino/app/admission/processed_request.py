@@ -1,6 +1,6 @@
 """One request that has passed its checks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sordino.app.inputs.prefixes import public_blocks
@@ -36,6 +36,17 @@ class ProcessedRequest:
     def reserve(self) -> Reserve:
         return reserve_of(self.request, self.tenant, len(self.prompt), self.sampling.max_tokens)
 
+    @property
+    def engine_sampling(self) -> SamplingParams:
+        """What a replica is asked for. It runs ahead of the gate, so a full bucket is its limit.
+
+        A hold never exceeds its bucket, so no more of an answer could be released.
+        """
+        affordable = _bucket_tokens(self.tenant) - len(self.prompt)
+        if self.request.max_tokens is not None or self.sampling.max_tokens <= affordable:
+            return self.sampling
+        return replace(self.sampling, max_tokens=max(1, affordable, self.sampling.min_tokens))
+
     @cached_property
     def public_blocks(self) -> int:
         """How many of its blocks are in a public prefix. They cost no time, and no history."""
@@ -54,5 +65,9 @@ def reserve_of(
     """Decide how one choice's answer is held. `max_tokens` is as long as it may become."""
     if request.max_tokens is not None:
         return Reserve.whole(max_tokens)
-    bucket = min(each.limits.tokens for each in (tenant.account, tenant.group) if each)
-    return Reserve.growing(max_tokens, bucket // request.choices - prompt_tokens)
+    return Reserve.growing(max_tokens, _bucket_tokens(tenant) // request.choices - prompt_tokens)
+
+
+def _bucket_tokens(tenant: TenantPolicy) -> int:
+    """Return the size of the tenant's bucket of tokens, or of its group's if that is smaller."""
+    return min(each.limits.tokens for each in (tenant.account, tenant.group) if each)

@@ -55,16 +55,17 @@ class Ungated(Release):
         heard_s, give_up_s = now(), self._pool.config.give_up_s
         async with asyncio.timeout(give_up_s) as patience:
             async for output in outputs:
-                inbox.put(output, now_s := now())
+                inbox.put(output, now())
                 released = inbox.released_tokens
                 frame_end = released + self._terms.framing.size(released)
                 if hold.reserve.first_tokens < inbox.max_tokens:
-                    await self._hold_tokens(frame_end)
+                    await self._hold_tokens(frame_end, patience)
                 tokens = inbox.tokens_here(min(frame_end, inbox.max_tokens) - released)
+                now_s = now()
                 if tokens or now_s > heard_s + _PATIENCE_RENEWED_S:
                     heard_s = now_s
                     patience.reschedule(heard_s + give_up_s)
-                if not hold.is_leased_at(now()):
+                if not hold.is_leased_at(now_s):
                     self.outbox.put(errors.ledger_unavailable())
                     return
                 if tokens:
@@ -72,11 +73,13 @@ class Ungated(Release):
                 if inbox.is_finished:
                     return
 
-    async def _hold_tokens(self, frame_end: int) -> None:
+    async def _hold_tokens(self, frame_end: int, patience: asyncio.Timeout) -> None:
         """Have the hold grow, and wait if the engine has outrun it, for as long as it is leased."""
         inbox, hold, now = self._inbox, self._hold, asyncio.get_running_loop().time
         hold.want(hold.reserve.wanted_tokens(inbox.released_tokens), 0, now())
         while (limit := hold.limit_for(frame_end)) is None and hold.is_leased_at(now()):  # noqa: ASYNC110
+            # The patience is for a silent replica, so this wait does not use it up.
+            patience.reschedule(now() + POLL_S + self._pool.config.give_up_s)
             await asyncio.sleep(POLL_S)
         if limit is not None:
             inbox.max_tokens = min(inbox.max_tokens, limit)

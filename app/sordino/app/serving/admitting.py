@@ -4,7 +4,7 @@ import contextlib
 import json
 from dataclasses import replace
 
-from sordino.app.admission.modes import Admitted, FlexTurn
+from sordino.app.admission.modes import FLEX_RETRY_S, Admitted, FlexTurn
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ApiError, exhausted, flex_refusal, ledger_errors
 from sordino.app.protocol.request import Request
@@ -16,7 +16,6 @@ from sordino.metering.bound.flex import FlexQueues, Place, QueueFullError
 from sordino.metering.bound.hold import take_hold
 
 _WAITED_FOR = ("slots", "prompt_clock", "bits")  # a quota is for the tenant to divide
-_RETRY_S = 0.25
 
 
 class Admitter:
@@ -88,7 +87,7 @@ async def _try_flex(
     """Try to admit a flex request as if it came at `at_s`. Return that, or when to try again."""
     mode = claimed.mode
     if not mode.has_room_for_flex(ctx.tenant, place.window, at_s):
-        return Retry(_RETRY_S)
+        return Retry(FLEX_RETRY_S)
     level = await mode.level_at(at_s)
     ctx.waited(waited_s, mode.published(level))
     processed = replace(claimed.processed, arrival_s=at_s, level=level)
@@ -99,4 +98,4 @@ async def _try_flex(
     except ApiError as error:
         if error.resource not in _WAITED_FOR or not error.retry_after_s:
             raise
-        return Retry(error.retry_after_s if error.by_group else _RETRY_S)
+        return Retry(error.retry_after_s if error.by_group else FLEX_RETRY_S)

@@ -20,7 +20,7 @@ from sordino.app.serving.intake import Intake
 from sordino.app.serving.offload import Offload
 from sordino.app.serving.pools import ServedPools
 from sordino.app.serving.processing import Processor
-from sordino.app.serving.settling import settle
+from sordino.app.serving.settling import settle, settle_unstarted
 from sordino.app.serving.streams import RunningStreams
 from sordino.app.telemetry.recorder import Recorder
 from sordino.app.tenancy.access import Access
@@ -78,8 +78,13 @@ class RequestPath:
             await release.outbox.deliver(writer)
 
         admitted = await self._admitter.admit(ctx, request, bill.is_unary)
-        release, route, releasing = self._start(ctx, admitted)
-        writer = self._shaping(writer, ctx, admitted.processed)
+        try:
+            writer = self._shaping(writer, ctx, admitted.processed)
+            release, route, releasing = self._start(ctx, admitted)
+        except Exception as error:
+            bill.has_failed = True
+            await settle_unstarted(ctx, admitted, error)
+            raise
         try:
             with self.streams.running(release, admitted.processed):
                 admitted.hold.open()
@@ -106,7 +111,7 @@ class RequestPath:
         """Send an admitted request to a replica, and start to release its tokens."""
         processed, admission = admitted.processed, admitted.hold.admission
         pool, pool_name = processed.pool, processed.tenant.pool
-        pacing = admitted.mode.pacing(admitted)
+        pacing = admitted.mode.pacing(processed, admission, admitted.flex)
         request = engine_request(
             processed,
             pacing,
@@ -115,8 +120,8 @@ class RequestPath:
             trace=ctx.traceparent,
         )
         request.route.current_promise = lambda: pool.promise_after(self.pools.policies[pool_name])
-        release = admitted.mode.release(admitted, pacing, ctx.call, request.route)
         outputs = self.pools.replicas[pool.deployment].generate(request)
+        release = admitted.mode.release(admitted, pacing, ctx.call, request.route)
         ctx.remaining, ctx.usage = admission.remaining, release.usage
         return release, request.route, spawn(self.ledger.settling, release.run(outputs))
 

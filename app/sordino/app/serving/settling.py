@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from sordino.app.admission.modes import Admitted
+from sordino.app.protocol.errors import reason_of
 from sordino.app.protocol.frames import Usage
 from sordino.app.release.release import Release
 from sordino.app.release.summary import ReleaseSummary
@@ -12,7 +13,7 @@ from sordino.app.serving.billing import Bill
 from sordino.app.serving.context import RequestContext
 from sordino.app.serving.offload import Offload
 from sordino.app.telemetry.events import RequestEnded
-from sordino.metering.bound.budget import Settlement
+from sordino.metering.bound.budget import Amounts, Settlement
 from sordino.metering.usage import Counts
 from sordino.replicas.protocol.request import Route
 
@@ -26,6 +27,8 @@ async def settle(
     bill: Bill,
     offload: Offload,
 ) -> None:
+    """Charge a request for what was released, and wait until its end is due."""
+
     def completed() -> Settlement:
         """Add the digests for its record and its prefix history, which are slow to make."""
         tokens = [each.token for each in summary.outputs]
@@ -44,10 +47,27 @@ async def settle(
         sent_tokens = 0  # its one frame may have been on its way to the reply
     billed = _counts(bill.add(summary.usage, sent_tokens))
     release.note_end(ctx.call.end(release.last_look_s, total_tokens))
-    await ctx.call.settle(
+    await admitted.hold.settle(
         build=partial(offload.answer, ctx, total_tokens, completed),
         then=partial(record, ctx, summary),
     )
+
+
+async def settle_unstarted(ctx: RequestContext, admitted: Admitted, error: Exception) -> None:
+    """Return the whole hold of a request that failed before it could be sent to a replica."""
+
+    async def deliver_nothing() -> None:
+        ctx.outcome = {"event": "failed", "reason": reason_of(error)}
+
+    async def no_charge() -> Settlement:
+        outcome = json.dumps(ctx.outcome)
+        return Settlement(ctx.request_id, Amounts(), outcome=outcome, trace=ctx.traceparent)
+
+    try:
+        await ctx.call.stream(deliver_nothing)  # or its end would show when the ledger answered
+    finally:
+        ctx.call.end(last_look_s=None, tokens=0)
+        await admitted.hold.settle(build=no_charge, then=partial(record, ctx, None))
 
 
 def record(

@@ -2,11 +2,19 @@
 
 import asyncio
 import math
+from collections.abc import Awaitable, Callable
 from contextvars import Context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from sordino.metering.bound.budget import Admission, Amounts, Claim, LedgerUnavailableError, Refusal
+from sordino.metering.bound.budget import (
+    Admission,
+    Amounts,
+    Claim,
+    LedgerUnavailableError,
+    Refusal,
+    Settlement,
+)
 from sordino.metering.bound.call import Call
 from sordino.metering.bound.look import EARLY_MICROBITS, Purse
 
@@ -103,6 +111,18 @@ class Hold:
         if self._timer:
             self._timer.cancel()
 
+    async def settle(
+        self, build: Callable[[], Awaitable[Settlement]], then: Callable[[int | None], None]
+    ) -> None:
+        """Settle as `Call.settle` does. Whatever `build` says, the purse's looks are charged."""
+
+        async def with_every_look() -> Settlement:
+            settlement = await build()
+            microbits = max(settlement.used.microbits, self.purse.spent_microbits)
+            return replace(settlement, used=replace(settlement.used, microbits=microbits))
+
+        await self._call.settle(with_every_look, then)
+
     def is_leased_at(self, now_s: float) -> bool:
         return now_s < self._renewed_at_s + self._claim.lease_s * _TRUSTED_SHARE_OF_LEASE
 
@@ -162,4 +182,5 @@ class Hold:
             self._renewed_at_s = sent_s
             if extension.refusal or self._is_short_of_tokens:  # another stream may return its hold
                 self._ask_at_s = max(at_s + self._front_s + _RETRY_REFUSED_S, sent_s)
+                self._answer_due_s = at_s + 2 * self._front_s + _RETRY_REFUSED_S
         self._ask_later()

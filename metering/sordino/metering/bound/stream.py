@@ -66,6 +66,8 @@ class GatedStream(Generic[Output]):
         deliver: Callable[[list[Output]], None],
     ) -> None:
         """`deliver` is given each frame that is released. It must not wait for the client."""
+        if gate.purse is not hold.purse:
+            raise ValueError("a gate must pay from its hold's purse")
         self.last_look_s = 0.0  # when its latest look was to be taken
         self._call, self._gate, self._hold = call, gate, hold
         self._inbox, self._is_unary, self._deliver = inbox, is_unary, deliver
@@ -115,18 +117,24 @@ class GatedStream(Generic[Output]):
                 return Ending.LEASE_ENDED
             limit = hold.limit_for(gate.released_tokens + gate.frame_tokens)
             if limit is not None and limit < self._inbox.max_tokens:
+                self._count_if_overdue(at_s)  # a punctual ledger might have given more
                 self._inbox.max_tokens = limit
                 gate.end_at(limit)
             if gate.is_covered:
                 if limit is not None:
                     return None
             elif hold.refusal:
+                self._count_if_overdue(at_s)
                 return Ending.OUT_OF_BITS
             # The ledger has yet to answer, which is no reason to end the stream.
             self._want_more()
-            if hold.is_overdue_at(at_s):
-                self._call.clock.count_late("look")
+            self._count_if_overdue(at_s)
             gate.put_off()
+
+    def _count_if_overdue(self, at_s: float) -> None:
+        """Tell the operator that the ledger's slowness has shown, which is assumption 1."""
+        if self._hold.is_overdue_at(at_s):
+            self._call.clock.count_late("look")
 
     def _want_more(self) -> None:
         tokens = self._hold.reserve.wanted_tokens(self._gate.released_tokens)
