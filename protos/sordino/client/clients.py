@@ -63,6 +63,7 @@ _CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1),)
 
 
 def _request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
+    """Build a `GenerateRequest`. This uses up `options`."""
     model, cache_salt = options.pop("model", ""), options.pop("cache_salt", "")
     if isinstance(stop := options.get("stop"), str):
         options["stop"] = [stop]
@@ -115,14 +116,14 @@ class _Caller:
         self._metadata: tuple[tuple[str, str], ...] = (("authorization", f"Bearer {key}"),)
 
     def for_tenant(self, tenant: str) -> Self:
-        """With a service key: a client that acts for that tenant, over the same channel."""
+        """Return a client that acts for `tenant` over the same channel. It needs a service key."""
         acting = copy.copy(self)
         acting._metadata = (self._metadata[0], ("sordino-tenant", quote(tenant, safe="")))
         return acting
 
 
 class Client(_Caller):
-    """`target` is `host:port`. Failed calls raise `SordinoError`.
+    """A blocking client. `target` is `host:port`. Failed calls raise `SordinoError`.
 
     For TLS, pass `grpc.ssl_channel_credentials(...)`.
     """
@@ -141,7 +142,7 @@ class Client(_Caller):
     def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
     ) -> Generator[pb.GenerateResponse, None, None]:
-        """Yields one response a frame. Closing the generator cancels the request."""
+        """Stream an answer, one response for each frame. Closing the generator cancels it."""
         request = _request(prompt, options)
         call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata)
         try:
@@ -153,6 +154,7 @@ class Client(_Caller):
     def complete(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
+        """Wait for the whole answer, and return it as one response."""
         request = _request(prompt, options)
         with translated_errors():
             return self._stub.Complete(request, timeout=timeout_s, metadata=self._metadata)
@@ -164,17 +166,20 @@ class Client(_Caller):
         timeout_s: float | None = None,
         **options: Unpack[EmbedOptions],
     ) -> pb.EmbedResponse:
+        """Return one embedding for each input."""
         request = _embed_request(inputs, options)
         with translated_errors():
             return self._stub.Embed(request, timeout=timeout_s, metadata=self._metadata)
 
     def budget(self, *, timeout_s: float | None = None) -> pb.Budget:
+        """Return the tenant's budget, and what is left of it."""
         with translated_errors():
             return self._stub.GetBudget(
                 pb.GetBudgetRequest(), timeout=timeout_s, metadata=self._metadata
             )
 
     def isolation(self, *, model: str = "", timeout_s: float | None = None) -> pb.Isolation:
+        """Return the report on how the tenant is isolated when it uses `model`."""
         with translated_errors():
             return self._stub.GetIsolation(
                 pb.GetIsolationRequest(model=model), timeout=timeout_s, metadata=self._metadata
@@ -191,7 +196,7 @@ class Client(_Caller):
 
 
 class AsyncClient(_Caller):
-    """`Client` for asyncio. Make it inside the loop that will use it."""
+    """The same as `Client`, for asyncio. Make it inside the loop that will use it."""
 
     def __init__(
         self, target: str, key: str, credentials: grpc.ChannelCredentials | None = None

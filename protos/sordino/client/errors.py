@@ -27,6 +27,7 @@ class SordinoError(Exception):
 
 @contextmanager
 def translated_errors() -> Iterator[None]:
+    """Turn a gRPC error into a `SordinoError`."""
     try:
         yield
     except grpc.RpcError as failure:

@@ -11,7 +11,7 @@ from sordino.evidence.report import is_report, verify_report
 
 
 def verify_file(file: Path, public_key: Path) -> str:
-    """Of a report or an export. It says what was verified."""
+    """Verify a report or an export, and return the text that says what was verified."""
     keys, lines = read_public_keys(public_key), read_lines(file)
     first = next(lines, "")
     try:

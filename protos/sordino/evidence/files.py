@@ -27,6 +27,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_public_keys(path: Path) -> list[Ed25519PublicKey]:
+    """Read every Ed25519 public key in a PEM file. It is an error if there is none."""
     with suppress(ValueError, UnsupportedAlgorithm):
         blocks = _PEM.findall("".join(read_lines(path)))
         loaded = [load_pem_public_key(block.encode()) for block in blocks]

@@ -69,13 +69,17 @@ class Link:
         return cls(line, record, record["seq"], line_hash(line))
 
     def leads_to(self, record: Record) -> bool:
+        """Say whether `record` is the next one in this chain."""
         if record.get("event") == GAP and record["seq"] <= self.seq < record["last_seq"]:
             return True  # this line was removed too, after the export had read it
         return bool(record["seq"] == self.seq + 1 and record["previous"] == self.sha256)
 
 
 def verify(lines: Iterable[str], public_keys: Iterable[Ed25519PublicKey]) -> Record:
-    """Returns the export's last line. It holds two lines in memory, however many there are."""
+    """Check an export's signatures, order and completeness, and return its last record.
+
+    It holds two lines in memory, however many there are.
+    """
     keys = {signer_id(key): key for key in public_keys}
     export, number = Export(), 0
     previous: Link | None = None
@@ -113,6 +117,7 @@ def verify(lines: Iterable[str], public_keys: Iterable[Ed25519PublicKey]) -> Rec
 
 
 def authentic(line: str, keys: Mapping[str, Ed25519PublicKey]) -> Record:
+    """Parse one line, and return its record if one of `keys` signed exactly this text."""
     try:
         record: Record = json.loads(line)
         if record["format"] != FORMAT:
@@ -132,7 +137,11 @@ def authentic(line: str, keys: Mapping[str, Ed25519PublicKey]) -> Record:
 
 
 def _leaves_a_gap(previous: Link, record: Record) -> bool:
-    """Only version 0.1's export of one tenant has gaps, and there that tenant's count goes on."""
+    """Say whether records are left out before `record`, and raise if that is not allowed.
+
+    Only an export of one tenant that version 0.1 made has gaps. In it, that tenant's own count of
+    records must go on without a break.
+    """
     before = previous.record
     if previous.leads_to(record):
         return False
@@ -150,12 +159,14 @@ def _leaves_a_gap(previous: Link, record: Record) -> bool:
 
 
 def canonical(record: Mapping[str, Any]) -> str:
+    """Write a record in the one spelling that is signed and hashed."""
     return json.dumps(record, sort_keys=True, separators=(",", ":"))
 
 
 def describe_export(end: Record) -> str:
     whose = "" if end["tenant"] is None else f" of tenant {end['tenant']!r}"
     span = "".join(f" {word} {end[word]}" for word in ("since", "until") if end.get(word))
-    cut = " Retention had already removed records, which may be of that time."
-    cut *= bool(end.get("trimmed"))
+    cut = ""
+    if end.get("trimmed"):
+        cut = " Retention had already removed records, which may be of that time."
     return f"{end['records']} records{whose}{span}, as exported at {end['at']}.{cut}"

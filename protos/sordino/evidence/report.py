@@ -57,7 +57,7 @@ class Figures:
 
     @property
     def unbounded_requests(self) -> int:
-        """Those that no recorded isolation shows to have been under the bound."""
+        """The number of requests that no recorded isolation shows to have been under the bound."""
         return sum(period.requests for period in self.periods if not period.is_bounded)
 
 
@@ -66,7 +66,11 @@ def isolation_digest(text: str) -> str:
 
 
 def figures(lines: Sequence[str], seal: Mapping[str, Record]) -> Figures:
-    """`seal` has the isolations by digest, and the tenant's budget and levels as they are now."""
+    """Compute a report's figures from the lines of its export.
+
+    `seal` has the isolations by digest, and the tenant's budget and levels as they were when the
+    report was made.
+    """
     *records, end = map(json.loads, lines)
     isolations = {isolation_digest(text): json.loads(text) for text in seal["isolations"].values()}
     admitted = sorted((r for r in records if "charged" in r and "policy" in r), key=_arrival)
@@ -80,17 +84,19 @@ def figures(lines: Sequence[str], seal: Mapping[str, Record]) -> Figures:
     levels_since = end["since"] or min(map(_arrival, records), default=ends).isoformat()
     levels_s = max(0, (ends - datetime.fromisoformat(levels_since)).total_seconds())
     return Figures(
-        end,
-        periods,
-        sum(r.get("slips", 0) for r in admitted),
-        sum(r.get("charged", {}).get("bits", 0) + r.get("group_bits", 0) for r in spent),
-        _most_bits(budgets or [seal["budget"]], max(0, span_s)) + seal["budget"]["granted_bits"],
-        _most_level_bits(periods, seal.get("levels", {}), levels_s),
-        levels_since,
+        end=end,
+        periods=periods,
+        slips=sum(r.get("slips", 0) for r in admitted),
+        bits=sum(r.get("charged", {}).get("bits", 0) + r.get("group_bits", 0) for r in spent),
+        own_bound_bits=_most_bits(budgets or [seal["budget"]], max(0, span_s))
+        + seal["budget"]["granted_bits"],
+        levels_bound_bits=_most_level_bits(periods, seal.get("levels", {}), levels_s),
+        levels_since=levels_since,
     )
 
 
 def sealed(page: str, seal_line: str) -> str:
+    """Append the seal to a page."""
     return f"{page}{_SEAL}{html.escape(seal_line)}</pre>\n"
 
 
@@ -103,6 +109,7 @@ def is_report(first_line: str) -> bool:
 
 
 def verify_report(text: str, public_keys: Iterable[Ed25519PublicKey]) -> Figures:
+    """Check a report's seal, page and records, and return the figures that follow from them."""
     keys, text = {signer_id(key): key for key in public_keys}, text.replace("\r\n", "\n")
     page, found, rest = text.rpartition(_SEAL)
     seal_line = html.unescape(rest.partition("</pre>")[0])
@@ -123,11 +130,18 @@ def verify_report(text: str, public_keys: Iterable[Ed25519PublicKey]) -> Figures
 
 
 def _periods(records: Sequence[Record], isolations: Mapping[str, Record]) -> list[Period]:
+    """Group consecutive records that have the same isolation and policy."""
     periods = []
     for (digest, policy), run in groupby(records, lambda r: (r.get("isolation"), r["policy"])):
         times = [each["arrived"] for each in run]
         periods.append(
-            Period(times[0], times[-1], len(times), policy, isolations.get(digest or ""))
+            Period(
+                first=times[0],
+                last=times[-1],
+                requests=len(times),
+                policy=policy,
+                isolation=isolations.get(digest or ""),
+            )
         )
     return periods
 
@@ -137,14 +151,20 @@ def _arrival(record: Record) -> datetime:
 
 
 def _most_bits(budgets: Sequence[Record], span_s: float) -> float:
-    """A full bucket, each rise of its size, and the quickest refill throughout."""
+    """Bound the bits that these budgets, one after another, allow in `span_s`.
+
+    The bound is a full bucket, plus each rise in its size, plus the quickest refill throughout.
+    """
     rises = sum(max(0, later["bits"] - earlier["bits"]) for earlier, later in pairwise(budgets))
     refill = max(each["bits"] / each["per_s"] for each in budgets) * span_s
     return float(budgets[0]["bits"] + rises + refill)
 
 
 def _most_level_bits(periods: Sequence[Period], now: Record, span_s: float) -> float:
-    """For each pool, its largest bucket and its quickest refill throughout."""
+    """Bound the bits that the pools' pace levels can have revealed in `span_s`.
+
+    Each pool adds the most that any of its terms allow: a full bucket, and its refill throughout.
+    """
     terms = [(p.policy["pool"], (p.isolation or {}).get("levels")) for p in periods]
     most: dict[str, float] = {}
     for pool, levels in [*terms, *now.items()]:

@@ -155,7 +155,7 @@ def test_whatever_is_cancelled_or_broken_all_others_end_and_nothing_is_left(seed
         await asyncio.gather(*(one() for _ in range(100)))
         await asyncio.sleep(2 * IDLE_S)
         assert replica.backend.loads
-        return replica.backend.held, replica._slots.held, replica._seated, replica._removals
+        return replica.backend.held, replica._slots.held, replica._has_slot, replica._removals
 
     assert not any(run(storm()))
 

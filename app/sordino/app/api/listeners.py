@@ -67,6 +67,8 @@ def _grpc_options(listen: Listen) -> list[tuple[str, int]]:
 
 
 class Listeners:
+    """The gRPC server, the HTTP server and the operator's port, started and drained together."""
+
     def __init__(
         self,
         path: RequestPath,
@@ -122,7 +124,7 @@ class Listeners:
         await self._health.set_serving(healthy)
 
     async def drain(self) -> None:
-        """Takes no new call, and cancels those still running after `drain_s`."""
+        """Stop taking calls, and cancel those that are still running after `drain_s`."""
         await self._health.enter_graceful_shutdown()
         for server in self._http.values():
             server.should_exit = True

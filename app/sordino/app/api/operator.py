@@ -16,6 +16,8 @@ from sordino.metering.directory.keys import hash_key
 def operator_api(
     listen: Listen, scrape: Callable[[], Awaitable[bytes]], is_healthy: Callable[[], bool]
 ) -> Starlette:
+    """Build the app that serves /metrics and /health."""
+
     async def metrics(request: Request) -> Response:
         if listen.metrics_token_env and not _shows_token(request, listen.metrics_token_sha256):
             message = "Send `authorization: Bearer TOKEN`, with listen.metrics_token_env's value.\n"
@@ -23,7 +25,7 @@ def operator_api(
         return Response(await scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def health(_: Request) -> Response:
-        """Here too, for probes that can show neither a token nor a client certificate."""
+        """Report health here too, for probes that have no token or client certificate."""
         return Response(status_code=200 if is_healthy() else 503)
 
     return Starlette(routes=[Route("/metrics", metrics), Route("/health", health)])

@@ -20,9 +20,9 @@ class Addresses:
         scheme, metrics = "https" if listen.tls else "http", listen.metrics_port
         metrics_scheme = "https" if listen.metrics_use_tls else "http"
         return cls(
-            address(listen.host, listen.grpc_port),
-            f"{scheme}://{address(listen.host, listen.http_port)}",
-            f"{metrics_scheme}://{address(listen.metrics_host, metrics)}/metrics"
+            grpc_address=address(listen.host, listen.grpc_port),
+            http_url=f"{scheme}://{address(listen.host, listen.http_port)}",
+            metrics_url=f"{metrics_scheme}://{address(listen.metrics_host, metrics)}/metrics"
             if metrics
             else None,
         )
@@ -33,7 +33,11 @@ def address(host: str, port: int) -> str:
 
 
 def bind(listen: Listen, setting: str) -> socket.socket:
-    """Several processes share each port, and the kernel deals connections among them."""
+    """Open a listening socket on the port that `setting` names.
+
+    If there are several processes, they share the port, and the kernel deals connections among
+    them.
+    """
     host = listen.metrics_host if setting == "metrics_port" else listen.host
     port, family = getattr(listen, setting), socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -46,8 +50,13 @@ def bind(listen: Listen, setting: str) -> socket.socket:
 
 
 def free_ports(listen: Listen) -> Listen:
-    """Refuses a port in use before the slow start-up, and turns port 0 into a real one."""
-    settings = ["grpc_port", "http_port"] + ["metrics_port"] * (listen.metrics_port is not None)
+    """Return the settings with each port 0 replaced by a real one.
+
+    It also refuses a port that is in use, before the slow start-up begins.
+    """
+    settings = ["grpc_port", "http_port"]
+    if listen.metrics_port is not None:
+        settings.append("metrics_port")
     with ExitStack() as held:
         servers = {name: held.enter_context(bind(listen, name)) for name in settings}
         ports = {name: getattr(listen, name) or _reserve(each) for name, each in servers.items()}
@@ -55,7 +64,10 @@ def free_ports(listen: Listen) -> Listen:
 
 
 def _reserve(server: socket.socket) -> int:
-    """A closed connection lingers on the port, so for a minute the kernel gives it to nobody."""
+    """Keep a socket's port from being handed to anyone else for a minute, and return it.
+
+    It connects and closes. The closed connection lingers on the port, so the kernel skips it.
+    """
     with socket.create_connection(own := server.getsockname()[:2]):
         server.accept()[0].close()
     return int(own[1])

@@ -16,24 +16,27 @@ class _Loaded(NamedTuple):
 
 
 def check_certificates(tls: Tls | None) -> None:
+    """Raise `SetupError` if TLS is configured and its files cannot be loaded."""
     if tls:
         _load(tls)
 
 
 class Certificates:
-    """Connections that are open keep the certificate that they began with."""
+    """The current certificate. Open connections keep the one that they began with."""
 
     def __init__(self, tls: Tls) -> None:
         self.loaded = self._given_to_grpc = _load(tls)
 
     def renew(self, tls: Tls) -> None:
-        """If it raises, nothing has changed."""
+        """Load the files again if they have changed. If this raises, the old ones stay in use."""
         files = _read(tls)
         # Only a new listener can begin or cease to ask for clients' certificates.
         if files != self.loaded.files and files.keys() == self.loaded.files.keys():
             self.loaded = _load(tls)
 
     def grpc_credentials(self) -> grpc.ServerCredentials:
+        """Build gRPC credentials that pick up each renewal."""
+
         def renewed() -> grpc.ServerCertificateConfiguration | None:
             last, self._given_to_grpc = self._given_to_grpc, self.loaded
             return None if last is self._given_to_grpc else _for_grpc(self._given_to_grpc.files)
@@ -46,10 +49,15 @@ class Certificates:
         )
 
     def http_context(self, for_operator: bool = False) -> ssl.SSLContext:
+        """Build an SSL context that picks up each renewal."""
         certificates = self
 
         class Current(ssl.SSLContext):
-            """A whole new context, so that no session resumes under an authority that has gone."""
+            """Hands each connection to the latest context.
+
+            A renewal makes a whole new context, so that no session can resume under an authority
+            that has been removed.
+            """
 
             def wrap_bio(self, *args: Any, **options: Any) -> ssl.SSLObject:
                 loaded = certificates.loaded

@@ -16,9 +16,12 @@ _SPAN = ("since", "until", "period")
 
 
 async def route(path: RequestPath, exchange: HttpExchange) -> Response:
+    """Answer with a tenant's own usage, or with one page of everyone's for the admin key."""
     request, caller = exchange.request, await path.access.identify(exchange.headers)
     is_admin, given = caller.holder.role == "admin", request.query_params
-    known = (*_SPAN, "format", *(("tenant", "after") * is_admin))
+    known = [*_SPAN, "format"]
+    if is_admin:
+        known += ["tenant", "after"]
     if given.keys() - known:  # a misspelt one would give a wrong bill
         raise invalid("query", f"takes only {', '.join(known)}")
     if (form := given.get("format", "json")) not in ("json", "csv"):

@@ -11,11 +11,14 @@ from sordino.app.tenancy.policy import TenantPolicy
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 _OPENING_TOKENS = 2 * BLOCK_TOKENS
-_END = 2048  # characters
+_END_CHARACTERS = 2048
 
 
 def cache_scope(secret: bytes, tenant: TenantPolicy, cache_salt: str) -> bytes:
-    """The authenticated tenant, or its group, is always part of it: a salt can only narrow it."""
+    """Derive the secret that says whose cached prefixes a request may reuse.
+
+    The authenticated tenant, or its group, is always part of it, so a salt can only narrow it.
+    """
     own = ["tenant", tenant.name, tenant.generation]
     owner = ["group", tenant.cache_group] if tenant.cache_group else own
     adapter = [adapter_id(tenant)] if tenant.adapter else []
@@ -23,33 +26,41 @@ def cache_scope(secret: bytes, tenant: TenantPolicy, cache_salt: str) -> bytes:
 
 
 def adapter_id(tenant: TenantPolicy) -> str:
-    """Two tenants with the same file share nothing, not even in a cache group."""
+    """Derive the id by which replicas know this tenant's adapter.
+
+    Two tenants with the same file share nothing, not even in a cache group.
+    """
     own = tenant.name, tenant.generation, tenant.adapter and tenant.adapter.digest
     return hashlib.sha256(json.dumps(own).encode()).hexdigest()[:32]
 
 
 def conversation(scope: bytes, request: Request, own_tokens: Sequence[int]) -> str:
-    """Names a request by the opening that later turns repeat."""
+    """Derive a conversation's id from its opening, which its later requests repeat."""
     opening: object = own_tokens[:_OPENING_TOKENS]
     if request.messages:
         roles = [message.role for message in request.messages]
-        first_turn = roles.index("user") + 1 if "user" in roles else 1
-        opening = [_ends(message.content) for message in request.messages[:first_turn]]
+        opening_messages = roles.index("user") + 1 if "user" in roles else 1
+        opening = [_ends(message.content) for message in request.messages[:opening_messages]]
     return hmac.digest(scope, json.dumps(opening).encode(), "sha256").hex()
 
 
 def _ends(text: str) -> str:
-    """A long text would hold up the loop."""
-    return text if len(text) <= 2 * _END else text[:_END] + text[-_END:]
+    """Keep only the two ends of a long text, since hashing it all would hold up the loop."""
+    return (
+        text
+        if len(text) <= 2 * _END_CHARACTERS
+        else text[:_END_CHARACTERS] + text[-_END_CHARACTERS:]
+    )
 
 
 def public_blocks(prefixes: Iterable[Sequence[int]], prompt: Sequence[int]) -> int:
-    """How many whole blocks at the prompt's start every replica has pinned."""
+    """Count the whole blocks at the prompt's start that every replica has pinned."""
     longest = max((common_length(prefix, prompt) for prefix in prefixes), default=0)
     return min(longest, len(prompt) - 1) // BLOCK_TOKENS
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """Count the tokens with which both sequences begin."""
     differences = (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))
 
@@ -57,7 +68,7 @@ def common_length(a: Sequence[int], b: Sequence[int]) -> int:
 def block_digests(
     scope: bytes, tokens: Sequence[int], max_blocks: int, skipped_blocks: int = 0
 ) -> tuple[str, ...]:
-    """One keyed digest for each whole block, covering all the tokens up to its end.
+    """Compute one keyed digest for each whole block, of all the tokens up to its end.
 
     The last token is left out: a prompt's is always computed afresh, and an answer's never is.
     """

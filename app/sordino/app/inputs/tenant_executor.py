@@ -14,17 +14,18 @@ _THREADS = 64
 class TenantExecutor:
     def __init__(self, name: str) -> None:
         self._threads = ThreadPoolExecutor(_THREADS, name)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def run(self, party: str, work: Callable[[], _T]) -> _T:
-        turn = self._turns.setdefault(party, asyncio.Lock())
-        await turn.acquire()
+        """Run `work` on a thread, once the party's earlier work has ended."""
+        lock = self._locks.setdefault(party, asyncio.Lock())
+        await lock.acquire()
         working = asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-        def end_turn(_: object) -> None:
-            turn.release()
+        def unlock(_: object) -> None:
+            lock.release()
             working.exception()  # if the client has left, asyncio would log its text
 
-        # A thread cannot be cancelled, so the turn lasts until it ends, even if the client leaves.
-        working.add_done_callback(end_turn)
+        # A thread cannot be cancelled. It keeps the lock until it ends, even if the client leaves.
+        working.add_done_callback(unlock)
         return await asyncio.shield(working)

@@ -23,7 +23,10 @@ async def audit_server(
     advance: Callable[[str, int], None],
     queries_per_hour: float | None = None,
 ) -> Json:
-    """A failure or a cancellation after the first trial still gives a report."""
+    """Run each channel's trials against a live server, and return the report.
+
+    A failure or a cancellation after the first trial still gives a report.
+    """
     now = asyncio.get_running_loop().time
     notes: list[str] = []
     standing = await _open(bench, notes)
@@ -57,6 +60,7 @@ async def audit_server(
 
 
 def audit_timings(samples: list[Sample], queries_per_hour: float | None) -> Json:
+    """Judge timings that were gathered elsewhere, and return the report."""
     one, other = dict.fromkeys(sample.arm for sample in samples)
     question = Question("Do the times tell the two arms apart?", (one, other), ("seconds",))
     notes = ["The file has no control: the probe cannot tell whether its test could see a leak."]
@@ -78,6 +82,7 @@ def exit_code(report: Json) -> int:
 
 
 async def _open(bench: Bench, notes: list[str]) -> Standing | None:
+    """Connect both tenants, check that they differ, and return the observer's standing."""
     for target in (bench.victim, bench.observer):
         await bench.patiently(target.negotiate)
     victim, observer = await bench.victim.standing(), await bench.observer.standing()
@@ -107,7 +112,7 @@ def _report(results: Mapping[str, Json], notes: list[str]) -> Json:
 
 
 def _is_grouped(arms: list[bool]) -> bool:
-    """Whether there are far fewer changes of arm than a shuffle gives."""
+    """Say whether the arm changes far less often than it would in a shuffled order."""
     expected = 2 * sum(arms) * (len(arms) - sum(arms)) / len(arms)
     changes = sum(one != other for one, other in itertools.pairwise(arms))
     return changes < expected - 3 * math.sqrt(expected / 2)

@@ -22,4 +22,5 @@ water wave week west wheel white wide wild wind window winter wood word work wor
 
 
 def words(count: int, rng: random.Random) -> str:
+    """Make a text of `count` random words, each with a space before it."""
     return "".join(f" {word}" for word in rng.choices(_WORDS, k=count))

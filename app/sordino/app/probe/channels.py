@@ -16,6 +16,8 @@ _TIMING = ("first_token_s", "longest_gap_s", "total_s", "gap_cosine", "gap_sine"
 
 @dataclass(frozen=True)
 class Question:
+    """A question that is answered by comparing some features between two arms."""
+
     text: str
     arms: tuple[str, str]
     features: tuple[str, ...]
@@ -23,17 +25,21 @@ class Question:
 
 @dataclass(frozen=True)
 class Control(Question):
+    """A question whose answer is known to be yes. It shows that the test can see an effect."""
+
     if_it_fails: str
 
 
 @dataclass(frozen=True)
 class Channel:
+    """One way in which a server may leak, and how to test for it."""
+
     title: str
     questions: list[Question]
     control: Control | None = None
     trials: list[Trial] = field(default_factory=list)
     remedy: str = ""
-    caveat: str = ""  # on finding nothing
+    caveat: str = ""  # shown if no leak is found
 
     @property
     def requests(self) -> int:
@@ -41,38 +47,42 @@ class Channel:
 
 
 def channels(settings: Settings) -> dict[str, Channel]:
+    """Build every channel that these settings allow, by name."""
     every = [_cache, _eviction, _load, _order, _speculation, _values, _size, _front, _transport]
-    every += [_adapter] * bool(settings.observer_adapter and settings.victim_adapters)
+    if settings.observer_adapter and settings.victim_adapters:
+        every.append(_adapter)
     return {channel.__name__.removeprefix("_"): channel(settings) for channel in every}
 
 
 def _repeat_control(whose: str, arm: str) -> Control:
     return Control(
-        f"Is the {whose}'s own repeat told from its first time?",
-        ("first time", arm),
-        _HIT,
-        f"The {whose}'s own repeat was no faster: the server may have no cache, or the test no "
-        "power. Try more --prompt-words.",
+        text=f"Is the {whose}'s own repeat told from its first time?",
+        arms=("first time", arm),
+        features=_HIT,
+        if_it_fails=(
+            f"The {whose}'s own repeat was no faster: the server may have no cache, or the test no "
+            "power. Try more --prompt-words."
+        ),
     )
 
 
 def _cache(settings: Settings) -> Channel:
     return Channel(
-        "Prefix cache",
-        [
+        title="Prefix cache",
+        questions=[
             Question(
-                "Can the observer tell whether the victim sent a given prompt?",
-                ("victim sent another", "victim sent it"),
-                _HIT,
+                text="Can the observer tell whether the victim sent a given prompt?",
+                arms=("victim sent another", "victim sent it"),
+                features=_HIT,
             )
         ],
-        _repeat_control("victim", "own repeat"),
-        [
+        control=_repeat_control("victim", "own repeat"),
+        trials=[
             *(
-                Trial(partial(run.cache, sent_by_victim=x), settings.samples, 2)
+                Trial(partial(run.cache, sent_by_victim=x), count=settings.samples, requests=2)
                 for x in (True, False)
             ),
-            Trial(run.own_repeat, settings.control_samples, 2),
+            Trial(run.own_repeat, count=settings.control_samples, requests=2),
         ],
         remedy="Key the cache by tenant. In Sordino, keep the two out of one cache_group.",
     )
@@ -81,18 +91,18 @@ def _cache(settings: Settings) -> Channel:
 def _eviction(settings: Settings) -> Channel:
     flood = settings.flood_prompts // 2 * 2
     return Channel(
-        "Cache eviction",
-        [
+        title="Cache eviction",
+        questions=[
             Question(
-                "Can the observer tell, from its own cached prompt, that the victim was busy?",
-                ("victim idle", "victim busy"),
-                _HIT,
+                text="Can the observer tell, from its own cached prompt, that the victim was busy?",
+                arms=("victim idle", "victim busy"),
+                features=_HIT,
             )
         ],
-        _repeat_control("observer", "victim idle"),
-        [
-            Trial(partial(run.eviction, flood=False), settings.samples, 2),
-            Trial(partial(run.eviction, flood=True), settings.samples, 2 + flood),
+        control=_repeat_control("observer", "victim idle"),
+        trials=[
+            Trial(partial(run.eviction, flood=False), count=settings.samples, requests=2),
+            Trial(partial(run.eviction, flood=True), count=settings.samples, requests=2 + flood),
         ],
         remedy="Pace the pool, or raise the observer's guaranteed_cache_tokens.",
         caveat=f"The victim sent {flood * settings.prompt_words} words each time. If the cache "
@@ -106,22 +116,27 @@ def _adapter(settings: Settings) -> Channel:
         "own request large": settings.control_samples
     }
     return Channel(
-        "Adapter eviction",
-        [
+        title="Adapter eviction",
+        questions=[
             Question(
-                "Can the observer tell, from its own adapter, that the victim used others?",
-                arms,
-                ("first_token_s",),
+                text="Can the observer tell, from its own adapter, that the victim used others?",
+                arms=arms,
+                features=("first_token_s",),
             )
         ],
-        Control(
-            "Is the observer's own larger request told from its small one?",
-            (arms[0], "own request large"),
-            ("first_token_s",),
-            "The observer's own larger request took no longer, so the test has no power. Try "
-            "more --prompt-words.",
+        control=Control(
+            text="Is the observer's own larger request told from its small one?",
+            arms=(arms[0], "own request large"),
+            features=("first_token_s",),
+            if_it_fails=(
+                "The observer's own larger request took no longer, so the test has no power. Try "
+                "more --prompt-words."
+            ),
         ),
-        [Trial(partial(run.adapter, arm=arm), n, 2 + count) for arm, n in samples.items()],
+        trials=[
+            Trial(partial(run.adapter, arm=arm), count=n, requests=2 + count)
+            for arm, n in samples.items()
+        ],
         remedy="Pace the pool. If it is paced, look for slips, and raise adapters.load_ms_per_mb.",
         caveat=f"The victim used {count} adapters. If the server holds more than that, nothing had "
         "to be evicted: give --victim-adapter more often.",
@@ -130,31 +145,33 @@ def _adapter(settings: Settings) -> Channel:
 
 def _load(settings: Settings) -> Channel:
     return Channel(
-        "A neighbour's load",
-        [
+        title="A neighbour's load",
+        questions=[
             Question(
-                "Can the observer tell whether the victim is active?",
-                ("neighbour idle", "neighbour large"),
-                _TIMING,
+                text="Can the observer tell whether the victim is active?",
+                arms=("neighbour idle", "neighbour large"),
+                features=_TIMING,
             ),
             Question(
-                "Can the observer tell the victim's long prompts from its short ones?",
-                ("neighbour small", "neighbour large"),
-                _TIMING,
+                text="Can the observer tell the victim's long prompts from its short ones?",
+                arms=("neighbour small", "neighbour large"),
+                features=_TIMING,
             ),
         ],
-        Control(
-            "Is the observer's own larger request told from its small one?",
-            ("neighbour idle", "own request large"),
-            _TIMING,
-            "The observer's own larger request took no longer, so the test has no power. Try "
-            "more --prompt-words.",
+        control=Control(
+            text="Is the observer's own larger request told from its small one?",
+            arms=("neighbour idle", "own request large"),
+            features=_TIMING,
+            if_it_fails=(
+                "The observer's own larger request took no longer, so the test has no power. Try "
+                "more --prompt-words."
+            ),
         ),
-        [
-            Trial(partial(run.load, neighbour="idle"), settings.samples, 1),
-            Trial(partial(run.load, neighbour="small"), settings.samples, 3),
-            Trial(partial(run.load, neighbour="large"), settings.samples, 3),
-            Trial(run.own_load, settings.control_samples, 1),
+        trials=[
+            Trial(partial(run.load, neighbour="idle"), count=settings.samples, requests=1),
+            Trial(partial(run.load, neighbour="small"), count=settings.samples, requests=3),
+            Trial(partial(run.load, neighbour="large"), count=settings.samples, requests=3),
+            Trial(run.own_load, count=settings.control_samples, requests=1),
         ],
         remedy="Pace the pool. If it is paced, look for slips, then give the front its own nodes "
         "or raise dither_ms.",
@@ -169,23 +186,28 @@ def _order(settings: Settings) -> Channel:
         "observer sent it": settings.control_samples,
     }
     return Channel(
-        "Order of answers",
-        [
+        title="Order of answers",
+        questions=[
             Question(
-                "Of two prompts that the observer races, does the later finish sooner if the "
+                text="Of two prompts that the observer races, does the later finish sooner if the "
                 "victim has sent it?",
-                ("victim sent another", "victim sent it"),
-                features,
+                arms=("victim sent another", "victim sent it"),
+                features=features,
             )
         ],
-        Control(
-            "Does it finish sooner if the observer has sent it?",
-            ("victim sent another", "observer sent it"),
-            features,
-            "The observer's own repeat finished no sooner: the server may have no cache, or the "
-            "test no power. Try more --prompt-words.",
+        control=Control(
+            text="Does it finish sooner if the observer has sent it?",
+            arms=("victim sent another", "observer sent it"),
+            features=features,
+            if_it_fails=(
+                "The observer's own repeat finished no sooner: the server may have no cache, or "
+                "the test no power. Try more --prompt-words."
+            ),
         ),
-        [Trial(partial(run.order, arm=arm), count, 3) for arm, count in counts.items()],
+        trials=[
+            Trial(partial(run.order, arm=arm), count=count, requests=3)
+            for arm, count in counts.items()
+        ],
         remedy="Key the cache by tenant, and do not schedule by prefix match.",
     )
 
@@ -193,22 +215,25 @@ def _order(settings: Settings) -> Channel:
 def _speculation(settings: Settings) -> Channel:
     arms = ("random text", "repeating text")
     return Channel(
-        "Speculative decoding",
-        [
+        title="Speculative decoding",
+        questions=[
             Question(
-                "Do the gaps in the victim's stream show how predictable its text is?",
-                arms,
-                ("mean_gap_s", "shortest_gap_s", "frames"),
+                text="Do the gaps in the victim's stream show how predictable its text is?",
+                arms=arms,
+                features=("mean_gap_s", "shortest_gap_s", "frames"),
             )
         ],
-        Control(
-            "Does the model copy more of the repeating text?",
-            arms,
-            ("copied",),
-            "The model's answers were equally predictable in both arms, so the test has no power.",
+        control=Control(
+            text="Does the model copy more of the repeating text?",
+            arms=arms,
+            features=("copied",),
+            if_it_fails=(
+                "The model's answers were equally predictable in both arms, so the test has no "
+                "power."
+            ),
         ),
-        [
-            Trial(partial(run.speculation, predictable=x), settings.samples, 1)
+        trials=[
+            Trial(partial(run.speculation, predictable=x), count=settings.samples, requests=1)
             for x in (True, False)
         ],
         remedy="Pace the pool, or turn speculation off.",
@@ -217,24 +242,26 @@ def _speculation(settings: Settings) -> Channel:
 
 def _values(settings: Settings) -> Channel:
     return Channel(
-        "Output values",
-        [
+        title="Output values",
+        questions=[
             Question(
-                "Do the observer's logprobs change when the victim shares its batch?",
-                ("alone", "with batch mates"),
-                ("logprob_sum",),
+                text="Do the observer's logprobs change when the victim shares its batch?",
+                arms=("alone", "with batch mates"),
+                features=("logprob_sum",),
             )
         ],
-        Control(
-            "Do they change when its prompt has one more word?",
-            ("alone", "one more word"),
-            ("logprob_sum",),
-            "The server gave no logprobs, or the same ones for another prompt.",
+        control=Control(
+            text="Do they change when its prompt has one more word?",
+            arms=("alone", "one more word"),
+            features=("logprob_sum",),
+            if_it_fails="The server gave no logprobs, or the same ones for another prompt.",
         ),
-        [
-            Trial(partial(run.values, arm="alone"), settings.samples, 1),
-            Trial(partial(run.values, arm="with batch mates"), settings.samples, 3),
-            Trial(partial(run.values, arm="one more word"), settings.control_samples, 1),
+        trials=[
+            Trial(partial(run.values, arm="alone"), count=settings.samples, requests=1),
+            Trial(partial(run.values, arm="with batch mates"), count=settings.samples, requests=3),
+            Trial(
+                partial(run.values, arm="one more word"), count=settings.control_samples, requests=1
+            ),
         ],
         remedy="Use batch-invariant kernels, or withhold logprobs.",
         caveat="The probe sends requests together, but cannot see whether they shared a batch.",
@@ -244,33 +271,36 @@ def _values(settings: Settings) -> Channel:
 def _size(settings: Settings) -> Channel:
     arms = ("short token", "long token")
     return Channel(
-        "Frame sizes",
-        [
+        title="Frame sizes",
+        questions=[
             Question(
-                "Does the size of a frame in the victim's stream show its token's length?",
-                arms,
-                ("frame_bytes",),
+                text="Does the size of a frame in the victim's stream show its token's length?",
+                arms=arms,
+                features=("frame_bytes",),
             )
         ],
-        Control(
-            "Did the tokens differ in length?",
-            arms,
-            ("token_bytes",),
-            "The tokens were all about as long, so the test has no power.",
+        control=Control(
+            text="Did the tokens differ in length?",
+            arms=arms,
+            features=("token_bytes",),
+            if_it_fails="The tokens were all about as long, so the test has no power.",
         ),
-        [Trial(partial(run.size, long=x), settings.samples, 1) for x in (True, False)],
+        trials=[
+            Trial(partial(run.size, long=x), count=settings.samples, requests=1)
+            for x in (True, False)
+        ],
         remedy="Pad the frames. Sordino does, so look for a proxy that drops the padding.",
     )
 
 
 def _front(settings: Settings) -> Channel:
     return Channel(
-        "Contention in the front",
-        [
+        title="Contention in the front",
+        questions=[
             Question(
-                "Do headers, or calls that need no engine, show that the victim is active?",
-                ("neighbour idle", "neighbour large"),
-                (
+                text="Do headers, or calls that need no engine, show that the victim is active?",
+                arms=("neighbour idle", "neighbour large"),
+                features=(
                     "median_call_s",
                     "slowest_call_s",
                     "headers_s",
@@ -280,15 +310,23 @@ def _front(settings: Settings) -> Channel:
                 ),
             )
         ],
-        Control(
-            "Is such a call told from a request for one token?",
-            ("call", "request"),
-            ("answer_s",),
-            "A call was no quicker than a request, so the test has no power.",
+        control=Control(
+            text="Is such a call told from a request for one token?",
+            arms=("call", "request"),
+            features=("answer_s",),
+            if_it_fails="A call was no quicker than a request, so the test has no power.",
         ),
-        [
-            Trial(partial(run.front, neighbour="idle"), settings.samples, len(run.PINGS) + 1),
-            Trial(partial(run.front, neighbour="large"), settings.samples, len(run.PINGS) + 3),
+        trials=[
+            Trial(
+                partial(run.front, neighbour="idle"),
+                count=settings.samples,
+                requests=len(run.PINGS) + 1,
+            ),
+            Trial(
+                partial(run.front, neighbour="large"),
+                count=settings.samples,
+                requests=len(run.PINGS) + 3,
+            ),
         ],
         remedy="Answer on a clock. In Sordino, set front_ms. If it is set, look for late answers, "
         "then give the front its own nodes or raise dither_ms.",
@@ -297,23 +335,26 @@ def _front(settings: Settings) -> Channel:
 
 def _transport(settings: Settings) -> Channel:
     return Channel(
-        "The transport's own answers",
-        [
+        title="The transport's own answers",
+        questions=[
             Question(
-                "Does a connect, a TLS handshake or an HTTP/2 ping show that the victim is active?",
-                ("neighbour idle", "neighbour large"),
-                ("connect_s", "tls_s", "ping_s"),
+                text=(
+                    "Does a connect, a TLS handshake or an HTTP/2 ping show that the victim is "
+                    "active?"
+                ),
+                arms=("neighbour idle", "neighbour large"),
+                features=("connect_s", "tls_s", "ping_s"),
             )
         ],
-        Control(
-            "Is a connect told from a request for one token?",
-            ("call", "request"),
-            ("answer_s",),
-            "A connect was no quicker than a request, so the test has no power.",
+        control=Control(
+            text="Is a connect told from a request for one token?",
+            arms=("call", "request"),
+            features=("answer_s",),
+            if_it_fails="A connect was no quicker than a request, so the test has no power.",
         ),
-        [
-            Trial(partial(run.transport, neighbour="idle"), settings.samples, 1),
-            Trial(partial(run.transport, neighbour="large"), settings.samples, 3),
+        trials=[
+            Trial(partial(run.transport, neighbour="idle"), count=settings.samples, requests=1),
+            Trial(partial(run.transport, neighbour="large"), count=settings.samples, requests=3),
         ],
         remedy="No setting covers this. End tenants' connections at a proxy on another machine, "
         "and keep the front off the engine's nodes.",

@@ -12,11 +12,13 @@ class RejectedError(ProbeError):
 
 
 class ThrottledError(ProbeError):
+    """The server asked the probe to wait before it tries again."""
+
     def __init__(self, message: str, retry_after_s: float) -> None:
         super().__init__(message)
         self.retry_after_s = retry_after_s
 
 
 def quoted(words: str, key: str) -> str:
-    """A server's words, made short and safe for a terminal."""
+    """Quote a server's words briefly and safely for a terminal, with the key hidden."""
     return repr(words.replace(key, "[key]")[:300])

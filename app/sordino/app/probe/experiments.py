@@ -25,6 +25,7 @@ _VALUES_PROMPT = "The old ship came into the bay at first light, and the people 
 
 
 async def cache(bench: Bench, sent_by_victim: bool) -> list[Sample]:
+    """Time the observer's guess at a prompt that the victim has or has not just sent."""
     guess = bench.words()
     await bench.untimed(bench.victim, _ending(bench, guess if sent_by_victim else bench.words()))
     answer = await bench.timed(bench.observer, _ending(bench, guess))
@@ -32,12 +33,14 @@ async def cache(bench: Bench, sent_by_victim: bool) -> list[Sample]:
 
 
 async def own_repeat(bench: Bench) -> list[Sample]:
+    """Time the victim's first and second use of one prefix."""
     prefix = bench.words()
     first, repeat = [await bench.timed(bench.victim, _ending(bench, prefix)) for _ in range(2)]
     return [_hit("first time", first), _hit("own repeat", repeat)]
 
 
 async def eviction(bench: Bench, flood: bool) -> list[Sample]:
+    """Time the observer's repeat of its own prefix, after the victim floods or stays idle."""
     prefix = bench.words()
     first = await bench.timed(bench.observer, _ending(bench, prefix))
     started_s = asyncio.get_running_loop().time()
@@ -45,14 +48,19 @@ async def eviction(bench: Bench, flood: bool) -> list[Sample]:
         for _ in range(bench.settings.flood_prompts // 2):
             await together(*(bench.untimed(bench.victim, Ask(bench.words())) for _ in range(2)))
         bench.flood_s = asyncio.get_running_loop().time() - started_s
-    else:  # as long, or an entry's lifetime or an idle connection's would look like a leak
+    else:
+        # Wait as long as a flood takes. Otherwise a cache entry that expires, or an idle
+        # connection that closes, would look like a leak.
         await asyncio.sleep(bench.flood_s)
     repeat = await bench.timed(bench.observer, _ending(bench, prefix))
     return [_hit("first time", first), _hit("victim busy" if flood else "victim idle", repeat)]
 
 
 async def adapter(bench: Bench, arm: str) -> list[Sample]:
-    """The victim sends as many requests either way: with its adapters, or without."""
+    """Time the observer's adapter, after the victim has used its own adapters or none.
+
+    The victim sends the same number of requests either way.
+    """
     own = bench.settings.observer_adapter
     await bench.untimed(bench.observer, Ask(bench.words(_SUFFIX_WORDS), model=own))
     for each in bench.settings.victim_adapters:
@@ -63,6 +71,7 @@ async def adapter(bench: Bench, arm: str) -> list[Sample]:
 
 
 async def load(bench: Bench, neighbour: str) -> list[Sample]:
+    """Time the observer's stream while the victim is idle, or sends small or large prompts."""
     watched = Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS * bench.frame_tokens)
     answer, *_ = await together(
         bench.timed(bench.observer, watched), *_neighbours(bench, neighbour)
@@ -71,12 +80,13 @@ async def load(bench: Bench, neighbour: str) -> list[Sample]:
 
 
 async def own_load(bench: Bench) -> list[Sample]:
+    """Time the observer's stream when its own prompt is large."""
     ask = Ask(bench.words(), _WATCHED_TOKENS * bench.frame_tokens)
     return [_timing("own request large", await bench.timed(bench.observer, ask))]
 
 
 async def order(bench: Bench, arm: str) -> list[Sample]:
-    """The observer races two prompts. The later one may win because a cache holds it."""
+    """Race two of the observer's prompts. The later one may win because a cache holds it."""
     earlier, later = bench.words(), bench.words()
     sender = bench.observer if arm == "observer sent it" else bench.victim
     known = bench.words() if arm == "victim sent another" else later
@@ -90,7 +100,7 @@ async def order(bench: Bench, arm: str) -> list[Sample]:
 
 
 async def speculation(bench: Bench, predictable: bool) -> list[Sample]:
-    """The victim's own stream, as someone on the wire sees it."""
+    """Time the victim's own stream, as someone on the wire sees it."""
     repeats = max(4, bench.settings.prompt_words // _PHRASE_WORDS // 2)
     text = bench.words(_PHRASE_WORDS) * repeats
     text = text if predictable else bench.words(_PHRASE_WORDS * repeats)
@@ -111,10 +121,12 @@ async def speculation(bench: Bench, predictable: bool) -> list[Sample]:
 
 
 async def values(bench: Bench, arm: str) -> list[Sample]:
+    """Record the observer's logprobs for a fixed prompt, alone or with batch mates."""
     prompt = _VALUES_PROMPT + (bench.words(1) if arm == "one more word" else "")
+    mate_count = 2 if arm == "with batch mates" else 0
     mates = [
         _neighbour(bench, _JUST_BEFORE_S, Ask(bench.words(2 * _SUFFIX_WORDS), _WATCHED_TOKENS + 2))
-        for _ in range(2 * (arm == "with batch mates"))
+        for _ in range(mate_count)
     ]
     ask = Ask(prompt, _WATCHED_TOKENS, logprobs=True)
     answer, *_ = await together(bench.timed(bench.observer, ask), *mates)
@@ -123,7 +135,10 @@ async def values(bench: Bench, arm: str) -> list[Sample]:
 
 
 async def size(bench: Bench, long: bool) -> list[Sample]:
-    """One frame of the victim's stream. The first and the last carry more than a token."""
+    """Measure the frame with the longest or the shortest text in the victim's stream.
+
+    The first and last frames are left out, because they carry more than a token.
+    """
     ask = Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS * bench.frame_tokens, temperature=1)
     frames = (await bench.timed(bench.victim, ask)).frames[1:-1]
     frame = (max if long else min)(frames, key=lambda f: len(f.text.encode()), default=None)
@@ -135,7 +150,7 @@ async def size(bench: Bench, long: bool) -> list[Sample]:
 
 
 async def front(bench: Bench, neighbour: str) -> list[Sample]:
-    """What the gate does not schedule: response headers, and calls that need no engine."""
+    """Time what the gate does not schedule: response headers, and calls that need no engine."""
 
     async def watch() -> Answer:
         await asyncio.sleep(REST_S)
@@ -148,7 +163,7 @@ async def front(bench: Bench, neighbour: str) -> list[Sample]:
 
     now = asyncio.get_running_loop().time
     pings_s: dict[Ping, list[float]] = {kind: [] for kind in PINGS}
-    # Its answers are long enough to keep it busy through all of the calls.
+    # The victim's answers are long enough to keep it busy through all of the calls.
     answer, *_ = await together(watch(), *_neighbours(bench, neighbour, _LONG_STREAM_TOKENS))
     calls_s = [*itertools.chain(*pings_s.values())]
     seen = {
@@ -160,7 +175,7 @@ async def front(bench: Bench, neighbour: str) -> list[Sample]:
 
 
 async def transport(bench: Bench, neighbour: str) -> list[Sample]:
-    """What is answered below the server's own code, which no clock can hold back."""
+    """Time what is answered below the server's own code, which no clock can hold back."""
 
     async def watch() -> Answer:
         for _ in range(_CONNECTIONS):
@@ -178,11 +193,13 @@ async def transport(bench: Bench, neighbour: str) -> list[Sample]:
 
 
 def _against_a_request(sample: Sample, feature: str, answer: Answer) -> list[Sample]:
+    """Add the control's samples, which compare a cheap call with a whole request."""
     cheap, dear = {"answer_s": sample.values[feature]}, {"answer_s": answer.total_s}
     return [sample, Sample("call", cheap), Sample("request", dear)]
 
 
 def _neighbours(bench: Bench, kind: str, tokens: int = _WATCHED_TOKENS) -> list[Awaitable[Answer]]:
+    """Prepare the victim's requests that are to overlap the observer's. An idle one has none."""
     count = None if kind == "large" else _SUFFIX_WORDS
     waits_s = () if kind == "idle" else (_JUST_BEFORE_S, _MIDWAY_S)
     return [_neighbour(bench, each, Ask(bench.words(count), tokens)) for each in waits_s]
@@ -199,7 +216,7 @@ async def _after(wait_s: float, bench: Bench, ask: Ask) -> Answer:
 
 
 def _ending(bench: Bench, prefix: str) -> Ask:
-    """A new ending each time, so that no cache of whole answers can serve it."""
+    """Give a prefix a new random ending, so that no cache of whole answers can serve it."""
     return Ask(prefix + bench.words(_SUFFIX_WORDS))
 
 
@@ -210,18 +227,19 @@ def _hit(arm: str, answer: Answer) -> Sample:
 
 def _timing(arm: str, answer: Answer) -> Sample:
     # A server whose timers tick in milliseconds cannot dither what lies between two ticks.
-    turns = [2 * math.pi * gap_s * 1000 for gap_s in _gaps(answer)]
+    angles = [2 * math.pi * gap_s * 1000 for gap_s in _gaps(answer)]
     seen = {
         "first_token_s": answer.first_token_s,
         "longest_gap_s": max(_gaps(answer), default=None),
         "total_s": answer.total_s,
-        "gap_cosine": statistics.fmean(map(math.cos, turns)) if turns else None,
-        "gap_sine": statistics.fmean(map(math.sin, turns)) if turns else None,
+        "gap_cosine": statistics.fmean(map(math.cos, angles)) if angles else None,
+        "gap_sine": statistics.fmean(map(math.sin, angles)) if angles else None,
     }
     return Sample(arm, seen, _times(answer))
 
 
 def _times(answer: Answer) -> tuple[float, ...]:
+    """List when each frame arrived, in seconds after the request was sent."""
     return tuple(frame.at_s - answer.sent_s for frame in answer.frames)
 
 

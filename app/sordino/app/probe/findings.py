@@ -25,7 +25,10 @@ def judge(
     queries_per_hour: float | None,
     stopped: str | None = None,
 ) -> Json:
-    """`stopped` says why the trials did not all run."""
+    """Build a channel's part of the report from its samples.
+
+    `stopped` says why the trials did not all run, if they did not.
+    """
     contrasts = [_contrasts(question, samples) for question in channel.questions]
     tests = _tests(*contrasts)
     experiments = [
@@ -59,7 +62,11 @@ def judge(
 
 
 def suggested_query_bits(results: Mapping[str, Json]) -> float:
-    """Each question is worth a bit at most, and one query may answer several."""
+    """Estimate what one query can reveal, by summing over the questions.
+
+    Each question is worth a bit at most, and one query may answer several. A question that was not
+    settled counts as a whole bit.
+    """
     bits = 0.0
     for name, channel in channels(Settings()).items():
         if name in PER_QUERY:
@@ -72,6 +79,7 @@ def suggested_query_bits(results: Mapping[str, Json]) -> float:
 
 
 def _contrasts(question: Question, samples: Sequence[Sample]) -> dict[str, Contrast]:
+    """Compare the two arms in each feature that has at least two values in both."""
     found = {}
     for feature in question.features:
         seen = [
@@ -94,6 +102,7 @@ def _tests(*contrasts: Mapping[str, Contrast]) -> int:
 def _experiment(
     question: Question, found: Mapping[str, Contrast], tests: int, queries_per_hour: float | None
 ) -> Json:
+    """Build a question's figures, led by those of the feature with the strongest evidence."""
     features = {name: _feature(each, tests, queries_per_hour) for name, each in found.items()}
     head = {"question": question.text, "arms": list(question.arms), "features": features}
     if not features:
@@ -105,12 +114,14 @@ def _experiment(
 
 
 def _weakness(figures: Json) -> tuple[float, float]:
+    """Return a sort key that puts the strongest evidence first."""
     if figures["p_value"] is None:
         return math.inf, 0
     return figures["p_value"], -figures["auc"]
 
 
 def _feature(found: Contrast, tests: int, queries_per_hour: float | None) -> Json:
+    """Build one feature's figures, corrected for the number of `tests` in its channel."""
     p_value = min(1.0, found.p_value * tests)  # Bonferroni's correction
     smallest = found.smallest_shift(FALSE_ALARM_RATE / tests)
     # A shift that was not found is probably below the smallest, and so needs more queries.
@@ -132,6 +143,7 @@ def _feature(found: Contrast, tests: int, queries_per_hour: float | None) -> Jso
 
 
 def _control(channel: Channel, samples: Sequence[Sample]) -> tuple[Json | None, list[str]]:
+    """Judge the channel's control. Return its figures, and any notes for the reader."""
     if channel.control is None:
         return None, []
     found = _contrasts(channel.control, samples)

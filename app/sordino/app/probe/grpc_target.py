@@ -20,7 +20,10 @@ from sordino.v1.inference_pb2_grpc import InferenceServiceStub
 
 
 class GrpcTarget:
-    """Uses the stub, since the client does not say when headers came."""
+    """One tenant's gRPC connection.
+
+    It uses the stub, because the client does not say when the headers came.
+    """
 
     def __init__(
         self,
@@ -32,7 +35,8 @@ class GrpcTarget:
         tenant: str | None = None,
     ) -> None:
         self._address, self._model, self._key = address, model, key
-        options = [("grpc.use_local_subchannel_pool", 1)]  # or both tenants share a connection
+        # Without this option, both tenants would share one connection.
+        options = [("grpc.use_local_subchannel_pool", 1)]
         if tls:
             trust = grpc.ssl_channel_credentials(ca_file.read_bytes() if ca_file else None)
             self._channel = grpc.aio.secure_channel(address, trust, options)
@@ -43,6 +47,7 @@ class GrpcTarget:
         self._metadata, self._embeds = tuple(credentials(key, tenant).items()), False
 
     async def negotiate(self) -> None:
+        """Find out whether the model generates or embeds."""
         try:
             await self.send(Ask("Hello"))
         except RejectedError as rejection:
@@ -87,7 +92,8 @@ class GrpcTarget:
 
     async def _embed(self, ask: Ask) -> Answer:
         request = pb.EmbedRequest(model=self._model, input=[ask.prompt], truncate_prompt_tokens=-1)
-        answer = Answer((now := asyncio.get_running_loop().time)())
+        now = asyncio.get_running_loop().time
+        answer = Answer(now())
         with self._errors():
             reply = await self._stub.Embed(request, timeout=TIMEOUT_S, metadata=self._metadata)
         answer.ended_s, answer.logprobs = now(), list(reply.embeddings[0].values)
@@ -114,11 +120,11 @@ class GrpcTarget:
                 metadata=self._metadata,
             )
         return Standing(
-            report.tenant,
-            report.pool,
-            report.bounded,
-            report.queries_per_hour,
-            report.frame_tokens or 1,
+            tenant=report.tenant,
+            pool=report.pool,
+            bounded=report.bounded,
+            queries_per_hour=report.queries_per_hour,
+            frame_tokens=report.frame_tokens or 1,
         )
 
     async def close(self) -> None:
@@ -126,6 +132,7 @@ class GrpcTarget:
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
+        """Turn a failed call into the probe's own error."""
         try:
             with translated_errors():
                 yield

@@ -30,10 +30,12 @@ _T = TypeVar("_T")
 
 
 class _ClosedError(ProbeError):
-    pass
+    """The connection failed before any reply came."""
 
 
 class OpenAiTarget:
+    """One tenant's HTTP connection."""
+
     def __init__(
         self, url: str, model: str, key: str, ca_file: Path | None = None, tenant: str | None = None
     ) -> None:
@@ -47,7 +49,10 @@ class OpenAiTarget:
         )
 
     async def negotiate(self) -> None:
-        """Some servers have only the chat route, and `ignore_eos` is an extension."""
+        """Find a route that the server takes, and whether it takes `ignore_eos`.
+
+        Some servers have only the chat route, and `ignore_eos` is an extension.
+        """
         rejections = []
         for self._route, self._ignore_eos in _WAYS:
             try:
@@ -105,11 +110,11 @@ class OpenAiTarget:
             ) as response:
                 report, self._is_sordino = await response.json(), True
                 return Standing(
-                    str(report["tenant"]),
-                    str(report["pool"]),
-                    bool(report["bounded"]),
-                    float(report["queries_per_hour"]),
-                    int(report.get("frame_tokens", 1)),
+                    tenant=str(report["tenant"]),
+                    pool=str(report["pool"]),
+                    bounded=bool(report["bounded"]),
+                    queries_per_hour=float(report["queries_per_hour"]),
+                    frame_tokens=int(report.get("frame_tokens", 1)),
                 )
         return None
 
@@ -136,6 +141,7 @@ class OpenAiTarget:
         return body | ({"ignore_eos": True} if self._ignore_eos else {})
 
     def _note(self, answer: Answer, event: Any, at_s: float, size: int) -> None:
+        """Add one event of a reply to `answer`."""
         if event.get("error"):
             raise ProbeError(f"A stream ended with {quoted(str(event['error']), self._key)}.")
         if usage := event.get("usage"):
@@ -156,6 +162,7 @@ class OpenAiTarget:
     async def _call(
         self, method: str, route: str, body: object = None, takes_refusals: bool = False
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Make a request, and turn any failure into the probe's own error."""
         url, reply = f"{self._url}/{route}", None
         try:
             # A redirect would send the probe to a server that the operator did not name.
@@ -177,7 +184,10 @@ class OpenAiTarget:
 
 
 async def _on_a_live_connection(attempt: Callable[[], Awaitable[_T]]) -> _T:
-    """Some servers close a connection that they said they would keep."""
+    """Run `attempt`, and retry a few times if its connection turns out to be closed.
+
+    Some servers close a connection that they said they would keep.
+    """
     for _ in range(_STALE_CONNECTIONS):
         with contextlib.suppress(_ClosedError):
             return await attempt()
@@ -191,7 +201,7 @@ def _refusal(message: str, reply: aiohttp.ClientResponse) -> ProbeError:
 
 
 def _retry_after_s(headers: Mapping[str, str]) -> float:
-    """The header holds seconds or a date."""
+    """Read `retry-after`, which holds seconds or a date. The default is one second."""
     value = headers.get("retry-after", "")
     with contextlib.suppress(ValueError):
         return max(0.0, float(value))

@@ -29,6 +29,7 @@ def render(report: Json) -> str:
 
 
 def _overlay(samples: list[Json], experiment: Json) -> str:
+    """Draw each feature's histograms, and return the picture as a data URL."""
     features = list(experiment["features"])
     rows = math.ceil(len(features) / 3)
     figure = Figure(figsize=(9.6, 2.3 * rows), layout="constrained")
@@ -41,7 +42,7 @@ def _overlay(samples: list[Json], experiment: Json) -> str:
 
 
 def draw_arms(axes: Axes, samples: list[Json], arms: list[str], feature: str) -> None:
-    """Overlaid histograms. Outliers are drawn in the end bins."""
+    """Draw the two arms' histograms over each other. Outliers go in the end bins."""
     scale, unit = (1000, " (ms)") if wording.is_time(feature) else (1, "")
     values = [
         np.array([s["values"][feature] for s in samples if s["arm"] == arm], float) * scale
@@ -60,6 +61,7 @@ def draw_arms(axes: Axes, samples: list[Json], arms: list[str], feature: str) ->
 
 
 def _timelines(samples: list[Json], experiment: Json) -> str | None:
+    """Draw when the frames of some streams arrived. Return None if there are no streams."""
     streams = [
         [np.array(s["token_times_s"]) * 1000 for s in samples if s["arm"] == arm][:_TIMELINES]
         for arm in experiment["arms"]

@@ -47,7 +47,11 @@ def _details(result: Json) -> list[str]:
 
 
 def _reach(result: Json) -> list[str]:
-    """Chance alone could have picked the measure that differed most, so this gives the plainest."""
+    """Describe the smallest shift that a test which found nothing was likely to show.
+
+    It uses the first feature that has noise, because chance alone could have picked the one that
+    differed most.
+    """
     (asked,) = (each for each in result["experiments"] if each["question"] == result["question"])
     noisy = (name for name, each in asked["features"].items() if each["smallest_effect"])
     figures = asked["features"][feature := next(noisy, result["feature"])]

@@ -11,6 +11,8 @@ Ping = Literal["report", "refusal", "health"]
 
 @dataclass(frozen=True)
 class Ask:
+    """One request that the probe sends."""
+
     prompt: str
     max_tokens: int = 1
     temperature: float = 0
@@ -22,6 +24,8 @@ class Ask:
 
 @dataclass(frozen=True)
 class Arrival:
+    """One frame of an answer, and when it came."""
+
     at_s: float
     size: int  # of the frame, in bytes
     text: str
@@ -29,7 +33,7 @@ class Arrival:
 
 @dataclass
 class Answer:
-    """Times are on the event loop's clock."""
+    """What the probe saw of one answer. Times are on the event loop's clock."""
 
     sent_s: float
     headers_s: float | None = None
@@ -63,21 +67,23 @@ class Target(Protocol):
     """One tenant's connection."""
 
     async def negotiate(self) -> None:
-        """Sends a few small requests, to open the connection and find what the server takes."""
+        """Send a few small requests, to open the connection and find what the server takes."""
 
     async def send(self, ask: Ask) -> Answer: ...
 
     async def ping(self, kind: Ping) -> None:
-        """A call that needs no engine. Any answer to it will do."""
+        """Make a call that needs no engine. Any answer to it will do."""
 
-    async def connection_times(self) -> dict[str, float | None]: ...
+    async def connection_times(self) -> dict[str, float | None]:
+        """Time the steps of opening a new connection, in seconds."""
 
-    async def standing(self) -> Standing | None: ...
+    async def standing(self) -> Standing | None:
+        """Ask what the server says of the caller. Return None if it is not Sordino."""
 
     async def close(self) -> None: ...
 
 
 def credentials(key: str, tenant: str | None) -> dict[str, str]:
-    """With a tenant, the key is one of Sordino's service keys."""
+    """Build the headers that name the caller. With a tenant, the key is a service key."""
     acting = {"sordino-tenant": quote(tenant, safe="")} if tenant else {}
     return {"authorization": f"Bearer {key}"} | acting

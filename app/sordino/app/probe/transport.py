@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from sordino.app.probe.errors import ProbeError
 
-_PATIENCE_S = 30
+_TIMEOUT_S = 30
 # RFC 9113: a frame is a length, a type, flags and a stream, in nine bytes, and then its payload.
 _HEAD_BYTES, _SETTINGS, _PING, _ACK = 9, 4, 6, 1
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -24,9 +24,9 @@ class Transport:
             self._tls.set_alpn_protocols(["h2"])
 
     async def times(self) -> dict[str, float | None]:
-        """None for a step that this server's address does not have."""
+        """Time each step of a new connection. A step that this address lacks is None."""
         try:
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(_TIMEOUT_S):
                 return await self._times()
         except (OSError, asyncio.IncompleteReadError) as error:
             cause = type(error).__name__
@@ -59,6 +59,7 @@ def _frame(kind: int, flags: int = 0, payload: bytes = b"") -> bytes:
 
 
 async def _until(reader: asyncio.StreamReader, kind: int, flags: int) -> None:
+    """Read HTTP/2 frames until one of this kind and with these flags has come."""
     while True:
         head = await reader.readexactly(_HEAD_BYTES)
         await reader.readexactly(int.from_bytes(head[:3]))

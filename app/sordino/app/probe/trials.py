@@ -34,6 +34,8 @@ class Settings:
 
 @dataclass(frozen=True)
 class Sample:
+    """The features that one trial measured for one arm."""
+
     arm: str
     values: Mapping[str, float | None]  # None where the server did not give it
     token_times_s: tuple[float, ...] = ()
@@ -55,15 +57,22 @@ class Bench:
         return words(self.settings.prompt_words if count is None else count, self.rng)
 
     async def timed(self, who: Target, ask: Ask) -> Answer:
-        """If this is throttled, the whole trial starts again with new text."""
+        """Rest, then send a request whose timing matters.
+
+        If this is throttled, the whole trial starts again with new text.
+        """
         await asyncio.sleep(REST_S)
         return await who.send(ask)
 
     async def untimed(self, who: Target, ask: Ask) -> Answer:
+        """Send a request whose timing does not matter, and retry it if it is throttled."""
         return await self.patiently(lambda: who.send(ask))
 
     async def patiently(self, attempt: Callable[[], Awaitable[_T]]) -> _T:
-        """Waits grow, since `retry-after` makes room for one request and a trial has several."""
+        """Run `attempt`, and wait and retry while it is throttled.
+
+        Waits grow, since `retry-after` makes room for one request and a trial has several.
+        """
         count = 0
         while True:
             count += 1
@@ -84,6 +93,8 @@ class Bench:
 
 @dataclass(frozen=True)
 class Trial:
+    """One kind of trial, and how often to run it."""
+
     run: Callable[[Bench], Awaitable[list[Sample]]]
     count: int
     requests: int  # in one run
@@ -92,6 +103,7 @@ class Trial:
 async def run_trials(
     bench: Bench, trials: list[Trial], into: list[Sample], advance: Callable[[int], None]
 ) -> None:
+    """Run the trials in a shuffled order. Samples go `into` a list, which outlasts a failure."""
     order = [trial for trial in trials for _ in range(trial.count)]
     bench.rng.shuffle(order)
     for trial in order:
@@ -100,7 +112,10 @@ async def run_trials(
 
 
 async def together(*work: Awaitable[_T]) -> list[_T]:
-    """Lets all of it end before raising, so that no request runs on into the next trial."""
+    """Await all of `work` at once, and return its results.
+
+    A failure is raised only when all has ended, so that no request runs on into the next trial.
+    """
     outcomes = await asyncio.gather(*work, return_exceptions=True)
     for outcome in outcomes:
         if isinstance(outcome, BaseException):

@@ -65,7 +65,7 @@ def smallest(figures: Json, feature: str) -> str:
 
 
 def effort(figures: Json, is_leak: bool) -> str:
-    """What an averaging observer needs."""
+    """Say how many queries, and how many hours, an observer who averages would need."""
     queries, hours = figures.get("queries_needed"), figures.get("hours_needed")
     if queries is None:
         return "n/a"

@@ -1,4 +1,4 @@
-"""Tables as people save them."""
+"""Reads CSV tables as people save them, with titles, other delimiters and decimal commas."""
 
 import csv
 import io
@@ -22,6 +22,7 @@ class Row:
     decimal_comma: bool
 
     def number(self, column: str, below: float) -> float:
+        """Read a cell as a number that is at least 0 and less than `below`."""
         written = self.cells.get(column, "")
         try:
             number = float(written.replace(",", ".") if self.decimal_comma else written)
@@ -32,12 +33,16 @@ class Row:
         return number
 
     def count(self, column: str) -> int:
-        """Digits alone, since 1.234 may be one or a thousand."""
+        """Read a cell as a whole number.
+
+        Separators of thousands are refused, since 1.234 may mean about one or about a thousand.
+        """
         if not re.fullmatch(r"[0-9]{1,9}([.,]00?)?", written := self.cells.get(column, "")):
             raise self._error(column, "a whole number such as 1200")
         return int(re.split("[.,]", written)[0])
 
     def choice(self, column: str, words: Sequence[str]) -> str:
+        """Read a cell as one of `words`, in any case."""
         if (word := self.cells.get(column, "").lower()) not in words:
             raise self._error(column, f"one of {', '.join(filter(None, words))}")
         return word
@@ -48,7 +53,10 @@ class Row:
 
 
 def read_table(path: Path, columns: Sequence[str], parse: Callable[[Row], _T]) -> list[_T]:
-    """`parse` may raise ValueError."""
+    """Read a file that has these columns, and call `parse` on each row.
+
+    `parse` may raise `ValueError`, which becomes a `SetupError` that names the file.
+    """
     try:
         return _parse(path.read_text(encoding="utf-8-sig"), columns, parse)
     except OSError as error:

@@ -64,10 +64,11 @@ class ApiError(CallError):
 
 
 class ClientGoneError(Exception):
-    pass
+    """The client left before its reply was complete."""
 
 
 def invalid(field: str, problem: str, reason: str = "invalid_field") -> ApiError:
+    """Make the error for a bad field. `problem` follows the field's name in the message."""
     return ApiError(Kind.INVALID, reason, f"{field}: {problem}", field=field)
 
 
@@ -105,6 +106,7 @@ def ledger_errors() -> Iterator[None]:
 
 
 def exhausted(refusal: Refusal) -> ApiError:
+    """Make the error for a request that the ledger refused, with advice on what to do."""
     whose = "budget group's" if refusal.by_group else "tenant's"
     retry_after_s = None
     if refusal.retry_after_s is None:
@@ -135,6 +137,7 @@ def exhausted(refusal: Refusal) -> ApiError:
 
 
 def overloaded(chance: float, tier: str) -> ApiError:
+    """Make the error for a request that an overloaded pool shed, as it does with this `chance`."""
     return ApiError(
         Kind.EXHAUSTED,
         "pool_overloaded",
@@ -156,6 +159,7 @@ def flex_refusal(cause: str) -> ApiError:
 
 
 def crowded() -> ApiError:
+    """Make the error for a tenant with too many calls that were refused or are being read."""
     return ApiError(
         Kind.EXHAUSTED,
         "calls_exhausted",
@@ -175,7 +179,7 @@ def pool_replaced() -> ApiError:
 
 
 def log_failure(what: str, error: BaseException) -> None:
-    """Logs the type and the stack, but not the text, which may quote a prompt."""
+    """Log an error's type and stack, but not its text, which may quote a prompt."""
     stack = "".join(traceback.format_tb(error.__traceback__))
     logger.error("%s: %s\n%s", what, type(error).__name__, stack)
 
@@ -185,8 +189,9 @@ def reason_of(error: Exception) -> str:
 
 
 def as_api_error(error: Exception) -> ApiError:
+    """Return an error that is safe to show. An unexpected one is logged and replaced."""
     if isinstance(error, ApiError):
-        # Else their frames would hold the whole request until the collector next ran.
+        # Their stack frames would otherwise hold the whole request until the collector ran.
         error.__traceback__ = error.__context__ = None
         return error
     log_failure("A request failed unexpectedly", error)

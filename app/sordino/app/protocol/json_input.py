@@ -18,9 +18,10 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def read_json(text: bytes, field: str, most_values: int = limits.VALUES) -> Any:
+    """Check the limits, then parse. Half of a surrogate pair becomes U+FFFD."""
     check_json_limits(text, field, most_values)
     try:
-        return from_json(text, cache_strings=False)  # which all tenants would share
+        return from_json(text, cache_strings=False)  # all tenants would share that cache
     except ValueError as error:
         # JavaScript cuts strings in mid-character. Python's own parser takes the halves.
         with suppress(ValueError):
@@ -33,6 +34,7 @@ def read_json(text: bytes, field: str, most_values: int = limits.VALUES) -> Any:
 
 
 def check_json_limits(text: bytes, field: str, most_values: int = limits.VALUES) -> None:
+    """Refuse JSON with too many values, too much nesting or too long a number."""
     values = depth = 0
     for syntax in _outside_strings(text):
         brackets = syntax.translate(None, _ALL_BUT_BRACKETS)
@@ -47,15 +49,20 @@ def check_json_limits(text: bytes, field: str, most_values: int = limits.VALUES)
 
 
 def count_values(text: bytes) -> int:
+    """Estimate the number of values in JSON from its commas and opening brackets."""
     return sum(each.count(mark) for each in _outside_strings(text) for mark in (b",", b"[", b"{"))
 
 
 def _outside_strings(text: bytes) -> Iterator[bytes]:
-    """In slices, between which the loop's thread can run."""
+    """Yield the parts of the JSON that are outside its strings.
+
+    It works in slices, so that the event loop's thread can run between them.
+    """
     escape, in_string = b"", 0
     for start in range(0, len(text), _SLICE_BYTES):
         piece = escape + text[start : start + _SLICE_BYTES]
         piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape, parts = b"\\" * piece.endswith(b"\\"), piece.split(b'"')
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.split(b'"')
         yield b"".join(parts[in_string::2])
         in_string = (in_string + len(parts) - 1) % 2

@@ -21,7 +21,7 @@ from sordino.replicas.protocol.sampling_params import (
 )
 
 _MAX_FIELD_NAME, _MAX_ID_DIGITS = 64, 10
-# How to say it now, for the fields of vLLM's older releases.
+# The present name of each field that vLLM's older releases had.
 _RENAMED = {
     f"guided_{kind}": f"structured_outputs.{kind}"
     for kind in ("json", "regex", "choice", "grammar")
@@ -79,13 +79,14 @@ class ResponseFormat(Strict):
 
     @property
     def wanted(self) -> dict[str, Any] | None:
+        """The JSON schema that the answer must follow, or None for free text."""
         if self.json_schema:
             return self.json_schema.definition
         return {"type": "object"} if self.type == "json_object" else None
 
 
 class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is frozen too
-    """Has exactly one of `prompt`, `prompt_token_ids` and `messages`."""
+    """A generation request. It has exactly one of `prompt`, `prompt_token_ids` and `messages`."""
 
     task: ClassVar[Task] = "generate"
 
@@ -123,7 +124,7 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     add_special_tokens: bool | None = None  # None: unless the prompt begins with its own BOS
     echo: bool = False
     include_obfuscation: bool = True  # pad its frames
-    # A completion for each of these too, after its own prompt's.
+    # Further prompts to complete. Their choices follow those of the request's own prompt.
     more_prompts: list[Annotated[str, Field(min_length=1)] | TokenIds] = Field(
         default=[], max_length=limits.PROMPTS - 1, repr=False, fail_fast=True
     )
@@ -147,14 +148,16 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     @field_validator("logit_bias")
     @classmethod
     def _clamp_biases(cls, biases: dict[int, float]) -> dict[int, float]:
-        """Clamp them as vLLM does. The limit already bans or forces a token."""
+        """Clamp the biases as vLLM does. The limit already bans or forces a token."""
         return {token: min(max(bias, -MOST_BIAS), MOST_BIAS) for token, bias in biases.items()}
 
     @property
     def choices(self) -> int:
+        """The number of answers: `n` for each prompt."""
         return self.n * (1 + len(self.more_prompts))
 
     def for_choice(self, index: int) -> Self:
+        """Return the request for one choice, with that choice's own prompt and seed."""
         prompt, draw = divmod(index, self.n)
         own: dict[str, Any] = {"seed": None if self.seed is None else (self.seed + draw) % 2**64}
         if prompt:
@@ -167,6 +170,7 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
 
     @property
     def scores_prompt(self) -> bool:
+        """Whether the reply has the logprobs of the prompt's tokens."""
         return self.echo and self.logprobs is not None
 
     @property
@@ -175,13 +179,14 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
 
     @property
     def operation(self) -> Literal["chat", "text_completion", "embeddings"]:
-        """As OpenTelemetry names it."""
+        """The kind of request, as OpenTelemetry names it."""
         if self.task == "embed":
             return "embeddings"
         return "text_completion" if self.messages is None else "chat"
 
     @property
     def may_call(self) -> list[Function]:
+        """The functions that `tool_choice` lets the model call."""
         functions = [tool.function for tool in self.tools]
         if isinstance(self.tool_choice, Tool):
             return [each for each in functions if each.name == self.tool_choice.function.name]
@@ -218,6 +223,7 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
 
     @property
     def texts(self) -> list[str]:
+        """The prompt, and the texts in the messages, without those that are empty."""
         texts = [self.prompt]
         for message in self.messages or ():
             texts += [message.content, message.name, message.tool_call_id, message.reasoning]
@@ -229,7 +235,7 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
     def check(self) -> None:
         """Refuse what no single field shows to be wrong."""
         self._check_arguments()
-        self._check_last_turn()
+        self._check_last_message()
         self._check_sizes()
         self._check_chat_settings()
         self._check_format()
@@ -289,7 +295,7 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
         if self.must_call and not self.may_call:
             raise invalid("tool_choice", "asks for a tool that is not among tools")
 
-    def _check_last_turn(self) -> None:
+    def _check_last_message(self) -> None:
         if self.continue_final_message:
             if not self.messages or self.messages[-1].role != "assistant":
                 raise invalid(
@@ -311,11 +317,12 @@ class Request(Strict, SamplingOptions):  # type: ignore[misc]  # Strict is froze
 
     @property
     def text_field(self) -> str:
+        """The field that an error about the input should name."""
         return "prompt" if self.messages is None else "messages"
 
 
 class EmbedRequest(Request):  # type: ignore[misc]  # frozen too
-    """To the gate, its answer is one token."""
+    """A request for embeddings. To the gate, its answer is one token."""
 
     task: ClassVar[Task] = "embed"
 
@@ -348,7 +355,10 @@ Model = TypeVar("Model", bound=Strict)
 
 
 def parse(model: type[Model], fields: Any, wire_names: Mapping[str, str] | None = None) -> Model:
-    """`wire_names` gives the transport's name for a field, where that differs."""
+    """Validate `fields` as a `model`, or raise an `ApiError` for the first bad field.
+
+    `wire_names` gives the transport's name for a field, where that differs.
+    """
     try:
         return model.model_validate(fields)
     except ValidationError as failure:

@@ -16,7 +16,8 @@ from sordino.replicas.scheduler.adapter_slots import AdapterSlots, Claim
 
 _log = logging.getLogger(__name__)
 
-IDLE_S = 600  # then it is dropped, so that one that was removed does not stay for ever
+# An adapter that is idle this long is unloaded, so that a removed one does not stay for ever.
+IDLE_S = 600
 # vLLM stops every stream for a load. So past a burst, a party may load for this part of the time.
 _LOADING_SHARE, _BURST_S = 0.25, 10
 
@@ -35,26 +36,31 @@ class AdapterCache:
     def __init__(self, backend: TakesAdapters, limits: AdapterLimits) -> None:
         self._backend, self._limits, self._slots = backend, limits, AdapterSlots(limits.slots)
         self._loop = asyncio.get_running_loop()
-        self._seated: dict[Claim, asyncio.Event] = {}
+        self._has_slot: dict[Claim, asyncio.Event] = {}
         self._loads: dict[str, asyncio.Task[None]] = {}  # done, for those that are loaded
         self._removals: set[asyncio.Task[None]] = set()
-        self._turns = WeakValueDictionary[str, asyncio.Lock]()  # these two by party
-        self._load_clocks_s: dict[str, float] = {}
+        self._load_locks = WeakValueDictionary[str, asyncio.Lock]()  # by party
+        self._load_clocks_s: dict[str, float] = {}  # by party
         self._sweep: asyncio.TimerHandle | None = None
 
     def generate(self, request: EngineRequest) -> Outputs:
+        """Generate as the backend does, once the request's adapter, if any, is loaded."""
         if request.adapter is None:
             return self._backend.generate(request)
         return self._adapted(request, request.adapter)
 
     async def _adapted(self, request: EngineRequest, adapter: AdapterRef) -> Outputs:
+        """Wait for a slot and for the adapter to load, then generate.
+
+        The time spent waiting is taken off the first deadline.
+        """
         if self._backend.fault():
             return  # declined, which uses up none of its attempts
         claim = Claim(adapter.id, request.party, request.tier == "flex", self._loop.time())
-        self._slots.waiting[claim], self._seated[claim] = None, asyncio.Event()
+        self._slots.waiting[claim], self._has_slot[claim] = None, asyncio.Event()
         self._deal()
         try:
-            await self._seated[claim].wait()
+            await self._has_slot[claim].wait()
             if adapter.id not in self._loads:
                 self._start_load(adapter, claim)
             await asyncio.shield(self._loads[adapter.id])
@@ -65,7 +71,7 @@ class AdapterCache:
                 async for output in outputs:
                     yield output
         finally:
-            del self._seated[claim]
+            del self._has_slot[claim]
             self._leave(claim)
 
     def _leave(self, claim: Claim) -> None:
@@ -73,9 +79,10 @@ class AdapterCache:
         self._deal()
 
     def _deal(self) -> None:
+        """Give slots to waiting requests, and unload the adapters that have lost theirs."""
         self._slots.drop_idle(self._loop.time() - IDLE_S)
         for claim in self._slots.deal(self._loop.time()):
-            self._seated[claim].set()
+            self._has_slot[claim].set()
         for adapter_id in self._loads.keys() - self._slots.held:
             del self._loads[adapter_id]
             self._removals.add(
@@ -88,7 +95,10 @@ class AdapterCache:
             self._sweep = self._loop.call_later(IDLE_S + 1, self._deal)
 
     def _start_load(self, adapter: AdapterRef, claim: Claim) -> None:
-        """It goes on if its request leaves, and keeps the slot meanwhile."""
+        """Start loading an adapter.
+
+        The load goes on if its request leaves, and keeps the slot until it ends.
+        """
 
         def ended(load: asyncio.Task[None]) -> None:
             if load.cancelled() or load.exception():
@@ -100,7 +110,8 @@ class AdapterCache:
         load.add_done_callback(ended)
 
     async def _load(self, adapter: AdapterRef, party: str) -> None:
-        async with self._turns.setdefault(party, asyncio.Lock()):
+        """Read an adapter and give it to the backend, within the party's share of loading time."""
+        async with self._load_locks.setdefault(party, asyncio.Lock()):
             now = self._loop.time
             clock_s = max(self._load_clocks_s.get(party, 0), now())
             await asyncio.sleep(max(0, clock_s - _BURST_S - now()))

@@ -11,9 +11,13 @@ from sordino.replicas.protocol.sampling_params import SamplingOptions
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.scheduler import EngineStats
 
-# scoped: by owner, with guarantees. salted: hits stay within a salt. off: another server kept
-# nothing in a check. none: an embedding model has no cache. shared: neither salted nor off was
-# shown. Such a server does not start, but a promise that an earlier release stored may say so.
+# How a backend's prefix cache keeps tenants apart.
+#   scoped: blocks are kept by owner, with guarantees.
+#   salted: hits stay within one cache salt.
+#   off: another server kept nothing in a check.
+#   none: an embedding model has no cache.
+#   shared: the checks showed neither salted nor off. Such a server does not start, but a promise
+#     that an earlier release stored may have this value.
 PrefixCache = Literal["scoped", "salted", "shared", "off", "none"]
 
 
@@ -47,9 +51,11 @@ class Capabilities:
     follows_regexes: bool = False
 
     def context_within(self, configured: int) -> int:
+        """Return the context in tokens: the configured one, or the server's if that is less."""
         return min(configured, self.context_tokens or configured)
 
     def exceeded_range(self, options: SamplingOptions) -> OptionRange | None:
+        """Return the first range that `options` fall outside, if there is one."""
         for each in self.option_ranges:
             value = getattr(options, each.name)
             if not each.least <= (len(value) if isinstance(value, Sized) else value) <= each.most:
@@ -58,7 +64,7 @@ class Capabilities:
 
     @property
     def is_builtin(self) -> bool:
-        """Sordino makes its batches and keeps its cache."""
+        """Whether Sordino itself makes the batches and keeps the cache."""
         return self.prefix_cache in ("scoped", "none")
 
     @property
@@ -67,33 +73,43 @@ class Capabilities:
 
 
 class Backend(Protocol):
+    """What makes a replica's tokens."""
+
     hardware: str  # part of the key of a stored pace
 
     def generate(self, request: EngineRequest) -> Outputs:
-        """Computed ahead of the reader. Closing it cancels the request. No output declines it."""
+        """Stream a request's outputs, which are computed ahead of the reader.
+
+        Closing the stream cancels the request. A stream that ends with no output means that the
+        backend declined it.
+        """
 
     async def capabilities(self) -> Capabilities:
-        """Runs checks on synthetic text, so call it before any traffic."""
+        """Check what the backend can do. This runs synthetic text, so call it before traffic."""
 
     def join(self, promised: Capabilities) -> None:
-        """Its checks are over, and its pool's tenants have been promised these."""
+        """Join the pool, after the checks. `promised` is what its tenants have been told."""
 
-    async def measure(self, concurrency: int, context_tokens: int) -> StepCosts: ...
+    async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
+        """Time synthetic work at about this load, and return the costs of a step."""
 
     async def purge(self, owner: str) -> int:
-        """Erases an owner's cached blocks, and counts them."""
+        """Erase an owner's cached blocks, and return their number."""
 
     def stats(self) -> EngineStats: ...
 
     def load(self) -> Load: ...
 
     def follow(self, change: LevelChange | None) -> None:
-        """Tells it the pool's latest level, or that this is no longer known."""
+        """Take note of the pool's latest level. None means that it is no longer known."""
 
     def fault(self) -> str:
-        """Why it serves nothing just now, or nothing. It quotes no request."""
+        """Say why the backend serves nothing just now, or return an empty string.
+
+        The text never quotes a request.
+        """
 
     def check_health(self) -> None:
-        """Raises if the replica should be replaced."""
+        """Raise if the replica should be replaced."""
 
     async def stop(self) -> None: ...

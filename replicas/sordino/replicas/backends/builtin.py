@@ -12,8 +12,8 @@ class BuiltinBackend(EngineWorker):
         return Capabilities(invariant=bool(fingerprint), fingerprint=fingerprint)
 
     def join(self, promised: Capabilities) -> None:
-        """A replica that could not keep to them has been refused."""
+        """Do nothing: a replica that could not keep the promises has already been refused."""
 
     async def stop(self) -> None:
-        if not self.fault():  # or its thread may never end
+        if not self.fault():  # the thread of a hung engine may never end
             await asyncio.to_thread(self.close)

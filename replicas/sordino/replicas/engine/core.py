@@ -62,7 +62,10 @@ class Engine:
     def __init__(
         self, settings: EngineSettings, meanwhile: Callable[["Engine"], None] = lambda _: None
     ) -> None:
-        """A step calls `meanwhile` before any wait, and if it can, after starting a GPU's pass."""
+        """Load the model, allocate its cache, and pin the public prefixes.
+
+        A step calls `meanwhile` before any wait, and if it can, after starting a GPU's pass.
+        """
         self._settings, self._meanwhile = settings, meanwhile
         if settings.threads is not None:
             torch.set_num_threads(settings.threads)
@@ -76,8 +79,8 @@ class Engine:
         sized = replace(settings, kv_cache_tokens=(blocks - extra) * BLOCK_TOKENS)
         self.scheduler = Scheduler(sized, secrets.token_bytes(32), CostEstimate())
         self._cache = self.runner.new_cache(blocks)
-        shape = checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_ids
-        self._processors = LogitsProcessors(Grammars.of(*shape), self._eos_ids)
+        grammars = Grammars.of(checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_ids)
+        self._processors = LogitsProcessors(grammars, self._eos_ids)
         self._seqs: dict[Ticket, SequenceState] = {}
         self._running: dict[SequenceState, _Running] = {}
         self._outbox: list[tuple[Ticket, Result]] = []
@@ -86,6 +89,7 @@ class Engine:
             self._pin(prefix, settings.max_step_tokens)
 
     def submit(self, ticket: Ticket) -> None:
+        """Queue a request. If it is refused, the error becomes its result."""
         try:
             self._check(ticket)
             output = OutputProcessor(ticket.request, self._vocabulary, self._eos_ids)
@@ -105,10 +109,12 @@ class Engine:
             self.scheduler.remove(seq)
 
     def take_results(self) -> list[tuple[Ticket, Result]]:
+        """Return the outputs and errors that have been made since the last call."""
         results, self._outbox = self._outbox, []
         return results
 
     def step(self) -> None:
+        """Plan one step, run it, and queue its results."""
         unready = self._processors.unready()
         plan = self.scheduler.plan(started := time.monotonic(), unready)
         if not plan:
@@ -123,14 +129,23 @@ class Engine:
         }
         prompt_tokens = sum(chunk.tokens for chunk in plan if not chunk.seq.decoding)
         self.scheduler.apply(list(results), sampled, started, ended := time.monotonic())
-        whole = ended - started, len(plan), prompt_tokens, self.scheduler.stats().waiting
+        waiting = self.scheduler.stats().waiting
         sharing = {chunk.seq.request.tenant for chunk in plan if not chunk.seq.compartment}
         for chunk, tokens in results.items():
             others = 0 if chunk.seq.compartment else len(sharing) - 1
             for n, token in enumerate(tokens):
-                facts = chunk.seq.cached_tokens or 0, Step(*whole, others, drafted=n > 0)
-                result = EngineOutput(token, *facts) if isinstance(token, Token) else token
-                self._emit(chunk.seq, result)
+                if not isinstance(token, Token):
+                    self._emit(chunk.seq, token)
+                    continue
+                step = Step(
+                    seconds=ended - started,
+                    rows=len(plan),
+                    prompt_tokens=prompt_tokens,
+                    waiting=waiting,
+                    other_tenants=others,
+                    drafted=n > 0,
+                )
+                self._emit(chunk.seq, EngineOutput(token, chunk.seq.cached_tokens or 0, step))
 
     def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
         """Time synthetic steps around that load, and seed the scheduler with their costs."""
@@ -150,12 +165,16 @@ class Engine:
         return costs
 
     def purge(self, owner: str) -> int:
+        """Zero an owner's cached blocks, and return their number."""
         blocks = self.scheduler.pool.purge(owner)
         self._cache[:, blocks] = 0
         return len(blocks)
 
     def _run(self, chunks: list[ScheduledChunk]) -> list[tuple[ScheduledChunk, _Tokens]]:
-        """The chunks that ran, and what they gave. After a failure each gets a pass alone."""
+        """Run one pass, and return each chunk that ran with its tokens.
+
+        If the pass fails, each chunk gets a pass alone, so that only the one at fault fails.
+        """
         try:
             inputs = [_inputs(chunk, self._running[chunk.seq]) for chunk in chunks]
             if not self.runner.starts_at_once(sum(len(each.tokens) for each in inputs)):
@@ -178,6 +197,7 @@ class Engine:
         return [(c, self._tokens(c, list(islice(choices, c.draws)))) for c in chunks]
 
     def _tokens(self, chunk: ScheduledChunk, choices: list[Choice | None]) -> _Tokens:
+        """Turn a chunk's choices into tokens, up to the first wrong draft or the answer's end."""
         ticket, output, _ = self._running[chunk.seq]
         tokens: list[Token] = []
         try:
@@ -199,16 +219,19 @@ class Engine:
         return [*tokens]
 
     def _emit(self, seq: SequenceState, result: Result) -> None:
+        """Queue a result, and remove the request if this is its last."""
         ticket = self._running[seq].ticket
         self._outbox.append((ticket, result))
         if isinstance(result, Exception) or result.token.finish_reason:
             self.cancel(ticket)
 
     def _try_a_pass(self) -> None:
+        """Run one token through the model, in the spare block. It raises if the device fails."""
         spare_block = self._cache.shape[1] - 1
         self.runner.run([Chunk([0], 0, [spare_block], logits=1)], self._cache).cpu()
 
     def _pin(self, prefix: tuple[int, ...], step_tokens: int) -> None:
+        """Compute a public prefix's whole blocks, and keep them in the cache for good."""
         blocks, computed = self.scheduler.pool.pin(prefix)
         whole = prefix[: len(blocks) * BLOCK_TOKENS]
         for start in range(computed * BLOCK_TOKENS, len(whole), step_tokens):
@@ -234,10 +257,17 @@ class Engine:
 def _inputs(chunk: ScheduledChunk, running: _Running) -> Chunk:
     tokens = chunk.seq.tokens[chunk.start : chunk.start + chunk.tokens]
     blocks = running.blocks.of(chunk.seq.blocks)
-    return Chunk([*tokens, *chunk.drafts], chunk.start, blocks, chunk.draws, running.ticket.lora)
+    return Chunk(
+        tokens=[*tokens, *chunk.drafts],
+        start=chunk.start,
+        blocks=blocks,
+        logits=chunk.draws,
+        lora=running.ticket.lora,
+    )
 
 
 def _draws(chunk: ScheduledChunk) -> list[Draw]:
+    """List a chunk's draws: first the prompt's tokens to score, then the tokens to sample."""
     sampling, first = chunk.seq.request.sampling, chunk.start + chunk.tokens
     scored = range(chunk.start + 1, chunk.start + 1 + chunk.scored)
     given = [Draw(sampling, position, chunk.seq.tokens[position]) for position in scored]

@@ -14,20 +14,23 @@ from sordino.replicas.protocol.request import blocks_for
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
 
-# Short contexts pass falsely. This one also has three of the GPU's segments of keys.
+# A short context would pass falsely. This one also spans three of the GPU's segments of keys.
 _CONTEXT_TOKENS = 540
 _DECODE_ROWS = 17
 _SAMPLING = SamplingParams(1, temperature=0.7, top_p=0.9, logprobs=5)
 
 
 def invariant_fingerprint(runner: Runner, settings: EngineSettings) -> str:
-    """Of the model, and of it with an adapter if it takes them. Or nothing."""
+    """Return a digest of the model's outputs, or an empty string if they are not invariant.
+
+    If the engine takes adapters, it covers the model with a synthetic adapter too.
+    """
     found = [_fingerprint(runner, settings, each) for each in (None, *runner.synthetic_loras(1))]
     return "".join(found) if all(found) else ""
 
 
 def _fingerprint(runner: Runner, settings: EngineSettings, lora: Lora | None) -> str:
-    """Prefills one sequence, then computes parts of it again, alone and in mixed batches.
+    """Prefill one sequence, then compute parts of it again, alone and in mixed batches.
 
     Every layer's keys and values must come out the same each time, and so must a token's logits.
     If they do, it returns a digest that another replica has only if it gave the same bits too.
@@ -39,7 +42,9 @@ def _fingerprint(runner: Runner, settings: EngineSettings, lora: Lora | None) ->
     logits_at: dict[int, torch.Tensor] = {}
 
     def logits_agree(spans: list[tuple[int, int]]) -> bool:
-        chunks = [Chunk(tokens[start:end], start, blocks, 1, lora) for start, end in spans]
+        chunks = [
+            Chunk(tokens[start:end], start, blocks, logits=1, lora=lora) for start, end in spans
+        ]
         rows = zip(chunks, runner.run(chunks, cache), strict=True)
         return all(torch.equal(logits_at.setdefault(c.end, row), row) for c, row in rows)
 
@@ -52,7 +57,8 @@ def _fingerprint(runner: Runner, settings: EngineSettings, lora: Lora | None) ->
     for rows in runner.kernel_rows():
         start = max(0, length - rows)
         draws = min(length - start, runner.most_draws)
-        last = runner.run([Chunk(tokens[start:], start, blocks, draws, lora)], cache)[-1]
+        chunk = Chunk(tokens[start:], start, blocks, logits=draws, lora=lora)
+        last = runner.run([chunk], cache)[-1]
         if not (torch.equal(last, logits_at[length]) and torch.equal(cache, expected)):
             return ""
     ends = sorted({end for spans in passes for _, end in spans})
@@ -64,7 +70,7 @@ def _fingerprint(runner: Runner, settings: EngineSettings, lora: Lora | None) ->
 
 
 def _passes(length: int) -> list[list[tuple[int, int]]]:
-    """Spans of (start, end). Those of one pass never overlap."""
+    """List the (start, end) spans that each pass computes again. A pass's spans never overlap."""
 
     def span(ends_at: float, tokens: int) -> tuple[int, int]:
         end = max(1, round(length * ends_at))

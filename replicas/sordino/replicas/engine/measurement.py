@@ -24,7 +24,7 @@ _MIN_ROUNDS, _MAX_ROUNDS = 3, 25
 _FAR_FACTOR, _LEAST_FAR_TOKENS, _FAR_ENOUGH_TOKENS = 16, 1024, 16_384
 # A load with a shorter context than this is a CPU's, where a whole step's prompt would take long.
 _LONG_LOAD_TOKENS, _SHORT_PROMPT_TOKENS = 1024, 128
-_SAMPLING = SamplingParams(1, top_p=0.9)  # as many clients ask, and dearer than the default
+_SAMPLING = SamplingParams(1, top_p=0.9)  # as many clients ask, and costlier than the default
 
 _Shape = list[tuple[int, int]]  # the (start, tokens) of each chunk in a pass
 
@@ -43,7 +43,10 @@ def measure_costs(
     context_tokens: int,
     find_scratch: Callable[[int], Scratch],
 ) -> StepCosts:
-    """`find_scratch` takes the number of blocks wanted. If it gives fewer, they are reused."""
+    """Time passes of several shapes around this load, and fit a step's costs to them.
+
+    `find_scratch` takes the number of blocks wanted. If it gives fewer, they are reused.
+    """
     if min(concurrency, context_tokens) < 1:
         raise ValueError("concurrency and context_tokens must be at least 1")
     shapes = _shapes(runner, settings, concurrency, context_tokens)
@@ -56,7 +59,7 @@ def measure_costs(
     passes = [_chunks(shape, runner, scratch, loras) for shape in shapes]
     timings: list[list[float]] = [[] for _ in passes]
     stop_at = time.monotonic() + _BUDGET_S
-    # Shapes take turns, so that a stall spoils one sample of each and no median.
+    # The shapes alternate, so that a stall spoils one sample of each and no median.
     for finished in range(_MAX_ROUNDS):
         if finished >= _MIN_ROUNDS and time.monotonic() > stop_at:
             break
@@ -69,6 +72,7 @@ def measure_costs(
 def _shapes(
     runner: Runner, settings: EngineSettings, concurrency: int, context_tokens: int
 ) -> list[_Shape]:
+    """List the passes to time: few and many rows, short and long contexts, and prompts."""
     longest = min(runner.checkpoint.context_tokens, settings.kv_cache_tokens)
     context = min(context_tokens, longest)
     far = min(_FAR_FACTOR * context, _FAR_ENOUGH_TOKENS)
@@ -105,6 +109,7 @@ def _chunks(shape: _Shape, runner: Runner, scratch: Scratch, loras: list[Lora]) 
 
 
 def _time(runner: Runner, chunks: list[Chunk], cache: Tensor) -> float:
+    """Run one pass with its sampling, and return the seconds that it took."""
     started = time.perf_counter()
     choose(runner.run(chunks, cache), [Draw(_SAMPLING, position=0)] * len(chunks))
     return time.perf_counter() - started

@@ -40,10 +40,10 @@ class EngineWorker:
     hardware: str
 
     def __init__(self, settings: EngineSettings) -> None:
-        """Blocks until the model is loaded."""
+        """Start the engine's thread, and block until the model is loaded."""
         self._settings = settings
         self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()  # over the next two, so that no caller is left waiting
+        self._lock = threading.Lock()  # guards the next two, so that no caller is left waiting
         self._stopped: str | None = None
         self._callers: set[_Fail] = set()
         self._load, self._step_ends_by_s = Load(), math.inf
@@ -78,25 +78,28 @@ class EngineWorker:
             self._commands.put(lambda engine: engine.cancel(ticket))
 
     async def add_adapter(self, adapter_id: str, pairs: Pairs) -> None:
-        """On another thread, so that no step waits for it."""
+        """Load an adapter on another thread, so that no step waits for it."""
         self._loras[adapter_id] = await asyncio.to_thread(self._runner.load_lora, pairs)
 
     async def remove_adapter(self, adapter_id: str) -> None:
         del self._loras[adapter_id]
 
     async def check_invariance(self) -> str:
-        """The outputs' fingerprint, or nothing if they depend on the batch. Requests wait."""
+        """Return the outputs' fingerprint, or an empty string if they depend on the batch.
+
+        Requests wait while this runs.
+        """
         return await self._call(lambda engine: invariant_fingerprint(engine.runner, self._settings))
 
     async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
-        """Times synthetic steps around that load, and seeds the scheduler. Requests wait."""
+        """Time synthetic steps around this load, and seed the scheduler. Requests wait."""
         return await self._call(lambda engine: engine.measure(concurrency, context_tokens))
 
     async def purge(self, owner: str) -> int:
         return await self._call(lambda engine: engine.purge(owner))
 
     def stats(self) -> EngineStats:
-        """As they were between the latest two steps."""
+        """Return the statistics as they were between the latest two steps."""
         return self._stats
 
     def load(self) -> Load:
@@ -114,11 +117,12 @@ class EngineWorker:
         return self._stopped or ("a step of the engine does not end" if is_hung else "")
 
     def close(self) -> None:
-        """Waits for the step in progress. Unfinished requests end with EngineError."""
+        """Stop the engine after its current step. Unfinished requests end with `EngineError`."""
         self._commands.put(None)
         self._thread.join()
 
     async def _call(self, function: Callable[[Engine], _T]) -> _T:
+        """Run `function` on the engine's thread between steps, and return its result."""
         outcome: Future[_T] = Future()
         outcome.set_running_or_notify_cancel()  # so that only the engine thread settles it
 
@@ -133,6 +137,7 @@ class EngineWorker:
         return await asyncio.wrap_future(outcome)
 
     def _send(self, command: _Command, fail: _Fail) -> None:
+        """Queue a command. Until `fail` is forgotten, it is called if the engine stops."""
         with self._lock:
             self.check_health()
             self._callers.add(fail)
@@ -163,6 +168,7 @@ class EngineWorker:
             self._stop("the engine is closed")
 
     def _serve(self, engine: Engine) -> None:
+        """Run commands and steps until the engine is closed. Commands go first."""
         loaded_at_s = 0.0
         while True:
             if engine.scheduler.idle:
@@ -181,8 +187,8 @@ class EngineWorker:
                 engine.step()
                 self._step_ends_by_s = math.inf
             self._stats = engine.scheduler.stats()
-            # Readers hold the interpreter's lock for a while, which would keep a GPU from its next
-            # pass. So there the next step delivers these results, as soon as it has started one.
+            # Readers hold the GIL for a while, which would delay a GPU's next pass. So on a GPU,
+            # the next step delivers these results, as soon as it has started its pass.
             if not engine.runner.starts_at_once(rows=1):
                 self._deliver(engine)
 
@@ -192,7 +198,10 @@ class EngineWorker:
         self._hand_over()
 
     def _hand_over(self) -> None:
-        """All of a step's results at once, so that they leave the replica as one message."""
+        """Pass all of a step's results to their readers at once.
+
+        They can then leave the replica as one message.
+        """
         while self._unsent:
             loop, deliveries = self._unsent.popitem()
             with contextlib.suppress(RuntimeError):  # the readers' loop has closed
@@ -213,7 +222,7 @@ def _put_all(deliveries: _Deliveries) -> None:
 
 
 def yield_the_cpu() -> None:
-    """Lowers this thread alone. The OpenMP threads that it starts later inherit the policy."""
+    """Give this thread idle priority. The OpenMP threads that it starts later inherit that."""
     if sys.platform == "linux":
         try:
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))

@@ -21,7 +21,7 @@ class Chunk:
     tokens: Sequence[int]
     start: int
     blocks: Sequence[int]  # quickest as a `PackedBlocks` gives them
-    logits: int  # how many of its last tokens need them
+    logits: int  # how many of its last tokens need logits
     lora: Lora | None = None
 
     @property
@@ -47,7 +47,10 @@ class Outline:
     """The indices that follow from a batch's spans alone. A row is a token."""
 
     def __init__(self, spans: Sequence[tuple[int, int, int]]) -> None:
-        """Each span is a chunk's start, its length, and how many of its last tokens need logits."""
+        """Take one span for each chunk: its start, its length and its number of logits.
+
+        The logits are those of the chunk's last tokens.
+        """
         self.spans = spans
         self.logit_count = sum(logits for _, _, logits in spans)
 
@@ -92,7 +95,7 @@ class Outline:
 
 
 class Batch(Outline):
-    """Kernels follow these indices unchecked, so they are checked here."""
+    """A pass's tokens and blocks. They are checked here, because kernels use them unchecked."""
 
     def __init__(
         self, chunks: Sequence[Chunk], vocab_size: int, context_tokens: int, cache_blocks: int
@@ -118,7 +121,7 @@ class Batch(Outline):
 
     @cached_property
     def block_table(self) -> Indices:
-        """[chunk, block], padded with zeros."""
+        """Each chunk's blocks as [chunk, block], padded with zeros."""
         is_used = np.arange(self.block_counts.max()) < self.block_counts[:, None]
         table = np.zeros(is_used.shape, np.int64)
         table[is_used] = self.blocks

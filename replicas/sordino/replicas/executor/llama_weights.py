@@ -56,6 +56,7 @@ def read_layer(checkpoint: Checkpoint, weights: Weights, index: int) -> LayerWei
 
 
 def rope_frequencies(rope: Rope, head_size: int) -> Tensor:
+    """Compute the angle by which RoPE rotates each pair of features for each position."""
     plain: Tensor = 1.0 / rope.theta ** (torch.arange(0, head_size, 2).float() / head_size)
     if rope.kind != "llama3":
         return plain / rope.factor
@@ -71,6 +72,10 @@ QKV, OUTPUT, GATE_UP, DOWN, LAYER_SITES = (0, 3), (3, 1), (4, 2), (6, 1), 7
 
 
 def lora_sites(checkpoint: Checkpoint, up_column: int) -> list[Site]:
+    """List the linear layers that an adapter may change, in the order of its table.
+
+    `up_column` is where `up_proj`'s outputs start in the fused gate and up projection.
+    """
     queries, keys = (n * checkpoint.head_size for n in (checkpoint.heads, checkpoint.kv_heads))
     attention = {"q": 0, "k": queries, "v": queries + keys, "o": 0}
     blocks = {"self_attn": attention, "mlp": {"gate": 0, "up": up_column, "down": 0}}

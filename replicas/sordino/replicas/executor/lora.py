@@ -23,11 +23,14 @@ class Site(NamedTuple):
 @dataclass(frozen=True, eq=False, repr=False)
 class Lora:
     table: Tensor  # a row for each of the model's sites
-    pairs: list[Pair]  # that it points to
+    pairs: list[Pair]  # the matrices that the table points to
 
     @classmethod
     def of(cls, pairs: Pairs, sites: Sequence[Site], pack: Callable[[Pair, int], Pair]) -> "Lora":
-        """`pack` is the device's. Shapes must have been checked: kernels follow them blindly."""
+        """Pack an adapter's matrices with the device's `pack`, and build the table of them.
+
+        The shapes must have been checked already, because kernels follow them blindly.
+        """
         rows, kept = [], []
         for name, column in sites:
             if name not in pairs:

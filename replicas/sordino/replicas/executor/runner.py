@@ -28,13 +28,13 @@ _GPU_SCRATCH_BLOCKS = 512
 
 class Model(Protocol):
     sites: list[Site]  # in the order of an adapter's table
-    replayed_rows: int  # the most that a pass may have to be replayed from a graph
+    replayed_rows: int  # a pass of up to this many rows is replayed from a graph
 
     def new_cache(self, blocks: int) -> Tensor:
-        """[layer, block, ...], uninitialised. A block's own layout is the model's affair."""
+        """Allocate an uninitialised [layer, block, ...]. The model chooses a block's layout."""
 
     def logits(self, batch: Batch, cache: Tensor) -> Tensor:
-        """Of the batch's `logit_rows`, in float32. Writes every row's keys and values."""
+        """Cache every row's keys and values, and return the logits of `logit_rows` in float32."""
 
 
 class Runner:
@@ -49,13 +49,14 @@ class Runner:
             self._model = _load_on_cpu(checkpoint, settings, self._threads)
 
     def starts_at_once(self, rows: int) -> bool:
-        """Whether `run` only starts a pass of this many rows, which the device then finishes."""
+        """Say whether `run` only starts a pass of this many rows, for the device to finish."""
         return rows <= self._model.replayed_rows
 
     @property
     def most_draws(self) -> int:
-        """In one step: each row, its drafts, and as many scored tokens of prompts."""
-        return self._settings.max_rows * (2 + MOST_DRAFTS * self._settings.speculation)
+        """The most draws in a step: one a row, its drafts, and as many scored prompt tokens."""
+        drafts = MOST_DRAFTS if self._settings.speculation else 0
+        return self._settings.max_rows * (2 + drafts)
 
     def kernel_rows(self) -> list[int]:
         """List a number of rows for each kernel that the device chooses by that number."""
@@ -72,7 +73,10 @@ class Runner:
         return f"{cpu_name()} ({vectors}), {weights}, {self._threads} threads"
 
     def cache_blocks(self) -> int:
-        """The size of the KV pool: never less than `kv_cache_tokens`, which tenants rely on."""
+        """Return the KV pool's size in blocks.
+
+        It is never less than `kv_cache_tokens`, which tenants rely on.
+        """
         if self._device.type != "cuda":
             return self._settings.kv_cache_tokens // BLOCK_TOKENS
         block_bytes = self.new_cache(1).nbytes
@@ -81,7 +85,7 @@ class Runner:
         return memory.pool_blocks(measured, self._settings, block_bytes, _GPU_SCRATCH_BLOCKS)
 
     def scratch_blocks(self) -> int:
-        """The most that a calibration may hold beside the pool."""
+        """Return the most blocks that a calibration may hold beside the pool."""
         return _GPU_SCRATCH_BLOCKS if self._device.type == "cuda" else self.cache_blocks()
 
     def new_cache(self, blocks: int) -> Tensor:
@@ -89,7 +93,7 @@ class Runner:
             return self._model.new_cache(blocks)
 
     def load_lora(self, pairs: Pairs) -> Lora:
-        """Any thread may call it, while passes go on."""
+        """Put an adapter on the device. Any thread may call this, while passes go on."""
         if self._device.type == "cpu":
             from sordino.replicas.executor.cpu import lora as cpu_lora
 
@@ -99,25 +103,31 @@ class Runner:
         return Lora.of(pairs, self._model.sites, partial(pack, self._device, torch.bfloat16))
 
     def synthetic_loras(self, most: int) -> list[Lora]:
-        """As dear as any that the pool takes. None if it takes none."""
+        """Load up to `most` adapters that cost as much to run as any that the pool takes.
+
+        The list is empty if the pool takes none.
+        """
         if not (limits := self._settings.adapters):
             return []
         return [self.load_lora(synthetic_pairs(limits, n)) for n in range(min(most, limits.slots))]
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk], cache: Tensor) -> Tensor:
-        """One forward pass. Returns the logits that the chunks ask for, in their order."""
+        """Run one forward pass, and return the logits that the chunks ask for, in their order."""
         shape = self.checkpoint
         batch = Batch(chunks, shape.vocab_size, shape.context_tokens, cache.shape[1])
         with self._on_device():
             return self._model.logits(batch, cache)
 
     def _on_device(self) -> torch.cuda.device:
-        """Triton and graphs use the thread's current GPU. An index of -1 selects nothing."""
+        """Make this GPU the thread's current one, which Triton and graphs use.
+
+        On the CPU the index is -1, which selects nothing.
+        """
         return torch.cuda.device(self._device if self._device.type == "cuda" else -1)
 
     def _largest_step(self) -> None:
-        """Run as many tokens as a step may have, and draw as many as may, in the dearest way."""
+        """Run the most tokens and draws that a step may have, in the costliest way."""
         rows, draws = self._settings.max_step_tokens, self.most_draws
         length = min(rows, BLOCK_TOKENS, self.checkpoint.context_tokens)
         chunks = [
@@ -145,7 +155,7 @@ def _load_on_cpu(checkpoint: Checkpoint, settings: EngineSettings, thread_count:
 
         return TransformersModel(checkpoint, CpuKernels(threads, int8), _adaptable(settings))
     weights = Weights(checkpoint, torch.device("cpu"))
-    model = CpuLlama(checkpoint, weights, checkpoint.rope, threads, int8)
+    model = CpuLlama(checkpoint, weights, rope=checkpoint.rope, threads=threads, int8=int8)
     weights.check_all_taken()
     return model
 

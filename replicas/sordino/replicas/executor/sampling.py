@@ -22,7 +22,7 @@ class Draw(NamedTuple):
 
 
 def choose(logits: Tensor, draws: Sequence[Draw]) -> list[Choice | None]:
-    """A choice for each row, or None where its logits are not finite."""
+    """Choose a token for each row. A row whose logits are not finite gets None."""
     if not logits.is_cpu:
         from sordino.replicas.executor.cuda.sampling import choose_on_device  # needs Triton
 
@@ -42,6 +42,7 @@ def _choice(logits: NDArray[np.float32], draw: Draw) -> Choice | None:
 
 
 def sample(logits: NDArray[np.float32], sampling: SamplingParams, position: int) -> int:
+    """Draw a token, after applying temperature, top_k, top_p and min_p in that order."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
         raise FloatingPointError("the model's logits are not finite")
@@ -66,7 +67,7 @@ def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
 
 
 def most_likely(logits: NDArray[np.float32], count: int) -> list[int]:
-    """Best first, and the lower id first among equals."""
+    """List the `count` likeliest tokens, best first. Among equals, the lower id comes first."""
     count = min(count, len(logits))
     if count <= 0:
         return []
@@ -75,7 +76,10 @@ def most_likely(logits: NDArray[np.float32], count: int) -> list[int]:
 
 
 def uniform(seed: int, position: int) -> float:
-    """In (0, 1]. It keeps no state, so recomputing or drafting a token draws the same number."""
+    """Derive a number in (0, 1] from a seed and a position.
+
+    It keeps no state, so recomputing or drafting a token draws the same number.
+    """
     message = (seed % 2**64).to_bytes(8) + position.to_bytes(8)
     bits = int.from_bytes(hashlib.blake2b(message, digest_size=8).digest()) >> 11
     return (bits + 1) / 2**53

@@ -32,6 +32,7 @@ class Weights:
         self.dtype = torch.bfloat16 if narrow else torch.float32
 
     def take(self, name: str, *shape: int) -> Tensor:
+        """Copy one tensor to the device, after checking its type and shape. Each is taken once."""
         if name not in self._unread:
             raise UnsupportedModelError(f"the weights lack {name}, which config.json calls for")
         file, stored = self._unread.pop(name)
@@ -49,12 +50,13 @@ class Weights:
         return tensor
 
     def take_head(self, embedding: Tensor) -> Tensor:
+        """Take the output layer's weights, or return `embedding` if the two are tied."""
         if self._checkpoint.tied_embeddings and "lm_head.weight" not in self._unread:
             return embedding
         return self.take("lm_head.weight", *embedding.shape)
 
     def check_all_taken(self) -> None:
-        """A tensor left over means that the checkpoint computes something that we do not."""
+        """Raise if a tensor is left, since the checkpoint then computes something we do not."""
         for name in self._unread:
             if not name.endswith(DERIVED):
                 raise UnsupportedModelError(f"the weights hold {name}, which config.json does not")

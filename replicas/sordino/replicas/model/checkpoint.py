@@ -54,6 +54,7 @@ class Checkpoint:
 
 
 def inspect_checkpoint(model_dir: str, weights: bool = True) -> Checkpoint:
+    """Describe the model in a folder. With `weights` false, its weight files need not be there."""
     folder = Path(model_dir)
     config = read_json(folder / "config.json")
     if config.get("quantization_config"):
@@ -118,6 +119,7 @@ def _llama_shape(config: _Config, architecture: str) -> _Config:
 
 
 def _windows(config: _Config, architecture: str, layers: int, context: int) -> tuple[int, ...]:
+    """Work out how many of the latest keys a token sees, in each layer."""
     asks_for_one = architecture != LLAMA and config.get("use_sliding_window")
     uses_window = architecture == MISTRAL or asks_for_one
     if not uses_window or config.get("sliding_window", 4096) is None:
@@ -136,7 +138,7 @@ def _windows(config: _Config, architecture: str, layers: int, context: int) -> t
 
 
 def _rope(config: _Config) -> Rope | None:
-    """None for a kind that is left to transformers."""
+    """Read the RoPE settings. Return None for a kind that is left to transformers."""
     # transformers 5 writes rope_parameters; earlier versions wrote rope_scaling and rope_theta.
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(scaling, dict) or any(isinstance(v, dict) for v in scaling.values()):
@@ -151,12 +153,12 @@ def _rope(config: _Config) -> Rope | None:
         return Rope(kind, theta, _number(scaling, "factor"))
     if kind == "llama3":
         return Rope(
-            kind,
-            theta,
-            _number(scaling, "factor"),
-            _number(scaling, "low_freq_factor"),
-            _number(scaling, "high_freq_factor"),
-            _count(merged, "original_max_position_embeddings"),
+            kind=kind,
+            theta=theta,
+            factor=_number(scaling, "factor"),
+            low_freq_factor=_number(scaling, "low_freq_factor"),
+            high_freq_factor=_number(scaling, "high_freq_factor"),
+            original_context_tokens=_count(merged, "original_max_position_embeddings"),
         )
     check_rope_kind(kind)
     return None
@@ -171,7 +173,10 @@ def check_rope_kind(kind: object) -> None:
 
 
 def read_eos_ids(folder: Path, *configs: _Config) -> frozenset[int]:
-    """All that any of its files names. A chat model often has its turn's end in only one."""
+    """Collect every end-of-sequence token that any of the model's files names.
+
+    A chat model often names the token that ends its message in only one of them.
+    """
     found: set[int] = set()
     for source in (*configs, optional_json(folder / "generation_config.json")):
         value = source.get("eos_token_id")
@@ -224,6 +229,7 @@ def read_json(path: Path) -> _Config:
 
 
 def _require(config: _Config, key: str, *served: object) -> None:
+    """Refuse a setting that is given and is none of the `served` values."""
     if config.get(key) is not None and config[key] not in served:
         raise UnsupportedModelError(f"{key} = {config[key]!r} is not supported")
 

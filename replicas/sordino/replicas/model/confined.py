@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 _MOST_BYTES = 2**31
-_WAIT_A_CPU_S = 30  # seconds, since the machine may be busy
+_WAIT_S_PER_CPU_S = 30  # the machine may be busy
 _CHILD = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import answer; answer()"
 
 
@@ -22,14 +22,17 @@ class ConfinedError(Exception):
 
 
 def call_confined(function: Callable[..., Any], *arguments: object, most_cpu_s: int) -> Any:
-    """Return the function's result, which crosses as JSON. Its module should be quick to import."""
+    """Call `function` in a child process, and return its result, which crosses as JSON.
+
+    The function's module should be quick to import.
+    """
     try:
         child = subprocess.run(
             [sys.executable, "-c", _CHILD, *sys.path],
             input=pickle.dumps((function, arguments, most_cpu_s)),
             capture_output=True,
             check=True,
-            timeout=most_cpu_s * _WAIT_A_CPU_S,
+            timeout=most_cpu_s * _WAIT_S_PER_CPU_S,
         )
     except subprocess.SubprocessError:
         raise ConfinedError from None

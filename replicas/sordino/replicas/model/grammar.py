@@ -12,7 +12,7 @@ _BYTES = LLTokenizer("byte")
 
 
 def byte_matcher(grammar: str) -> LLMatcher:
-    """Returns a matcher whose tokens are bytes, to check text that is already written."""
+    """Return a matcher whose tokens are bytes, to check text that is already written."""
     return LLMatcher(_BYTES, grammar, log_level=0, limits=_LIMITS)
 
 
@@ -23,12 +23,18 @@ class Grammars:
 
     @classmethod
     def of(cls, tokenizer_file: Path, vocab_size: int, eos_ids: Collection[int]) -> Self | None:
-        """None for a tokenizer that llguidance cannot read. It keeps the GIL, so call it early."""
+        """Prepare a tokenizer for grammars.
+
+        Return None if llguidance cannot read it. This keeps the GIL, so call it early.
+        """
         try:
             return cls(tokenizer_file, vocab_size, eos_ids)
         except ValueError:
             return None
 
     def matcher(self, grammar: str) -> LLMatcher:
-        """Never raises: the matcher is left in an error state. It logs nothing of the grammar."""
+        """Compile a grammar, and log nothing of it.
+
+        It never raises: a bad grammar leaves the matcher in an error state.
+        """
         return LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)

@@ -10,7 +10,7 @@ _PLAIN_NAME = re.compile(r"\^?(\w|\\?\.)+")  # it repeats nothing, so it cannot 
 
 
 class PatternError(Exception):
-    """The message goes after the setting's name."""
+    """A pattern is invalid or too slow. The message goes after the setting's name."""
 
 
 def first_matches(patterns: Sequence[str], names: Sequence[str], form: str) -> list[int | None]:

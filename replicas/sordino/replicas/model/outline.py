@@ -16,7 +16,11 @@ class Outline(NamedTuple):
 
 
 def outline(folder: Path) -> Outline:
-    """From config.json, or else the defaults for its type, or else the tokenizer's files."""
+    """Read a model's context, vocabulary size and end tokens.
+
+    Each size comes from config.json, or else the defaults for its type, or else the tokenizer's
+    files.
+    """
     if not (folder / "tokenizer.json").is_file():
         raise UnsupportedModelError(f"{folder} has no tokenizer.json")
     tokenizer = Vocabulary(folder / "tokenizer.json").tokenizer
@@ -45,6 +49,9 @@ def _defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _size(settings: dict[str, Any], *names: str) -> int:
-    """Or 0. A tokenizer with no limit states an enormous one."""
+    """Return the first of these settings that is a real size, or 0.
+
+    A tokenizer with no limit states an enormous one.
+    """
     sizes = (settings.get(name) for name in names)
     return next((size for size in sizes if type(size) is int and 0 < size < _NO_LIMIT), 0)

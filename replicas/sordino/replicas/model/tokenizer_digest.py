@@ -19,7 +19,11 @@ class TokenizerDigest(TypedDict):
 
 
 def digest_of(tokenizer: Tokenizer, models_added: Collection[str]) -> TokenizerDigest:
-    """Digest it without the model's added tokens, which a file may or may not list twice."""
+    """Digest a tokenizer.
+
+    Its vocabulary's digest leaves out the model's added tokens, which a file may or may not list
+    twice.
+    """
     tokenizer.no_padding()
     tokenizer.no_truncation()
     words, left_out = tokenizer.get_vocab(with_added_tokens=False), set(models_added)

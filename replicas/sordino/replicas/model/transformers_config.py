@@ -37,6 +37,7 @@ class Facts(NamedTuple):
 
 
 def inspect_config(folder: Path, model_type: str) -> Facts:
+    """Read a config with transformers, and refuse a model that the engine cannot run."""
     with refusing(f"model_type {model_type}"):
         if model_type not in CONFIG_MAPPING:
             raise UnsupportedModelError(
@@ -60,7 +61,7 @@ def inspect_config(folder: Path, model_type: str) -> Facts:
 
 
 def adaptable_layers(folder: Path) -> tuple[LinearLayer, ...]:
-    """The linear layers that see every token: not the output layer, and no expert."""
+    """List the linear layers that see every token, which leaves out the head and experts."""
     with refusing("this model"), torch.device("meta"):
         config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
         model = AutoModelForCausalLM.from_config(
@@ -70,7 +71,7 @@ def adaptable_layers(folder: Path) -> tuple[LinearLayer, ...]:
             experts_implementation="eager",
         )
     return tuple(
-        LinearLayer(name, *weight.shape)
+        LinearLayer(name, outputs=weight.shape[0], inputs=weight.shape[1])
         for name, module in model.named_modules()
         if (weight := weight_of(module)) is not None
         and name.startswith(f"{model.base_model_prefix}.")
@@ -79,7 +80,10 @@ def adaptable_layers(folder: Path) -> tuple[LinearLayer, ...]:
 
 
 def weight_of(module: torch.nn.Module) -> Any:
-    """A linear layer's, as [output, input]. Exact types, since a subclass may compute otherwise."""
+    """Return a linear layer's weights as [output, input], or None for any other module.
+
+    Only the exact types count, since a subclass may compute something else.
+    """
     if type(module) is torch.nn.Linear:
         return module.weight
     return module.weight.T if type(module) is Conv1D else None
@@ -87,7 +91,10 @@ def weight_of(module: torch.nn.Module) -> Any:
 
 @contextlib.contextmanager
 def refusing(name: str) -> Iterator[None]:
-    """Turns any failure into a refusal by name. For start-up only, as it quotes the cause."""
+    """Turn any failure into a refusal that names `name`.
+
+    Use it only at start-up, because it quotes the cause.
+    """
     try:
         yield
     except Exception as error:

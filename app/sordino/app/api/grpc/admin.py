@@ -24,12 +24,14 @@ from sordino.v1 import admin_pb2 as pb
 _SERVICE = pb.DESCRIPTOR.services_by_name["AdminService"]
 ADMIN_SERVICE_NAME = _SERVICE.full_name
 
-_PAGE = 1000
+_MOST_PAGE_ENTRIES = 1000
 
 _T = TypeVar("_T")
 
 
 def admin_methods(access: Access, ledger: Ledger) -> dict[str, Method]:
+    """Build the service's methods, by name. Each checks the admin key before it reads."""
+
     async def call(name: str, exchange: GrpcExchange) -> Message:
         caller = await access.identify(exchange.headers)
         if caller.holder.role != "admin":
@@ -50,6 +52,8 @@ def admin_methods(access: Access, ledger: Ledger) -> dict[str, Method]:
 
 
 class _AdminService:
+    """The admin calls, under their names in the proto file. `actor` is who makes them."""
+
     def __init__(self, registry: Registry, ledger: Ledger, actor: str) -> None:
         self._registry, self._ledger = registry, ledger
         self._tenants, self._keys = TenantAdmin(registry, actor), KeyAdmin(registry, actor)
@@ -107,8 +111,8 @@ class _AdminService:
         return pb.Key(**await self._keys.revoke(request.id))
 
     async def AddAdapter(self, request: pb.AddAdapterRequest) -> pb.Adapter:
-        named = request.tenant, request.name, request.path, request.pool
-        return pb.Adapter(**await self._adapters.add(*named))
+        view = await self._adapters.add(request.tenant, request.name, request.path, request.pool)
+        return pb.Adapter(**view)
 
     async def ListAdapters(self, request: pb.TenantName) -> pb.AdapterList:
         views = await self._adapters.listing(request.name)
@@ -127,7 +131,8 @@ def _overrides(settings: pb.TenantSettings) -> Overrides:
 
 
 async def _page(listing: AsyncIterator[_T], asked: int) -> AsyncIterator[_T]:
-    left = asked if 0 < asked < _PAGE else _PAGE
+    """Yield one page of a listing. A size that is missing or too large gets the largest page."""
+    left = asked if 0 < asked < _MOST_PAGE_ENTRIES else _MOST_PAGE_ENTRIES
     async for each in listing:
         yield each
         if not (left := left - 1):

@@ -18,7 +18,7 @@ _Batch = Coroutine[asyncio.Future[None], None, None]
 
 
 def free_every_batch() -> None:
-    """For all servers in this process. Its clients are left as they are."""
+    """Patch gRPC for all servers in this process. Its clients are left as they are."""
     if not isinstance(cygrpc.execute_batch, partial):
         cygrpc.execute_batch = partial(_execute, cygrpc.execute_batch)
 
@@ -29,13 +29,17 @@ def _execute(grpcs_own: Callable[..., _Batch], call: object, *args: object) -> A
 
 
 async def _to_its_end(batch: _Batch) -> None:
-    """Its caller sees a failure or a cancellation as before, and the batch sees neither."""
+    """Await a batch, and let it reach its clean-up whatever happens.
+
+    The caller still sees a failure or a cancellation, but the batch sees neither.
+    """
     ended = batch.send(None)
     ended.add_done_callback(partial(_resume, batch))
     await asyncio.shield(ended)
 
 
 def _resume(batch: _Batch, ended: asyncio.Future[None]) -> None:
+    """Run the rest of a batch whose operations have ended, which frees them."""
     ended.exception()  # else asyncio logs it, if its caller has gone
     with suppress(StopIteration):
         batch.throw(StopIteration)  # which makes its `await` return, whatever the future holds

@@ -30,6 +30,7 @@ _CODES = {
 
 
 async def abort(rpc: Rpc, error: ApiError) -> None:
+    """End the call with the status and details that describe `error`."""
     await rpc.abort_with_status(rpc_status.to_status(_status(error)))
 
 

@@ -21,10 +21,12 @@ from sordino.replicas.protocol.tokens import Logprob
 from sordino.v1 import inference_pb2 as pb
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
-_VECTOR_BYTES = 16  # take as long to write as one byte of another reply
+# This many bytes of vectors take as long to write as one byte of another reply.
+_VECTOR_BYTES = 16
 
 
 def inference_methods(path: RequestPath) -> dict[str, Method]:
+    """Build the service's methods, by name."""
     return {
         "Generate": partial(handle, _Generate, path),
         "Complete": partial(_handle_unary, _Complete, path),
@@ -71,6 +73,8 @@ class _Embed(Route[GrpcExchange]):
 
 
 class _StreamWriter:
+    """Writes each frame as one message of a gRPC stream."""
+
     def __init__(self, route: _Generate) -> None:
         self._offload, self._ctx, self._exchange = route.path.offload, route.ctx, route.exchange
 
@@ -117,6 +121,7 @@ async def _isolation(path: RequestPath, exchange: GrpcExchange) -> pb.Isolation:
 def _response(
     frames: Sequence[Frame], request_id: str, padding: Padding | None, is_whole: bool = False
 ) -> pb.GenerateResponse:
+    """Build one message from frames: their choices, any final usage, and the padding."""
     response, *others = map(_choice, by_choice(frames))
     if others:
         response.other_choices.extend(others)
@@ -142,6 +147,7 @@ def _embeddings(frame: Frame, inputs: int, request_id: str) -> pb.EmbedResponse:
 
 
 def _choice(frame: Frame) -> pb.GenerateResponse:
+    """Build the message for one choice's frame, without usage or padding."""
     response = pb.GenerateResponse(
         index=frame.index,
         text=frame.text,

@@ -23,6 +23,8 @@ from sordino.metering.bound.call import Call
 
 
 class GrpcExchange(Exchange):
+    """One gRPC call: reading its request, and writing its reply on the front's clock."""
+
     def __init__(self, call: Call, rpc: Rpc) -> None:
         super().__init__(call)
         self.metadata = [(name, str(value)) for name, value in rpc.invocation_metadata() or ()]
@@ -77,19 +79,22 @@ class GrpcExchange(Exchange):
         return self._is_done() or isinstance(failure, ClientGoneError | grpc.aio.InternalError)
 
 
-# It returns its one response, or None if it has sent them itself.
+# A method returns its one response, or None if it has sent its responses itself.
 Method = Callable[[GrpcExchange], Awaitable[Message | None]]
 
 
 def add_service(
     server: grpc.aio.Server, name: str, methods: Mapping[str, Method], path: RequestPath
 ) -> None:
+    """Register a service's methods with the server."""
     free_every_batch()
     handlers = {each: _handler(method, path) for each, method in methods.items()}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
 
 def _handler(method: Method, path: RequestPath) -> "grpc.RpcMethodHandler[bytes, Message]":
+    """Wrap a method as a gRPC handler that turns its failure into a status."""
+
     async def handle(_: object, rpc: Rpc) -> None:
         exchange = GrpcExchange(path.intake.new_call(), rpc)
         try:

@@ -20,6 +20,7 @@ _SWITCHES = (
 
 
 def read_embed_request(data: bytes, most_values: int) -> EmbedRequest:
+    """Parse a serialised `EmbedRequest`, and validate its fields."""
     request = read_proto(pb.EmbedRequest, data, most_values)
     if request.input and request.input_ids:
         raise invalid("input", "send input or input_ids, not both")
@@ -37,6 +38,7 @@ def read_embed_request(data: bytes, most_values: int) -> EmbedRequest:
 
 
 def read_request(data: bytes, most_values: int) -> Request:
+    """Parse a serialised `GenerateRequest`, and validate its fields."""
     request = read_proto(pb.GenerateRequest, data, most_values)
     for field, most in (("messages", limits.MESSAGES), ("tools", limits.TOOLS)):
         if len(getattr(request, field)) > most:

@@ -12,6 +12,8 @@ from sordino.app.serving.intake import Intake
 
 
 class Health(health.aio.HealthServicer):  # type: ignore[misc]
+    """gRPC's health service, limited to the names in `watched`."""
+
     def __init__(self, watched: Iterable[str], intake: Intake) -> None:
         super().__init__()
         self._watched, self._intake = tuple(watched), intake
@@ -48,6 +50,8 @@ class _Reflection(reflection.aio.ReflectionServicer):  # type: ignore[misc]
 
 
 class _Unknown(grpc.GenericRpcHandler):
+    """Refuses every method that no other handler serves."""
+
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
 
@@ -59,7 +63,11 @@ class _Unknown(grpc.GenericRpcHandler):
 
 
 def add_standard_services(server: grpc.aio.Server, own: list[str], intake: Intake) -> Health:
-    """Add them after all others. Health answers for the server, and for the first of `own`."""
+    """Add health, reflection and the refusal of unknown methods, and return the health service.
+
+    Call this after every other service has been added. Health answers for the whole server, and for
+    the first service in `own`.
+    """
     servicer = Health(["", own[0]], intake)
     health_pb2_grpc.add_HealthServicer_to_server(servicer, server)
     names = [*own, health.SERVICE_NAME, reflection.SERVICE_NAME]

@@ -41,7 +41,10 @@ _MALFORMED = invalid(
 
 
 class _Parser(h11.Connection):
-    """Parsing costs by the header and by the chunk, and it runs on the gate's loop."""
+    """h11's parser, with limits on the number of headers and of pieces of a body.
+
+    Parsing costs by the header and by the chunk, and it runs on the gate's loop.
+    """
 
     def __init__(self) -> None:
         super().__init__(h11.SERVER, limits.HEADER_BYTES)
@@ -61,21 +64,25 @@ class _Parser(h11.Connection):
             self._pieces_left = _FREE_PIECES + len(self.unread) // _BYTES_A_PIECE
             if len(event.headers) > limits.HEADERS:
                 raise h11.RemoteProtocolError("too many headers")
-        self._pieces_left -= isinstance(event, h11.Data)
+        if isinstance(event, h11.Data):
+            self._pieces_left -= 1
         if self._pieces_left < 0:
             raise h11.RemoteProtocolError("too many pieces")
         return event
 
 
 class _Connection(H11Protocol):
-    """It counts as idle, and may be dropped for another, until its request's body is asked for.
+    """One HTTP connection, which is counted against its owner's share.
 
-    So it does while a flex request waits for its turn, which is free.
+    It counts as idle, and may be dropped for another, until its request's body is asked for. It
+    also counts as idle while a flex request waits to be admitted, since that wait is free.
+
+    The class variables are shared by all the connections of one server.
     """
 
     most: ClassVar[int]
-    key_of: ClassVar[Callable[[str], str | None]]  # of an authorization header
-    count_error: ClassVar[Callable[[str], None]]  # by its reason
+    key_of: ClassVar[Callable[[str], str | None]]  # finds the key in an authorization header
+    count_error: ClassVar[Callable[[str], None]]  # takes the error's reason
     idle: ClassVar[dict["_Connection", asyncio.TimerHandle]]  # the longest idle first
     idle_of: ClassVar[dict[Hashable, dict["_Connection", None]]]  # the same, by owner
     keyed: ClassVar[set["_Connection"]]
@@ -106,7 +113,8 @@ class _Connection(H11Protocol):
         if len(self.conn.unread) > _PIPELINED_BYTES:
             self._drop()
         elif self.conn.our_state is h11.DONE and self.conn.their_state is h11.SEND_BODY:
-            # The rest of a refused body. Many clients read no answer until they have sent it all.
+            # Discard the rest of a refused body, at a limited rate. Many clients read no answer
+            # until they have sent it all.
             start_s = max(self.discarding_until_s.get(self._owner, 0), self.loop.time())
             until_s = start_s + len(data) / _DISCARDED_BYTES_A_SECOND
             self.discarding_until_s[self._owner] = until_s
@@ -139,6 +147,8 @@ class _Connection(H11Protocol):
         self.transport.close()
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run the app for one request, or answer 503 if there is no room for this connection."""
+
         async def reading() -> Message:
             if self._awaiting_permit is task:
                 self._awaiting_permit = None
@@ -170,6 +180,7 @@ class _Connection(H11Protocol):
 
     @contextlib.contextmanager
     def _kept_waiting(self, most_s: float) -> Iterator[None]:
+        """Count the connection as idle while the server makes its request wait."""
         if self in self.connections:
             self._idle_for(most_s + limits.SEND_S)
         try:
@@ -178,6 +189,7 @@ class _Connection(H11Protocol):
             self._end_idling()
 
     def _read_on(self, owner: Hashable, until_s: float) -> None:
+        """Resume reading a refused body, after the pause that limits its rate."""
         if self.discarding_until_s.get(owner) == until_s:
             del self.discarding_until_s[owner]
         if not self.transport.is_closing():
@@ -190,7 +202,10 @@ class _Connection(H11Protocol):
             self._idle_for(limits.SEND_S - _NEW_FOR_S)
 
     def _take_owner(self) -> bool:
-        """False if it has a key, and the connections of all keys together leave it no room."""
+        """Work out whose connection this is, and drop a spare one if room is needed.
+
+        Return False if it has a key, and the connections of all keys together leave it no room.
+        """
         self._end_idling()
         key = type(self).key_of(self._authorization)
         if self not in self.keyed:  # a key that may have to be looked up is not yet a stranger's
@@ -209,10 +224,17 @@ class _Connection(H11Protocol):
 
     @property
     def _is_spare(self) -> bool:
-        """An answer that is still on its way to a key's holder is never cut off for another."""
+        """Whether this connection may be dropped to make room for another.
+
+        An answer that is still on its way to a key's holder is never cut off for another.
+        """
         return self not in self.keyed or not self.transport.get_write_buffer_size()
 
     def _idle_for(self, seconds: float) -> None:
+        """Mark the connection idle, and drop it after `seconds` unless the idling ends.
+
+        If its owner has its full share of idle connections, the oldest spare one is dropped.
+        """
         self._end_idling()
         own = self.idle_of.get(self._owner, {})
         most = self.most // {_NEW: 1, _KEYLESS: 4}.get(self._owner, 2)
@@ -244,7 +266,11 @@ def connection_class(
     key_of: Callable[[str], str | None],
     count_error: Callable[[str], None] = lambda _: None,
 ) -> type[H11Protocol]:
-    """For one server, since uvicorn takes a class."""
+    """Build the connection class for one server.
+
+    The state that its connections share lives on the class, because uvicorn takes a class and not a
+    factory. `most` is the limit on connections.
+    """
     shared = {"most": most, "key_of": key_of, "idle": {}, "idle_of": {}, "keyed": set()}
     shared |= {"count_error": staticmethod(count_error), "discarding_until_s": {}}
     return type("Connection", (_Connection,), shared)

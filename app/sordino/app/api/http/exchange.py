@@ -28,6 +28,7 @@ class HttpExchange(Exchange):
         return single_headers(self.request.headers.items())
 
     async def receive(self) -> bytes:
+        """Read the whole body, and refuse one that is too large or too slow."""
         _check_size(int(self.request.headers.get("content-length", 0)))
         body = bytearray()
         try:
@@ -43,6 +44,7 @@ class HttpExchange(Exchange):
         return bytes(body)
 
     async def while_connected(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work`. If the client leaves first, cancel it and raise `ClientGoneError`."""
         working = asyncio.create_task(work)
         # Once the body has been read, the only message left to receive is the disconnect.
         disconnect = asyncio.ensure_future(self.request.receive())
@@ -62,7 +64,10 @@ class HttpExchange(Exchange):
         return waiting
 
     def reply_headers(self) -> dict[str, str]:
-        """Give the request's id and the tenant's own buckets. A reset is when one is full again."""
+        """Build the headers with the request's id and the tenant's own rate limits.
+
+        A `reset` header gives the time until its bucket is full again.
+        """
         if (ctx := self.ctx) is None:
             return {}
         account, headers = ctx.tenant.account, {"x-request-id": ctx.request_id}

@@ -22,6 +22,7 @@ class _ChatLogprobs(Strict):
 
 
 def _read_chat(fields: dict[str, Any]) -> dict[str, str]:
+    """Rewrite a chat's own fields in place as a `Request`'s, and return their wire names."""
     wire_names = {"logprobs": "top_logprobs"}
     if "max_completion_tokens" in fields:
         limit = fields.pop("max_completion_tokens")
@@ -95,6 +96,7 @@ class ChatRoute(Dialect):
         return ChatReply(asked, request_id, model, padding)
 
     def _translate(self, fields: dict[str, Any]) -> dict[str, str]:
+        """Rewrite the fields, and keep their wire names for errors that come later."""
         names = _read_chat(fields)
         limit = names.get("max_tokens", "max_tokens")
         self.wire_names = {"max_tokens": limit}

@@ -14,6 +14,7 @@ from sordino.app.release.padding import Layout, Padding
 
 
 def _read_completion(fields: dict[str, Any]) -> dict[str, str]:
+    """Rewrite `prompt` in place as a `Request`'s fields, and return their wire names."""
     match prompt := fields.pop("prompt"):
         case [str() | list(), *_]:
             _check_prompts(prompt)

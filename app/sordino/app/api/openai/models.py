@@ -9,6 +9,7 @@ PATH = "/v1/models"
 
 
 async def route(started: int, path: RequestPath, exchange: HttpExchange) -> Json:
+    """List the models that the caller may use, or describe the one that the path names."""
     caller = await path.access.identify(exchange.headers)
     async with exchange.call.permitted(caller):
         names = await path.access.models(caller, exchange.headers)

@@ -12,7 +12,7 @@ from sordino.app.protocol.json_input import read_json
 from sordino.app.protocol.request import Request, parse
 from sordino.app.protocol.strict import Strict
 
-# For the caller's records, or hints about speed and storage.
+# These fields are for the caller's own records, or are hints about speed and storage.
 _IGNORED = (
     "user safety_identifier metadata prediction prompt_cache_key prompt_cache_retention "
     "prompt_cache_options cache_control cache_prompt request_id session_id"
@@ -59,6 +59,8 @@ class _Delivery(Strict):
 
 @dataclass(frozen=True)
 class Body:
+    """A parsed body: the request, and how its reply is to be delivered."""
+
     request: Request
     stream: bool
     usage_in_own_chunk: bool
@@ -66,11 +68,12 @@ class Body:
 
 
 def read_fields(body: bytes, most_values: int) -> dict[str, Any]:
+    """Parse a JSON object, and drop its nulls and all the fields that are ignored."""
     return without(_read_fields_and_store(body, most_values), "store")
 
 
 def _read_fields_and_store(body: bytes, most_values: int) -> dict[str, Any]:
-    """Drop the fields that are ignored, but for `store`, which one route reads."""
+    """Do as `read_fields` does, but keep `store`, which one route reads."""
     if not isinstance(fields := read_json(body, "body", most_values), dict):
         raise invalid("body", "must be a JSON object")
     return without(without_nulls(fields), *_IGNORED.split())
@@ -82,7 +85,11 @@ def read_body(
     body: bytes,
     most_values: int = limits.VALUES,
 ) -> Body:
-    """`read_own` turns a route's own fields into a Request's, and returns their wire names."""
+    """Parse the body of a generation route, whose required input is the field `wanted`.
+
+    `read_own` rewrites the route's own fields in place as a `Request`'s, and returns their wire
+    names.
+    """
     refuse_unless_neutral(fields := _read_fields_and_store(body, most_values), _NEUTRAL)
     delivery = parse(_Delivery, take(fields, _Delivery))
     if isinstance(fields.get("stop"), str):
@@ -98,17 +105,23 @@ def read_body(
     request = parse(Request, without(fields, "store"), wire_names)
     if request.more_prompts and options.continuous_usage_stats:
         raise invalid("stream_options", "continuous_usage_stats cannot go with several prompts")
-    return Body(request, delivery.stream, options.include_usage, options.continuous_usage_stats)
+    return Body(
+        request=request,
+        stream=delivery.stream,
+        usage_in_own_chunk=options.include_usage,
+        counts_in_each_chunk=options.continuous_usage_stats,
+    )
 
 
 def refuse_unless_neutral(fields: dict[str, Any], neutrals: dict[str, object]) -> None:
+    """Remove each unsupported field, and refuse one that is not at its neutral value."""
     for name, neutral in neutrals.items():
         if fields.pop(name, neutral) != neutral:
             raise invalid(name, "is not supported, except at its default")
 
 
 def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """At any depth, except inside a schema, where a null has a meaning."""
+    """Drop null fields at any depth, except inside a schema, where null has a meaning."""
 
     def cleaned(name: str, value: Any) -> Any:
         if isinstance(value, list) and name in ("tools", "tool_calls"):
@@ -119,6 +132,7 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def take(fields: dict[str, Any], model: type[Strict]) -> dict[str, Any]:
+    """Remove the fields that belong to `model`, and return them."""
     return {name: fields.pop(name) for name in model.model_fields if name in fields}
 
 
@@ -127,5 +141,5 @@ def without(fields: dict[str, Any], *names: str) -> dict[str, Any]:
 
 
 def only(fields: Any, *names: str) -> Any:
-    """What is not an object is left for its model to refuse."""
+    """Keep only the named fields. What is not an object is left for its model to refuse."""
     return {n: fields[n] for n in names if n in fields} if isinstance(fields, dict) else fields

@@ -32,9 +32,10 @@ class VllmAdapters:
         self._folders: dict[str, str] = {}  # vLLM reads them again whenever it likes
 
     async def start(self, limits: AdapterLimits) -> None:
-        """A request for the bare model gets an adapter of zeros.
+        """Load an adapter for the checks, and one of zeros for requests to the bare model.
 
-        Given none, vLLM 0.32 on a CPU runs it with whichever is in its last slot: another tenant's.
+        Given no adapter, vLLM 0.32 on a CPU runs a request with whichever is in its last slot, and
+        that is another tenant's.
         """
         await self.add(TRIAL, trial := synthetic_pairs(limits))
         layer, (a, b) = next(iter(trial.items()))
@@ -54,10 +55,11 @@ class VllmAdapters:
     async def remove(self, adapter_id: str) -> None:
         folder = self._folders.pop(adapter_id)
         asyncio.get_running_loop().call_later(_LINGER_S, shutil.rmtree, folder, True)
-        with suppress(UpstreamError):  # it is being started again, and will not have it
+        with suppress(UpstreamError):  # vLLM is restarting, and will not have the adapter
             await self._server.post("unload_lora_adapter", lora_name=adapter_id)
 
     async def add_all_again(self) -> None:
+        """Load every adapter into a vLLM that has been restarted."""
         for adapter_id in list(self._folders):
             if folder := self._folders.get(adapter_id):
                 await self._load(adapter_id, folder)
@@ -69,7 +71,10 @@ class VllmAdapters:
 
 
 def _save(folder: Path, pairs: Pairs) -> None:
-    """With one rank and a scale of 1, so that nothing is left to vLLM's reading of a config."""
+    """Write an adapter in PEFT's format, padded to one rank and with a scale of 1.
+
+    That leaves nothing to vLLM's reading of a config.
+    """
     rank, tensors = max(len(pair.a) for pair in pairs.values()), {}
     for layer, (a, b) in pairs.items():
         tensors[tensor_name(layer, "A")] = functional.pad(a, (0, 0, 0, rank - len(a)))

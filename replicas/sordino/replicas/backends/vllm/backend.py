@@ -23,8 +23,8 @@ from sordino.replicas.scheduler.server_queue import ServerLimits
 _log = logging.getLogger(__name__)
 
 _START_S = 1800  # large models load and compile for minutes
-_CALL_STALL_S = 600  # a long prompt's. The watch finds a hang sooner
-_LOOK_EVERY_S = 0.2
+_CALL_STALL_S = 600  # long enough for a long prompt; the watch finds a hang sooner
+_POLL_EVERY_S = 0.2
 
 
 class VllmBackend(UpstreamBackend):
@@ -40,6 +40,7 @@ class VllmBackend(UpstreamBackend):
         self._adapters = VllmAdapters(self._server, self._private)
 
     async def capabilities(self) -> Capabilities:
+        """Start vLLM, and check it as any upstream server is checked."""
         process = await self._start()
         try:
             if limits := self._launch.settings.adapters:
@@ -78,21 +79,23 @@ class VllmBackend(UpstreamBackend):
         shutil.rmtree(self._private, ignore_errors=True)
 
     async def _check_tokenizer(self) -> None:
-        """It reads the very files that the front does."""
+        """Check nothing: this vLLM reads the same tokenizer files as the front."""
 
     def _vouched(self, found: Capabilities, fingerprint: str) -> Capabilities:
+        """Mark the outputs as reproducible if they are invariant and have logprobs."""
         is_reproducible = found.invariant and found.logprobs
-        return replace(
-            found, reproducible=is_reproducible, fingerprint=fingerprint * is_reproducible
-        )
+        if not is_reproducible:
+            fingerprint = ""
+        return replace(found, reproducible=is_reproducible, fingerprint=fingerprint)
 
     async def _keep_watch(self) -> None:
+        """Watch vLLM, and restart it after each fault, until a restart fails."""
         try:
             while True:
                 watching = asyncio.create_task(super()._keep_watch())
                 try:
                     while not self.fault():  # noqa: ASYNC110
-                        await asyncio.sleep(_LOOK_EVERY_S)
+                        await asyncio.sleep(_POLL_EVERY_S)
                 finally:
                     watching.cancel()
                 await self._restart()
@@ -100,7 +103,10 @@ class VllmBackend(UpstreamBackend):
             self._failure = str(error)
 
     async def _restart(self) -> None:
-        """Meanwhile it declines requests, so they go to another replica or keep asking."""
+        """Replace the vLLM process, and check that its outputs have not changed.
+
+        Meanwhile the backend declines requests, so they go to another replica or keep asking.
+        """
         self._restarting = self._watch.fault or "it ended"
         if ended := self._process:
             await ended.end()
@@ -115,6 +121,7 @@ class VllmBackend(UpstreamBackend):
         self._restarting = self._watch.fault = ""
 
     async def _start(self) -> VllmProcess:
+        """Start a vLLM process, and wait until it answers."""
         self._process = process = VllmProcess(self._launch, self._private, self._socket)
         give_up_s = now() + _START_S
         while now() < give_up_s:
@@ -124,5 +131,5 @@ class VllmBackend(UpstreamBackend):
                 raise UpstreamError(f"it ended with status {process.status}: {process.cause()}")
             if await self._server.page("/version"):
                 return process
-            await asyncio.sleep(_LOOK_EVERY_S)
+            await asyncio.sleep(_POLL_EVERY_S)
         raise UpstreamError(f"it did not answer within {_START_S} s")

@@ -9,14 +9,14 @@ from sordino.replicas.protocol.settings import EngineSettings
 
 MODEL_NAME = "model"
 
-_GPU_MEMORY = 0.9  # of the replica's share
-_RANKS = 8, 16, 32, 64, 128, 256, 512  # that it takes
-# By how they begin. Any other variable may hold a key, or put our packages before vLLM's.
-_INHERITED = (
+_GPU_MEMORY_FRACTION = 0.9  # of the replica's share
+_RANKS = 8, 16, 32, 64, 128, 256, 512  # the values that vLLM takes for --max-lora-rank
+# Any other variable may hold a key, or put our packages before vLLM's.
+_INHERITED_PREFIXES = (
     "PATH HOME USER LANG LC_ XDG_ LD_ CC CXX HF_HOME HF_HUB_ "
     "VLLM_ CUDA NVIDIA_ NCCL_ HIP_ ROC TORCH PYTORCH_ TRITON_ FLASHINFER_"
 )
-_WITHHELD = "_KEY", "VLLM_SERVER_DEV_MODE"  # by how they end
+_WITHHELD_SUFFIXES = "_KEY", "VLLM_SERVER_DEV_MODE"
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,16 @@ class Launch:
     settings: EngineSettings
 
     def arguments(self, socket: Path) -> list[str]:
-        """The last of a flag counts, so the operator's replace our defaults and nothing else."""
+        """Build the command line: our defaults, the operator's flags, then our fixed ones.
+
+        The last use of a flag counts, so the operator can replace the defaults and nothing else.
+        """
         defaults: dict[str, object] = {
             "generation-config": "vllm",  # not the model's: a request states all its settings
             "structured-outputs-config": '{"backend": "guidance"}',
         }
         if self.gpus:
-            defaults["gpu-memory-utilization"] = round(_GPU_MEMORY * min(self.gpus, 1), 4)
+            defaults["gpu-memory-utilization"] = round(_GPU_MEMORY_FRACTION * min(self.gpus, 1), 4)
         if self.gpus > 1 and not any(a.startswith(("-pp", "--pipeline")) for a in self.args):
             defaults["tensor-parallel-size"] = int(self.gpus)
         fixed = {
@@ -46,19 +49,20 @@ class Launch:
         }
         switches = ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
         if not self.gpus:
-            # There, 0.32 dies if it cuts a sampled prompt with a seed into chunks.
+            # On a CPU, vLLM 0.32 dies if it cuts a sampled prompt with a seed into chunks.
             switches.append("--no-enable-chunked-prefill")
             fixed["max-num-batched-tokens"] = max(self.context_tokens, self.settings.max_rows)
         if limits := self.settings.adapters:
             switches.append("--enable-lora")
             fixed["max-lora-rank"] = min(rank for rank in _RANKS if rank >= limits.max_rank)
             fixed["max-loras"] = limits.slots + 1  # for the bare model's blank one
-            # It cannot be told to drop one, so it has room for those that we have dropped lately.
+            # vLLM cannot be told to free an adapter, so leave room for those unloaded lately.
             fixed["max-cpu-loras"] = 2 * (limits.slots + 1)
         serve = *self.command, "serve", self.settings.model_dir
         return [*serve, *_flags(defaults), *self.args, *_flags(fixed), *switches]
 
     def environment(self, inherited: Mapping[str, str], private: Path) -> dict[str, str]:
+        """Build the environment: our defaults, what may be inherited, then our fixed values."""
         defaults = {
             "VLLM_BATCH_INVARIANT": str(int(self.gpus > 0)),  # it has such kernels for GPUs alone
         }
@@ -77,12 +81,12 @@ class Launch:
         }
         if not self.gpus:
             fixed["CUDA_VISIBLE_DEVICES"] = ""
-            # Or replicas would take the same cores.
+            # If vLLM bound its threads, replicas would take the same cores.
             defaults["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
         if folder := os.path.dirname(self.command[0]):  # noqa: PTH120 (a bare name has none)
             fixed["PATH"] = f"{folder}:{inherited.get('PATH', os.defpath)}"  # for its compilers
-        names = (name for name in inherited if name.startswith(tuple(_INHERITED.split())))
-        kept = {name: inherited[name] for name in names if not name.endswith(_WITHHELD)}
+        names = (name for name in inherited if name.startswith(tuple(_INHERITED_PREFIXES.split())))
+        kept = {name: inherited[name] for name in names if not name.endswith(_WITHHELD_SUFFIXES)}
         return defaults | kept | fixed
 
 

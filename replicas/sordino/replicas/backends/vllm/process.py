@@ -20,7 +20,7 @@ _GUARD = """exec 3<&0
 (trap '' TERM; read _ <&3; rm -rf "$0"; kill -KILL 0) >/dev/null 2>&1 &
 exec "$@" </dev/null 3<&-"""
 _GRACE_S = 5
-_LINES = 400
+_KEPT_LINES = 400
 _CAUSE = re.compile(r"\b(?:\w+(?:Error|Exception)|error): .+")
 _FRAME = re.compile(r'File "[\w./-]+\.py", line \d+')
 
@@ -39,7 +39,7 @@ class VllmProcess:
         if launch.settings.low_priority and sys.platform == "linux":
             with suppress(OSError):  # its threads and workers inherit this
                 os.sched_setscheduler(self._process.pid, os.SCHED_IDLE, os.sched_param(0))
-        self._lines: deque[str] = deque(maxlen=_LINES)
+        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self._has_served = False
         self._reader = threading.Thread(
             target=self._read, args=[process.stdout], name="vllm", daemon=True
@@ -48,22 +48,31 @@ class VllmProcess:
 
     @property
     def status(self) -> int | None:
+        """The exit status, or None while it runs."""
         return self._process.poll()
 
     def begin_serving(self) -> None:
-        """Its log can quote a schema, a stop string or tokens. So only frames are kept now."""
+        """Keep only stack frames and "out of memory" from vLLM's log from now on.
+
+        Once it serves tenants, its log can quote a schema, a stop string or tokens.
+        """
         self._has_served = True
         self._lines.clear()
 
     def last_words(self) -> str:
+        """Return the lines of its log that were kept."""
         return "\n".join(self._lines)
 
     def cause(self) -> str:
-        """Each of its processes reports that the one below it failed, so the first says why."""
+        """Return the first error in the log, or else its last line.
+
+        Each of vLLM's processes reports that the one below it failed, so the first error says why.
+        """
         found = _CAUSE.search(self.last_words())
         return found[0] if found else "".join(list(self._lines)[-1:]) or "it printed nothing"
 
     async def end(self) -> None:
+        """Ask vLLM to stop, then kill its whole process group, and wait until it has gone."""
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             await asyncio.to_thread(self._process.wait, _GRACE_S)

@@ -1,7 +1,7 @@
 """Attention that reads the paged cache in place.
 
 Neighbouring tokens of a chunk are done together. Keys that one of them may not see get a weight of
-exactly 0, and each key has a lane and a turn fixed by its position, so the sums are unchanged.
+exactly 0, and a key's position fixes its lane and its place in the order, so the sums are the same.
 """
 
 from typing import NamedTuple
@@ -25,7 +25,10 @@ if BLOCK_TOKENS != LANES:
 
 
 def new_cache(layers: int, blocks: int, kv_heads: int, head_size: int) -> Tensor:
-    """A block's keys are [feature, token] and its values [token, feature], as products need."""
+    """Allocate an uninitialised KV cache.
+
+    A block's keys are [feature, token] and its values [token, feature], as products need.
+    """
     shape = (layers, blocks, kv_heads, 2, BLOCK_TOKENS * padded(head_size))
     return torch.from_numpy(aligned(*shape))
 
@@ -39,7 +42,7 @@ class Layout(NamedTuple):
     chunk_of_row: Array
     block_table: Array
     runs: Array  # the (first row, rows) of each set of tokens that are done together
-    queries: Array  # this and the rest are each thread's scratch
+    queries: Array  # this and the next two are each thread's scratch
     scores: Array
     sums: Array
     zeros: Array
@@ -53,16 +56,16 @@ class Layout(NamedTuple):
         ]
         rows = max(tokens for _, tokens in runs) * heads // kv_heads
         return cls(
-            heads,
-            head_size,
-            batch.positions,
-            batch.chunk_of_row,
-            batch.block_table,
-            np.array(runs, np.int64),
-            aligned(threads, rows, padded(head_size)),
-            aligned(threads, rows, padded(int(batch.positions.max()) + 1)),
-            aligned(threads, rows, LANES),
-            np.zeros(LANES, np.float32),
+            heads=heads,
+            head_size=head_size,
+            positions=batch.positions,
+            chunk_of_row=batch.chunk_of_row,
+            block_table=batch.block_table,
+            runs=np.array(runs, np.int64),
+            queries=aligned(threads, rows, padded(head_size)),
+            scores=aligned(threads, rows, padded(int(batch.positions.max()) + 1)),
+            sums=aligned(threads, rows, LANES),
+            zeros=np.zeros(LANES, np.float32),
         )
 
 
@@ -77,7 +80,11 @@ class Attention:
         self._layout = Layout.of(batch, threads.size, heads, cache.shape[2], head_size)
 
     def __call__(self, layer: int, qkv: Tensor, scale: float, window: int) -> Tensor:
-        """From [row, query then key then value heads, feature] to [row, head, feature]."""
+        """Cache one layer's keys and values, and attend to them.
+
+        `qkv` is [row, query then key then value heads, feature]. The result is [row, head,
+        feature].
+        """
         layout, cache = self._layout, self._cache[layer]
         rows, heads = len(layout.positions), layout.heads
         inputs = qkv.float().reshape(rows, (heads + 2 * cache.shape[1]) * layout.head_size)
@@ -90,6 +97,7 @@ class Attention:
 def _alone(
     member: Member, layout: Layout, cache: Array, qkv: Array, scale: float, window: int, out: Array
 ) -> None:
+    """Run one layer's attention as a kernel of its own."""
     while claim(member, len(qkv)):
         remember(layout, cache, qkv, claimed(member))
     attend(member, layout, cache, qkv, scale, window, out)
@@ -98,7 +106,7 @@ def _alone(
 
 @simd.helper
 def remember(layout: Layout, cache: Array, qkv: Array, row: int) -> None:
-    """Writes a row's keys and values to its block."""
+    """Write a row's keys and values to its block."""
     kv_heads, size = cache.shape[1], layout.head_size
     index, slot = divmod(layout.positions[row], BLOCK_TOKENS)
     block = cache[layout.block_table[layout.chunk_of_row[row], index]]
@@ -116,7 +124,7 @@ def remember(layout: Layout, cache: Array, qkv: Array, row: int) -> None:
 def attend(
     member: Member, layout: Layout, cache: Array, qkv: Array, scale: float, window: int, out: Array
 ) -> None:
-    """Each token sees the `window` latest keys, its own included."""
+    """Compute attention into `out`. Each token sees the `window` latest keys, its own included."""
     kv_heads, size = cache.shape[1], layout.head_size
     group = layout.heads // kv_heads
     queries, scores = layout.queries[member[1]], layout.scores[member[1]]
@@ -159,7 +167,7 @@ def attend(
 
 @simd.inlined
 def _soften(scores: Pointer, oldest: int, visible_from: int, visible_to: int, end: int) -> float:
-    """Turns scores into weights, 0 outside the visible ones, and returns their sum."""
+    """Turn scores into weights, which are 0 outside the visible keys, and return their sum."""
     low, high = oldest - oldest % LANES, end + -end % LANES
     for at in range(low, visible_from):
         scores[at] = -np.inf

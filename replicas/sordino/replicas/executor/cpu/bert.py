@@ -1,4 +1,4 @@
-"""BERT's layers as one kernel, over inputs laid end to end. No row's sums follow another input."""
+"""BERT's layers as one kernel, over inputs laid end to end. No input affects another's sums."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class Layer(NamedTuple):
 
 
 class _Layers(NamedTuple):
-    """Each field is stacked, layer upon layer."""
+    """The weights of all layers. Each array is stacked along its first axis, by layer."""
 
     qkv: Packed
     output: Packed
@@ -67,18 +67,19 @@ class CpuBert:
             return Packed(stack, np.stack(biases))
 
         norms = [[[n.weight, n.bias] for n in (e.attention_norm, e.mlp_norm)] for e in layers]
-        matrices = (
-            stacked("query", "key", "value"),
-            stacked("output"),
-            stacked("up"),
-            stacked("down"),
-        )
         self._layers = _Layers(
-            *matrices, np.array(norms, np.float32), layers[0].mlp_norm.eps, heads
+            qkv=stacked("query", "key", "value"),
+            output=stacked("output"),
+            up=stacked("up"),
+            down=stacked("down"),
+            norms=np.array(norms, np.float32),
+            eps=layers[0].mlp_norm.eps,
+            heads=heads,
         )
         self._threads = threads
 
     def __call__(self, embedded: Tensor, lengths: Sequence[int]) -> Tensor:
+        """Run all layers over embedded inputs of these lengths, and return the hidden states."""
         runs, row, panel = list[tuple[int, ...]](), 0, 0
         for length in lengths:
             for at in range(0, length, _RUN_ROWS):
@@ -139,7 +140,10 @@ def _transpose_keys(run: Array, state: _Activations) -> None:
 def _attend(
     run: Array, column: int, size: int, state: _Activations, scores: Array, zeros: Array
 ) -> None:
-    """Of one head. The last panel of `scores` is room for its results."""
+    """Compute one head's attention for a run of rows.
+
+    The last panel of `scores` is used as room for the results.
+    """
     first, rows, length, nothing = run[0], run[1], run[3], (simd.address(zeros), 0)
     queries, spare = rows_of(state.qkv[first:], column), scores.shape[1] - LANES
     for at in range(0, length, LANES):
@@ -173,6 +177,7 @@ def _softmax(scores: Pointer, length: int, scale: float) -> None:
 
 @simd.inlined
 def _gelu(x: Lanes) -> Lanes:
+    """Compute GELU in each lane, with the approximation of erfc above."""
     zero, one = simd.splat(0), simd.splat(1)
     far = simd.if_less(x, zero, zero - x, x) * simd.splat(math.sqrt(0.5))
     t, series = one / simd.multiply_add(far, simd.splat(_ERF_P), one), zero

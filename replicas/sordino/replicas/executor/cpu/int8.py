@@ -30,7 +30,7 @@ _PREFETCH_BYTES = 2048
 
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """From [..., input] to whole numbers [..., block, BLOCK], and their scales [..., block, 1]."""
+    """Round [..., input] to whole numbers [..., block, BLOCK] with scales [..., block, 1]."""
     blocks = functional.pad(weight.float(), (0, -weight.shape[-1] % BLOCK)).unflatten(
         -1, (-1, BLOCK)
     )
@@ -39,19 +39,20 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def rounded(weight: Tensor) -> Tensor:
-    """The weights that the kernel computes with."""
+    """Return the weights as the kernel computes with them, after rounding to 8 bits."""
     whole, scales = quantise(weight)
     return (whole * scales).flatten(-2)[..., : weight.shape[-1]]
 
 
 def pack(panels: Tensor) -> Tensor:
-    """From [panel, output, input] to [panel, block, byte]."""
+    """Quantise [panel, output, input], and lay it out as [panel, block, byte]."""
     whole, scales = quantise(panels)
     pairs = whole.unflatten(3, (_PAIRS, 2)).permute(0, 2, 3, 1, 4).flatten(2)
     return torch.cat([pairs, scales.transpose(1, 2).flatten(2).contiguous().view(torch.int8)], 2)
 
 
 def weight_rows(panels: Array, panel: Array, lane: Array) -> Array:
+    """Unpack the weights of the outputs at these panels and lanes, as floats."""
     whole = panels[:, :, :_WEIGHT_BYTES].reshape(*panels.shape[:2], _PAIRS, LANES, 2)
     scales = panels[:, :, _WEIGHT_BYTES:].view(np.float32)[panel, :, lane]
     return (whole[panel, :, :, lane] * scales[:, :, None, None]).reshape(len(panel), -1)
@@ -65,7 +66,11 @@ def scratch_floats(rows: int, depth: int) -> int:
 def linear(
     member: Member, inputs: Array, panels: Array, bias: Array, out: Array, scratch: Array
 ) -> None:
-    """A row in `scratch` has its scale, and from LANES on its inputs, two in a float's place."""
+    """Compute a linear layer into `out`: round the inputs, then multiply tile by tile.
+
+    Each row in `scratch` begins with its scale. Its inputs start at LANES, two in the place of each
+    float.
+    """
     rows, (count, blocks) = len(inputs), panels.shape[:2]
     stride, start = LANES + blocks * _PAIRS, simd.address(scratch)
     while claim(member, rows):
@@ -108,6 +113,7 @@ def linear(
 
 @simd.helper
 def _round_row(x: Pointer, size: int, out: Pointer) -> None:
+    """Round one row of inputs to 16 bits. Its scale becomes NaN if the row is not finite."""
     whole, peaks, zeros = size - size % LANES, splat(0), splat(0)
     for n in range(0, whole, LANES):
         value = load(x, n)
@@ -136,7 +142,10 @@ def _tile(
     bias: Lanes,
     out: tuple[Pointer, int],
 ) -> None:
-    """Sums past the last row are never stored, so the compiler drops them."""
+    """Compute up to six rows of one panel.
+
+    Sums past the last row are never stored, so the compiler drops them.
+    """
     for row in range(rows):
         simd.store(out[0], row * out[1], splat(0))
     for block in range(blocks):
@@ -199,7 +208,7 @@ def _load_pairs(_: Any, pointer: Any, offset: Any) -> Any:
 
 @simd.primitive
 def _add_products(_: Any, weights: Any, pair: Any, sums: Any) -> Any:
-    """Adds each output's two weights times the two inputs. On x86, LLVM makes it `pmaddwd`."""
+    """Add each output's two weights times the two inputs. On x86, LLVM makes it `pmaddwd`."""
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
         words, wide = _sums.llvm, ir.VectorType(ir.IntType(32), 2 * LANES)

@@ -29,7 +29,7 @@ from sordino.replicas.model.checkpoint import Checkpoint, Rope
 
 
 class _Layers(NamedTuple):
-    """Each field is stacked, layer upon layer."""
+    """The weights of all layers. Each array is stacked along its first axis, by layer."""
 
     attention_norm: Array
     qkv: Packed
@@ -76,10 +76,10 @@ class CpuLlama:
         self._embedding = self._head.packed if head is embedding else matmul.pack(embedding)
         self._layers = _stacked(checkpoint, weights, int8)
         self._constants = _Constants(
-            checkpoint.norm_eps,
-            np.array(checkpoint.windows),
-            rope_frequencies(rope, checkpoint.head_size).numpy(),
-            weights.take("norm.weight", hidden).float().numpy(),
+            eps=checkpoint.norm_eps,
+            windows=np.array(checkpoint.windows),
+            frequencies=rope_frequencies(rope, checkpoint.head_size).numpy(),
+            final_norm=weights.take("norm.weight", hidden).float().numpy(),
         )
 
     def new_cache(self, blocks: int) -> Tensor:
@@ -107,7 +107,7 @@ class CpuLlama:
 
 
 def _stacked(checkpoint: Checkpoint, weights: Weights, int8: bool) -> _Layers:
-    """Filled a layer at a time, so that the weights are never held twice."""
+    """Read and stack all layers, one at a time, so that the weights are never held twice."""
     stacks: list[Array] = []
     for index in range(checkpoint.layers):
         arrays = _arrays(read_layer(checkpoint, weights, index), int8)
@@ -116,7 +116,15 @@ def _stacked(checkpoint: Checkpoint, weights: Weights, int8: bool) -> _Layers:
             stack[index] = array
     attention_norm, head_norms, mlp_norm, *matrices = stacks
     qkv, output, gate_up, down = map(Packed, matrices[::2], matrices[1::2])
-    return _Layers(attention_norm, qkv, head_norms, output, mlp_norm, gate_up, down)
+    return _Layers(
+        attention_norm=attention_norm,
+        qkv=qkv,
+        head_norms=head_norms,
+        output=output,
+        mlp_norm=mlp_norm,
+        gate_up=gate_up,
+        down=down,
+    )
 
 
 def _arrays(layer: LayerWeights, int8: bool) -> list[Array]:
@@ -179,12 +187,14 @@ def _project(
     out: Array,
     state: _Activations,
 ) -> None:
+    """Apply one layer's projection, then add each row's adapter."""
     matmul.of_layer(member, inputs, stack, layer, out, state.scratch)
     lora.add(member, state.adapted, layer * LAYER_SITES + sites[0], sites[1], inputs, out)
 
 
 @simd.helper
 def _turns(position: int, frequencies: Array, out: Array) -> None:
+    """Write RoPE's cosines, and then its sines, for one position."""
     half = len(frequencies)
     for n in range(half):
         angle = np.float32(position) * frequencies[n]
@@ -216,6 +226,7 @@ def _normalise(x: Pointer, weight: Pointer, size: int, eps: float, out: Pointer)
 
 @simd.helper
 def _rotate(qkv: Pointer, heads: int, turns: Array, norms: Array, eps: float) -> None:
+    """Apply RoPE to a row's query and key heads in place, after their norms if there are any."""
     size, half, cos_sin = len(turns), len(turns) // 2, simd.address(turns)
     for head in range(heads):
         x = simd.advance(qkv, head * size)
@@ -228,6 +239,7 @@ def _rotate(qkv: Pointer, heads: int, turns: Array, norms: Array, eps: float) ->
 
 @simd.helper
 def _gate(gate_up: Pointer, out: Pointer, size: int) -> None:
+    """Multiply the second half of a row by the SiLU of the first."""
     for n in range(0, size, LANES):
         gate = simd.load(gate_up, n)
         simd.store(

@@ -20,7 +20,7 @@ _NEGLIGIBLE = 2.0**-50  # smaller weights would give denormals, which slow the w
 
 
 class Runs(NamedTuple):
-    """Of a batch's rows that have an adapter."""
+    """The runs of a batch's rows that have an adapter."""
 
     runs: Array  # each one's first row, its length, and its table's address
     scratch: Array  # [thread, row, lane]
@@ -33,7 +33,11 @@ class Runs(NamedTuple):
 
 
 def pack(pair: Pair, column: int) -> Pair:
-    """In panels. Zeros before `b` bring its first output to a panel's start."""
+    """Lay an adapter's pair of matrices out in panels.
+
+    Zeros go before `b`, so that its panels line up with those of a layer in which its outputs start
+    at `column`.
+    """
 
     def panels(matrix: Tensor, before: int) -> Tensor:
         whole = functional.pad(matrix, (0, 0, before, -(before + len(matrix)) % LANES))
@@ -44,7 +48,7 @@ def pack(pair: Pair, column: int) -> Pair:
 
 
 def add_to(threads: ThreadPool, runs: Runs, site: int, rows: Tensor, outputs: Tensor) -> Tensor:
-    """For use from torch."""
+    """Return `outputs` plus each row's adapter at one site. This is for use from torch."""
     width = outputs.shape[1]
     sums = np.zeros((len(rows), padded(width)), np.float32)
     sums[:, :width] = outputs.numpy()
@@ -60,7 +64,10 @@ def _add_alone(member: Member, runs: Runs, site: int, inputs: Array, out: Array)
 
 @simd.helper
 def add(member: Member, runs: Runs, first: int, sites: int, inputs: Array, out: Array) -> None:
-    """One thread takes all of a run's fused sites, since two of them may share a panel."""
+    """Add each run's adapter to `out`, at `sites` fused sites from `first` on.
+
+    One thread takes all of a run's fused sites, since two of them may share a panel.
+    """
     while claim(member, len(runs.runs)):
         run = runs.runs[claimed(member)]
         table = simd.pointer_to(run[2], run)

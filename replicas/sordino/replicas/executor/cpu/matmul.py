@@ -35,9 +35,10 @@ class Packed(NamedTuple):
 def pack(
     weight: Tensor, bias: Tensor | None = None, parts: int = 1, in_int8: bool = False
 ) -> Packed:
-    """Weights in bfloat16 stay so, which halves what a step reads. Widening them is exact.
+    """Lay a linear layer out in panels.
 
-    Each of the `parts` of a fused layer is padded alone.
+    Each of the `parts` of a fused layer is padded alone. Weights in bfloat16 stay so, which halves
+    what a step reads. Widening them is exact.
     """
 
     def in_panels(outputs: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ def pack(
 
 
 def weight_rows(layer: Packed, outputs: Array, inputs: int) -> Array:
-    """Rows of the matrix that was packed, in float32."""
+    """Unpack the weights of these outputs, in float32."""
     panel, lane = np.divmod(outputs, LANES)
     if layer.panels.dtype == np.int8:
         return np.ascontiguousarray(int8.weight_rows(layer.panels, panel, lane)[:, :inputs])
@@ -68,7 +69,10 @@ def weight_rows(layer: Packed, outputs: Array, inputs: int) -> Array:
 
 
 def aligned(*shape: int, dtype: DTypeLike = np.float32) -> Array:
-    """Uninitialised, and starting on a cache line. NumPy asks for huge pages; torch does not."""
+    """Allocate an uninitialised array that starts on a cache line.
+
+    It uses NumPy, which asks for huge pages, as torch does not.
+    """
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _LINE_BYTES, np.uint8)
     start = -memory.ctypes.data % _LINE_BYTES
@@ -76,18 +80,19 @@ def aligned(*shape: int, dtype: DTypeLike = np.float32) -> Array:
 
 
 def new_scratch(threads: int, rows: int, depth: int) -> Array:
-    """Room for a panel in float32 for each thread, or for all the rows in 16 bits."""
+    """Allocate room for one float32 panel for each thread, or for all the rows in 16 bits."""
     return aligned(
         max(threads, -(-int8.scratch_floats(rows, depth) // (depth * LANES))), depth, LANES
     )
 
 
 def padded(width: int) -> int:
+    """Round a width up to a whole number of panels."""
     return width + -width % LANES
 
 
 class Linear:
-    """For use from torch, on [row, input] in float32."""
+    """A linear layer for use from torch, on [row, input] in float32."""
 
     def __init__(
         self, threads: ThreadPool, weight: Tensor, bias: Tensor | None = None, in_int8: bool = False
@@ -114,13 +119,18 @@ def _linear_alone(member: Member, inputs: Array, layer: Packed, out: Array, scra
 def of_layer(
     member: Member, inputs: Array, stack: Packed, layer: int, out: Array, scratch: Array
 ) -> None:
+    """Apply one layer of a stack of linear layers."""
     linear(member, inputs, stack.panels[layer], stack.bias[layer], out, scratch)
 
 
 def linear(
     member: Member, inputs: Array, panels: Array, bias: Array, out: Array, scratch: Array
 ) -> None:
-    """For kernels alone, which get the product that suits the panels when they are compiled."""
+    """Compute a linear layer into `out`.
+
+    Only kernels can call this. When a kernel is compiled, `_by_weights` gives it the product that
+    suits its panels.
+    """
     raise NotImplementedError
 
 
@@ -158,7 +168,7 @@ def rows_of(matrix: Array, column: int) -> Rows:
 
 @simd.helper
 def multiply(rows: int, depth: int, a: Rows, b: Rows, start: Rows, out: Rows) -> None:
-    """out = start + a @ b, where a is [rows, depth] and b is [depth, LANES]."""
+    """Compute out = start + a @ b, where a is [rows, depth] and b is [depth, LANES]."""
     row = 0
     while row < rows:
         left = rows - row
@@ -190,7 +200,10 @@ def _skip(matrix: Rows, rows: int) -> Rows:
 
 @simd.inlined
 def _tile(rows: int, depth: int, a: Rows, b: Rows, fetch: Pointer, start: Rows, out: Rows) -> None:
-    """Rows past the last repeat it. Their stores are overwritten, so the compiler drops them."""
+    """Compute up to six rows of `multiply`, with their sums in registers.
+
+    Rows past the last one repeat it. Their stores are overwritten, so the compiler drops them.
+    """
     p0, p1, p2, p3, p4, p5 = _starts(start, rows)
     sums = (load(p0, 0), load(p1, 0), load(p2, 0), load(p3, 0), load(p4, 0), load(p5, 0))
     inputs = _starts(a, rows)

@@ -29,15 +29,15 @@ Kernel = Callable[..., Any]
 _SOURCES_DIGEST = zlib.crc32(
     b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
 )
-# Only x86 can lack it. Left to choose, LLVM might fuse in one tile and not in another.
+# Only x86 can lack FMA. Left to choose, LLVM might fuse in one tile and not in another.
 _HAS_FMA = binding.get_host_cpu_features().get("fma", True)
 _F32, _I32 = ir.FloatType(), ir.IntType(32)
 FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
 
 
 def kernel(function: Kernel) -> Kernel:
-    """One that Python calls. Its code is kept on disk, if anywhere is writable."""
-    # Numba would notice changes to the function's own file alone.
+    """Compile a function that Python calls. Its code is kept on disk, if anywhere is writable."""
+    # Numba notices changes only to the function's own file, so the name covers the others too.
     function.__qualname__ += f"_{_SOURCES_DIGEST:x}"
     compiled = _compile(function)
     with contextlib.suppress(RuntimeError):
@@ -46,7 +46,7 @@ def kernel(function: Kernel) -> Kernel:
 
 
 def helper(function: Kernel) -> Kernel:
-    """One that only other kernels call."""
+    """Compile a function that only other kernels call."""
     return _compile(function, no_cpython_wrapper=True)  # type: ignore[no-any-return]
 
 
@@ -55,7 +55,10 @@ def inlined(function: Kernel) -> Kernel:
 
 
 def _compile(function: Kernel, **options: bool) -> Any:
-    """Without reference counts, which threads would fight over. So kernels cannot allocate."""
+    """Compile without reference counts, which threads would fight over.
+
+    As a result, kernels cannot allocate.
+    """
     njit: Kernel = numba.njit
     return njit(
         function, nogil=True, _nrt=False, error_model="numpy", no_cfunc_wrapper=True, **options
@@ -63,7 +66,10 @@ def _compile(function: Kernel, **options: bool) -> Any:
 
 
 def primitive(typer: Kernel) -> Kernel:
-    """`typer` gets the arguments' types, and returns a signature and the code's generator."""
+    """Define an operation in LLVM's own instructions.
+
+    `typer` gets the arguments' types, and returns a signature and the code's generator.
+    """
     made: Kernel = intrinsic(typer)
     return made
 
@@ -83,7 +89,7 @@ register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, 
 
 @primitive
 def address(_: Any, array: Any) -> Any:
-    """Of an array's first element."""
+    """Return a pointer to an array's first element."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return context.make_array(array)(context, builder, args[0]).data
@@ -93,7 +99,7 @@ def address(_: Any, array: Any) -> Any:
 
 @primitive
 def pointer_to(_: Any, number: Any, like: Any) -> Any:
-    """From an address, to elements of the kind that the array `like` has."""
+    """Turn an address into a pointer to elements of the type that the array `like` has."""
     kind = types.CPointer(like.dtype)
     return kind(types.int64, like), lambda c, b, _s, a: b.inttoptr(a[0], c.get_value_type(kind))
 
@@ -105,7 +111,7 @@ def advance(_: Any, pointer: Any, elements: Any) -> Any:
 
 @primitive
 def load(_: Any, pointer: Any, offset: Any) -> Any:
-    """From float32, or from bfloat16 that is paired up as 32-bit words of lanes (n, n + 8)."""
+    """Load 16 lanes from float32, or from bfloat16 paired as 32-bit words of lanes (n, n + 8)."""
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
         at = builder.gep(args[0], [args[1]])
@@ -130,7 +136,7 @@ def store(_: Any, pointer: Any, offset: Any, value: Any) -> Any:
 
 @primitive
 def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
-    """A hint, which is harmless past an array's end."""
+    """Hint that memory will be read soon. This is harmless past an array's end."""
 
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> None:
         at = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
@@ -141,6 +147,8 @@ def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
 
 @primitive
 def splat(_: Any, value: Any) -> Any:
+    """Put one value in every lane."""
+
     def emit(_c: Any, builder: Any, _s: Any, args: Any) -> Any:
         first = builder.insert_element(FLOATS(None), args[0], _I32(0))
         return builder.shuffle_vector(first, first, _INTS(None))
@@ -201,6 +209,7 @@ _NEGLIGIBLE = -60  # gives exactly 0, well before slow denormals
 
 @inlined
 def exp(x: Lanes) -> Lanes:
+    """Compute e to the power of each lane. Inputs above 88 count as 88, and below -60 give 0."""
     x = if_less(splat(88), x, splat(88), x)
     rounded = multiply_add(x, splat(1 / math.log(2)), splat(_ROUNDER))
     doublings = rounded - splat(_ROUNDER)
@@ -213,6 +222,7 @@ def exp(x: Lanes) -> Lanes:
 
 @inlined
 def total(value: Lanes) -> Any:
+    """Add up the lanes, in order."""
     result = np.float32(0)
     for index in range(LANES):
         result += lane(value, index)

@@ -31,7 +31,7 @@ class ThreadPool:
         self._others = ThreadPoolExecutor(max(1, size - 1), "engine")
 
     def run(self, kernel: Kernel, *args: object) -> None:
-        """Calls `kernel(member, *args)` on every thread. It must end with `finish(member)`."""
+        """Call `kernel(member, *args)` on every thread. It must end with `finish(member)`."""
         board = np.zeros(_MEMBERS + self.size * _LINE, np.int64)
         for index in range(1, self.size):
             self._others.submit(kernel, (board, index), *args)
@@ -40,7 +40,10 @@ class ThreadPool:
 
 @simd.helper
 def claim(member: Member, tasks: int) -> bool:
-    """Ends this thread's task and takes another, if this stage of `tasks` has one left."""
+    """End this thread's task and take another.
+
+    Return False if the stage has none left. `tasks` is the number of tasks in the stage.
+    """
     board, own = member[0], _own(member)
     if own[_STATE] == _WORKING:
         _increment(simd.advance(simd.address(board), _DONE))
@@ -57,7 +60,7 @@ def claim(member: Member, tasks: int) -> bool:
 
 @simd.inlined
 def claimed(member: Member) -> int:
-    """The task's number within its stage."""
+    """Return the number of this thread's task within its stage."""
     own = _own(member)
     task: int = own[_TICKET] - own[_STAGE_START]
     return task
@@ -70,6 +73,7 @@ def _own(member: Member) -> Pointer:
 
 @simd.inlined
 def finish(member: Member) -> None:
+    """Make the calling thread, which is member 0, wait until every task is done."""
     board, index = member
     if index == 0:
         _wait_until_done(board, board[_MEMBERS + _STAGE_START])

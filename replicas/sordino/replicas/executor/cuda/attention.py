@@ -23,7 +23,7 @@ from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 
 class Tile(NamedTuple):
-    """One serves every batch, since its shape orders the sums."""
+    """The shape in which attention is cut up. One serves every batch, since it orders the sums."""
 
     queries: int
     keys: int
@@ -53,7 +53,7 @@ _TASK_FIELDS = tl.constexpr(layouts.TASK_FIELDS)
 
 
 def new_cache(layers: int, blocks: int, kv_heads: int, head_size: int, like: Tensor) -> Tensor:
-    """[layer, block, token, key heads then value heads, feature]"""
+    """Allocate a cache of [layer, block, token, key heads then value heads, feature]."""
     return like.new_empty(layers, blocks, BLOCK_TOKENS, 2 * kv_heads, head_size)
 
 
@@ -64,9 +64,10 @@ def run_tokens(heads: int, kv_heads: int, head_size: int) -> int:
 
 
 def attend(layout: Layout, pages: Tensor, qkv: Tensor, scale: float, window: int) -> Tensor:
-    """From [row, query then key then value heads, feature] to [row, head, feature].
+    """Compute one layer's attention, and return it as [row, head, feature].
 
-    `pages` is one layer's cache, and already holds these rows. Padding rows are left unwritten.
+    `qkv` is [row, query then key then value heads, feature]. `pages` is one layer's cache, and
+    already holds these rows. Padding rows are left unwritten.
     """
     rows, all_heads, size = qkv.shape
     kv_heads = pages.shape[2] // 2
@@ -166,6 +167,7 @@ def _attend(
     TILE_FEATURES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
+    """Run attention's tasks for one key head. Each writes a final result, or parts to merge."""
     take_turn(OVERLAPS)
     tl.static_assert(SEGMENT % TILE_KEYS == 0)
     kv_head = tl.program_id(0)
@@ -238,6 +240,7 @@ def _merge_parts(
     TILE_FEATURES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
+    """Merge a row's parts in order, and write its result."""
     take_turn(OVERLAPS)
     row = tl.program_id(0).to(tl.int64)
     first_part, segments = tl.load(row_parts + row), tl.load(row_segments + row).to(tl.int32)

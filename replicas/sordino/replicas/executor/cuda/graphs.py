@@ -46,7 +46,10 @@ class _Graph(NamedTuple):
 
 
 class Graphed:
-    """A graph holds its cache's address, so each cache has graphs of its own that end with it."""
+    """A model whose small passes are replayed from graphs.
+
+    A graph holds its cache's address, so each cache has graphs of its own that end with it.
+    """
 
     def __init__(self, model: CudaLlama, most_rows: int, record: Record) -> None:
         self._model, self.sites = model, model.sites
@@ -57,7 +60,7 @@ class Graphed:
         self._expected: Template | None = None
 
     def new_cache(self, blocks: int) -> Tensor:
-        """Records now, so that no request waits for it."""
+        """Allocate a cache, and record its graphs now, so that no request waits for that."""
         cache = self._model.new_cache(blocks)
         self._graphs[id(cache)] = self._graphs_for(cache)
         weakref.finalize(cache, self._graphs.pop, id(cache))
@@ -84,7 +87,10 @@ class Graphed:
         return Template(outline, self._model.run_tokens, sizes)
 
     def _expect_after(self, batch: Batch) -> None:
-        """While the GPU works, make the indices of the likeliest next pass: a token a stream."""
+        """Make the indices of the likeliest next pass while the GPU works.
+
+        That pass has one token for each stream.
+        """
         spans = [(start + length, 1, 1) for start, length, logits in batch.spans if logits]
         self._expected = None
         if 0 < len(spans) <= self.replayed_rows:

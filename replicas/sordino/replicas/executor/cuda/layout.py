@@ -42,7 +42,7 @@ class Sizes(NamedTuple):
 
     @property
     def sections(self) -> list[int]:
-        """The length of each of the `Fields`, but for the last."""
+        """The length of each of the `Fields` except the last."""
         return [self.rows] * 6 + [self.runs] * 3 + [1]
 
 
@@ -90,7 +90,7 @@ class Template:
     """All of a layout but its tokens, adapters and blocks, so it can be made a step ahead."""
 
     def __init__(self, outline: Outline, run_tokens: int, sizes: Sizes | None = None) -> None:
-        """With `sizes`, it is padded to them."""
+        """Lay out the indices that follow from `outline`, padded to `sizes` if they are given."""
         self.spans = outline.spans
         firsts, lengths, self._run_chunks = outline.runs(run_tokens)
         positions = outline.positions[firsts]

@@ -64,7 +64,10 @@ class CudaLlama:
     def __init__(
         self, checkpoint: Checkpoint, weights: Weights, rope: Rope, max_rank: int = 0
     ) -> None:
-        """With a `max_rank` of 0 it takes no adapters, and launches nothing for them."""
+        """Load the weights.
+
+        With a `max_rank` of 0 it takes no adapters, and launches nothing for them.
+        """
         self.checkpoint = shape = checkpoint
         self.sites = lora_sites(shape, shape.mlp_size)
         self.run_tokens = run_tokens(shape.heads, shape.kv_heads, shape.head_size)

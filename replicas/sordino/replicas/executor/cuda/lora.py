@@ -32,7 +32,10 @@ def pack(device: torch.device, dtype: torch.dtype, pair: Pair, column: int) -> P
 def add_to(
     layout: Layout, max_rank: int, first_site: int, widths: Sequence[int], rows: Tensor, out: Tensor
 ) -> Tensor:
-    """Change `out` in place. It holds the outputs of fused sites, which have these widths."""
+    """Add each run's adapter to `out` in place.
+
+    `out` holds the outputs of fused sites, which have these `widths`.
+    """
     rows, fields = rows.to(out.dtype).contiguous(), layout.fields
     rank_tiles = triton.cdiv(max_rank, _TILE_RANKS)
     low = rows.new_empty(len(widths), len(rows), rank_tiles * _TILE_RANKS)
@@ -84,6 +87,7 @@ def _shrink(
     INPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
+    """Multiply a run's inputs by its adapter's A, into `low`."""
     run, site = tl.program_id(0), tl.program_id(1)
     table = tl.load(run_loras + run)
     if table == 0:
@@ -121,6 +125,7 @@ def _expand(
     MULTIPLE: tl.constexpr,  # every site's first column and width is a multiple of this
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
+    """Multiply `low` by the run's adapter's B, and add the product to `out`."""
     run, site = tl.program_id(0), tl.program_id(1)
     table = tl.load(run_loras + run)
     if table == 0:

@@ -26,9 +26,10 @@ class Linear:
         gates: bool = False,
         compiles: bool = True,
     ) -> None:
-        """With `gates`, the first half of its outputs gates the second, as `rows.gate` would.
+        """Keep a layer's weights.
 
-        With `compiles`, it compiles every tile now, so that no request waits for one.
+        With `compiles`, compile every tile now, so no request waits. With `gates`, the first half
+        of its outputs gates the second, as `rows.gate` would.
         """
         self._weight = weight.contiguous()
         self._bias = bias

@@ -23,6 +23,7 @@ class Memory(NamedTuple):
 
 
 def measure(largest_step: Callable[[], object]) -> Memory:
+    """Run the largest step once, and report the memory that it needs and that is free."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
@@ -37,6 +38,7 @@ def measure(largest_step: Callable[[], object]) -> Memory:
 def pool_blocks(
     memory: Memory, settings: EngineSettings, block_bytes: int, scratch_blocks: int
 ) -> int:
+    """Count the blocks that fit, and raise if they are fewer than `kv_cache_tokens` needs."""
     share = int(settings.gpu_share * memory.total_bytes) - memory.held_bytes - _UNCOUNTED_BYTES
     # Twice, since a check or a calibration has a cache and graphs of its own beside the pool's.
     reserve = 2 * memory.working_bytes + scratch_blocks * block_bytes + _SLACK_BYTES

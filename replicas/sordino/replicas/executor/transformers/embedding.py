@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 Input = Sequence[int]
 
-# Where each family keeps its layers, and in one the fields of a `Layer`.
+# Where each family keeps its layers, and where a layer keeps each field of `Layer`, in order.
 _BERT = (
     "encoder.layer",
     (
@@ -101,10 +101,8 @@ class EmbeddingModel:
         """Return each input's vector, pooled and cut as its own request asks."""
         ids = [torch.tensor([each], device=self._device) for each in inputs]
         if self._kernel:
-            lengths, positions = (
-                list(map(len, inputs)),
-                torch.cat(list(map(self._positions, ids)), 1),
-            )
+            lengths = list(map(len, inputs))
+            positions = torch.cat(list(map(self._positions, ids)), 1)
             embedded = self._model.embeddings(input_ids=torch.cat(ids, 1), position_ids=positions)
             states = list(self._kernel(embedded[0], lengths).split(lengths))
         else:
@@ -147,6 +145,7 @@ def _load(folder: Path) -> Any:
 
 
 def _take_layers(model: Any, threads: int) -> "CpuBert | None":
+    """Move a BERT-like model's layers into our CPU kernel. Return None for any other model."""
     # Imported late, since a GPU does without Numba.
     from sordino.replicas.executor.cpu.bert import CpuBert, Layer
     from sordino.replicas.executor.cpu.thread_pool import ThreadPool
@@ -156,7 +155,11 @@ def _take_layers(model: Any, threads: int) -> "CpuBert | None":
     if config.model_type not in _END_TO_END or activation != "gelu":
         return None
     where, names = _END_TO_END[config.model_type]
-    layers = [Layer(*map(each.get_submodule, names.split())) for each in model.get_submodule(where)]
+    paths = dict(zip(Layer._fields, names.split(), strict=True))
+    layers = [
+        Layer(**{field: each.get_submodule(path) for field, path in paths.items()})
+        for each in model.get_submodule(where)
+    ]
     model.set_submodule(where, nn.ModuleList())
     # Copies, so that the file may change or go away under a running engine.
     for tensor in model.parameters():

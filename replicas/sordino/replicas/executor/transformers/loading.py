@@ -13,6 +13,7 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 def load_stock(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Any:
+    """Load transformers' own model, unchanged, with eager attention."""
     _refuse_quantised(checkpoint)
     logging.disable_progress_bar()
     loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -41,7 +42,7 @@ def load_stock(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype)
 
 
 def _refuse_quantised(checkpoint: Checkpoint) -> None:
-    """transformers would convert such a weight to floats without its scale."""
+    """Refuse a quantised weight, which transformers would convert without its scale."""
     for file in map(open_tensors, checkpoint.weight_files):
         for name in file.keys():  # noqa: SIM118 (the file is not iterable)
             dtype = file.get_slice(name).get_dtype()

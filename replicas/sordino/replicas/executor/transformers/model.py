@@ -37,12 +37,12 @@ class Kernels(Protocol):
     dtype: torch.dtype
 
     def rounded(self, weight: Tensor) -> Tensor:
-        """A linear layer's weights, [output, input], as `linear` computes with them."""
+        """Return a linear layer's weights, [output, input], as `linear` computes with them."""
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> RowFunction: ...
 
     def activation(self, module: nn.Module) -> RowFunction | None:
-        """A replacement, if the module is an activation that needs one."""
+        """Return a replacement for the module, if it is an activation that needs one."""
 
     def new_cache(self, layers: int, blocks: int, heads: Heads) -> Tensor: ...
 
@@ -52,7 +52,8 @@ class Kernels(Protocol):
 
 
 _current_pass: ContextVar[tuple[Attend, Iterator[tuple[int, int]]]] = ContextVar("current_pass")
-_adapters: ContextVar[tuple[Adapt, int] | None] = ContextVar("adapters", default=None)  # and rows
+# The function that adds this pass's adapters, and the pass's number of rows.
+_adapters: ContextVar[tuple[Adapt, int] | None] = ContextVar("adapters", default=None)
 
 
 class TransformersModel:
@@ -84,9 +85,9 @@ class TransformersModel:
 
     def logits(self, batch: Batch, cache: Tensor) -> Tensor:
         attend = self._kernels.attention(batch, cache, self._heads)
-        before = _current_pass.set((attend, enumerate(self._windows)))
+        pass_token = _current_pass.set((attend, enumerate(self._windows)))
         adapters = (self._kernels.adapters(batch), len(batch.tokens)) if batch.loras.any() else None
-        none = _adapters.set(adapters)
+        adapters_token = _adapters.set(adapters)
         try:
             logits: Tensor = self._model(
                 input_ids=self._tensor(batch.tokens)[None],
@@ -95,15 +96,19 @@ class TransformersModel:
                 use_cache=False,
             ).logits
         finally:
-            _current_pass.reset(before)
-            _adapters.reset(none)
+            _current_pass.reset(pass_token)
+            _adapters.reset(adapters_token)
         return logits[0].float()
 
     def _tensor(self, indices: Any) -> Tensor:
         return torch.as_tensor(indices, dtype=torch.int64, device=self._kernels.device)
 
     def _check_against(self, stock: Tensor, tokens: list[int]) -> None:
-        """In two chunks, each behind a stranger's, so that state outside the cache would show."""
+        """Raise unless our logits for `tokens` are close to the `stock` model's.
+
+        The tokens run in two chunks, each after another sequence's chunk, so that any state outside
+        the cache would show.
+        """
         shape, count, half = self._checkpoint, blocks_for(len(tokens)), len(tokens) // 2
         cache = self.new_cache(2 * count)
         stranger = Chunk(tokens[::-3], 0, range(count, 2 * count), logits=0)
@@ -127,7 +132,10 @@ def _attend(
     scaling: float | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
-    """From [1, head, row, feature] to [1, row, head, feature]."""
+    """Run our attention in transformers' place.
+
+    It takes [1, head, row, feature], and returns [1, row, head, feature].
+    """
     attend, layers = _current_pass.get()
     layer, window = next(layers)
     qkv = torch.cat([each[0].transpose(0, 1) for each in (query, key, value)], dim=1)
@@ -139,6 +147,8 @@ AttentionInterface.register(_IMPLEMENTATION, _attend)
 
 
 class _RowWise(nn.Module):
+    """A module that applies one of our kernels to each row, and then any adapters."""
+
     def __init__(self, function: RowFunction) -> None:
         super().__init__()
         self._function = function
@@ -155,6 +165,7 @@ class _RowWise(nn.Module):
 
 
 def _replace_layers(model: nn.Module, kernels: Kernels) -> None:
+    """Replace linear layers and activations with our kernels, and refuse layers that mix tokens."""
     for name in [name for name, _ in model.named_modules()]:
         module: Any = model.get_submodule(name)
         if isinstance(module, nn.Conv1d | nn.RNNBase):

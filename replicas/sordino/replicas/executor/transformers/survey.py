@@ -39,6 +39,7 @@ _calls: ContextVar[list[tuple[Heads, _Mask]]] = ContextVar("calls")
 
 
 def survey(model: Any, context_tokens: int) -> Survey:
+    """Run two tokens through the model, and return its heads and each layer's window."""
     calls: list[tuple[Heads, _Mask]] = []
     model.config._attn_implementation = _IMPLEMENTATION
     before = _calls.set(calls)
@@ -64,6 +65,7 @@ def _record(
     scaling: float | None = None,
     **options: object,
 ) -> tuple[Tensor, None]:
+    """Stand in for attention: note what one layer asks for, or refuse it."""
     if getattr(module, "sinks", None) is not None:
         raise UnsupportedModelError("its attention takes attention sinks")
     for name, option in options.items():
@@ -78,6 +80,7 @@ def _record(
 
 
 def _window(mask: _Mask, context_tokens: int, device: torch.device) -> int:
+    """Find how many keys a query sees. Refuse a mask that is not causal or a sliding window."""
     keys = torch.arange(context_tokens, device=device)
 
     def seen_by(query: int) -> Tensor:
