@@ -251,11 +251,15 @@ async def nothing_unsent_is_billed(trial):
     assert re.findall(r'"completion_tokens": (\d+)', json.dumps(reply)) == ["0"]
 
 
+def tiny_with_smollms_tokenizer(folder):
+    save_tiny(folder, num_hidden_layers=3, vocab_size=49152, bos_token_id=1, eos_token_id=2)
+    (tokenizer := AutoTokenizer.from_pretrained(download(SMOLLM))).save_pretrained(folder)
+    return str(folder), tokenizer
+
+
 async def adapted_answer(trial, template=None, **settings):
     """A tiny model's reply with an adapter that PEFT saved, and PEFT's own prompt and answer."""
-    ids = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2}
-    base = save_tiny(trial.folder / "base", num_hidden_layers=3, **ids)
-    (tokenizer := AutoTokenizer.from_pretrained(download(SMOLLM))).save_pretrained(base)
+    base, tokenizer = tiny_with_smollms_tokenizer(trial.folder / "base")
     adapter = save_adapter(base, trial.folder / "tuned", **settings)
     if template:
         tokenizer.chat_template = template
@@ -321,7 +325,7 @@ async def the_vector_is_cut_and_normalised_again(trial):
 
 @right_for("top_p_zero")
 async def the_answer_is_the_greedy_one(trial):
-    folder = download(SMOLLM)
+    folder, _ = tiny_with_smollms_tokenizer(trial.folder)
     with start(folder) as worker:
         async with serving(worker, encoder_of(folder)) as front:
             reply, greedy = await trial.post(front), await trial.post(front, top_p=1, temperature=0)

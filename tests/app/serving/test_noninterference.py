@@ -324,7 +324,7 @@ def test_an_answer_with_no_limit_grows_and_ends_at_the_same_tokens(
 
     monkeypatch.setattr(hold, "STEP_TOKENS", 8)
     pool = (world.SLOW_PACE if is_paced else {"pace": "none"}) | {
-        "engine": {"kv_cache_tokens": 1024}
+        "engine": {"kv_cache_tokens": 256}
     }
     alone = observed(Secret())
     assert (differences(observed(SECRETS["all of them"]), alone) == []) == is_paced

@@ -116,7 +116,8 @@ BEGUN = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "We
 # In place of CALLS: vLLM's fields, a stop that spares a thought, a broken call and a refused chat.
 STEERED_CALLS = [
     {"prompt": "Hi", "max_tokens": 30, "seed": 1, "min_tokens": 9, "logit_bias": {str(EOS): 100}},
-    {"prompt": "Hi", "max_tokens": 30, "top_p": 0, "min_tokens": 8, "stop_token_ids": [26843]},
+    {"prompt": "Hi", "max_tokens": 30, "top_p": 0, "min_tokens": 8}
+    | {"logit_bias": {"500": 100}, "stop_token_ids": [500]},
     {"prompt": "Hi", "max_tokens": 30, "seed": 2, "structured_outputs": {"regex": "[a-f]{24}"}},
     CHAT | {"max_tokens": 9, "seed": 3, "messages": BEGUN, "continue_final_message": True},
     CHAT | {"max_tokens": 12, "seed": 4, "reasoning_effort": "low", "stop": list("aeiou")},
