@@ -267,7 +267,7 @@ def test_a_long_chat_is_checked_in_pieces_and_as_a_whole(model):
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4", "mistral_medium_3_5", "alternating"])
 def test_a_long_chat_is_rendered_whole_only_once(model, name, monkeypatch):
-    tokenizer, lengths = model(name).encoder._template._writer.tokenizer, []
+    tokenizer, lengths = model(name).encoder._template._writer.renderer, []
     apply = tokenizer.apply_chat_template
 
     def counting(messages, **options):
@@ -443,3 +443,47 @@ def test_every_field_with_words_for_the_model_is_read():
 def test_a_field_whose_words_would_be_lost_is_refused(read, given, name):
     with pytest.raises(ApiError, match=f"`{name}` is not supported"):
         read(given)
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [{"content": "Hm", "duration": 3}, {"id": "r1", "summary": [{"text": "Hm"}]}, ["Hm"]],
+)
+def test_reasoning_may_be_an_object_and_a_flag_in_its_place_is_ignored(thought):
+    message = said("assistant", "Say", reasoning=thought, thinking=True)
+    assert plain_message(message) == said("assistant", "Say", reasoning="Hm")
+
+
+@pytest.mark.parametrize("name", ["description", "type", "required"])
+def test_a_parameter_that_is_named_like_a_keyword_is_shown(model, name):
+    def holding(description, **others):
+        properties = {name: {"type": "string", "description": description}}
+        return {"type": "object", "properties": properties | others}
+
+    parameters = holding("The outer one.", record=holding("The inner one."))
+    tools = [{"function": {"name": "file", "parameters": parameters}}]
+    prompt = model("gemma4_v2").prompt([ASK], tools=tools)
+    assert prompt.count("The outer one.") == prompt.count("The inner one.") == 1
+
+
+def test_a_switch_that_is_a_string_is_refused_and_no_preference_changes_nothing(model):
+    as_text = {"enable_thinking": "false"}
+    assert refused(model("qwen3"), [ASK], chat_template_kwargs=as_text) == "chat_template_kwargs"
+    gptoss = model("gptoss")
+    for fields in ({"reasoning_effort": "default"}, {"chat_template_kwargs": {"thinking": None}}):
+        assert gptoss.prompt([ASK], **fields) == gptoss.prompt([ASK])
+
+
+def test_a_late_instruction_is_looked_for_after_the_one_before_it(model):
+    dropping = model(PLAIN.replace("m.content", "m.content if m.content != 'Be terse' else ''"))
+    chat = [ASK, said("system", "Be terse or not"), said("system", "Go on")]
+    assert dropping.prompt([*chat, said("system", "Be terse")]).count("Be terse") == 2
+
+
+def test_one_assistants_name_is_not_put_before_its_answers_for_the_model_to_copy(model):
+    qwen, ask = model("qwen2_5"), said("user", "Ask", name="user")
+    chat = [said("system", "Be so."), ask, said("assistant", "Say", name="Ada"), ask]
+    prompt = qwen.prompt(chat)
+    assert in_order(prompt, "Be so.\n\nThe assistant's name is Ada.", "user\nAsk", "assistant\nSay")
+    prompt = qwen.prompt([*chat, said("assistant", "No", name="Bob"), ask])
+    assert in_order(prompt, "Be so.<|im_end|>", "Ada: Say", "Bob: No")

@@ -7,8 +7,9 @@ import pytest
 from jinja2.exceptions import SecurityError
 from transformers import PreTrainedTokenizerFast
 
-from sordino.app.protocol.errors import ApiError
+from sordino.app.tenancy.template_renderer import renderer_of_model
 from sordino.app.tenancy.template_sandbox import ChatRenderer
+from sordino.app.tenancy.template_steps import TooMuchWorkError
 from sordino.metering.directory.entries import AdapterChat
 from sordino.replicas.model.lora_config import AdapterError
 from tests.replicas.models import byte_level_tokenizer
@@ -62,10 +63,11 @@ def test_real_templates_write_what_they_do_in_transformers():
     chats = [(HI, None), (system + ROUND + HI, TOOLS), ((HI + ROUND[3:]) * 30 + HI, None)]
     for path in REAL:
         stock.chat_template = path.read_text()
-        own = renderer_of(default=stock.chat_template)
+        own, of_model = renderer_of(default=stock.chat_template), renderer_of_model(stock)
         for messages, tools in chats:
             expected = written(stock, messages, tools)
             assert written(own, messages, tools) == expected, path.name
+            assert written(of_model, messages, tools) == expected, path.name
             rendered += expected is not None
     assert rendered > 2 * len(REAL) > 20
 
@@ -119,7 +121,7 @@ WIDE = "{% set s = 'a' * 30000 %}"
 def test_a_template_cannot_take_the_ingresss_time_or_memory(source):
     tracemalloc.start()
     try:
-        with pytest.raises((ApiError, SecurityError)):
+        with pytest.raises((TooMuchWorkError, SecurityError)):
             renderer_of(default=source).apply_chat_template(HI)
         assert tracemalloc.get_traced_memory()[1] < 20 * 2**20
     finally:

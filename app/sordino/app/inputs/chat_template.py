@@ -14,7 +14,6 @@ from sordino.app.inputs.chats.tags import (
     TagShield,
     closer_of,
     ends_in_thought,
-    split_thought,
     thought_opener,
 )
 from sordino.app.inputs.chats.tools import ToolStyle
@@ -22,6 +21,8 @@ from sordino.app.inputs.chats.tracers import Tracers
 from sordino.app.inputs.chats.writer import USER_WORDS, learn_writer
 from sordino.app.protocol.errors import ApiError, invalid
 from sordino.app.protocol.request import Request
+from sordino.app.tenancy.template_renderer import TemplateRenderer
+from sordino.app.tenancy.template_steps import MOST_STEPS, TooMuchWorkError, allowing
 
 Escape = Callable[[Any], Any]
 
@@ -30,11 +31,11 @@ _TOOLS_FOLLOW = "You may use tools."
 
 
 class ChatTemplate:
-    """All that it knows is learnt at start, from its own samples. No request changes it."""
+    """Makes prompts with one template. It learns the template at start, and never from requests."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.source = str(tokenizer.chat_template or "")
-        self._writer = learn_writer(tokenizer)
+    def __init__(self, renderer: TemplateRenderer) -> None:
+        self.source = "\n".join(renderer.sources.values())
+        self._writer = learn_writer(renderer)
         self._tool_style = ToolStyle(self._writer)
         self._settings = Settings(self._writer)
         self._shield = TagShield(self.source)
@@ -51,6 +52,14 @@ class ChatTemplate:
         """Return the request's prompt. `escaped` is applied to all that the caller wrote."""
         if not self.source:
             raise invalid("messages", "this model has no chat template; send a prompt")
+        try:
+            with allowing(MOST_STEPS):
+                return self._prompt(request, escaped)
+        except TooMuchWorkError:
+            problem = "the chat template passes its limits on this chat; send fewer messages"
+            raise invalid("messages", problem) from None
+
+    def _prompt(self, request: Request, escaped: Escape) -> str:
         variables = escaped(self._settings.variables(request))
         history = read_history(request.messages or (), self._writer.id_of)
         turns = [_escaped_turn(turn, escaped) for turn in history]
@@ -142,7 +151,7 @@ class ChatTemplate:
             yield arrange(all_hidden, without_system, opens_answer), shown_tools
 
     def _hidden(self, turn: Turn) -> Turn:
-        thought, text = split_thought(turn.text) if turn.role == "assistant" else ("", turn.text)
+        thought, text = turn.thought_and_words
         return replace(
             turn,
             text=thought + self._shield.hidden(text),

@@ -28,6 +28,8 @@ class _Prompt(NamedTuple):
 
 
 class InputEncoder:
+    """Adds a model's prompt to each input, tokenises it, and cuts it if the request allows."""
+
     def __init__(self, tokenizer: Tokenizer, model: Embedder, vocab_size: int) -> None:
         if model.lowers_case:
             steps = normalizers.Lowercase(), tokenizer.normalizer
@@ -44,6 +46,7 @@ class InputEncoder:
         }
 
     def encode(self, request: EmbedRequest, most_tokens: int) -> EncodedInputs:
+        """Return the inputs' ids and how to pool them. Together they have under `most_tokens`."""
         prompt = self._prompt_of(request)
         dimensions = _checked_dimensions(request.dimensions, self._model.dimensions)
         cut_to = self._checked_cut(request.truncate_prompt_tokens, prompt)
@@ -66,6 +69,7 @@ class InputEncoder:
         return EncodedInputs(inputs, Pooling(prompt.skipped_tokens, dimensions))
 
     def _measured(self, text: str) -> _Prompt:
+        """Find the ids with which a prompt begins an input, and how many the pooling skips."""
         # A space at its end may join the text's first word.
         words = self._tokenizer.encode(text.rstrip(), add_special_tokens=False).ids
         skipped_tokens = 0

@@ -17,10 +17,8 @@ from sordino.replicas.model.outline import outline
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 # No pickles, no code, and none of the other formats that repositories keep in subfolders.
-_WANTED, _WEIGHTS = (
-    ["*.json", "*.txt", "*.jinja"],
-    ["model*.safetensors", "[0-9]*_Dense/*.safetensors"],
-)
+_WANTED = ["*.json", "*.txt", "*.jinja"]
+_WEIGHTS = ["model*.safetensors", "[0-9]*_Dense/*.safetensors"]
 # Of the subfolders, additional_chat_templates/ is wanted, and numbered ones, such as 1_Pooling/.
 _UNWANTED = [f"[!0-9]*/*.{kind}" for kind in ("json", "txt", "safetensors")]
 _ALL_INPUTS = 2**31  # their tokens together are limited by the pool alone
@@ -48,20 +46,19 @@ class Model:
 
     @property
     def adapter_bases(self) -> tuple[str, ...]:
-        """What an adapter may call it, beside its name in the config."""
+        """Return the names that an adapter may give it, beside its name in the config."""
         return self.base_models if self.hub_name else (self.folder, *self.base_models)
 
     def sampling_defaults(self) -> tuple[tuple[str, float], ...]:
-        """Those of its generation_config.json, by a request's names."""
+        """Return the defaults in its generation_config.json, under a request's names."""
         try:
             given = checkpoint.optional_json(Path(self.folder, "generation_config.json"))
             found = {
                 own: given[name] for name, own in _SAMPLING.items() if given.get(name) is not None
             }
-            parse(
-                Request,
-                found := found | ({"temperature": 0} if given.get("do_sample") is False else {}),
-            )
+            if given.get("do_sample") is False:
+                found["temperature"] = 0
+            parse(Request, found)
         except (ApiError, checkpoint.UnsupportedModelError) as error:
             raise SetupError(
                 f"sampling_defaults: the model's generation_config.json cannot be used: {error}"
@@ -77,7 +74,7 @@ class Model:
         return min(most, stated or most)
 
     def folder_here(self, weights: bool) -> str:
-        """For use on any node of a cluster."""
+        """Return its folder on this node of a cluster, downloading or checking it first."""
         if self.hub_name:
             return _download(self.hub_name, weights, self.id)
         if not Path(self.folder).is_dir():
@@ -89,7 +86,7 @@ class Model:
 
 
 def local_folder(name: str, base: Path) -> Path | None:
-    """The folder that `name` means, or None if it names a model on the hub."""
+    """Return the folder that `name` means, or None if it names a model on the hub."""
     # Unlike Path's methods, these raise for no name.
     folder = base / os.path.expanduser(name)  # noqa: PTH111
     if os.path.isdir(folder):  # noqa: PTH112
@@ -100,7 +97,7 @@ def local_folder(name: str, base: Path) -> Path | None:
 
 
 def find_model(name: str, base: Path, on_cluster: bool = False, backend: str = "builtin") -> Model:
-    """On a cluster, only the replicas download a hub model's weights."""
+    """Find and inspect a model. On a cluster, only replicas download a hub model's weights."""
     if local := local_folder(name, base):
         return _inspect(name, str(local), backend)
     name, _, revision = name.partition("@")
@@ -111,7 +108,7 @@ def find_model(name: str, base: Path, on_cluster: bool = False, backend: str = "
 
 
 def _inspect(name: str, folder: str, backend: str, weights: bool = True) -> Model:
-    """Only the built-in engine must understand the model. For the others, its tokenizer will do."""
+    """Read what serving a model takes. Only the built-in engine must understand its layers."""
     try:
         if backend == "builtin":
             found = checkpoint.inspect_checkpoint(folder, weights)
@@ -133,7 +130,7 @@ def _inspect(name: str, folder: str, backend: str, weights: bool = True) -> Mode
 
 
 def _digest(folder: Path, weight_files: Iterable[Path], embedder: Embedder | None) -> str:
-    """Reads samples of the weights: all of them could take minutes."""
+    """Identify a model by its settings and samples of its weights, as all could take minutes."""
     digest = hashlib.sha256(repr(embedder).encode() if embedder else b"")
     for path in filter(Path.is_file, (folder / "config.json", folder / "tokenizer.json")):
         digest.update(path.read_bytes())
@@ -146,7 +143,7 @@ def _digest(folder: Path, weight_files: Iterable[Path], embedder: Embedder | Non
 
 
 def _download(name: str, weights: bool, revision: str | None = None) -> str:
-    wanted = _WANTED + _WEIGHTS * weights
+    wanted = _WANTED + _WEIGHTS if weights else _WANTED
     try:
         return str(
             snapshot_download(

@@ -15,9 +15,7 @@ from tokenizers.models import BPE, Unigram
 
 from sordino.app.inputs.embedding_inputs import EncodedInputs, InputEncoder
 from sordino.app.inputs.prefixes import common_length
-from sordino.app.inputs.structured_output import (
-    StructuredOutput,
-)
+from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.inputs.token_options import check_token_options
 from sordino.app.protocol.errors import ApiError, SetupError, context_exceeded, invalid
@@ -39,8 +37,10 @@ class PromptEncoder:
         eos_ids: Collection[int] = (),
         embedder: Embedder | None = None,
     ) -> None:
-        # Imported here because it loads torch, which the command line does not need.
+        # Imported here because they load torch, which the command line does not need.
         from transformers import AutoTokenizer
+
+        from sordino.app.tenancy.template_renderer import renderer_of_model
 
         try:
             loaded = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=False)
@@ -56,13 +56,12 @@ class PromptEncoder:
         self._controls = _Controls(serialised)
         self._grammars = None if embedder else Grammars.of(tokenizer_file, vocab_size, eos_ids)
         self._eos_ids = tuple(eos_ids)
-        self._learn(loaded)
+        self._learn(renderer_of_model(loaded))
 
     def with_template(self, renderer: Any, end_ids: Collection[int]) -> Self:
         """Return an encoder for the same tokens and another chat template, such as an adapter's.
 
-        `renderer` has the members of a transformers tokenizer that concern chat templates.
-        `end_ids` end an answer, as the model's own end tokens do.
+        `renderer` is a `TemplateRenderer`. `end_ids` end an answer, as the model's own do.
         """
         encoder = copy.copy(self)
         encoder._eos_ids = (*self._eos_ids, *end_ids)
@@ -100,12 +99,12 @@ class PromptEncoder:
     async def structure(
         self, request: Request, prompt: Sequence[int], party: str, takes_grammars: bool
     ) -> StructuredOutput:
-        """`takes_grammars`: whether the pool's engine does."""
+        """Work out how the answer is constrained and read, on an engine with grammars or not."""
         work = partial(self._structure, request, prompt, takes_grammars)
         return await self._executor.run(party, work) if request.is_structured else work()
 
     def public_forms(self, text: str) -> list[list[int]]:
-        """How a raw prompt with this text starts, and how a chat with this system message does."""
+        """Return the first ids of a raw prompt with this text, and of a chat that it instructs."""
         forms = [self._encode(Request(prompt=text))]
         with contextlib.suppress(ApiError):  # the model has no chats, or no system messages
             system = Message(role="system", content=text)
@@ -132,7 +131,7 @@ class PromptEncoder:
         )
 
     def _refuse_if_hopeless(self, request: Request, context_tokens: int) -> None:
-        """Tokenising comes before any charge, so it stops soon after the context is full."""
+        """Refuse text far longer than the context, without tokenising all of it for no charge."""
         text = "".join(request.texts)
         if len(text) <= context_tokens * _USUAL_CHARACTERS_A_TOKEN:
             return
@@ -147,14 +146,10 @@ class PromptEncoder:
         if request.prompt_token_ids:
             ids = request.prompt_token_ids
         elif request.messages is None:
-            ids = _ids(
-                self._tokenizer, request.prompt or "", request.add_special_tokens is not False
-            )
-            ids = (
-                ids[1:]
-                if ids[:2] == [self._bos_id] * 2 and request.add_special_tokens is None
-                else ids
-            )
+            with_bos = request.add_special_tokens is not False
+            ids = _ids(self._tokenizer, request.prompt or "", with_bos)
+            if request.add_special_tokens is None and ids[:2] == [self._bos_id] * 2:
+                ids = ids[1:]  # the prompt has its own
         else:
             ids = self._encode_chat(request)
         if not ids:
@@ -176,17 +171,15 @@ class PromptEncoder:
 
 
 class _Controls:
-    """A control token typed in a message stays text: it cannot close a turn or open one."""
+    """Keeps a control token typed in a message as text, so that it cannot close or open a turn."""
 
     def __init__(self, serialised: str) -> None:
         self._tokenizer, self._secret = _private_tokenizer(serialised), secrets.token_hex(16)
         special = {n: t for n, t in self._tokenizer.get_added_tokens_decoder().items() if t.special}
         self.ids = {token.content: token_id for token_id, token in special.items()}
         controls = "|".join(map(re.escape, sorted(self.ids, key=len, reverse=True))) or "(?!)"
-        self._control, self._start = (
-            re.compile(controls),
-            re.compile(f"(?={controls})(.)", re.DOTALL),
-        )
+        self._control = re.compile(controls)
+        self._start = re.compile(f"(?={controls})(.)", re.DOTALL)
         # This tokenizer knows the template's own by secret names, which treat spaces as they do.
         self._tokenizer.encode_special_tokens = True
         aliases = {
@@ -199,6 +192,7 @@ class _Controls:
         self._real_ids = {self._tokenizer.token_to_id(t.content): n for n, t in aliases.items()}
 
     def escaped(self, value: Any) -> Any:
+        """Return the value with each control token in its strings broken up."""
         if isinstance(value, dict):
             return {self.escaped(name): self.escaped(each) for name, each in value.items()}
         if isinstance(value, list):
@@ -206,7 +200,7 @@ class _Controls:
         return self._start.sub(rf"\g<1>{self._secret}x", value) if isinstance(value, str) else value
 
     def encode(self, rendered: str) -> list[int] | None:
-        """None if nothing in it was escaped."""
+        """Return the ids of a prompt that holds escaped text, or None if it holds none."""
         if self._secret not in rendered:
             return None
         text = self._control.sub(lambda found: self._alias(found[0]), rendered)

@@ -56,6 +56,7 @@ class AdapterEncoders:
         return _learning_s(key.chat)
 
     async def choose(self, base: Encoder, tenant: TenantPolicy, request: Request) -> Encoder:
+        """Return the request's encoder, once its adapter's template has been learnt."""
         if (key := _key_of(base, tenant, request)) is None:
             return base
         learnt = self._use(key, asyncio.get_running_loop().time())
@@ -88,8 +89,7 @@ def _learn(key: _Key) -> Encoder | None:
     from sordino.app.tenancy.template_sandbox import ChatRenderer  # transformers is slow to load
 
     try:
-        with allowing(_MOST_LEARNING_STEPS) as left:
-            encoder = key.base.with_template(ChatRenderer(key.chat), key.chat.end_ids)
+        with allowing(_MOST_LEARNING_STEPS):
+            return key.base.with_template(ChatRenderer(key.chat), key.chat.end_ids)
     except Exception:  # a tenant wrote it, so its samples can be anything
         return None
-    return encoder if left.steps >= 0 else None  # else its later samples failed for want of steps

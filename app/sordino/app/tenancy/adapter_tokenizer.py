@@ -7,9 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sordino.app.protocol.errors import ApiError
 from sordino.app.tenancy.base_tokenizer import BaseTokenizer, templates_digest, used_templates
 from sordino.app.tenancy.template_sandbox import ChatRenderer
+from sordino.app.tenancy.template_steps import TooMuchWorkError
 from sordino.metering.directory.entries import AdapterChat
 from sordino.replicas.model.adapter import check_link
 from sordino.replicas.model.checkpoint import UnsupportedModelError, read_json
@@ -153,7 +153,7 @@ def _check_renders(chat: AdapterChat) -> None:
             if _TRIAL_WORDS in renderer.apply_chat_template(messages, add_generation_prompt=True):
                 return
             problem = "leaves out a user's message"
-        except ApiError:
+        except TooMuchWorkError:
             problem = "passes its limits on work in a chat of one message"
         except Exception as error:
             problem = f"fails on a chat of one message: {shown(error)}"

@@ -82,7 +82,7 @@ class AdapterAdmin:
         ]
 
     async def pool_for(self, tenant: str, name: str, stated: str) -> str:
-        """Where a new adapter of that name would go. Raises if it cannot be added."""
+        """Return the pool to which a new adapter would go, or raise if it cannot be added."""
         check_name(name)
         return self._pool(tenant, await existing(self.registry, tenant), name, stated)
 
@@ -106,7 +106,7 @@ class AdapterAdmin:
         return stated or pools[0]
 
     async def _entry(self, tenant: str) -> TenantEntry:
-        """Also of one that the config has dropped, whose adapters would go to the next so named."""
+        """Return a tenant's entry, even if the config has dropped it and it still has adapters."""
         stored = await self.registry.directory.tenant(tenant)
         return stored if stored and stored.adapters else await look_up(self.registry, tenant)
 
@@ -122,7 +122,7 @@ class AdapterAdmin:
         entry: TenantEntry,
         adapters: tuple[AdapterEntry, ...],
     ) -> Change:
-        """The tenant can be handed this record, so it has no path."""
+        """Build a change and its record, which has no path because the tenant may be handed it."""
         details = {"name": adapter.name, "pool": adapter.pool, "digest": adapter.digest}
         record = {"action": action, "actor": self.actor, "details": details}
         return Change(record, tenant, {tenant: replace(entry, adapters=adapters)})
@@ -136,6 +136,6 @@ def _check_room_for_templates(adapters: tuple[AdapterEntry, ...]) -> None:
 
 
 def _view(tenant: str, adapter: AdapterEntry, state: str, source: str) -> dict[str, Any]:
-    """In the shape of `sordino.v1.Adapter`."""
+    """Describe an adapter in the shape of `sordino.v1.Adapter`."""
     fields = {name: value for name, value in asdict(adapter).items() if name != "chat"}
     return {"tenant": tenant, **fields, "state": state, "source": source}

@@ -11,25 +11,24 @@ from typing import Any
 
 from jinja2 import Template, nodes
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
-from transformers.utils.chat_template_utils import _alias_reasoning_fields, _compile_jinja_template
 
 from sordino.app.tenancy import template_operations as operations
+from sordino.app.tenancy.template_loops import add_breaks
+from sordino.app.tenancy.template_renderer import CountingSandbox, Json, TemplateRenderer
 from sordino.app.tenancy.template_steps import (
     CHARACTERS_A_STEP,
+    MOST_STEPS,
+    TooMuchWorkError,
     allowing,
     spend,
     steps_of,
-    too_much_work,
 )
 from sordino.metering.directory.entries import AdapterChat
 from sordino.replicas.model.lora_config import AdapterError, shown
 
-Json = dict[str, Any]
-
 # A template gets the first, and the second for each step that printing its chat once would take.
-_BASE_STEPS, _STEPS_A_STEP, _MOST_STEPS = 30_000, 300, 4_000_000
+_BASE_STEPS, _STEPS_A_STEP = 30_000, 300
 # What it writes may be as long as itself, the first, and the second times its chat.
 _BASE_CHARACTERS, _MOST_GROWTH = 8192, 8
 _NODES_A_STEP = 4
@@ -38,79 +37,54 @@ _BODIES = "body", "else_"
 _SPEND, _WEIGHED, _COPIED = "spend!", "weighed!", "copied!"
 
 
-class ChatRenderer:
-    """Stands in for a tokenizer of transformers, in all that a chat template needs of one."""
+class ChatRenderer(TemplateRenderer):
+    """Renders an adapter's templates, whose work and text may grow only with the chat.
 
-    response_template = None  # an adapter's own would be a tenant's regular expressions
+    It has no `response_template`, since an adapter's own would be a tenant's regular expressions.
+    """
 
     def __init__(self, chat: AdapterChat) -> None:
-        sources, sandbox = dict(chat.templates), _Sandbox()
-        self.chat_template = sources if len(sources) > 1 else sources["default"]
-        self.special_tokens_map = dict(chat.special_tokens)
-        self._compiled = {name: sandbox.metered(source) for name, source in sources.items()}
+        super().__init__(dict(chat.templates), dict(chat.special_tokens), _Sandbox().compiled)
         self._base_characters = _BASE_CHARACTERS + chat.template_characters
+        for source in self.sources.values():
+            self._compiled(source)  # so that one which cannot run is refused now
 
-    def apply_chat_template(
-        self,
-        conversation: list[Json],
-        tools: list[Json] | None = None,
-        documents: list[Json] | None = None,
-        add_generation_prompt: bool = False,
-        tokenize: bool = False,
-        **variables: Any,
-    ) -> str:
-        """Return the text that transformers would."""
-        has_own = tools is not None and "tool_use" in self._compiled
-        template = self._compiled["tool_use" if has_own else "default"]
-        messages = [
-            {name: value for name, value in message.items() if value is not None}
-            for message in conversation
-        ]
-        given = variables | {
-            "messages": _alias_reasoning_fields(messages),
-            "tools": tools,
-            "documents": documents,
-            "add_generation_prompt": add_generation_prompt,
-        }
+    def _render(self, template: Template, given: Json) -> str:
         chat_steps = steps_of(given)
-        with allowing(min(_BASE_STEPS + _STEPS_A_STEP * chat_steps, _MOST_STEPS)):
-            text = template.render(self.special_tokens_map | given)
+        with allowing(min(_BASE_STEPS + _STEPS_A_STEP * chat_steps, MOST_STEPS)):
+            text = super()._render(template, given)
         if len(text) > self._base_characters + _MOST_GROWTH * CHARACTERS_A_STEP * chat_steps:
-            raise too_much_work()
+            raise TooMuchWorkError
         return text
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
+class _Sandbox(CountingSandbox):
     """The environment of transformers, in which every operation pays its steps."""
 
     intercepted_binops = frozenset(["+", "-", "*", "/", "//", "%", "**"])
+    steps_a_lookup = 0  # the body that holds a lookup has paid for it
 
     def __init__(self) -> None:
-        stock = _compile_jinja_template("").environment
-        super().__init__(
-            trim_blocks=stock.trim_blocks,
-            lstrip_blocks=stock.lstrip_blocks,
-            extensions=[type(each) for each in stock.extensions.values()],
-            optimized=False,
-        )
-        self.globals = dict(stock.globals)
-        self._refused_filters = stock.filters.keys() - operations.FILTERS - operations.FREE_FILTERS
+        super().__init__()
+        stock = self.filters
+        self._refused_filters = stock.keys() - operations.FILTERS - operations.FREE_FILTERS
         filters: dict[str, Callable[..., Any]] = {
             _SPEND: spend,
             _WEIGHED: operations.weighed,
             _COPIED: operations.copied,
         }
-        filters |= {name: stock.filters[name] for name in operations.FREE_FILTERS}
+        filters |= {name: stock[name] for name in operations.FREE_FILTERS}
         for name in operations.FILTERS:
-            filters[name] = operations.metered_filter(name, stock.filters[name])
+            filters[name] = operations.metered_filter(name, stock[name])
         self.filters = filters
         tests: dict[str, Any] = self.tests
         for name in tests.keys() - operations.FREE_TESTS:
             tests[name] = operations.metered_test(tests[name])
 
-    def metered(self, source: str) -> Template:
+    def compiled(self, source: str) -> Template:
+        """Compile a template so that it pays for all that it does, or refuse it."""
         try:
-            tree = self.parse(source)
+            tree = add_breaks(self.parse(source))
             self._refuse_what_has_no_price(tree)
             return self.from_string(_Metering().visit(tree).set_environment(self))
         except AdapterError:

@@ -1,4 +1,4 @@
-"""Counts the work that a tenant's chat template does, and stops it at a limit.
+"""Counts the work that a chat template does, and stops it at a limit.
 
 A step is about a microsecond, or 32 characters. Steps are counted and not timed, so whether a
 template passes its limit follows from the template and the request alone.
@@ -15,10 +15,13 @@ from typing import Any
 
 from jinja2.utils import Namespace
 
-from sordino.app.protocol.errors import ApiError, invalid
-
 CHARACTERS_A_STEP = 32
+MOST_STEPS = 2_000_000  # for all the renders of one request
 _COLLECTIONS = list, tuple, set, range, KeysView, ValuesView, ItemsView
+
+
+class TooMuchWorkError(Exception):
+    """The template has passed a limit on its work, or on the length of what it writes."""
 
 
 @dataclass
@@ -47,12 +50,8 @@ def spend(steps: int) -> bool:
     allowance = _allowance.get()
     allowance.steps -= steps
     if allowance.steps < 0:
-        raise too_much_work()
+        raise TooMuchWorkError
     return True
-
-
-def too_much_work() -> ApiError:
-    return invalid("messages", "the adapter's chat template passes its limits on this chat")
 
 
 def spend_on(value: Any, depth: int = 0) -> int:

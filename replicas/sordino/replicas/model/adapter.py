@@ -27,7 +27,7 @@ _HUB_SNAPSHOT = re.compile(r"/models--([\w.-]+)/snapshots/[^/]+/?$")
 
 
 class Pair(NamedTuple):
-    """It adds b(a(x)) to a layer's output. PEFT's scale is in `b`."""
+    """Adds b(a(x)) to a layer's output. PEFT's scale is in `b`."""
 
     a: Tensor  # [rank, input]
     b: Tensor  # [output, rank]
@@ -49,12 +49,12 @@ def read_adapter(folder: str, limits: AdapterLimits) -> tuple[Pairs, AdapterFact
 
 
 def inspect_adapter(folder: str, limits: AdapterLimits) -> AdapterFacts:
-    """Check an adapter that is to be added. It holds one layer at a time."""
+    """Check an adapter that is to be added. Only one layer is in memory at a time."""
     return _facts(_read(Path(folder), limits, is_new=True))
 
 
 def check_base_model(folder: str, model: str, other_names: Iterable[str]) -> None:
-    """Raises unless the adapter says that it was trained on `model`, by one of its names.
+    """Raise unless the adapter says that it was trained on `model`, by one of its names.
 
     Its shapes cannot show that: a model and its fine-tunes all have the same.
     """
@@ -75,7 +75,7 @@ def check_base_model(folder: str, model: str, other_names: Iterable[str]) -> Non
 
 
 def _identity(name: str) -> str:
-    """Returns one spelling for a hub model and its copies in a cache, and one for a folder."""
+    """Return one spelling for a hub model and its copies in a cache, and one for a folder."""
     if snapshot := _HUB_SNAPSHOT.search(name):
         return snapshot[1].replace("--", "/").lower()
     if name.startswith("/"):
@@ -84,7 +84,7 @@ def _identity(name: str) -> str:
 
 
 def synthetic_pairs(limits: AdapterLimits, seed: int = 0) -> Pairs:
-    """The dearest adapter that the pool takes, for checks and measurements."""
+    """Make the dearest adapter that the pool takes, for checks and measurements."""
 
     def small(*shape: int) -> Tensor:
         return (torch.rand(shape, generator=source) - 0.5) / math.sqrt(shape[1])
@@ -154,7 +154,10 @@ def _check_files(folder: Path) -> None:
 
 
 def check_link(folder: Path, name: str) -> None:
-    """An archive can hold a link to another tenant's adapter. The hub's cache links to `blobs`."""
+    """Refuse a link that leads out of the folder, except to the `blobs` of the hub's cache.
+
+    An archive can hold a link to another tenant's adapter.
+    """
     folder = folder.resolve()
     blobs = [each.parent / "blobs" for each in folder.parents if each.name == "snapshots"]
     if not any(map((folder / name).resolve().is_relative_to, (folder, *blobs[:1]))):

@@ -12,8 +12,15 @@ from sordino.app.api.openai.requests import only
 from sordino.app.protocol.errors import invalid
 
 _MESSAGE_FIELDS = "role", "content", "name", "tool_calls", "tool_call_id"
-_REASONING_FIELDS = "reasoning_content", "reasoning", "thinking", "tool_plan"
-_REASONING_LISTS = "thinking_blocks", "reasoning_details"
+_REASONING_FIELDS = (
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+    "tool_plan",
+    "thinking_blocks",
+    "reasoning_details",
+)
+_IN_A_THOUGHT = "thinking", "text", "content", "summary"
 _FUNCTION_FIELDS = "name", "description", "parameters", "strict"
 # No template is given these, but they would have changed the answer elsewhere.
 _REFUSED = (
@@ -56,6 +63,7 @@ def plain_tool(tool: Any) -> Any:
 
 
 def text_of(content: Any, field: str = "messages") -> str:
+    """Return the text of a string, a part or a list of parts, and refuse any other content."""
     match content:
         case str(text) | {"type": "refusal", "refusal": str(text)}:
             return text
@@ -72,10 +80,8 @@ def _is_thought(part: Any) -> bool:
 
 def _reasoning(message: dict[str, Any], thought_parts: list[Any]) -> str | None:
     """Return a message's reasoning. Clients send it under several names, often the same twice."""
-    thoughts = [text_of(message[name]) for name in _REASONING_FIELDS if message.get(name)]
-    for blocks in (thought_parts, *map(message.get, _REASONING_LISTS)):
-        if isinstance(blocks, list):
-            thoughts.append("\n".join(filter(None, map(_text_of_thought, blocks))))
+    thoughts = [_text_of_thought(message.get(name)) for name in _REASONING_FIELDS]
+    thoughts.append(_text_of_thought(thought_parts))
     # A copy may differ in its whitespace, if a client joined the pieces of a stream.
     distinct: dict[str, str] = {}
     for thought in filter(None, thoughts):
@@ -83,11 +89,16 @@ def _reasoning(message: dict[str, Any], thought_parts: list[Any]) -> str | None:
     return "\n\n".join(distinct.values()) or None
 
 
-def _text_of_thought(block: Any) -> str:
-    """Return a block's text. One that another provider encrypted has none."""
-    if not isinstance(block, dict):
-        return text_of(block)
-    return text_of(block.get("thinking") or block.get("text") or block.get("summary") or "")
+def _text_of_thought(thought: Any) -> str:
+    """Return the words in a string, a block or a list of them. An encrypted block has none."""
+    match thought:
+        case str():
+            return thought
+        case list():
+            return "\n".join(filter(None, map(_text_of_thought, thought)))
+        case dict():
+            return _text_of_thought(next(filter(None, map(thought.get, _IN_A_THOUGHT)), None))
+    return ""
 
 
 def _plain_call(call: Any) -> Any:

@@ -6,12 +6,12 @@ from itertools import takewhile
 
 from sordino.app.inputs.chats.habits import Habits
 from sordino.app.inputs.chats.history import Turn, joined, paragraphs
-from sordino.app.inputs.chats.tags import split_thought
 
 
 def arrange(turns: Sequence[Turn], habits: Habits, opens_answer: bool) -> list[Turn]:
     """Return the chat as the template takes it. One that it takes already is left as it is."""
-    chat = [_with_name_shown(turn, habits) for turn in turns]
+    chat = _with_sole_assistant_named(turns, habits)
+    chat = [_with_name_shown(turn, habits) for turn in chat]
     chat = _with_instructions_placed(chat, habits)
     chat = _with_repeats_joined(chat, habits)
     if not habits.takes_several_calls:
@@ -42,13 +42,25 @@ def _has_user(turns: Sequence[Turn]) -> bool:
     return any(turn.role == "user" for turn in turns)
 
 
+def _with_sole_assistant_named(turns: Sequence[Turn], habits: Habits) -> list[Turn]:
+    """Move the name that all the assistant's turns have into the instructions.
+
+    A model that saw it before each of its answers would write it before the next one too.
+    """
+    names = {turn.name for turn in turns if turn.role == "assistant"}
+    if len(names) != 1 or names & {"", "assistant"} or "assistant" in habits.roles_with_names:
+        return list(turns)
+    unnamed = [replace(turn, name="") if turn.role == "assistant" else turn for turn in turns]
+    return with_instruction(unnamed, f"The assistant's name is {names.pop()}.")
+
+
 def _with_name_shown(turn: Turn, habits: Habits) -> Turn:
     return turn if turn.role in habits.roles_with_names else _with_name_in_text(turn)
 
 
 def _with_name_in_text(turn: Turn) -> Turn:
-    thought, text = split_thought(turn.text)
-    if not (turn.name and text.strip()):
+    thought, text = turn.thought_and_words
+    if turn.name in ("", turn.role) or not text.strip():
         return turn
     return replace(turn, text=f"{thought}{turn.name}: {text}", name="")
 

@@ -4,12 +4,12 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from sordino.app.inputs.answers import formats
 from sordino.app.inputs.answers.arguments import properties_of
 from sordino.app.inputs.chats.history import Call, Json, Turn
-from sordino.app.inputs.chats.tags import split_thought
 from sordino.app.inputs.chats.tracers import Tracers
 
 # Returns the prompt for these turns and tools, or None if the template refuses them.
@@ -48,21 +48,29 @@ def find_missing_text(turns: Sequence[Turn], prompt: str) -> str | None:
 
     This looks at the real prompt, since tracers and windows can change what a template does.
     """
-    reached = 0
-    for turn in turns:
-        text = split_thought(turn.text)[1] if turn.role == "assistant" else turn.text
-        phrases = _first_and_last_phrase(text)
-        if turn.role == "system":  # which a template may move, or reword in part
-            start = 0 if turn is turns[0] else reached
-            if phrases and all(_find(each, prompt, start) < 0 for each in phrases):
-                return turn.field_name
-            continue
-        for phrase in phrases:
-            reached = _find(phrase, prompt, reached)
+    instructions = list(takewhile(lambda turn: turn.role == "system", turns))
+    # The first instructions may stand anywhere, so they are looked for apart.
+    for part in (instructions, turns[len(instructions) :]):
+        reached = 0
+        for turn in part:
+            reached = _end_of(turn, prompt, reached)
             if reached < 0:
                 return turn.field_name
-        reached += len(phrases[-1]) if phrases else 0
     return None
+
+
+def _end_of(turn: Turn, prompt: str, start: int) -> int:
+    """Return an offset from which to look for the next turn, or -1 if this one is missing."""
+    phrases = _first_and_last_phrase(turn.thought_and_words[1])
+    if not phrases:
+        return start
+    if turn.role == "system":  # which a template may reword in part
+        return _find(phrases, prompt, start)
+    for phrase in phrases:
+        start = _find([phrase], prompt, start)
+        if start < 0:
+            return -1
+    return start + len(phrases[-1])
 
 
 def _windows(turns: Sequence[Turn]) -> Iterator[list[Turn]]:
@@ -121,7 +129,7 @@ class _TracedChat:
         is_at_start = not self._expected or self._expected[-1].may_move
         expected = _TracedTurn(turn.field_name, may_move=is_at_start and turn.role == "system")
         self._expected.append(expected)
-        thought, text = split_thought(turn.text) if turn.role == "assistant" else ("", turn.text)
+        thought, text = turn.thought_and_words
         if words := text.strip():
             # Inside the whitespace, so that a template that trims does as it would without them.
             start, end = self._tracers.new(), self._tracers.new()
@@ -184,16 +192,15 @@ def _offsets(turn: _TracedTurn, places: dict[str, list[int]], rendered: str) -> 
         starts, ends = (places.get(each, []) for each in turn.around_text)
         if len(starts) != 1 or len(ends) != 1:
             return None
-        if _is_cut(turn.text, shown=rendered[starts[0] + len(turn.around_text[0]) : ends[0]]):
+        start, end = starts[0] + len(turn.around_text[0]), ends[0]
+        if end - start < len(turn.text) and _is_cut(turn.text, shown=rendered[start:end]):
             return None
         offsets += [*starts, *ends]
     return offsets
 
 
 def _is_cut(text: str, shown: str) -> bool:
-    """Say whether words were taken out. Quoting adds characters, and whitespace does not count."""
-    if len(shown) >= len(text):
-        return False
+    """Say whether words were taken out of a text that came out shorter. Whitespace is no loss."""
     return len("".join(shown.split())) < len("".join(_SWITCH.sub("", text).split()))
 
 
@@ -203,11 +210,11 @@ def _first_and_last_phrase(text: str) -> list[str]:
     return first + _PHRASE.findall(words[-_END_CHARACTERS:])[-1:]
 
 
-def _find(text: str, prompt: str, start: int) -> int:
-    """Return the first offset of a text, which a template may have written with JSON's escapes."""
-    forms = {text, json.dumps(text)[1:-1]}
+def _find(phrases: list[str], prompt: str, start: int) -> int:
+    """Return the first offset of any phrase, which a template may have written as JSON."""
+    forms = {*phrases, *(json.dumps(each)[1:-1] for each in phrases)}
     # The span doubles, so that a form which is absent does not cost a search to the prompt's end.
-    span = 2 * len(text) + 1
+    span = 2 * _END_CHARACTERS
     while True:
         found = [at for form in forms if (at := prompt.find(form, start, start + span)) >= 0]
         if found or start + span >= len(prompt):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from sordino.app.inputs.chats.tags import split_thought
 from sordino.app.protocol.errors import ApiError, invalid
 from sordino.app.protocol.json_input import read_json
 from sordino.app.protocol.request import Message
@@ -35,6 +36,11 @@ class Turn:
     @property
     def field_name(self) -> str:
         return "messages" if self.index is None else f"messages.{self.index}"
+
+    @property
+    def thought_and_words(self) -> tuple[str, str]:
+        """Split the text into the thought that an assistant began it with, if any, and the rest."""
+        return split_thought(self.text) if self.role == "assistant" else ("", self.text)
 
 
 def read_history(messages: Sequence[Message], id_of: Callable[[Call], str]) -> list[Turn]:

@@ -1,6 +1,5 @@
 """Turns `reasoning_effort` and `chat_template_kwargs` into the variables that a template reads."""
 
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ from sordino.app.protocol.request import Request
 
 LEVELS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 _USUAL_LEVELS = "low", "medium", "high"
+_NO_PREFERENCE = "default", "auto"
 _NO_LEVEL = "nosuchlevel"
 _USUAL_SWITCHES = "enable_thinking", "thinking"  # clients send these to whatever model there is
 _SWITCH_VALUES = (True, False), ("enabled", "disabled"), ("on", "off"), ("thinking", "chat")
@@ -22,19 +22,18 @@ _ABOUT_REASONING = re.compile("think|reason|effort")
 _NEGATED = re.compile("^(no|disable|skip)_?")
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 _MOST_NAME_CHARACTERS = 64
+_OWN_VARIABLES = "messages", "conversation", "tools", "documents", "add_generation_prompt"
 
 # Returns the prompt of a one-line chat with these variables, or None if the template refuses them.
 _Prompt = Callable[[Json], str | None]
 
 
 class Settings:
-    """The variables of one template, and those among them that decide how the model reasons."""
+    """Learns the variables of one template, and which of them decide how the model reasons."""
 
     def __init__(self, writer: Writer) -> None:
-        tokenizer = writer.tokenizer
-        own = inspect.signature(tokenizer.apply_chat_template).parameters
-        self._reserved = {*own, *tokenizer.special_tokens_map, "messages", "conversations"}
-        sources = _sources(tokenizer.chat_template)
+        self._reserved = {*_OWN_VARIABLES, *writer.renderer.special_tokens_map}
+        sources = writer.renderer.sources.values()
         self._names = {name for each in sources for name in _variables_of(each)} - self._reserved
 
         def prompt(variables: Json) -> str | None:
@@ -50,6 +49,7 @@ class Settings:
     def variables(self, request: Request) -> Json:
         """Return a request's variables. `chat_template_kwargs` has the last word."""
         given = request.chat_template_kwargs
+        self._check_switch(given)
         variables: Json = {}
         if request.reasoning_effort:
             variables = self._for_effort(request.reasoning_effort, "reasoning_effort")
@@ -57,11 +57,19 @@ class Settings:
             variables = variables | self._in_place_of(name, given[name], request)
         return variables | {name: given[name] for name in given if name in self._names}
 
+    def _check_switch(self, given: Json) -> None:
+        """Refuse a value such as "false", which a template would take for true."""
+        for name, on in self._on.items():
+            if isinstance(on, bool) and isinstance(given.get(name), str):
+                raise invalid("chat_template_kwargs", f"{name} must be true or false")
+
     def _in_place_of(self, name: str, value: Any, request: Request) -> Json:
         """Return the template's own variables for a setting that it does not read, or refuse."""
         field = "chat_template_kwargs"
         if name in self._reserved:
             raise invalid(field, f"may not set {name}")
+        if value is None:
+            return {}
         if name == "reasoning_effort" and isinstance(value, str):
             return self._for_effort(value, field)
         if name in _USUAL_SWITCHES and value is False:
@@ -74,6 +82,8 @@ class Settings:
         raise invalid(field, problem)
 
     def _for_effort(self, effort: str, field: str) -> Json:
+        if effort in _NO_PREFERENCE:
+            return {}
         if effort not in LEVELS:
             raise invalid(field, f"the effort must be one of {', '.join(LEVELS)}")
         if effort != "none":
@@ -150,12 +160,6 @@ def _levels_of(prompt: _Prompt, name: str, source: str) -> list[str]:
     # It takes all that it does not know for one level, which its source names.
     default = quoted - {"none"}
     return [level for level in taken if prompts[level] != for_nonsense or level in default]
-
-
-def _sources(chat_template: str | dict[str, str] | None) -> list[str]:
-    if isinstance(chat_template, dict):
-        return list(chat_template.values())
-    return [chat_template or ""]
 
 
 def _variables_of(source: str) -> set[str]:

@@ -16,6 +16,8 @@ class TagShield:
         self._secret = Tracers().new()
 
     def hidden(self, text: str) -> str:
+        """Return the text with a secret inside each such tag, which `restored` takes out."""
+
         def broken_up(found: re.Match[str]) -> str:
             tag = found[0]
             return tag[:2] + self._secret + tag[2:] if tag in self._tags else tag

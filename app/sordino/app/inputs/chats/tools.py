@@ -16,6 +16,7 @@ _SIMPLE_TYPES = "string", "integer", "number", "boolean"
 _NAME_TABLES = "properties", "$defs", "definitions"
 _UNIONS = "anyOf", "oneOf", "allOf"
 _LABELS = "title", "$schema"  # generators add these, and they say nothing about the arguments
+_KEYWORDS = "type", "description", "properties", "required", "nullable", "items", "enum", "title"
 _UNUSUAL_PARAMETERS: Json = {
     "properties": {"a": {"description": "It.", "sordino": [{"b": 1}], "type": "string"}},
     "required": ["a"],
@@ -25,7 +26,7 @@ _UNUSUAL_PARAMETERS: Json = {
 
 
 class ToolStyle:
-    """How one template shows tools."""
+    """Learns how one template shows tools, and makes up for what it leaves out."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
@@ -38,17 +39,8 @@ class ToolStyle:
         self._shows_any_schema = _compact(_json(_UNUSUAL_PARAMETERS)) in _compact(
             self._prompt_with(_UNUSUAL_PARAMETERS)
         )
-        # A tracer cannot go into these two, so they are tried here once.
-        as_integer = {"a": _UNUSUAL_PARAMETERS["properties"]["a"] | {"type": "integer"}}
-        self._unshown_keywords = {
-            keyword
-            for keyword, change in (
-                ("required", {"required": []}),
-                ("type", {"properties": as_integer}),
-            )
-            if self._prompt_with(_UNUSUAL_PARAMETERS | change)
-            == self._prompt_with(_UNUSUAL_PARAMETERS)
-        }
+        self._unshown_keywords = self._find_unshown_keywords()
+        self._unshown_names = self._find_unshown_names()
         self._call_example = _call_example(writer)
 
     def completed(self, tools: Sequence[Json], cautious: bool = False) -> list[Json]:
@@ -58,6 +50,7 @@ class ToolStyle:
         """
         if not tools or (self._shows_any_schema and not cautious):
             return list(tools)
+        tools = list(map(self._with_unshown_parameters_described, tools))
         completed = self._with_losses_described(tools)
         if completed and self._writer.write(self._chat, completed) is not None:
             return completed
@@ -82,10 +75,44 @@ class ToolStyle:
         tool = _with_function(formats.TOOLS[0], parameters=parameters)
         return self._writer.write(self._chat, [tool]) or ""
 
+    def _find_unshown_keywords(self) -> set[str]:
+        """Return which of `required` and `type` change nothing. No tracer can go into those."""
+        as_integer = {"a": _UNUSUAL_PARAMETERS["properties"]["a"] | {"type": "integer"}}
+        changes: Json = {"required": {"required": []}, "type": {"properties": as_integer}}
+        unchanged = self._prompt_with(_UNUSUAL_PARAMETERS)
+        return {
+            keyword
+            for keyword, change in changes.items()
+            if self._prompt_with(_UNUSUAL_PARAMETERS | change) == unchanged
+        }
+
+    def _find_unshown_names(self) -> set[str]:
+        """Return the parameters' names that the template takes for a schema's keywords, and skips.
+
+        A tracer in such a name would hide the loss.
+        """
+        tracers = Tracers()
+        marks = {name: tracers.new() for name in ("a", *_KEYWORDS)}
+        properties = {name: {"type": "string", "description": marks[name]} for name in marks}
+        prompt = self._prompt_with(_UNUSUAL_PARAMETERS | {"properties": properties})
+        if marks["a"] not in prompt:
+            return set()
+        return {name for name in _KEYWORDS if marks[name] not in prompt}
+
+    def _with_unshown_parameters_described(self, tool: Json) -> Json:
+        unshown = _only(properties_of(tool["function"]["parameters"]), self._unshown_names)
+        if not unshown:
+            return tool
+        function = _with_schema_in_description(tool["function"], {"properties": unshown})
+        return tool | {"function": function}
+
     def _with_losses_described(self, tools: Sequence[Json]) -> list[Json] | None:
         """Render the tools alone with a tracer in every value, and describe what did not show."""
         tracers = Tracers()
-        schemas = [_TracedSchema(tool["function"]["parameters"], tracers) for tool in tools]
+        schemas = [
+            _TracedSchema(tool["function"]["parameters"], tracers, self._unshown_names)
+            for tool in tools
+        ]
         pairs = list(zip(tools, schemas, strict=True))
         traced = [_with_function(tool, parameters=schema.traced) for tool, schema in pairs]
         rendered = self._writer.write(self._chat, traced)
@@ -112,8 +139,9 @@ class ToolStyle:
 class _TracedSchema:
     """A tool's parameters with tracers, which are kept by parameter and by keyword."""
 
-    def __init__(self, parameters: Json, tracers: Tracers) -> None:
+    def __init__(self, parameters: Json, tracers: Tracers, unshown_names: set[str]) -> None:
         self._tracers = tracers
+        self._unshown_names = unshown_names
         # The schema's own keywords are under None.
         self._kept: dict[str | None, dict[str, list[str]]] = {}
         properties = properties_of(parameters)
@@ -144,6 +172,8 @@ class _TracedSchema:
         if keyword == "additionalProperties" and isinstance(value, bool):
             return value
         if keyword in _NAME_TABLES and isinstance(value, dict):
+            if self._unshown_names & value.keys():
+                tracer()  # which goes nowhere, and so counts as lost
             return {name + tracer(): self._traced("", each, kept) for name, each in value.items()}
         if isinstance(value, dict):
             traced = {key: self._traced(key, each, kept) for key, each in value.items()}

@@ -31,7 +31,3 @@ class Tracers:
             places[rendered[at:end]].append(at)
             at = rendered.find(self._secret, end)
         return places
-
-    def removed_from(self, rendered: str) -> str:
-        first, *rest = rendered.split(self._secret)
-        return first + "".join(each[_COUNT_DIGITS:] for each in rest)

@@ -4,10 +4,12 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from sordino.app.inputs.answers import formats
 from sordino.app.inputs.chats.history import Call, Json, Turn
+from sordino.app.tenancy.template_renderer import TemplateRenderer
+from sordino.app.tenancy.template_steps import TooMuchWorkError
 
 USER_WORDS = "SordinoUser"
 _REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
@@ -16,7 +18,9 @@ _SHORT_ID_LENGTH = 9
 
 @dataclass(frozen=True)
 class Writer:
-    tokenizer: Any
+    """Renders turns with one template. Its fields are the shapes that this template takes."""
+
+    renderer: TemplateRenderer
     wants_parts: bool = False  # content is a list of parts, and not a string
     wants_text_arguments: bool = False
     wants_tool_list: bool = False  # even an empty one
@@ -49,6 +53,7 @@ class Writer:
         return (rendered or "").rpartition(USER_WORDS)[2]
 
     def id_of(self, call: Call) -> str:
+        """Return the id that the call gets in the prompt."""
         if self.id_style == "named":
             return formats.naming_id(call.name, call.number)
         is_short = len(call.id) == _SHORT_ID_LENGTH and call.id.isalnum()
@@ -60,16 +65,16 @@ class Writer:
         self, messages: list[Json], tools: Sequence[Json], variables: Json, opens_answer: bool
     ) -> str | None:
         try:
-            rendered = self.tokenizer.apply_chat_template(
+            return self.renderer.apply_chat_template(
                 [self._in_its_terms(each) for each in messages],
                 tools=list(tools) if tools or self.wants_tool_list else None,
                 add_generation_prompt=opens_answer,
-                tokenize=False,
                 **variables,
             )
+        except TooMuchWorkError:
+            raise
         except Exception:  # its own words may quote the messages
             return None
-        return str(rendered)
 
     def _in_its_terms(self, message: Json) -> Json:
         own = dict(message)
@@ -82,9 +87,9 @@ class Writer:
         return own
 
 
-def learn_writer(tokenizer: Any) -> Writer:
-    """Find the shapes that the tokenizer's template takes, by having it write samples."""
-    return _with_shapes_of_calls(_with_shapes_of_text(Writer(tokenizer)))
+def learn_writer(renderer: TemplateRenderer) -> Writer:
+    """Find the shapes that the template takes, by having it write samples."""
+    return _with_shapes_of_calls(_with_shapes_of_text(Writer(renderer)))
 
 
 def _with_shapes_of_text(plain: Writer) -> Writer:
