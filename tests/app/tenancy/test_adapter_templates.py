@@ -255,7 +255,7 @@ def test_learning_takes_a_fixed_time_whatever_it_costs_and_whoever_else_has_the_
 ):
     def seen(learning_s, has_neighbour):
         async def slowly(executor, party, work):
-            if executor is front.path._adapter_encoders._executor:
+            if executor._threads._thread_name_prefix == "learn":
                 await asyncio.sleep(learning_s)
             return work()
 

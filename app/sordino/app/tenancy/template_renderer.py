@@ -1,7 +1,7 @@
 """Renders a chat template as transformers does, and counts its work.
 
 Some models' templates look through the whole chat again for each message. Rendering comes before
-any charge, so each lookup here is quick, and is a step towards a limit.
+any charge, so each lookup here is quick, and counts towards a limit.
 """
 
 import functools
@@ -22,9 +22,9 @@ _DICT_MEMBERS = frozenset(dir(dict))
 
 
 class CountingSandbox(ImmutableSandboxedEnvironment):
-    """The environment of transformers, in which reading a field or an item takes a step."""
+    """The environment of transformers, in which reading a field or an item takes steps."""
 
-    steps_a_lookup = 1
+    steps_a_lookup = 2
 
     def __init__(self) -> None:
         stock = _compile_jinja_template("").environment
@@ -37,7 +37,9 @@ class CountingSandbox(ImmutableSandboxedEnvironment):
         self.globals, self.filters = dict(stock.globals), dict(stock.filters)
 
     def compiled(self, source: str) -> Template:
-        return self.from_string(add_breaks(self.parse(source)).set_environment(self))
+        tree = add_breaks(self.parse(source))
+        tree.set_environment(self)
+        return self.from_string(tree)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Read a field. Plain data skips the sandbox's checks, which are slow."""

@@ -1,6 +1,6 @@
 """Counts the work that a chat template does, and stops it at a limit.
 
-A step is about a microsecond, or 32 characters. Steps are counted and not timed, so whether a
+A step is up to a microsecond, or 32 characters. Steps are counted and not timed, so whether a
 template passes its limit follows from the template and the request alone.
 """
 
@@ -16,7 +16,7 @@ from typing import Any
 from jinja2.utils import Namespace
 
 CHARACTERS_A_STEP = 32
-MOST_STEPS = 2_000_000  # for all the renders of one request
+MOST_STEPS = 4_000_000  # for all the renders of one request
 _COLLECTIONS = list, tuple, set, range, KeysView, ValuesView, ItemsView
 
 
