@@ -336,6 +336,12 @@ def over_grpc(method, message=b"", metadata=KEY):
     return first_bytes
 
 
+async def reflection_with_no_request(listen):
+    async with grpc.aio.insecure_channel(listen.grpc_address) as channel:
+        await channel.stream_stream(REFLECTION)(iter(())).code()
+
+
+REFLECTION = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 OWN = "/sordino.v1.InferenceService"
 LISTING = reflection_pb2.ServerReflectionRequest(list_services="").SerializeToString()
 CALLS = {
@@ -351,9 +357,8 @@ CALLS = {
     "bad key, gRPC": over_grpc(f"{OWN}/Generate", ASKED, BAD_KEY),
     "not the admin": over_grpc("/sordino.v1.AdminService/ListTenants"),
     **{name: over_grpc(f"/grpc.health.v1.Health/{name}") for name in ("Check", "Watch")},
-    "reflection": over_grpc(
-        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", LISTING
-    ),
+    "reflection": over_grpc(REFLECTION, LISTING),
+    "the end of reflection": reflection_with_no_request,
 }
 
 

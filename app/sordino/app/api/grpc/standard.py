@@ -1,5 +1,6 @@
 """gRPC's own services, and its answer to an unknown method, on the front's clock."""
 
+import asyncio
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
@@ -42,11 +43,13 @@ class _Reflection(reflection.aio.ReflectionServicer):  # type: ignore[misc]
         self._intake = intake
 
     async def ServerReflectionInfo(self, requests: Any, context: Rpc) -> None:
-        """Answer each request of the stream as a call of its own."""
+        """Answer each request of the stream as a call of its own, and its end as another."""
         async for request in requests:
             write = self._intake.new_call().guard(context.write)
             async for response in super().ServerReflectionInfo(_only(request), context):
                 await write(response)
+        # gRPC sends the status when this returns.
+        await self._intake.new_call().guard(asyncio.sleep)(0)
 
 
 class _Unknown(grpc.GenericRpcHandler):
