@@ -19,7 +19,7 @@ from sordino.replicas.executor.cuda import matmul, overlap, tiles
 from sordino.replicas.executor.cuda.layout import Layout
 from sordino.replicas.executor.cuda.llama import CudaLlama
 from sordino.replicas.executor.cuda.sampling import choose_on_device
-from sordino.replicas.executor.sampling import Draw
+from sordino.replicas.executor.draws import Draw
 from sordino.replicas.executor.weights import Weights
 from sordino.replicas.model.checkpoint import inspect_checkpoint
 from sordino.replicas.protocol.sampling_params import SamplingParams

@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import torch
 
-from sordino.replicas.executor.sampling import Draw, choose
+from sordino.replicas.executor.draws import Draw
+from sordino.replicas.executor.sampling import choose
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
 

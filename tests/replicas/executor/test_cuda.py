@@ -6,7 +6,8 @@ import torch
 from sordino.replicas.executor.batch import Chunk
 from sordino.replicas.executor.cuda import tiles
 from sordino.replicas.executor.cuda.memory import measure
-from sordino.replicas.executor.sampling import Draw, choose
+from sordino.replicas.executor.draws import Draw
+from sordino.replicas.executor.sampling import choose
 from sordino.replicas.model.adapter import read_adapter
 from sordino.replicas.model.checkpoint import UnsupportedModelError
 from sordino.replicas.protocol.sampling_params import SamplingParams

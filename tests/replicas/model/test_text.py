@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from sordino.replicas.engine.output_processor import OutputProcessor
-from sordino.replicas.executor.sampling import Draw, choose
+from sordino.replicas.executor.draws import Draw
+from sordino.replicas.executor.sampling import choose
 from sordino.replicas.model.text import Vocabulary
 from tests.replicas.models import (
     EOS,

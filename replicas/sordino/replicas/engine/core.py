@@ -14,10 +14,11 @@ import torch
 from sordino.replicas.engine.measurement import Scratch, measure_costs
 from sordino.replicas.engine.output_processor import OutputProcessor
 from sordino.replicas.executor.batch import Chunk, PackedBlocks
+from sordino.replicas.executor.draws import Draw
 from sordino.replicas.executor.logits_processors import LogitsProcessors
 from sordino.replicas.executor.lora import Lora
 from sordino.replicas.executor.runner import Runner
-from sordino.replicas.executor.sampling import Draw, choose
+from sordino.replicas.executor.sampling import choose
 from sordino.replicas.model.checkpoint import inspect_checkpoint
 from sordino.replicas.model.grammar import Grammars
 from sordino.replicas.model.text import Vocabulary

@@ -7,9 +7,10 @@ from importlib.metadata import version
 import torch
 
 from sordino.replicas.executor.batch import Chunk
+from sordino.replicas.executor.draws import Draw
 from sordino.replicas.executor.lora import Lora
 from sordino.replicas.executor.runner import Runner
-from sordino.replicas.executor.sampling import Draw, choose
+from sordino.replicas.executor.sampling import choose
 from sordino.replicas.protocol.request import blocks_for
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from sordino.replicas.executor.batch import Batch, Chunk
 from sordino.replicas.executor.cuda import memory, tiles
+from sordino.replicas.executor.draws import Draw
 from sordino.replicas.executor.lora import Lora, Site
-from sordino.replicas.executor.sampling import Draw, choose
+from sordino.replicas.executor.sampling import choose
 from sordino.replicas.executor.weights import Weights
 from sordino.replicas.model.adapter import Pairs, synthetic_pairs
 from sordino.replicas.model.checkpoint import Checkpoint, UnsupportedModelError

@@ -3,22 +3,15 @@
 cuda/sampling.py makes the same choices on a GPU.
 """
 
-import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sordino.replicas.executor.draws import Draw, uniform
 from sordino.replicas.protocol.outputs import Choice
 from sordino.replicas.protocol.sampling_params import SamplingParams
-
-
-class Draw(NamedTuple):
-    sampling: SamplingParams
-    position: int  # of the token to choose
-    given: int = -1  # a prompt's token, whose logprobs alone are wanted
 
 
 def choose(logits: Tensor, draws: Sequence[Draw]) -> list[Choice | None]:
@@ -73,13 +66,3 @@ def most_likely(logits: NDArray[np.float32], count: int) -> list[int]:
         return []
     ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
     return [int(token) for token in ids[np.argsort(-logits[ids], kind="stable")[:count]]]
-
-
-def uniform(seed: int, position: int) -> float:
-    """Derive a number in (0, 1] from a seed and a position.
-
-    It keeps no state, so recomputing or drafting a token draws the same number.
-    """
-    message = (seed % 2**64).to_bytes(8) + position.to_bytes(8)
-    bits = int.from_bytes(hashlib.blake2b(message, digest_size=8).digest()) >> 11
-    return (bits + 1) / 2**53

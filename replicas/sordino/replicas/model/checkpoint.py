@@ -5,18 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sordino.replicas.model.unsupported import UnsupportedModelError as UnsupportedModelError
+from sordino.replicas.model.unsupported import check_rope_kind
+
 LLAMA = "LlamaForCausalLM"
 MISTRAL = "MistralForCausalLM"
 QWEN2 = "Qwen2ForCausalLM"
 QWEN3 = "Qwen3ForCausalLM"
 _BY_MODEL_TYPE = {"llama": LLAMA, "mistral": MISTRAL, "qwen2": QWEN2, "qwen3": QWEN3}
-_STATIC_ROPE_KINDS = ("default", "linear", "llama3", "yarn", "proportional")
 
 _Config = dict[str, Any]
-
-
-class UnsupportedModelError(Exception):
-    """The folder holds no model that the engine can serve. The message says why."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,14 +160,6 @@ def _rope(config: _Config) -> Rope | None:
         )
     check_rope_kind(kind)
     return None
-
-
-def check_rope_kind(kind: object) -> None:
-    if kind not in _STATIC_ROPE_KINDS:
-        raise UnsupportedModelError(
-            f"RoPE scaling {kind!r} is not supported; the engine serves the kinds that do not "
-            f"change with a sequence's length: {', '.join(_STATIC_ROPE_KINDS)}"
-        )
 
 
 def read_eos_ids(folder: Path, *configs: _Config) -> frozenset[int]:

@@ -14,7 +14,7 @@ from transformers import (
 )
 from transformers.pytorch_utils import Conv1D
 
-from sordino.replicas.model.checkpoint import UnsupportedModelError, check_rope_kind
+from sordino.replicas.model.unsupported import UnsupportedModelError, check_rope_kind
 from sordino.replicas.protocol.adapters import LinearLayer
 
 _REFUSED_SETTINGS = {

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sordino.replicas.executor.sampling import Draw, uniform
+from sordino.replicas.executor.draws import Draw, uniform
 from sordino.replicas.protocol.outputs import Choice
 
 _MOST_TILE, _WARPS = 8192, 16
