@@ -10,12 +10,9 @@ from sordino.metering.bound.look import RUNG_LOOK, Purse, early_look
 from sordino.metering.bound.pacing import EarlyLook
 from sordino.metering.bound.schedule import (
     LEVELS,
-    MAX_SLOWDOWN,
-    PUNCTUAL_TOKENS_TO_SPEED_UP,
     Framing,
     Pace,
 )
-from sordino.replicas.scheduler.timetable import _PUNCTUAL_RUN, _WIDEST_GAP
 from tests.metering.gates import gate_at, look, replay
 
 PACE = Pace(first_ms=2000, prompt_token_ms=10, token_ms=250)
@@ -108,10 +105,6 @@ def test_the_hold_wanted_at_a_slip_is_enough_for_the_rest_of_the_stream(size):
         assert gate.is_covered
         look(gate, gate.frame_tokens)
         assert gate.wanted_microbits(10) <= held
-
-
-def test_the_scheduler_widens_and_narrows_gaps_as_the_gate_does():
-    assert (_WIDEST_GAP, _PUNCTUAL_RUN) == (MAX_SLOWDOWN, PUNCTUAL_TOKENS_TO_SPEED_UP)
 
 
 def with_levels(*changes, known_until=10**6, **start):

@@ -7,7 +7,10 @@ from sordino.metering.bound.gate import Gate
 
 
 class Replay:
-    """`ready_s` has the time at which each token was ready. It may still be growing."""
+    """One stream's gate, run over a list of times.
+
+    `ready_s` has the time at which each token was ready. It may still be growing.
+    """
 
     def __init__(self, gate: Gate, ready_s: Sequence[float], transit_s: float = 0) -> None:
         self.gate = gate

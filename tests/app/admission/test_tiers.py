@@ -58,7 +58,8 @@ def test_each_other_tier_has_a_pace_of_its_own(tier, times):
     front = front_with()
     seen = run(front.call(2, service_tier=tier))
     assert (seen.times, seen.usage.tier, front.engine.requests[0].tier) == (times, tier, tier)
-    assert front.engine.requests[0].deadlines.first_at(0) == pytest.approx(times[0], abs=0.04)
+    schedule = front.engine.requests[0].deadlines.schedule
+    assert schedule.first_s() == pytest.approx(times[0], abs=0.04)
 
 
 def test_a_tier_that_was_not_granted_is_refused_for_free():

@@ -9,7 +9,7 @@ from sordino.metering.levels.board import LevelBoard
 from sordino.metering.presence import live_board
 from sordino.metering.store import connect
 from sordino.replicas.pool.scaling import Demand
-from sordino.replicas.scheduler.scheduler import EngineStats
+from sordino.replicas.scheduler.request_queue import EngineStats
 from tests.app.front import make_config
 from tests.server import write_config
 

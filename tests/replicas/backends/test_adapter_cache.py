@@ -9,8 +9,8 @@ import pytest
 from sordino.replicas.backends.adapter_cache import IDLE_S, AdapterCache
 from sordino.replicas.model.lora_config import AdapterError
 from sordino.replicas.protocol.adapters import AdapterLimits, AdapterRef
-from sordino.replicas.protocol.deadlines import Deadlines
 from tests.replicas.adapters import limits_of, save_adapter, with_adapter
+from tests.replicas.deadlines import due_in
 from tests.replicas.models import collect, make_request, start
 from tests.virtual_clock import now, run
 
@@ -124,7 +124,7 @@ def test_a_broken_adapter_fails_its_own_requests_and_keeps_no_slot():
 def test_the_wait_comes_off_the_deadline_and_an_idle_adapter_is_dropped():
     async def held_over_time():
         replica = Replica(2)
-        await replica.call("a", deadlines=Deadlines(3, 1, 1, 0, 1))
+        await replica.call("a", deadlines=due_in(3, 1, 1, 0, 1))
         assert replica.backend.requests[0].deadlines.first_due_s == 2
         await replica.call("a", IDLE_S - 1)
         await asyncio.sleep(IDLE_S - 1)

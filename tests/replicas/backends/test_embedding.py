@@ -19,10 +19,10 @@ from sordino.app.protocol.request import EmbedRequest
 from sordino.replicas.backends.embedding import EmbeddingBackend
 from sordino.replicas.engine.core import EngineError
 from sordino.replicas.executor.transformers.embedding import EmbeddingModel
-from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import CostEstimate, StepCosts
 from sordino.replicas.scheduler.embedding_queue import EmbeddingQueue
+from tests.replicas.deadlines import due_in
 from tests.replicas.models import MINILM, collect, download, make_request, save_tiny_embedder
 
 TEXTS = ["a", " The Ferry leaves at nine.\n", "東京 🍕 [PAD] [SEP] café", "tide and harbour, " * 50]
@@ -202,7 +202,7 @@ def steps(*requests):
 
 def test_steps_go_by_due_time_or_by_fair_share_and_flex_goes_last():
     def due(seconds):
-        return Deadlines(seconds, 0.1, 0.5, 1e-4, 1)
+        return due_in(seconds, 0.1, 0.5, 1e-4, 1)
 
     one, many = [[1] * 20], [[1] * 20] * 6
     assert steps(asking(many, "f", tier="flex"), asking(one)) == "af ff ff f"
@@ -216,7 +216,7 @@ def test_it_asks_for_a_level_that_grows_with_the_work():
     def need(requests):
         queue = EmbeddingQueue(256)
         queue.estimate = CostEstimate(StepCosts(1e-3, 1e-3, 0, 0, 0))
-        due = Deadlines(1, 0.1, 0.5, 2.5e-3, 1, levels=((1, 1), (4, 1), (16, 1), (64, 1)))
+        due = due_in(1, 0.1, 0.5, 2.5e-3, 1, adapts=True)
         for n in range(requests):
             queue.add(asking([[1] * 100] * 2, str(n), deadlines=due), 0)
         return queue.load(0).need

@@ -20,9 +20,9 @@ from sordino.replicas.backends.upstream.retokenise import Retokeniser
 from sordino.replicas.backends.upstream.server import Address, UpstreamError
 from sordino.replicas.model.text import Vocabulary
 from sordino.replicas.pool import failover
-from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.scheduler.server_queue import ServerLimits
 from tests.app.front import Front, make_plan
+from tests.replicas.deadlines import due_in
 from tests.replicas.models import (
     DISTILGPT2,
     EOS,
@@ -129,7 +129,7 @@ async def test_a_hung_upstream_is_down_and_declines_until_it_answers(relayed, mo
         s.upstream.running.clear()
         await until(is_down=True)  # though no tenant called
         assert s.upstream.url in s.backend.fault()
-        assert not await outputs(deadlines=Deadlines(1, 1, 1, 1, 1))
+        assert not await outputs(deadlines=due_in(1, 1, 1, 1, 1))
         with pytest.raises(UpstreamError, match="is down"):
             await outputs()
         s.upstream.running.set()

@@ -12,8 +12,8 @@ import pytest
 
 from sordino.replicas.engine.core import Engine, EngineError
 from sordino.replicas.executor.runner import Runner
-from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.scheduler.scheduler import InvalidRequestError
+from tests.replicas.deadlines import due_in
 from tests.replicas.models import (
     VOCAB_SIZE,
     collect,
@@ -67,7 +67,7 @@ async def test_a_pace_changes_no_token(tiny):
     request = make_request(random_prompt(300), 20, temperature=1.0)
     with start(tiny) as worker:
         expected = ids(await collect(worker, request))
-        paces = [Deadlines(s, s, s, s, 1) for s in (1e-9, 0.005, 10.0)]
+        paces = [due_in(s, s, s, s, 1) for s in (1e-9, 0.005, 10.0)]
         requests = [
             replace(request, deadlines=pace, scope=bytes(n)) for n, pace in enumerate(paces)
         ]

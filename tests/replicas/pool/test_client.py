@@ -4,12 +4,12 @@ import pytest
 
 from sordino.metering.bound.schedule import Framing
 from sordino.replicas.pool.client import PoolClient, in_frames
-from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.protocol.outputs import EngineOutput, Step
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.tokens import Logprob, Token
 from tests.app.front import ScriptedEngine
+from tests.replicas.deadlines import due_in
 from tests.virtual_clock import now, run
 
 
@@ -44,7 +44,7 @@ def test_a_slow_replica_sends_what_it_has_each_second():
 
 
 def test_only_frames_that_are_far_ahead_of_a_gate_can_wait():
-    paced = request_for(8, framing=Framing(2), deadlines=Deadlines(0.3, 0.2, 0.3, 0, 1))
+    paced = request_for(8, framing=Framing(2), deadlines=due_in(0.3, 0.2, 0.3, 0, 1))
     assert [wait for _, wait in frames_of(replace(paced, is_gated=True))] == [0, 0, 1, 1]
     assert not any(wait for _, wait in frames_of(paced))
 

@@ -5,9 +5,9 @@ import pytest
 
 from sordino.replicas.pool.failover import resuming
 from sordino.replicas.pool.routing import preferences
-from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.tokens import Token
+from tests.replicas.deadlines import due_in
 from tests.replicas.models import collect, make_request, random_prompt, save_tiny, start
 from tests.virtual_clock import now, run
 
@@ -45,7 +45,7 @@ def test_the_next_replica_is_told_when_the_next_token_is_due():
         yield EngineOutput(Token(7, "", "length" if request.produced else None))
 
     async def call():
-        request = replace(make_request([1], 2), deadlines=Deadlines(10, 0.5, 1, 0, 1))
+        request = replace(make_request([1], 2), deadlines=due_in(10, 0.5, 1, 0, 1))
         return [each.token.id async for each in resuming(generate, request)]
 
     assert run(call()) == [7, 7]

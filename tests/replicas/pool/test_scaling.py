@@ -4,11 +4,11 @@ from dataclasses import replace
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace, even_traffic
 from sordino.metering.bound.gate import Tariff
 from sordino.replicas.pool.scaling import Demand, is_short_of_slack, wanted_replicas
-from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.simulation import simulate
 from tests.metering.gates import gate_at, replay
+from tests.replicas.deadlines import due_in
 from tests.replicas.models import make_request
 from tests.replicas.scheduler import traffic
 
@@ -17,7 +17,7 @@ COSTS = StepCosts(step_s=0.014, token_s=0.0016, sample_s=0.0005, key_s=3e-6, pai
 
 def test_a_paced_request_counts_from_its_wait_on_the_prompt_clock_to_its_last_due_time():
     demand, request = Demand(), make_request([1], 3)
-    paced = demand.open(replace(request, deadlines=Deadlines(30, 1, 2, 0, 1)), 0)
+    paced = demand.open(replace(request, deadlines=due_in(30, 1, 2, 0, 1)), 0)
     unpaced, cancelled = demand.open(request, 0), demand.open(paced.request, 0)
     assert demand.by_tenant(0) == {"a": 3}
     for stream in (paced, unpaced):
@@ -30,7 +30,7 @@ def test_a_paced_request_counts_from_its_wait_on_the_prompt_clock_to_its_last_du
 
 def test_flex_work_keeps_a_replica_and_asks_for_more_only_once_it_is_late():
     def figures(made_at_s, level=0):
-        deadlines = Deadlines(12, 1, 2, 0, 1, levels=((1, 1), (2, 3)), leeway_s=10)
+        deadlines = due_in(12, 1, 2, tier="flex", adapts=True)
         demand, request = Demand(), replace(make_request([1], 3), tier="flex", deadlines=deadlines)
         streams = [demand.open(request, 0) for _ in range(100)]
         demand.follow(level)

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from sordino.replicas.protocol.deadlines import Deadlines
+from sordino.metering.bound.schedule import Schedule
+from tests.replicas.deadlines import due_in
 from tests.replicas.scheduler import traffic
 from tests.replicas.scheduler.traffic import (
     SETTINGS,
@@ -47,7 +48,8 @@ def test_the_same_traffic_slips_when_due_times_are_withheld():
 
 
 def without_prompt_clock(each):
-    return replace(each, deadlines=replace(each.deadlines, prompt_token_s=0.0))
+    free_prompts = Schedule(replace(each.deadlines.schedule.pool_pace, prompt_token_ms=0))
+    return replace(each, deadlines=replace(each.deadlines, schedule=free_prompts))
 
 
 def as_its_own_party(each):
@@ -116,6 +118,6 @@ def test_a_saturated_pool_keeps_its_throughput(arrivals, noise):
 
 
 def test_an_impossible_pace_keeps_most_of_the_throughput():
-    hopeless = Deadlines(0.001, 0.001, 0.001, 1e-6, 1)
+    hopeless = due_in(0.001, 0.001, 0.001, 1e-6, 1)
     arrivals = [(time, replace(each, deadlines=hopeless)) for time, each in backlog(64)]
     assert requests_per_s(run(arrivals)) >= 0.8 * requests_per_s(run(backlog(64)))

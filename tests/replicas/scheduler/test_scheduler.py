@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.scheduler.block_pool import BlockPool
 from sordino.replicas.scheduler.costs import CostEstimate
 from sordino.replicas.scheduler.scheduler import Scheduler
 from sordino.replicas.scheduler.sequence import work_of
+from tests.replicas.deadlines import due_in
 from tests.replicas.scheduler.traffic import COSTS, SETTINGS, paced, request, run
 
 
@@ -148,10 +148,10 @@ def test_unpaced_parties_get_fair_turns(flood, blocks):
 def test_a_partys_clock_advances_by_truly_uncached_tokens_over_its_lanes():
     driver, known = Driver(blocks=256), request("a", 1025, 1)
     driver.finish(known)
-    pace = Deadlines(first_due_s=1, token_s=0.25, first_s=1, prompt_token_s=0.01, prompt_lanes=2)
+    pace = due_in(first_due_s=1, token_s=0.25, first_s=1, prompt_token_s=0.01, prompt_lanes=2)
     requests = [known, request("a", 1000), request("b", 1000, party="a"), request("c", 1000)]
     promised = [
-        driver.add(replace(j, deadlines=pace)).timetable.promised - driver.now for j in requests
+        driver.add(replace(j, deadlines=pace)).timetable.promised_s - driver.now for j in requests
     ]
     assert promised == pytest.approx([1, 11, 16, 11], abs=0.3)
 
@@ -165,11 +165,11 @@ def test_recomputing_after_preemption_is_charged_to_the_clock():
     driver.add(paced([(0.0, request("honest", 300, 30))])[0][1])
     while second.blocks:
         driver.step()
-    clock = second.party.prompt_clock
+    clock = second.party.prompt_clock_s
     while not second.blocks:
         driver.step()
     assert second.charged_tokens > 200
-    assert second.party.prompt_clock > clock
+    assert second.party.prompt_clock_s > clock
 
 
 def test_unpaced_streams_run_in_every_step_of_a_long_prefill():

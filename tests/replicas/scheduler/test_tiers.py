@@ -64,7 +64,7 @@ def test_a_tenants_flex_work_puts_none_of_its_chats_beyond_its_share():
     chats = [driver.add(of_tier("default", request("a"))) for _ in range(2)]
     driver.step()
     assert not any(each.beyond_share for each in chats)
-    assert chats[0].timetable.promised == chats[0].timetable.due
+    assert chats[0].timetable.promised_s == chats[0].timetable.due_s
 
 
 def test_flex_asks_for_a_level_only_if_it_would_be_late_and_never_for_a_high_one():

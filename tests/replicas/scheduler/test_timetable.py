@@ -34,7 +34,7 @@ def test_a_token_is_never_due_later_for_the_replica_than_for_the_gate(old, new, 
     # It cannot tell whether the gate saw a change this near its first look, so it errs far early.
     least = 0 if abs(pacing.first_due_s - tick * TICK_S) < 0.03 else 0.4
     for n in range(made, TOKENS):
-        assert least * looks_s[n] < timetable.due <= looks_s[n] + 0.001
+        assert least * looks_s[n] < timetable.due_s <= looks_s[n] + 0.001
         timetable.advance(101 + n, 0)
 
 
@@ -51,7 +51,7 @@ def test_nor_is_a_frames_last_token(old, new, tick, made, size, is_unary):
     for n in range(TOKENS):
         if n == made:
             timetable.follow(LevelChange(new, tick * TICK_S))
-        assert n < made or timetable.due <= looks_s[n] + 0.001
+        assert n < made or timetable.due_s <= looks_s[n] + 0.001
         timetable.advance(101 + n, 0, pacing.framing.ends_after(n + 1))
 
 
@@ -65,4 +65,20 @@ def test_a_token_that_is_late_within_a_punctual_frame_moves_no_due_time(hoped_to
     (timetable := Timetable(deadlines_of(pacing, 0, 1), 0)).aim_early(hoped_tokens)
     for n in range(7):
         timetable.advance(101 + n, looks_s[0] - 0.01, n == 3)
-    assert (timetable.due, timetable.slipped) == (pytest.approx(looks_s[7]), False)
+    assert (timetable.due_s, timetable.slipped) == (pytest.approx(looks_s[7]), False)
+
+
+def test_gaps_widen_after_slips_and_narrow_again_as_the_gates_do():
+    """The first five tokens each come just too late, and the rest are all ready by then."""
+    pacing = Pacing(schedule=Schedule(PACE), prompt_tokens=100)
+    ready_s = []
+    for n in range(5):
+        looks_s = replay(Gate(Tariff(PACE), pacing, n + 1), [*ready_s, 0])
+        ready_s.append(looks_s[-1] + 0.001)
+    looks_s = replay(Gate(Tariff(PACE), pacing, TOKENS), ready_s + [0] * (TOKENS - 5))
+    timetable, dues_s = Timetable(deadlines_of(pacing, 0, 1), 0), []
+    for n in range(TOKENS - 1):
+        timetable.advance(101 + n, looks_s[n] if n < 5 else 0)
+        dues_s.append(timetable.due_s)
+    assert dues_s[4:] == pytest.approx(looks_s[5:])
+    assert (looks_s[5] - looks_s[4]) > 7 * (looks_s[-1] - looks_s[-2])

@@ -7,12 +7,12 @@ from dataclasses import astuple, replace
 from functools import cache
 
 from sordino.app.planning.calibration import Target, choose_pace
-from sordino.replicas.protocol.deadlines import Deadlines
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.simulation import simulate
+from tests.replicas.deadlines import due_in
 
 # SmolLM2-135M on two AMD EPYC cores, as `measure(16, 256)` gave them.
 COSTS = StepCosts(step_s=0.0135, token_s=0.0019, sample_s=0.0009, key_s=2.5e-6, pair_s=0.7e-6)
@@ -44,7 +44,7 @@ def paced(arrivals, lanes=1, expected_cached=(), pace=PACE):
         start = max(arrival, clocks[each.tenant])
         clocks[each.tenant] = start + work / lanes
         first_due_s = start + work + first_s - arrival
-        deadlines = Deadlines(first_due_s, token_s, first_s, prompt_token_s, lanes)
+        deadlines = due_in(first_due_s, token_s, first_s, prompt_token_s, lanes)
         result.append((arrival, replace(each, deadlines=deadlines)))
     return result
 

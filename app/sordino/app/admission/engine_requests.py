@@ -1,12 +1,11 @@
 """What a replica is told of an admitted request."""
 
 import math
-from functools import cache
 
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.inputs.prefixes import adapter_id, conversation
 from sordino.metering.bound.pacing import Pacing
-from sordino.metering.bound.schedule import LEVELS, PROMPT_HEADROOM, Level
+from sordino.metering.bound.schedule import PROMPT_HEADROOM
 from sordino.replicas.protocol.adapters import AdapterRef
 from sordino.replicas.protocol.deadlines import Deadlines, EarlyDue
 from sordino.replicas.protocol.request import EngineRequest, Route, Spill
@@ -14,7 +13,6 @@ from sordino.replicas.protocol.request import EngineRequest, Route, Spill
 # As parts of the time allowed for a first token: how busy a replica may be before a request would
 # rather go elsewhere, and what a new stream adds to its replica's load.
 _PATIENCE_PART, _NEW_STREAM_PART = 0.4, 0.05
-_POOL_GAPS = tuple(level.gap for level in LEVELS)
 
 
 def engine_request(
@@ -54,26 +52,16 @@ def engine_request(
 
 
 def deadlines_of(pacing: Pacing, now_s: float, lanes: int) -> Deadlines:
-    """Say when the gate will look, counted from `now_s`."""
-    schedule, pace = pacing.schedule, pacing.schedule.pace
-    clock, factors = schedule.prompt_clock(lanes, pacing.level), _factors(schedule.ladder)
+    """Say when the gate will look, counted from `now_s`. `lanes` are those of the party."""
     cached_tokens, early = pacing.public_tokens + _likely_cached_tokens(pacing), None
     if pacing.admission.unguaranteed_cached_tokens:
         early = EarlyDue(pacing.sooner_if_cached_s, cached_tokens, pacing.framing.tokens)
     return Deadlines(
         first_due_s=pacing.first_due_s - now_s,
-        token_s=schedule.gap_s(),
-        first_s=pace.first_ms / 1000,
-        prompt_token_s=pace.prompt_token_ms / 1000,
-        prompt_lanes=clock.speed,
-        prompt_pair_s=pace.prompt_pair_us / 1e6,
-        context_token_s=pace.context_token_us / 1e6,
-        burst_s=clock.burst_s,
-        early=early,
+        schedule=pacing.schedule,
+        prompt_lanes=lanes,
         level=pacing.level,
-        levels=factors if schedule.adapts else factors[:1],
-        leeway_s=schedule.leeway_s,
-        pool_gaps=() if schedule.ladder is LEVELS else _POOL_GAPS,
+        early=early,
         cached_tokens=cached_tokens,
     )
 
@@ -96,8 +84,3 @@ def spill_of(pacing: Pacing) -> Spill | None:
 
 def _likely_cached_tokens(pacing: Pacing) -> int:
     return pacing.admission.unguaranteed_cached_tokens or pacing.admission.expected_cached_tokens
-
-
-@cache
-def _factors(ladder: tuple[Level, ...]) -> tuple[tuple[float, float], ...]:
-    return tuple((level.first, level.gap) for level in ladder)

@@ -26,7 +26,7 @@ from sordino.replicas.pool.client import in_frames
 from sordino.replicas.pool.scaling import Demand
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
-from sordino.replicas.scheduler.scheduler import EngineStats
+from sordino.replicas.scheduler.request_queue import EngineStats
 
 _REPORTED_TENANTS = 200
 

@@ -23,7 +23,7 @@ from sordino.replicas.protocol.request import EngineRequest, Route
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
-from sordino.replicas.scheduler.simulation import SimulatedReplica
+from sordino.replicas.scheduler.simulation import SimulatedBuiltin
 
 _IN_S, _OUT_S = 0.015, 0.005  # from the ingress to a replica, with admission, and back
 _POSTED_S = 0.03  # how long before a tick replicas post their loads
@@ -129,7 +129,7 @@ class _Simulation:
         self._pool, self._random = pool, random.Random(seed)
         noise = partial(self._random.uniform, 1 - _STEP_NOISE, 1 + _STEP_NOISE)
         self._replicas = {
-            str(n): SimulatedReplica(pool.costs, pool.settings, noise) for n in range(pool.replicas)
+            str(n): SimulatedBuiltin(pool.costs, pool.settings, noise) for n in range(pool.replicas)
         }
         self._spillway = Spillway()
         self._prompt_clocks_s: defaultdict[tuple[str, Tier], float] = defaultdict(float)
@@ -168,7 +168,7 @@ class _Simulation:
         at, level = self._changes[-1]
         if at == tick - 1 + LEAD_TICKS:
             for replica in self._replicas.values():
-                replica.scheduler.follow(LevelChange(level, at * TICK_S))
+                replica.queue.follow(LevelChange(level, at * TICK_S))
         prices, need = controller.prices, max(load.need for load in loads.values())
         new = controller.choose(level, need, self._balance, now_s)
         price = prices.stay if new == level else prices.change

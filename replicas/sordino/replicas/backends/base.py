@@ -9,7 +9,7 @@ from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.sampling_params import SamplingOptions
 from sordino.replicas.scheduler.costs import StepCosts
-from sordino.replicas.scheduler.scheduler import EngineStats
+from sordino.replicas.scheduler.request_queue import EngineStats
 
 # How a backend's prefix cache keeps tenants apart.
 #   scoped: blocks are kept by owner, with guarantees.

@@ -24,7 +24,7 @@ from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.protocol.tokens import Token
 from sordino.replicas.scheduler.costs import CostEstimate, StepCosts, Work
 from sordino.replicas.scheduler.embedding_queue import EmbeddingQueue, Part
-from sordino.replicas.scheduler.scheduler import EngineStats
+from sordino.replicas.scheduler.request_queue import EngineStats
 from sordino.replicas.scheduler.sequence import SequenceState
 
 _log = logging.getLogger(__name__)
@@ -71,6 +71,8 @@ class EmbeddingBackend:
         yield EngineOutput(Token(0, hashlib.sha256(vectors).hexdigest(), "stop", vectors=vectors))
 
     async def capabilities(self) -> Capabilities:
+        """Check whether a vector depends on its batch, and take a first measure of the costs."""
+
         def fingerprint() -> str:
             inputs = [self._model.random_input(length, length) for length in _CHECKED_LENGTHS]
             alone = torch.cat([self._model.embed([each]) for each in inputs])
@@ -83,7 +85,7 @@ class EmbeddingBackend:
         return Capabilities(bool(found), "none", fingerprint=found)
 
     def join(self, promised: Capabilities) -> None:
-        """A replica that could not keep to them has been refused."""
+        """Do nothing, since a replica that could not keep the promise has been refused."""
 
     async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
         longest = self._model.embedder.input_tokens
@@ -93,8 +95,7 @@ class EmbeddingBackend:
         return 0
 
     def stats(self) -> EngineStats:
-        running = sum(seq.computed > 0 for seq in self._queue.seqs)
-        return EngineStats(running, len(self._queue.seqs) - running, *[0] * 6)
+        return self._queue.stats()
 
     def load(self) -> Load:
         return self._queue.load(time.monotonic())
@@ -116,18 +117,21 @@ class EmbeddingBackend:
         self._thread.shutdown(wait=False)
 
     async def _step(self) -> None:
+        """Run steps until no input waits."""
         try:
             while parts := self._queue.take_step(started_s := time.monotonic()):
-                work = Work(1, sum(len(each) for part in parts for each in part.inputs), 0, 0, 0)
+                tokens = sum(len(each) for part in parts for each in part.inputs)
+                work = Work(passes=1, tokens=tokens, samples=0, keys=0, pairs=0)
                 expected_s = self._queue.estimate.costs.work_s(work)
                 self._step_ends_by_s = started_s + self._settings.hung_after_s(expected_s)
                 if not await self._run(parts):
-                    await self._find_the_culprit(parts)
+                    await self._retry_one_by_one(parts)
                 self._queue.estimate.observe(work, time.monotonic() - started_s)
         finally:
             self._stepping, self._step_ends_by_s = None, math.inf
 
     async def _run(self, parts: list[Part]) -> bool:
+        """Embed these parts and hand out their vectors. Return whether that worked."""
         inputs = [each for part in parts for each in part.inputs]
         seqs = [part.seq for part in parts for _ in part.inputs]
         poolings = [seq.request.pooling for seq in seqs]
@@ -138,8 +142,11 @@ class EmbeddingBackend:
                 self._vectors[seq].put_nowait(row)
         return True
 
-    async def _find_the_culprit(self, parts: list[Part]) -> None:
-        """It fails alone. If a synthetic input fails too, the replica is replaced."""
+    async def _retry_one_by_one(self, parts: list[Part]) -> None:
+        """Run each part of a failed step alone, so that only the one at fault fails.
+
+        If a synthetic input fails too, the replica is replaced.
+        """
         for part in parts:
             if not await self._run([part]) and part.seq in self._vectors:
                 self._vectors[part.seq].put_nowait(None)
@@ -148,6 +155,7 @@ class EmbeddingBackend:
             self._failure = "the engine can embed nothing"
 
     def _embed(self, inputs: list[list[int]], poolings: list[Pooling]) -> list[bytes] | None:
+        """Return each input's vector as bytes, or None if any fails or is not finite."""
         try:
             vectors = self._model.embed_each(inputs, poolings)
         except Exception as error:
@@ -158,7 +166,10 @@ class EmbeddingBackend:
         return [each.numpy().astype("<f4").tobytes() for each in vectors]
 
     def _costs(self, rounds: int, longest: int) -> StepCosts:
-        """A request's due time follows its total, so a token is priced at its dearest."""
+        """Time the model on short and long inputs, and return its costs.
+
+        A request's due time follows its total, so a token is priced at its dearest.
+        """
 
         def seconds(length: int, count: int) -> float:
             inputs, taken = [self._model.random_input(length) for _ in range(count)], []
@@ -172,7 +183,7 @@ class EmbeddingBackend:
         for length in (_SHORT_TOKENS, min(longest, self._model.embedder.input_tokens)):
             count = max(1, self._settings.max_step_tokens // length)
             token_s = max(token_s, seconds(length, count) / (length * count))
-        return StepCosts(seconds(1, 1), token_s, 0, 0, 0)
+        return StepCosts(step_s=seconds(1, 1), token_s=token_s, sample_s=0, key_s=0, pair_s=0)
 
     async def _on_thread(self, work: Callable[[], _T]) -> _T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)

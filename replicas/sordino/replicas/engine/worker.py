@@ -25,7 +25,7 @@ from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.forecast import LOAD_EVERY_S
-from sordino.replicas.scheduler.scheduler import EngineStats
+from sordino.replicas.scheduler.request_queue import EngineStats
 
 _log = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing, suppress
-from functools import partial
 from typing import Protocol
 
 from sordino.replicas.pool.failover import resuming
@@ -24,11 +23,13 @@ _LONGEST_HELD_S = 1  # so that a slow replica is not taken for a silent one
 
 
 class Replicas(Protocol):
+    """The replicas of one pool, however they are reached."""
+
     async def running(self) -> Collection[str]:
-        """Waits until there is one."""
+        """Return the names of the running replicas, waiting until there is one."""
 
     def call(self, replica: str, request: EngineRequest) -> Frames:
-        """Raises ConnectionRefusedError if the request was never sent."""
+        """Send a request and yield its frames. Raise ConnectionRefusedError if it was not sent."""
 
 
 class PoolClient:
@@ -38,10 +39,10 @@ class PoolClient:
         self._routes: defaultdict[str, set[Route]] = defaultdict(set)
 
     async def generate(self, request: EngineRequest) -> Outputs:
+        """Yield a request's tokens from the replica that suits it, failing over as needed."""
         alike = request.route.alike = self._routes[request.route.conversation]
         alike.add(request.route)
-        if spill := request.route.spill:
-            request.route.choose = partial(self.spillway.choose, request.route.conversation, spill)
+        self.spillway.guide(request.route)
         try:
             async with aclosing(resuming(self._attempt, request)) as outputs:
                 async for output in outputs:
@@ -71,13 +72,16 @@ class PoolClient:
 async def in_frames(
     outputs: Outputs, request: EngineRequest
 ) -> AsyncGenerator[tuple[Answer, bool], None]:
-    """A replica's end. The front can use no token until its frame is whole.
+    """Group a replica's tokens into frames, since the front can use none until its frame is whole.
 
     Each frame comes with whether it is so far ahead of its gate that it can wait for others.
     """
-    now, due = asyncio.get_running_loop().time, request.deadlines if request.is_gated else None
+    now = asyncio.get_running_loop().time
     held, count, sent_s = list[EngineOutput](), len(request.produced), now()
-    due_s = now() + due.first_due_s - (due.early.sooner_s if due.early else 0) if due else -math.inf
+    due_s, gap_s = -math.inf, 0.0
+    if request.is_gated and (deadlines := request.deadlines):
+        due_s = now() + deadlines.first_due_s - (deadlines.early.sooner_s if deadlines.early else 0)
+        gap_s = deadlines.schedule.gap_s()  # at the quickest level
     try:
         async with aclosing(outputs):
             async for output in outputs:
@@ -86,7 +90,7 @@ async def in_frames(
                 is_whole = output.token.finish_reason or request.framing.ends_after(count)
                 if is_whole or now() - sent_s > _LONGEST_HELD_S:
                     yield held, due_s - now() > _FAR_AHEAD_S
-                    due_s += len(held) * due.token_s if due else 0  # at the quickest level
+                    due_s += len(held) * gap_s
                     held, sent_s = [], now()
     except RequestRefusedError as refusal:
         yield refusal.field, False  # as an error, it would cross the link as the replica's failure

@@ -15,7 +15,10 @@ _ALL_DECLINED_S = 0.25
 
 
 async def resuming(generate: Callable[[EngineRequest], Outputs], request: EngineRequest) -> Outputs:
-    """A token's randomness depends on its position alone, so the text is an unbroken run's."""
+    """Yield a request's tokens, and call `generate` again whenever a replica fails or declines.
+
+    A token's randomness depends on its position alone, so the text is an unbroken run's.
+    """
     now = asyncio.get_running_loop().time
     started_s, attempt, pauses_s = now(), request, iter(_PAUSES_S)
     produced: list[int] = []
@@ -48,6 +51,6 @@ async def resuming(generate: Callable[[EngineRequest], Outputs], request: Engine
                 raise
         await asyncio.sleep(pause_s)
         attempt = replace(request, produced=tuple(produced))
-        if due := request.deadlines:
-            next_due_s = due.first_due_s + len(produced) * due.token_s - (now() - started_s)
-            attempt = replace(attempt, deadlines=replace(due, first_due_s=next_due_s))
+        if deadlines := request.deadlines:
+            due_s = started_s + deadlines.first_due_s + len(produced) * deadlines.schedule.gap_s()
+            attempt = replace(attempt, deadlines=replace(deadlines, first_due_s=due_s - now()))

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable
+from functools import partial
 
 from sordino.replicas.protocol.request import Route, Spill
 
@@ -13,18 +14,27 @@ _KEPT, _FORGOTTEN_S = 0.99, 0.001  # of a silent replica's load, at each update
 
 
 class Spillway:
-    """Keeps a request on its own replica, unless it would be late there and sooner elsewhere."""
+    """The replicas' loads, by which a request that would be late on its own replica moves."""
 
     def __init__(self) -> None:
         self.busy_s: dict[str, float] = {}  # as replicas last said, plus what was sent since
         self._spilled_to: dict[str, str] = {}  # by conversation, since its cache is there now
 
     def update(self, posted_s: dict[str, float]) -> None:
-        """A replica that was sent work and says nothing may hang, so it is not taken for idle."""
+        """Take in the loads that replicas have posted.
+
+        A replica that was sent work and says nothing may hang, so it is not taken for idle.
+        """
         silent_s = {name: s * _KEPT for name, s in self.busy_s.items() if s > _FORGOTTEN_S}
         self.busy_s = silent_s | posted_s
 
+    def guide(self, route: Route) -> None:
+        """Let this spillway choose the route's replica, if its request may spill."""
+        if route.spill:
+            route.choose = partial(self.choose, route.conversation, route.spill)
+
     def choose(self, conversation: str, spill: Spill, order: list[str]) -> str:
+        """Return the request's own replica, unless it would be late there and sooner elsewhere."""
         last = self._spilled_to.pop(conversation, None)
         chosen = last if last in order and last and spill.saved_s else order[0]
         if (own_s := self.busy_s.get(chosen, 0)) > spill.patience_s:
@@ -40,16 +50,20 @@ class Spillway:
 
 
 def ranked(key: str, replicas: Iterable[str]) -> list[str]:
-    """Rendezvous hashing: adding or removing a replica leaves the order of the others alone."""
+    """Order the replicas for a key, by rendezvous hashing.
+
+    Adding or removing a replica leaves the order of the others alone.
+    """
     return sorted(replicas, key=lambda r: hashlib.blake2b(f"{r}\n{key}".encode()).digest())
 
 
 def placement(owner: str, load: float, target_streams: int, replicas: Iterable[str]) -> list[str]:
+    """Return an owner's own replicas: as many as its load needs."""
     return ranked(owner, replicas)[: max(1, math.ceil(load / target_streams))]
 
 
 def preferences(owner: str, route: Route, replicas: Collection[str]) -> list[str]:
-    """Every replica, best first."""
+    """Return every replica, with the best for this request first."""
     if len(replicas) == 1 and not route.choose:
         return [*replicas]
     own = placement(owner, route.load, route.target_streams, replicas)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sordino.replicas.protocol.request import EngineRequest
 
-_TIGHT = 0.5  # a token with less than this part of `first_s` to spare was a near thing
+_TIGHT_PART = 0.5  # a token with less than this part of `first_ms` to spare was a near thing
 _TIGHT_LEVEL = 5  # levels keep slack small, so there the sign is a need for gaps twice as wide
 _WINDOW_S = 5
 _GROW_AT, _HOLD_AT = 0.05, 0.02  # tight requests, as a part of all
@@ -15,6 +15,8 @@ _GROW_AT, _HOLD_AT = 0.05, 0.02  # tight requests, as a part of all
 
 @dataclass(eq=False, slots=True)
 class Stream:
+    """One request, while it counts towards its replica's demand."""
+
     request: EngineRequest
     received_s: float
     tokens: int = 0
@@ -24,7 +26,7 @@ class Stream:
 
 
 class Demand:
-    """One replica's. It takes times as arguments.
+    """The demand on one replica. It reads no clock, since times are arguments.
 
     A paced request counts from its arrival, however far ahead its tenant's prompt clock is, until
     its last token is due, however early the engine finished it. Flex work counts only once it is
@@ -46,16 +48,21 @@ class Demand:
             stream.peak_level = max(stream.peak_level, level)
 
     def note_token(self, stream: Stream, is_last: bool, now_s: float) -> None:
-        if due := stream.request.deadlines:
-            is_flex = stream.request.tier == "flex"
-            level = max(due.level, stream.peak_level) if is_flex else due.level
-            due_s = stream.received_s + due.first_due_s + stream.tokens * due.gap_at(level)
-            due_s += due.first_at(level) - due.first_at(due.level)
+        """Count a token, and note whether it was made with too little slack."""
+        if deadlines := stream.request.deadlines:
+            schedule, level = deadlines.schedule, deadlines.level
+            if is_flex := stream.request.tier == "flex":
+                level = deadlines.level_in(max(level, stream.peak_level))
+            due_s = stream.received_s + deadlines.first_due_s
+            due_s += stream.tokens * schedule.gap_s(level=level)
+            if level != deadlines.level:
+                due_s += schedule.first_s(level) - schedule.first_s(deadlines.level)
             if not (stream.tokens or is_flex):
                 self._arrivals.append(now_s)
-            is_tight = due_s - now_s < _TIGHT * due.first_s
-            if due.adapts and not is_flex:
+            if schedule.adapts and not is_flex:
                 is_tight = self.need >= _TIGHT_LEVEL
+            else:
+                is_tight = due_s - now_s < _TIGHT_PART * deadlines.notice_s()
             # A resumed request is late because a replica failed, which more would not mend.
             if is_tight and not (stream.is_tight or stream.request.produced):
                 stream.is_tight = True
@@ -65,6 +72,7 @@ class Demand:
         stream.tokens += 1
 
     def close(self, stream: Stream) -> None:
+        """Note that the engine is done with a stream. A paced one that finished still counts."""
         if stream.ends_s == math.inf:
             self._streams.discard(stream)
 
@@ -73,6 +81,7 @@ class Demand:
         return Counter(stream.request.tenant for stream in self._streams)
 
     def figures(self, now_s: float) -> dict[str, float]:
+        """Return the figures that `wanted_replicas` adds up."""
         for times_s in (self._arrivals, self._tight):
             while times_s and times_s[0] < now_s - _WINDOW_S:
                 times_s.popleft()
@@ -83,11 +92,15 @@ class Demand:
 
 
 def is_short_of_slack(jobs: float, tight: float) -> bool:
-    """`jobs` is what `sordino status --json` calls the requests that began lately."""
+    """Say whether too many of the recent requests had tokens that were nearly late.
+
+    `jobs` is what `sordino status --json` calls the requests that began lately.
+    """
     return tight > max(2, _GROW_AT * jobs)  # one or two may be anyone's bad luck
 
 
 def wanted_replicas(streams: float, jobs: float, tight: float, running: int, target: int) -> int:
+    """Return how many replicas a pool should have, at `target` streams for each."""
     wanted = math.ceil(streams / target)
     if is_short_of_slack(jobs, tight):
         return max(wanted, running + 1)
@@ -95,7 +108,7 @@ def wanted_replicas(streams: float, jobs: float, tight: float, running: int, tar
 
 
 class DemandPolicy:
-    """For Ray Serve's autoscaler, which adds the bounds and the delays."""
+    """The policy for Ray Serve's autoscaler, which adds the bounds and the delays."""
 
     def __init__(self, target_streams: int) -> None:
         self._target_streams = target_streams

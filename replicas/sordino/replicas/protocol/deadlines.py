@@ -3,64 +3,51 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sordino.metering.bound.schedule import PromptClock, Schedule
+
 
 class EarlyDue(NamedTuple):
+    """A look that comes before the first due time, in case the prompt is still cached."""
+
     sooner_s: float  # than the first due time
     cached_tokens: int  # that it takes to be ready by then
     frame_tokens: int = 1  # that it looks for
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Deadlines:
+    """One request's first due time, and the schedule that its gate follows from then on."""
+
     first_due_s: float  # counted from when the replica receives the request
-    # The pace, at level 0.
-    token_s: float
-    first_s: float
-    prompt_token_s: float
-    prompt_lanes: float  # the speed of its party's prompt clock
-    prompt_pair_s: float = 0
-    context_token_s: float = 0
-    burst_s: float = 0  # how far its prompt clock may run ahead before it delays anything
-    early: EarlyDue | None = None
+    schedule: Schedule
+    prompt_lanes: int = 1  # of its party
     level: int = 0  # of its arrival
-    levels: tuple[tuple[float, float], ...] = ((1, 1),)  # times `first_s`, and times the gap
-    leeway_s: float = 0  # more for its first token, which levels widen like a gap
-    pool_gaps: tuple[float, ...] = ()  # the default tier's factors for the gap, if not its own
-    cached_tokens: int = 0  # of its prompt, as the front hopes
+    early: EarlyDue | None = None
+    cached_tokens: int = 0  # of its prompt, as far as the front can tell
 
     @property
-    def adapts(self) -> bool:
-        return len(self.levels) > 1
+    def prompt_clock(self) -> PromptClock:
+        return self.schedule.prompt_clock(self.prompt_lanes, self.level)
 
-    def first_at(self, level: int) -> float:
-        return self.notice_at(level) + self.leeway_s * self._factors(level)[1]
+    def level_in(self, pool_level: int) -> int:
+        """Return the level that the request keeps to. At a fixed pace, that is always 0."""
+        return pool_level if self.schedule.adapts else 0
 
-    def notice_at(self, level: int) -> float:
-        """The time that a new request gives the engine, if it has no leeway."""
-        return self.first_s * self._factors(level)[0]
-
-    def gap_at(self, level: int, context_tokens: int = 0) -> float:
-        gap_s = self.token_s + self.context_token_s * context_tokens
-        return gap_s * self._factors(level)[1]
-
-    def pool_gap_at(self, level: int) -> float:
-        return self.pool_gaps[level] if self.pool_gaps else self._factors(level)[1]
-
-    def work_s(self, tokens: int, cached_tokens: int) -> float:
-        pairs = (tokens**2 - cached_tokens**2) / 2
-        return self.prompt_token_s * (tokens - cached_tokens) + self.prompt_pair_s * pairs
-
-    def _factors(self, level: int) -> tuple[float, float]:
-        return self.levels[min(level, len(self.levels) - 1)]
+    def notice_s(self, level: int = 0) -> float:
+        """Return the time that a new request gives the engine, leaving out its tier's leeway."""
+        schedule = self.schedule
+        return schedule.first_s(level) - schedule.leeway_s * schedule.ladder[level].gap
 
 
 class LevelChange(NamedTuple):
-    """The pool's latest, on the replica's clock. It may lie a little ahead."""
+    """The pool's latest change of level, on the replica's clock. It may lie a little ahead."""
 
     level: int
     at_s: float
 
 
 class Load(NamedTuple):
+    """What a replica posts, for the choice of the level and for routing."""
+
     need: int = 0  # the lowest level at which none of its tokens would slip
     busy_s: float = 0  # work that a new request would compete with

@@ -17,6 +17,7 @@ Task = Literal["generate", "embed"]
 
 
 def blocks_for(tokens: int) -> int:
+    """Return how many blocks it takes to hold this many tokens."""
     return -(-tokens // BLOCK_TOKENS)
 
 
@@ -44,12 +45,15 @@ class Route:
     disrupted: bool = False  # a replica failed, or there was none
 
     def failed_here(self) -> None:
+        """Note that its current replica failed or declined it."""
         self.disrupted = True
         self.failed.append(self.replica or "")
 
 
 @dataclass(frozen=True)
 class EngineRequest:
+    """All that a replica is told of a request. Every field but `route` crosses the link."""
+
     request_id: str
     prompt: tuple[int, ...] = field(repr=False)
     sampling: SamplingParams
@@ -75,7 +79,10 @@ class EngineRequest:
 
     @property
     def owner(self) -> str:
-        """Of its blocks. A group has one, since a member's block is useless without its parents."""
+        """The owner of its blocks.
+
+        A cache group is one owner, since a member's block is useless without its parents.
+        """
         return cache_owner(self.tenant, self.cache_group)
 
 

@@ -12,7 +12,7 @@ _PATIENCE_S = 0.5
 
 @dataclass(frozen=True, eq=False)
 class Claim:
-    """One request's."""
+    """One request's claim on a slot for its adapter."""
 
     adapter: str
     party: str
@@ -27,6 +27,8 @@ class _Slot:
 
 
 class AdapterSlots:
+    """A replica's slots for adapters, and the requests that wait for one."""
+
     def __init__(self, size: int) -> None:
         self.waiting: dict[Claim, None] = {}  # oldest first
         self._size, self._slots = size, dict[str, _Slot]()
@@ -36,13 +38,17 @@ class AdapterSlots:
         return set(self._slots)
 
     def deal(self, now_s: float) -> list[Claim]:
-        """Those that have a slot now. Idle adapters that had to make room are no longer `held`."""
+        """Give slots to the waiting claims that can have one, and return those claims.
+
+        Idle adapters that had to make room are no longer `held`.
+        """
         seated, closed = [], set[str]()
         for claim in sorted(self.waiting, key=lambda each: each.is_flex):
             if claim.adapter in closed:
                 continue
             if blockers := self._blockers(claim):
-                closed |= blockers if now_s - claim.came_s > _PATIENCE_S else set()
+                if now_s - claim.came_s > _PATIENCE_S:
+                    closed |= blockers
                 continue
             if claim.adapter not in self._slots and len(self._slots) == self._size:
                 idle = (name for name, slot in self._slots.items() if not slot.users)
@@ -53,11 +59,12 @@ class AdapterSlots:
         return seated
 
     def share(self, seated: Claim) -> Claim:
-        """Another claim on its slot, which may outlast it."""
+        """Add another claim on this claim's slot. The new one may outlast it."""
         self._slots[seated.adapter].users.add(twin := replace(seated))
         return twin
 
     def leave(self, claim: Claim, now_s: float) -> None:
+        """End a claim, whether it waits or has its slot."""
         if claim in self.waiting:
             del self.waiting[claim]
         else:
@@ -65,11 +72,12 @@ class AdapterSlots:
             slot.idle_since_s = now_s
 
     def drop_idle(self, since_s: float) -> None:
+        """Empty the slots that nobody has used since that time."""
         kept = ((n, s) for n, s in self._slots.items() if s.users or s.idle_since_s > since_s)
         self._slots = dict(kept)
 
     def _blockers(self, claim: Claim) -> set[str]:
-        """Adapters of which one must fall idle first."""
+        """Return the adapters of which one must fall idle before this claim gets a slot."""
         busy = {name: slot.users for name, slot in self._slots.items() if slot.users}
         flex = {name for name, users in busy.items() if any(each.is_flex for each in users)}
         if claim.is_flex and claim.adapter not in flex and 2 * len(flex) >= self._size:

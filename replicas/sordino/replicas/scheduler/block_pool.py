@@ -21,6 +21,7 @@ class _LruCache:
     blocks: OrderedDict[int, int] = field(default_factory=OrderedDict)
 
     def oldest(self) -> int:
+        """Return when its least recently used block was put there."""
         return next(iter(self.blocks.values()))
 
 
@@ -55,9 +56,9 @@ class BlockPool:
         return len(self._public)
 
     def pin(self, tokens: Sequence[int]) -> tuple[list[int], int]:
-        """Makes the whole blocks of a prefix everyone's, for good. Call it before any request.
+        """Make the whole blocks of a prefix everyone's, for good. Call it before any request.
 
-        Returns them, and how many at their start were pinned already. The caller computes the rest.
+        Return them, and how many at their start were pinned already. The caller computes the rest.
         """
         keys: list[bytes] = []
         before = self.pinned
@@ -75,7 +76,7 @@ class BlockPool:
     def extend_keys(
         self, keys: list[bytes], scope: bytes, tokens: Sequence[int], adapter: str = ""
     ) -> None:
-        """Appends the keys of the whole blocks of `tokens` that `keys` does not cover yet.
+        """Append the keys of the whole blocks of `tokens` that `keys` does not cover yet.
 
         With an adapter, every key differs from the model's own, those of public prefixes too.
         """
@@ -85,7 +86,7 @@ class BlockPool:
             keys.append(self._public.get(content) or self._hash(b"scoped" + content + scope))
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest known prefix. Looking changes nothing."""
+        """Return the blocks of the longest known prefix. This changes nothing."""
         blocks = []
         for key in keys:
             if key not in self._block_of:
@@ -94,7 +95,7 @@ class BlockPool:
         return blocks
 
     def available(self, tenant: str, hits: Sequence[int] = ()) -> int:
-        """How many new blocks `tenant` could take, beside `hits`, sparing others' guarantees."""
+        """Count the new blocks that `tenant` could take beside `hits`, sparing guarantees."""
         counts = {owner: len(cache.blocks) for owner, cache in self._caches.items()}
         for block in hits:
             if block in self._owner_of:
@@ -104,19 +105,19 @@ class BlockPool:
         return self.free + own + lent
 
     def guaranteed(self) -> dict[str, int]:
-        """How many cached blocks of each tenant no other may take."""
+        """Count, for each tenant, the cached blocks that no other may take."""
         caches = ((owner, cache) for owner, cache in self._caches.items() if cache.guaranteed)
         return {owner: min(len(cache.blocks), cache.guaranteed) for owner, cache in caches}
 
     def share(self, blocks: Iterable[int]) -> None:
-        """Adds a user to blocks that `match` found."""
+        """Add a user to blocks that `match` found."""
         for block in blocks:
             if block in self._owner_of:
                 self._uncache(block)
             self._users[block] = self._users.get(block, 0) + 1
 
     def allocate(self, tenant: str, count: int) -> list[int]:
-        """Takes blocks. Others' guarantees give way only to a count beyond `available`."""
+        """Take blocks. Others' guarantees give way only to a count beyond `available`."""
         if count > self.free + self.cached:
             raise RuntimeError("the block pool is overdrawn")
         if count > self.free:
@@ -126,7 +127,7 @@ class BlockPool:
         return blocks
 
     def publish(self, block: int, key: bytes) -> int:
-        """Makes a full block findable. Returns the block to use: its twin, if it has one."""
+        """Make a full block findable. Return the block to use, which is its twin if it has one."""
         twin = self._block_of.setdefault(key, block)
         if twin == block:
             self._key_of[block] = key
@@ -137,6 +138,7 @@ class BlockPool:
         return twin
 
     def release(self, blocks: Sequence[int], tenant: str, guaranteed: int) -> None:
+        """Take a user off these blocks. A full block that has none left goes to the cache."""
         # Tails are cached first and so leave first: a block is useless without its parents.
         for block in reversed(blocks):
             self._users[block] -= 1
@@ -153,7 +155,7 @@ class BlockPool:
                 self._free.append(block)
 
     def purge(self, tenant: str) -> list[int]:
-        """Frees its cached blocks, and returns them. Blocks in use are left."""
+        """Free a tenant's cached blocks, and return them. Blocks in use are left."""
         blocks = list(self._caches.get(tenant, _LruCache()).blocks)
         for block in blocks:
             self._forget(block)
@@ -165,10 +167,13 @@ class BlockPool:
         self._free.append(block)
 
     def _evict(self, tenant: str, count: int) -> None:
+        """Free cached blocks: those beyond a guarantee, then the tenant's own, then any."""
+
         def rank(owner: str) -> tuple[int, int, str]:
             cache = self._caches[owner]
-            beyond_guarantee = len(cache.blocks) > cache.guaranteed
-            return (0 if beyond_guarantee else 1 if owner == tenant else 2, cache.oldest(), owner)
+            if len(cache.blocks) > cache.guaranteed:
+                return 0, cache.oldest(), owner
+            return 1 if owner == tenant else 2, cache.oldest(), owner
 
         queue = [rank(owner) for owner in self._caches]
         heapq.heapify(queue)
@@ -185,7 +190,10 @@ class BlockPool:
             del self._caches[owner]
 
     def _next_content(self, keys: list[bytes], tokens: Sequence[int], root: bytes) -> bytes:
-        """Always of one length, so that nothing can be mistaken for the scope after it."""
+        """Return the next block's parent key and tokens, as bytes to hash.
+
+        They are always of one length, so that nothing can be mistaken for the scope after them.
+        """
         start = len(keys) * BLOCK_TOKENS
         parent = keys[-1] if keys else root
         return parent + array("q", tokens[start : start + BLOCK_TOKENS]).tobytes()

@@ -13,10 +13,10 @@ from sordino.replicas.scheduler.sequence import ScheduledChunk, SequenceState
 
 class ScheduleBuilder:
     def __init__(
-        self, settings: EngineSettings, kv_cache: KVCacheManager, costs: StepCosts, now: float
+        self, settings: EngineSettings, kv_cache: KVCacheManager, costs: StepCosts, now_s: float
     ) -> None:
         self.costs = costs
-        self.now = now
+        self.now_s = now_s
         self.chunks: dict[SequenceState, ScheduledChunk] = {}
         self.duration_s = costs.step_s
         self.reordered = False  # a request's place in the queue changed while planning
@@ -31,16 +31,17 @@ class ScheduleBuilder:
         return not (self._rows_left and self._tokens_left)
 
     def add(self, seq: SequenceState, limit_s: float = math.inf) -> ScheduledChunk | None:
-        """Adds as much of a request as keeps the step within `limit_s`, if it can have blocks."""
+        """Add as much of a request as keeps the step within `limit_s`, if it can have blocks."""
         if self.full or (self.chunks and self.duration_s >= limit_s):
             return None
         tokens = self._resume(seq, limit_s) if seq.blocks else self._admit(seq, limit_s)
         if not tokens:
             return None
         samples = tokens == seq.pending
-        chunk = ScheduledChunk(
-            seq, seq.computed, tokens, samples, (), (tokens - samples) * seq.is_scoring
-        )
+        scored = 0
+        if seq.is_scoring:
+            scored = tokens - 1 if samples else tokens
+        chunk = ScheduledChunk(seq, seq.computed, tokens, samples, scored=scored)
         self.chunks[seq] = chunk
         self.duration_s += self._new_pass_s(seq) + self.costs.chunk_s(chunk.start, tokens)
         self.duration_s += chunk.scored * self.costs.sample_s
@@ -51,7 +52,7 @@ class ScheduleBuilder:
         return chunk
 
     def add_drafts(self, limit_s: float = math.inf) -> None:
-        """Adds those that are likely to save more time than they take. Call it last."""
+        """Add the drafts that are likely to save more time than they take. Call it last."""
         # An accepted draft spares its stream a row, and the row's part of a pass.
         part_of_pass_s = self.costs.step_s * len(self._compartments) / max(1, len(self.chunks))
         for seq, chunk in self.chunks.items():
@@ -72,10 +73,12 @@ class ScheduleBuilder:
             self._tokens_left -= len(drafts)
 
     def _new_pass_s(self, seq: SequenceState) -> float:
+        """Return the cost of the further pass that this request needs, if it needs one."""
         is_paid = not self._compartments or seq.compartment in self._compartments
         return 0.0 if is_paid else self.costs.step_s
 
     def _resume(self, seq: SequenceState, limit_s: float) -> int:
+        """Find room for a request that holds blocks. Return how many of its tokens can run."""
         tokens = self._affordable(seq, seq.computed, limit_s)
         if tokens and not self._kv_cache.grow(seq, self.chunks):
             self._admitting = False
@@ -83,11 +86,12 @@ class ScheduleBuilder:
         return tokens
 
     def _admit(self, seq: SequenceState, limit_s: float) -> int:
+        """Give a waiting request its blocks. Return how many of its tokens can run."""
         if not self._admitting:
             return 0
         hits = self._kv_cache.hits(seq)
         start = len(hits) * BLOCK_TOKENS
-        if charge_prompt(seq, len(seq.tokens) - start, self.now):
+        if charge_prompt(seq, len(seq.tokens) - start, self.now_s):
             self.reordered = True
             return 0
         tokens = self._affordable(seq, start, limit_s)
@@ -96,6 +100,7 @@ class ScheduleBuilder:
         return tokens if self._admitting else 0
 
     def _affordable(self, seq: SequenceState, start: int, limit_s: float) -> int:
+        """Count the tokens from `start` on that fit in what is left of the step."""
         most = min(len(seq.tokens) - start, self._tokens_left)
         left_s = limit_s - self.duration_s - self._new_pass_s(seq)
         costs = self.costs

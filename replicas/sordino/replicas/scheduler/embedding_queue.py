@@ -4,75 +4,89 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from sordino.replicas.protocol.deadlines import Load
-from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.costs import CostEstimate
 from sordino.replicas.scheduler.forecast import Capacity, Pending
 from sordino.replicas.scheduler.policy import rank_by_due
-from sordino.replicas.scheduler.prompt_clock import charge_prompt
-from sordino.replicas.scheduler.request_table import FORECAST_STANDS_S, RequestTable
+from sordino.replicas.scheduler.request_queue import EngineStats, RequestQueue, Workload
 from sordino.replicas.scheduler.sequence import SequenceState
 
 
 class Part(NamedTuple):
+    """The inputs of one request that one step embeds."""
+
     seq: SequenceState
     inputs: list[list[int]]
 
 
-class EmbeddingQueue(RequestTable):
+class EmbeddingQueue(RequestQueue):
+    """The queue of an embedding model. Its backend asks for work with `take_step`."""
+
     def __init__(self, step_tokens: int) -> None:
-        super().__init__()
-        self.estimate, self._step_tokens = CostEstimate(), step_tokens
+        super().__init__(CostEstimate())
+        self._step_tokens = step_tokens
         self._edges: dict[SequenceState, list[int]] = {}  # of its inputs, within its tokens
         self._served: dict[object, float] = {}  # tokens for each unit of weight, by party
 
-    def add(self, request: EngineRequest, now: float) -> SequenceState:
-        seq = self.insert(request, now)
-        self._edges[seq] = [0, *accumulate(request.input_tokens)]
-        self._served.setdefault(seq.party, min(self._served.values(), default=0))
-        charge_prompt(seq, seq.pending, now)
-        self.catch_up(seq)
-        return seq
+    def stats(self) -> EngineStats:
+        running = sum(seq.computed > 0 for seq in self.seqs)
+        return EngineStats(running=running, waiting=len(self.seqs) - running)
 
-    def remove(self, seq: SequenceState) -> None:
-        self.delete(seq)
+    def take_step(self, now_s: float) -> list[Part]:
+        """Choose the next step's inputs, and count them as done.
+
+        There is at least one, if any waits. A sensitive tenant's step holds nobody else's.
+        """
+        parts, room = list[Part](), self._step_tokens
+        for seq in self._in_order(now_s):
+            edges = self._edges[seq]
+            first = bisect_left(edges, seq.computed)
+            last = bisect_right(edges, seq.computed + room) - 1
+            if not parts:
+                last = max(last, first + 1)
+            if last <= first or (parts and seq.compartment != parts[0].seq.compartment):
+                break
+            parts.append(Part(seq, [seq.tokens[a:b] for a, b in pairwise(edges[first : last + 1])]))
+            tokens = edges[last] - seq.computed
+            room -= tokens
+            self._served[seq.party] += tokens / seq.party.weight
+            self._accrue(seq, self.estimate.costs.token_s * tokens, now_s)
+            seq.computed, seq.charged_tokens = edges[last], len(seq.tokens) - edges[last]
+        return parts
+
+    def _take_in(self, seq: SequenceState) -> int:
+        self._edges[seq] = [0, *accumulate(seq.request.input_tokens)]
+        self._served.setdefault(seq.party, min(self._served.values(), default=0))
+        return 0
+
+    def _let_go(self, seq: SequenceState) -> None:
         del self._edges[seq]
         if not seq.party.seqs:
             del self._served[seq.party]
 
-    def take_step(self, now: float) -> list[Part]:
-        """At least one input, if any waits. A sensitive tenant's step holds nobody else's."""
-        parts, room = list[Part](), self._step_tokens
-        for seq in self._in_order(now):
-            edges = self._edges[seq]
-            first = bisect_left(edges, seq.computed)
-            last = max(bisect_right(edges, seq.computed + room) - 1, first + (not parts))
-            if last <= first or (parts and seq.compartment != parts[0].seq.compartment):
-                break
-            parts.append(Part(seq, [seq.tokens[a:b] for a, b in pairwise(edges[first : last + 1])]))
-            room -= (tokens := edges[last] - seq.computed)
-            self._served[seq.party] += tokens / seq.party.weight
-            self.accrue(seq, self.estimate.costs.token_s * tokens, now)
-            seq.computed, seq.charged_tokens = edges[last], len(seq.tokens) - edges[last]
-        return parts
-
-    def load(self, now: float) -> Load:
+    def _workload(self, now_s: float) -> Workload:
         costs, pending = self.estimate.costs, {}
         for seq in (each for each in self.seqs if each.pending):
             work_s = seq.prefill_s(costs) + costs.step_s * seq.pending / self._step_tokens
-            pending[seq] = Pending(seq.request, seq.timetable, 0, 0, work_s, 0)
-        capacity = Capacity(costs.step_s, len(pending) or 1, 0, self.estimate.noise)
-        return self.forecast(pending, {}, capacity, now)
+            pending[seq] = Pending(seq, prompt_s=work_s, row_s=0, has_context=False)
+        capacity = Capacity(
+            step_s=costs.step_s,
+            max_rows=len(pending) or 1,
+            answer_tokens=0,
+            noise=self.estimate.noise,
+        )
+        return Workload(pending, capacity)
 
-    def _in_order(self, now: float) -> list[SequenceState]:
-        """Paced, the earliest due goes first. Unpaced, the party that has had least does."""
-        if now - self.forecast_at_s >= FORECAST_STANDS_S:
-            self.load(now)
+    def _in_order(self, now_s: float) -> list[SequenceState]:
+        """Sort the requests that have inputs left.
+
+        Paced, the earliest due goes first. Unpaced, the party that has had least does.
+        """
+        self._refresh_forecast(now_s)
         waiting = [seq for seq in self.seqs if seq.pending]
         paced = [seq for seq in waiting if seq.request.deadlines]
         for seq in paced:
-            seq.timetable.pass_time(now)
-        rank, _ = rank_by_due(paced, self.estimate.costs, now)
+            seq.timetable.pass_time(now_s)
+        rank, _ = rank_by_due(paced, self.estimate.costs, now_s)
         return sorted(
             waiting,
             key=lambda s: (

@@ -8,38 +8,39 @@ what the others leave.
 """
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
+from sordino.metering.bound.schedule import LEVELS, SLOWEST_SERVING
 from sordino.replicas.protocol.deadlines import Load
-from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.costs import LEAST_NOISE
-from sordino.replicas.scheduler.timetable import Timetable
+from sordino.replicas.scheduler.sequence import SequenceState
 from sordino.replicas.scheduler.usage import Ranking
 
 LOAD_EVERY_S = 0.05
-SLOWEST_SERVING = 9  # the levels above it refuse requests
 FLEX_LEVEL = 3  # the most that flex work may ask for, or else one more than the rest needs
 
 _USABLE = 0.9  # of the engine's time
 _GUARD_S = 0.08  # for transit, and the step in progress
 _NOISY_GAPS = 4  # of slack that a stream keeps in hand, for each unit of noise above the least
-_LEAST_ANSWER = 16  # tokens
+_LEAST_ANSWER_TOKENS = 16
 _LEAST_HORIZON_S = 0.3  # no rise comes soon enough for what is due before this
 _FLEX_SOON_S = 2
 _MOST_FLEX_LEVEL = SLOWEST_SERVING - 1
 
 
 class Pending(NamedTuple):
-    request: EngineRequest
-    timetable: Timetable
-    context_tokens: int
-    generated: int
+    """The engine time that one request still needs."""
+
+    seq: SequenceState
     prompt_s: float  # that is left
     row_s: float  # what each token of its answer adds to a step
+    has_context: bool = True  # its tokens so far widen its gap
 
 
 class Capacity(NamedTuple):
+    """What the forecast needs to know of the engine."""
+
     step_s: float
     max_rows: int
     answer_tokens: float
@@ -48,13 +49,16 @@ class Capacity(NamedTuple):
 
 
 class TypicalAnswer:
-    """Nobody knows when an answer will end, so each is taken to have a typical one ahead of it."""
+    """A running mean of the answers' lengths.
+
+    Nobody knows when an answer will end, so each is taken to have a typical one ahead of it.
+    """
 
     def __init__(self) -> None:
         self.tokens = 64.0
 
     def note(self, tokens: int) -> None:
-        self.tokens += (max(tokens, _LEAST_ANSWER) - self.tokens) / 32
+        self.tokens += (max(tokens, _LEAST_ANSWER_TOKENS) - self.tokens) / 32
 
 
 class _Verdict(NamedTuple):
@@ -64,42 +68,50 @@ class _Verdict(NamedTuple):
 
 
 def forecast(
-    pending: Sequence[Pending], ranking: Ranking, capacity: Capacity, now: float
+    pending: Sequence[Pending], ranking: Ranking, capacity: Capacity, now_s: float
 ) -> tuple[Load, tuple[str, ...]]:
-    """Returns the load, and the parties that need more than their share of the level gives them."""
-    chats = [each for each in pending if each.request.tier != "flex"]
-    outlook = _Outlook(chats, capacity, now)
-    if outlook.keeps_up(0):
-        verdict = _Verdict(0, 0)
-    elif (deadlines := chats[-1].timetable.deadlines).adapts:
-        verdict = _shared_level(outlook, ranking, deadlines.pool_gap_at)
-    else:
-        verdict = _Verdict(0, 0, ranking.very_heavy)
+    """Return the load, and the parties that need more than their share of the level gives them."""
+    chats = [each for each in pending if not each.seq.is_flex]
+    verdict = _verdict_on(chats, ranking, capacity, now_s)
     # Flex work gives way, so it never counts as busy, and asks for a level only as a last resort.
-    soon = [p for p in pending if p.request.tier == "flex" and p.timetable.due < now + _FLEX_SOON_S]
+    soon_s = now_s + _FLEX_SOON_S
+    soon = [each for each in pending if each.seq.is_flex and each.seq.timetable.due_s < soon_s]
     need, most = verdict.level, min(max(FLEX_LEVEL, verdict.others_need + 1), _MOST_FLEX_LEVEL)
     if soon and most > need:
-        need = max(need, _Outlook(chats + soon, capacity, now).lowest_level(most))
+        need = max(need, _Outlook(chats + soon, capacity, now_s).lowest_level(most))
     return Load(need, _busy_s(chats, capacity)), verdict.greedy
 
 
+def _verdict_on(
+    chats: Sequence[Pending], ranking: Ranking, capacity: Capacity, now_s: float
+) -> _Verdict:
+    """Choose the level for all but flex work, and the parties that must give way at it."""
+    adapts = bool(chats) and chats[-1].seq.timetable.schedule.adapts
+    if not (adapts or ranking.very_heavy):  # then nothing hangs on whether it keeps up
+        return _Verdict(0, 0)
+    outlook = _Outlook(chats, capacity, now_s)
+    if outlook.keeps_up(0):
+        return _Verdict(0, 0)
+    return _shared_level(outlook, ranking) if adapts else _Verdict(0, 0, ranking.very_heavy)
+
+
 def _busy_s(pending: Sequence[Pending], capacity: Capacity) -> float:
+    """Estimate the work that a new request would compete with until its first token."""
     if not pending:
         return 0
-    timetable = pending[-1].timetable
-    steps = timetable.deadlines.first_at(timetable.level) / timetable.gap_s
-    return sum(each.prompt_s + each.row_s * min(steps, capacity.answer_tokens) for each in pending)
+    timetable = pending[-1].seq.timetable
+    steps = timetable.schedule.first_s(timetable.level) / timetable.gap_s
+    tokens = min(steps, capacity.answer_tokens)
+    return sum(each.prompt_s + each.row_s * tokens for each in pending)
 
 
-def _shared_level(
-    outlook: "_Outlook", ranking: Ranking, gap_at: Callable[[int], float]
-) -> _Verdict:
-    """Finds the level that all need, unless heavy parties may not ask for so much."""
+def _shared_level(outlook: "_Outlook", ranking: Ranking) -> _Verdict:
+    """Find the level that all need, unless heavy parties may not ask for so much."""
     need = outlook.lowest_level()
     verdict = _Verdict(need, need)
 
     def level_within(gap: float) -> int:
-        return max(level for level in range(need + 1) if gap_at(level) <= gap)
+        return max(level for level in range(need + 1) if LEVELS[level].gap <= gap)
 
     # Of the groups that may ask for the same level, the largest has the most effect.
     groups = {level_within(group.stretch): group for group in ranking.heavy}
@@ -109,7 +121,7 @@ def _shared_level(
         if not outlook.keeps_up(verdict.level - 1, without=(names := frozenset(group.names))):
             continue
         others_need = outlook.lowest_level(verdict.level - 1, without=names)
-        allowed = max(others_need, level_within(group.widest_gap(gap_at(others_need))))
+        allowed = max(others_need, level_within(group.widest_gap(LEVELS[others_need].gap)))
         if allowed < verdict.level:
             verdict = _Verdict(allowed, others_need, group.names)
     if verdict.level > SLOWEST_SERVING and ranking.dominant:
@@ -128,17 +140,19 @@ class _Row(NamedTuple):
 
 
 class _Outlook:
-    """Answers whether a replica would keep up, at any level and without any of its parties."""
+    """Whether a replica would keep up, at any level and without any of its parties."""
 
-    def __init__(self, pending: Sequence[Pending], capacity: Capacity, now: float) -> None:
+    def __init__(self, pending: Sequence[Pending], capacity: Capacity, now_s: float) -> None:
         # In a rollout, requests with levels may run beside those at a fixed pace, which none helps.
-        self._pending = [each for each in pending if each.timetable.deadlines.adapts] or pending
-        self._capacity, self._now = capacity, now
+        adapting = [each for each in pending if each.seq.timetable.schedule.adapts]
+        self._pending = adapting or pending
+        self._top_level = len(LEVELS) - 1 if adapting else 0
+        self._capacity, self._now_s = capacity, now_s
         self._rows: dict[int, list[_Row]] = {}  # by level
 
-    def lowest_level(self, most: int = 2**16, without: Container[str] = ()) -> int:
-        ladders = (each.timetable.deadlines.levels for each in self._pending)
-        fits, fails = min(max(map(len, ladders), default=1) - 1, most), -1
+    def lowest_level(self, most: int = len(LEVELS), without: Container[str] = ()) -> int:
+        """Return the lowest level at which it keeps up, or `most` if no lower one will do."""
+        fits, fails = min(self._top_level, most), -1
         while fits - fails > 1:
             level = (fits + fails) // 2 if fails >= 0 else 0  # most of the time, 0 will do
             if self.keeps_up(level, without):
@@ -156,13 +170,15 @@ class _Outlook:
         return not rows or _has_time(rows, self._capacity)
 
     def _row(self, each: Pending, level: int) -> _Row:
-        gap_s = each.timetable.deadlines.gap_at(level, each.context_tokens)
+        seq = each.seq
+        gap_s = seq.timetable.schedule.gap_s(len(seq.tokens) if each.has_context else 0, level)
         guard_s = _GUARD_S + (self._capacity.noise - LEAST_NOISE) * _NOISY_GAPS * gap_s
-        due_s = _due(each, level, gap_s, self._now) - self._now - guard_s
-        return _Row(due_s, gap_s, each.prompt_s, each.row_s, each.request.party)
+        due_s = _due_s(each, level, gap_s, self._now_s) - self._now_s - guard_s
+        return _Row(due_s, gap_s, each.prompt_s, each.row_s, seq.party.name)
 
 
 def _has_time(rows: Sequence[_Row], capacity: Capacity) -> bool:
+    """Say whether the work that falls due never outgrows the time that there is for it."""
     # When, the work that falls due at once, the part of the engine that rows take from then on,
     # and the change in the number of streams.
     events = [(_LEAST_HORIZON_S, 0.0, 0.0, 0)]
@@ -176,7 +192,7 @@ def _has_time(rows: Sequence[_Row], capacity: Capacity) -> bool:
     last_s = work_s = rows_rate = 0.0
     streams = 0
     for at_s, prompt_s, rate, more in events:
-        passes = streams and max(1, streams / capacity.max_rows)
+        passes = max(1, streams / capacity.max_rows) if streams else 0
         work_s += (at_s - last_s) * (rows_rate + passes * capacity.step_s / shortest_gap_s)
         work_s += prompt_s
         if work_s > _USABLE * at_s and (prompt_s or at_s >= _LEAST_HORIZON_S):
@@ -185,14 +201,15 @@ def _has_time(rows: Sequence[_Row], capacity: Capacity) -> bool:
     return True
 
 
-def _due(each: Pending, level: int, gap_s: float, now: float) -> float:
-    timetable = each.timetable
-    first_due = timetable.first_due_at(level)
-    if each.prompt_s and each.generated:  # it is resumed, and late through no fault of the level's
-        return max(timetable.due, now + timetable.deadlines.first_at(level) + 2 * each.prompt_s)
+def _due_s(each: Pending, level: int, gap_s: float, now_s: float) -> float:
+    """Return when a request's next token would be due at that level."""
+    timetable, generated = each.seq.timetable, each.seq.generated
+    if each.prompt_s and generated:  # it is resumed, and late through no fault of the level's
+        return max(timetable.due_s, now_s + timetable.schedule.first_s(level) + 2 * each.prompt_s)
+    first_due_s = timetable.first_due_at(level)
     if each.prompt_s:
-        return first_due + timetable.promised - timetable.due
-    put_off_s = (
-        first_due - timetable.first_due if timetable.first_due > now + _LEAST_HORIZON_S else 0
-    )
-    return min(first_due + each.generated * gap_s, timetable.due + max(0, put_off_s))
+        return first_due_s + timetable.promised_s - timetable.due_s
+    latest_s = timetable.due_s
+    if timetable.first_due_s > now_s + _LEAST_HORIZON_S:  # a rise would come in time to put it off
+        latest_s += max(0, first_due_s - timetable.first_due_s)
+    return min(first_due_s + generated * gap_s, latest_s)

@@ -19,16 +19,17 @@ class KVCacheManager:
         self.preemptions = 0
 
     def hits(self, seq: SequenceState) -> list[int]:
-        """Cached blocks for all but the last token, which must be computed to give logits."""
+        """Return the cached blocks of a request. Its last token must be computed, for logits."""
         self._extend_keys(seq)
-        return (
-            []
-            if seq.is_scoring
-            else self.pool.match(seq.keys[: (len(seq.tokens) - 1) // BLOCK_TOKENS])
-        )
+        if seq.is_scoring:
+            return []
+        return self.pool.match(seq.keys[: (len(seq.tokens) - 1) // BLOCK_TOKENS])
 
     def admit(self, seq: SequenceState, hits: list[int], planned: Container[SequenceState]) -> bool:
-        """Takes the blocks of the whole prompt at once, so that no two prefills can jam."""
+        """Take the blocks of the whole prompt at once, so that no two prefills can jam.
+
+        Return whether it got them. Requests in `planned` are never pre-empted for it.
+        """
         needed = blocks_for(len(seq.tokens)) - len(hits)
         # A spare block for each running request, or admission would soon cause a pre-emption.
         while self.holders and not self._has(seq, needed + len(self.holders), hits):
@@ -45,7 +46,7 @@ class KVCacheManager:
         return True
 
     def grow(self, seq: SequenceState, planned: Container[SequenceState]) -> bool:
-        """Finds room for a running request's newest token."""
+        """Find room for a running request's newest token. Return whether there is any."""
         if len(seq.tokens) <= len(seq.blocks) * BLOCK_TOKENS:
             return True
         while len(self.holders) > 1 and not self._has(seq, 1, []):
@@ -57,14 +58,17 @@ class KVCacheManager:
         return True
 
     def room_for_drafts(self, seq: SequenceState, count: int) -> int:
-        """How many fit after its tokens. Drafts pre-empt nobody, and leave everyone a spare."""
+        """Make room for up to `count` drafts, and return how many fit.
+
+        Drafts pre-empt nobody, and leave everyone a spare block.
+        """
         lacking = blocks_for(len(seq.tokens) + count) - len(seq.blocks)
         if lacking > 0 and self._has(seq, lacking + len(self.holders), []):
             seq.blocks += self.pool.allocate(seq.request.owner, lacking)
         return min(count, len(seq.blocks) * BLOCK_TOKENS - len(seq.tokens))
 
     def advance(self, seq: SequenceState, tokens: int) -> None:
-        """Counts tokens as computed, and offers the blocks that they fill to the cache."""
+        """Count tokens as computed, and offer the blocks that they fill to the cache."""
         full_before = seq.computed // BLOCK_TOKENS
         seq.computed += tokens
         for index in range(full_before, seq.computed // BLOCK_TOKENS):

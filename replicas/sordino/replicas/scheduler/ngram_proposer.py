@@ -8,7 +8,7 @@ _LEARNING_RATE = 0.25
 
 
 class NgramProposer:
-    """Its hit rate is learned from every token, whether or not a draft was run."""
+    """One request's source of drafts. It learns its hit rate from every token, drafted or not."""
 
     def __init__(self, prompt: Sequence[int]) -> None:
         self.hit_rate = _FIRST_HIT_RATE
@@ -32,6 +32,7 @@ class NgramProposer:
         return tuple(ord(copied[n % len(copied)]) for n in range(count))
 
     def _search(self) -> int | None:
+        """Return the position after the latest earlier match of the text's end."""
         for length in _SUFFIX_TOKENS:
             if (found := self._text.rfind(self._text[-length:], 0, -1)) >= 0:
                 return found + length
@@ -39,7 +40,7 @@ class NgramProposer:
 
 
 def verified(drafts: Sequence[int], chosen: Sequence[int | None]) -> int:
-    """How many of `chosen` stand. Each after the first assumed the draft before it."""
+    """Count the tokens of `chosen` that stand. Each after the first assumed the draft before it."""
     right = 0
     while right < len(drafts) and drafts[right] == chosen[right]:
         right += 1

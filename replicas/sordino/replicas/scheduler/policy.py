@@ -24,11 +24,14 @@ _GRACE = 10  # how far a prompt that will slip anyway steps back for the others
 KEPT_SLACK = 0.5  # that greedy parties and flex work leave each of the others, for the next burst
 
 
-def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int, steps: int) -> None:
-    """Rows are dealt round the parties. Streams go first, then parties' prompts take turns."""
+def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int, rounds: int) -> None:
+    """Fill a step by dealing rows round the parties.
+
+    Streams go first, and then the parties' prompts take turns.
+    """
 
     def order(seq: SequenceState) -> tuple[int, bool, bool, int, int]:
-        waited = (steps - seq.party.last_turn + 1) * (weight := seq.party.weight)
+        waited = (rounds - seq.party.last_round + 1) * (weight := seq.party.weight)
         return seq.standing, not seq.decoding, seq.request.tier != "priority", -waited, -weight
 
     place = {
@@ -51,7 +54,7 @@ def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int, steps: in
 
 
 def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, noise: float) -> None:
-    """Earliest due first. Requests of each standing get what those before them leave."""
+    """Fill a step, earliest due first. Requests of each standing get what those before leave."""
     by_standing: tuple[_Seqs, ...] = ([], [], [], [], [])
     for seq in seqs:
         by_standing[seq.standing].append(seq)
@@ -67,21 +70,23 @@ def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, noise: float) -> None:
 
 
 def rank_by_due(
-    seqs: _Seqs, costs: StepCosts, now: float
+    seqs: _Seqs, costs: StepCosts, now_s: float
 ) -> tuple[dict[SequenceState, float], bool]:
-    """The due time by which each request is served, and whether the engine is overloaded."""
-    rank = {seq: seq.timetable.promised for seq in seqs}
-    work_s = {r: r.prefill_s(costs) for r in seqs if not r.decoding}
+    """Return the due time by which each request is served, and whether the engine is overloaded."""
+    rank = {seq: seq.timetable.promised_s for seq in seqs}
+    work_s = {seq: seq.prefill_s(costs) for seq in seqs if not seq.decoding}
+    if not work_s:
+        return rank, False
     notice_s = {prompt: prompt.timetable.notice_s for prompt in work_s}
-    overdrawn = {p for p in work_s if p.timetable.promised > p.timetable.due + notice_s[p]}
+    overdrawn = {p for p in work_s if p.timetable.promised_s > p.timetable.due_s + notice_s[p]}
     # Where there are levels, they make the time for a backlog or a long prompt.
-    fixed = {prompt for prompt in work_s if not prompt.timetable.deadlines.adapts}
+    fixed = {prompt for prompt in work_s if not prompt.timetable.schedule.adapts}
     overdue = set()
     for prompt in fixed - overdrawn:
         # Hurrying a lost cause would make the next prompt late as well, and so on down the queue.
-        if now + work_s[prompt] > prompt.timetable.due:
+        if now_s + work_s[prompt] > prompt.timetable.due_s:
             rank[prompt] += _GRACE * notice_s[prompt]
-        if rank[prompt] < now:
+        if rank[prompt] < now_s:
             overdue.add(prompt)
     # One party's backlog is its own trouble, unless nobody else is here.
     parties = len({seq.request.party for seq in seqs})
@@ -90,21 +95,24 @@ def rank_by_due(
     if not overloaded:
         yielding |= overdue | {p for p in fixed if work_s[p] > _LONG_PROMPT * notice_s[p]}
     for prompt in yielding:
-        rank[prompt] = max(rank[prompt], now + _YIELDING * notice_s[prompt])
+        rank[prompt] = max(rank[prompt], now_s + _YIELDING * notice_s[prompt])
     return rank, overloaded
 
 
 def longest_step_s(notice_s: float, costs: StepCosts, overloaded: bool = False) -> float:
+    """Return how long a step may last, given that a new arrival has to wait for it."""
     longest = _LONGEST_OVERLOADED_STEP if overloaded else _LONGEST_STEP
     return max(notice_s * longest, costs.step_s * _EFFICIENT_STEP)
 
 
 class _PacedStep:
+    """A paced step while it is filled, with the limits that its streams set on its length."""
+
     def __init__(
         self, builder: ScheduleBuilder, seqs: _Seqs, notice_s: float, noise: float
     ) -> None:
         self._builder, self._noise = builder, noise
-        self._rank, self._overloaded = rank_by_due(seqs, builder.costs, builder.now)
+        self._rank, self._overloaded = rank_by_due(seqs, builder.costs, builder.now_s)
         self._cap_s = longest_step_s(notice_s, builder.costs, self._overloaded)
         self._cap_s *= LEAST_NOISE / noise
         # How long the step may be for urgent work, and for work that can wait.
@@ -112,8 +120,11 @@ class _PacedStep:
         self._stream_limit_s = math.inf  # binds only streams beyond their share
 
     def serve(self, seqs: _Seqs) -> None:
+        """Add these requests in order of due time, as far as the step's limits allow."""
+        if not seqs:
+            return
         builder = self._builder
-        seqs.sort(key=lambda seq: (self._rank[seq], seq.timetable.promised))
+        seqs.sort(key=lambda seq: (self._rank[seq], seq.timetable.promised_s))
         for seq in seqs:
             if seq.decoding:
                 self._protect(seq)
@@ -132,27 +143,27 @@ class _PacedStep:
                 self._finish_in_time(seq)
 
     def leave_slack(self) -> None:
-        """From here on, nothing may eat into the slack of those served so far."""
+        """Keep whatever is added from here on from eating into the slack of those served so far."""
         self._limit_s = self._stream_limit_s = self._relaxed_limit_s
 
     def serve_greedy(self, seqs: _Seqs) -> None:
-        """Serves the lightest party first, and only while all the others have slack to spare."""
+        """Serve the lightest party first, and only while all the others have slack to spare."""
         if not seqs:
             return
         limit_s = self._spare_limit_s()
-        for seq in sorted(seqs, key=lambda s: (s.standing, s.party.greed, s.timetable.promised)):
+        for seq in sorted(seqs, key=lambda s: (s.standing, s.party.greed, s.timetable.promised_s)):
             if not self._add_in_turn(seq, limit_s):
                 return
 
     def fill(self, flex: _Seqs) -> None:
-        """Flex work lengthens a step only while all the others have slack to spare."""
+        """Add flex work. It lengthens a step only while all the others have slack to spare."""
         if not flex:
             return
         spare_limit_s = self._spare_limit_s()
-        urgent = {seq for seq in flex if self._is_urgent(seq, seq.timetable.promised)}
+        urgent = {seq for seq in flex if self._is_urgent(seq, seq.timetable.promised_s)}
         # Streams finish before new prompts start, so that a backlog shows in first tokens.
         for seq in sorted(
-            flex, key=lambda s: (s not in urgent, not s.decoding, s.timetable.promised)
+            flex, key=lambda s: (s not in urgent, not s.decoding, s.timetable.promised_s)
         ):
             limit_s = self._relaxed_limit_s if seq in urgent else spare_limit_s
             if not self._add_in_turn(seq, limit_s):
@@ -162,27 +173,29 @@ class _PacedStep:
         self._builder.add_drafts(self._relaxed_limit_s)
 
     def _spare_limit_s(self) -> float:
-        kept_s = (s.timetable.promised - KEPT_SLACK * s.timetable.notice_s for s in self._rank)
-        spare_s = (min(kept_s, default=math.inf) - self._builder.now) * _SPARE_SLACK
+        """Return how long the step may be for work that must leave the others their slack."""
+        kept_s = (s.timetable.promised_s - KEPT_SLACK * s.timetable.notice_s for s in self._rank)
+        spare_s = (min(kept_s, default=math.inf) - self._builder.now_s) * _SPARE_SLACK
         return min(self._relaxed_limit_s, spare_s)
 
     def _add_in_turn(self, seq: SequenceState, limit_s: float) -> bool:
-        """Adds what fits of a request. Returns whether those after it may still try."""
+        """Add what fits of a request. Return whether those after it may still try."""
         builder = self._builder
         is_added = builder.add(seq, limit_s) is not None
         return is_added or not (builder.chunks and (seq.blocks or builder.full))
 
-    def _is_urgent(self, seq: SequenceState, due: float) -> bool:
-        return due - self._builder.now < _URGENT * seq.timetable.notice_s
+    def _is_urgent(self, seq: SequenceState, due_s: float) -> bool:
+        return due_s - self._builder.now_s < _URGENT * seq.timetable.notice_s
 
     def _time_left_s(self, seq: SequenceState) -> float:
-        return (seq.timetable.promised - self._builder.now - TRANSIT_S) / self._noise
+        return (seq.timetable.promised_s - self._builder.now_s - TRANSIT_S) / self._noise
 
     def _protect(self, stream: SequenceState) -> None:
+        """Shorten the step so that this stream's next token is in time."""
         # Under overload, short steps for streams that have already slipped deepen the backlog.
         if self._overloaded and stream.timetable.slipped:
             return
-        if stream.timetable.promised - self._builder.now > self._builder.costs.step_s:
+        if stream.timetable.promised_s - self._builder.now_s > self._builder.costs.step_s:
             time_left_s = self._time_left_s(stream)
             self._limit_s = min(self._limit_s, time_left_s)
             self._relaxed_limit_s = min(
@@ -190,6 +203,7 @@ class _PacedStep:
             )
 
     def _finish_in_time(self, prompt: SequenceState) -> None:
-        if prompt.timetable.due - self._builder.now > self._builder.duration_s:
+        """Shorten the step so that the first token of a prompt that ends in it is in time."""
+        if prompt.timetable.due_s - self._builder.now_s > self._builder.duration_s:
             self._limit_s = min(self._limit_s, self._time_left_s(prompt))
             self._relaxed_limit_s = min(self._relaxed_limit_s, self._limit_s)

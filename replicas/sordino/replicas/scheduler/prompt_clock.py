@@ -6,23 +6,25 @@ per party and counts those that truly are, so a party's prompts can claim no mor
 
 from sordino.replicas.scheduler.sequence import SequenceState
 
-# The front starts its clock before tokenising and transit. Ours may lag by this part of `first_s`
+# The front starts its clock before tokenising and transit. Ours may lag by this part of `first_ms`
 # without pushing an honest prompt back.
-_TOLERANCE = 0.25
+_TOLERANCE_PART = 0.25
 
 
-def charge_prompt(seq: SequenceState, uncached_tokens: int, now: float) -> bool:
-    """Charges the tokens that are not charged yet. Returns whether that pushed the request back."""
+def charge_prompt(seq: SequenceState, uncached_tokens: int, now_s: float) -> bool:
+    """Charge the tokens that are not charged yet. Return whether that pushed the request back."""
     deadlines = seq.request.deadlines
     if deadlines is None or uncached_tokens <= seq.charged_tokens:
         return False
-    tokens, timetable = len(seq.tokens), seq.timetable
-    work_s = deadlines.work_s(tokens - seq.charged_tokens, tokens - uncached_tokens)
+    schedule, clock, party = deadlines.schedule, deadlines.prompt_clock, seq.party
+    tokens = len(seq.tokens)
+    work_s = schedule.work_s(tokens - seq.charged_tokens, tokens - uncached_tokens)
     seq.charged_tokens = uncached_tokens
-    start = max(now, seq.party.prompt_clock - deadlines.burst_s)
-    seq.party.prompt_clock = max(now, seq.party.prompt_clock) + work_s / deadlines.prompt_lanes
-    earned = start + work_s + deadlines.first_at(deadlines.level) - deadlines.first_s * _TOLERANCE
-    if earned <= timetable.promised:
+    start_s = now_s + clock.delay_s(party.prompt_clock_s, now_s)
+    party.prompt_clock_s = clock.advanced(party.prompt_clock_s, now_s, work_s)
+    earned_s = start_s + work_s + schedule.first_s(deadlines.level)
+    earned_s -= _TOLERANCE_PART * deadlines.notice_s()
+    if earned_s <= seq.timetable.promised_s:
         return False
-    timetable.promised = earned
+    seq.timetable.promised_s = earned_s
     return True

@@ -13,7 +13,7 @@ from sordino.replicas.scheduler.timetable import Timetable
 
 
 class Standing(IntEnum):
-    """Those of a lower one are served first, and may take the blocks of a higher."""
+    """A request's class. A lower one is served first, and may take the blocks of a higher."""
 
     WITHIN_SHARE = 0
     BEYOND_SHARE = 1  # of blocks, or of the time for rows
@@ -30,13 +30,15 @@ class Party:
     tier: Tier
     weight: int = 1
     seqs: dict["SequenceState", None] = field(default_factory=dict)  # oldest first
-    prompt_clock: float = -math.inf
-    last_turn: int = 0  # the step that last ran one of its prompts
+    prompt_clock_s: float = -math.inf  # the reading of its prompt clock
+    last_round: int = 0  # the queue's round in which one of its prompts last ran
     greed: int = 0  # its place among the greedy parties, from 1 for the lightest
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class SequenceState:
+    """One request, as its queue keeps it."""
+
     request: EngineRequest
     party: Party
     arrival: int  # its place in the order of arrival
@@ -52,15 +54,12 @@ class SequenceState:
     has_yielded: bool = False  # it has been served after the others, so it may be late
     is_lost_cause: bool = False  # for that reason, its prompt cannot be ready in time
     proposer: NgramProposer | None = None  # where its next tokens may be drafted
+    is_flex: bool = field(init=False)
+    compartment: str | None = field(init=False)  # requests share a pass only if this is equal
 
-    @property
-    def compartment(self) -> str | None:
-        """Requests share a pass only if this is equal."""
-        return self.request.tenant if self.request.sensitive else None
-
-    @property
-    def is_flex(self) -> bool:
-        return self.request.tier == "flex"
+    def __post_init__(self) -> None:
+        self.is_flex = self.request.tier == "flex"
+        self.compartment = self.request.tenant if self.request.sensitive else None
 
     @property
     def is_greedy(self) -> bool:
@@ -70,17 +69,18 @@ class SequenceState:
     def standing(self) -> Standing:
         if self.is_flex:
             return Standing.FLEX
-        if self.is_greedy:
+        if self.party.greed or self.is_lost_cause:
             return Standing.GREEDY_AND_BEYOND_SHARE if self.beyond_share else Standing.GREEDY
         return Standing.BEYOND_SHARE if self.beyond_share else Standing.WITHIN_SHARE
 
     @property
     def seniority(self) -> tuple[Standing, int]:
-        """The greatest is pre-empted first."""
+        """Its place in the order of pre-emption. The greatest is pre-empted first."""
         return self.standing, self.arrival
 
     @property
     def pending(self) -> int:
+        """The number of its tokens that have yet to be computed."""
         return len(self.tokens) - self.computed
 
     @property
@@ -89,34 +89,39 @@ class SequenceState:
 
     @property
     def is_scoring(self) -> bool:
-        """Each token of its prompt needs logits, so none can come from the cache."""
+        """Whether each token of its prompt needs logits, so that none can come from the cache."""
         return self.request.sampling.scores_prompt and not self.generated
 
     @property
     def decoding(self) -> bool:
+        """Whether its prompt is done, and only its newest token is left to compute."""
         return len(self.request.prompt) <= self.computed == len(self.tokens) - 1
 
     @property
     def uncomputed(self) -> int:
-        """Like `pending`, but less the hits of a request that has yet to take its blocks."""
+        """The tokens that are `pending`, less the hits of a request that has no blocks yet."""
         return self.pending if self.blocks else self.charged_tokens
 
     def row_s(self, costs: StepCosts) -> float:
-        """What one more token of it adds to a step."""
+        """Return what one more token of it adds to a step."""
         return costs.chunk_s(len(self.tokens), 1) + (costs.step_s if self.compartment else 0)
 
     def prefill_s(self, costs: StepCosts) -> float:
-        scoring_s = costs.sample_s * self.uncomputed * self.is_scoring
-        return costs.chunk_s(len(self.tokens) - self.uncomputed, self.uncomputed) + scoring_s
+        """Return the engine time that the rest of its prompt needs."""
+        tokens = self.uncomputed
+        seconds = costs.chunk_s(len(self.tokens) - tokens, tokens)
+        if self.is_scoring:
+            seconds += costs.sample_s * tokens
+        return seconds
 
-    def append(self, token: int, now: float) -> None:
-        """Takes a sampled token, and moves the due time on to the next."""
+    def append(self, token: int, now_s: float) -> None:
+        """Take a sampled token, and move the due time on to the next."""
         self.tokens.append(token)
         if self.proposer:
             self.proposer.append(token)
         if self.request.deadlines:
             ends_frame = self.request.framing.ends_after(self.generated)
-            self.timetable.advance(len(self.tokens), now, ends_frame)
+            self.timetable.advance(len(self.tokens), now_s, ends_frame)
 
 
 class ScheduledChunk(NamedTuple):
@@ -131,10 +136,12 @@ class ScheduledChunk(NamedTuple):
 
     @property
     def draws(self) -> int:
+        """The number of rows of logits that it needs."""
         return self.scored + self.samples + len(self.drafts)
 
 
 def passes_of(plan: list[ScheduledChunk]) -> list[list[ScheduledChunk]]:
+    """Group a plan's chunks by the forward pass that they share."""
     passes: dict[str | None, list[ScheduledChunk]] = {}
     for chunk in plan:
         passes.setdefault(chunk.seq.compartment, []).append(chunk)
@@ -143,4 +150,4 @@ def passes_of(plan: list[ScheduledChunk]) -> list[list[ScheduledChunk]]:
 
 def work_of(plan: list[ScheduledChunk]) -> Work:
     chunks = ((chunk.start, chunk.tokens + len(chunk.drafts), chunk.draws) for chunk in plan)
-    return Work.of(chunks, len(passes_of(plan)))
+    return Work.of(chunks, passes=len({chunk.seq.compartment for chunk in plan}))

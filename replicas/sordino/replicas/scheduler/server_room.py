@@ -11,6 +11,8 @@ _HELD_FOR_FREE, _FLEX_HELD_FOR_FREE = 4, 1
 
 
 class ServerRoom:
+    """A count of the rows and cache tokens that these holders take, in all and by party."""
+
     def __init__(
         self,
         max_rows: int,
@@ -40,6 +42,7 @@ class ServerRoom:
         return not self.holders or (has_cache and len(self.holders) < self._max_rows)
 
     def leaves_room_for_newcomers(self, seq: SequenceState) -> bool:
+        """Say whether this request's party holds little enough to be given more."""
         times = _FLEX_HELD_FOR_FREE if seq.is_flex else _HELD_FOR_FREE * seq.party.weight
         free_rows = self._max_rows - len(self.holders)
         free_tokens = self._cache_tokens - self.tokens
@@ -47,7 +50,7 @@ class ServerRoom:
         return not rows or (rows < times * free_rows and tokens < times * free_tokens)
 
     def part_of(self, seq: SequenceState) -> float:
-        """A request's part of the rows or of the cache, whichever is more."""
+        """Return a request's part of the rows or of the cache, whichever is more."""
         return max(1 / self._max_rows, self._size(seq) / self._cache_tokens)
 
     def _count(self, seq: SequenceState, rows: int) -> None:
@@ -56,9 +59,11 @@ class ServerRoom:
         self._tokens[_sharer(seq)] += tokens
 
     def _size(self, seq: SequenceState) -> int:
+        """Return the tokens that a request will hold, if a typical answer is ahead of it."""
         left = seq.request.sampling.max_tokens - seq.generated
         return len(seq.tokens) + min(left, self._answer_tokens)
 
 
 def _sharer(seq: SequenceState) -> object:
+    """Return whose holdings a request counts towards. All flex work counts as one."""
     return "flex" if seq.is_flex else seq.party

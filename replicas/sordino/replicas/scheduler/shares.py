@@ -17,7 +17,7 @@ _HOPELESS_DECODE_TIME = 1 / 8
 def mark_shares(
     parties: Collection[Party], costs: StepCosts, rooms: Mapping[SequenceState, float]
 ) -> None:
-    """Marks the requests beyond their party's weighted max-min share of each resource.
+    """Mark the requests beyond their party's weighted max-min share of each resource.
 
     A party's oldest request always has the time for its row. It has no such claim to the cache,
     since one request can fill that. Where there are levels, they make the time for rows.
@@ -40,7 +40,7 @@ def mark_shares(
 def rooms_of(
     parties: Collection[Party], pool_blocks: float, guaranteed: Mapping[str, int]
 ) -> dict[SequenceState, float]:
-    """Each request's part of the blocks that are open to all, with the one that it needs next.
+    """Return each request's part of the blocks that are open to all, counting its next block.
 
     `guaranteed` has the cached blocks that only their owner may take. It uses those first.
     """
@@ -49,7 +49,8 @@ def rooms_of(
     for party in parties:
         for seq in party.seqs:
             blocks = len(seq.tokens) // BLOCK_TOKENS - seq.public_blocks + 2
-            if own := own_blocks and min(blocks, own_blocks.get(seq.request.owner, 0)):
+            if own_blocks and seq.request.owner in own_blocks:
+                own = min(blocks, own_blocks[seq.request.owner])
                 own_blocks[seq.request.owner] -= own
                 blocks -= own
             rooms[seq] = blocks / open_blocks
@@ -57,10 +58,10 @@ def rooms_of(
 
 
 def _decode_times(party: Party, costs: StepCosts) -> Iterator[float]:
-    """Each row's part of one token gap. A long context weighs more, and so does a pass alone."""
+    """Yield each row's part of a token gap. A long context weighs more, as does its own pass."""
     compartments: set[str | None] = {None}
     for seq in party.seqs:
-        if seq.timetable.deadlines.adapts:
+        if seq.timetable.schedule.adapts:
             yield 0
             continue
         row_s = costs.chunk_s(len(seq.tokens), 1)
@@ -71,7 +72,10 @@ def _decode_times(party: Party, costs: StepCosts) -> Iterator[float]:
 
 
 def _water_level(demands: list[float], weights: list[float]) -> float:
-    """The cap for each unit of weight at which the demands add up to 1. None if they all fit."""
+    """Return the cap for each unit of weight at which the demands add up to 1.
+
+    It is infinite if they all fit.
+    """
     left, weight_left = 1.0, sum(weights)
     for demand, weight in sorted(zip(demands, weights, strict=True), key=lambda p: p[0] / p[1]):
         if demand / weight > (level := left / weight_left):

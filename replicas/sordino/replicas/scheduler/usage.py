@@ -43,7 +43,7 @@ class Backlog(NamedTuple):
     largest_s: float = math.inf  # the work of its largest request
 
     def waiting_rate(self, median_s: float) -> float:
-        """The work that each second of its waiting counts for, given the median backlog."""
+        """Return the work that each second of its waiting counts for, given the median backlog."""
         queued_s = max(0, self.work_s - self.largest_s - _USUAL_BACKLOGS * median_s)
         return self.work_s / _WAITING_S + queued_s / _QUEUED_S
 
@@ -52,12 +52,14 @@ _NOTHING = Backlog()
 
 
 class HeavyParties(NamedTuple):
+    """A group of parties that use far more than all those outside it."""
+
     names: tuple[str, ...]
     stretch: float  # how much they may widen the gaps between everyone's tokens
     is_very_heavy: bool
 
     def widest_gap(self, others_gap: float) -> float:
-        """The widest gaps that they may ask for, as a factor, beside those that the others need.
+        """Return the widest gaps that they may ask for, as a factor, given what the others need.
 
         The slower the others have made the pool, the less very heavy parties may add.
         """
@@ -65,7 +67,7 @@ class HeavyParties(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """Of the parties that have requests now. Each tuple of names has the heaviest first."""
+    """The heavy ones among the parties that have requests now. Names come heaviest first."""
 
     heavy: list[HeavyParties]  # each holds the one before it
     dominant: tuple[str, ...]  # a few that make most of the load, if any do
@@ -81,9 +83,9 @@ class _Past(NamedTuple):
     at_s: float  # when the party last had a request here
     weight: int
 
-    def faded(self, now: float) -> tuple[float, float]:
-        """Its work and its peak, as they count by now."""
-        past_s = max(0, now - self.at_s)
+    def faded(self, now_s: float) -> tuple[float, float]:
+        """Return its work and its peak, as they count by now."""
+        past_s = max(0, now_s - self.at_s)
         work_s = self.work_s * math.exp(-past_s / _MEMORY_S)
         return work_s, self.peak_s * math.exp(-past_s / _PEAK_MEMORY_S)
 
@@ -95,47 +97,47 @@ class _Use(NamedTuple):
 
 
 class Usage:
-    """A party is remembered after its last request has ended. Times are arguments."""
+    """Each party's use of the engine. A party is remembered after its last request has ended."""
 
     def __init__(self) -> None:
         self._past: dict[str, _Past] = {}
         self._ranked_at_s = -math.inf
 
-    def accrue(self, party: str, weight: int, work_s: float, now: float) -> None:
-        past_s, peak_s = self._past[party].faded(now) if party in self._past else (0, 0)
+    def accrue(self, party: str, weight: int, work_s: float, now_s: float) -> None:
+        past_s, peak_s = self._past[party].faded(now_s) if party in self._past else (0, 0)
         work_s += past_s
         peak_s = min(max(peak_s, work_s), _MEMORY_S * weight)  # a whole replica, at most
-        self._past[party] = _Past(work_s, peak_s, now, weight)
+        self._past[party] = _Past(work_s, peak_s, now_s, weight)
 
-    def rank(self, backlogs: Mapping[str, Backlog], now: float) -> Ranking:
-        """Counts the time that the backlogs have waited, and ranks their parties."""
-        waited_s = min(max(now - self._ranked_at_s, 0), _LONGEST_WAIT_S)
-        self._ranked_at_s = now
+    def rank(self, backlogs: Mapping[str, Backlog], now_s: float) -> Ranking:
+        """Count the time that the backlogs have waited, and rank their parties."""
+        waited_s = min(max(now_s - self._ranked_at_s, 0), _LONGEST_WAIT_S)
+        self._ranked_at_s = now_s
         all_s = [backlogs.get(name, _NOTHING).work_s for name in self._past]
         median_s = statistics.median_low(all_s or [0])
         for name, backlog in backlogs.items():
             work_s = backlog.waiting_rate(median_s) * waited_s
-            self.accrue(name, self._past[name].weight, work_s, now)
+            self.accrue(name, self._past[name].weight, work_s, now_s)
         coming = _with_their_waits(backlogs, median_s)
-        uses = sorted(self._use(name, coming.get(name, _NOTHING), now) for name in self._past)
-        self._forget([use.name for use in uses if use.name not in backlogs], now)
+        uses = sorted(self._use(name, coming.get(name, _NOTHING), now_s) for name in self._past)
+        self._forget([use.name for use in uses if use.name not in backlogs], now_s)
         return _ranking(uses, [use for use in reversed(uses) if use.name in backlogs])
 
-    def _use(self, name: str, backlog: Backlog, now: float) -> _Use:
+    def _use(self, name: str, backlog: Backlog, now_s: float) -> _Use:
         past = self._past[name]
-        work_s, peak_s = past.faded(now)
+        work_s, peak_s = past.faded(now_s)
         part = max(work_s + backlog.work_s, _PEAK_PART * peak_s) / _MEMORY_S + backlog.room
         return _Use(part / past.weight, past.weight, name)
 
-    def _forget(self, absent_lightest_first: Sequence[str], now: float) -> None:
+    def _forget(self, absent_lightest_first: Sequence[str], now_s: float) -> None:
         too_many = len(absent_lightest_first) - _MOST_ABSENT_PARTIES
         for index, name in enumerate(absent_lightest_first):
-            if index < too_many or self._past[name].at_s < now - _FORGOTTEN_S:
+            if index < too_many or self._past[name].at_s < now_s - _FORGOTTEN_S:
                 del self._past[name]
 
 
 def _with_their_waits(backlogs: Mapping[str, Backlog], median_s: float) -> dict[str, Backlog]:
-    """Adds to each backlog what its waiting will count for, if all share the engine equally.
+    """Add to each backlog what its waiting will count for, if all share the engine equally.
 
     So parties that send a great deal at once are known before the level has leapt for them.
     """
@@ -144,13 +146,13 @@ def _with_their_waits(backlogs: Mapping[str, Backlog], median_s: float) -> dict[
         backlog = backlogs[name]
         ends_s = done_s + backlog.work_s * (len(backlogs) - index)
         waiting_s = backlog.waiting_rate(median_s) * ends_s / 2
-        coming[name] = backlog._replace(work_s=backlog.work_s + waiting_s)
+        coming[name] = Backlog(backlog.work_s + waiting_s, backlog.room, backlog.largest_s)
         done_s += backlog.work_s
     return coming
 
 
 def _ranking(rising: Sequence[_Use], present: Sequence[_Use]) -> Ranking:
-    """Finds each place where the uses, in rising order, leap above those before them."""
+    """Find each place where the uses, in rising order, leap above those before them."""
     heavy = []
     # Of the present parties that use at least as much as the one in hand.
     names, own_weight = tuple(use.name for use in present), sum(use.weight for use in present)
@@ -172,7 +174,7 @@ def _ranking(rising: Sequence[_Use], present: Sequence[_Use]) -> Ranking:
 
 
 def _dominant(falling: Sequence[_Use]) -> tuple[str, ...]:
-    """Finds the heaviest few, if they make most of the load, even with nobody to stand out from."""
+    """Find the heaviest few, if they make most of the load, even with nobody to stand out from."""
     weights = accumulate(use.weight for use in falling)
     few = falling[: max(1, sum(weight <= _FEW_WEIGHT for weight in weights))]
     own, whole = (sum(use.part * use.weight for use in uses) for uses in (few, falling))
@@ -180,7 +182,7 @@ def _dominant(falling: Sequence[_Use]) -> tuple[str, ...]:
 
 
 def _stretch(own_weight: float, other_weight: float, times: float) -> float:
-    """How much parties that use `times` what the others do may slow them.
+    """Return how much parties that use `times` what the others do may slow them.
 
     Very heavy ones get their part of all the weight. The limit fades away towards `_HEAVY`, since
     an ordinary tenant's burst must not make its tokens slip.

@@ -36,7 +36,7 @@ from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.tokens import Token
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.observed_costs import ObservedCosts
-from sordino.replicas.scheduler.scheduler import EngineStats
+from sordino.replicas.scheduler.request_queue import EngineStats
 from sordino.replicas.scheduler.sequence import SequenceState
 from sordino.replicas.scheduler.server_queue import ServerLimits, ServerQueue
 

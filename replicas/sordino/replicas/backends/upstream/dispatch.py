@@ -8,16 +8,14 @@ from dataclasses import dataclass, field, replace
 from sordino.replicas.protocol.outputs import EngineOutput, Outputs
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.sequence import SequenceState
-from sordino.replicas.scheduler.server_queue import ServerQueue
-
-_LOOK_EVERY_S = 0.02  # streams gain slack with each token, which is too often to look
+from sordino.replicas.scheduler.server_queue import RELEASE_EVERY_S, ServerQueue
 
 
 @dataclass(slots=True)
 class _Attempt:
     """One try at getting a request's answer from the server, which pre-emption cuts short."""
 
-    turns: asyncio.Queue[int] = field(default_factory=asyncio.Queue)
+    part_ends: asyncio.Queue[int] = field(default_factory=asyncio.Queue)
     is_preempted: bool = False
     _wait: asyncio.Timeout | None = None
 
@@ -27,7 +25,7 @@ class _Attempt:
         self.is_preempted = True
 
     async def next_of(self, outputs: Outputs) -> EngineOutput | None:
-        """Returns None at the answer's end, and as soon as the attempt is pre-empted."""
+        """Return the next output, or None at the answer's end or once it is pre-empted."""
         if self.is_preempted:
             return None
         try:
@@ -42,15 +40,17 @@ class _Attempt:
 
 
 class Dispatcher:
+    """The link between a `ServerQueue` and the tasks that call its server."""
+
     def __init__(self, queue: ServerQueue) -> None:
         self.queue = queue
         self._attempts: dict[SequenceState, _Attempt] = {}
-        self._look: asyncio.Handle | None = None
+        self._timer: asyncio.Handle | None = None
 
     async def serve(
         self, request: EngineRequest, call: Callable[[EngineRequest, SequenceState], Outputs]
     ) -> Outputs:
-        """Queues a request, and gives the outputs of `call`, which waits for each `turn`.
+        """Queue a request, and yield the outputs of `call`, which waits for each `turn`.
 
         If the queue pre-empts it, that call is closed, and another takes up from its last token.
         """
@@ -58,7 +58,7 @@ class Dispatcher:
         try:
             while True:
                 self._attempts[seq] = attempt = _Attempt()
-                self._look_in(0)
+                self._release_in(0)
                 async with aclosing(call(request, seq)) as outputs:
                     while output := await attempt.next_of(outputs):
                         self.queue.note_token(seq, output.token.id, now())
@@ -72,28 +72,29 @@ class Dispatcher:
         finally:
             del self._attempts[seq]
             self.queue.remove(seq)
-            self._look_in(0)
+            self._release_in(0)
 
     async def turn(self, seq: SequenceState) -> int:
-        """Where the part of its prompt ends that may now be sent."""
-        return await self._attempts[seq].turns.get()
+        """Wait until the next part of its prompt may be sent, and return where that ends."""
+        return await self._attempts[seq].part_ends.get()
 
     def part_done(self, seq: SequenceState) -> None:
         self.queue.part_done(seq, now())
-        self._look_in(0)
+        self._release_in(0)
 
-    def _look_in(self, delay_s: float) -> None:
-        if self._look:
-            self._look.cancel()
-        if self.queue.needs_looks:
-            self._look = asyncio.get_running_loop().call_later(delay_s, self._release)
+    def _release_in(self, delay_s: float) -> None:
+        """Set the timer for the queue's next `release`, if that may have anything to do."""
+        if self._timer:
+            self._timer.cancel()
+        if self.queue.needs_release:
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._release)
 
     def _release(self) -> None:
         for seq, end in self.queue.release(now()):
-            self._attempts[seq].turns.put_nowait(end)
+            self._attempts[seq].part_ends.put_nowait(end)
         for seq in self.queue.preempted:
             self._attempts[seq].preempt()
-        self._look_in(_LOOK_EVERY_S)
+        self._release_in(RELEASE_EVERY_S)
 
 
 def now() -> float:
