@@ -12,17 +12,16 @@ import pytest
 
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.planning.calibration import Target, choose_pace
+from sordino.app.planning.ledger import SimulatedLevels
+from sordino.app.planning.simulation import POSTED_S
 from sordino.app.planning.trace import CostSheet
-from sordino.metering.bound.levels import LEAD_TICKS, TICK_S, level_prices
-from sordino.metering.levels.controller import Controller
-from sordino.replicas.protocol.deadlines import LevelChange
+from sordino.metering.bound.levels import TICK_S
 from tests.app.front import Front, at_once, make_plan
 from tests.floods.replicas import BuiltinReplica
 from tests.virtual_clock import now, run
 
 ADAPT_BITS = 2048
 START_S = 1000  # by when any replica has done its checks
-_POSTED_S = 0.03  # how long before a tick a replica posts its load
 
 
 @dataclass(frozen=True)
@@ -122,7 +121,7 @@ async def _play(setting, flood, accounts):
     beside = [asyncio.create_task(later(*each)) for each in enumerate(trial_names)]
     if setting.pace == "levels":
         history = front.path.pools.levels["shared"]
-        beside.append(asyncio.create_task(_steer(history, replica)))
+        beside.append(asyncio.create_task(steer(history, replica)))
     async with asyncio.TaskGroup() as chats:
         for each in setting.chats:
             await asyncio.sleep(START_S + setting.chats_from_s + each.at_s - now())
@@ -136,20 +135,13 @@ async def _play(setting, flood, accounts):
     return honest, trials
 
 
-async def _steer(history, replica):
+async def steer(history, replica):
     """Does the work of an ingress's feed of levels, with a bucket that starts half full."""
-    controller = Controller(prices := level_prices(ADAPT_BITS))
-    changes, balance, need = [(0, 0)], prices.size // 2, 0
-    for tick in itertools.count(round(START_S / TICK_S)):
-        level = changes[-1][1]
-        chosen = controller.choose(level, need, balance, now())
-        balance = min(prices.size, balance + prices.refill)
-        balance -= prices.stay if chosen == level else prices.change
-        if chosen != level:
-            changes.append((tick + LEAD_TICKS, chosen))
-        history.learn(changes[-2:], tick + LEAD_TICKS)
-        await asyncio.sleep((tick + 1) * TICK_S - _POSTED_S - now())
+    levels, need = SimulatedLevels(ADAPT_BITS, 0.5, history), 0
+    for tick in itertools.count(round(now() / TICK_S)):
+        change = levels.tick(tick, need)
+        await asyncio.sleep((tick + 1) * TICK_S - POSTED_S - now())
         need = replica.load().need
-        if chosen != level:
-            replica.follow(LevelChange(chosen, changes[-1][0] * TICK_S))
-        await asyncio.sleep(_POSTED_S)
+        if change:
+            replica.follow(change)
+        await asyncio.sleep(POSTED_S)

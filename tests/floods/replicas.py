@@ -10,19 +10,19 @@ from pathlib import Path
 
 import pytest
 
+from sordino.app.planning.simulation import STEP_NOISE
 from sordino.replicas.protocol.deadlines import Load
 from sordino.replicas.protocol.outputs import EngineOutput
-from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.tokens import Token
 from sordino.replicas.scheduler.costs import CostEstimate
 from sordino.replicas.scheduler.forecast import LOAD_EVERY_S
 from sordino.replicas.scheduler.scheduler import Scheduler
 from sordino.replicas.scheduler.sequence import work_of
+from sordino.replicas.scheduler.simulation import first_come_request
 from tests.replicas.backends import modelled
 from tests.replicas.backends.modelled import ModelledServer, backend_on
 from tests.virtual_clock import now
 
-STEP_NOISE = 0.2
 TOKEN_ID = ord("x")
 
 
@@ -108,7 +108,7 @@ class _FirstComeServer(ModelledServer):
 
     async def events(self, prompt, sampling, salt, _adapter):
         await asyncio.sleep(self.call_s)
-        request = EngineRequest("", tuple(prompt), sampling, "all", salt, "all")
+        request = first_come_request(prompt, sampling, salt)
         async with aclosing(self._engine.generate(request)) as outputs:
             async for output in outputs:
                 self.heard_s, token = now(), output.token

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 import pytest
 
-from sordino.app.planning.simulation import Arrival
+from sordino.app.planning.runs import Arrival
 from sordino.app.planning.trace import CostSheet, busy_replicas, retimed
 from tests.floods import floods
 from tests.floods.pool import Setting, play

@@ -17,14 +17,14 @@ class Replay:
         self.released_s: list[float] = []
         self._ready_s, self._transit_s = ready_s, transit_s
         self._is_complete = False  # no more tokens will come, so the last frame may be short
-        self._look_s = -math.inf
+        self.last_look_s = -math.inf
 
     def run(self, until_s: float = math.inf) -> bool:
         """Take the looks that are due by then. Return whether the stream has ended."""
         for look_s in self.gate.looks(self):
             if look_s > until_s:
                 return False
-            self._look_s = look_s
+            self.last_look_s = look_s
         return True
 
     def run_to_last_token(self) -> list[float]:
@@ -38,8 +38,8 @@ class Replay:
         start = len(self.released_s)
         frame = self._ready_s[start : start + wanted]
         is_whole = len(frame) == wanted or (self._is_complete and len(frame) > 0)
-        return len(frame) if is_whole and frame[-1] + self._transit_s <= self._look_s else 0
+        return len(frame) if is_whole and frame[-1] + self._transit_s <= self.last_look_s else 0
 
     def let_through(self, tokens: int) -> bool:
-        self.released_s += [self._look_s] * tokens
+        self.released_s += [self.last_look_s] * tokens
         return not self.gate.frame_tokens

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from sordino.app.config.schema import Config
-from sordino.app.planning.simulation import Arrival
+from sordino.app.planning.runs import Arrival
 from sordino.app.planning.trace import read_trace
 from sordino.app.probe.timings import read_timings
 from sordino.app.protocol.errors import SetupError
@@ -55,6 +55,14 @@ def test_it_prints_a_table_and_settings_that_load_and_draws_a_plot(plan, tmp_pat
     config = Config.model_validate(make_config(settings["pools"]["shared"], settings["tenants"]))
     assert config.pools["shared"].adapts and "[b]0" in config.tenants
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_costs_that_were_measured_on_vllm_are_played_with_its_queue(plan, tmp_path):
+    sheet = json.loads(COSTS.read_text())
+    sheet["engine"]["backend"] = "vllm"
+    (path := tmp_path / "vllm.json").write_text(json.dumps(sheet))
+    printed = plan("--replicas", 1, "--costs", path)
+    assert "Simulated for vLLM and its queue" in printed
 
 
 def test_each_tier_gets_its_figures_and_a_batch_gets_the_slots_that_it_needs(plan, trace, tmp_path):

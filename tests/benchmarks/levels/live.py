@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from sordino.app.planning.figures import Figures
-from sordino.app.planning.simulation import SimulatedPool, simulate_pool
+from sordino.app.planning.runs import SimulatedPool
+from sordino.app.planning.simulation import simulate_pool
 from sordino.app.planning.trace import retimed
 from sordino.metering.levels.board import LevelBoard
 from sordino.metering.store import connect, redis_key

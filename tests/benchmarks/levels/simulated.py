@@ -10,7 +10,8 @@ from pathlib import Path
 from sordino.app.planning.calibration import Target, choose_pace
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.options import lanes_for
-from sordino.app.planning.simulation import SimulatedPool, simulate_pool
+from sordino.app.planning.runs import SimulatedPool
+from sordino.app.planning.simulation import simulate_pool
 from sordino.app.planning.trace import CostSheet, busy_replicas, fitted, read_trace, retimed
 from sordino.metering.bound.gate import Tariff
 

@@ -1,13 +1,16 @@
 """The paced policy keeps honest tenants punctual, in simulation."""
 
+import random
 from dataclasses import replace
 
 import pytest
 
 from sordino.metering.bound.schedule import Schedule
+from sordino.replicas.scheduler.simulation import SimulatedBuiltin
 from tests.replicas.deadlines import due_in
 from tests.replicas.scheduler import traffic
 from tests.replicas.scheduler.traffic import (
+    COSTS,
     SETTINGS,
     backlog,
     honest,
@@ -23,8 +26,22 @@ SLIP_BITS = 20  # with four rungs
 noisy = pytest.mark.parametrize("noise", [0.0, 0.3])
 
 
+def late_counts(arrivals, noise, seed=0, settings=SETTINGS):
+    """Yields each honest request's late tokens as it ends. What comes after the last is not run."""
+    source = random.Random(seed)
+    replica = SimulatedBuiltin(COSTS, settings, lambda: 1 + source.uniform(-noise, noise))
+    for time, each in sorted(arrivals, key=lambda pair: pair[0]):
+        replica.send(time, each)
+    until_s = 0
+    for time, each in arrivals:
+        if each.tenant.startswith("honest"):
+            while len(replica.ready_s[each.request_id]) < each.sampling.max_tokens:
+                replica.run(until_s := until_s + 1)
+            yield late_tokens([(time, each)], replica.ready_s)
+
+
 def honest_late(arrivals, noise, seed=0, settings=SETTINGS):
-    return late_tokens(arrivals, run(arrivals, noise, seed, settings))
+    return sum(late_counts(arrivals, noise, seed, settings))
 
 
 @noisy
@@ -72,17 +89,16 @@ def without_clock_or_party(each):
 )
 @pytest.mark.slow
 def test_a_flood_makes_no_honest_token_late(flood, expected_cached, undefended, noise, monkeypatch):
-    defended_late = undefended_late = 0
-    for seed in SEEDS:
+    def arrivals(seed):
         others = honest(0.3, 40, seed)
-        arrivals = paced(others + flood(others[-1][0], seed), expected_cached=expected_cached)
-        defended_late += honest_late(arrivals, noise, seed)
-        exposed = [(t, undefended(j) if j.tenant.startswith("flood") else j) for t, j in arrivals]
-        with monkeypatch.context() as patch:
-            patch.setattr("sordino.replicas.scheduler.usage._VERY_HEAVY", 1e9)  # another defence
-            undefended_late += honest_late(exposed, noise, seed)
-    assert defended_late == 0
-    assert undefended_late > 0
+        return paced(others + flood(others[-1][0], seed), expected_cached=expected_cached)
+
+    def exposed(seed):
+        return [(t, undefended(j) if "flood" in j.tenant else j) for t, j in arrivals(seed)]
+
+    assert sum(honest_late(arrivals(seed), noise, seed) for seed in SEEDS) == 0
+    monkeypatch.setattr("sordino.replicas.scheduler.usage._VERY_HEAVY", 1e9)  # another defence
+    assert any(late for seed in SEEDS for late in late_counts(exposed(seed), noise, seed))
 
 
 def test_prompts_that_cost_more_than_the_pace_allows_yield(monkeypatch):
@@ -91,7 +107,7 @@ def test_prompts_that_cost_more_than_the_pace_allows_yield(monkeypatch):
     monkeypatch.setattr("sordino.replicas.scheduler.usage._VERY_HEAVY", 1e9)  # another defence
     assert honest_late(arrivals, noise=0.3) == 0
     monkeypatch.setattr("sordino.replicas.scheduler.policy._YIELDING", -1e9)
-    assert honest_late(arrivals, noise=0.3) > 0
+    assert any(late_counts(arrivals, noise=0.3))
 
 
 @noisy
@@ -100,7 +116,7 @@ def test_a_flood_that_fills_the_pool_gives_its_blocks_up(noise):
     arrivals = paced([(0.0, request("flood", 200, 600)) for _ in range(24)] + honest(0.3, 60, 0))
     exposed = [(t, as_its_own_party(j) if j.tenant == "flood" else j) for t, j in arrivals]
     assert [honest_late(arrivals, noise, seed, small) for seed in range(6)] == [0] * 6
-    assert honest_late(exposed, noise, settings=small) > 0
+    assert any(late_counts(exposed, noise, settings=small))
 
 
 @noisy

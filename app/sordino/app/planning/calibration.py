@@ -7,7 +7,8 @@ from itertools import accumulate
 
 from sordino.app.config.schema import Pool
 from sordino.app.planning.figures import Figures
-from sordino.app.planning.simulation import Arrival, SimulatedPool, simulate_pool
+from sordino.app.planning.runs import Arrival, SimulatedPool
+from sordino.app.planning.simulation import simulate_pool
 from sordino.metering.bound.gate import Tariff
 from sordino.metering.bound.schedule import PROMPT_HEADROOM, Pace
 from sordino.replicas.protocol.settings import EngineSettings
@@ -45,12 +46,14 @@ class Target:
         return self.context_tokens // 4
 
     def within(self, context_tokens: int, settings: EngineSettings) -> "Target":
+        """Lower the target to what this context and this engine can hold."""
         context = min(self.context_tokens, context_tokens)
         rows = min(self.concurrency, settings.max_rows, settings.kv_cache_tokens // context)
         return replace(self, concurrency=rows, context_tokens=context)
 
 
 def choose_pace(costs: StepCosts, target: Target) -> Pace:
+    """Return a pace that an engine with these costs can keep at the target's load."""
     if target.adapts:
         return _level_zero(costs, target)
     prefill_ms = 1000 * costs.prefill_s(target.prompt_tokens)
@@ -70,6 +73,7 @@ def choose_pace(costs: StepCosts, target: Target) -> Pace:
 
 
 def _level_zero(costs: StepCosts, target: Target) -> Pace:
+    """Return the quickest pace of a pool with levels."""
     more = target.headroom / Target.headroom
     gap, prompt = more * _GAP_HEADROOM, more * PROMPT_HEADROOM
     return Pace(
@@ -88,7 +92,7 @@ def _rounded(number: float) -> float:
 
 
 def capacity_per_s(costs: StepCosts, target: Target) -> float:
-    """Requests a second, unpaced, with `target.concurrency` of them always running."""
+    """Return the unpaced requests a second, with `target.concurrency` always running."""
     mean_context = target.prompt_tokens + target.answer_tokens // 2
     decode_s = costs.decode_s(target.concurrency, mean_context) / target.concurrency
     return 1 / (costs.chunk_s(0, target.prompt_tokens) + target.answer_tokens * decode_s)
@@ -99,19 +103,25 @@ def forecast(
     settings: EngineSettings,
     target: Target,
     tariff: Tariff | None,
+    *,
     load: float,
     adapt_bits: float = 0,
+    has_server: bool = False,
 ) -> Figures:
-    """For even traffic, at `load` times the unpaced capacity."""
+    """Predict the figures for even traffic, at `load` times the unpaced capacity."""
     sensitive = frozenset(map(str, range(target.passes - 1)))
-    pool = SimulatedPool(costs, settings, tariff, adapt_bits, sensitive=sensitive)
-    return Figures.of(
-        simulate_pool(pool, even_traffic(target, load * capacity_per_s(costs, target)))
+    pool = SimulatedPool(
+        costs, settings, tariff, adapt_bits=adapt_bits, sensitive=sensitive, has_server=has_server
     )
+    trace = even_traffic(target, per_s=load * capacity_per_s(costs, target))
+    return Figures.of(simulate_pool(pool, trace))
 
 
 def even_traffic(target: Target, per_s: float) -> list[Arrival]:
-    """Poisson arrivals of unrelated prompts, from tenants with one lane each."""
-    rng, sizes = random.Random(0), (target.prompt_tokens, target.answer_tokens)
+    """Make up Poisson arrivals of unrelated prompts, from tenants with one lane each."""
+    rng = random.Random(0)
     times_s = accumulate(rng.expovariate(per_s) for _ in range(_REQUESTS))
-    return [Arrival(at_s, *sizes, str(rng.randrange(_TENANTS))) for at_s in times_s]
+    return [
+        Arrival(at_s, target.prompt_tokens, target.answer_tokens, str(rng.randrange(_TENANTS)))
+        for at_s in times_s
+    ]

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sordino.app.planning.simulation import Run
+from sordino.app.planning.runs import Run
 from sordino.metering.bound.look import MICROBITS_PER_BIT
 
 
 @dataclass(frozen=True)
 class Figures:
+    """The counts, charges and latencies by which one run is compared with another."""
+
     requests: int
     refused: int
     slipped: int  # requests
@@ -23,17 +25,17 @@ class Figures:
     @classmethod
     def of(cls, run: Run) -> "Figures":
         served = run.served
-        first_s, request_s = (
-            np.percentile(times_s, [50, 99]).tolist()
-            for times_s in ([each.first_s for each in served], [each.request_s for each in served])
-        )
+        median_first_s, p99_first_s = np.percentile([each.first_s for each in served], [50, 99])
+        median_s, p99_s = np.percentile([each.request_s for each in served], [50, 99])
         tokens = sum(each.arrival.output_tokens for each in served)
         return cls(
-            len(served) + len(run.refused),
-            len(run.refused),
-            sum(each.slips > 0 for each in served),
-            sum(each.microbits for each in served) / tokens,
-            run.pool_microbits / MICROBITS_PER_BIT * 3600 / run.seconds,
-            *first_s,
-            *request_s,
+            requests=len(served) + len(run.refused),
+            refused=len(run.refused),
+            slipped=sum(each.slips > 0 for each in served),
+            bits_per_million_tokens=sum(each.microbits for each in served) / tokens,
+            pool_bits_an_hour=run.pool_microbits / MICROBITS_PER_BIT * 3600 / run.seconds,
+            median_first_token_s=float(median_first_s),
+            p99_first_token_s=float(p99_first_s),
+            median_request_s=float(median_s),
+            p99_request_s=float(p99_s),
         )

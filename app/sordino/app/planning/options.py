@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 from sordino.app.config.schema import Template, TenantBudget
 from sordino.app.planning.figures import Figures
-from sordino.app.planning.simulation import Arrival, Run, Served, SimulatedPool, simulate_pool
+from sordino.app.planning.runs import Arrival, Run, Served, SimulatedPool
+from sordino.app.planning.simulation import simulate_pool
 from sordino.app.planning.trace import CostSheet, busy_replicas
 from sordino.app.protocol.limits import FLEX_PLACES_A_SLOT
 from sordino.metering.bound.gate import Tariff
@@ -18,13 +19,15 @@ from sordino.metering.bound.schedule import Schedule, Tier
 
 GOOD_BITS_PER_MILLION, GOOD_SLOWDOWN = 300, 2.2
 
-_LANE = 0.125  # of a replica, which a lane allows at any level
+_LANE_PART = 0.125  # of a replica, which a lane allows at any level
 _SPARE = 1.25
 _BUSY_LEVEL = 4  # at which flex work should still get its turn in time
 
 
 @dataclass(frozen=True)
 class Option:
+    """One size of pool, with what came of the trace there."""
+
     replicas: int
     load: float  # the mean, of the replicas' capacity
     unpaced: Figures  # these two leave out flex requests
@@ -34,7 +37,7 @@ class Option:
 
     @property
     def tiers(self) -> dict[str, Figures]:
-        """Paced, for each that had a request served."""
+        """The paced figures of each tier that had a request served."""
         runs = {tier: self.run.of(tier) for tier in get_args(Tier)}
         return {tier: Figures.of(run) for tier, run in runs.items() if run.served}
 
@@ -49,33 +52,42 @@ class Option:
 
 
 def try_pool(pool: SimulatedPool, sheet: CostSheet, trace: Sequence[Arrival]) -> Option:
-    runs = (
-        simulate_pool(pool, trace),
-        simulate_pool(replace(pool, tariff=None, adapt_bits=0), trace),
+    """Play the trace against a pool, paced and unpaced."""
+    run = simulate_pool(pool, trace)
+    unpaced_run = simulate_pool(replace(pool, tariff=None, adapt_bits=0), trace)
+    return Option(
+        replicas=pool.replicas,
+        load=busy_replicas(trace, sheet) / pool.replicas,
+        unpaced=Figures.of(unpaced_run.interactive),
+        paced=Figures.of(run.interactive),
+        run=run,
+        unpaced_run=unpaced_run,
     )
-    load = busy_replicas(trace, sheet) / pool.replicas
-    paced, unpaced = (Figures.of(run.interactive) for run in runs)
-    return Option(pool.replicas, load, unpaced, paced, *runs)
 
 
 def lanes_for(
     trace: Sequence[Arrival], sheet: CostSheet, flex_wait_s: float = SimulatedPool.flex_wait_s
 ) -> dict[str, int]:
-    """By each tenant's busiest minute, or for flex the time that it may wait."""
+    """Return the prompt lanes that each tenant needs in its busiest minute.
+
+    Flex work is spread over the time that it may wait.
+    """
     spans_s = defaultdict(lambda: min(60, trace[-1].at_s), flex=flex_wait_s)
     work_s: defaultdict[tuple[str, str, float], float] = defaultdict(float)
     for each in trace:
-        work_s[each.tenant, each.tier, each.at_s // max(60, spans_s[each.tier])] += sheet.work_s(
-            each
-        )
+        period = each.at_s // max(60, spans_s[each.tier])
+        work_s[each.tenant, each.tier, period] += sheet.work_s(each)
     lanes: Counter[str] = Counter()
     for (tenant, tier, _), seconds in work_s.items():
-        lanes[tenant] = max(lanes[tenant], math.ceil(seconds / spans_s[tier] / _LANE))
+        lanes[tenant] = max(lanes[tenant], math.ceil(seconds / spans_s[tier] / _LANE_PART))
     return dict(lanes)
 
 
 def flex_slots_for(trace: Sequence[Arrival], pool: SimulatedPool) -> dict[str, int]:
-    """Enough for all that a tenant sends within one wait to find a place, and to be served."""
+    """Return the slots that each tenant needs for its flex work.
+
+    They are enough for all that it sends within one wait to find a place, and to be served.
+    """
     if pool.tariff is None:
         return {}
     flex = Schedule(pool.tariff.pace, "flex", bool(pool.adapt_bits))
@@ -93,7 +105,7 @@ def flex_slots_for(trace: Sequence[Arrival], pool: SimulatedPool) -> dict[str, i
 
 
 def tenant_settings(run: Run, pool: SimulatedPool, tariff: Tariff) -> dict[str, Any]:
-    """For the tenants that the defaults would not do for."""
+    """Return the settings of the tenants that the defaults would not suit."""
     by_tenant: defaultdict[str, list[Served]] = defaultdict(list)
     for each in run.served:
         by_tenant[each.arrival.tenant].append(each)
@@ -111,15 +123,16 @@ def tenant_settings(run: Run, pool: SimulatedPool, tariff: Tariff) -> dict[str, 
 
 
 def _budget(served: list[Served], tariff: Tariff, hours: float, flex_slots: int) -> dict[str, int]:
-    at_once = [_most_at_once(served, tier) for tier in ("priority", "default")]
+    """Return the hourly budget that one tenant's requests need, with some to spare."""
+    priority, default = _most_at_once(served, "priority"), _most_at_once(served, "default")
     # Flex leaves as many bits again for the default tier's slots.
-    covers = at_once[0] + max(at_once[1], flex_slots / _SPARE) + flex_slots / _SPARE
+    covers = priority + max(default, flex_slots / _SPARE) + flex_slots / _SPARE
     microbits = covers * tariff.cover_microbits + sum(s.microbits for s in served) / hours
     needed = {
         "queries": len(served) / hours,
         "tokens": sum(s.arrival.prompt_tokens + s.arrival.output_tokens for s in served) / hours,
         "bits": microbits / MICROBITS_PER_BIT,
-        "concurrent": max(at_once),
+        "concurrent": max(priority, default),
     }
     budget = {name: _round_up(amount * _SPARE) for name, amount in needed.items()}
     return budget | {"concurrent": max(budget["concurrent"], flex_slots)}
@@ -133,5 +146,6 @@ def _most_at_once(served: list[Served], tier: Tier) -> int:
 
 
 def _round_up(amount: float) -> int:
+    """Round up to two significant digits."""
     unit: int = 10 ** max(0, len(str(int(amount))) - 2)
     return math.ceil(amount / unit) * unit

@@ -16,6 +16,7 @@ _BINS = 90
 
 
 def plot(option: Option, sheet: CostSheet, path: Path) -> None:
+    """Draw a run's load, level and latency over time, and save the picture."""
     figure = Figure(figsize=(9, 7), layout="constrained")
     load, level, latency = figure.subplots(3, sharex=True)
     end = option.run.seconds / 60
@@ -48,6 +49,7 @@ def plot(option: Option, sheet: CostSheet, path: Path) -> None:
 def _medians(
     points: Sequence[tuple[float, float]], width: float
 ) -> tuple[list[float], list[float]]:
+    """Group points into bins of this width, and return each bin's middle and median."""
     bins: dict[float, list[float]] = {}
     for x, y in points:
         bins.setdefault((x // width + 0.5) * width, []).append(y)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from sordino.app.config.engines import Engine
 from sordino.app.config.section import Section
-from sordino.app.planning.simulation import Arrival
+from sordino.app.planning.runs import Arrival
 from sordino.app.protocol.csv_input import Row, read_table
 from sordino.app.protocol.errors import SetupError
 from sordino.metering.bound.schedule import Tier
@@ -50,23 +50,27 @@ class CostSheet(Section):
         return EngineSettings("", **sizes)
 
     def work_s(self, arrival: Arrival) -> float:
-        """Of a replica that is never short of work, so that its steps are full."""
-        costs, (_, prompt, output, *_) = self.costs, arrival
+        """Return the time that a request takes of a replica whose steps are always full."""
+        costs, prompt, output = self.costs, arrival.prompt_tokens, arrival.output_tokens
         steps = max(prompt / self.engine.max_step_tokens, output / self.engine.max_rows)
         decode_s = output * costs.chunk_s(prompt + output // 2, 1)
         return costs.chunk_s(0, prompt) + decode_s + steps * costs.step_s
 
 
 def read_trace(path: Path, tenants: int) -> list[Arrival]:
-    """In order of time. Rows that name no tenant are dealt at random among `tenants`."""
+    """Read a trace in order of time. Rows that name no tenant are dealt among `tenants`."""
 
     def arrival(row: Row) -> Arrival:
-        sizes = (max(1, row.count(column)) for column in _COLUMNS[1:])
         tenant = row.cells.get("tenant") or f"tenant-{deal.randrange(tenants) + 1}"
         at_s = row.number("arrival_s", below=1e11)  # Unix times will do, in seconds
         tier = row.choice("service_tier", ("", "auto", *get_args(Tier)))
-        who = unicodedata.normalize("NFC", tenant), "default" if tier in ("", "auto") else tier
-        return Arrival(at_s, next(sizes), next(sizes), *cast(tuple[str, Tier], who))
+        return Arrival(
+            at_s=at_s,
+            prompt_tokens=max(1, row.count("prompt_tokens")),
+            output_tokens=max(1, row.count("output_tokens")),
+            tenant=unicodedata.normalize("NFC", tenant),
+            tier="default" if tier in ("", "auto") else cast(Tier, tier),
+        )
 
     deal = random.Random(0)
     trace = sorted(read_table(path, _COLUMNS, arrival), key=lambda each: each.at_s)
@@ -76,7 +80,7 @@ def read_trace(path: Path, tenants: int) -> list[Arrival]:
 
 
 def busiest(trace: Sequence[Arrival], requests: int) -> Sequence[Arrival]:
-    """The run of that many requests that came in the shortest time above none."""
+    """Return the run of that many requests that came in the shortest time, but not all at once."""
     starts = [n for n in range(len(trace) - requests + 1) if _span_s(trace, n, requests)]
     if not starts:
         return trace
@@ -85,7 +89,7 @@ def busiest(trace: Sequence[Arrival], requests: int) -> Sequence[Arrival]:
 
 
 def fitted(trace: Sequence[Arrival], most_tokens: int) -> list[Arrival]:
-    """Requests that no replica could hold are cut short."""
+    """Cut short the requests that no replica could hold."""
     outputs = [min(each.output_tokens, most_tokens // 2) for each in trace]
     return [
         each._replace(prompt_tokens=min(each.prompt_tokens, most_tokens - n), output_tokens=n)
@@ -94,12 +98,12 @@ def fitted(trace: Sequence[Arrival], most_tokens: int) -> list[Arrival]:
 
 
 def retimed(trace: Sequence[Arrival], factor: float = 1) -> list[Arrival]:
-    """From zero, and taking `factor` times as long."""
+    """Make a trace start at zero, and take `factor` times as long."""
     return [each._replace(at_s=(each.at_s - trace[0].at_s) * factor) for each in trace]
 
 
 def busy_replicas(trace: Sequence[Arrival], sheet: CostSheet) -> float:
-    """How many it would keep busy, on average."""
+    """Return how many replicas a trace would keep busy, on average."""
     return sum(map(sheet.work_s, trace)) / (trace[-1].at_s - trace[0].at_s)
 
 

@@ -152,10 +152,7 @@ class ServerQueue(RequestQueue):
             self._streams[seq] = None
         if start < self._maybe_cached.get(seq, 0):  # then its time says nothing of the costs
             self.estimate.restart(now_s)
-        elif (
-            not self._parts
-            or now_s - min(p.sent_at_s for p in self._parts.values()) < self._step_s()
-        ):
+        elif all(now_s - part.sent_at_s < self._step_s() for part in self._parts.values()):
             self.estimate.settle(now_s, at_once=True)
 
     def note_token(self, seq: SequenceState, token: int, now_s: float) -> None:

@@ -51,6 +51,10 @@ def calibrate(
     dry_run: bool,
     costs_file: Path | None = None,
 ) -> None:
+    """Measure a pool's engine, print what each pace would cost, and store the chosen one.
+
+    `asked` has the fields of `Target` that the operator has stated.
+    """
     config = load_config(path)
     spec, settings, usual = _engine(config, path.parent, choose_pool(config, pool_name))
     pool, target = spec.pool, replace(usual, **asked)
@@ -64,7 +68,7 @@ def calibrate(
         measured = _measure(spec, settings, target, redis_url)
         costs, hardware, _ = measured
         out.print(_describe_costs(costs, hardware, target))
-        out.print(_trade(costs, settings, pool, target))
+        out.print(_trade_table(costs, settings, pool, target))
         pace = choose_pace(costs, target)
         out.print(f"\nHeadroom {target.headroom:g} gives pace: {describe_pace(pace)}")
         if not dry_run:
@@ -80,20 +84,21 @@ def calibrate(
 
 
 def measured_costs(config: Config, folder: Path, pool_name: str) -> CostSheet:
+    """Measure a pool's engine on this machine, for `sordino plan`."""
     spec, settings, target = _engine(config, folder, pool_name)
     with ledger_store(config) as redis_url:
         return _sheet(_measure(spec, settings, target, redis_url), spec.pool)
 
 
 def _sheet(measured: _Measured, pool: Pool) -> CostSheet:
-    sizes = pool.engine.model_dump(exclude={"backend", "command", "args", "gpus"})
+    sizes = pool.engine.model_dump(exclude={"command", "args", "gpus"})
     sizes["kv_cache_tokens"] = max(pool.engine.kv_cache_tokens, measured.cache_tokens)
     about = f"Costs were measured on {measured.hardware}."
     return CostSheet(about=about, costs=measured.costs, engine=Engine(**sizes))
 
 
 def _engine(config: Config, folder: Path, name: str) -> tuple[PoolSpec, EngineSettings, Target]:
-    """As a replica on this machine would have it, and the load that it would calibrate for."""
+    """Set up a pool's engine as a replica on this machine would, with the load to calibrate for."""
     if (pool := config.pools[name]).upstream:
         raise SetupError(
             f"Pool {name} has an upstream, which only `sordino serve` measures, for "
@@ -114,6 +119,7 @@ def _engine(config: Config, folder: Path, name: str) -> tuple[PoolSpec, EngineSe
 
 
 def choose_pool(config: Config, name: str | None) -> str:
+    """Return the pool that was named, or the config's only one."""
     if name is None and len(config.pools) == 1:
         name = next(iter(config.pools))
     if name is None or name not in config.pools:
@@ -149,7 +155,8 @@ def _describe_costs(costs: StepCosts, hardware: str, target: Target) -> str:
     )
 
 
-def _trade(costs: StepCosts, settings: EngineSettings, pool: Pool, target: Target) -> Table:
+def _trade_table(costs: StepCosts, settings: EngineSettings, pool: Pool, target: Target) -> Table:
+    """Build the table of latency and bits at each headroom and load."""
     table = Table(
         "headroom",
         "load",
@@ -158,7 +165,8 @@ def _trade(costs: StepCosts, settings: EngineSettings, pool: Pool, target: Targe
         "bits a token",
         title="Predicted by simulation: medians, and their ratio to unpaced",
     )
-    unpaced = {load: forecast(costs, settings, target, None, load) for load in _LOADS}
+    predict = partial(forecast, costs, settings, target, has_server=pool.backend == "vllm")
+    unpaced = {load: predict(None, load=load) for load in _LOADS}
     for load, base in unpaced.items():
         table.add_row("unpaced", f"{load:.0%}", *_latencies(base, base), "no bound")
     for headroom in sorted({*_HEADROOMS, target.headroom}):
@@ -166,7 +174,7 @@ def _trade(costs: StepCosts, settings: EngineSettings, pool: Pool, target: Targe
         pace = choose_pace(costs, replace(target, headroom=headroom))
         for load, base in unpaced.items():
             tariff = Tariff(pace, pool.late_bits, pool.give_up_s)
-            paced = forecast(costs, settings, target, tariff, load, pool.adapt_bits)
+            paced = predict(tariff, load=load, adapt_bits=pool.adapt_bits)
             table.add_row(
                 f"{headroom:g}",
                 f"{load:.0%}",

@@ -18,7 +18,7 @@ from sordino.app.planning.calibration import Target, choose_pace
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.options import Option
 from sordino.app.planning.plot import plot
-from sordino.app.planning.simulation import Arrival, SimulatedPool
+from sordino.app.planning.runs import Arrival, SimulatedPool
 from sordino.app.planning.trace import CostSheet
 from sordino.app.protocol.errors import SetupError
 from sordino.metering.bound.gate import Tariff
@@ -32,6 +32,8 @@ _MOST_REPLICAS, _MOST_DAYS = 256, 2
 
 @dataclass(frozen=True)
 class Question:
+    """What the operator gave on the command line."""
+
     trace: Path
     config: Path | None
     pool: str | None
@@ -44,29 +46,23 @@ class Question:
 
 
 def plan(asked: Question, picture: Path, json: bool) -> None:
+    """Play a trace at several sizes of pool, and print the smallest that will do, with its
+    settings.
+    """
     if picture.suffix.lower() not in (".png", ".svg", ".pdf") or not picture.parent.is_dir():
         raise SetupError("--plot: must name a .png, .svg or .pdf file in a folder that exists.")
     whole = trace.read_trace(asked.trace, asked.tenants)
     pool, sheet = _pool_and_costs(asked)
     arrivals, sizes = _traffic(asked, whole, sheet)
-    if isinstance(pool.pace, PaceConfig):
-        pace = Pace(**pool.pace.model_dump())
-    else:
-        pace = choose_pace(
-            sheet.costs, Target(adapts=pool.adapts, step_tokens=sheet.engine.max_step_tokens)
-        )
-    tariff = Tariff(pace, pool.late_bits, pool.give_up_s)
-    own_terms = pool.model_dump(include={"adapt_bits", "max_wait_s", "flex_wait_s", "frame_tokens"})
-    lanes = options.lanes_for(arrivals, sheet, pool.flex_wait_s)
-    simulated = SimulatedPool(sheet.costs, sheet.settings, tariff, lanes=lanes, **own_terms)
-    simulated = replace(simulated, flex_slots=options.flex_slots_for(arrivals, simulated))
+    tariff = Tariff(_pace(pool, sheet), pool.late_bits, pool.give_up_s)
+    simulated = _simulated_pool(pool, sheet, tariff, arrivals)
     pools = [replace(simulated, replicas=n) for n in sizes]
     progress(f"Simulating {len(arrivals)} requests, with replicas: {', '.join(map(str, sizes))}")
     with ProcessPoolExecutor(min(len(pools), 4)) as workers:
         tried = list(workers.map(partial(options.try_pool, sheet=sheet, trace=arrivals), pools))
     chosen = next((each for each in tried if each.is_good), tried[-1])
     own = {
-        "pace": asdict(pace),
+        "pace": asdict(tariff.pace),
         "adapt_bits": pool.adapt_bits,
         "replicas": {"min": chosen.replicas},
     }
@@ -80,10 +76,41 @@ def plan(asked: Question, picture: Path, json: bool) -> None:
     if json:
         print_json({"options": list(map(_as_json, tried)), "settings": settings})
     else:
-        _print(tried, chosen, settings, sheet, picture)
+        engine = "vLLM and its queue" if simulated.has_server else "the built-in engine"
+        out.print(f"Simulated for {engine}, with nothing cached. {sheet.about}")
+        _print_options(tried, chosen, settings)
+        out.print(f"{picture} shows its load, level and latency over time.")
+
+
+def _pace(pool: Pool, sheet: CostSheet) -> Pace:
+    """Return the pool's stated pace, or the one that `pace: auto` would choose."""
+    if isinstance(pool.pace, PaceConfig):
+        return Pace(**pool.pace.model_dump())
+    target = Target(adapts=pool.adapts, step_tokens=sheet.engine.max_step_tokens)
+    return choose_pace(sheet.costs, target)
+
+
+def _simulated_pool(
+    pool: Pool, sheet: CostSheet, tariff: Tariff, arrivals: list[Arrival]
+) -> SimulatedPool:
+    """Describe the pool to the simulation, with the lanes and flex slots that its tenants need."""
+    simulated = SimulatedPool(
+        costs=sheet.costs,
+        settings=sheet.settings,
+        tariff=tariff,
+        adapt_bits=pool.adapt_bits,
+        lanes=options.lanes_for(arrivals, sheet, pool.flex_wait_s),
+        max_wait_s=pool.max_wait_s,
+        frame_tokens=pool.frame_tokens,
+        flex_wait_s=pool.flex_wait_s,
+        front_ms=pool.front_ms,
+        has_server=pool.backend in ("vllm", "upstream"),
+    )
+    return replace(simulated, flex_slots=options.flex_slots_for(arrivals, simulated))
 
 
 def _pool_and_costs(asked: Question) -> tuple[Pool, CostSheet]:
+    """Return the pool to plan for, which always has a pace, and its engine's costs."""
     if 0 < (asked.adapt_bits or 0) < LEAST_ADAPT_BITS:
         raise SetupError(f"--adapt-bits: must be 0, or at least {LEAST_ADAPT_BITS}.")
     pool, sheet = Pool(), asked.costs and CostSheet.read(asked.costs)
@@ -97,6 +124,8 @@ def _pool_and_costs(asked: Question) -> tuple[Pool, CostSheet]:
             "Give the engine's costs: --config to measure them on this machine, or --costs with a "
             "file from `sordino calibrate --costs`."
         )
+    if not asked.config:  # then the costs say which backend they are of
+        pool = Pool(engine=sheet.engine)
     adapt_bits = (pool.adapt_bits or _ADAPT_BITS) if asked.adapt_bits is None else asked.adapt_bits
     pace = "auto" if pool.pace == "none" else pool.pace
     return pool.model_copy(update={"pace": pace, "adapt_bits": adapt_bits}), sheet
@@ -105,7 +134,7 @@ def _pool_and_costs(asked: Question) -> tuple[Pool, CostSheet]:
 def _traffic(
     asked: Question, whole: list[Arrival], sheet: CostSheet
 ) -> tuple[list[Arrival], list[int]]:
-    """What is played, and the numbers of replicas to try."""
+    """Return the requests to play, and the numbers of replicas to try."""
     part = trace.busiest(whole, asked.requests) if asked.requests else whole
     if len(part) < len(whole):
         progress(f"Taking the busiest {len(part)} requests of {len(whole)}. --requests 0 takes all")
@@ -132,9 +161,7 @@ def _as_json(option: Option) -> dict[str, Any]:
     return {"replicas": option.replicas, "load": option.load, **figures}
 
 
-def _print(
-    tried: list[Option], chosen: Option, settings: object, sheet: CostSheet, picture: Path
-) -> None:
+def _print_options(tried: list[Option], chosen: Option, settings: object) -> None:
     rows = []
     for each in tried:
         size = {"replicas": each.replicas, "load": f"{each.load:.0%}"}
@@ -142,9 +169,7 @@ def _print(
         rows += [size | _times("unpaced", each.unpaced), paced]
         if [*each.tiers] != ["default"]:
             rows += [_times(f"  {tier}", own) | _price(own) for tier, own in each.tiers.items()]
-    out.print(
-        f"Simulated, with nothing cached. {sheet.about}\nTimes are the median / p99, in seconds.\n"
-    )
+    out.print("Times are the median / p99, in seconds.\n")
     print_table(rows, *rows[0], *_price(chosen.paced))
     aim = (
         f"refuses nobody, costs at most {options.GOOD_BITS_PER_MILLION} bits a million tokens and "
@@ -159,7 +184,6 @@ def _print(
             settings, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200
         )
     )
-    out.print(f"{picture} shows its load, level and latency over time.")
 
 
 def _times(name: str, figures: Figures) -> dict[str, object]:

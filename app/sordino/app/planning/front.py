@@ -1,0 +1,158 @@
+"""Takes a trace's requests through the request path's own admission, with no event loop.
+
+Every decision is made by the pool's `Mode`, as in serving/. What is left out is reading a request,
+and waiting: the simulation says what time it is.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from sordino.app.admission.engine_requests import engine_request
+from sordino.app.admission.modes import FlexTurn, GatedMode, mode_of
+from sordino.app.admission.processed_request import ProcessedRequest
+from sordino.app.config.schema import Config, Pool, Replicas, Template
+from sordino.app.inputs.prefixes import cache_scope
+from sordino.app.inputs.structured_output import StructuredOutput
+from sordino.app.planning.ledger import SimulatedLedger
+from sordino.app.planning.runs import Arrival, SimulatedPool
+from sordino.app.protocol.errors import ApiError
+from sordino.app.protocol.request import Request
+from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy, resolve_templates
+from sordino.metering.bound.budget import Claim
+from sordino.metering.bound.flex import FlexWindow
+from sordino.metering.bound.gate import Gate
+from sordino.metering.bound.levels import LevelHistory
+from sordino.metering.bound.schedule import Framing, Tier
+from sordino.replicas.backends.base import Capabilities
+from sordino.replicas.protocol.pooling import Pooling
+from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.protocol.sampling_params import SamplingParams
+
+TRANSIT_IN_S = 0.015  # from a request's arrival, through admission, to its replica
+
+_NAME = "simulated"  # of the model, the pool and the template
+
+
+class Started(NamedTuple):
+    """An admitted request, as its replica gets it, with its gate if the pool has a pace."""
+
+    request: EngineRequest
+    gate: Gate | None
+
+
+class SimulatedFront:
+    """One pool's front. `secret` seeds the draws by which requests are shed."""
+
+    def __init__(self, pool: SimulatedPool, secret: bytes) -> None:
+        self.policy, self.history, self.ledger = _policy(pool), LevelHistory(), SimulatedLedger()
+        self._pool, self._secret = pool, secret
+        self._mode = mode_of(self.policy, self.history)
+        pools, templates = {_NAME: self.policy.config}, {_NAME: Template()}
+        config = Config(model=_NAME, tenants={}, pools=pools, templates=templates)
+        self._template = resolve_templates(config)[_NAME]
+        self._tenants: dict[str, TenantPolicy] = {}
+        self._started = 0
+
+    def sheds(self, arrival: Arrival) -> bool:
+        """Say whether the level at which a request came refuses it."""
+        level = self.history.at(arrival.at_s)
+        try:
+            self._mode.check_not_shed(
+                self._secret, arrival.tenant, arrival.tier, level, arrival.at_s
+            )
+        except ApiError:
+            return True
+        return False
+
+    def admit(self, arrival: Arrival) -> Started | None:
+        """Admit a request as it arrives. Return None if the ledger refuses it."""
+        processed = self._process(arrival, arrival.at_s)
+        return self._start(processed, self._claim(processed), flex=None)
+
+    def try_flex(self, arrival: Arrival, window: FlexWindow, at_s: float) -> Started | None:
+        """Try to admit a waiting flex request. Return None if it must go on waiting."""
+        if not self._mode.has_room_for_flex(self._tenant(arrival.tenant), window, at_s):
+            return None
+        processed = self._process(arrival, at_s)
+        flex = self._mode.flex_turn(processed, self._claim(processed), window)
+        return self._start(processed, flex.claim, flex)
+
+    def _claim(self, processed: ProcessedRequest) -> Claim:
+        return self._mode.claim(processed, facts="{}", trace="")
+
+    def _start(
+        self, processed: ProcessedRequest, claim: Claim, flex: FlexTurn | None
+    ) -> Started | None:
+        if (admission := self.ledger.admit(claim, processed.arrival_s)) is None:
+            return None
+        self._started += 1
+        mode, replicas = self._mode, self.policy.config.replicas
+        pacing = mode.pacing(processed, admission, flex)
+        request = engine_request(
+            processed,
+            pacing,
+            load=replicas.min * replicas.target_streams,  # so each tenant uses every replica
+            now_s=processed.arrival_s + TRANSIT_IN_S,
+            trace="",
+        )
+        if pacing and isinstance(mode, GatedMode):
+            return Started(request, mode.gate(processed, pacing))
+        return Started(request, gate=None)
+
+    def _process(self, arrival: Arrival, at_s: float) -> ProcessedRequest:
+        """Make up a request of that size, whose prompt shares no block with any other."""
+        tenant = self._tenant(arrival.tenant)
+        return ProcessedRequest(
+            tenant=tenant,
+            pool=self.policy,
+            request=_request(arrival.output_tokens, arrival.tier),
+            request_id=str(self._started),
+            arrival_s=at_s,
+            level=self.history.at(at_s),
+            prompt=(self._started,) * arrival.prompt_tokens,
+            input_tokens=(),
+            pooling=Pooling(),
+            sampling=SamplingParams(arrival.output_tokens),
+            structure=StructuredOutput(),
+            scope=cache_scope(self._secret, tenant, cache_salt=""),
+            framing=Framing(self.policy.config.frame_tokens),
+        )
+
+    def _tenant(self, name: str) -> TenantPolicy:
+        if name not in self._tenants:
+            overrides = {"prompt_lanes": self._pool.lanes.get(name, 1)}
+            if name in self._pool.flex_slots:
+                overrides["concurrent"] = self._pool.flex_slots[name]
+            tenant = self._template.tenant(name, overrides)
+            self._tenants[name] = replace(tenant, sensitive=name in self._pool.sensitive)
+        return self._tenants[name]
+
+
+def _policy(pool: SimulatedPool) -> PoolPolicy:
+    settings = {
+        "pace": "none",
+        "replicas": Replicas(min=pool.replicas),
+        "max_wait_s": pool.max_wait_s,
+        "flex_wait_s": pool.flex_wait_s,
+        "frame_tokens": pool.frame_tokens,
+    }
+    if tariff := pool.tariff:
+        settings |= {
+            "pace": "auto",
+            "adapt_bits": pool.adapt_bits,
+            "late_bits": tariff.late_bits,
+            "give_up_s": tariff.give_up_s,
+            "front_ms": pool.front_ms,
+        }
+    return PoolPolicy(
+        config=Pool().model_copy(update=settings),
+        pace=tariff.pace if tariff else None,
+        capabilities=Capabilities(invariant=True, prefix_cache="off"),
+        context_tokens=pool.settings.kv_cache_tokens,
+    )
+
+
+@lru_cache(maxsize=4096)
+def _request(max_tokens: int, tier: Tier) -> Request:
+    return Request(prompt=_NAME, max_tokens=max_tokens, service_tier=tier)
