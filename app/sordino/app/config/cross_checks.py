@@ -1,12 +1,9 @@
 """The checks that span several sections of a config."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from sordino.app.config.schema import Config
+from sordino.app.config.top_level import ConfigSections
 
 
-def check_references(config: "Config") -> None:
+def check_references(config: ConfigSections) -> None:
     if not (config.tenants or config.templates):
         raise ValueError("tenants: needs at least one, or a template")
     for where, (settings, pools) in config.members.items():
@@ -32,7 +29,7 @@ def check_references(config: "Config") -> None:
             raise ValueError(f"pools.{name}: shadow tries out a pace, so pace cannot be none")
 
 
-def check_models(config: "Config") -> None:
+def check_models(config: ConfigSections) -> None:
     if bare := [name for name in config.pools if not config.model_of(name)]:
         raise ValueError(f"model: is required, since pool {bare[0]} names none")
     for where, (_, pools) in config.members.items():
@@ -50,7 +47,7 @@ def check_models(config: "Config") -> None:
                 )
 
 
-def check_adapters(config: "Config") -> None:
+def check_adapters(config: ConfigSections) -> None:
     for name, tenant in config.tenants.items():
         pools = config.pools_of(tenant, name)
         for adapter, settings in tenant.adapters.items():
@@ -66,7 +63,7 @@ def check_adapters(config: "Config") -> None:
             raise ValueError(f"pools.{name}: an embedder or an upstream takes no adapters")
 
 
-def check_sensitive(config: "Config") -> None:
+def check_sensitive(config: ConfigSections) -> None:
     for pool in (name for name, pool in config.pools.items() if not pool.is_gated):
         residents = config.residents(pool)
         for where, settings in residents.items():
@@ -77,8 +74,8 @@ def check_sensitive(config: "Config") -> None:
                 )
 
 
-def check_servers(config: "Config") -> None:
-    """What a pool cannot have if another program makes its tokens."""
+def check_servers(config: ConfigSections) -> None:
+    """Refuse what a pool cannot have if another program makes its tokens."""
     owners: dict[str, str] = {}
     for name, pool in config.pools.items():
         if pool.backend not in ("vllm", "upstream"):
@@ -97,7 +94,8 @@ def check_servers(config: "Config") -> None:
         for where, settings in residents.items():
             is_alone = len(residents) == 1 and where.startswith("tenants.")
             if settings.sensitive and not (is_alone and pool.is_exclusive):
+                how = ", with `exclusive: true`" if pool.upstream else ""
                 raise ValueError(
                     f"{where}.sensitive: {server} mixes tenants in its passes, so this one needs a "
-                    f"pool to itself{', with `exclusive: true`' * bool(pool.upstream)}"
+                    f"pool to itself{how}"
                 )

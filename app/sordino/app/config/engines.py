@@ -25,7 +25,7 @@ _REFUSED_ARGS = {
 
 
 def _words(given: object) -> object:
-    """A line is split as a shell would split it, though none reads it."""
+    """Split a line into words as a shell would, though no shell reads it."""
     if isinstance(given, list):
         return [str(each) if isinstance(each, int | float) else each for each in given]
     return shlex.split(given) if isinstance(given, str) else given
@@ -50,7 +50,7 @@ class Engine(Section):
     @model_validator(mode="before")
     @classmethod
     def _take_sizes_from_args(cls, fields: Any) -> Any:
-        """The queue and the front must know them, so vLLM's names for them are read as ours."""
+        """Read vLLM's size arguments as our settings, since the queue and the front need them."""
         if not isinstance(fields, dict) or not isinstance(args := _words(fields.get("args")), list):
             return fields
         fields, flags = dict(fields), _flags(args)
@@ -95,13 +95,13 @@ class Engine(Section):
         return int(stated) if (stated := _flags(self.args).get(_CONTEXT)) else None
 
     def on_gpus(self) -> Self:
-        """With a GPU's defaults for what is not stated."""
+        """Return a copy with a GPU's defaults for what is not stated."""
         unstated = _GPU_DEFAULTS.keys() - self.model_fields_set
         return self.model_copy(update={name: _GPU_DEFAULTS[name] for name in unstated})
 
 
 def _flags(args: list[Any]) -> dict[str, str]:
-    """Each with the word after it. vLLM also takes `--a=b`, and underscores for dashes."""
+    """Map each flag to its value. As in vLLM, `--a=b` and underscores for dashes work too."""
     found = {}
     for word, following in zip(map(str, args), [*args[1:], ""], strict=False):
         if word.startswith("-"):
@@ -124,4 +124,5 @@ class Upstream(Section):
     def _are_plain_urls(cls, urls: list[str]) -> list[str]:
         if not all(re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", url) for url in urls):
             raise ValueError("must look like http://HOST:PORT/v1, with no password or query")
-        return [url.rstrip("/") + "/v1" * (url.rstrip("/").count("/") == 2) for url in urls]
+        trimmed = [url.rstrip("/") for url in urls]
+        return [f"{url}/v1" if url.count("/") == 2 else url for url in trimmed]

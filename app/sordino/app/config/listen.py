@@ -71,7 +71,7 @@ class Listen(Section):
 
     @property
     def metrics_token_sha256(self) -> str:
-        """Empty, which no token matches, until `with_metrics_token` has given it."""
+        """The token's hash. Until `with_metrics_token` it is empty, which no token matches."""
         return self._metrics_token_sha256
 
     def with_metrics_token(self, sha256: str) -> Self:
@@ -82,7 +82,10 @@ class Listen(Section):
 
 
 def _is_loopback(host: str) -> bool:
-    """Any other name counts as not, since each node may resolve it otherwise."""
+    """Say whether a host is loopback.
+
+    No name but `localhost` counts, since each node may resolve a name otherwise.
+    """
     try:
         return ip_address(host).is_loopback
     except ValueError:

@@ -64,7 +64,10 @@ def parse_config(text: bytes, path: Path) -> Config:
 
 
 def read_config(fields: object, base: Path, source: str) -> Config:
-    """Paths are anchored at `base`: starting from another folder must not refill budgets."""
+    """Validate a config, and anchor its paths at `base`.
+
+    Starting from another folder must not find another ledger, which would refill budgets.
+    """
 
     def anchored(section: Section, *names: str) -> dict[str, Any]:
         paths = {name: path for name in names if (path := getattr(section, name))}
@@ -97,7 +100,7 @@ def _anchored(pool: Pool, base: Path) -> Pool:
 
 
 def _describe(error: ErrorDetails) -> str:
-    """Never quotes the value, which may be a key pasted in the wrong place."""
+    """Describe one error. Never quote the value, which may be a key pasted in the wrong place."""
     where = ".".join(str(part) for part in error["loc"])
     match error["type"]:
         case "extra_forbidden":

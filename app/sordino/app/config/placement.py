@@ -21,7 +21,7 @@ def may_meet(nodes: str | None, other: str | None, hosts: Hosts) -> bool:
 
 
 def exposed_neighbours(config: Config, hosts: Hosts, name: str) -> tuple[str, ...]:
-    """The pools that can watch this one unmetered, or be watched by it."""
+    """Return the pools that can watch this one unmetered, or be watched by it."""
     pool = config.pools[name]
     return tuple(
         other_name

@@ -7,7 +7,7 @@ from sordino.app.config.schema import seconds
 
 
 def moment(text: str, now: datetime) -> datetime:
-    """An age, or an ISO 8601 time, which is in UTC unless it says otherwise."""
+    """Read an age, or an ISO 8601 time, which is in UTC unless it says otherwise."""
     with suppress(ValueError, OverflowError):
         return now - timedelta(seconds=seconds(text))
     try:
