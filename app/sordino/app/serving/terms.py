@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from sordino.app.serving.reports import recorded_isolation
+from sordino.app.serving.reports.wording import wording_of
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.evidence.records import Record
 from sordino.evidence.report import isolation_digest
@@ -16,10 +17,11 @@ class Terms(NamedTuple):
 
 
 def terms_of(pool: PoolPolicy, tenant: TenantPolicy, ceiling: float | None) -> Terms:
+    pace = wording_of(pool).enforced_pace
     policy = {
         "model": pool.model,
         "pool": tenant.pool,
-        "pace": asdict(pool.pace) if pool.pace and pool.config.is_gated else None,
+        "pace": asdict(pace) if pace else None,
         "late_bits": pool.config.late_bits,
         "budget_group": tenant.group.name if tenant.group else None,
         "cache_group": tenant.cache_group,

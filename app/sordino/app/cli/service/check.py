@@ -24,6 +24,8 @@ from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.bound.schedule import Pace
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
+_SENSITIVE = "passes of its own, no speculation, frames of one size"
+
 
 def check(path: Path) -> None:
     config = load_config(path)
@@ -64,6 +66,7 @@ def check(path: Path) -> None:
 
 def _describe(title: str, tenant: TenantPolicy, config: Config, key: str) -> None:
     pool = config.pools[tenant.pool]
+    command = shlex.join([*pool.engine.command, *pool.engine.args])
     rows = {
         "key": key,
         "pool": tenant.pool,
@@ -75,11 +78,11 @@ def _describe(title: str, tenant: TenantPolicy, config: Config, key: str) -> Non
         "budget": _budget(tenant.account),
         "budget group": f"{tenant.group.name}: {_budget(tenant.group)}" if tenant.group else "",
         "upstream": ", ".join(pool.upstream.urls) if pool.upstream else "",
-        "vLLM": shlex.join([*pool.engine.command, *pool.engine.args]) * (pool.backend == "vllm"),
+        "vLLM": command if pool.backend == "vllm" else "",
         "cache": _cache(tenant, pool),
         "public": f"prefixes: {len(pool.public_prefixes)}" if pool.public_prefixes else "",
         "speculation": "ngram" if pool.speculation == "ngram" and not tenant.sensitive else "",
-        "sensitive": "passes of its own, no speculation, frames of one size" * tenant.sensitive,
+        "sensitive": _SENSITIVE if tenant.sensitive else "",
         "prompt lanes": "" if pool.pace == "none" else str(tenant.prompt_lanes),
         "weight": str(tenant.party_weight or ""),
         "tiers": ", ".join(tenant.tiers),
@@ -88,7 +91,7 @@ def _describe(title: str, tenant: TenantPolicy, config: Config, key: str) -> Non
     for label, value in rows.items():
         if value:
             out.print(f"  {label:<14}{value}")
-    if pool.is_gated:
+    if pool.mode == "gated":
         _warn_of_too_few_bits(tenant, pool)
     if pool.pace != "none" and tenant.prompt_lanes > tenant.party_lanes:
         warn(f"tenant {tenant.name} has more prompt_lanes than its group, so its prompts may slip.")
@@ -119,20 +122,27 @@ def _cache(tenant: TenantPolicy, pool: Pool) -> str:
 
 def _leakage(config: Config, name: str) -> str:
     pool = config.pools[name]
+    match pool.mode:
+        case "unpaced":
+            return f"not bounded: each query is charged {pool.query_bits:g}, an estimate"
+        case "shadow":
+            return "not bounded: the pace runs in shadow, and no bits are charged"
+        case "gated":
+            return _gated_leakage(config, name)
+
+
+def _gated_leakage(config: Config, name: str) -> str:
+    pool = config.pools[name]
     # An upstream's outputs are never known to be independent. Other engines are checked at start.
     bound = Bound(pool, exposed_neighbours(config, {}, name), pool.upstream is None)
     if bound.holds:
-        levels = f", plus {pool.level_bits} for the levels" * pool.adapts
+        levels = f", plus {pool.level_bits} for the levels" if pool.adapts else ""
         return (
             f"bounded by the budget of bits{levels}, if the engine passes its check of batch "
             f"invariance; a slip costs {pool.late_bits}"
         )
-    if pool.is_gated:
-        unmet = " ".join(bound.unmet_assumptions)
-        return f"gated and charged, but not bounded, because of these. {unmet}"
-    if pool.shadow:
-        return "not bounded: the pace runs in shadow, and no bits are charged"
-    return f"not bounded: each query is charged {pool.query_bits:g}, an estimate"
+    unmet = " ".join(bound.unmet_assumptions)
+    return f"gated and charged, but not bounded, because of these. {unmet}"
 
 
 def _budget(account: Account) -> str:

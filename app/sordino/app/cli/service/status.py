@@ -42,7 +42,10 @@ def status(path: Path, json: bool, tenants: list[str]) -> None:
 
 
 async def read_status(session: AdminSession, asked_for: list[str]) -> Json:
-    """Of the tenants made at run time, it shows those that are busy, flagged or asked for."""
+    """Read the state of the ingresses, pools and tenants.
+
+    A tenant that was made at run time is shown only if it is busy, flagged or asked for.
+    """
     live, flags = await live_board(session.redis).read(), await flag_board(session.redis).read()
     pools = {
         name: _pool(pool, {n: each for n, each in live.items() if each.get("pool") == name})
@@ -68,15 +71,18 @@ def _pool(pool: Pool, replicas: Json) -> Json:
     streams, jobs, tight = (
         sum(r[n] for r in replicas.values()) for n in ("streams", "jobs", "tight")
     )
-    is_full = streams > len(replicas) * pool.replicas.target_streams
+    is_gated = pool.mode == "gated"
+    if is_gated:  # it keeps up for as long as it has slack, however many streams are waiting
+        is_short = is_short_of_slack(jobs, tight)
+    else:
+        is_short = streams > len(replicas) * pool.replicas.target_streams
     return {
-        "paced": pool.is_gated,
+        "paced": is_gated,
         "min": pool.size.min,
         "max": pool.size.most,
         "target_streams": pool.replicas.target_streams,
         "streams": streams,
-        # A paced pool keeps up for as long as it has slack, however many streams wait their turn.
-        "is_short": is_short_of_slack(jobs, tight) if pool.is_gated else is_full,
+        "is_short": is_short,
         "replicas": replicas,
     }
 
