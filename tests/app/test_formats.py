@@ -5,6 +5,7 @@ Its secrets were made for this test, and guard nothing.
 
 import json
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,13 @@ import pytest
 from sordino.app.cli.evidence.report import render
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Pool
-from sordino.app.hosting.startup_checks import engine_settings, pace_key
+from sordino.app.hosting.startup_checks import (
+    Promise,
+    StartupChecks,
+    engine_settings,
+    pace_key,
+    promise_key,
+)
 from sordino.app.protocol.errors import ApiError
 from sordino.app.release.shadow import tally_name
 from sordino.app.tenancy.access import Access
@@ -22,7 +29,9 @@ from sordino.app.tenancy.usage import Span
 from sordino.app.tenancy.views import tenant_details
 from sordino.evidence.records import verify
 from sordino.evidence.report import verify_report
+from sordino.metering.bound.schedule import Pace
 from sordino.metering.directory.directory import Directory
+from sordino.metering.directory.entries import AdapterEntry
 from sordino.metering.ledger import Ledger
 from sordino.metering.log.export import export
 from sordino.metering.log.keyring import load_keyring
@@ -30,10 +39,14 @@ from sordino.metering.log.retention import Retention
 from sordino.metering.log.signed_log import Log
 from sordino.metering.store import Scripts, check_format, connect
 from sordino.metering.usage import UsageQuery
+from sordino.replicas.backends.base import Capabilities
+from sordino.replicas.protocol.adapters import AdapterLimits
 from tests.app.front import Front, make_plan
 
 SAMPLE = Path(__file__).with_name("format_1")
 WITH_OWN_CHAINS = SAMPLE / "with_own_chains"  # it has a name that was removed and added again
+# What each release stored for several pools, and what it read back. The log is left out.
+PACES_OF_0_1, PACES_OF_0_2 = SAMPLE / "paces_of_0_1", SAMPLE / "paces_of_0_2"
 THEN = "local now = tonumber(redis.call('GET', 'test:now_us'))"
 
 
@@ -110,6 +123,53 @@ def test_a_stored_pace_and_a_shadows_totals_are_found_under_format_1s_keys(tmp_p
         "shadow p Tariff(pace=Pace(first_ms=2000.0, prompt_token_ms=0.0, token_ms=1000.0), "
         "late_bits=16, give_up_s=120)"
     )
+
+
+class NeverMeasured:
+    hardware = "cpu"
+
+    async def capabilities(self):
+        return Capabilities(invariant=True, fingerprint="f")
+
+    async def measure(self, *_):
+        pytest.fail("The stored pace was not found")
+
+
+@pytest.mark.parametrize("sample", [PACES_OF_0_1, PACES_OF_0_2], ids=["0.1", "0.2"])
+async def test_every_pace_and_tally_that_a_release_stored_is_found(
+    sample, redis_url, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.json").write_text("{}\n")
+    stored = json.loads((sample / "as_it_read_them.json").read_text())
+    async with connect(redis_url) as redis:
+        await restore(redis, sample)
+        for number, case in enumerate(stored["paces"]):
+            pool = Pool(**case["pool"])
+            settings = engine_settings(pool, ".")
+            if "adapters" in case:
+                settings = replace(settings, adapters=AdapterLimits(**case["adapters"], layers=()))
+            checks = StartupChecks(f"new-{number}", pool, settings, 4096, redis_url, case["passes"])
+            assert (await checks(NeverMeasured())).pace == Pace(**case["pace"])
+        for case in stored["tallies"]:
+            name = tally_name("shared", make_plan(case["pool"]).pools["shared"])
+            assert await Ledger(redis).tally(name) == case["counts"]
+
+
+async def test_the_promise_grant_adapter_and_suspension_that_0_2_stored_open_whole(redis_url):
+    pace = json.loads((PACES_OF_0_2 / "as_it_read_them.json").read_text())["paces"][0]["pace"]
+    async with connect(redis_url) as redis:
+        await restore(redis, PACES_OF_0_2)
+        promise = Promise.parse(await redis.get(promise_key("pool-0")))
+        assert promise == Promise(await NeverMeasured().capabilities(), Pace(**pace))
+        tenancy = make_plan({"pace": "none"}, templates={"trial": {}}).tenancy
+        registry = Registry(tenancy, Directory(Scripts(redis)))
+        await registry.refresh()
+        assert (await registry.entry("suspended")).state == "suspended"
+        adapter = AdapterEntry("own", "shared", "m", "/adapters/own", "d1", 8, 4096)
+        assert (await registry.entry("owner")).adapters == (adapter,)
+        view = await tenant_details(registry, Ledger(redis, THEN), "owner")
+        assert (view["granted_bits"], view["remaining"]["bits"]) == (7, 107)
 
 
 async def test_what_the_release_with_tenants_own_chains_stored_opens_whole(redis_url):

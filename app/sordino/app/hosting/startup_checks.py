@@ -32,8 +32,12 @@ class Promise:
 
     @property
     def id(self) -> str:
-        """Equal for replicas that a tenant could not tell apart but by the clock."""
-        return hashlib.sha256(repr(self.capabilities).encode()).hexdigest()[:16]
+        """A name that is equal for replicas which a tenant could tell apart only by the clock.
+
+        It is never stored, so only the processes of one deployment have to agree on it.
+        """
+        facts = json.dumps(asdict(self.capabilities), sort_keys=True)
+        return hashlib.sha256(facts.encode()).hexdigest()[:16]
 
     def dumps(self) -> str:
         return json.dumps(asdict(self.capabilities) | {"pace": self.pace and asdict(self.pace)})
@@ -41,7 +45,7 @@ class Promise:
     @classmethod
     def parse(cls, stored: str | bytes) -> "Promise":
         pace = (fields := json.loads(stored)).pop("pace")
-        ranges = tuple(OptionRange(*each) for each in fields.pop("option_ranges", ()))
+        ranges = tuple(OptionRange._make(each) for each in fields.pop("option_ranges", ()))
         return cls(Capabilities(**fields, option_ranges=ranges), pace and Pace(**pace))
 
 
@@ -63,12 +67,25 @@ def _cores() -> int:
 
 
 def pace_key(settings: EngineSettings, hardware: str, passes: int) -> str:
+    """Return the key that a pace for this model, hardware and engine is stored under.
+
+    The names and values below are a stored format. A change to any of them loses every pace.
+    """
     file = Path(settings.model_dir, "config.json")
     model_config = file.read_text() if file.exists() else ""
-    # Stored paces are found by these very names. The constants never change a step's cost.
-    names = "model_dir device kv_cache_tokens max_rows max_step_tokens threads low_priority"
-    fields = {name: getattr(settings, name) for name in names.split()}
-    fields |= {"gpu_share": 1.0, "speculation": False, "public_prefixes": ()}
+    fields: dict[str, object] = {
+        "model_dir": settings.model_dir,
+        "device": settings.device,
+        "kv_cache_tokens": settings.kv_cache_tokens,
+        "max_rows": settings.max_rows,
+        "max_step_tokens": settings.max_step_tokens,
+        "threads": settings.threads,
+        "low_priority": settings.low_priority,
+        # These three never change a step's cost, so they are always given the same values.
+        "gpu_share": 1.0,
+        "speculation": False,
+        "public_prefixes": (),
+    }
     if limits := settings.adapters:
         fields["adapters"] = limits.slots, limits.max_rank
     facts = json.dumps([fields, model_config, hardware, passes], sort_keys=True)
@@ -76,7 +93,7 @@ def pace_key(settings: EngineSettings, hardware: str, passes: int) -> str:
 
 
 def pace_keys(settings: EngineSettings, hardware: str, passes: int, adapts: bool) -> list[str]:
-    """Where a pace is stored, and then where one without the cost curve may have been."""
+    """Return the key to store a pace under, and then any older key to look under as well."""
     key = pace_key(settings, hardware, passes)
     return [f"{key}:level0"] if adapts else [f"{key}:curve", key]
 
@@ -87,7 +104,7 @@ async def store_pace(redis: Redis, key: str, pace: Pace, *, overwrite: bool) -> 
 
 @dataclass(frozen=True)
 class StartupChecks:
-    """Runs inside each replica, before any traffic can disturb the measurements."""
+    """The checks that each replica runs, before any traffic can disturb the measurements."""
 
     pool_id: str  # new whenever the pool's replicas are all replaced
     pool: Pool
@@ -100,6 +117,7 @@ class StartupChecks:
     on_gpu: bool = False
 
     async def __call__(self, backend: Backend) -> Promise:
+        """Return the pool's promise, making it if there is none. Raise if the backend breaks it."""
         key, own = promise_key(self.pool_id), await backend.capabilities()
         async with connect(self.redis_url) as redis:
             while (stored := await redis.get(key)) is None:
@@ -122,7 +140,7 @@ class StartupChecks:
         if self.pool.pace != "auto":
             return None
         # A level 0 is too tight to be a fixed pace, but a fixed pace will do as a level 0.
-        kinds = ["latest_level0"] * self.pool.adapts + ["latest_pace"]
+        kinds = ["latest_level0", "latest_pace"] if self.pool.adapts else ["latest_pace"]
         latest = [redis_key(kind, self.pool_name) for kind in kinds]
         try:
             stored = await self._stored_pace(backend, own, redis)
