@@ -28,7 +28,7 @@ _START_ATTEMPTS = 3
 
 
 def build(args: dict[str, Any]) -> Application:
-    """Takes `config`: the config itself, or the path of its file on the builder's node."""
+    """Build the application from `config`: the config itself, or its path on this node."""
     if set(args) != {"config"}:
         raise SetupError("The builder takes one argument, config: a config, or its file's path.")
     if isinstance(args["config"], str):
@@ -67,12 +67,22 @@ def assemble_for_cluster(
     _labelled(nodes, config.front_nodes, "the ingress", config.ingress_replicas)
     epoch = ray.get_runtime_context().get_session_name()
     failures = asyncio.run(_count_failures(redis_url, failed))
-    cluster = ClusterSpec(redis_url, epoch, gpus, REPLICA_ENVIRONMENT, _START_ATTEMPTS, failures)
+    cluster = ClusterSpec(
+        redis_url=redis_url,
+        epoch=epoch,
+        gpus=gpus,
+        environment=REPLICA_ENVIRONMENT,
+        start_attempts=_START_ATTEMPTS,
+        failures=failures,
+    )
     return *checked_application(spec, cluster), cluster
 
 
 def _require_rays_token() -> None:
-    """This process's mode is the cluster's, since Ray connects no client whose mode differs."""
+    """Refuse a cluster that asks for no token.
+
+    This process's mode is the cluster's, since Ray connects no client whose mode differs.
+    """
     if not is_token_auth_enabled():
         raise SetupError(
             "This Ray cluster asks for no token, so whoever reaches a node's ports can run code "

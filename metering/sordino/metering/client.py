@@ -30,14 +30,14 @@ class Meter(Transitions, Protocol):
 
 class Meters(Protocol):
     async def running(self) -> Collection[str]:
-        """Waits until there is one."""
+        """Return the ids of the running Meters, waiting until there is one."""
 
     def call(self, meter: str, request: tuple[object, ...]) -> AsyncGenerator[Any, None]:
-        """Takes a method's name and its arguments, and gives one answer."""
+        """Send a method's name and its arguments, and yield the one answer."""
 
 
 class MeterClient:
-    """It keeps to one Meter until that fails, since two would take its calls out of order."""
+    """Calls one Meter until that fails, since two would take the calls out of order."""
 
     def __init__(self, meters: Meters) -> None:
         self._meters = meters

@@ -87,7 +87,7 @@ class DurabilityWatch:
 
 
 async def _read_settings(redis: Redis) -> dict[str, str]:
-    """Return those that it shows. Redis 6 takes only one name in each CONFIG GET."""
+    """Return the settings that the server shows. Redis 6 takes only one name in each CONFIG GET."""
     with unavailable_on_error():
         async with redis.pipeline(transaction=False) as together:
             for name in (*REQUIRED_SETTINGS, "cluster-enabled"):

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 @contextmanager
 def atomic_file(path: Path, mode: int | None = None, overwrite: bool = True) -> Iterator[BinaryIO]:
-    """Yields a draft, which takes the place of `path` if the block ends without an error.
+    """Yield a draft, which takes the place of `path` if the block ends without an error.
 
     Without a `mode`, a file that is replaced keeps its permissions. Without `overwrite`, one that
     exists raises FileExistsError.
@@ -42,7 +42,7 @@ def atomic_file(path: Path, mode: int | None = None, overwrite: bool = True) -> 
 def write_atomically(
     path: Path, text: str, mode: int | None = None, overwrite: bool = True
 ) -> None:
-    """Writes the text as UTF-8, through `atomic_file`."""
+    """Write the text as UTF-8, through `atomic_file`."""
     with atomic_file(path, mode, overwrite) as file:
         file.write(text.encode())
 

@@ -14,13 +14,14 @@ _USAGE_PAGE, _USAGE_PAGE_BYTES = 100, 2**19  # tenants
 
 
 class Ledger(Budgets):
+    """The ledger in one Redis. `clock` is the Lua that defines `now`, in microseconds."""
+
     def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
-        """`clock` is the Lua that defines `now`, in microseconds."""
         super().__init__(OrderedScripts(redis, clock).run, redis_key)
         self._redis = redis
 
     async def causes(self, tenant: str) -> Counter[str]:
-        """The micro-bits charged in this hour and the 23 before it, by cause."""
+        """Return the micro-bits charged in this hour and the 23 before it, by cause."""
         totals: Counter[str] = Counter()
         for flat in await self._run("causes", {"key": redis_key("tenant", tenant)}):
             totals.update(dict(zip(flat[::2], map(int, flat[1::2]), strict=True)))

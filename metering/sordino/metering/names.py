@@ -21,29 +21,29 @@ def alias(name: str, template: str) -> str:
 
 
 def public_name(stored: str) -> str:
-    """As the tenant knows it. An alias would tell that the name is somebody else's too."""
+    """Return a name as its tenant knows it. An alias would tell that another has it too."""
     tagged, check = stored[:-_CHECK_DIGITS], stored[-_CHECK_DIGITS:]
     return stored[:-_SUFFIX] if check == _digits(tagged, _CHECK_DIGITS) else stored
 
 
 def new_generation(holder: int) -> str:
-    """Makes a generation for the name's holder with that number."""
+    """Make a generation for the name's holder with that number."""
     return f"{holder}.{secrets.token_hex(8)}" if holder else secrets.token_hex(8)
 
 
 def holder_of(generation: str) -> int:
-    """The holder's number. lua/common.lua reads it too."""
+    """Return the holder's number. lua/common.lua reads it too."""
     number, dot, _ = generation.partition(".")
     return int(number) if dot else 0
 
 
 def former_name(name: str, holder: int) -> str:
-    """What the operator calls a holder once the name has passed to another."""
+    """Return what the operator calls a holder once the name has passed to another."""
     return f"{name}~former-{holder + 1}"
 
 
 def split_former(name: str) -> tuple[str, int | None]:
-    """Undoes `former_name`. The holder is None for any other name."""
+    """Undo `former_name`. The holder is None for any other name."""
     match = _FORMER.fullmatch(name)
     return (match[1], int(match[2]) - 1) if match else (name, None)
 

@@ -33,7 +33,7 @@ class Board:
                 await together.execute()
 
     async def read(self) -> dict[str, dict[str, Any]]:
-        """In order of name, since Redis's order changes with each heartbeat."""
+        """Return the notices in order of name, since Redis's order changes with each heartbeat."""
         with unavailable_on_error():
             names = sorted(map(str, await self._redis.zrange(self._key, 0, -1)))
             notices = await self._redis.mget(map(self._notice_key, names)) if names else []
@@ -50,7 +50,10 @@ class Board:
 
 
 class Heartbeats:
-    """A process that stops in good order withdraws its own, so a stale one was killed or hangs."""
+    """When each process was last heard.
+
+    One that stops in good order withdraws its heartbeat, so a stale one was killed or hangs.
+    """
 
     SILENT_S, _KEPT_S, _KEY = 10, 600, f"{KEY_PREFIX}heartbeats"
 
@@ -70,7 +73,7 @@ class Heartbeats:
             await self._redis.zrem(self._KEY, f"{component} {process}")
 
     async def silences_s(self, component: str) -> list[float]:
-        """For each of its processes, how long ago it was last heard."""
+        """Return how long ago each of a component's processes was last heard."""
         with unavailable_on_error():
             now_s, _ = await self._redis.time()
             beats: Any = await self._redis.zrange(self._KEY, 0, -1, withscores=True)
@@ -82,7 +85,7 @@ def live_board(redis: Redis) -> Board:
 
 
 def serving_board(redis: Redis) -> Board:
-    """The ids of the pools that have a running replica."""
+    """Return the board with the ids of the pools that have a running replica."""
     return Board(redis, "serving", lifetime_s=5)
 
 

@@ -1,9 +1,9 @@
 """Waits until a write is on every replica of Redis that a failover could promote."""
 
 import asyncio
-from typing import Any
 
 from redis.asyncio import Redis
+from redis.asyncio.sentinel import SentinelConnectionPool
 
 from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.store import redis_key, unavailable_on_error
@@ -17,7 +17,7 @@ class NotReplicatedError(LedgerUnavailableError):
 
 
 async def wait_for_replicas(redis: Redis, change_id: str | None = None) -> None:
-    """Returns once every replica has all that the master has now, and that change among it."""
+    """Return once every replica has all that the master has now, and that change among it."""
     with unavailable_on_error():
         if not (needed := await _replicas(redis)):
             return
@@ -38,10 +38,10 @@ async def wait_for_replicas(redis: Redis, change_id: str | None = None) -> None:
 
 
 async def _replicas(redis: Redis) -> int:
-    """Counts those that are connected, and those that a Sentinel could promote if they returned."""
+    """Count the connected replicas, and those that a Sentinel could promote if they returned."""
     connected = int((await redis.info("replication"))["connected_slaves"])
-    pool: Any = redis.connection_pool
-    if not hasattr(pool, "sentinel_manager"):
+    pool = redis.connection_pool
+    if not isinstance(pool, SentinelConnectionPool):
         return connected
     asked = (each.sentinel_slaves(pool.service_name) for each in pool.sentinel_manager.sentinels)
     answers = await asyncio.gather(*asked, return_exceptions=True)

@@ -45,7 +45,7 @@ class _BlockingSentinelPool(SentinelConnectionPool, BlockingConnectionPool):  # 
 
 
 def connect(url: str) -> Redis:
-    """Connects on first use. docs/configuration.md has the forms of the URL."""
+    """Make a client that connects on first use. docs/configuration.md has the URL's forms."""
     options, sentinels, service = read_url(url)
     for name in ("password", "sentinel_password"):
         if variable := options.pop(f"{name}_env", None):
@@ -89,7 +89,7 @@ async def sentinel_replicas(redis: Redis) -> dict[str, Redis]:
 
 
 def read_url(url: str) -> tuple[dict[str, Any], list[tuple[str, int]], str]:
-    """The connection's options, and with Sentinel its addresses and the service's name."""
+    """Return the connection's options, and with Sentinel its addresses and the service's name."""
     parts = urlsplit(url)
     if not parts.scheme.endswith("+sentinel"):
         return dict(parse_url(url)), [], ""
@@ -107,7 +107,7 @@ def read_url(url: str) -> tuple[dict[str, Any], list[tuple[str, int]], str]:
 
 
 async def check_format(redis: Redis) -> None:
-    """Marks an empty store with this release's format, and refuses any other."""
+    """Mark an empty store with this release's format, and refuse any other."""
     with unavailable_on_error():
         await redis.set("sordino:format", FORMAT, nx=True)
         stored = await redis.get("sordino:format")
@@ -131,7 +131,7 @@ def unavailable_on_error() -> Iterator[None]:
 
 
 class Scripts:
-    """`clock` is the Lua that defines `now`, in microseconds."""
+    """Runs the Lua scripts by name. `clock` is the Lua that defines `now`, in microseconds."""
 
     def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
         self.redis = redis
@@ -173,9 +173,12 @@ class OrderedScripts(Scripts):
             except Exception as error:
                 answers = [error] * len(batch)
             for (*_, answered), answer in zip(batch, answers, strict=True):
-                if not answered.cancelled():
-                    is_error = isinstance(answer, Exception)
-                    (answered.set_exception if is_error else answered.set_result)(answer)
+                if answered.cancelled():
+                    continue
+                if isinstance(answer, Exception):
+                    answered.set_exception(answer)
+                else:
+                    answered.set_result(answer)
 
     async def _send(self, calls: list[tuple[AsyncScript, str]]) -> list[Any]:
         async with self.redis.pipeline(transaction=False) as together:

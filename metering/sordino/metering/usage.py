@@ -62,4 +62,4 @@ class UsagePage:
                 hour, generation, tier, model = field.split(" ", 3)
                 name = former_name(tenant, former[generation]) if generation in former else tenant
                 key = UsageKey(name, generation, model, tier)
-                yield key, int(hour), Counts(*map(int, counts.split()))
+                yield key, int(hour), Counts._make(map(int, counts.split()))

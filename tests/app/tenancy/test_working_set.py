@@ -10,8 +10,8 @@ import pytest
 from sordino.app.protocol.errors import ApiError
 from sordino.app.tenancy import access as access_module
 from sordino.app.tenancy.access import Access
+from sordino.app.tenancy.caller_memory import KEPT_S, CallerMemory
 from sordino.app.tenancy.keys import KeyAdmin
-from sordino.app.tenancy.leases import KEPT_S, Lease
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.metering.bound.budget import LedgerUnavailableError
@@ -104,13 +104,13 @@ def test_a_callers_round_trips_follow_its_own_past_alone(observer, cold):
 
 
 def test_the_comparison_sees_a_cache_that_callers_share(monkeypatch):
-    async def read_unless_anybody_has(lease, registry, names):
+    async def read_unless_anybody_has(memory, registry, names):
         cells = {name: registry.directory.followed.cell(name) for name in names}
-        lease._cells |= cells
+        memory._cells |= cells
         missing = [name for name, cell in cells.items() if cell.revision < 0]
         return bool(missing and await registry.directory.follow(missing))
 
-    monkeypatch.setattr(Lease, "read", read_unless_anybody_has)
+    monkeypatch.setattr(CallerMemory, "read", read_unless_anybody_has)
     assert reads_of((ONE,), []) != reads_of((ONE,), [("paid", "x")])
 
 
@@ -118,7 +118,7 @@ def test_bad_keys_leave_nothing_behind_and_good_ones_nothing_for_long():
     async def held():
         await asyncio.sleep(0)
         gc.collect()
-        return len(access.registry.directory.followed) + len(access._leases)
+        return len(access.registry.directory.followed) + len(access._memories)
 
     async def main():
         await access.registry.refresh()
@@ -172,7 +172,7 @@ def test_how_long_a_miss_takes_shows_neither_in_the_order_of_admits_nor_in_any_t
 
 
 def test_the_comparison_sees_a_miss_that_is_not_waited_out(monkeypatch):
-    monkeypatch.setattr(Lease, "wait_out_miss", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(CallerMemory, "wait_out_miss", lambda *_: asyncio.sleep(0))
     assert admits_and_headers(0.0001) != admits_and_headers(0.007)
 
 
@@ -199,7 +199,9 @@ async def test_a_new_configs_tenants_and_keys_keep_their_suspension_and_revocati
     assert [await call(access, key) for key in "bc"] == ["tenant_suspended", "invalid_api_key"]
 
 
-async def test_a_call_that_outlasts_its_lease_still_hears_of_a_suspension(redis, monkeypatch):
+async def test_a_call_that_outlasts_its_callers_memory_still_hears_of_a_suspension(
+    redis, monkeypatch
+):
     monkeypatch.setattr(access_module, "KEPT_S", 0)
     monkeypatch.setattr(access_module, "BRIEFLY_S", 0)
     access, heard = access_to(Scripts(redis)), []

@@ -161,8 +161,18 @@ def plan(
     """Predict replicas, latency and bits for a trace of your own traffic, and suggest settings."""
     from sordino.app.cli.planning import plan
 
-    played = replicas or [], load, adapt_bits, requests, tenants
-    plan.plan(plan.Question(trace, config, pool, costs, *played), plot, json)
+    question = plan.Question(
+        trace=trace,
+        config=config,
+        pool=pool,
+        costs=costs,
+        replicas=replicas or [],
+        load=load,
+        adapt_bits=adapt_bits,
+        requests=requests,
+        tenants=tenants,
+    )
+    plan.plan(question, plot, json)
 
 
 @cli.command()
@@ -177,7 +187,7 @@ def report(
     """Write one signed HTML page for a tenant: its isolation, its bits and its records."""
     from sordino.app.cli.evidence import report
 
-    report.report(config, tenant, since, until, output, beyond_share)
+    report.report(config, tenant, since=since, until=until, out=output, beyond_share=beyond_share)
 
 
 @cli.command()
@@ -248,12 +258,23 @@ def probe(
         if timings and not (url or channel):
             code = probe.probe_timings(timings, quota, outputs)
         elif url and model and victim_key_env and observer_key_env and not timings:
-            tenants = victim_tenant, observer_tenant
             server = probe.Server(
-                url, model, victim_key_env, observer_key_env, ca_file, tenants, observer_model
+                url=url,
+                model=model,
+                victim_key_env=victim_key_env,
+                observer_key_env=observer_key_env,
+                ca_file=ca_file,
+                tenants=(victim_tenant, observer_tenant),
+                observer_model=observer_model,
             )
-            adapters = observer_adapter, tuple(victim_adapter or ())
-            settings = Settings(samples, prompt_words, flood_prompts, max_wait, *adapters)
+            settings = Settings(
+                samples=samples,
+                prompt_words=prompt_words,
+                flood_prompts=flood_prompts,
+                max_wait_s=max_wait,
+                observer_adapter=observer_adapter,
+                victim_adapters=tuple(victim_adapter or ()),
+            )
             code = probe.probe_server(server, channel or (), settings, quota, outputs)
         else:
             raise SetupError(

@@ -45,7 +45,7 @@ class Outputs:
     html: Path | None = None
 
     def check(self, *inputs: Path) -> None:
-        """Before the audit, which may take an hour."""
+        """Refuse paths that cannot be written, before an audit that may take an hour."""
         paths = [path for path in (self.json, self.html) if path]
         if len({path.resolve() for path in (*paths, *inputs)}) < len(paths) + len(inputs):
             raise SetupError("--json, --html and --timings must name different files.")

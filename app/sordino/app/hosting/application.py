@@ -31,6 +31,7 @@ _HEALTH_TIMEOUT_S = 10
 
 
 def assemble(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, ServiceSpec]:
+    """Build the application. Return it, and the spec with its id and deployments filled in."""
     config, deployments = spec.config, _Deployments(cluster)
     pools, bound = {}, []
     for name, pool in config.pools.items():
@@ -88,7 +89,10 @@ def handle_of(deployment: str) -> DeploymentHandle[Any]:
 
 
 def pool_deployment_name(pool: str, model: str) -> str:
-    """Short and plain, since Serve puts it in a file's name and in its log's format string."""
+    """Name a pool's deployment.
+
+    The name is short and plain, since Serve puts it in a file's name and its log's format string.
+    """
     tag = hashlib.sha256(f"{model} {pool}".encode()).hexdigest()[:12]
     return f"pool-{re.sub('[^A-Za-z0-9]+', '-', pool)[:40]}-{tag}"
 
@@ -98,6 +102,7 @@ class _Deployments:
         self._cluster = cluster
 
     def fingerprint(self, *facts: object) -> str:
+        """Hash what a deployment is made from. The hash means nothing on another Ray cluster."""
         everything = version("sordino"), self._cluster.epoch, self._cluster.redis_url, facts
         return hashlib.sha256(repr(everything).encode()).hexdigest()
 
@@ -131,6 +136,7 @@ class _Deployments:
 
 
 def pool_spec_of(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
+    """Pick out what a pool's replicas are made from, so that no other change restarts them."""
     pool = spec.config.pools[name]
     is_calibrated, upstream = pool.pace == "auto", pool.upstream
     engine = pool.engine.on_gpus() if cluster.gpus[name] else pool.engine
@@ -138,8 +144,8 @@ def pool_spec_of(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec
         model = upstream.model or spec.config.model_name(name)
         upstream = upstream.model_copy(update={"model": model, "exclusive": False})
     return PoolSpec(
-        name,
-        Pool(
+        name=name,
+        pool=Pool(
             task=pool.task,
             pace="auto" if is_calibrated else "none",
             # It changes how a pace is calibrated. Its amount is no reason to restart a replica.
@@ -148,13 +154,13 @@ def pool_spec_of(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec
             speculation=pool.speculation,
             upstream=upstream,
         ),
-        spec.models[name],
-        cluster.gpus[name],
-        spec.public_prefixes[name],
-        spec.context_tokens(name),
-        spec.config.passes(name) if is_calibrated else 1,
-        cluster.redis_url,
-        spec.tenancy.adapter_limits(name),
+        model=spec.models[name],
+        gpus=cluster.gpus[name],
+        public_prefixes=spec.public_prefixes[name],
+        context_tokens=spec.context_tokens(name),
+        passes=spec.config.passes(name) if is_calibrated else 1,
+        redis_url=cluster.redis_url,
+        adapters=spec.tenancy.adapter_limits(name),
     )
 
 

@@ -24,7 +24,7 @@ from sordino.replicas.scheduler.server_queue import ServerLimits
 
 @asynccontextmanager
 async def starting(spec: PoolSpec, settings: EngineSettings, rank: int) -> AsyncIterator[Backend]:
-    """For its checks. If the block fails, the backend is stopped, and if not it goes on."""
+    """Start a backend for its checks. It is stopped if the block fails, and otherwise goes on."""
     backend, name = await _backend(spec, settings, rank)
     try:
         yield backend
@@ -46,21 +46,36 @@ def generator_of(
 
 
 async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple[Backend, str]:
-    """With what an error calls it."""
+    """Make the backend that a pool asks for. Return it, and what an error should call it."""
     engine, upstream = spec.pool.engine, spec.pool.upstream
-    facts = spec.model.vocab_size, spec.model.eos_ids, spec.context_tokens
-    model = ServedModel(settings.model_dir, *facts)
+    model = ServedModel(
+        folder=settings.model_dir,
+        vocab_size=spec.model.vocab_size,
+        eos_ids=spec.model.eos_ids,
+        context_tokens=spec.context_tokens,
+    )
     if upstream:
         url, variable = upstream.urls[rank % len(upstream.urls)], upstream.api_key_env
         setting = f"pools.{spec.name}.upstream.api_key_env"
         key = key_from_env(variable, setting, os.environ) if variable else None
-        address = Address(url, upstream.model or "", upstream.stall_s, upstream.prefix_cache, key)
+        address = Address(
+            url=url,
+            model=upstream.model or "",
+            stall_s=upstream.stall_s,
+            prefix_cache=upstream.prefix_cache,
+            key=key,
+        )
         return UpstreamBackend(address, model, _upstream_limits(spec.pool)), f"upstream: {url}"
     if engine.backend == "vllm":
         from sordino.replicas.backends.vllm.backend import VllmBackend  # loads torch
 
-        words = tuple(engine.command), tuple(engine.args)
-        launch = Launch(*words, spec.gpus, spec.context_tokens, settings)
+        launch = Launch(
+            command=tuple(engine.command),
+            args=tuple(engine.args),
+            gpus=spec.gpus,
+            context_tokens=spec.context_tokens,
+            settings=settings,
+        )
         return VllmBackend(launch, model), "engine: vLLM"
     if spec.pool.task == "embed":
         from sordino.replicas.backends.embedding import EmbeddingBackend  # loads torch
@@ -72,7 +87,7 @@ async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple
 
 
 def _upstream_limits(pool: Pool) -> ServerLimits:
-    """The default cache is no reason to hold work back from a server whose own is unknown."""
+    """Return what an upstream is given at once. Its cache counts only if its size is stated."""
     engine = pool.engine.on_gpus()
     cache = engine.kv_cache_tokens if "kv_cache_tokens" in engine.model_fields_set else math.inf
     return ServerLimits(engine.max_rows, engine.max_step_tokens, cache)

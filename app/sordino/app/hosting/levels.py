@@ -21,14 +21,14 @@ _UNUSED_S = 0.5
 
 
 class LevelFeed:
-    """One pool's, in one ingress. Any ingress may set a level: the first in each tick does."""
+    """Follows one pool's level in one ingress. The first ingress in each tick also sets it."""
 
     def __init__(self, board: LevelBoard, name: str, history: LevelHistory) -> None:
         self._board, self._name, self._history = board, name, history
         self._controller: Controller | None = None
 
     async def tick(self, pool: PoolPolicy | None, spillway: Spillway) -> None:
-        """Waits for the next tick, and does its work. None: the pool has left the config."""
+        """Wait for the next tick, and do its work. `pool` is None once it has left the config."""
         now = asyncio.get_running_loop().time
         prices = level_prices(pool.config.adapt_bits) if pool and pool.config.adapts else None
         if not prices:
@@ -52,7 +52,7 @@ class LevelFeed:
 
 
 class LoadPoster:
-    """One replica's. It posts only while it has requests whose front wants that."""
+    """Posts one replica's load, for as long as it has requests whose front wants that."""
 
     def __init__(self, backend: Backend, demand: Demand) -> None:
         self._backend, self._demand = backend, demand

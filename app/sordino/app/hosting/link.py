@@ -1,7 +1,7 @@
 """One connection that carries all of an ingress's calls to a replica, or to a Meter.
 
-Whatever either side sends in one turn of its loop goes as one message. Serve's handles would cost
-a millisecond of CPU for each call, and a fifth of that for each token.
+Whatever either side sends in one pass of its event loop goes as one message. Serve's handles would
+cost a millisecond of CPU for each call, and a fifth of that for each token.
 
 It runs over TLS 1.3, in which each side shows a certificate that the other has from Ray.
 """
@@ -58,7 +58,7 @@ class Roster(Protocol):
 
 
 class RemoteError(Exception):
-    """It names only the type of the other side's error, whose text may quote a prompt."""
+    """An error on the other side. It names only the type, since the text may quote a prompt."""
 
 
 class _Link(asyncio.Protocol):
@@ -89,8 +89,8 @@ class _Link(asyncio.Protocol):
         while len(unread) >= (end := _LENGTH_BYTES + int.from_bytes(unread[:_LENGTH_BYTES])):
             items = _decode_message(unread[_LENGTH_BYTES:end])
             del unread[:end]
-            for item in items:
-                self._receive(*item)
+            for number, kind, value in items:
+                self._receive(number, kind, value)
 
     def close(self) -> None:
         self.is_closed = True
@@ -129,7 +129,7 @@ class _Inbox(deque[tuple[int, Encoded]]):
 
 
 class CallerLink(_Link):
-    """It connects at once. Calls reach the other side in the order in which they began."""
+    """The caller's end of a link. It connects at once, and calls arrive in their order."""
 
     def __init__(self, endpoint: Endpoint, identity: Identity, roster: Roster) -> None:
         super().__init__()
@@ -139,7 +139,10 @@ class CallerLink(_Link):
         self._connecting = self._loop.create_task(self._connect(endpoint, identity, roster))
 
     async def call(self, request: object) -> AsyncGenerator[Any, None]:
-        """Closing it cancels the call. ConnectionRefusedError: the request was never sent."""
+        """Send a request, and yield its answers. Closing the generator cancels the call.
+
+        ConnectionRefusedError means that the request was never sent.
+        """
         if self.is_closed:
             raise ConnectionRefusedError
         self._send(number := next(self._numbers), _Kind.CALL, encode(request))
@@ -232,7 +235,7 @@ class LinkServer:
                 spawn(self._accepting, self._shake_hands(connection))
 
     async def _shake_hands(self, connection: socket.socket) -> None:
-        """Read the roster first: a caller joins it before it connects, and may be newer than us."""
+        """Accept a caller. The roster is read first, since the caller may have just joined it."""
         try:
             for certificate in set(await self._roster.read()) - self._trusted:
                 self._tls.load_verify_locations(cadata=certificate)
@@ -256,7 +259,7 @@ class _ServerLink(_Link):
         self._calls: dict[int, asyncio.Task[None]] = {}
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        """It is called only once the caller's certificate has been accepted."""
+        """Greet the caller, whose certificate has been accepted by now."""
         super().connection_made(transport)
         self._is_admitted = True
         self._server.links.add(self)

@@ -44,9 +44,17 @@ class Replica(Peer):
             public_prefixes=spec.public_prefixes,
             adapters=spec.adapters,
         )
-        sizes = spec.context_tokens, spec.redis_url, spec.passes
-        own = quiet_machine, spec.name, spec.gpus > 0
-        check = StartupChecks(pool_id, spec.pool, settings, *sizes, *own)
+        check = StartupChecks(
+            pool_id=pool_id,
+            pool=spec.pool,
+            settings=settings,
+            context_tokens=spec.context_tokens,
+            redis_url=spec.redis_url,
+            passes=spec.passes,
+            quiet=quiet_machine,
+            pool_name=spec.name,
+            on_gpu=spec.gpus > 0,
+        )
         # Serve gives each replica a rank, which its replacement inherits. That picks its URL.
         async with starting(spec, settings, serve.get_replica_context().rank.rank) as backend:
             self._backend, promise = backend, await check(backend)

@@ -38,7 +38,10 @@ class PoolClients:
     async def policies(
         self, spec: ServiceSpec, arriving: Collection[str] = ()
     ) -> dict[str, PoolPolicy]:
-        """Waits until each pool has once reached its minimum, and each `arriving` one has it."""
+        """Return each pool's policy, once it has reached its minimum of replicas.
+
+        An `arriving` deployment must have its minimum now. For any other, once was enough.
+        """
         config, policies, adapter_terms = spec.config, {}, spec.config.adapter_terms
         for name, (deployment, pool_id) in spec.deployments.items():
             if deployment not in self._handles:
@@ -54,26 +57,26 @@ class PoolClients:
             else:
                 promise = await self._promise_so_far(pool_id)
             policies[name] = PoolPolicy(
-                pool,
-                _stated_pace(pool) or promise.pace,
-                promise.capabilities,
-                promise.capabilities.context_within(spec.context_tokens(name)),
-                exposed_neighbours(config, spec.hosts, name),
-                may_meet(pool.nodes, config.front_nodes, spec.hosts),
-                pool_id,
-                spec.public_prefixes[name],
-                config.lease_s,
-                "" if pool_id in self._unchecked else promise.id,
-                len(spec.tenancy.meeting[name]) > 1,
-                config.model_name(name),
-                deployment,
-                adapter_terms.get(name),
-                spec.models[name].defaults,
+                config=pool,
+                pace=_stated_pace(pool) or promise.pace,
+                capabilities=promise.capabilities,
+                context_tokens=promise.capabilities.context_within(spec.context_tokens(name)),
+                shares_machine_with=exposed_neighbours(config, spec.hosts, name),
+                shares_machine_with_front=may_meet(pool.nodes, config.front_nodes, spec.hosts),
+                id=pool_id,
+                public_prefixes=spec.public_prefixes[name],
+                lease_s=config.lease_s,
+                promise="" if pool_id in self._unchecked else promise.id,
+                has_neighbours=len(spec.tenancy.meeting[name]) > 1,
+                model=config.model_name(name),
+                deployment=deployment,
+                adapters=adapter_terms.get(name),
+                sampling_defaults=spec.models[name].defaults,
             )
         return policies
 
     async def rolled(self, spec: ServiceSpec, name: str, old: PoolPolicy) -> PoolPolicy:
-        """The policy of the newest replicas that run. A rollout can stall, or be rolled back."""
+        """Return the policy of the newest running replicas. A rollout can stall, or be undone."""
         deployment, newest = spec.deployments.get(name, (old.deployment, old.id))
         (known := self._ids.setdefault(old.deployment, {}))[old.id] = None
         if known.keys() == {newest} or deployment != old.deployment:
@@ -102,7 +105,7 @@ class PoolClients:
         await ask_all(self._handles[deployment], "purge", owner)
 
     async def _promise_so_far(self, pool_id: str) -> Promise:
-        """A pool at zero is not woken, and promises nothing until it has been."""
+        """Return what a pool that may be at zero has promised, if anything, without waking it."""
         with suppress(LedgerUnavailableError), unavailable_on_error():
             if stored := await self._redis.get(promise_key(pool_id)):
                 self._unchecked.discard(pool_id)
@@ -111,7 +114,10 @@ class PoolClients:
         return Promise(Capabilities(invariant=False))
 
     async def _promise(self, deployment: str, pool_id: str, least: int, is_new: bool) -> Promise:
-        """Once it is stored, an ingress can start whatever state the replicas are in."""
+        """Wait until a pool has had `least` replicas, and return their promise.
+
+        It is then stored, so that a later ingress can start whatever state the replicas are in.
+        """
         key = f"{promise_key(pool_id)}:ready"
         while True:
             with suppress(LedgerUnavailableError), unavailable_on_error():

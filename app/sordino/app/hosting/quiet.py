@@ -29,7 +29,7 @@ class NeverQuietError(SetupError):
 
 @cache
 def whereabouts() -> dict[str, Any]:
-    """For a notice. Containers on one machine differ in their host names, and share a kernel."""
+    """Say where this process runs. Containers on a machine share a kernel, but no host name."""
     host = socket.gethostname()
     machine = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else host
     return {"host": host, "machine": machine, "pid": os.getpid()}
@@ -37,7 +37,7 @@ def whereabouts() -> dict[str, Any]:
 
 @asynccontextmanager
 async def quiet_machine() -> AsyncIterator[None]:
-    """One calibration at a time on a machine, once the rest of the service has loaded."""
+    """Wait until no other calibration runs on this machine, and the service has loaded."""
     path = Path(tempfile.gettempdir(), f"sordino-{os.getuid()}.lock")
     with await asyncio.to_thread(path.open, "a") as lock:
         await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
@@ -48,7 +48,7 @@ async def quiet_machine() -> AsyncIterator[None]:
 
 
 async def undisturbed(measure: Callable[[], Awaitable[_T]], redis: Redis, pool: str | None) -> _T:
-    """Discards each result during which this machine, or any replica of `pool`, had traffic."""
+    """Measure until neither this machine nor any replica of `pool` had traffic meanwhile."""
 
     async def traffic() -> dict[str, tuple[int, int]]:
         return {

@@ -33,7 +33,10 @@ class ServiceSpec:
         return self.models[pool].context_in(self.config.pools[pool])
 
     def pack(self) -> str:
-        """Serve takes only JSON here. Whoever can set it can already run code on the cluster."""
+        """Pickle it into text, since Serve takes only JSON.
+
+        Whoever can set that text can already run code on the cluster.
+        """
         return base64.b64encode(pickle.dumps(self)).decode()
 
     @classmethod

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 Flag = Literal["prefix_search", "fast_burn"]
 
-_TINY_ANSWER = 2  # tokens
-_LEAST_PROMPT = 16  # tokens: anything shorter is close to everything else that is short
+_TINY_ANSWER_TOKENS = 2
+_LEAST_PROMPT_TOKENS = 16  # anything shorter is close to everything else that is short
 _BINS = 256
 # Changing a run of n tokens changes n + 1 pairs in each prompt, so this allows three.
 _NEAR = 8
@@ -33,7 +33,7 @@ class _Traffic:
 
 
 class Detector:
-    """It keeps counts of hashed pairs of tokens, and no prompt. Times are arguments."""
+    """Watches tenants' requests. It keeps counts of hashed pairs of tokens, and no prompt."""
 
     def __init__(self) -> None:
         self._tenants: OrderedDict[str, _Traffic] = OrderedDict()
@@ -42,7 +42,7 @@ class Detector:
         self, tenant: str, prompt: Sequence[int], answer_tokens: int, now_s: float
     ) -> Flag | None:
         traffic, is_near = self._traffic(tenant), False
-        if answer_tokens <= _TINY_ANSWER and len(prompt) >= _LEAST_PROMPT:
+        if answer_tokens <= _TINY_ANSWER_TOKENS and len(prompt) >= _LEAST_PROMPT_TOKENS:
             sketch = _sketch(prompt)
             is_near = any(np.abs(sketch - other).sum() <= _NEAR for other in traffic.sketches)
             traffic.sketches.append(sketch)
@@ -53,15 +53,15 @@ class Detector:
     def note_balance(
         self, tenant: str, before: float, after: float, per_s: float, now_s: float
     ) -> Flag | None:
-        """`before` and `after` are the parts of its bucket of bits that were left."""
+        """Note a charge, by the parts of its bucket of bits that were left before and after."""
         traffic = self._traffic(tenant)
         peak, peak_s = traffic.peak
         if before >= peak or now_s - peak_s > _BURN_WINDOW * per_s:
             traffic.peak = peak, _ = before, now_s
         return _raised(traffic, "fast_burn", now_s) if peak - after >= _BURNT else None
 
-    def excuse(self, tenant: str, part: float) -> None:
-        """It spent that part of its bucket through no doing of its own."""
+    def discount(self, tenant: str, part: float) -> None:
+        """Leave out a part of its bucket that a tenant spent through no doing of its own."""
         traffic = self._traffic(tenant)
         traffic.peak = traffic.peak[0] - part, traffic.peak[1]
 
@@ -81,7 +81,7 @@ class SharedSlips:
         self._slipped_s: OrderedDict[str, float] = OrderedDict()
 
     def note(self, party: str, slipped: bool, now_s: float) -> bool:
-        """True if it slipped, and enough of the pool's other parties did so lately."""
+        """Note a request. Return whether it slipped, and enough other parties did so lately."""
         for times_s, applies in ((self._seen_s, True), (self._slipped_s, slipped)):
             if applies:
                 times_s[party] = now_s
@@ -100,7 +100,10 @@ def _raised(traffic: _Traffic, flag: Flag, now_s: float) -> Flag | None:
 
 
 def _sketch(prompt: Sequence[int]) -> NDArray[np.int16]:
-    """The distance between two of these follows how many tokens differ, whatever the length."""
+    """Count a prompt's hashed pairs of tokens.
+
+    The distance between two sketches follows how many tokens differ, whatever the length.
+    """
     tokens = np.array(prompt, np.uint64)
     pairs = ((tokens[:-1] << np.uint64(32)) | tokens[1:]) * np.uint64(0x9E3779B97F4A7C15)
     return np.bincount((pairs >> np.uint64(56)).astype(np.intp), minlength=_BINS).astype(np.int16)

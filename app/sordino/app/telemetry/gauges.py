@@ -23,7 +23,7 @@ _Series = tuple[Gauge, tuple[str, ...]]  # with its labels
 
 
 class Neediest:
-    """Of the tenants that metrics do not name, the few that were last seen with least left."""
+    """The few tenants that were last seen with fewest bits, of those that metrics do not name."""
 
     def __init__(self) -> None:
         self.left: dict[str, float] = {}

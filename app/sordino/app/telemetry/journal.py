@@ -31,13 +31,11 @@ class Journal:
         self._isolations: dict[str, str] = {}  # by digest, and empty once it is stored
         self._shared: dict[tuple[object, ...], tuple[Record, float]] = {}  # and when it is due
         self._refusals: _Refusals = Counter()
-        self._batch: tuple[str, list[Record], _Refusals] | None = (
-            None  # sent, and not yet confirmed
-        )
+        self._batch: tuple[str, list[Record], _Refusals] | None = None  # sent, and unconfirmed
         self._isolations_since_s = -math.inf
 
     def add(self, record: Record, is_sign_up: bool = False) -> None:
-        """Queues a record. A call's has its public end as `ended_s`, on the ledger's clock."""
+        """Queue a record. A call's has its public end as `ended_s`, on the ledger's clock."""
         if (key := record.get("key_id")) is None:
             self._records.append(record)
             return
@@ -51,7 +49,7 @@ class Journal:
             self._count_in_shared(record, ended_s)
 
     def _count_in_shared(self, record: Record, ended_s: float) -> None:
-        """Counts it in the one record that its kind gets at the end of the minute."""
+        """Count a refusal in the one record that its kind gets at the end of the minute."""
         until_s = (ended_s // _SHARED_FOR_S + 1) * _SHARED_FOR_S
         kind = {name: record[name] for name in _SHARED_FIELDS if name in record}
         due_s = asyncio.get_running_loop().time() + until_s - ended_s + _STRAGGLERS_S
@@ -66,7 +64,7 @@ class Journal:
         self._isolations.setdefault(digest, text)
 
     async def flush(self, log: Log, flags: Board, is_last: bool = False) -> None:
-        """If it raises, the next call sends the same batch again."""
+        """Send what is queued to the log. If this raises, the next call sends the same batch."""
         for digest, text in list(self._isolations.items()):
             if text:
                 await log.keep_isolation(digest, text, self.retain_s + 86_400)

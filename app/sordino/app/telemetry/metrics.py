@@ -31,7 +31,10 @@ _LONG_SECONDS = (1, 10, 30, 60, 120, 300, 600, 1200, 3600)
 
 
 class Metrics:
-    """Only the config's first tenants are named. Those made at run time count under a template."""
+    """One ingress's series.
+
+    Only the config's first tenants are named. Those made at run time count under their template.
+    """
 
     def __init__(self) -> None:
         disable_created_metrics()
@@ -85,7 +88,7 @@ class Metrics:
         self.ledger_up = gauge("ledger_up", "1 while the ledger answers.")
 
     def expect(self, tenants: Iterable[TenantPolicy]) -> None:
-        """Series start at zero, or Prometheus would miss the first increase of each."""
+        """Start these tenants' series at zero, or Prometheus would miss their first increase."""
         tenants = list(tenants)
         configured = [tenant.name for tenant in tenants if tenant.template is None]
         self.named = frozenset(configured[:MOST_NAMED_TENANTS])

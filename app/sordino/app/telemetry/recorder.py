@@ -59,7 +59,7 @@ class Recorder:
         if (unspent := ended.unspent_microbits) is not None and (size := account.limits.microbits):
             before, after = (unspent + usage.microbits) / size, unspent / size
             if is_shared:
-                self._detector.excuse(name, before - after)
+                self._detector.discount(name, before - after)
             else:
                 yield self._detector.note_balance(name, before, after, account.per_s, now_s)
             if name not in self.metrics.named:

@@ -109,7 +109,10 @@ def _exporter(name: str) -> SpanExporter:
 
 
 def _otlp_protocol() -> str:
-    """Most SDKs default to HTTP, so an endpoint that is plainly HTTP's often comes alone."""
+    """Return the protocol that is set, or else the one that the endpoint suggests.
+
+    Most SDKs default to HTTP, so an endpoint that is plainly HTTP's often comes alone.
+    """
     is_http = _otlp_setting("ENDPOINT").rstrip("/").endswith((":4318", "/v1/traces"))
     return _otlp_setting("PROTOCOL") or ("http/protobuf" if is_http else "grpc")
 

@@ -8,8 +8,8 @@ from urllib.parse import unquote_to_bytes
 from weakref import WeakValueDictionary
 
 from sordino.app.protocol.errors import ApiError, Kind, invalid, ledger_errors
+from sordino.app.tenancy.caller_memory import BRIEFLY_S, KEPT_S, CallerMemory
 from sordino.app.tenancy.credentials import Holder
-from sordino.app.tenancy.leases import BRIEFLY_S, KEPT_S, Lease
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.tenants import TenantAdmin, check_name
@@ -27,7 +27,9 @@ _STALE_S = 1.5  # so that no change is ignored for 2 s, even while Redis is away
 class Caller:
     key_id: str
     holder: Holder
-    lease: Lease = field(compare=False, repr=False)  # so its entries are followed during the call
+    memory: CallerMemory = field(
+        compare=False, repr=False
+    )  # so its entries are followed during the call
     generation: str = ""  # of its tenant, if it is a tenant's key
 
 
@@ -39,7 +41,7 @@ class SuspendedError(ApiError):
 
 
 def single_headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """A proxy in front might believe the other of two."""
+    """Collect the headers, and refuse a repeated credential: a proxy might believe the other."""
     found: dict[str, str] = {}
     for name, value in headers:
         if name in found and name in ("authorization", TENANT_HEADER):
@@ -49,7 +51,7 @@ def single_headers(headers: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 def credentials_of(headers: Iterable[tuple[str, str]]) -> str:
-    """Names a caller by what it showed, good or not. Empty if it showed nothing."""
+    """Name a caller by the credentials that it showed, good or not. Empty if it showed none."""
     shown = [value for name, value in headers if name in ("authorization", TENANT_HEADER)]
     return hash_key(repr(shown)) if shown else ""
 
@@ -57,7 +59,7 @@ def credentials_of(headers: Iterable[tuple[str, str]]) -> str:
 class Access:
     def __init__(self, registry: Registry) -> None:
         self.registry, self._followed = registry, registry.directory.followed
-        self._leases: WeakValueDictionary[tuple[str, str], Lease] = WeakValueDictionary()
+        self._memories: WeakValueDictionary[tuple[str, str], CallerMemory] = WeakValueDictionary()
 
     async def identify(self, headers: Mapping[str, str]) -> Caller:
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -71,29 +73,32 @@ class Access:
                 await directory.refresh()
             if not (key.startswith(ISSUED_PREFIX) or sha256 in self.registry.spec.keys):
                 raise _bad_key()
-            async with (lease := self._lease(sha256, headers)):
-                lease.begin_call()
-                holder = await self._look_up(lease)
-                lease.keep(BRIEFLY_S)
+            async with (memory := self._memory(sha256, headers)):
+                memory.begin_call()
+                holder = await self._look_up(memory)
+                memory.keep(BRIEFLY_S)
         generation = self._generation(holder.name) if holder.role == "tenant" else ""
-        return Caller(key_id(sha256), holder, lease, generation)
+        return Caller(key_id(sha256), holder, memory, generation)
 
     async def tenant(
         self, caller: Caller, headers: Mapping[str, str], front_s: Callable[[TenantPolicy], float]
     ) -> TenantPolicy:
         with ledger_errors():
-            async with caller.lease:
+            async with caller.memory:
                 name = await self._name(caller, headers)
-                caller.lease.keep(KEPT_S)
+                caller.memory.keep(KEPT_S)
                 policy = self._policy(name)
-                has_waited = await caller.lease.wait_out_miss(front_s(policy))
+                has_waited = await caller.memory.wait_out_miss(front_s(policy))
         return self._policy(name) if has_waited else policy
 
     async def models(self, caller: Caller, headers: Mapping[str, str]) -> list[str]:
-        """The names that it may ask for. A key that acts for nobody gets all that it reaches."""
+        """List the models that a caller may ask for.
+
+        A key that acts for nobody gets those of all the tenants that it reaches.
+        """
         with ledger_errors():
-            async with caller.lease:
-                holder = await self._look_up(caller.lease)
+            async with caller.memory:
+                holder = await self._look_up(caller.memory)
         spec, name = self.registry.spec, holder.name
         templates = list(spec.templates) if holder.role == "admin" else spec.services.get(name, [])
         reached = list(spec.tenants.values()) if holder.role == "admin" else []
@@ -111,47 +116,50 @@ class Access:
         return list(dict.fromkeys(model for tenant in reached for model in tenant.models))
 
     def is_current(self, tenant: TenantPolicy) -> bool:
-        """For a call that still has its `Caller`."""
+        """Say whether a tenant is still active. Its call must still hold its `Caller`."""
         entry = self.registry.followed(tenant.name)
         return bool(entry and entry.state == "active" and entry.generation == tenant.generation)
 
     def key_of(self, authorization: str) -> str | None:
-        """The id of a key that is known to be good, without asking Redis."""
+        """Return the id of a key that is known to be good, without asking Redis."""
         sha256 = hash_key(authorization.partition(" ")[2].strip())
         with suppress(NotFollowedError):
             return key_id(sha256) if self._holder(sha256) else None
         return None
 
-    def _lease(self, sha256: str, headers: Mapping[str, str]) -> Lease:
-        caller = sha256, ""
+    def _memory(self, sha256: str, headers: Mapping[str, str]) -> CallerMemory:
+        acts_for = ""
         if TENANT_HEADER in headers:
             with suppress(ApiError):  # it is refused once the key has been checked
-                caller = sha256, _tenant_named(headers)
-        return self._leases.get(caller) or self._leases.setdefault(caller, Lease(*caller))
+                acts_for = _tenant_named(headers)
+        caller = sha256, acts_for
+        return self._memories.get(caller) or self._memories.setdefault(
+            caller, CallerMemory(sha256, acts_for)
+        )
 
-    async def _look_up(self, lease: Lease) -> Holder:
-        """Afterwards the lease has all that its caller needs under the config now in force."""
-        registry, sha256 = self.registry, lease.key_sha256
-        while lease.whole_for is not registry.spec:
+    async def _look_up(self, memory: CallerMemory) -> Holder:
+        """Read all that a caller needs under the config in force, and return its key's holder."""
+        registry, sha256 = self.registry, memory.key_sha256
+        while memory.whole_for is not registry.spec:
             await registry.ready()
             if not (
-                await lease.read(registry, row_names(keys=[key_id(sha256)]))
-                or await lease.read(registry, row_names(self._tenants_needed(lease)))
+                await memory.read(registry, row_names(keys=[key_id(sha256)]))
+                or await memory.read(registry, row_names(self._tenants_needed(memory)))
             ):
-                lease.whole_for = registry.spec
+                memory.whole_for = registry.spec
         if (holder := self._holder(sha256)) is None:
             raise _bad_key()
         return holder
 
-    def _tenants_needed(self, lease: Lease) -> list[str]:
-        """For a service key, every name that its tenant could have, whoever has it."""
-        spec, key = self.registry.spec, self._followed.key(key_id(lease.key_sha256))
+    def _tenants_needed(self, memory: CallerMemory) -> list[str]:
+        """List the entries to read: for a service key, every name that its tenant could have."""
+        spec, key = self.registry.spec, self._followed.key(key_id(memory.key_sha256))
         names = [key.tenant] if key and key.tenant else []
         service = key.service if key else None
-        if holder := spec.keys.get(lease.key_sha256):
+        if holder := spec.keys.get(memory.key_sha256):
             names += [holder.name] if holder.role == "tenant" else []
             service = holder.name if holder.role == "service" else None
-        if (name := lease.acts_for) and service in spec.services:
+        if (name := memory.acts_for) and service in spec.services:
             names += [name, *(alias(name, each) for each in spec.services[service or ""])]
         return names
 
@@ -161,7 +169,7 @@ class Access:
         return self.registry.holder(sha256, key, tenant)
 
     async def _name(self, caller: Caller, headers: Mapping[str, str]) -> str:
-        holder = await self._look_up(caller.lease)  # again: it may have waited for its turn
+        holder = await self._look_up(caller.memory)  # again: it may have waited behind other calls
         if holder.role == "admin":
             raise _forbidden("admin_key", "The admin key opens only the admin service.")
         if holder.role == "service":
@@ -199,7 +207,10 @@ class Access:
         raise _forbidden("tenant_not_allowed", "This key may not act for that tenant.")
 
     def _own_name(self, name: str, templates: list[str]) -> str | None:
-        """The oldest that the key reaches, so that a later sign-up takes over nobody's place."""
+        """Return the name that a service key's tenant is stored under, if it has one.
+
+        It is the oldest that the key reaches, so that a later sign-up takes over nobody's place.
+        """
         aliases = [alias(name, each) for each in templates]
         own = {each: found for each in aliases if (found := self._followed.tenant(each))}
         entry = self._followed.tenant(name)
@@ -209,7 +220,11 @@ class Access:
         return min(standing or own, key=lambda each: own[each].created_s or 0, default=None)
 
     async def _new_name(self, name: str, templates: list[str]) -> str:
-        """One that is or was another's is served like an unused one, or a key could list them."""
+        """Choose the name to store a new tenant under.
+
+        If somebody else has or had the name, the tenant gets an alias and is served as usual.
+        A refusal would let a key find out the names of others' tenants.
+        """
         was_used = await (directory := self.registry.directory).has_records(name)
         await directory.refresh()  # it may be this very key's, through another ingress
         is_anothers = was_used or self._followed.tenant(name) or name in self.registry.spec.tenants

@@ -22,7 +22,10 @@ class Holder:
 def configured_keys(
     config: Config, environ: Mapping[str, str], required: bool = True
 ) -> dict[str, Holder]:
-    """Unless they are `required`, those whose variable is not set are left out."""
+    """Return each key's holder, by its hash.
+
+    Unless keys are `required`, one whose variable is not set is left out.
+    """
     holders: dict[str, Holder] = {}
     places: dict[str, str] = {}
     for where, credential in config.credentials.items():

@@ -8,7 +8,7 @@ import time
 
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
-from sordino.app.tenancy.registry import Registry
+from sordino.app.tenancy.registry import KnownSum, Registry
 from sordino.metering.bound.budget import NO_LIMIT, Account
 from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.directory.totals import Totals
@@ -18,12 +18,15 @@ HOUR_S = 3600
 
 
 def own_bits(tenant: TenantPolicy) -> float:
-    """What it adds to its pools' sums. A group that limits bits counts in place of its members."""
+    """Return what a tenant adds to its pools' sums.
+
+    A group that limits bits counts in place of its members.
+    """
     return 0 if _limiting_group(tenant) else _hourly_bits(tenant.account)
 
 
 def exposure_bits(tenancy: TenancySpec, pool: str, totals: Totals | None = None) -> float:
-    """`totals` must leave out the tenants that the config names."""
+    """Sum the hourly bits of a pool's observers. `totals` must leave out the config's tenants."""
     pools = set(tenancy.meeting[pool])
     tenants = [tenant for tenant in tenancy.tenants.values() if pools & {*tenant.pools}]
     templates = {n: t for n, t in tenancy.templates.items() if pools & {s.pool for s in t.seats}}
@@ -44,15 +47,16 @@ def exposure_bits(tenancy: TenancySpec, pool: str, totals: Totals | None = None)
 
 
 def ceiling_bits(registry: Registry, pool: str) -> float | None:
-    """The ceiling, or the sum if a sign-up raced a new config and took it higher."""
+    """Return the ceiling, or the sum if a sign-up raced a new config and took it higher."""
     if (ceiling := registry.spec.ceilings.get(pool)) is None:
         return None
     # Every request asks, and the sum goes over all of the config's tenants.
     spec, totals = registry.spec, registry.recent_totals
     state = totals and totals.revision, time.time() // 60
-    if (known := registry.sums.get(pool)) is None or known[0] is not spec or known[1] != state:
-        known = registry.sums[pool] = spec, state, exposure_bits(spec, pool, totals)
-    return max(ceiling, known[2])
+    known = registry.sums.get(pool)
+    if known is None or known.spec is not spec or known.state != state:
+        known = registry.sums[pool] = KnownSum(spec, state, exposure_bits(spec, pool, totals))
+    return max(ceiling, known.bits)
 
 
 def check_ceilings(tenancy: TenancySpec, totals: Totals | None = None) -> None:
@@ -75,5 +79,5 @@ def _limiting_group(tenant: TenantPolicy) -> Account | None:
 
 
 def _hourly_bits(account: Account) -> float:
-    """The larger of its bucket and an hour's refill."""
+    """Return the larger of its bucket and an hour's refill."""
     return account.limits.microbits / MICROBITS_PER_BIT * max(1, HOUR_S / account.per_s)

@@ -62,7 +62,7 @@ class KeyAdmin:
         return await self._shown(old_id)
 
     async def listing(self, tenant: str = "", after: str = "") -> AsyncIterator[View]:
-        """By id."""
+        """Yield the keys of one tenant, or of all, in order of id."""
         if tenant:
             await look_up(self.registry, tenant)
         directory = self.registry.directory
@@ -111,9 +111,11 @@ class KeyAdmin:
     def _change(self, action: str, *keys: KeyEntry) -> Change:
         entries = {key_id(key.sha256): key for key in keys}
         details = [{"id": each, "expires": _time(key.expires_s)} for each, key in entries.items()]
-        record: dict[str, Any] = {"action": action, "actor": self.actor}
-        record_details = {"keys": details, "service": keys[0].service}
-        record |= {"details": record_details}
+        record = {
+            "action": action,
+            "actor": self.actor,
+            "details": {"keys": details, "service": keys[0].service},
+        }
         return Change(record, keys[0].tenant, keys=entries, generation=keys[0].generation)
 
     async def _tenant_of(self, key: KeyEntry) -> TenantEntry | None:

@@ -26,7 +26,7 @@ from sordino.replicas.protocol.request import BLOCK_TOKENS, Task
 DEFAULT_TEMPLATE = ""  # all defaults: what `tenant add` uses if the config has no templates
 
 
-class Seat(NamedTuple):
+class PoolAccess(NamedTuple):
     """What a tenant has in one of its pools."""
 
     pool: str
@@ -40,11 +40,11 @@ class Seat(NamedTuple):
 
 @dataclass(frozen=True)
 class TenantPolicy:
-    """As it stands in one of its pools: the first, until a request's `model` picks another."""
+    """A tenant's terms in one of its pools: the first, until a request picks another."""
 
     name: str
-    seat: Seat
-    seats: tuple[Seat, ...]
+    seat: PoolAccess
+    seats: tuple[PoolAccess, ...]
     account: Account
     group: Account | None
     prompt_lanes: int
@@ -72,12 +72,15 @@ class TenantPolicy:
         names = [name for seat in self.seats for name in seat.names]
         return list(dict.fromkeys(names + [adapter.name for adapter in self.adapters]))
 
-    def at(self, seat: Seat, adapter: AdapterEntry | None = None) -> Self:
+    def at(self, seat: PoolAccess, adapter: AdapterEntry | None = None) -> Self:
         is_there = seat is self.seat and adapter is self.adapter
         return self if is_there else replace(self, seat=seat, adapter=adapter)
 
     def asking_for(self, model: str | None, task: Task | None = None) -> Self:
-        """Another tenant's model is refused like one that does not exist."""
+        """Return the tenant's policy in the pool that serves a model.
+
+        Another tenant's model is refused like one that does not exist.
+        """
         named = [seat for seat in self.seats if not model or model in seat.names]
         if adapter := next((each for each in self.adapters if each.name == model), None):
             named = [seat for seat in self.seats if seat.pool == adapter.pool]
@@ -107,14 +110,14 @@ class TenantPolicy:
         return self.party_weight or self.party_lanes
 
     def pays_for_group_looks(self, pool: "PoolPolicy") -> bool:
-        """Only where there is a bound to keep, and the group has a limit to run into."""
+        """Say whether its group's answers cost bits: only behind a gate, and under a limit."""
         limits = (*vars(self.group.limits).values(), self.group.slots) if self.group else ()
         return pool.config.is_gated and any(limit != NO_LIMIT for limit in limits)
 
 
 @dataclass(frozen=True)
 class PoolPolicy:
-    """Fixed at start-up. Nothing here follows live load: `pace` is that of level 0."""
+    """A pool's terms, fixed at start-up. None follows live load: `pace` is that of level 0."""
 
     config: Pool
     pace: Pace | None
@@ -149,7 +152,7 @@ class PoolPolicy:
 
     @property
     def spills(self) -> bool:
-        """Routing may follow others' load only if neither times nor text show where it went."""
+        """Whether routing may follow others' load: only if no time or text shows the replica."""
         is_hidden = self.capabilities.invariant and self.capabilities.reproducible
         return is_hidden and self.config.is_gated and self.config.size.most > 1
 
@@ -157,13 +160,19 @@ class PoolPolicy:
         return min(self.context_tokens, tenant.seat.cache_room_tokens)
 
     def load_s(self, adapter: AdapterEntry | None) -> float:
-        """Allowed to every request with it, so that no due time says whether it was loaded."""
+        """Return the time allowed for loading an adapter.
+
+        Every request with it gets that time, so that no due time says whether it was loaded.
+        """
         if not (adapter and self.adapters):
             return 0
         return 4e-6 * adapter.parameters * self.adapters.load_ms_per_mb / 1000  # in float32
 
     def promise_after(self, newer: "PoolPolicy") -> str:
-        """Replicas that differ in their arithmetic alone may finish what this policy admitted."""
+        """Return the promise of the replicas that may finish what this policy admitted.
+
+        Newer ones may, if they differ in their arithmetic alone.
+        """
         mine = replace(self.capabilities, fingerprint=newer.capabilities.fingerprint)
         return newer.promise if mine == newer.capabilities else self.promise
 
@@ -178,7 +187,7 @@ class ResolvedTemplate:
 
     settings: Template
     group: BudgetGroup | None
-    seats: tuple[Seat, ...]
+    seats: tuple[PoolAccess, ...]
 
     def tenant(self, name: str, overrides: Mapping[str, Any] | None = None) -> TenantPolicy:
         settings, overrides = self.settings, dict(overrides or {})
@@ -234,20 +243,20 @@ class TenancySpec:
         nodes = {name: pool.nodes for name, pool in config.pools.items()}
         ceilings = {name: pool.max_exposure_bits for name, pool in config.pools.items()}
         return cls(
-            resolve_tenants(config),
-            resolve_templates(config),
-            {name: key.templates for name, key in config.service_keys.items()},
-            configured_keys(config, environ, keys_required),
-            {name: bits for name, bits in ceilings.items() if bits is not None},
-            {a: [b for b in nodes if may_meet(nodes[a], nodes[b], hosts)] for a in nodes},
-            {name: pool.level_bits for name, pool in config.pools.items()},
-            {
+            tenants=resolve_tenants(config),
+            templates=resolve_templates(config),
+            services={name: key.templates for name, key in config.service_keys.items()},
+            keys=configured_keys(config, environ, keys_required),
+            ceilings={name: bits for name, bits in ceilings.items() if bits is not None},
+            meeting={a: [b for b in nodes if may_meet(nodes[a], nodes[b], hosts)] for a in nodes},
+            level_bits={name: pool.level_bits for name, pool in config.pools.items()},
+            adapter_pools={
                 name: AdapterPool(
                     config.model_name(name), AdapterLimits(each.slots, each.max_rank, ())
                 )
                 for name, each in config.adapter_terms.items()
             },
-            {
+            level_terms={
                 name: {"adapt_bits": pool.adapt_bits, "bits": pool.level_bits}
                 for name, pool in config.pools.items()
                 if pool.level_bits
@@ -303,7 +312,15 @@ class _CacheShares:
             room = terms.engine.kv_cache_tokens // BLOCK_TOKENS - self._claimed[pool] + own
             picking = tuple(name for name in names if names[name] == pool)
             seats.append(
-                Seat(pool, picking, own, share, room * BLOCK_TOKENS, terms.is_gated, terms.task)
+                PoolAccess(
+                    pool=pool,
+                    names=picking,
+                    guaranteed_blocks=own,
+                    cache_share_blocks=share,
+                    cache_room_tokens=room * BLOCK_TOKENS,
+                    is_gated=terms.is_gated,
+                    task=terms.task,
+                )
             )
         group = config.budget_groups.get(settings.budget_group or "")
         return ResolvedTemplate(settings, group, tuple(seats))
@@ -320,20 +337,23 @@ def account_of(name: str, budget: TenantBudget | BudgetGroup) -> Account:
 
 
 def _within_share(own: Account, group: Account, share: float | None) -> Account:
-    """Neither a member's bucket nor its refill may pass that share of the group's."""
+    """Limit a member's buckets, and their refill, to a share of its group's."""
     if share is None:
         return own
     part = share * min(1, own.per_s / group.per_s)
-    limits = (
+    queries, tokens, microbits = (
         mine if whole == NO_LIMIT else min(mine, math.floor(round(whole * part, 6)))
         for mine, whole in zip(astuple(own.limits), astuple(group.limits), strict=True)
     )
     slots = min(own.slots, max(1, math.floor(round(group.slots * share, 6))))
-    return replace(own, limits=Amounts(*limits), slots=slots)
+    return replace(own, limits=Amounts(queries, tokens, microbits), slots=slots)
 
 
 def _guaranteed_blocks(config: Config, pool: str) -> dict[str, int]:
-    """Tenants that state no share split half of what the stated shares leave."""
+    """Return the cache blocks that each of a pool's tenants is guaranteed.
+
+    Tenants that state no share split half of what the stated shares leave.
+    """
     asked = {
         name: tenant.guaranteed_cache_tokens
         for name, tenant in config.tenants.items()

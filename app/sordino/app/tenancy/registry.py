@@ -10,6 +10,7 @@ import time
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from sordino.app.tenancy import roster
 from sordino.app.tenancy.credentials import Holder
@@ -22,6 +23,14 @@ from sordino.metering.directory.working_set import Cell
 from sordino.metering.names import alias, public_name
 
 _NO_ENTRY = TenantEntry()
+
+
+class KnownSum(NamedTuple):
+    """A pool's sum of bits, which holds for as long as the config and `state` stay the same."""
+
+    spec: TenancySpec
+    state: object
+    bits: float
 
 
 @dataclass
@@ -39,12 +48,12 @@ class Registry:
     spec: TenancySpec
     directory: Directory
     cluster: str = ""  # names the Ray cluster of an ingress
-    sums: dict[str, tuple[TenancySpec, object, float]] = field(default_factory=dict)  # a cache
+    sums: dict[str, KnownSum] = field(default_factory=dict)  # by pool
     _prepared: list[_Prepared] = field(default_factory=list)
     _preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def prepare(self, spec: TenancySpec) -> None:
-        """Before a config takes effect, or its first caller would do this for the others."""
+        """Read a config's entries before it takes effect, so that no caller does it for others."""
         async with self._preparing:
             if not self._prepared_for(spec):
                 names = row_names(spec.tenants, map(key_id, spec.keys))
@@ -69,7 +78,7 @@ class Registry:
                     own.losses = await self._take_on(own.spec)
 
     async def enrol(self, member: str) -> None:
-        """Sees that a name in the config has its own holder, before a command acts on it."""
+        """See that a name in the config has its own holder, before a command acts on it."""
         if not self._prepared:  # an ingress has taken on its whole config
             await roster.enrol(self.directory, self.spec, member)
             await self.directory.refresh()
@@ -86,22 +95,22 @@ class Registry:
         return own.totals if (own := self._prepared_for(self.spec)) else None
 
     async def entry(self, name: str) -> TenantEntry | None:
-        """Read now. None if there is no such tenant."""
+        """Read a tenant's entry from Redis. Return None if there is no such tenant."""
         return self.standing(name, await self.directory.tenant(name))
 
     async def entries(self, names: Iterable[str]) -> dict[str, TenantEntry]:
-        """Those that are tenants, in the same order."""
+        """Read the entries of those names that are tenants, in the same order."""
         stored = await self.directory.tenants(names := list(names))
         return {name: entry for name in names if (entry := self.standing(name, stored.get(name)))}
 
     async def listing(self, after: str = "") -> AsyncIterator[tuple[str, TenantEntry]]:
-        """Every tenant, by name."""
+        """Yield every tenant, in order of name."""
         async for names in pages(self.spec.tenants, self.directory.names_after, after):
             for each in (await self.entries(names)).items():
                 yield each
 
     async def namesakes(self, tenant: str) -> list[str]:
-        """Others, even removed ones, who know themselves by the same name."""
+        """List the others, even removed ones, who know themselves by the same name."""
         name = public_name(tenant)
         found = {*self.spec.tenants, *await self.directory.tenants([name])}
         async for aliases in pages((), lambda after: self.directory.aliases_after(name, after), ""):
@@ -109,7 +118,7 @@ class Registry:
         return sorted(each for each in found - {tenant} if public_name(each) == name)
 
     def followed(self, name: str) -> TenantEntry | None:
-        """Like `entry`, from memory. Raises unless somebody follows it."""
+        """Return a tenant's entry from memory. Raise unless somebody follows it."""
         return self.standing(name, self.directory.followed.tenant(name))
 
     def standing(self, name: str, stored: TenantEntry | None) -> TenantEntry | None:
@@ -120,7 +129,7 @@ class Registry:
         return entry if entry.stands_on_template else None
 
     def policy(self, name: str, entry: TenantEntry) -> TenantPolicy | None:
-        """None if the config no longer has its template."""
+        """Work out a tenant's policy. Return None if the config no longer has its template."""
         if (policy := self.spec.tenants.get(name)) is None:
             if entry.template is None or entry.template not in self.spec.templates:
                 return None
@@ -139,7 +148,10 @@ class Registry:
         )
 
     def can_serve(self, tenant: TenantPolicy, added: AdapterEntry) -> bool:
-        """A config that came after it may have changed its pool, or have taken its name."""
+        """Say whether an adapter that was added at run time can be served.
+
+        A later config may have changed its pool, or have taken its name.
+        """
         pool = self.spec.adapter_pools.get(added.pool)
         fits = pool and pool.model == added.model and added.rank <= pool.limits.max_rank
         is_named = any(each.name == added.name for each in tenant.adapters)
@@ -148,13 +160,13 @@ class Registry:
     def holder(
         self, key_sha256: str, key: KeyEntry | None, tenant: TenantEntry | None
     ) -> Holder | None:
-        """Whose the key is, if it may be used now. The entries are its own and its tenant's."""
+        """Return a key's holder, if it may be used now. `key` and `tenant` are their entries."""
         if key and not (key.sha256 == key_sha256 and key.is_live(time.time())):
             return None
         return self.spec.keys.get(key_sha256) or (self.issued_to(key, tenant) if key else None)
 
     def issued_to(self, key: KeyEntry, stored: TenantEntry | None) -> Holder | None:
-        """None for a key that only the config could vouch for, or whose holder is gone."""
+        """Return the holder of a key that was made at run time, unless that holder is gone."""
         if key.generation is None:
             return None
         if key.service is not None:
@@ -169,7 +181,7 @@ class Registry:
         return next((each for each in self._prepared if each.spec is spec), None)
 
     async def _take_on(self, spec: TenancySpec) -> int:
-        """Returns how many losses the directory had seen before."""
+        """Update the roster, and return how many losses the directory had seen before."""
         losses = self.directory.losses
         await roster.take_on(self.directory, spec, self.cluster)
         await self.directory.refresh()
@@ -182,7 +194,7 @@ class Registry:
 async def pages(
     configured: Iterable[str], stored_after: Callable[[str], Awaitable[list[str]]], after: str
 ) -> AsyncIterator[list[str]]:
-    """The config's names, merged with those of an index."""
+    """Yield pages of the config's names, merged with those of an index."""
     own = sorted(configured)
     while True:
         start = bisect_right(own, after)

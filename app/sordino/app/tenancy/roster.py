@@ -19,7 +19,7 @@ _ACTOR = "config"
 
 
 async def take_on(directory: Directory, spec: TenancySpec, cluster: str) -> None:
-    """Makes this config's names the roster.
+    """Make this config's names the roster.
 
     A cluster changes it only when its config changes. So while two clusters share a Redis, an
     ingress that restarts in the old one neither removes the new one's tenants nor takes names back.
@@ -28,7 +28,7 @@ async def take_on(directory: Directory, spec: TenancySpec, cluster: str) -> None
 
 
 async def enrol(directory: Directory, spec: TenancySpec, member: str) -> None:
-    """Lets one name arrive ahead of its config, for a command that runs before the service does."""
+    """Let one name arrive ahead of its config, for a command that runs before the service does."""
     members = {member: _members(spec)[member]}
     await check_names(directory, spec, members)
     await _follow(directory, spec, members, is_whole=False)
@@ -37,7 +37,7 @@ async def enrol(directory: Directory, spec: TenancySpec, member: str) -> None:
 async def check_names(
     directory: Directory, spec: TenancySpec, members: Iterable[str] | None = None
 ) -> None:
-    """Refuses a config that would take the name of a tenant made at run time, and so end it."""
+    """Refuse a config that would take the name of a tenant made at run time, and so end it."""
     if not await directory.has_roster():
         return  # an earlier release let the config take such a tenant over, and it stays
     names = spec.tenants if members is None else _tenants_among(members)
@@ -63,7 +63,7 @@ async def _follow(
 
 
 async def _change(directory: Directory, spec: TenancySpec, kind: str, name: str) -> Change | None:
-    """Works out what a tenant's entry becomes. None if another ingress has seen to it."""
+    """Work out what a tenant's entry becomes. Return None if another ingress has seen to it."""
 
     def change(action: str, entry: TenantEntry, is_on_roster: bool) -> Change:
         record = {"action": action, "actor": _ACTOR, "details": {"template": None, "settings": {}}}
@@ -87,7 +87,7 @@ async def _change(directory: Directory, spec: TenancySpec, kind: str, name: str)
 
 
 def _members(spec: TenancySpec) -> dict[str, str]:
-    """Each name in the config, with its kind, and the terms of the pace levels that it can see."""
+    """Map each name in the config, with its kind, to the terms of the levels that it can see."""
 
     def levels(pools: Iterable[str]) -> str:
         seen = [pool for pool in pools if pool in spec.level_terms]

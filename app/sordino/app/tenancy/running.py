@@ -42,7 +42,7 @@ class RunningConfig:
 
 
 async def running_config(redis: Redis) -> RunningConfig | None:
-    """None if the service was stopped, or has been gone for minutes."""
+    """Read the config in force. Return None if the service was stopped, or is long gone."""
     if not await Heartbeats(redis).silences_s("ingress"):
         return None
     with unavailable_on_error():
@@ -54,11 +54,11 @@ async def running_config(redis: Redis) -> RunningConfig | None:
 
 
 def _outline(pool: Pool) -> Pool:
-    """What the commands read. The rest may hold prompts, or tokens among an engine's arguments."""
+    """Keep only what the commands read. The rest may hold prompts, or an engine's secrets."""
     return Pool(
         pace="auto" if pool.is_paced else "none",
         shadow=pool.shadow,
-        adapt_bits=pool.adapt_bits * pool.adapts,
+        adapt_bits=pool.adapt_bits if pool.adapts else 0,
         replicas=pool.replicas,
         upstream=pool.upstream,
     )

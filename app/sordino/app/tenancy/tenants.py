@@ -48,14 +48,14 @@ def check_name(name: str, field: str = "name") -> None:
 
 
 async def existing(registry: Registry, name: str) -> TenantEntry:
-    """Finds a tenant in order to change it. A name in the config first gets its own holder."""
+    """Find a tenant in order to change it. A name in the config first gets its own holder."""
     if name in registry.spec.tenants:
         await registry.enrol(f"tenant:{name}")
     return await look_up(registry, name)
 
 
 async def look_up(registry: Registry, name: str) -> TenantEntry:
-    """Finds a tenant and changes nothing, since a command's config may be stale."""
+    """Find a tenant and change nothing, since a command's config may be stale."""
     if (entry := await registry.entry(name)) is None:
         raise ApiError(Kind.NOT_FOUND, "tenant_not_found", f"No tenant is named {name[:200]!r}.")
     return entry
@@ -77,7 +77,7 @@ class TenantAdmin:
         await self.registry.directory.commit(decide)
 
     async def ensure(self, name: str, templates: list[str]) -> None:
-        """A service key's first use of a name. It cannot take one that was another's."""
+        """Sign a tenant up at a service key's first use of a name, unless it was another's."""
 
         async def decide() -> Change | None:
             last = await self.registry.directory.tenant(name)
@@ -168,9 +168,9 @@ class TenantAdmin:
         settings = {"template": new.template, "settings": json.loads(new.overrides)}
         more_bits = own_bits(after) - kept if after else 0
         return Change(
-            self._record(action, **settings),
-            name,
-            {name: replace(new, retiring=tuple(retiring))},
+            record=self._record(action, **settings),
+            tenant=name,
+            tenants={name: replace(new, retiring=tuple(retiring))},
             grant=(after.account, None, 0) if after else None,  # running streams get the new limits
             added_bits=dict.fromkeys(after.pools, more_bits) if after and more_bits else {},
             rooms=await self._rooms(after, more_bits) if after and more_bits else (),
@@ -192,7 +192,7 @@ class TenantAdmin:
         )
 
     async def _rooms(self, tenant: TenantPolicy, more_bits: float) -> list[Room]:
-        """What it leaves under each ceiling that it counts against. Raises if it would pass one."""
+        """Return the room that a budget leaves under each ceiling. Raise if it would pass one."""
         tenancy, own, rooms = self.registry.spec, set(tenant.pools), []
         if not (watched := [pool for pool in tenancy.ceilings if own & {*tenancy.meeting[pool]}]):
             return []
@@ -202,10 +202,10 @@ class TenantAdmin:
             if (bits := exposure_bits(tenancy, pool, totals) + more_bits) > ceiling:
                 # A service key hears this, and a dedicated pool bears its tenant's name.
                 which = f"pool {pool}" if pool in own else "a pool on the same machines"
+                amount = f" of {ceiling:.12g}" if pool in own else ""
                 message = (
-                    f"This budget would take {which} over its max_exposure_bits"
-                    + f" of {ceiling:.12g}" * (pool in own)
-                    + ". A budget that was lowered or removed counts for another hour."
+                    f"This budget would take {which} over its max_exposure_bits{amount}. "
+                    "A budget that was lowered or removed counts for another hour."
                 )
                 raise ApiError(Kind.EXHAUSTED, "exposure_ceiling", message, may_retry=False)
             rooms.append(totals.room(tenancy.meeting[pool], ceiling - bits))

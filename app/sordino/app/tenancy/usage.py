@@ -29,7 +29,7 @@ class Span:
 
     @classmethod
     def of(cls, now_s: float, since: str = "", until: str = "", period: str = "") -> Self:
-        """Both ends go down to the hour, so that spans which meet count nothing twice."""
+        """Read a span. Both ends round down to the hour, so spans that meet share no usage."""
 
         def hour(field: str, text: str) -> int:
             try:
@@ -68,7 +68,7 @@ class Span:
 
 
 def as_csv(rows: Iterable[Row]) -> str:
-    """A spreadsheet would run a name that starts like a formula, even in quotes."""
+    """Write rows as CSV, marking each name that a spreadsheet would run as a formula."""
 
     def cell(value: object) -> object:
         is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)

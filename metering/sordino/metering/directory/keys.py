@@ -15,5 +15,5 @@ def hash_key(key: str) -> str:
 
 
 def key_id(key_sha256: str) -> str:
-    """Names a key in commands and in the log."""
+    """Return what names a key in commands and in the log."""
     return key_sha256[:16]

@@ -23,7 +23,10 @@ class Retiring(NamedTuple):
 
 @dataclass(frozen=True)
 class Room:
-    """Under one ceiling. A change goes through unless others have added more than it left spare."""
+    """The room that a change found under one ceiling.
+
+    The change goes through unless others have since added more than it left spare.
+    """
 
     pools: Sequence[str]
     spare_bits: int
@@ -46,7 +49,7 @@ class Totals:
         for text, count in _counts(retiring):
             until_s, bits, pools = json.loads(text)
             budgets[Retiring(until_s, bits, frozenset(pools))] += count
-        by_shape = Counter({Shape(*json.loads(text)): n for text, n in standing.items()})
+        by_shape = Counter({Shape._make(json.loads(text)): n for text, n in standing.items()})
         return cls(revision, by_shape, budgets, dict(_counts(added)))
 
     def room(self, pools: Sequence[str], spare_bits: float) -> Room:

@@ -20,7 +20,7 @@ class Cell:
 
 
 class NotFollowedError(LookupError):
-    """An entry that was not read must not pass for one that is absent: it may be a revocation."""
+    """An entry was never read. It must not pass for an absent one: it may be a revocation."""
 
 
 class WorkingSet:
@@ -45,12 +45,12 @@ class WorkingSet:
         return self._cells.setdefault(row_name, Cell())
 
     def apply(self, row: Row) -> None:
-        """A read and the feed of changes may overtake each other."""
+        """Take a row if it is newer. A read and the feed of changes may overtake each other."""
         if (cell := self._cells.get(row.name)) and row.revision > cell.revision:
             self._set(cell, row)
 
     def take_back(self, row: Row) -> None:
-        """Forgets what Redis has lost, or it could be neither counted nor revoked. A ban stays."""
+        """Forget what Redis has lost, or it could be neither counted nor revoked. A ban stays."""
         if cell := self._cells.get(row.name):
             is_ban = (cell.key and cell.key.revoked) or (
                 cell.tenant and cell.tenant.state != "active"

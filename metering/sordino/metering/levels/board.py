@@ -20,7 +20,7 @@ class Posted(NamedTuple):
 
 @dataclass(frozen=True)
 class LevelState:
-    """For the operator alone, but for the level of a named tick."""
+    """A pool's levels and loads. A tenant may learn only the level of a named tick."""
 
     now_s: float  # on the ledger's clock
     sealed: int  # the last tick whose level is set
@@ -38,14 +38,14 @@ class LevelBoard:
         self._run = Scripts(redis, clock).run
 
     async def read(self, pool: str) -> LevelState:
-        """The balance is as of the sealed tick."""
+        """Read a pool's state. Its balance is as of the sealed tick."""
         return await self._call(pool)
 
     async def post(self, pool: str, replica: str, load: Posted) -> LevelState:
         return await self._call(pool, replica=replica, load=load)
 
     async def seal(self, pool: str, prices: LevelPrices, old: int, new: int) -> LevelState:
-        """Sets every level up to the lead. The last is `new`, if it is still open and paid for."""
+        """Set every level up to the lead. The last is `new`, if it is still open and paid for."""
         return await self._call(
             pool,
             bucket={"size": prices.size, "refill": prices.refill},
@@ -61,5 +61,14 @@ class LevelBoard:
         now_us, sealed, balance, changes, *loads = await self._run(
             "level", args | {"lead": LEAD_TICKS}
         )
-        posted = {r: Posted(*json.loads(s)) for r, s in zip(loads[::2], loads[1::2], strict=True)}
-        return LevelState(now_us / 1e6, sealed, balance, json.loads(changes), posted)
+        posted = {
+            replica: Posted._make(json.loads(load))
+            for replica, load in zip(loads[::2], loads[1::2], strict=True)
+        }
+        return LevelState(
+            now_s=now_us / 1e6,
+            sealed=sealed,
+            balance=balance,
+            changes=json.loads(changes),
+            loads=posted,
+        )

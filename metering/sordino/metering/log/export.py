@@ -46,14 +46,16 @@ async def export(
     at: datetime | None = None,
     beyond_share: bool = False,
 ) -> AsyncIterator[str]:
-    """Yields the lines from `since` to before `until`, and a signed line that vouches for them.
+    """Yield the lines from `since` to before `until`, and a signed line that vouches for them.
 
     With `at`, the log is given as it stood then. A tenant's export has only what its share of the
     log is sure to keep, since whether more is left follows the others' traffic.
     """
     made = at or datetime.now(UTC)  # first, since the time that reading takes follows all traffic
     span = _Span(
-        max(0, _ms(since)) if since else 0, *(_ms(t) if t else math.inf for t in (until, at))
+        since_ms=max(0, _ms(since)) if since else 0,
+        until_ms=_ms(until) if until else math.inf,
+        at_ms=_ms(at) if at else math.inf,
     )
     summary = Export()
     end: Record = {}
@@ -72,7 +74,7 @@ async def export(
 async def _operators_lines(
     log: Log, keyring: Keyring, span: _Span, end: Record
 ) -> AsyncIterator[tuple[str, Record]]:
-    """Yields everyone's records and the gaps between them, and then fills in `end`."""
+    """Yield everyone's records and the gaps between them, and then fill in `end`."""
     head, has_begun, is_trimmed = await log.head(), False, False
     last_ms: int | None = None
     async for entry, record, gaps in _chain(log, _keys(keyring), head, span.since_ms, False):
@@ -91,7 +93,7 @@ async def _operators_lines(
 async def _tenants_lines(
     log: Log, keyring: Keyring, span: _Span, end: Record, tenant: str, beyond_share: bool
 ) -> AsyncIterator[tuple[str, Record]]:
-    """Yields one holder's own chain, and then fills in `end` from that chain alone."""
+    """Yield one holder's own chain, and then fill in `end` from that chain alone."""
     name, keys, share = split_former(tenant)[0], _keys(keyring), await log.share(tenant)
     chain = name, max(0, share.holder)
     own_head, found = (await log.tenant_heads([chain]))[chain], list[_Own]()
@@ -130,7 +132,7 @@ async def _tenants_lines(
 
 
 def _check_whole(records: list[_Own], head_seq: int) -> None:
-    """Retention takes only a chain's oldest records, so any other loss is tampering."""
+    """Raise if a record is missing. Retention takes only the oldest, so that is tampering."""
     for earlier, later in pairwise(each.seq for each in records):
         if later != earlier + 1:
             raise BrokenLogError(f"the tenant's record {earlier + 1} is missing")
@@ -151,7 +153,7 @@ def _own_line(entry: Entry, keys: _Keys, keyring: Keyring) -> tuple[str, Record]
 async def _chain(
     log: Log, keys: _Keys, head: Head, since_ms: int, needs_every_key: bool
 ) -> AsyncIterator[tuple[Entry, Record, list[tuple[str, Record]]]]:
-    """Yields each entry with its record and the gaps before it, which are checked to be one chain.
+    """Yield each entry with its record and the gaps before it, which are checked to be one chain.
 
     It goes through everyone's lines, so that none of a tenant's is hidden among them.
     """

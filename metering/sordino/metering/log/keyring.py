@@ -45,7 +45,7 @@ class LogKey:
         return signer_id(self.public_key)
 
     def digest(self, request_id: str, content: bytes) -> str:
-        """With the id, so that two records never show that their prompts were equal."""
+        """Return a keyed digest. It covers the id, so no two records show that they are equal."""
         mac = hmac.digest(self.digesting, f"{request_id}\n".encode() + content, "sha256")
         return f"{self.id}:{mac.hex()}"
 
@@ -85,7 +85,7 @@ def load_keyring(path: Path) -> Keyring:
 
 
 def save_keyring(path: Path, keyring: Keyring, *, overwrite: bool) -> None:
-    """Whole or not at all, and readable by its owner alone."""
+    """Write the secrets file whole or not at all, and readable by its owner alone."""
     keys = [
         {name: getattr(key, name).hex() for name in ("public", "digesting", "signing")}
         for key in keyring.log_keys
@@ -100,7 +100,7 @@ def save_keyring(path: Path, keyring: Keyring, *, overwrite: bool) -> None:
 
 
 def check_signer(path: Path, signer: str | None) -> None:
-    """`signer` signed the log's last record. With any other secrets, the log would not verify."""
+    """Raise unless the secrets file has `signer`, the key that signed the log's last record."""
     if signer and not (path.exists() and signer in (k.id for k in load_keyring(path).log_keys)):
         problem = "lacks" if path.exists() else "is missing, and with it"
         raise KeyringError(

@@ -28,7 +28,7 @@ def tenants_line(record: Record, previous: str, key: LogKey) -> str:
 
 
 def tenants_record(record: Record) -> Record:
-    """Gives it as it stands in its tenant's own chain, which counts nobody else's.
+    """Return a record as it stands in its tenant's own chain, which counts nobody else's.
 
     It has no exact time, which would show the front's lag or Redis's.
     """
@@ -48,7 +48,7 @@ def tenants_record(record: Record) -> Record:
 
 
 def is_copy_of(own: Record, record: Record) -> bool:
-    """Says whether a tenant's line was made from this record, by any release."""
+    """Say whether a tenant's line was made from this record, by any release."""
     own = own | {name: _whole_second(own[name]) for name in ("at", "arrived") if name in own}
     return all(own.get(name, value) == value for name, value in tenants_record(record).items())
 

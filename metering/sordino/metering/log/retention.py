@@ -44,12 +44,12 @@ class _Doomed(NamedTuple):
 
 
 async def trim(scripts: Scripts, key: LogKey, retention: Retention) -> None:
-    """Removes what is past retention. Any number of Meters may do so at once."""
+    """Remove what is past retention. Any number of Meters may do so at once."""
     limits = {"retain_ms": round(1000 * retention.retain_s), "max_records": retention.max_records}
     while True:
         is_done, removals, count, found = await scripts.run("room", {"step": "choose"} | limits)
         if count:
-            doomed = [_Doomed(*each) for each in found]
+            doomed = [_Doomed._make(each) for each in found]
             removal = {"ids": [each.id for each in doomed], "gaps": _gaps_for(doomed, key)}
             grounds = {"removals": removals, "doomed": count}
             await scripts.run("room", {"step": "remove"} | removal | grounds)
@@ -62,7 +62,7 @@ def seq_of(entry_id: str) -> int:
 
 
 def _gaps_for(doomed: Iterable[_Doomed], key: LogKey) -> dict[str, str]:
-    """Signs the gaps that each following entry is to have, by its id."""
+    """Sign the gaps that each following entry is to have, by its id."""
     gaps: dict[str, list[Record | str]] = {}
     for each in sorted(doomed, key=lambda each: seq_of(each.id)):
         before = gaps.pop(each.id, None) or _read_gaps(each.gaps, key)
@@ -82,7 +82,7 @@ def _gap_of(entry: _Doomed) -> Record:
 
 
 def _read_gaps(text: str, key: LogKey) -> list[Record | str]:
-    """A line that this key did not sign stays a line, so that it is never signed anew."""
+    """Parse the gaps that this key signed. Any other stays a line, and is never signed anew."""
 
     def read(line: str) -> Record | str:
         with suppress(BrokenLogError):
@@ -94,7 +94,7 @@ def _read_gaps(text: str, key: LogKey) -> list[Record | str]:
 
 
 def _joined(gaps: Sequence[Record | str]) -> list[Record | str]:
-    """Makes one gap of any that follow each other in the chain."""
+    """Make one gap of any that follow each other in the chain."""
     joined = [gaps[0]]
     for gap in gaps[1:]:
         last = joined[-1]

@@ -86,7 +86,7 @@ class Log:
         batch_id: str | None = None,
         refusals: Mapping[tuple[UsageKey, int], int] | None = None,  # by slot of time
     ) -> None:
-        """Queues records that come with no charge. A batch that is sent again counts once.
+        """Queue records that come with no charge. A batch that is sent again counts once.
 
         A record's `ended_s`, on the ledger's clock, gives its place in the log.
         """
@@ -108,25 +108,25 @@ class Log:
         return {digest: str(text) for digest, text in found.items() if text}
 
     async def unsealed(self) -> int:
-        """Counts the records that could have been signed by now."""
+        """Count the records that could have been signed by now."""
         due_us = round(1e6 * (await self.now_s() - ORDER_S))
         with unavailable_on_error():
             due = await self._redis.zcount(_WAITING, 0, due_us)
             return int(await self._redis.llen(_UNSEALED) + due)
 
     async def now_s(self) -> float:
-        """The time on the ledger's clock."""
+        """Return the time on the ledger's clock."""
         with unavailable_on_error():
             seconds, microseconds = await self._redis.time()
         return float(seconds + microseconds / 1e6)
 
     async def records(self) -> int:
-        """All that it has ever taken. A ledger in which this falls has lost writes."""
+        """Count all that the log has ever taken. A ledger in which this falls has lost writes."""
         with unavailable_on_error():
             return int(await self._redis.eval(*_RECORDS))
 
     async def seal(self, key: LogKey, retention: Retention, in_order: bool = False) -> None:
-        """Signs what is queued, and drops what is past retention.
+        """Sign what is queued, and drop what is past retention.
 
         While an ingress runs it needs `in_order`, which leaves the last `ORDER_S` of records,
         since earlier ones may still be on their way.
@@ -178,12 +178,13 @@ class Log:
         return dict(zip(chains, map(_head, stored), strict=True))
 
     async def share(self, tenant: str) -> Share:
-        """Of the name's latest holder, unless it is a former holder's name."""
+        """Return the share of a name's latest holder, or of the former holder that it names."""
         name, holder = split_former(tenant)
-        return Share(*await self._run("room", {"step": "share", "tenant": name, "holder": holder}))
+        args = {"step": "share", "tenant": name, "holder": holder}
+        return Share._make(await self._run("room", args))
 
     async def past_levels(self, members: Iterable[str], since_s: float) -> list[tuple[str, Record]]:
-        """Each pool and the terms of its levels that these could see since then, but no longer."""
+        """List each pool, with its levels' terms, that these saw since then but see no longer."""
         with unavailable_on_error():
             found = [
                 await self._redis.zrangebyscore(
@@ -194,7 +195,7 @@ class Log:
         return [tuple(json.loads(str(terms))) for each in found for terms in each]
 
     async def entries(self, from_ms: int) -> AsyncIterator[Entry]:
-        """From the last one before that time, if there is one."""
+        """Yield the log's entries, starting with the last one before that time if there is one."""
         with unavailable_on_error():
             before: Any = await self._redis.xrevrange(_LOG, f"{from_ms}-0", "-", 1)
         start = before[0][0] if before else "-"
@@ -212,7 +213,7 @@ class Log:
 
 
 def records_in(redis: BlockingRedis) -> int:
-    """As `Log.records`."""
+    """Count the records as `Log.records` does, over a blocking connection."""
     return int(redis.eval(*_RECORDS))
 
 
@@ -221,7 +222,7 @@ def iso_time(moment: datetime) -> str:
 
 
 def _noted(record: Record) -> dict[str, Any]:
-    """Gives a record as lua/note.lua takes it."""
+    """Return a record as lua/note.lua takes it."""
     fields = {name: value for name, value in record.items() if name != "ended_s"}
     noted: dict[str, Any] = {"record": json.dumps(fields)}
     if "request_id" in record:

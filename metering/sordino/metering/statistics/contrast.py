@@ -36,13 +36,13 @@ class Contrast:
 
     @property
     def separation(self) -> float | None:
-        """None where the arms differ and there is no noise."""
+        """The shift in units of the noise, or None where the arms differ and there is no noise."""
         if self.noise == 0:
             return None if self.shift else 0.0
         return self.shift / self.noise
 
     def smallest_shift(self, level: float) -> float | None:
-        """That the rank test would find at that level. None if too few samples to find any."""
+        """Return the least shift that the rank test would find, or None with too few samples."""
         one, other = self.counts
         standard_errors = stats.norm.isf(level / 2) + stats.norm.ppf(POWER)
         auc = 0.5 + standard_errors * math.sqrt((one + other + 1) / (12 * one * other))
@@ -52,14 +52,14 @@ class Contrast:
         return float(np.quantile(np.subtract.outer(residuals, residuals), auc))
 
     def queries_to_tell(self, shift: float) -> int | None:
-        """For an observer who knows both arms and averages, if the noise is normal."""
+        """Return how many queries an observer needs to average, if the noise is normal."""
         if shift == 0:
             return None
         return max(1, math.ceil((2 * stats.norm.ppf(ACCURACY) * self.noise / shift) ** 2))
 
 
 def contrast(values: Samples, in_second_arm: NDArray[np.bool_]) -> Contrast:
-    """`values` are in the order of measurement. Each arm needs two."""
+    """Compare the arms. `values` are in the order of measurement, and each arm needs two."""
     steadied = values - ndimage.median_filter(values, _DRIFT_WINDOW, mode="mirror")
     views = [values]
     if _spread(steadied) < _DRIFT_WORTH_REMOVING * _spread(values):
@@ -84,7 +84,10 @@ def contrast(values: Samples, in_second_arm: NDArray[np.bool_]) -> Contrast:
 
 
 def _p_value(one: Samples, other: Samples) -> float:
-    """Ranks find a shift best. Kolmogorov-Smirnov also finds a change of spread or shape."""
+    """Return the lesser p-value of two tests.
+
+    Ranks find a shift best. Kolmogorov-Smirnov also finds a change of spread or shape.
+    """
     ranks, shape = stats.mannwhitneyu(one, other), stats.ks_2samp(one, other)
     return float(np.nanmin([ranks.pvalue, shape.pvalue]))
 

@@ -30,7 +30,10 @@ class _Binned:
 
 
 def mutual_information(one: Samples, other: Samples) -> Information:
-    """Each side needs two samples. No sample can bound what is finer than its bins."""
+    """Estimate the information, and an upper bound on it. Each side needs two samples.
+
+    No sample can bound what is finer than its bins.
+    """
     most_bins = max(2, (len(one) + len(other)) // _LEAST_SAMPLES_A_BIN)
     fits = [_binned(one, other, bins) for bins in _BIN_COUNTS if bins <= most_bins]
     best = max(fits, key=lambda fit: fit.bits - 2 * fit.bias)  # Akaike's criterion
@@ -43,7 +46,7 @@ def mutual_information(one: Samples, other: Samples) -> Information:
 
 
 def _binned(one: Samples, other: Samples, bins: int) -> _Binned:
-    """Bins are equally likely when both sides are. Bias and error come from the jackknife."""
+    """Estimate it with equally likely bins. Bias and error come from the jackknife."""
     weights = np.concatenate([np.full(len(one), len(other)), np.full(len(other), len(one))])
     levels = np.arange(1, bins) / bins
     edges = np.quantile(
@@ -70,7 +73,7 @@ def _bin_of(values: Samples, edges: Samples) -> NDArray[np.intp]:
 
 
 def _bits(counts: Samples, other_counts: Samples) -> Samples:
-    """The Jensen-Shannon divergence, along the last axis."""
+    """Return the Jensen-Shannon divergence, along the last axis."""
     p, q = (each / each.sum(axis=-1, keepdims=True) for each in (counts, other_counts))
     nats: Samples = (entr((p + q) / 2) - (entr(p) + entr(q)) / 2).sum(axis=-1)
     return nats / np.log(2)  # type: ignore[no-any-return]

@@ -81,7 +81,7 @@ def export(
 
 @contextmanager
 def output_file(path: Path | None) -> Iterator[BinaryIO]:
-    """Yields a file that replaces `path` once it is whole, or with no path, the standard output."""
+    """Yield a file that replaces `path` once it is whole, or with no path, the standard output."""
     if path is None:
         yield sys.stdout.buffer
         return
@@ -105,7 +105,9 @@ async def exported(
         await _check_whose(session, tenant)
     at = await _seal_up_to_now(session, keyring.current)
     try:
-        async for line in export_lines(log, keyring, tenant, since, until, at, beyond_share):
+        async for line in export_lines(
+            log, keyring, tenant, since=since, until=until, at=at, beyond_share=beyond_share
+        ):
             yield line
     except records.BrokenLogError as error:
         raise SetupError(f"The export is incomplete: {error}.") from None
@@ -124,7 +126,7 @@ async def exported(
 
 
 async def _check_whose(session: AdminSession, tenant: str) -> None:
-    """Refuses an unknown tenant, and warns if the operator could mean another."""
+    """Refuse an unknown tenant, and warn if the operator could mean another."""
     await check_known(session, tenant)
     if namesakes := await session.registry.namesakes(tenant):
         others = ", ".join(sorted(map(repr, namesakes)))
@@ -133,7 +135,7 @@ async def _check_whose(session: AdminSession, tenant: str) -> None:
 
 
 async def mention_former_holder(session: AdminSession, tenant: str) -> None:
-    """Says so if the name has changed hands, since what is shown then leaves something out."""
+    """Say so if the name has changed hands, since what is shown then leaves something out."""
     if split_former(tenant)[1] is None and (
         holder := (await Log(session.redis).share(tenant)).holder
     ):
@@ -142,7 +144,7 @@ async def mention_former_holder(session: AdminSession, tenant: str) -> None:
 
 
 async def check_known(session: AdminSession, tenant: str) -> None:
-    """Raises unless a tenant has or had this name, or it is a former holder's."""
+    """Raise unless a tenant has or had this name, or it is a former holder's."""
     (name, holder), directory = split_former(tenant), session.registry.directory
     entry = await directory.tenant(name)
     is_used = entry or name in session.registry.spec.tenants or await directory.has_records(name)
@@ -151,7 +153,10 @@ async def check_known(session: AdminSession, tenant: str) -> None:
 
 
 async def _seal_up_to_now(session: AdminSession, key: LogKey) -> datetime | None:
-    """While the service runs, waits for the records on their way, and returns the time covered."""
+    """Sign the queued records.
+
+    While the service runs, wait for those on their way, and return the time that is covered.
+    """
     log = Log(session.redis)
     if not await Heartbeats(session.redis).silences_s("ingress"):
         await log.seal(key, KEEP_ALL)

@@ -78,7 +78,7 @@ async def render(
 async def _levels_since(
     log: Log, tenant: TenantPolicy, pools: Mapping[str, Pool], since: datetime
 ) -> Record:
-    """Finds the dearest terms of each pool's levels that the tenant could see, then or now.
+    """Find the dearest terms of each pool's levels that the tenant could see, then or now.
 
     A call that leaves no record shows the level too, so its records may not name every pool.
     """

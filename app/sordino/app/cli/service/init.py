@@ -92,7 +92,7 @@ def init(
 
 
 def key_variable(name: str) -> str:
-    """What keys.env calls this holder's key. A shell takes it as a name, whatever the holder's."""
+    """Name the variable for a holder's key in keys.env, in a form that any shell takes."""
     return re.sub(r"^(?=[0-9])|[^A-Z0-9]", "_", name.upper()) + "_KEY"
 
 

@@ -44,7 +44,10 @@ class Reloader:
         self._environ, self._one_at_a_time = dict(os.environ), threading.Lock()
 
     def answer(self, request: Message) -> Message:
-        """`keys` are the caller's variables, since the server's own cannot be changed."""
+        """Reload the config, and say how that went.
+
+        A request's `keys` are the caller's variables, since the server's own cannot be changed.
+        """
         if request and self._one_at_a_time.locked():  # a SIGHUP waits, since nobody could be told
             return {"error": "Another reload is under way. To end a key at once, revoke it."}
         try:
@@ -74,7 +77,7 @@ class Reloader:
         changes += sorted({f"the key of {h.name or h.role}" for _, h in held[0] ^ held[1]})
         self._config, self._environ = new, environ
         warn_of_open_channels(self.service.spec.config, {})
-        more = f", and {len(changes) - _NAMED} more" * (len(changes) > _NAMED)
+        more = f", and {len(changes) - _NAMED} more" if len(changes) > _NAMED else ""
         return f"Reloaded. Changed: {', '.join(changes[:_NAMED]) or 'no setting'}{more}."
 
 

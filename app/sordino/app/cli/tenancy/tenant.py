@@ -69,7 +69,7 @@ def list_(config: ConfigOption, json: JsonOption = False) -> None:
 
     async def read(session: AdminSession) -> list[dict[str, Any]]:
         registry = session.registry
-        return [tenant_summary(registry, *each) async for each in registry.listing()]
+        return [tenant_summary(registry, name, entry) async for name, entry in registry.listing()]
 
     views = with_session(config, read, only_reads=True)
     if json:
@@ -146,7 +146,8 @@ def _print(view: dict[str, Any]) -> None:
     if group := view.get("group_remaining"):
         limited = {name: n for name, n in group.items() if n < NO_LIMIT / MICROBITS_PER_BIT / 2}
         left = ", ".join(f"{n:.12g} {name}" for name, n in limited.items())
-        out.print(f"  budget group  {view['budget_group']}" + f": {left} left" * bool(left))
+        balance = f": {left} left" if left else ""
+        out.print(f"  budget group  {view['budget_group']}{balance}")
     if view["granted_bits"]:
         out.print(f"  granted       {view['granted_bits']:.12g} bits so far")
     if view["bits_by_cause"]:

@@ -45,7 +45,8 @@ def usage(
     elif csv:
         sys.stdout.buffer.write(as_csv(rows).encode())
     else:
-        out.print("From {since} until {until}".format(**span.ends) + ": none." * (not rows))
+        heading = "From {since} until {until}".format(**span.ends)
+        out.print(heading if rows else f"{heading}: none.")
         print_table(rows, *(each for each in COLUMNS if each != "period" or period != "total"))
 
 

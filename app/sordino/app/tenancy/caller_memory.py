@@ -19,13 +19,16 @@ KEPT_S = 600  # after a caller's last call as a tenant
 BRIEFLY_S = 2  # after any other call with a good key: it can make up names without end
 
 
-class Lease:
-    """Its caller's calls enter it one at a time, so that none overtakes one that reads Redis."""
+class CallerMemory:
+    """The directory's entries that one caller has read, and for how long they are kept.
+
+    Its calls enter it one at a time, so that none overtakes one that reads Redis.
+    """
 
     def __init__(self, key_sha256: str, acts_for: str) -> None:
         self.key_sha256, self.acts_for = key_sha256, acts_for
         self.whole_for: TenancySpec | None = None  # under this config it lacks no entry
-        self._cells: dict[str, Cell] = {}  # a running call needs them even once the lease is over
+        self._cells: dict[str, Cell] = {}  # a running call needs them even once they have lapsed
         self._known: set[str] = set()
         self._until_s = self._missed_s = self._read_s = -math.inf
         self._timer: asyncio.TimerHandle | None = None
@@ -43,7 +46,10 @@ class Lease:
         self._lock.release()
 
     def begin_call(self) -> None:
-        """It ends by the clock, since when it is collected follows everybody's load."""
+        """Forget what has lapsed.
+
+        The clock decides that, since the time of garbage collection follows everybody's load.
+        """
         if (now_s := self._loop.time()) >= self._until_s:
             self._known.clear()
             self.whole_for = None
@@ -51,7 +57,7 @@ class Lease:
             self._missed_s = now_s
 
     async def read(self, registry: Registry, row_names: Iterable[str]) -> bool:
-        """Takes those that it lacks. True if that took a round trip."""
+        """Read the rows that it lacks. Return whether that took a round trip to Redis."""
         lacking = [name for name in row_names if name not in self._known]
         configured = registry.configured_cells
         cells = {name: configured[name] for name in lacking if name in configured}
@@ -74,7 +80,7 @@ class Lease:
             self._hold()
 
     def _hold(self) -> None:
-        """Leases are held weakly, and the timer holds this one."""
+        """Keep this alive with a timer until it lapses, since `Access` holds it only weakly."""
         self._timer = None
         if self._loop.time() < self._until_s:
             self._timer = self._loop.call_at(self._until_s, self._hold, context=Context())
