@@ -137,6 +137,30 @@ async def test_tools_may_come_in_the_input_and_from_a_search(model):
     assert "You can now call: notes__add, old" in front.prompts[1]
 
 
+async def test_a_search_with_a_number_that_json_cannot_hold_is_incomplete(model):
+    tools = [{"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}]
+    async with answering(model, call("tool_search", limit=7).replace("7", "1e400")) as front:
+        response, _ = await respond(front, {"input": "Hi", "tools": tools})
+    (item,) = response["output"]
+    assert (item["status"], item["arguments"]) == ("incomplete", '{"limit": 1e400}')
+
+
+async def test_a_past_call_in_the_usual_namespace_is_one_of_the_plain_function(model):
+    past = {"type": "function_call", "call_id": "c", "name": "add", "namespace": "functions"}
+    result = {"type": "function_call_output", "call_id": "c", "output": "4"}
+    async with answering(model, "Hello.") as front:
+        await respond(front, {"input": [USER, past, result], "tools": [function("add")]})
+    assert call("add") in front.prompts[0]
+
+
+async def test_words_in_a_field_that_an_item_does_not_have_are_refused(model):
+    past = {"type": "function_call", "call_id": "c", "name": "add"}
+    async with answering(model, "Hello.") as front:
+        for item, name in [(USER, "refusal"), ({"type": "reasoning"}, "text"), (past, "input")]:
+            error = await refusal(front, {"input": [USER, item | {name: "Words."}]})
+            assert error["param"] == f"input.1.{name}"
+
+
 async def test_a_turn_goes_on_without_web_search_and_its_reply_says_so(model):
     tools = [{"type": "web_search"}, function("find"), {"type": "web_search_preview"}]
     async with answering(model, "Hello.") as front:
@@ -159,6 +183,7 @@ async def test_a_choice_can_name_any_kind_of_tool_or_allow_some(model):
 
 async def test_a_tool_that_cannot_be_offered_is_refused_by_its_place(model):
     twins = [namespace(each, function("f")) for each in "ab"]
+    unknown = {"type": "allowed_tools", "tools": [{"type": "namespace", "name": "c"}]}
     many = [namespace(f"n{n}", *(function(f"f{m}") for m in range(65))) for n in range(2)]
     async with answering(model, "Hello.") as front:
         for fields, param, words in [
@@ -170,6 +195,7 @@ async def test_a_tool_that_cannot_be_offered_is_refused_by_its_place(model):
             ({"tools": [function("a"), PATCH | {"name": "a"}]}, "tools", "the same name"),
             ({"tools": many}, "tools", "at most 128"),
             ({"tool_choice": {"type": "web_search"}}, "tool_choice", "type web_search"),
+            ({"tools": twins, "tool_choice": unknown}, "tool_choice.tools.0", "namespaces"),
             ({"tools": twins, "tool_choice": function("f")}, "tool_choice", "namespace"),
             ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "tool"),
         ]:

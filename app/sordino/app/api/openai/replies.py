@@ -29,12 +29,12 @@ class Reply(ABC):
         self._asked, self._request_id, self._model, self.padding = asked, request_id, model, padding
 
     def opening(self) -> str:
-        """Of a stream. It leaves with the headers."""
+        """Return the start of a stream, which leaves with the headers."""
         return ""
 
     @abstractmethod
     def events(self, frame: Frame, prompt_tokens: int) -> str:
-        """All that one frame of a stream gives, which is written at once."""
+        """Return all that one frame of a stream gives, which is written at once."""
 
     @abstractmethod
     def failure(self, error: ApiError) -> str: ...
@@ -93,14 +93,17 @@ class ChoicesReply(Reply):
         )
 
     def body(self, frames: Sequence[Frame]) -> Json:
-        """A whole answer, or the next chunk of a stream."""
+        """Return a whole answer, or the next chunk of a stream."""
         body: Json = self._head | {"choices": [self._choice(each) for each in by_choice(frames)]}
         if usage := frames[-1].usage:
             body["usage"] = usage_body(usage)
         return body
 
     def chunks(self, frame: Frame, prompt_tokens: int) -> list[Json]:
-        """Unless asked, usage is sent once, since clients add up every chunk's."""
+        """Return a frame's chunk, and then that of the usage if it has its own.
+
+        Unless asked, usage is sent once, since clients add up every chunk's.
+        """
         chunk = self.body([frame])
         last = (
             [self._head | {"choices": [], "usage": chunk.pop("usage")}]
@@ -120,11 +123,14 @@ class ChoicesReply(Reply):
 
     @abstractmethod
     def content(self, frame: Frame) -> Json:
-        """The fields of one choice that are the route's own."""
+        """Return the fields of one choice that are the route's own."""
 
 
 def as_json(body: Json, is_large: bool) -> str:
-    """`encode` is quicker, but keeps the GIL to its end."""
+    """Write a body as JSON.
+
+    A large one is written in steps, since the quicker `encode` keeps the GIL to its end.
+    """
     return "".join(_COMPACT.iterencode(body)) if is_large else _COMPACT.encode(body)
 
 

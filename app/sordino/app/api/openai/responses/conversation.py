@@ -18,8 +18,22 @@ from sordino.app.api.openai.responses.tools import (
 from sordino.app.protocol.errors import ApiError, invalid
 
 _ROLES = "system", "developer", "user", "assistant"
-# A chat's message may have these. Here they are items of their own, or are not supported.
-_CHAT_FIELDS = "tool_calls", "function_call", "reasoning", "reasoning_content", "audio", "images"
+# Clients add fields of their own to items, and those are ignored. These hold words for a model, in
+# some type of item or in a chat's message. So an item that would not read one is refused.
+_FIELDS_WITH_WORDS = (
+    "content text summary refusal reasoning reasoning_content thinking arguments input output "
+    "tool_calls function_call audio images"
+)
+_FIELDS_READ = {
+    "message": ["content"],
+    "agent_message": ["content"],
+    "reasoning": ["content", "summary"],
+    "function_call": ["arguments"],
+    "custom_tool_call": ["input"],
+    "tool_search_call": ["arguments"],
+    "function_call_output": ["output"],
+    "custom_tool_call_output": ["output"],
+}
 _MOST_NAME_CHARACTERS = 1024
 
 
@@ -57,7 +71,8 @@ class Conversation:
         names = {}
         for index, turn in enumerate(self._turns):
             message = f"messages.{index}"
-            names[message] = names[f"{message}.content"] = turn.where
+            for own_name in (message, f"{message}.content", f"{message}.reasoning"):
+                names[own_name] = turn.where
             if turn.role == "tool":
                 names[f"{message}.tool_call_id"] = f"{turn.where}.call_id"
             if turn.calls:
@@ -89,7 +104,10 @@ class Conversation:
         """Add an item of `input`. Its id, status and phase mean nothing to a model."""
         if not isinstance(item, dict):
             raise bad_item(index, "must be an object")
-        match item.get("type") or "message":
+        kind = item.get("type") or "message"
+        if isinstance(kind, str) and kind in _FIELDS_READ:
+            _refuse_unread_words(index, item, kind)
+        match kind:
             case "message":
                 self._add_message(index, item)
             case "reasoning":
@@ -110,9 +128,6 @@ class Conversation:
     def _add_message(self, index: int, item: Json) -> None:
         if (role := item.get("role")) not in _ROLES or item.get("content") is None:
             raise bad_item(index, f"must have content, and one of the roles {', '.join(_ROLES)}")
-        for name in _CHAT_FIELDS:
-            if item.get(name):
-                raise invalid(f"input.{index}.{name}", "is not a field of this route's messages")
         text = _text(index, item["content"])
         if name := _name(index, item, "name", default=""):  # which this API's messages lack
             text = f"{name}: {text}"
@@ -193,6 +208,12 @@ class Conversation:
     def _begin(self, role: str, index: int) -> _Turn:
         self._turns.append(turn := _Turn(role, f"input.{index}"))
         return turn
+
+
+def _refuse_unread_words(index: int, item: Json, kind: str) -> None:
+    for name in _FIELDS_WITH_WORDS.split():
+        if item.get(name) and name not in _FIELDS_READ[kind]:
+            raise invalid(f"input.{index}.{name}", f"is not a field of this route's {kind} items")
 
 
 def _text(index: int, content: Any) -> str:

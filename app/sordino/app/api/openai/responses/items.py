@@ -1,5 +1,6 @@
 """The items of a response's output, each with the events that begin it, add to it and end it."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -203,10 +204,11 @@ class Call(Item):
         return head
 
     def _arguments(self) -> Json | None:
-        """Return the arguments, or None if they are not a JSON object."""
+        """Return the arguments, or None if they are not a JSON object that can be passed on."""
         try:
             arguments = read_json(self.text.encode(), "arguments", limits.VALUES)
-        except ApiError:
+            json.dumps(arguments, allow_nan=False)  # 1e400 is read as infinity, which JSON lacks
+        except (ApiError, ValueError):
             return None
         return arguments if isinstance(arguments, dict) and not self.is_broken else None
 

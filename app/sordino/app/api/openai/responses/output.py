@@ -18,7 +18,10 @@ from sordino.app.protocol.frames import Frame, ToolCall
 
 class Output:
     def __init__(self, options: OutputOptions, output_id: str, ends_items_last: bool) -> None:
-        """A stream of one size ends its items in its last frame, since an end repeats the text."""
+        """Begin an output with no items.
+
+        A stream of one size `ends_items_last`, in its last frame, since an end repeats the text.
+        """
         self.items: list[Item] = []
         self._options, self._ends_items_last = options, ends_items_last
         self._output_id = output_id

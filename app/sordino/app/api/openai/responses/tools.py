@@ -92,6 +92,7 @@ class Toolbox:
             if len(definitions) > limits.TOOLS:
                 problem = f"a call may have at most {limits.TOOLS} tools, with those in namespaces"
                 raise invalid(where, problem)
+        self._defined = set(definitions)
         self._names: dict[tuple[str | None, str], str] = {}  # of tools in namespaces
         self._targets: dict[str, Target] = {}  # this and the next are by the model's names
         self._offered: dict[str, _Definition] = {}
@@ -105,6 +106,8 @@ class Toolbox:
     def name_for_model(self, namespace: str | None, name: str) -> str:
         """Return the model's name for a tool, even for a past call's that is no longer offered."""
         if namespace is None:
+            return name
+        if namespace == _USUAL_NAMESPACE and (namespace, name) not in self._defined:
             return name
         if (namespace, name) not in self._names:
             free = (each for each in _flat_names(namespace, name) if each not in self._targets)
@@ -153,7 +156,7 @@ class Toolbox:
         for index, each in enumerate(listed):
             match each:
                 case {"type": "namespace", "name": str(space)}:
-                    allowed |= {n for n, d in self._offered.items() if d.target.namespace == space}
+                    allowed |= self._members(space, f"tool_choice.tools.{index}")
                 case {"type": "tool_search"}:
                     allowed.add(TOOL_SEARCH)
                 case {"type": str(kind)} if _LEFT_OUT.fullmatch(kind):
@@ -162,6 +165,13 @@ class Toolbox:
                     allowed.add(self._chosen(each, f"tool_choice.tools.{index}"))
         self._offered = {name: each for name, each in self._offered.items() if name in allowed}
         return mode
+
+    def _members(self, namespace: str, where: str) -> set[str]:
+        """Return the model's names for the tools of the namespace that a choice means."""
+        names = {name for name, each in self._offered.items() if each.target.namespace == namespace}
+        if not names:
+            raise invalid(where, "must name one of the tools' namespaces")
+        return names
 
     def _chosen(self, choice: Any, where: str) -> str:
         """Return the model's name for the one tool that a choice means."""
