@@ -7,6 +7,8 @@ import pytest
 
 from sordino.app.inputs.answers.source import Source
 from sordino.app.protocol.errors import ApiError
+from sordino.app.protocol.frames import Frame
+from sordino.replicas.protocol.tokens import Token
 from tests.app.inputs.calls import IDS_AS_NAMES, SHIPPED, USER, Call, frames_of, joined, offering
 from tests.app.inputs.templates import Model, real_template
 
@@ -76,6 +78,15 @@ def python(body):
         ("qwen3", block('{"name": "f", "arguments": "{\\"a\\": \\"x\\"}"}\n'), [A]),
         ("qwen3", block("{'name': 'f', 'arguments': {'a': 'x'}}\n"), [A]),
         ("qwen3", block('{"name": "f"}\n'), [("f", {})]),
+        ("qwen3", block('{"name": "f", "arguments": null}\n'), [("f", {})]),
+        ("qwen3", block('{"name": "f", "arguments": {"a": "x"}, "id": "1"}\n') + JSON, [A, A]),
+        ("qwen3_coder", block(function("<parameter=a>\nx</parameter>\n" + Y)), [AB]),
+        (
+            "lfm2_2_5",
+            python(r"f(a=r'\n\'', b=" + r'"s/a\/b/")'),
+            [("f", {"a": r"\n\'", "b": r"s/a\/b/"})],
+        ),
+        ("lfm2_2_5", python("f(a=(1, 2), b=(3,))"), [("f", {"a": [1, 2], "b": [3]})]),
         ("qwen3", block('{"name": "f", "arguments": {"a": "x"}}\n' * 2), [A, A]),
         ("qwen3", JSON.removeprefix("<tool_call>\n"), [A]),
         ("qwen3", JSON.removesuffix("</tool_call>"), [A]),
@@ -112,6 +123,9 @@ def test_a_call_that_can_mean_only_one_thing_is_repaired(read, name, text, calls
         ("qwen3_coder", block(function(f"{X}stray\n{Y}")), "f"),
         ("qwen3_coder", block(function(X + Y + Y)), "f"),
         ("qwen3_coder", TAGGED + Y, "f"),
+        ("qwen3_coder", block(function(pair("a", 'split("</parameter><parameter=b>", y)'))), "f"),
+        ("qwen3", block(r'{"arguments": {"b": "C:\apps\new\y"}, "name": "f"}'), "f"),
+        ("lfm2_2_5", python("f(a=('y'))"), "f"),
         ("qwen3_coder", block(function(pair("b", f"y\n{TAGGED}"))), "f"),
         ("qwen3_coder", block(function(f"{X}<parameter=b>\ny\n</param\n")), "f"),
         ("qwen3_coder", f"<tool_call>\n<function=f>\n{Y}", "f"),
@@ -203,6 +217,8 @@ CODE, NUMBER = {"type": "string"}, {"type": "number"}
         ({"properties": {"a": {"type": "integer"}}}, "9" * 120, "9" * 120),
         ({"properties": {"a": {"type": "integer"}}}, "007", '"007"'),
         ({"properties": {"a": {"type": "array"}}}, "['x', 1.10, True]", '["x", 1.10, true]'),
+        ({"properties": {"a": {"type": "array"}}}, r'["(a)\1"]', json.dumps(r'["(a)\1"]')),
+        ({"properties": {"a": {"type": "str"}}}, "7", '"7"'),
         ({}, "1.10", '"1.10"'),
         ({}, "1e5", '"1e5"'),
         ({}, " 7", '" 7"'),
@@ -250,6 +266,48 @@ def test_text_round_calls_is_kept_and_so_is_a_call_too_many(read, name, call):
         '{"name": "f", "arguments": {}} is one.',
     ):
         assert read(name, prose)[1:4] == (prose, [], "stop")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        '<parameters>\n  <parameter name="a">1</parameter>\n</parameters>',
+        'CALL = "<function=g><parameter=c>1</parameter><parameter=d>2</parameter></function>"',
+    ],
+)
+def test_a_value_may_hold_source_code_that_looks_like_its_tags(read, value):
+    answer = read("qwen3_coder", block(function(pair("a", value) + Y)))
+    assert answer.whole_calls == [("f", {"a": value, "b": "y"})]
+
+
+def test_text_may_mention_the_plain_words_that_open_a_call(read):
+    prose = "Write to=functions.f to call it, or\n to=functions.g for the other."
+    assert read("gptoss", f"<|channel|>final<|message|>{prose}")[1:4] == (prose, [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("written", "content"),
+    [("\n\n    pass\n", "    pass\n"), ("\n\tpass", "\tpass"), (" So.", "So."), ("  \nSo.", "So.")],
+)
+def test_an_answer_after_a_thought_keeps_the_indentation_of_its_first_line(read, written, content):
+    assert read("qwen3", f"<think>Hm.</think>{written}").content == content
+
+
+def test_a_constrained_answer_cannot_gain_indentation(model_of):
+    request = offering({"structured_outputs": {"choice": ["yes"]}})
+    for space, is_allowed in (("", True), (" ", True), ("\n\n", True), ("\n  ", False)):
+        assert model_of("qwen3").allows(request, f"<think>Hm.</think>{space}yes") == is_allowed
+
+
+def test_a_thought_in_the_midst_of_the_answer_keeps_its_marks(read):
+    thought = "[THINK]Hm.[/THINK]"
+    assert read("mistral_medium_3_5", f"One.{thought}Two.")[:2] == ("", f"One.{thought}Two.")
+
+
+def test_a_stop_token_that_would_open_a_call_opens_none(read, model_of):
+    stop_ids = model_of("mistral_medium_3_5").ids("[TOOL_CALLS]")
+    request = offering({"stop_token_ids": stop_ids}, f=STRINGS)
+    assert read("mistral_medium_3_5", "So.[TOOL_CALLS]", request)[1:4] == ("So.", [], "stop")
 
 
 def test_text_may_follow_a_call_that_has_no_closing_tag(read):
@@ -300,6 +358,13 @@ def test_a_call_that_ends_a_thought_is_returned_and_one_that_is_quoted_is_not(
     assert (cut.reasoning, cut.calls) == (f"Look.\n{call}", [])
 
 
+@pytest.mark.parametrize(("name", "opening", "call", "close"), THINKERS[:2])
+def test_a_call_that_ends_a_thought_may_mention_its_own_last_tag(read, name, opening, call, close):
+    value = "Write </tool_call> last."
+    answer = read(name, f"{opening}Look.\n{call.replace('x', value)}{close}")
+    assert (answer.reasoning, answer.whole_calls) == ("Look.", [("f", {"a": value})])
+
+
 def test_a_response_templates_call_that_ends_a_thought_is_returned(read):
     call = '<use>{"a": "x"} on f</use>'
     assert read("shipped json", f"<hm>Look.{call}</hm>").whole_calls == [A]
@@ -314,6 +379,16 @@ def test_a_call_in_a_thought_does_not_escape_a_strict_schema(read, name, opening
         tools = [{"function": {"name": "f", "parameters": parameters, "strict": True}}]
         (found,) = read(name, opening + call + close, offering({"tools": tools})).calls
         assert found.is_broken == is_broken
+
+
+def test_a_call_whose_control_tokens_are_spelled_out_does_not_escape_a_strict_schema(model_of):
+    model, parameters = model_of("mistral_medium_3_5"), {"properties": {"a": {"const": "x"}}}
+    tools = [{"function": {"name": "f", "parameters": parameters, "strict": True}}]
+    for value, is_broken in (("x", False), ("z", True)):
+        text = f'[TOOL_CALLS]f[ARGS]{{"a": "{value}"}}'
+        tokens = tuple(Token(model.ids(each)[0], each) for each in text * 2)
+        parser = model.structure(offering({"tools": tools})).parser(False)
+        assert parser.parsed(Frame("", tokens, "stop")).tool_calls[0].is_broken == is_broken
 
 
 @pytest.mark.parametrize(

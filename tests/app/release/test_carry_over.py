@@ -43,8 +43,8 @@ def test_text_never_moves_before_an_earlier_call(written, empty_frames):
 
 
 async def test_a_sensitive_tenants_frames_keep_one_size_when_a_thought_holds_a_call(tmp_path):
-    def call(word):
-        return [CALL_START, *[word] * 200, '"}}', "\n</tool_call>"]
+    def call(word, count=200):
+        return [CALL_START, *[word] * count, '"}}', "\n</tool_call>"]
 
     async def sizes_and_text(*says):
         front.says = ["<think>", *says]
@@ -53,10 +53,12 @@ async def test_a_sensitive_tenants_frames_keep_one_size_when_a_thought_holds_a_c
     model = Model(tmp_path, real_template("qwen3"))
     async with saying(model, tenant={"sensitive": True}) as front:
         sizes, text = await sizes_and_text(*call("x" * 9), " no", *["."] * 20, "</think>", "So.")
-        assert len(set(sizes)) == 1
+        assert len(set(sizes[:-1])) == 1
         assert text == "".join(call("x" * 9)) + " no" + "." * 20 + "So."
 
         # A call that ends the thought comes in the last frame, which is padded for every token.
-        short, long = [(await sizes_and_text(*call(word)))[0] for word in ("xxx", "x" * 11)]
-        assert short == long
-        assert len(set(long[:-1])) == 1
+        # With 40 tokens, only the long words outgrow a frame's usual room.
+        for count in (40, 200):
+            short, long = [(await sizes_and_text(*call(w, count)))[0] for w in ("x", "x" * 11)]
+            assert short == long
+            assert len(set(long[:-1])) == 1

@@ -22,7 +22,10 @@ def checked_sampling(
     structure: StructuredOutput,
     defaults: Iterable[tuple[str, float]] = (),
 ) -> SamplingParams:
-    """Refuses here whatever a replica might, since a paced replica has no way to say so."""
+    """Return the sampling parameters for a request's replica.
+
+    Whatever a replica might refuse is refused here, since a paced one has no way to say so.
+    """
     room = context_tokens - prompt_tokens
     if room < 1:
         problem = f"has {prompt_tokens} tokens, which leaves no room for an answer"
@@ -123,7 +126,10 @@ def _check_format_without_grammars(request: Request, backend: Capabilities) -> N
 
 
 def check_choices(request: Request, claim: Claim, other_tokens: Sequence[int] = ()) -> None:
-    """Else each try would be charged for the choices that fit. If none does, the ledger says so."""
+    """Refuse a call whose choices could never be admitted together.
+
+    Else each try would be charged for the choices that fit. If none does, the ledger says so.
+    """
     if (count := request.choices) == 1:
         return
     field, which = ("prompt", "times n, ") if request.more_prompts else ("n", "")

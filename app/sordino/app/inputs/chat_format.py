@@ -37,7 +37,10 @@ class ChatFormat:
         ends: Mapping[int, str],
         shipped: dict[str, Any] | None,
     ) -> None:
-        """`ends` are the end tokens. `shipped` is the tokenizer's `response_template`."""
+        """Learn how a template's answers are written.
+
+        `ends` are the end tokens. `shipped` is the tokenizer's `response_template`.
+        """
         self.marks = marks = Marks(control_ids, template.source + str(USUAL_THINKING))
         self._by_id = {token: mark for token, mark in marks.by_id.items() if token not in ends}
         self.turns = Turns(
@@ -126,7 +129,8 @@ class ChatFormat:
         parameters = {each.name: each.parameters for each in request.may_call}
         offered = Offered(parameters, request.is_single_call)
         if checks_strict:
-            offered = replace(offered, accepts=partial(keeps_strict_schema, request))
+            strict = frozenset(each.name for each in request.may_call if each.strict)
+            offered = replace(offered, accepts=partial(keeps_strict_schema, request), strict=strict)
         if self._shipped and parameters:
             return ShippedReader(self._shipped, offered, spelled_end)
         return Reader(self._syntax, offered, Start(shape.open_thinking, shape.is_mid_text), prefill)
@@ -140,10 +144,14 @@ class ChatFormat:
     ) -> AnswerParser:
         calls, may_call = self._syntax.form.calls, bool(request.may_call)
         comes_whole = may_call and not (calls and calls.style == "json")
+        marks = self._by_id if request.messages else {}
+        if request.stop_token_ids:  # which, like end tokens, are no part of the answer
+            marks = {token: marks[token] for token in marks.keys() - request.stop_token_ids}
         return AnswerParser(
             reader(),
-            self._by_id if request.messages else {},
+            marks,
             holds_calls=(has_one_size and comes_whole) or (may_call and conformance is not None),
+            pads_last_frame=has_one_size and may_call,
             conformance=conformance,
             has_stops=bool(request.stop or request.stop_token_ids),
             may_compile=comes_whole or any(each.strict for each in request.may_call),

@@ -29,6 +29,7 @@ from sordino.replicas.model.grammar import Grammars, byte_matcher
 from sordino.replicas.protocol.thoughts import Thoughts
 
 _TOO_LARGE = f"a strict schema may have {limits.SCHEMA_BYTES} bytes at most"
+_SPACE_WITHOUT_INDENTATION = r"/\s{0,3}\n| /?"  # since a reply keeps its first line's indentation
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class StructuredOutput:
     json_schema: str = ""  # for a server that takes no grammar
     prefill: tuple[int, ...] = ()  # added to the prompt, to steer such a server
     spelled_controls: tuple[str, ...] = ()  # that the parser needs such a server to spell out
-    # Of whether its frames are padded. None: the answer is plain text.
+    # Makes the parser, given whether frames must have one size. It is None for plain text.
     parser: Callable[[bool], AnswerParser] | None = field(default=None, repr=False)
     thoughts: Thoughts | None = None  # that may come before the answer, to which `stop` applies
 
@@ -97,7 +98,7 @@ def checked_grammar(request: Request, shape: Shape, grammars: Grammars | None) -
 
 
 def refuse_uncheckable(request: Request, shape: Shape) -> None:
-    """With no grammar: refuses a constraint that cannot be steered for, or checked at the end."""
+    """Refuse a constraint that, with no grammar, cannot be steered for or checked at the end."""
     _refuse_late_start(request, shape)
     field, schemas = "tools" if request.may_call else request.format_field, strict_schemas(request)
     if request.text_constraint:
@@ -118,7 +119,7 @@ def refuse_uncheckable(request: Request, shape: Shape) -> None:
 
 
 def steering(request: Request, shape: Shape) -> tuple[str, str]:
-    """With no grammar: how the answer is made to begin, and the schema of the rest."""
+    """Return how an answer with no grammar is made to begin, and the schema of its rest."""
     form, schema, functions = shape.form, request.schema_wanted, request.may_call
     closed = f"{shape.open_thinking.close}{form.reopen}" if shape.open_thinking else ""
     if schema is not None:
@@ -152,7 +153,10 @@ def _refuse_late_start(request: Request, shape: Shape) -> None:
 
 
 def _attempts(request: Request) -> Iterator[list[Signature]]:
-    """Of tools that are not strict, first all that can be enforced, and then only their keys."""
+    """Yield the tools' signatures to try in a grammar, the fullest first.
+
+    A tool that is not strict has first all that can be enforced, and then only its keys.
+    """
     functions = request.may_call
     if not is_larger([each.parameters for each in functions], limits.SCHEMA_BYTES):
         yield [Signature(each.name, each.parameters, not each.strict) for each in functions]
@@ -183,10 +187,11 @@ def _grammar(grammar: Grammar, request: Request, shape: Shape, signatures: list[
     body = grammar.rule(" | ".join(options))
     if not (thinking := shape.open_thinking or (form.thinking if shape.may_think else None)):
         return grammar.text(body)
-    rest = f"{grammar.until(thinking.close)} {grammar.literal(form.reopen)} {SPACE} {body}"
-    return grammar.text(
-        rest if shape.open_thinking else f"{SPACE} {grammar.literal(thinking.open)} {rest} | {body}"
-    )
+    space = _SPACE_WITHOUT_INDENTATION if request.text_constraint else SPACE
+    rest = f"{grammar.until(thinking.close)} {grammar.literal(form.reopen)} {space} {body}"
+    if shape.open_thinking:
+        return grammar.text(rest)
+    return grammar.text(f"{SPACE} {grammar.literal(thinking.open)} {rest} | {body}")
 
 
 def _text_and_calls(
@@ -196,7 +201,10 @@ def _text_and_calls(
     signatures: list[Signature],
     is_single: bool,
 ) -> list[str]:
-    """Text may not hold a call's start, or a call could escape its schema."""
+    """Return the alternatives for an answer that may have text.
+
+    Text may not hold a call's start, or a call could escape its schema.
+    """
     form = shape.form
     before, after = grammar.literal(shape.text_start), grammar.literal(form.around_text[1])
     if calls.trigger and not form.around_text[0]:
@@ -213,7 +221,7 @@ def _text_and_calls(
 
 
 def _safe_words(error: str) -> str:
-    """The library's own may quote the schema."""
+    """Reword an error of llguidance, whose own words may quote the schema."""
     if keys := re.search(r"Unimplemented keys: \[([\w\s\",$]*)\]", error):
         return f"these keywords cannot be enforced: {keys[1]}"
     if "Unknown format" in error:

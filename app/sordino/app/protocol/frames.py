@@ -83,12 +83,12 @@ class Frame:
 
     @property
     def carries_more(self) -> bool:
-        """Than its own tokens, so that a stream's usual padding has no room for it."""
+        """Say whether it may carry more than its own tokens, and so needs more padding."""
         return bool(self.held_tokens or self.prompt)
 
     @property
     def is_landmark(self) -> bool:
-        """Whether it ends an answer or starts a call, and so has more fields than the others."""
+        """Say whether it ends an answer or starts a call, and so has more fields than others."""
         return bool(self.finish_reason) or any(call.name for call in self.tool_calls)
 
 
@@ -98,7 +98,7 @@ def by_choice(frames: Sequence[Frame]) -> list[Frame]:
 
 class Writer(Protocol):
     async def begin(self) -> None:
-        """The request was admitted: headers may go."""
+        """Send the headers, if there are any. The request has been admitted."""
 
     async def write(self, frame: Frame) -> None: ...
 

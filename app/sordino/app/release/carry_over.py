@@ -24,27 +24,24 @@ class _Piece(NamedTuple):
 class CarryOver:
     """The writer of one choice of a stream. Its last frame takes all that is left."""
 
-    def __init__(self, writer: Writer, room_bytes: int, hides_rest: bool = False) -> None:
-        """With `hides_rest`, a last frame that outgrows its room is padded for all the tokens."""
-        self._writer, self._room_bytes, self._hides_rest = writer, room_bytes, hides_rest
+    def __init__(self, writer: Writer, room_bytes: int) -> None:
+        self._writer, self._room_bytes = writer, room_bytes
         self._waiting: deque[_Piece] = deque()
-        self._tokens = 0
 
     async def begin(self) -> None:
         await self._writer.begin()
 
     async def write(self, frame: Frame) -> None:
-        self._tokens += len(frame.tokens)
         if self._waiting or self._is_too_long(frame):
             self._waiting += _pieces(frame)
             frame = _with_pieces(frame, self._take_all() if frame.finish_reason else self._take())
-            if self._hides_rest and frame.finish_reason and self._is_too_long(frame):
-                frame = replace(frame, held_tokens=self._tokens)
         await self._writer.write(frame)
 
     def _is_too_long(self, frame: Frame) -> bool:
+        if frame.finish_reason or frame.carries_more:
+            return False
         texts = [frame.reasoning, frame.text, *(call.arguments for call in frame.tool_calls)]
-        return not frame.carries_more and sum(map(_json_bytes, texts)) > self._room_bytes
+        return sum(map(_json_bytes, texts)) > self._room_bytes
 
     def _take_all(self) -> list[_Piece]:
         pieces, self._waiting = list(self._waiting), deque()

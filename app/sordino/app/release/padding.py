@@ -79,7 +79,10 @@ class Padding:
     def json_filling(
         self, used_bytes: int, layout: Layout, landmarks: int, whole: Sequence[Frame] = ()
     ) -> str:
-        """`whole` is the answer of a unary call, or a frame that carries other tokens' text."""
+        """Return the random text that fills a piece of JSON to its size.
+
+        `whole` is the answer of a unary call, or a frame that carries other tokens' text.
+        """
         return random_text(self._room(used_bytes, layout, landmarks, whole) - used_bytes)
 
     def fill_proto(
@@ -120,7 +123,7 @@ def random_text(length: int) -> str:
 
 
 def writing_bytes(frames: Sequence[Frame], padding: Padding | None) -> int:
-    """Roughly, as a measure of the work to write them."""
+    """Estimate the size of frames once written, as a measure of the work to write them."""
     first, tokens = frames[0].tokens[0], sum(len(frame.tokens) for frame in frames)
     tokens += sum(len(frame.prompt) + frame.held_tokens for frame in frames)
     first = frames[0].prompt[-1] if frames[0].prompt else first

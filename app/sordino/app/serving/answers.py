@@ -35,7 +35,7 @@ class AnswerWriter:
         if has_one_size and ctx.padding and processed.request.may_call:
             # What looked like a call may turn out to be text, and more than a frame can hold.
             room_bytes = ctx.padding.text_bytes - _CALL_NAME_BYTES
-            self._writer = CarryOver(writer, room_bytes, hides_rest=True)
+            self._writer = CarryOver(writer, room_bytes)
         self._unechoed = processed.prompt if processed.request.echo else ()
 
     @property
@@ -74,7 +74,10 @@ class AnswerWriter:
 
 
 def _echoed(prompt: tuple[int, ...], scores: bytes, vocabulary: Vocabulary) -> tuple[Token, ...]:
-    """The first has no logprob, since nothing comes before it."""
+    """Return a prompt's tokens with their text and logprobs.
+
+    The first has no logprob, since nothing comes before it.
+    """
     rows = np.frombuffer(scores).reshape(len(prompt) - 1, -1, 2) if scores else None
     text, tokens = Detokenizer(vocabulary, (), ()), []
     for at, token in enumerate(prompt):

@@ -37,14 +37,17 @@ class OutputProcessor:
             self._text_of(token)
 
     def score(self, start: int, choices: list[Choice | None]) -> None:
-        """Of the prompt's tokens after `start`. After a pre-emption, they come again."""
+        """Keep the logprobs of the prompt's tokens after `start`.
+
+        After a pre-emption, they come again.
+        """
         for at, choice in enumerate(choices, start):
             if choice is None or not math.isfinite(choice.logprobs[0][1]):
                 raise FloatingPointError("the model's logits are not finite")
             self._scores[at:] = [array("d", chain(*choice.logprobs)).tobytes()]
 
     def next_token(self, choice: Choice, ended: FinishReason | None = None) -> Token:
-        """`ended`: why another server stopped at this token."""
+        """Return the chosen token with its text. `ended` says why another server stopped at it."""
         token = choice.token
         self._position += 1
         text, finish_reason = self._text_of(token, ended)

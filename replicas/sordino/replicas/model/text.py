@@ -17,7 +17,10 @@ _MOST_UNDECODED = 256  # tokens in a row that make no whole character
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Visible Latin-1 characters stand for themselves; the other bytes count up from U+0100."""
+    """Return the byte that each character of a byte-level vocabulary stands for.
+
+    Visible Latin-1 characters stand for themselves. The other bytes count up from U+0100.
+    """
     visible = [byte for byte in range(33, 256) if chr(byte).isprintable()]
     others = [byte for byte in range(256) if byte not in visible]
     return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(others)}
@@ -70,7 +73,10 @@ class Detokenizer:
         thoughts: Thoughts | None = None,
         min_tokens: int = 0,
     ) -> None:
-        """No stop string counts before the answer starts, or ends in the first `min_tokens`."""
+        """Begin the text that follows a prompt.
+
+        No stop string counts before the answer starts, or ends in the first `min_tokens`.
+        """
         self._vocabulary = vocabulary
         self._stop = [string for string in stop if string]
         self._start = AnswerStart(thoughts) if thoughts and self._stop else None
@@ -99,7 +105,7 @@ class Detokenizer:
         return self._release(text, final=False)
 
     def flush(self) -> str:
-        """Whatever is still held back, for the request's last token."""
+        """Return whatever is still held back, for the request's last token."""
         return "" if self.stopped else self._release(self._decode_rest(), final=True)
 
     def _context(self) -> list[int]:

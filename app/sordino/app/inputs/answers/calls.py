@@ -36,8 +36,9 @@ class Offered:
     parameters: Mapping[str, Schema] = field(default_factory=dict)  # by name
     is_single: bool = False  # a second call is given as text
     # Says whether a function may be called with these arguments. It is asked where a grammar
-    # cannot have seen to that.
+    # cannot have seen to that, and refuses only calls of the `strict` functions.
     accepts: Callable[[str, str], bool] = lambda name, arguments: True
+    strict: frozenset[str] = frozenset()
 
     def name_in(self, head: str) -> str:
         """Return the function that a damaged head names."""
@@ -83,6 +84,8 @@ class CallReader:
         source.at = head.start("next")
         self._begin(name := head["name"])
         if self._syntax.form.style == "json":
+            if name in self._offered.strict and self._syntax.is_spelled_out(head[0]):
+                yield from source.wait_for_end()  # a grammar took it for text, so it is checked
             yield from self._stream_arguments(name)
             return
         # A value can hold any markup, so only the whole answer shows where the call ends.
@@ -105,8 +108,9 @@ class CallReader:
                 self._kinds[name] = ParameterKinds(self._offered.parameters.get(name, {}))
             is_finished = source.ending == "stop"
             return syntax.tagged.read(source.text, source.at, self._kinds[name], is_finished)
-        literals = Literals(source.text, source.at, syntax.raw_quote)
-        value = literals.keyword_arguments() if syntax.form.style == "python" else literals.value()
+        is_python = syntax.form.style == "python"
+        literals = Literals(source.text, source.at, syntax.raw_quote, is_python)
+        value = literals.keyword_arguments() if is_python else literals.value()
         return as_arguments(value), literals.at
 
     def _conclude(self, name: str, arguments: dict[str, Any], end: int) -> Waiting[None]:
@@ -141,7 +145,10 @@ class CallReader:
                 return True
         yield from source.wait_for_end()
         if brace := syntax.outer_brace.match(source.text, source.at):
-            return not self._has_leftovers(brace.end())
+            if self._has_leftovers(brace.end()):
+                return False
+            source.at = brace.end() - len("}")  # past an id that the model gave its call
+            return True
         # With inner braces, the one that is missing need not be the last.
         return not (stream.has_inner_braces or self._has_leftovers(source.at))
 
@@ -230,11 +237,11 @@ def _opened(envelope: Any, name_key: str, arguments_key: str) -> tuple[str, dict
         raise UnreadableError
     name = envelope.pop(name_key, None)
     key = next((k for k in (arguments_key, "arguments", "parameters") if k in envelope), None)
-    arguments = {} if key is None else envelope.pop(key)
+    arguments = None if key is None else envelope.pop(key)
     has_more = any(each != ("type", "function") for each in envelope.items())
     if has_more or type(name) is not str or not _NAME.fullmatch(name):
         raise UnreadableError
-    return name, as_arguments(arguments)
+    return name, {} if arguments is None else as_arguments(arguments)
 
 
 def as_arguments(value: Any) -> dict[str, Any]:

@@ -30,12 +30,12 @@ class Conformance:
 
     @classmethod
     def of(cls, request: Request) -> "Conformance | None":
-        """Returns None if the request has no constraint that must hold."""
+        """Return the checker for a request, or None if it has no constraint that must hold."""
         has_constraint = request.must_call or request.text_constraint or strict_schemas(request)
         return cls(request) if has_constraint else None
 
     def check(self, content: str, calls: Sequence[ToolCall], reason: str) -> None:
-        """Raises if the answer breaks a constraint.
+        """Raise if the answer breaks a constraint.
 
         Of an answer that was cut short, and so ends with `length`, only whole calls are checked.
         """
@@ -66,13 +66,13 @@ class Conformance:
 
 
 def strict_schemas(request: Request) -> list[Schema]:
-    """Returns the schemas that an answer may never break."""
+    """Return the schemas that an answer may never break."""
     schemas = [each.parameters | {"type": "object"} for each in request.may_call if each.strict]
     return schemas if request.schema_wanted is None else [*schemas, request.schema_wanted]
 
 
 def keeps_strict_schema(request: Request, name: str, arguments: str) -> bool:
-    """Says whether a call's arguments keep to its function's schema, if that is strict."""
+    """Say whether a call's arguments keep to its function's schema, if that is strict."""
     strict = (each for each in request.may_call if each.name == name and each.strict)
     try:
         return all(conforms(arguments, each.parameters | {"type": "object"}) for each in strict)
@@ -81,7 +81,7 @@ def keeps_strict_schema(request: Request, name: str, arguments: str) -> bool:
 
 
 def conforms(text: str, schema: Schema) -> bool:
-    """Says whether `text` is JSON that the schema allows, in time that the schema cannot blow up.
+    """Say whether `text` is JSON that the schema allows, in time that the schema cannot blow up.
 
     A grammar takes an object's keys only in its schema's order, with undeclared ones last. So if
     the model's order fails, the keys of both are sorted.
@@ -98,7 +98,7 @@ def conforms(text: str, schema: Schema) -> bool:
 
 
 def _plain_number(text: str) -> Number:
-    """Writes it with no exponent and no last zeros, as a grammar's ranges and constants have it."""
+    """Write a number with no exponent and no last zeros, as a grammar's ranges have it."""
     if not (number := Decimal(text)):
         return Number("0")
     if abs(number.adjusted()) > _MOST_EXPONENT:
@@ -113,7 +113,7 @@ def _matches(text: str, schema: Schema) -> bool:
 
 
 def _written(value: Any, ordered: Callable[[Collection[str]], list[str]]) -> str:
-    """Writes JSON with the spaces and escapes that the grammar takes."""
+    """Write JSON with the spaces and escapes that the grammar takes."""
     if isinstance(value, dict):
         pairs = (f"{_written(k, ordered)}: {_written(value[k], ordered)}" for k in ordered(value))
         return "{" + ", ".join(pairs) + "}"

@@ -74,12 +74,12 @@ class CallFormat:
 
     @property
     def trigger(self) -> str:
-        """The tag with which calls begin, if they begin with one."""
+        """Return the tag with which calls begin, if they begin with one."""
         return next(filter(is_markup, atoms(self.first.lstrip())[:1]), "")
 
     @property
     def is_bare(self) -> bool:
-        """Nothing but its shape tells a call from text."""
+        """Say whether nothing but its shape tells a call from text."""
         return not any(map(is_markup, atoms(self.first + self.middle)))
 
 
@@ -142,7 +142,10 @@ class Turns:
 
 
 def find_format(turns: Turns, usual: Sequence[Thinking]) -> AnswerFormat:
-    """`usual` are those that occur in the template's source."""
+    """Learn how answers are written from the template's samples.
+
+    `usual` are the common marks of a thought that occur in the template's source.
+    """
     thought = next(
         (
             t
@@ -154,7 +157,7 @@ def find_format(turns: Turns, usual: Sequence[Thinking]) -> AnswerFormat:
     thinking = _thinking(turns.header, thought) or next(iter(usual), None)
 
     def after_thinking(message: dict[str, Any]) -> str:
-        """Some templates write an empty thought."""
+        """Return a turn from after its thought, which some templates write even if empty."""
         lead = re.split(f"{TEXT}|{NAMES[0]}", turn := turns(message))[0]
         return turn.partition(thinking.close)[2] if thinking and thinking.close in lead else turn
 

@@ -72,7 +72,10 @@ class Grammar:
         return self.rule(_json_rule(schema, is_lenient))
 
     def literal(self, markup: str, name: str = "") -> str:
-        """A character at a time: the lexer never backs up, and pieces often begin alike."""
+        """Return an expression for some markup.
+
+        It goes a character at a time, since the lexer never backs up and pieces often begin alike.
+        """
         parts = []
         blanks = {ID: "/[a-zA-Z0-9]{9}/", NAME: json.dumps(name), INDEX: "/[0-9]{1,6}/"}
         for piece in re.split(f"([{ID}{NAME}{INDEX}])", markup):
@@ -86,7 +89,7 @@ class Grammar:
         return self.rule(" ".join(parts)) if parts else '""'
 
     def until(self, marker: str, text: str = ANY_TEXT) -> str:
-        """Text, and then the marker."""
+        """Return an expression for text, and then the marker."""
         runs = self._runs(marker)
         first = runs.pop(0) if runs and isinstance(runs[0], str) else ""
         body = f"({text}) {_quoted(str(first))}" if first else text
@@ -97,7 +100,10 @@ class Grammar:
     def calls(
         self, form: CallFormat, signatures: Sequence[Signature], is_single: bool, opened: str = ""
     ) -> str:
-        """`opened` is the start of the first call, if the caller has it in the grammar already."""
+        """Return an expression for a turn's calls.
+
+        `opened` is the start of the first call, if the caller has it in the grammar already.
+        """
 
         def one(before: str) -> str:
             options = (
@@ -118,7 +124,10 @@ class Grammar:
         return f"{one(form.first.lstrip().removeprefix(opened))} {more} {end}"
 
     def _pairs(self, form: CallFormat, pairs: KeyValues, signature: Signature) -> str:
-        """In the schema's order. From the last one back: what may follow some pair, and none."""
+        """Return an expression for a call's pairs, in the schema's order.
+
+        It is built from the last pair back, as what may follow some pair and what may follow none.
+        """
         parameters = signature.parameters
         if not signature.is_lenient:
             _refuse_others(parameters, _OF_PARAMETERS)
@@ -167,7 +176,10 @@ class Grammar:
         return f"{self.literal(pairs.string[0])} {self.until(pairs.string[1], text)}"
 
     def _runs(self, markup: str) -> list[int | str]:
-        """Only a template's text is tokenised: llguidance's tokenizer remembers every word."""
+        """Split markup into control tokens' ids and the text between them.
+
+        Only a template's text may come here, since llguidance's tokenizer remembers every word.
+        """
         tokens, runs = (
             self._tokenizer.tokenize_str(self._marks.spelled(markup), parse_special=True),
             list[int | str](),
@@ -179,7 +191,7 @@ class Grammar:
 
 
 def json_grammar(schema: Schema) -> str:
-    """Returns a whole grammar for one JSON value."""
+    """Return a whole grammar for one JSON value."""
     return f"{NO_FORCING}\nstart: {_json_rule(schema, is_lenient=False)}"
 
 
@@ -232,7 +244,7 @@ def _check(schema: Schema) -> None:
 
 
 def _unwritten_parts(schema: Schema) -> int:
-    """Subschemas that are no objects: `true`, and required names that are not described."""
+    """Count the subschemas that are no objects: `true`, and required names not described."""
     properties = properties_of(schema)
     listed = (each for name in _LISTS if isinstance(each := schema.get(name), list))
     others = [each for each in chain(properties.values(), *listed) if not isinstance(each, dict)]
@@ -240,7 +252,10 @@ def _unwritten_parts(schema: Schema) -> int:
 
 
 def _refuse_dead_end(schema: Schema) -> None:
-    """llguidance offers another key even where the patterns allow only keys that are used up."""
+    """Refuse a schema in which an answer could be left with no key to write.
+
+    llguidance offers another key even where the patterns allow only keys that are used up.
+    """
     patterns = found if isinstance(found := schema.get("patternProperties"), dict) else {}
     if schema.get("properties") and any(re.fullmatch(r"\^[^*+]*\$", each) for each in patterns):
         raise UnenforceableError("beside properties, patternProperties must allow endless names")

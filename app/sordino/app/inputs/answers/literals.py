@@ -23,6 +23,7 @@ _ESCAPE = re.compile(
     r"\\(x[0-9a-fA-F]{2}|[uU][0-9a-fA-F]{4,8}|[0-7]{1,3}|N\{[^{}]{1,99}\}|.)", re.S
 )
 _ESCAPED = dict(zip("\\'\"abfnrtv", "\\'\"\a\b\f\n\r\t\v", strict=True)) | {"\n": ""}
+_JSON_ESCAPE_LETTERS = '"\\/bfnrtu'
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _CONSTANTS |= {"True": True, "False": False, "None": None}
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -41,16 +42,24 @@ class Number(str):
 class Literals:
     """Reads from a place in a text, and moves that place on."""
 
-    def __init__(self, text: str, at: int = 0, raw_quote: str = "") -> None:
-        """With `raw_quote`, that mark encloses strings that have no escapes, and keys are bare."""
-        self._text, self._raw_quote = text, raw_quote
+    def __init__(
+        self, text: str, at: int = 0, raw_quote: str = "", is_python: bool = False
+    ) -> None:
+        """Start reading `text` at `at`.
+
+        With `raw_quote`, that mark encloses strings that have no escapes, and keys are bare.
+        Unless the text `is_python`, a string in double quotes is read as JSON's.
+        """
+        self._text, self._raw_quote, self._is_python = text, raw_quote, is_python
         self.at = at
 
     def value(self, depth: int = 0) -> Any:
         if self.takes("{"):
             return self._pairs(":", "}", depth + 1)
         if self.takes("["):
-            return self._items(depth + 1)
+            return self._items("]", depth + 1)
+        if self._is_python and self.takes("("):
+            return self._tuple(depth + 1)
         if (string := self._string()) is not None:
             return string
         scalar = self._matched(_SCALAR)
@@ -92,10 +101,17 @@ class Literals:
         self._expect(",")
         return not self.takes(close)
 
-    def _items(self, depth: int) -> list[Any]:
+    def _items(self, close: str, depth: int) -> list[Any]:
         items: list[Any] = []
-        while self._has_more("]", not items, depth):
+        while self._has_more(close, not items, depth):
             items.append(self.value(depth))
+        return items
+
+    def _tuple(self, depth: int) -> list[Any]:
+        start = self.at
+        items = self._items(")", depth)
+        if len(items) == 1 and not self._text[start : self.at - 1].rstrip().endswith(","):
+            raise UnreadableError  # Python would read no list, but a model may have meant one
         return items
 
     def _pairs(self, assignment: str, close: str, depth: int) -> dict[str, Any]:
@@ -123,7 +139,11 @@ class Literals:
             return string
         for quote, pattern in _STRINGS.items():
             if self._text.startswith(quote, self.at):
-                return _unescaped(self._matched(pattern, 1), may_be_json=quote == '"')
+                is_json = quote == '"' and not self._is_python
+                return _unescaped(self._matched(pattern, 1), is_json)
+            if self._is_python and self._text.startswith(f"r{quote}", self.at):
+                self.at += 1
+                return self._matched(pattern, 1)
         return None
 
 
@@ -149,9 +169,17 @@ def as_json(value: Any) -> str:
     return _SURROGATE.sub(lambda half: f"\\u{ord(half[0]):04x}", written)
 
 
-def _unescaped(body: str, may_be_json: bool) -> str:
+def _unescaped(body: str, is_json: bool) -> str:
+    """Return the text that a string's body stands for.
+
+    An escape that JSON lacks shows that the model did not escape its backslashes, as in a path or
+    a regex. Then no escape in the string can be trusted.
+    """
+
     def character(escape: re.Match[str]) -> str:
         letter, rest = escape[1][0], escape[1][1:]
+        if is_json and letter not in _JSON_ESCAPE_LETTERS:
+            raise UnreadableError
         if letter in "01234567":
             return chr(int(escape[1], 8))
         if letter == "N" and rest:
@@ -160,7 +188,7 @@ def _unescaped(body: str, may_be_json: bool) -> str:
             if len(rest) < digits:
                 raise UnreadableError
             return chr(int(rest[:digits], 16)) + rest[digits:]
-        if letter == "/" and may_be_json:
+        if letter == "/" and is_json:
             return letter
         return _ESCAPED.get(letter, escape[0])  # Python keeps an unknown escape as it is
 

@@ -49,7 +49,10 @@ class Marks:
         return f"(?:{'|'.join(map(self.pattern, markup)) or '(?!)'})"
 
     def pattern(self, markup: str) -> str:
-        """Matches it loosely. A server that sends only text spells its control tokens out."""
+        """Return a pattern that matches markup loosely.
+
+        It also takes control tokens spelled out, as a server that sends only text gives them.
+        """
         parts: list[str] = []
         for found in _LOOSE.finditer(markup):
             text = found[0]
@@ -75,7 +78,7 @@ def visible(text: str) -> str:
 
 
 def atoms(text: str) -> list[str]:
-    """Tags, words and single characters, so that no cut falls inside a tag."""
+    """Split a text into tags, words and single characters, so that no cut falls inside a tag."""
     return _ATOM.findall(text)
 
 

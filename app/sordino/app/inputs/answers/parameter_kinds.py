@@ -15,6 +15,7 @@ Kinds = frozenset[str]
 
 ANY_KIND = frozenset({"string", "integer", "number", "boolean", "array", "object", "null"})
 _STRING = frozenset({"string"})
+_OTHER_NAMES_OF_STRING = "str", "String", "STRING", "text"  # in schemas that are not quite valid
 _OF_STRINGS_ALONE = frozenset({"pattern", "format", "minLength", "maxLength"})
 _KIND_OF: dict[type, str] = {
     str: "string",
@@ -124,6 +125,8 @@ def _stated_kinds(schema: Schema, text: str | None) -> Kinds:
     names = stated[: len(ANY_KIND)] if isinstance(stated, list) else [stated]
     if known := _with_integers(each for each in ANY_KIND if each in names):
         return known
+    if any(each in _OTHER_NAMES_OF_STRING for each in names):
+        return _STRING
     return _STRING if any(each in schema for each in _OF_STRINGS_ALONE) else ANY_KIND
 
 

@@ -17,6 +17,9 @@ class AnswerParser:
     # A call that comes whole would show in a padded frame's size, so it waits for the last.
     # So does one that has yet to be checked, since a client may act on whatever it is sent.
     holds_calls: bool = False
+    # The last frame takes whatever was held back. If it had room for that only when it was needed,
+    # its size would show how long the held text was.
+    pads_last_frame: bool = False
     conformance: Conformance | None = None
     has_stops: bool = False  # so that `stop` need not mean that the model had finished
     may_compile: bool = False  # reading its calls may need a schema or a pattern compiled
@@ -48,6 +51,7 @@ class AnswerParser:
             self.withheld_tokens = 0
         if reason == "stop" and self._calls:
             reason = "length" if self._is_broken else "tool_calls"
+        is_padded_for_all = reason and (self.holds_calls or self.pads_last_frame)
         return replace(
             frame,
             text=text,
@@ -55,7 +59,7 @@ class AnswerParser:
             reasoning_tokens=self.reader.thought_tokens.count - counted,
             tool_calls=calls,
             finish_reason=reason,
-            held_tokens=self._tokens if reason and self.holds_calls else 0,
+            held_tokens=self._tokens if is_padded_for_all else 0,
         )
 
     def _read(self, frame: Frame) -> list[Piece]:

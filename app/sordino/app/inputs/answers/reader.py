@@ -14,6 +14,7 @@ from sordino.app.inputs.answers.syntax import Syntax
 
 _SPACES, _MARK = regex.compile(r"\s+"), regex.compile(ANY_MARK)
 _MOST_KEPT_SPACES = 16  # between two texts that markup parted
+_MOST_INDENTATION = 32  # of the first line after markup
 
 
 class Start(NamedTuple):
@@ -33,7 +34,10 @@ class _Quote:
 
 class Reader:
     def __init__(self, syntax: Syntax, offered: Offered, start: Start, prefill: str = "") -> None:
-        """`prefill` is the start of the answer that Sordino has put at the prompt's end."""
+        """Begin to read an answer.
+
+        `prefill` is its start, which Sordino has put at the prompt's end.
+        """
         self._syntax, self._offered = syntax, offered
         self._source = source = Source(syntax.marks, prefill)
         self._calls: CallReader | None = None
@@ -44,6 +48,7 @@ class Reader:
         self._has_content = start.is_mid_text and not start.thought
         # The white space round the latest markup. None once text has followed it.
         self._spaces: str | None = "" if start.thought and not start.is_mid_text else None
+        self._indentation = ""  # the part of that white space that is on the latest line
         self._last_calls_place: int | None = None  # of the calls that no text has yet followed
         self.thought_tokens = ThoughtTokens()
         self._steps = self._answer(start.thought)
@@ -106,8 +111,8 @@ class Reader:
             self._pass_markup()
 
     def _opening(self) -> Waiting[Thinking | None]:
-        while self._spaces is not None and (yield from self._source.skip(_SPACES)):
-            pass
+        while self._spaces is not None and (spaces := (yield from self._source.skip(_SPACES))):
+            self._pass_spaces(spaces[0])
         for thinking, pattern in self._syntax.opens.items():
             if (yield from self._source.skip(pattern)):
                 return thinking
@@ -163,15 +168,28 @@ class Reader:
 
     def _pass_markup(self, spaces_before: str = "") -> None:
         self._spaces = (self._spaces or "") + spaces_before
+        self._indentation = ""
+
+    def _pass_spaces(self, spaces: str) -> None:
+        """Note white space that follows markup."""
+        self._spaces = ((self._spaces or "") + spaces)[:_MOST_KEPT_SPACES]
+        self._indentation = (self._indentation + spaces).rpartition("\n")[2][:_MOST_INDENTATION]
 
     def _after_markup(self, text: str) -> str:
-        """Return text without the white space that follows markup, unless that parts two texts."""
+        """Return text without the white space that follows markup.
+
+        White space is kept where it parts two texts, or indents the first line.
+        """
         if self._spaces is None:
             return text
         words = text.lstrip()
-        spaces = (self._spaces + text[: len(text) - len(words)])[:_MOST_KEPT_SPACES]
-        self._spaces = None if words else spaces
-        return spaces + words if words and self._has_content else words
+        self._pass_spaces(text[: len(text) - len(words)])
+        if not words:
+            return ""
+        spaces, self._spaces = self._spaces, None
+        if self._has_content:
+            return spaces + words
+        return words if self._indentation == " " else self._indentation + words
 
     def _say(self, marked: str) -> None:
         own = marked[max(0, len(marked) - self._source.place) :]  # and not the prefill

@@ -98,7 +98,7 @@ def _as_written(field: ResponseTemplateField, body: str, count: int) -> list[Any
         value = whole_value(body, raw_quote=quotes[0][0] or ("\0" if has_bare_keys else ""))
         return value if isinstance(value, list) else [value]
     if field.content == "python-call-list":
-        literals, written = Literals(body), list[Any]()
+        literals, written = Literals(body, is_python=True), list[Any]()
         while len(written) < count and (name := _PYTHON_NAME.match(body, literals.at)):
             literals.at = name.end()
             written.append(literals.keyword_arguments())

@@ -28,7 +28,10 @@ _OWN_ENDS = {"json": "", "python": ")", "braces": "}"}
 
 class Syntax:
     def __init__(self, form: AnswerFormat, marks: Marks, shipped: Sequence[Thinking] = ()) -> None:
-        """`shipped` are the thoughts' marks that the model's `response_template` names."""
+        """Compile the patterns of a format.
+
+        `shipped` are the thoughts' marks that the model's `response_template` names.
+        """
         self.form, self.marks = form, marks
         usual = [Thinking(*map(marks.marked, each)) for each in USUAL_THINKING]
         self.thinkings = list(dict.fromkeys(filter(None, [form.thinking, *shipped, *usual])))
@@ -39,9 +42,13 @@ class Syntax:
         self._is_harmony = "<|channel|>" in marks.spelled(form.around_text[0])
         other_tags = tags_in(*form.filler, *(form.thinking or ()))
         self.calls = form.calls and CallSyntax(form.calls, marks, other_tags, self._harmony_head())
-        call_tags = self.calls.own_tags if self.calls else []
+        shown_tags = [each.open for each in self.thinkings]
+        if not form.reopen:  # or else a thought's close also ends every other message
+            shown_tags += [each.close for each in self.thinkings]
+        if self.calls:
+            shown_tags += self.calls.own_tags
         self._spellings = {
-            ord(mark): marks.spelled(mark) for mark in re.findall(ANY_MARK, "".join(call_tags))
+            ord(mark): marks.spelled(mark) for mark in re.findall(ANY_MARK, "".join(shown_tags))
         }
         filler = "|".join(self._filler()) or _NOTHING
         call = f"(?P<call>{self.calls.start if self.calls else _NOTHING})"
@@ -54,7 +61,7 @@ class Syntax:
         self.in_quote = {each: _spaced(f"{closes[each]}|(?P<prose>{prose})") for each in closes}
 
     def shown(self, text: str) -> str:
-        """Return text as a client gets it. Of control tokens, only those of calls are written."""
+        """Return text as a client gets it, with no control tokens but calls' and thoughts'."""
         return visible(text.translate(self._spellings))
 
     def open_at_end(self, prompt_end: str) -> Thinking | None:
@@ -100,7 +107,11 @@ class CallSyntax:
     def __init__(
         self, form: CallFormat, marks: Marks, other_tags: list[str], other_head: str
     ) -> None:
-        """`other_tags` also stand round text or thoughts, and so do not show a call."""
+        """Compile the patterns of a format's calls.
+
+        `other_tags` also stand round text or thoughts, and so do not show a call. `other_head`
+        matches a head that the model writes and its template does not.
+        """
         self.form, self._marks = form, marks
         pairs = form.pairs
         in_pairs = [pairs.first, pairs.join, *pairs.string, *pairs.other] if pairs else []
@@ -114,6 +125,11 @@ class CallSyntax:
         self.envelope_keys = (keys[1], keys[2]) if keys else None
         self._set_closers()
         self._set_heads(other_head)
+
+    def is_spelled_out(self, head: str) -> bool:
+        """Say whether a head has ordinary text in place of all its control tokens."""
+        markup = self.form.first + self.form.middle
+        return visible(markup) != markup and visible(head) == head
 
     def _set_closers(self) -> None:
         form, marks = self.form, self._marks
@@ -131,7 +147,9 @@ class CallSyntax:
         self.closing_sign = _spaced(f"{whole_last}|[{re.escape(signs + '},;')}]")
         self.outer_brace = _spaced(r'(?:,\s*"id":\s*"\w*"\s*)?\}' if "}" in last else "")
         self._final = [each for each in tags[-1:] if each in self.own_tags]
-        self.before_prose = rf"{marks.any_of(self._final)}(?={SPACE}[^\s<\[\ud800-\udfff])"
+        # A last tag that follows no other markup is only mentioned, perhaps in an argument.
+        calls_end = rf"[>}})\]\ud800-\udfff]{SPACE}{marks.any_of(self._final)}"
+        self.before_prose = rf"{calls_end}(?={SPACE}[^\s<\[\ud800-\udfff])"
         # Marks that show the text after a call to be more of its arguments.
         if self.tagged:
             sure, likely = self.tagged.any_tag.pattern, _NOTHING
@@ -146,7 +164,8 @@ class CallSyntax:
         head = f"{self._head(marks.pattern(form.first))}|{other_head}"
         self.head = _spaced(head)
         openers = [each for each in tags_in(form.first, form.middle) if each in self.own_tags]
-        if not (openers or form.is_bare):
+        opens_with_words = not (openers or form.is_bare)
+        if opens_with_words:
             openers = [form.first.strip()]
         opener, final = marks.any_of(openers), marks.any_of(self._final)
         controls = "|".join(each for each in (*openers, *self._final) if not visible(each))
@@ -166,6 +185,8 @@ class CallSyntax:
         self.at_edge = _spaced(f"{head}|{opener}|{unmarked}")
         trigger = marks.any_of(openers[:1])
         in_text = rf"{head}|{stray}|{trigger}|(?<=\n)(?:{opener}|{unmarked})"
+        if opens_with_words:  # which text may mention anywhere
+            in_text = f"{head}|{stray}"
         self.start = _NOTHING if form.is_bare else in_text
         # Where a value can hold markup as it is, only a sound head shows that another call starts.
         if self.tagged or self.raw_quote:

@@ -15,7 +15,10 @@ from sordino.app.inputs.answers.parameter_kinds import Kinds, ParameterKinds, ki
 
 class TaggedArguments:
     def __init__(self, pairs: KeyValues, last: str, marks: Marks) -> None:
-        """`last` is the markup after a turn's last call."""
+        """Compile the patterns of a format's pairs.
+
+        `last` is the markup after a turn's last call.
+        """
         start = self._start_pattern(pairs, marks)
         join = marks.pattern(pairs.join.strip())
         close = marks.any_of(dict.fromkeys([pairs.string[1].strip(), pairs.other[1].strip()]))
@@ -31,10 +34,14 @@ class TaggedArguments:
         self._own_end = re.compile(marks.pattern(ends[0]))
         line_break = "\n?" if pairs.string[1].startswith("\n") else ""
         self._close = re.compile(rf"{line_break}{close}(?=\s*+(?:{join}|{end}))")
-        self.any_tag = re.compile(marks.any_of(_traces_of_tags(pairs)))
+        self.any_tag = re.compile(_traces_of_tags(pairs, marks))
         # In a value that has its own lines, a tag in the midst of a line is the value's own.
         self._tag_that_counts = re.compile(
             rf"^{self.any_tag.pattern}|{join}{key}{marks.pattern(pairs.string[0].strip())}$",
+            re.MULTILINE,
+        )
+        self._close_or_tag_on_own_line = re.compile(
+            rf"(?P<close>\n{close}(?=\s*+(?:{join}|{end})))|{self._tag_that_counts.pattern}",
             re.MULTILINE,
         )
         self._unclosed = re.compile(rf"([^<>\n]*[^<>\s])\n{marks.pattern(last.strip())}\s*\Z")
@@ -74,6 +81,8 @@ class TaggedArguments:
         """Return a value's text, and the place after the tag that closes it."""
         close = self._close.search(text, pair.end())
         is_on_own_lines = self._has_own_lines and bool(pair["line_break"])
+        if close and is_on_own_lines and not close[0].startswith("\n"):
+            close = self._true_close(text, pair.end(), close)
         if close is None:
             # Models forget the last tag. After a value of one plain line, nothing else is meant.
             unclosed = self._unclosed.match(text, pair.end())
@@ -86,13 +95,28 @@ class TaggedArguments:
             raise UnreadableError
         return value, close.end()
 
+    def _true_close(self, text: str, start: int, in_a_line: re.Match[str]) -> re.Match[str]:
+        """Choose between a closing tag in the midst of a line and a later one that starts a line.
 
-def _traces_of_tags(pairs: KeyValues) -> list[str]:
-    """Return the tags of a pair, and the parts by which a damaged one can still be known."""
+        The first is the value's own if the value has opened a tag before it, as an example of a
+        call does. Otherwise it could be either, and a wrong guess would cut or add an argument.
+        """
+        later = self._close_or_tag_on_own_line.search(text, start)
+        if not (later and later["close"]):
+            return in_a_line
+        if not self.any_tag.search(text, start, in_a_line.start()):
+            raise UnreadableError
+        return later
+
+
+def _traces_of_tags(pairs: KeyValues, marks: Marks) -> str:
+    """Return a pattern for a pair's tags, and the parts by which a damaged one is still known."""
     tags = tags_in(pairs.join, *pairs.string, *pairs.other)
     traces = [tag.removesuffix(">") for tag in tags]
     starts = (pairs.string[0].strip(), pairs.other[0].strip())
-    return [*traces, *(each for each in starts if re.search(r"\w", each))]
+    traces += [each for each in starts if re.search(r"\w", each)]
+    # An element with a longer name, such as XML's `</parameters>`, is no trace of `</parameter>`.
+    return rf"{marks.any_of(traces)}(?!(?<=\w)\w++>)"
 
 
 def typed(text: str, allowed: Kinds) -> Any:
