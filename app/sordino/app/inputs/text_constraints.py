@@ -5,6 +5,7 @@ import re
 
 from llguidance import regex_to_lark
 
+from sordino.app.inputs.answers.arguments import NO_FORCING
 from sordino.app.inputs.answers.grammar import UnenforceableError, json_grammar
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
@@ -16,8 +17,7 @@ from sordino.replicas.model.grammar import byte_matcher
 
 _NO_OPTIONS = re.compile(r"%llguidance\s*+\{\s*+\}")
 _INLINE_SCHEMA = re.compile(r"%json\s*+")
-# Else text that a grammar forces is tokenised ahead, and a short pattern can force gigabytes.
-_HEAD = '%llguidance {"no_forcing": true}\nstart: '
+_HEAD = f"{NO_FORCING}\nstart: "
 # Words in llguidance's errors, which may also quote the grammar, and what each means.
 _CAUSES = {
     "look-around": "has a look-ahead or a look-behind, which cannot be enforced",

@@ -61,16 +61,12 @@ class AnswerWriter:
             frame = self._parser.parsed(frame)
         if not (prompt := self._unechoed):
             return frame
-        self._unechoed, tokens = (
-            (),
-            _echoed(prompt, frame.tokens[0].prompt_scores, self._vocabulary),
-        )
-        own = (
-            ""
-            if self._request.messages
-            else self._request.prompt or "".join(t.text for t in tokens)
-        )
-        return replace(frame, text=own + frame.text, prompt=tokens)
+        self._unechoed = ()
+        tokens = _echoed(prompt, frame.tokens[0].prompt_scores, self._vocabulary)
+        if self._request.messages:
+            return replace(frame, prompt=tokens)
+        text = self._request.prompt or "".join(each.text for each in tokens)
+        return replace(frame, text=text + frame.text, prompt=tokens)
 
 
 def _echoed(prompt: tuple[int, ...], scores: bytes, vocabulary: Vocabulary) -> tuple[Token, ...]:
@@ -81,11 +77,7 @@ def _echoed(prompt: tuple[int, ...], scores: bytes, vocabulary: Vocabulary) -> t
     rows = np.frombuffer(scores).reshape(len(prompt) - 1, -1, 2) if scores else None
     text, tokens = Detokenizer(vocabulary, (), ()), []
     for at, token in enumerate(prompt):
-        own, *others = (
-            Logprob(vocabulary.token_bytes(int(each)), value)
-            for each, value in (
-                rows[at - 1].tolist() if at and rows is not None else [(token, math.nan)]
-            )
-        )
+        row = rows[at - 1].tolist() if at and rows is not None else [(token, math.nan)]
+        own, *others = (Logprob(vocabulary.token_bytes(int(each)), value) for each, value in row)
         tokens.append(Token(token, text.push(token), None, own, tuple(others)))
     return tuple(tokens)

@@ -140,7 +140,7 @@ class CallReader:
     def _ends_here(self, stream: JsonStream) -> Waiting[bool]:
         """Say whether the brace that closed the JSON was meant to end the arguments."""
         source, syntax = self._source, self._syntax
-        for pattern in (syntax.seal, syntax.next_head):
+        for pattern in (syntax.sure_end, syntax.next_head):
             if (yield from source.match(pattern)):
                 return True
         yield from source.wait_for_end()

@@ -51,21 +51,19 @@ class Grammar:
         self._characters = 0
 
     def text(self, start: str) -> str:
-        rules = (
-            f"{name}{'[lazy]' * (kind == 'lazy')}: {body}"
-            for (kind, body), name in self._names.items()
-        )
-        return "\n".join([NO_FORCING, f"start: {start}", *rules])
+        """Return the whole grammar, with every rule that was added."""
+        lines = [NO_FORCING, f"start: {start}"]
+        for (kind, body), name in self._names.items():
+            lines.append(f"{name}[lazy]: {body}" if kind == "lazy" else f"{name}: {body}")
+        return "\n".join(lines)
 
     def rule(self, body: str, kind: str = "rule") -> str:
         if (kind, body) not in self._names:
             if (characters := self._characters + len(body)) > _MOST_CHARACTERS:
                 raise UnenforceableError("the schema is too costly to enforce")
             name = f"{kind}_{len(self._names)}"
-            self._names[kind, body], self._characters = (
-                name.upper() if kind == "terminal" else name,
-                characters,
-            )
+            self._names[kind, body] = name.upper() if kind == "terminal" else name
+            self._characters = characters
         return self._names[kind, body]
 
     def json(self, schema: Schema, is_lenient: bool = False) -> str:
@@ -143,12 +141,11 @@ class Grammar:
                 for each in branches(schema, parameters) or [{}]
             )
             rest = f"{_quoted(key)} {self.rule(' | '.join(values))} {after_some}"
-            after_some, after_none = (
-                self.rule(
-                    f"{self.literal(before)} {rest}" + f" | {skipped}" * (key not in required)
-                )
-                for before, skipped in ((pairs.join, after_some), (pairs.first, after_none))
-            )
+            as_later = f"{self.literal(pairs.join)} {rest}"
+            as_first = f"{self.literal(pairs.first)} {rest}"
+            if key not in required:
+                as_later, as_first = f"{as_later} | {after_some}", f"{as_first} | {after_none}"
+            after_some, after_none = self.rule(as_later), self.rule(as_first)
         return after_none
 
     def _value(
@@ -180,10 +177,8 @@ class Grammar:
 
         Only a template's text may come here, since llguidance's tokenizer remembers every word.
         """
-        tokens, runs = (
-            self._tokenizer.tokenize_str(self._marks.spelled(markup), parse_special=True),
-            list[int | str](),
-        )
+        tokens = self._tokenizer.tokenize_str(self._marks.spelled(markup), parse_special=True)
+        runs: list[int | str] = []
         for is_special, run in groupby(tokens, self._tokenizer.is_special_token):
             ids = list(run)
             runs += ids if is_special else [self._tokenizer.decode_str(ids)]
@@ -216,9 +211,9 @@ def _string_limits(schema: Schema) -> list[str]:
             lambda m: m[1] or rf"\x{ord(m[0]):02x}",
             pattern.removeprefix("^").removesuffix("$"),
         )
-        limits.append(
-            f"/{'(?s:.*)' * (pattern[0] != '^')}(?:{inner}){'(?s:.*)' * (pattern[-1] != '$')}/"
-        )
+        before = "" if pattern.startswith("^") else "(?s:.*)"
+        after = "" if pattern.endswith("$") else "(?s:.*)"
+        limits.append(f"/{before}(?:{inner}){after}/")
     return limits
 
 

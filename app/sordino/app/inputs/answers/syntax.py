@@ -139,8 +139,9 @@ class CallSyntax:
         separator = marks.pattern(between).replace(SPACE, r"[\s;]{0,8}")
         self.next_head = _spaced(self._head(separator))
         tags = tags_in(form.last)
-        sealing = "".join(last.partition(tags[0])[:2]) if tags else ""
-        self.seal = _spaced(marks.pattern(sealing) if sealing else _NOTHING)
+        # After a call's last brace, the markup up to its first tag shows that the call is whole.
+        to_first_tag = "".join(last.partition(tags[0])[:2]) if tags else ""
+        self.sure_end = _spaced(marks.pattern(to_first_tag) if to_first_tag else _NOTHING)
         self.closing_tag = _spaced(marks.any_of(tags))
         signs = "".join(each for each in atoms(last) if each in ("]", "`"))
         whole_last = marks.pattern(last) if last and not tags else _NOTHING
