@@ -218,6 +218,7 @@ CODE, NUMBER = {"type": "string"}, {"type": "number"}
         ({"properties": {"a": {"type": "integer"}}}, "007", '"007"'),
         ({"properties": {"a": {"type": "array"}}}, "['x', 1.10, True]", '["x", 1.10, true]'),
         ({"properties": {"a": {"type": "array"}}}, r'["(a)\1"]', json.dumps(r'["(a)\1"]')),
+        ({"properties": {"a": {"type": "array"}}}, r'["\d+\."]', json.dumps([r"\d+\."])),
         ({"properties": {"a": {"type": "str"}}}, "7", '"7"'),
         ({}, "1.10", '"1.10"'),
         ({}, "1e5", '"1e5"'),

@@ -23,7 +23,8 @@ _ESCAPE = re.compile(
     r"\\(x[0-9a-fA-F]{2}|[uU][0-9a-fA-F]{4,8}|[0-7]{1,3}|N\{[^{}]{1,99}\}|.)", re.S
 )
 _ESCAPED = dict(zip("\\'\"abfnrtv", "\\'\"\a\b\f\n\r\t\v", strict=True)) | {"\n": ""}
-_JSON_ESCAPE_LETTERS = '"\\/bfnrtu'
+_JSON_ESCAPE_LETTERS = frozenset('"\\/bfnrtu')
+_KNOWN_ESCAPE_LETTERS = _JSON_ESCAPE_LETTERS.union(_ESCAPED, "01234567xNU")
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _CONSTANTS |= {"True": True, "False": False, "None": None}
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -173,13 +174,14 @@ def _unescaped(body: str, is_json: bool) -> str:
     """Return the text that a string's body stands for.
 
     An escape that JSON lacks shows that the model did not escape its backslashes, as in a path or
-    a regex. Then no escape in the string can be trusted.
+    a regex. Then the string has one meaning only if no notation knows any of its escapes.
     """
+    letters = {escape[0] for escape in _ESCAPE.findall(body)}
+    if is_json and not letters <= _JSON_ESCAPE_LETTERS and letters & _KNOWN_ESCAPE_LETTERS:
+        raise UnreadableError
 
     def character(escape: re.Match[str]) -> str:
         letter, rest = escape[1][0], escape[1][1:]
-        if is_json and letter not in _JSON_ESCAPE_LETTERS:
-            raise UnreadableError
         if letter in "01234567":
             return chr(int(escape[1], 8))
         if letter == "N" and rest:
