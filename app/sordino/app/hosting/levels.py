@@ -69,7 +69,7 @@ class LoadPoster:
                 quiet_posts = 0 if stats.running + stats.waiting else quiet_posts + 1
                 self._demand.need = load.need
                 with suppress(LedgerUnavailableError):
-                    state = await board.post(pool, replica, Posted(*load))
+                    state = await board.post(pool, replica, Posted(load.need, load.busy_s))
                     pause_s -= (state.now_s - _POST_AT_S) % TICK_S
                     if state.changes[-1] != latest:
                         latest = state.changes[-1]
