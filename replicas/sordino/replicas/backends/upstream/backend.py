@@ -64,7 +64,7 @@ class _Call:
 
     @property
     def names(self) -> tuple[bytes, str]:
-        """Of its cache and its adapter."""
+        """Return the names of its cache and its adapter."""
         return self.request.scope, self.request.adapter.id if self.request.adapter else ""
 
 
@@ -168,7 +168,7 @@ class UpstreamBackend:
         return await self._measure(concurrency, lengths, _ROUNDS)
 
     async def purge(self, owner: str) -> int:
-        """The protocol has no way to. The owner's salt is never sent again."""
+        """Purge nothing, since the protocol has no way to. The owner's salt is never sent again."""
         return 0
 
     def stats(self) -> EngineStats:
@@ -185,7 +185,10 @@ class UpstreamBackend:
         return self._watch.fault and f"{self._server.address.url} is down: {self._watch.fault}"
 
     def check_health(self) -> None:
-        """A new replica would not mend its server, so requests fail over and this one stays."""
+        """Pass always.
+
+        A new replica would not mend its server, so requests fail over and this one stays.
+        """
 
     async def stop(self) -> None:
         if self._watching:
@@ -197,7 +200,7 @@ class UpstreamBackend:
         await check_tokenizer(self._calls, self._vocabulary)
 
     def _vouched(self, found: Capabilities, fingerprint: str) -> Capabilities:
-        """Whoever runs the server can change it after the check."""
+        """Return what can be promised of a server that its owner may change after the check."""
         return replace(found, reproducible=False, managed=False)
 
     async def _keep_watch(self) -> None:
@@ -212,15 +215,19 @@ class UpstreamBackend:
         return costs
 
     def _keeps_its_promise(self, request: EngineRequest) -> bool:
-        """A pool's servers may differ. One that lacks what a request needs leaves it to another."""
+        """Say whether this server can do all that the pool has promised for a request.
+
+        A pool's servers may differ. One that lacks what a request needs leaves it to another.
+        """
         own, promised = self._own, self._promised
         if request.sampling.logprobs is not None and promised.invariant and not own.invariant:
             return False
         return not _beyond(own, request) or bool(_beyond(promised, request))
 
     def _must_replay(self, request: EngineRequest) -> bool:
-        """As part of a prompt, earlier tokens move no grammar, penalty or random number on.
+        """Say whether the server must make a resumed request's earlier tokens again.
 
+        As part of a prompt, they move no grammar, penalty or random number on.
         The repetition penalty is the exception, since it counts the prompt too.
         """
         sampling = request.sampling
@@ -263,7 +270,7 @@ class UpstreamBackend:
 
 
 def _beyond(server: Capabilities, request: EngineRequest) -> str:
-    """Returns the field of a request that asks for more than such a server can do, or nothing."""
+    """Return the field of a request that asks for more than such a server can do, or nothing."""
     sampling = request.sampling
     if sampling.logprobs is not None and not server.logprobs:
         return "logprobs"

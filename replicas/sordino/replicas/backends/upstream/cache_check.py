@@ -41,7 +41,7 @@ class _Round(NamedTuple):
 
     @property
     def vote(self) -> PrefixCache:
-        """What the clock says."""
+        """Return the kind of cache that this round's times suggest."""
         if self.crossed.first_s <= self.half.first_s:
             return "shared"
         return "salted" if self.repeat.first_s <= self.half.first_s else "off"
@@ -55,7 +55,7 @@ class _Finding:
 
 
 async def private_cache(calls: SyntheticCalls) -> Cache:
-    """Leaves the server's cache on only if the config wants it and salts are shown to divide it."""
+    """Leave the server's cache on only if the config wants it and salts are shown to divide it."""
     server = calls.server
     server.may_cache = True  # a hit, seen first, shows what to look for once it is off
     found = await _survey(calls)
@@ -78,7 +78,7 @@ async def private_cache(calls: SyntheticCalls) -> Cache:
 
 
 async def _survey(calls: SyntheticCalls) -> _Finding:
-    """Looks for the shortest prompt that hits. If none does, it wants proof that none is kept."""
+    """Look for the shortest prompt that hits. If none does, it wants proof that none is kept."""
     lengths = sorted({min(length, calls.context_tokens - 2) for length in _LENGTHS})
     judged: dict[int, PrefixCache | None] = {}
     for length in lengths:
@@ -104,7 +104,7 @@ async def _survey(calls: SyntheticCalls) -> _Finding:
 
 
 async def _judge(calls: SyntheticCalls, length: int, is_reported: bool) -> _Finding:
-    """Plays rounds at one length until a verdict has enough votes. With none, it is "shared"."""
+    """Play rounds at one length until a verdict has enough votes. With none, it is "shared"."""
     odds: dict[PrefixCache, float] = {"shared": 1, "salted": 1, "off": 1}
     own_hits = 0
     for rounds in range(1, _MOST_ROUNDS + 1):
@@ -129,7 +129,10 @@ async def _judge(calls: SyntheticCalls, length: int, is_reported: bool) -> _Find
 
 
 async def _round(calls: SyntheticCalls, length: int) -> _Round:
-    """Nothing comes between a prompt and its repeats, since a server may keep only its last."""
+    """Time a prompt's repeats, with its salt and with another, and a prompt half as long.
+
+    Nothing comes between a prompt and its repeats, since a server may keep only its last.
+    """
     prompt, salt = calls.prompt(length), secrets.token_bytes(32)
     repeats = [("repeat", prompt, salt), ("crossed", prompt, None)]
     random.shuffle(repeats)
@@ -140,7 +143,7 @@ async def _round(calls: SyntheticCalls, length: int) -> _Round:
 
 
 async def _reported_block_tokens(calls: SyntheticCalls, hit_length: int) -> int:
-    """Finds the size of the blocks in which hits are reported, or 0 if none are.
+    """Find the size of the blocks in which hits are reported, or 0 if none are.
 
     The clock may have seen a hit that was too short to be reported, so longer ones are tried too.
     """
@@ -152,7 +155,10 @@ async def _reported_block_tokens(calls: SyntheticCalls, hit_length: int) -> int:
 
 
 async def _block_tokens(calls: SyntheticCalls, length: int) -> int:
-    """A prompt's last token is always computed, so one of whole blocks misses one block."""
+    """Return the block size that a repeated prompt shows, or 0 if no hit is reported.
+
+    A prompt's last token is always computed, so one of whole blocks misses one block.
+    """
     prompt, salt = calls.prompt(length), secrets.token_bytes(32)
     await calls.ask(prompt, salt=salt)
     if not (whole := _hit_tokens(await calls.ask(prompt, salt=salt))):

@@ -36,7 +36,7 @@ body: %json {_SCHEMA[:-1]}, "x-guidance": {{"whitespace_flexible": false}}}}"""
 
 
 async def gives_token_ids(calls: SyntheticCalls) -> bool:
-    """And with them, logprobs by id."""
+    """Say whether the server gives tokens' ids, and logprobs by id."""
     if (answer := await calls.ask_if_able(replace(GREEDY, logprobs=1))) is None:
         return False
     try:
@@ -46,7 +46,11 @@ async def gives_token_ids(calls: SyntheticCalls) -> bool:
 
 
 async def invariant_fingerprint(calls: SyntheticCalls, adapter: str = "") -> str:
-    """With an adapter, also of that, and each has the other among its batch mates."""
+    """Return a fingerprint of the server's outputs if they are invariant, or else nothing.
+
+    It covers the adapter too, if there is one, with the base model among its batch mates and the
+    other way round.
+    """
     found = ""
     for own in dict.fromkeys(("", adapter)):
         if not (fingerprint := await _fingerprint(calls.with_adapter(own), adapter)):
@@ -56,7 +60,10 @@ async def invariant_fingerprint(calls: SyntheticCalls, adapter: str = "") -> str
 
 
 async def _fingerprint(calls: SyntheticCalls, adapter: str) -> str:
-    """Of logprobs that were the same alone, cached, in a batch and resumed. Or else nothing."""
+    """Return a digest of logprobs that were the same alone, cached, in a batch and resumed.
+
+    If they differed, it is empty.
+    """
     found, most = [], calls.context_tokens - 2 * _LISTED.max_tokens
     cases = [(n, _LISTED) for n in sorted({min(length, most) for length in _INVARIANCE_LENGTHS})]
     # Only a short prompt is sampled: on a CPU, vLLM 0.32 dies if it cuts a seeded one into chunks.
@@ -94,7 +101,10 @@ async def _in_a_batch(
 
 
 def _logprobs(answer: Answer) -> list[object]:
-    """In vLLM's form or llama.cpp's, and the same however they were cut into events."""
+    """Return an answer's logprobs, the same however they were cut into events.
+
+    They may be in vLLM's form or llama.cpp's.
+    """
     found: list[object] = []
     for listed in (c.get("logprobs") or {} for event in answer.events for c in event["choices"]):
         tops = listed.get("top_logprobs") or [None] * len(listed.get("token_logprobs") or ())
@@ -113,7 +123,10 @@ async def follows_schemas(calls: SyntheticCalls) -> bool:
 
 
 async def _keeps_to_a_schema(calls: SyntheticCalls) -> bool:
-    """A schema may allow any white space, and a model may pad with it until it is cut off."""
+    """Say whether the server's answers keep to a schema.
+
+    A schema may allow any white space, and a model may pad with it until it is cut off.
+    """
     sampling = SamplingParams(16, temperature=0, json_schema=_SCHEMA)
     texts = []
     for _ in range(3):

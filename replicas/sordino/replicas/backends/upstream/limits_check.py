@@ -21,7 +21,7 @@ _TRIALS: dict[str, tuple[tuple[float, ...], tuple[float, ...]]] = {
 
 
 async def context_tokens(calls: SyntheticCalls) -> int:
-    """Returns the config's context, or a shorter one that the server states.
+    """Return the config's context, or a shorter one that the server states.
 
     Tenants see this number, so it never comes from a refusal, which could follow the server's
     load. What refusals show goes to the operator alone, as advice.
@@ -54,7 +54,7 @@ async def _takes(calls: SyntheticCalls, tokens: int) -> bool:
 
 
 async def most_answer_tokens(calls: SyntheticCalls) -> int | None:
-    """Returns a `max_tokens` that it takes, if it refuses one that fills its context.
+    """Return a `max_tokens` that it takes, if it refuses one that fills its context.
 
     A request with no limit asks for that much. Its answer will end with `length` at this one.
     """
@@ -65,7 +65,7 @@ async def most_answer_tokens(calls: SyntheticCalls) -> int | None:
 
 
 async def option_ranges(calls: SyntheticCalls) -> tuple[OptionRange, ...]:
-    """Returns the ranges of the sampling options of which it takes less than clients may send."""
+    """Return the ranges of the sampling options of which it takes less than clients may send."""
     lowest = {name: lows[0] for name, (lows, _) in _TRIALS.items()}
     highest = {name: highs[0] for name, (_, highs) in _TRIALS.items()}
     if await _takes_options(calls, lowest) and await _takes_options(calls, highest):

@@ -14,7 +14,10 @@ _STREAM_TOKENS = 12
 async def measure_costs(
     calls: SyntheticCalls, step_tokens: int, rows: int, lengths: tuple[int, int], rounds: int
 ) -> StepCosts:
-    """With prompts of a usual and a great length, and that many short streams at once."""
+    """Measure what the server's steps cost.
+
+    It sends prompts of a usual and a great length, and `rows` short streams at once.
+    """
     stream = replace(GREEDY, max_tokens=_STREAM_TOKENS)
     seconds: dict[Work, list[float]] = {}
 

@@ -23,7 +23,10 @@ class Retokeniser:
         self._longest = max(map(len, self._ids))
 
     async def tokens(self, request: EngineRequest, chunks: Chunks) -> AsyncGenerator[Token, None]:
-        """If this cut needs more tokens than the request may have, the last takes the rest."""
+        """Cut the text into tokens.
+
+        If that needs more tokens than the request may have, the last takes the rest.
+        """
         text = detokenizer_for(request, self._vocabulary)
         for token in request.produced:
             text.push(token)
@@ -52,7 +55,7 @@ class Retokeniser:
     async def replayed_tokens(
         self, request: EngineRequest, chunks: Chunks
     ) -> AsyncGenerator[Token, None]:
-        """Gives the new tokens of a text that begins with the request's `produced` ones again."""
+        """Give the new tokens of a text that begins with the request's `produced` ones again."""
         repeated = iter(request.produced)
         async with aclosing(self.tokens(replace(request, produced=()), chunks)) as tokens:
             async for token in tokens:
@@ -62,7 +65,10 @@ class Retokeniser:
                     raise UpstreamError("it did not repeat the answer so far")
 
     def _first(self, data: bytes, is_all: bool) -> bytes:
-        """Empty while more text could change it, or show that it is the last."""
+        """Return the first token's bytes.
+
+        They are empty while more text could change that token, or show that it is the last.
+        """
         longest = b""
         for end in range(1, len(data) + 1):
             if data[:end] in self._ids:

@@ -58,7 +58,7 @@ class RefusedError(UpstreamError):
     """The server works, but finds fault with this call."""
 
     def __init__(self, status: int, words: str) -> None:
-        """Of the server's `words`, only the first setting that they name is kept."""
+        """Keep of the server's `words` only the first setting that they name."""
         named = _SETTING.search(words)
         self.field = _FIELDS[named[0]] if named else ""
         super().__init__(f"it answered {status}" + (f", naming {named[0]}" if named else ""))
@@ -121,7 +121,7 @@ class Server:
             raise UpstreamError(f"the call failed with {type(error).__name__}") from None
 
     async def page(self, path: str) -> str:
-        """One of those that vLLM has beside `/v1`, or nothing."""
+        """Return one of the pages that vLLM has beside `/v1`, or nothing."""
         url = self.address.url.removesuffix("/v1") + path
         with suppress(*_FAULTS):
             async with (
@@ -144,13 +144,19 @@ class Server:
         return int(size[1]) if size else None
 
     async def context_tokens(self) -> int | None:
-        """By vLLM's name for it, or llama.cpp's. A server that is too busy to say raises."""
+        """Return the context that the server states, by vLLM's name for it or llama.cpp's.
+
+        It raises if the server is too busy to say.
+        """
         page = await self._optional("GET", "/v1/models")
         sizes = re.findall(r'"(?:max_model_len|n_ctx)":\s*(\d+)', page)
         return min(map(int, sizes), default=None)
 
     async def detokenize(self, tokens: list[int]) -> str | None:
-        """By the route of vLLM, llama.cpp and SGLang. None if it gives no text."""
+        """Return the server's text for tokens, or None if it gives none.
+
+        It asks by the route that vLLM, llama.cpp and SGLang have.
+        """
         body = {"model": self.model, "tokens": tokens}
         with suppress(ValueError, UpstreamError):
             match json.loads(await self._optional("POST", "/detokenize", body)):
@@ -162,7 +168,7 @@ class Server:
         await self._session.close()
 
     async def _optional(self, method: str, path: str, body: object = None) -> str:
-        """Calls a route that a server may lack, and then returns nothing."""
+        """Call a route that a server may lack, and then returns nothing."""
         url = self.address.url.removesuffix("/v1") + path
         try:
             async with self._session.request(
@@ -177,7 +183,10 @@ class Server:
             raise UpstreamError(f"{path} failed with {type(error).__name__}") from None
 
     def _body(self, prompt: Prompt, sampling: SamplingParams, salt: bytes) -> dict[str, Any]:
-        """Every setting is stated, since each server has defaults of its own."""
+        """Build a call's body.
+
+        Every setting is stated, since each server has defaults of its own.
+        """
         # The scope also keys the ledger's digests of prefixes, so it stays out of upstream logs.
         salt = hmac.digest(salt, b"upstream", "sha256")
         if not self.may_cache:
@@ -214,7 +223,10 @@ class Server:
 
 
 def _constraint_fields(sampling: SamplingParams, salt: str, schema_field: str) -> dict[str, Any]:
-    """Servers cache compiled grammars by their text, so the salt makes each tenant's its own."""
+    """Return the fields that ask a server for a constraint.
+
+    Servers cache compiled grammars by their text, so the salt makes each tenant's its own.
+    """
     if sampling.grammar:
         return {"structured_outputs": {"grammar": f"{sampling.grammar}\n// {salt}"}}
     if sampling.json_schema:

@@ -105,7 +105,7 @@ class SyntheticCalls:
         return False
 
     async def ask_if_able(self, sampling: SamplingParams, prompt: Prompt = ()) -> Answer | None:
-        """Returns None if the server cannot do what `sampling` asks.
+        """Return None if the server cannot do what `sampling` asks.
 
         Tenants are told what it cannot do, so that must not follow its load. A failure counts only
         if it repeats while plain calls succeed. If one of those fails too, this raises.

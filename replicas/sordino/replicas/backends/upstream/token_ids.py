@@ -26,7 +26,10 @@ class TokenReader:
     async def tokens(
         self, request: EngineRequest, events: AsyncIterator[Event], replays: bool
     ) -> AsyncGenerator[Token, None]:
-        """If it `replays`, the server makes the request's `produced` tokens again first."""
+        """Give the tokens in a server's events.
+
+        If it `replays`, the server makes the request's `produced` tokens again first.
+        """
         output = OutputProcessor(request, self._vocabulary, self._eos_ids)
         made, repeated = list(request.produced), iter(request.produced * replays)
         grammar, end_ids = request.sampling.grammar, self._eos_ids.union(request.sampling.end_ids)

@@ -17,7 +17,7 @@ _MOST_ADDED_TOKENS = 2  # such as BOS, which a server may put round a text
 
 
 async def check_tokenizer(calls: SyntheticCalls, vocabulary: Vocabulary) -> None:
-    """Raises if the server spells ids differently. One with no such route must count as we do."""
+    """Raise if the server spells ids differently. One with no such route must count as we do."""
     added = vocabulary.tokenizer.get_added_tokens_decoder()
     ordinary = (token for token in vocabulary.ordinary_ids() if token not in added)
     words = [token for token in ordinary if _WORD.fullmatch(vocabulary.token_bytes(token))]
@@ -37,7 +37,10 @@ async def check_tokenizer(calls: SyntheticCalls, vocabulary: Vocabulary) -> None
 
 
 async def _compare_counts(calls: SyntheticCalls, vocabulary: Vocabulary, ids: list[int]) -> None:
-    """Each of these words is a token of ours. Another vocabulary would need more for them."""
+    """Raise if the server counts other tokens than we do in a text of these words.
+
+    Each word is a token of ours. Another vocabulary would need more for them.
+    """
     text = b"".join(map(vocabulary.token_bytes, ids)).decode().strip()
     own = len(vocabulary.tokenizer.encode(text, add_special_tokens=False).ids)
     counted = prompt_tokens_of((await calls.ask(text)).events[-1])
