@@ -1,6 +1,7 @@
 """Chooses a request's encoder: its model's, or one that has learnt its adapter's chat template."""
 
 import asyncio
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +14,8 @@ from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.template_steps import allowing
 from sordino.metering.directory.entries import AdapterChat
 
-IDLE_S = 600  # then a template is forgotten
+IDLE_S = 600  # then a template counts as forgotten
+_KEPT_S = IDLE_S + 60  # longer, so that the instant at which it is really dropped never shows
 _LEARNING_S, _LEARNING_CHARACTER_S = 0.25, 6e-5  # allowed for learning one: three times the usual
 _MOST_LEARNING_STEPS = 1_000_000
 
@@ -28,7 +30,8 @@ class _Key(NamedTuple):
 @dataclass
 class _Learnt:
     encoder: asyncio.Task[Encoder | None]  # None: it cannot be learnt
-    ready_s: float  # when it counts as learnt, however long that really takes
+    ready_s: float = math.inf  # when it counts as learnt, however long that really takes
+    used_s: float = -math.inf  # the latest arrival of a request that needs it
     expiry: asyncio.TimerHandle | None = None
 
 
@@ -50,27 +53,30 @@ class AdapterEncoders:
 
         Each that comes meanwhile is put off by as much, so that they keep their order.
         """
-        key = _key_of(base, tenant, request)
-        if key is None or self._use(key, arrival_s).ready_s <= arrival_s:
+        if (key := _key_of(base, tenant, request)) is None:
             return 0
-        return _learning_s(key.chat)
+        learnt, learning_s = self._use(key), _learning_s(key.chat)
+        if arrival_s >= learnt.used_s + IDLE_S:
+            learnt.ready_s = arrival_s + learning_s
+        learnt.used_s = max(learnt.used_s, arrival_s)
+        return learning_s if arrival_s < learnt.ready_s else 0
 
     async def choose(self, base: Encoder, tenant: TenantPolicy, request: Request) -> Encoder:
         """Return the request's encoder, once its adapter's template has been learnt."""
         if (key := _key_of(base, tenant, request)) is None:
             return base
-        learnt = self._use(key, asyncio.get_running_loop().time())
+        learnt = self._use(key)
         if (encoder := await asyncio.shield(learnt.encoder)) is None:
             raise invalid("model", "this adapter's chat template cannot be served; send a prompt")
         return encoder
 
-    def _use(self, key: _Key, at_s: float) -> _Learnt:
+    def _use(self, key: _Key) -> _Learnt:
         if (learnt := self._learnt.get(key)) is None:
             learning = asyncio.create_task(self._executor.run(key.tenant, partial(_learn, key)))
-            learnt = self._learnt[key] = _Learnt(learning, at_s + _learning_s(key.chat))
+            learnt = self._learnt[key] = _Learnt(learning)
         if learnt.expiry:
             learnt.expiry.cancel()
-        learnt.expiry = asyncio.get_running_loop().call_later(IDLE_S, self._learnt.pop, key)
+        learnt.expiry = asyncio.get_running_loop().call_later(_KEPT_S, self._learnt.pop, key)
         return learnt
 
 
