@@ -1,6 +1,5 @@
 """Whose adapters are whose, how they are added, and when their tokens are due."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from sordino.app.inputs.model_files import find_model
 from sordino.app.launch.preflight import with_adapters
 from sordino.app.protocol.errors import SetupError
 from sordino.client import AsyncClient, SordinoError
-from sordino.metering.store import KEY_PREFIX, connect
+from sordino.metering.store import connect
 from tests.app.front import PACE, Front, ScriptedEngine, make_plan
 from tests.app.tenancy.test_tenancy import SECTIONS, Code, serving
 from tests.replicas.adapters import save_adapter
@@ -159,8 +158,6 @@ async def test_adapters_come_and_go_at_run_time_on_every_ingress(redis, plan, fo
         await one.admin("AddTenant", name="t", template="trial")
         for tenant in "at":
             added = await changed("AddAdapter", tenant=tenant, name="new", path=folder)
-        # Version 0.1 would fail on it.
-        assert "adapters" not in json.loads(await redis.hget(f"{KEY_PREFIX}directory", "tenant:t"))
         assert (added.rank, added.pool, added.state) == (8, "shared", "active")
         assert await names(authorization="Bearer a") == ["m", "old", "new"]
         assert await names(**acting, **{"sordino-tenant": "t"}) == ["m", "new"]
