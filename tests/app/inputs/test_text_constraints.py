@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 
-from sordino.app.inputs.text_constraints import follows_constraint
+from sordino.app.inputs.answers.text_constraints import follows_constraint
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.gbnf import Gbnf

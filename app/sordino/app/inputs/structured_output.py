@@ -20,7 +20,7 @@ from sordino.app.inputs.answers.grammar import (
 )
 from sordino.app.inputs.answers.marks import ID, INDEX, NAME, Marks, atoms
 from sordino.app.inputs.answers.parser import AnswerParser
-from sordino.app.inputs.text_constraints import check_whitespace_pattern, checked_rule
+from sordino.app.inputs.answers.text_constraints import check_whitespace_pattern, checked_rule
 from sordino.app.protocol import limits
 from sordino.app.protocol.errors import invalid
 from sordino.app.protocol.request import Request

@@ -14,7 +14,7 @@ from sordino.app.inputs.answers.arguments import Schema
 from sordino.app.inputs.answers.grammar import UnenforceableError, json_grammar
 from sordino.app.inputs.answers.literals import Number
 from sordino.app.inputs.answers.pieces import NAMELESS
-from sordino.app.inputs.text_constraints import follows_constraint
+from sordino.app.inputs.answers.text_constraints import follows_constraint
 from sordino.app.protocol.errors import ApiError, Kind
 from sordino.app.protocol.frames import ToolCall
 from sordino.app.protocol.request import Request

@@ -172,8 +172,7 @@ class UpstreamBackend:
         return 0
 
     def stats(self) -> EngineStats:
-        running = len(self._queue.placed)
-        return EngineStats(running, len(self._queue.seqs) - running, *[0] * 6)
+        return self._queue.stats()
 
     def load(self) -> Load:
         return self._queue.load(now())
