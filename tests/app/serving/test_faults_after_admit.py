@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from sordino.app.admission.modes import GatedMode
+from sordino.app.protocol.errors import Kind
 from sordino.app.protocol.request import Request
 from sordino.app.release.gated import Gated
 from sordino.app.serving.path import RequestPath
@@ -41,6 +43,13 @@ def test_a_request_that_cannot_start_returns_its_hold_at_a_public_time(fault, ti
         return now()
 
     assert run(ended_s(0)) == run(ended_s(0.02))
+
+
+def test_no_stream_runs_with_a_gate_that_has_a_purse_of_its_own(monkeypatch):
+    usual = GatedMode.gate
+    monkeypatch.setattr(GatedMode, "gate", lambda *args: usual(*args[:3]))
+    seen = run(Front(PLAN).call(3))
+    assert not seen.frames and seen.error["kind"] is Kind.INTERNAL
 
 
 def test_the_ledger_is_charged_for_every_look_whatever_the_usage_says(monkeypatch):

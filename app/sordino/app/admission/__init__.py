@@ -1,1 +1,1 @@
-"""Whether a request may run: the rate limiter, its checks and its claim on the ledger."""
+"""Whether a request may run: its checks, its pool's mode and its claim on the ledger."""

@@ -5,6 +5,7 @@ It is chosen once, when the pool's policy is put in force.
 
 import asyncio
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from sordino.metering.bound.hold import FIRST_TOKENS, Hold
 from sordino.metering.bound.levels import FIXED, LevelHistory
 from sordino.metering.bound.look import EARLY_MICROBITS, Purse
 from sordino.metering.bound.pacing import Pacing
-from sordino.metering.bound.schedule import LEVELS, TIERS, Tier
+from sordino.metering.bound.schedule import LEVELS, TIERS, Schedule, Tier
 from sordino.metering.usage import UsageKey
 from sordino.replicas.protocol.request import BLOCK_TOKENS, Route
 
@@ -65,7 +66,7 @@ def mode_of(pool: PoolPolicy, levels: LevelHistory) -> "Mode":
 
 
 class Mode:
-    """That of an unpaced pool, where tokens leave at once and a request pays a flat charge."""
+    """The mode of an unpaced pool, where tokens leave at once and each request pays the same."""
 
     def __init__(self, pool: PoolPolicy) -> None:
         self.pool = pool
@@ -133,7 +134,7 @@ class Mode:
 
 
 class _ScheduledMode(Mode):
-    """What pools with a pace share: due times, the prompt clock and the prefix history."""
+    """The part that all pools with a pace share: due times, prompt clock and prefix history."""
 
     def __init__(self, pool: PoolPolicy, tariff: Tariff, levels: LevelHistory) -> None:
         super().__init__(pool)
@@ -182,6 +183,10 @@ class _ScheduledMode(Mode):
     def _history_blocks(self, tenant: TenantPolicy) -> int:
         return tenant.seat.guaranteed_blocks
 
+    def _early_saving_s(self, schedule: Schedule) -> float:
+        """Return the least time that an early look must save, or 0 if none is taken."""
+        return 0
+
     def _prompt_work(self, processed: ProcessedRequest) -> PromptWork:
         schedule, config = self._tariff(processed).schedule, self.pool.config
         clock = schedule.prompt_clock(processed.tenant.prompt_lanes, processed.level or 0)
@@ -194,7 +199,8 @@ class _ScheduledMode(Mode):
             lanes=clock.speed,
             burst_s=clock.burst_s,
             max_wait_s=0 if schedule.tier == "flex" else config.max_wait_s,  # it waits with no hold
-            enforced=False,
+            enforced=config.is_gated,
+            early_saving_s=self._early_saving_s(schedule),
             block_tokens=BLOCK_TOKENS,
             block_digests=self._digests(processed, processed.prompt) if can_hit else (),
             guaranteed_blocks=processed.tenant.seat.guaranteed_blocks,
@@ -211,7 +217,7 @@ class _ScheduledMode(Mode):
 
 
 class ShadowMode(_ScheduledMode):
-    """Tokens leave at once, and what the pace would have cost is counted for the operator."""
+    """The mode in which tokens leave at once, and the operator is told what a pace would cost."""
 
     def release(
         self, admitted: Admitted, pacing: Pacing | None, call: Call, route: Route
@@ -221,7 +227,7 @@ class ShadowMode(_ScheduledMode):
             return super().release(admitted, pacing, call, route)
 
         def gate() -> Gate:
-            levels = self._levels.going_on() if self._levels else FIXED
+            levels = _going_on(self._levels) if self._levels else FIXED
             return Gate(self._tariff(processed), pacing, processed.sampling.max_tokens, levels)
 
         name = tally_name(processed.tenant.pool, self.pool)
@@ -229,7 +235,7 @@ class ShadowMode(_ScheduledMode):
 
 
 class GatedMode(_ScheduledMode):
-    """Tokens leave through a gate, and each look is charged."""
+    """The mode in which tokens leave through a gate, and each look is charged."""
 
     def published(self, level: int | None) -> int | None:
         return level
@@ -238,11 +244,7 @@ class GatedMode(_ScheduledMode):
         self, secret: bytes, tenant: str, tier: Tier, level: int | None, at_s: float
     ) -> None:
         chance = TIERS[tier].ladder[level or 0].refusal
-        if (
-            self._levels
-            and chance
-            and self._levels.shedding_draw(secret, tenant, tier, at_s) < chance
-        ):
+        if chance and self._levels and self._levels.sheds(chance, secret, tenant, tier, at_s):
             raise overloaded(chance, tier)
 
     def has_room_for_flex(self, tenant: TenantPolicy, window: FlexWindow, at_s: float) -> bool:
@@ -292,15 +294,21 @@ class GatedMode(_ScheduledMode):
         return self._tariff(processed).hold_microbits(processed.reserve.first_tokens + put_offs)
 
     def _history_blocks(self, tenant: TenantPolicy) -> int:
-        """Blocks that no guarantee backs are remembered too, for early looks."""
+        """Return how many blocks to remember. Those with no guarantee are for early looks."""
         cache_blocks = self.pool.config.engine.kv_cache_tokens // BLOCK_TOKENS
         return max(tenant.seat.guaranteed_blocks, min(cache_blocks, _MOST_HISTORY_BLOCKS))
 
-    def _prompt_work(self, processed: ProcessedRequest) -> PromptWork:
-        saving_s = 0.0
-        if processed.request.tier != "flex":
-            saving_s = max(_EARLY_SAVING_PART * self._tariff(processed).schedule.first_s(), 0.001)
-        return replace(super()._prompt_work(processed), enforced=True, early_saving_s=saving_s)
+    def _early_saving_s(self, schedule: Schedule) -> float:
+        if schedule.tier == "flex":
+            return 0
+        return max(_EARLY_SAVING_PART * schedule.first_s(), 0.001)
+
+
+def _going_on(levels: LevelHistory) -> LevelHistory:
+    """Return a copy in which the latest level lasts for ever, for a replay that outruns it."""
+    history = copy(levels)
+    history.has_ended = True
+    return history
 
 
 def _answer_terms(processed: ProcessedRequest) -> AnswerTerms:

@@ -16,7 +16,7 @@ from sordino.replicas.protocol.sampling_params import SamplingParams
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ProcessedRequest:
-    """It holds public facts only: the tenant's own request, its terms, and its pool's."""
+    """A tenant's own request, with its terms and its pool's. Nothing here is another tenant's."""
 
     tenant: TenantPolicy
     pool: PoolPolicy

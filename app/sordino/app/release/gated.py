@@ -21,13 +21,15 @@ from sordino.replicas.protocol.request import Route
 
 
 class CachedTokens(NamedTuple):
-    """What a paced tenant is told. It is never the replica's count."""
+    """The counts of cached tokens that a paced tenant may be told. Neither is the replica's."""
 
     expected: int
     if_early: int
 
 
 class Gated(Release):
+    """An answer in a gated pool."""
+
     def __init__(
         self,
         terms: AnswerTerms,

@@ -24,17 +24,16 @@ class Outbox:
         self.sent_tokens = max(0, self.sent_tokens - tokens)
 
     async def deliver(self, writer: Writer) -> None:
-        """Writes in order up to the last frame, or raises the error that ends the stream."""
+        """Write in order up to the last frame, or raise the error that ends the stream."""
         loop = asyncio.get_running_loop()
         writing_since_s: float | None = None
         watching: asyncio.TimerHandle
 
         def watch() -> None:
-            """One timer for all writes, since one for each would cost a tenth of the write."""
+            """End a write that has taken too long. A timer for each would cost a tenth more."""
             nonlocal watching
-            blocked_s = (
-                loop.time() if writing_since_s is None else writing_since_s
-            ) + BLOCKED_READER_S
+            since_s = loop.time() if writing_since_s is None else writing_since_s
+            blocked_s = since_s + BLOCKED_READER_S
             if blocked_s <= loop.time():
                 patience.reschedule(blocked_s)
             else:

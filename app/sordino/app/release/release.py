@@ -5,6 +5,7 @@ Its kinds in this folder alone read what a replica sends.
 
 import asyncio
 from abc import ABC, abstractmethod
+from operator import attrgetter
 from typing import NamedTuple
 
 from sordino.app.protocol.errors import as_api_error
@@ -19,6 +20,8 @@ from sordino.replicas.protocol.outputs import EngineOutput, Outputs
 from sordino.replicas.protocol.request import Route
 from sordino.replicas.protocol.tokens import Token
 
+_token_of, _text_of = attrgetter("token"), attrgetter("text")
+
 
 class AnswerTerms(NamedTuple):
     request_id: str
@@ -30,7 +33,10 @@ class AnswerTerms(NamedTuple):
 
 
 class Release(ABC):
-    """A tenant sees the outbox and the usage. The rest is for the ledger and the operator."""
+    """One answer on its way out.
+
+    A tenant sees the outbox and the usage. The rest is for the ledger and the operator.
+    """
 
     def __init__(self, terms: AnswerTerms, hold: Hold) -> None:
         self.outbox = Outbox()
@@ -40,6 +46,7 @@ class Release(ABC):
         self._inbox = Inbox(terms.max_tokens, _is_last)
         self._released_s: list[float] = []
         self._slacks_s: list[float] = []
+        self._now = asyncio.get_running_loop().time
 
     async def run(self, outputs: Outputs) -> None:
         """Fill the outbox, ending with a last frame or an error."""
@@ -96,12 +103,13 @@ class Release(ABC):
             token = Token(0, "", "length", prompt_scores=released[0].token.prompt_scores)
             released = [released[0]._replace(token=token)]
         self.outputs += released
-        self._released_s += [asyncio.get_running_loop().time()] * len(released)
-        is_unary = self._terms.framing.is_unary
-        if is_unary and not self._inbox.is_finished:
-            return
-        tokens = tuple([each.token for each in (self.outputs if is_unary else released)])
-        text = "".join([token.text for token in tokens])
+        self._released_s += [self._now()] * len(released)
+        if self._terms.framing.is_unary:
+            if not self._inbox.is_finished:
+                return
+            released = self.outputs
+        tokens = tuple(map(_token_of, released))
+        text = "".join(map(_text_of, tokens))
         if self._inbox.is_finished:
             self.outbox.put(Frame(text, tokens, tokens[-1].finish_reason or "length", self.usage()))
         else:

@@ -46,7 +46,7 @@ class ExactTimer:
         self._arm()
 
     def _arm(self) -> None:
-        """Setting it also clears the expiry that made it readable. Zero turns it off."""
+        """Set the timer for the first sleeper, or turn it off. Either clears its last expiry."""
         at_ns = math.ceil(self._sleepers[0][0] * 1e9) if self._sleepers else 0
         once = (ctypes.c_long * 4)(0, 0, *divmod(at_ns, 10**9))
         self._libc.timerfd_settime(self._fd, _TFD_TIMER_ABSTIME, once, None)

@@ -51,16 +51,15 @@ class Ungated(Release):
 
     async def _pass_on(self, outputs: Outputs) -> None:
         """Send each frame once it is whole, until the answer or the lease ends."""
-        inbox, hold, now = self._inbox, self._hold, asyncio.get_running_loop().time
+        inbox, hold, now, framing = self._inbox, self._hold, self._now, self._terms.framing
         heard_s, give_up_s = now(), self._pool.config.give_up_s
+        frame_end, first_tokens = framing.size(0), hold.reserve.first_tokens
         async with asyncio.timeout(give_up_s) as patience:
             async for output in outputs:
                 inbox.put(output, now())
-                released = inbox.released_tokens
-                frame_end = released + self._terms.framing.size(released)
-                if hold.reserve.first_tokens < inbox.max_tokens:
+                if first_tokens < inbox.max_tokens:
                     await self._hold_tokens(frame_end, patience)
-                tokens = inbox.tokens_here(min(frame_end, inbox.max_tokens) - released)
+                tokens = inbox.tokens_here(min(frame_end, inbox.max_tokens) - inbox.released_tokens)
                 now_s = now()
                 if tokens or now_s > heard_s + _PATIENCE_RENEWED_S:
                     heard_s = now_s
@@ -70,14 +69,16 @@ class Ungated(Release):
                     return
                 if tokens:
                     self._send(inbox.release(tokens))
-                if inbox.is_finished:
-                    return
+                    if inbox.is_finished:
+                        return
+                    frame_end += framing.size(frame_end)
 
     async def _hold_tokens(self, frame_end: int, patience: asyncio.Timeout) -> None:
         """Have the hold grow, and wait if the engine has outrun it, for as long as it is leased."""
-        inbox, hold, now = self._inbox, self._hold, asyncio.get_running_loop().time
-        hold.want(hold.reserve.wanted_tokens(inbox.released_tokens), 0, now())
-        while (limit := hold.limit_for(frame_end)) is None and hold.is_leased_at(now()):  # noqa: ASYNC110
+        inbox, hold, now = self._inbox, self._hold, self._now
+        if hold.must_grow(inbox.released_tokens):
+            hold.want(hold.reserve.wanted_tokens(inbox.released_tokens), 0, now())
+        while (limit := hold.limit_for(frame_end)) is None and hold.is_leased_at(now()):
             # The patience is for a silent replica, so this wait does not use it up.
             patience.reschedule(now() + POLL_S + self._pool.config.give_up_s)
             await asyncio.sleep(POLL_S)

@@ -10,7 +10,7 @@ from sordino.app.protocol.frames import Usage
 
 
 class Bill:
-    """One call's, shared by its choices. Each choice is added once, as it ends."""
+    """One call's bill, which its choices share. Each choice is added once, as it ends."""
 
     def __init__(self, choices: int, is_unary: bool) -> None:
         self.is_unary = is_unary
@@ -24,7 +24,9 @@ class Bill:
 
         `usage` is what passed its gate, and `sent_tokens` how much of that its writer took.
         """
-        sent = replace(usage, completion_tokens=min(usage.completion_tokens, sent_tokens))
+        sent = usage
+        if sent_tokens < usage.completion_tokens:
+            sent = replace(usage, completion_tokens=sent_tokens)
         if self.is_unary:
             billed = self._part_of_whole_reply(sent, is_finished=sent_tokens > 0)
         elif self.has_failed and not sent_tokens:

@@ -40,7 +40,7 @@ class _ReasoningCounter:
 
     async def write(self, frame: Frame) -> None:
         self._tokens += frame.reasoning_tokens
-        if frame.usage:
+        if frame.usage and self._tokens:
             frame = replace(frame, usage=self.added_to(frame.usage))
         await self._writer.write(frame)
 
@@ -81,6 +81,8 @@ async def _generate_several(
 
 
 class _Merge:
+    """The one writer that a call's choices share, and what they wait for together."""
+
     def __init__(self, writer: Writer, request: Request, first: RequestContext) -> None:
         self.writer, self.contexts, self.unfinished = writer, [first], request.choices
         # Flex choices take their turns apart: waiting for each other, they could fill every slot.
@@ -94,11 +96,13 @@ class _Merge:
 
 
 class _Branch:
+    """One choice's writer. It numbers its frames, and the last of all gets the whole usage."""
+
     def __init__(self, merge: _Merge, index: int) -> None:
         self._merge, self._index = merge, index
 
     async def begin(self) -> None:
-        """Headers wait for every admission, so that a refusal is still a plain one."""
+        """Send the headers once every choice is admitted, so that a refusal is a plain one."""
         await self._merge.admitted.wait()
         async with self._merge.writing:
             if not self._merge.has_begun:

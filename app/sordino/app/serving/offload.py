@@ -1,4 +1,4 @@
-"""Work on anything large leaves the loop, which every tenant's gate needs."""
+"""Moves work on anything large to a thread, since every tenant's gate needs the loop."""
 
 from collections.abc import Callable
 from typing import TypeVar

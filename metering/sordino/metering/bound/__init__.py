@@ -1,6 +1,7 @@
 """The kernel: all the code that the proof in docs/leakage.md is about.
 
-It imports nothing else of Sordino's. Read it in this order:
+It imports nothing else of Sordino's. That page lists what its callers must do right.
+Read it in this order:
 
     look.py      A look, the prices of all six kinds, and the purse that pays for one.
     schedule.py  The pace, the levels, the tiers and the frames. All of it is public.
@@ -10,6 +11,6 @@ It imports nothing else of Sordino's. Read it in this order:
     hold.py      The bits and tokens that a stream may spend, as the ledger has granted them.
     levels.py    What a tick costs the pool, and what an ingress knows of past ticks.
     call.py      When a call's headers, refusal and end leave. It uses clock.py, for the front's
-                 clock, turns.py, for the order at the ledger, permits.py and flex.py.
+                 clock, turns.py, for the order at the ledger, permits.py, flex.py and tasks.py.
     ledger.py    The budgets in Redis, with the values in budget.py and the scripts in lua/.
 """

@@ -142,7 +142,7 @@ class Transitions(Protocol):
     """
 
     async def admit(self, claim: Claim) -> Admission | Refusal:
-        """Hold all that a request may use, or nothing."""
+        """Hold all that is claimed, or nothing."""
 
     async def extend(
         self, request_id: str, wanted: Amounts, as_of_s: float | None = None

@@ -67,6 +67,8 @@ class Retry(NamedTuple):
 
 
 class Call:
+    """One call, or one further choice of a call. It moves only as `NEXT_STATES` allows."""
+
     _permit: Permit  # from READING on
     _turn: Turn  # from ARRIVED on
     _settle_turn: Turn  # from ENDED on
@@ -89,7 +91,8 @@ class Call:
     def guard(self, send: Callable[_P, Awaitable[_T]]) -> Callable[_P, Awaitable[_T]]:
         """Wrap one of a transport's ways to write, so that nothing leaves before its time.
 
-        A route is given only what this returns, so it cannot forget to wait.
+        A route is given only what this returns, so it cannot forget to wait. While any of the
+        call's choices streams, a write passes at once, since a gate has timed it.
         """
 
         async def send_in_time(*args: _P.args, **kwargs: _P.kwargs) -> _T:
@@ -352,7 +355,8 @@ class Call:
     async def wait_for_look(self, due_s: float, last_look_s: float, *, writes: bool) -> float:
         """Sleep until a look is to be taken, and return that time.
 
-        A look is taken when its frame would be written, so that the two need one wake-up.
+        A look is taken when its frame would be written, so that the two need one wake-up. One that
+        writes nothing is not dithered, and waits for the next multiple of `front_s`.
         """
         clock = self.clock
         if clock.front_s and not writes:

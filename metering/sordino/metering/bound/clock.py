@@ -1,4 +1,4 @@
-"""The front's clock, and how an ingress follows the ledger's. Only `Call` waits on the first."""
+"""The front's clock, and an ingress's idea of the ledger's. Only `Call` waits on the front's."""
 
 import asyncio
 import math
@@ -45,7 +45,7 @@ class FrontClock:
 
     def dither(self) -> float:
         """Draw a frame's random delay."""
-        return _secure_random.uniform(0, self.dither_s)
+        return self.dither_s * _secure_random.random()
 
     @property
     def answer_dither_s(self) -> float:

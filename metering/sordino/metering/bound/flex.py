@@ -27,7 +27,7 @@ class QueueFullError(Exception):
 
 
 class FlexWindow:
-    """Times are arguments, and public. What happens counts from a time by which it is known."""
+    """How many of a tenant's flex requests may run. Every time that it is given is public."""
 
     def __init__(self) -> None:
         self._ends_s: dict[str, float] = {}  # by request

@@ -2,7 +2,7 @@
 
 It reads no clock. Its only input from a replica is whether the frame is here, which it asks inside
 `Purse.take`. The pool has paid for the levels. So the outcomes so far fix the next look's time and
-prices, which is step 1 of the proof.
+prices, which is step 1 of the proof. Only the hold can change them, by `put_off` and `end_at`.
 """
 
 import math
@@ -92,6 +92,8 @@ class Answer(Protocol):
 
 
 class Gate:
+    """One stream's looks. It has no clock, so whoever runs `looks` waits for each."""
+
     def __init__(
         self,
         tariff: Tariff,
@@ -100,7 +102,7 @@ class Gate:
         levels: Levels = FIXED,
         purse: Purse | None = None,
     ) -> None:
-        """Without a purse it has no limit, which is for estimates alone."""
+        """Plan the first look. Without a purse there is no limit, which is for estimates alone."""
         self.purse = purse or Purse(math.inf)
         self.released_tokens = self.slips = self.early_microbits = 0
         self.was_early: bool | None = None  # the outcome of its early look
@@ -110,6 +112,7 @@ class Gate:
         self._max_tokens = self._limit_tokens = max_tokens  # `end_at` lowers only the second
         self._rung: int | None = None  # None until the frame slips
         self._slowdown, self._punctual_run = 1, 0
+        self.frame_tokens = self._frame_microbits = 0  # what the next look asks for, and may cost
         self._found_tokens = 0  # by the latest look
         self._level = pacing.level  # that the next frame's due time is for
         self._plan_frame(pacing.arrival_s, pacing.level)
@@ -137,21 +140,17 @@ class Gate:
         return self._due_s + self._tariff.rung_late_s(self._gap_s, self._rung)
 
     @property
-    def frame_tokens(self) -> int:
-        """How many tokens the next look asks for."""
-        return min(self._awaited_tokens, self._limit_tokens - self.released_tokens)
-
-    @property
     def knows_level(self) -> bool:
         return self._levels.at(self.look_at_s) is not None
 
     @property
     def is_covered(self) -> bool:
-        """A frame's looks start only if all of them can be paid for, whatever they find."""
+        """Whether the purse can pay for all of this frame's looks, whatever they find."""
         if self._rung is not None:
             return True
-        dearest = self._tariff.hold_microbits(self.frame_tokens - 1)
-        return self.purse.covers(dearest + (self._early.look.dearest if self._early else 0))
+        if self._early:
+            return self.purse.covers(self._frame_microbits + self._early.look.dearest)
+        return self.purse.covers(self._frame_microbits)
 
     def wanted_microbits(self, answer_tokens: int) -> int:
         """Return the hold for an answer this long, if the next look releases and none slips."""
@@ -169,6 +168,7 @@ class Gate:
     def end_at(self, max_tokens: int) -> None:
         """Lower the answer's limit. No due time moves, so a last frame may be short."""
         self._limit_tokens = min(self._limit_tokens, max_tokens)
+        self._size_frame()
 
     def _look(self, answer: Answer) -> bool:
         """Take the look that is due at `look_at_s`. Return whether it releases the frame."""
@@ -211,9 +211,10 @@ class Gate:
         if level > self._level:
             self._follow_rise(level)
             return False
-        run = self._punctual_run + self._found_tokens
-        halvings, self._punctual_run = divmod(run, PUNCTUAL_TOKENS_TO_SPEED_UP)
-        self._slowdown = max(self._slowdown >> halvings, 1)
+        if self._slowdown > 1:
+            run = self._punctual_run + self._found_tokens
+            halvings, self._punctual_run = divmod(run, PUNCTUAL_TOKENS_TO_SPEED_UP)
+            self._slowdown = max(self._slowdown >> halvings, 1)
         return self._release(self._due_s)
 
     def _look_again(self, rung: int, answer: Answer) -> bool:
@@ -237,12 +238,15 @@ class Gate:
     def _release(self, at_s: float) -> bool:
         """Count the frame that was found, and set the next one's due time. Return True."""
         # So that a punctual answer costs the same in frames of any size.
-        self.purse.pay_extra((self._found_tokens - 1) * self._tariff.punctual_microbits)
+        if self._found_tokens > 1:
+            self.purse.pay_extra((self._found_tokens - 1) * self._tariff.punctual_microbits)
         self.released_tokens += self._found_tokens
         self._plan_frame(at_s, level := self._levels.at(at_s) or 0)
         # Counted from the scheduled time: the actual one would pile up the front's jitter.
         self.last_due_s, self._rung = self._due_s, None
-        self._due_s = at_s + self._gap_s + self._rest_s(level)
+        self._due_s = at_s + self._gap_s
+        if self._awaited_tokens > 1:
+            self._due_s += self._rest_s(level)
         return True
 
     def _plan_frame(self, at_s: float, level: int) -> None:
@@ -250,6 +254,14 @@ class Gate:
         self._gap_s = self._tariff.schedule.gap_s(context_tokens, level) * self._slowdown
         self._planned_s, self._level = at_s, level
         self._awaited_tokens = self._pacing.framing.awaited(self._max_tokens, self.released_tokens)
+        self._size_frame()
+
+    def _size_frame(self) -> None:
+        """Set how many tokens the next look asks for, and the most that its frame can cost."""
+        tokens = min(self._awaited_tokens, self._limit_tokens - self.released_tokens)
+        if tokens != self.frame_tokens:
+            self.frame_tokens = tokens
+            self._frame_microbits = self._tariff.hold_microbits(tokens - 1)
 
     def _rest_s(self, level: int) -> float:
         """Return the time from a frame's first token to its last: the sum of the gaps between."""

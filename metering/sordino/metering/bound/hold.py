@@ -60,7 +60,7 @@ class Reserve:
 async def take_hold(
     call: Call, claim: Claim, reserve: Reserve, arrival_s: float
 ) -> "Hold | Refusal":
-    """Have the ledger admit a call in its turn."""
+    """Have the ledger admit a call in its turn. Return its hold, or why it has none."""
     await call.wait_for_turn()
     sent_s = asyncio.get_running_loop().time()
     answer = await call.admit(claim, prompt_tokens=claim.hold.tokens - reserve.first_tokens)
@@ -70,7 +70,7 @@ async def take_hold(
 
 
 class Hold:
-    """It never believes in more bits or tokens, or a longer lease, than the ledger has granted.
+    """One request's bits, tokens and lease. None is ever more than the ledger has granted.
 
     A lease is counted from when it was asked for, so the ledger's own ends later.
     """
@@ -95,7 +95,8 @@ class Hold:
         self._answer_tokens = self._wanted_tokens = reserve.first_tokens
         self._prompt_tokens = claim.hold.tokens - reserve.first_tokens
         self._is_short_of_tokens = False  # the ledger last gave fewer than were asked for
-        self._renewed_at_s, self._ask_at_s = sent_s, arrival_s + claim.lease_s / 3
+        self._lease_s = claim.lease_s * _TRUSTED_SHARE_OF_LEASE
+        self._leased_until_s, self._ask_at_s = sent_s + self._lease_s, arrival_s + claim.lease_s / 3
         self._asked_at_s = self._answer_due_s = -math.inf
         self._is_open = False
         self._timer: asyncio.TimerHandle | None = None  # None while it asks
@@ -117,18 +118,24 @@ class Hold:
         """Settle as `Call.settle` does. Whatever `build` says, the purse's looks are charged."""
 
         async def with_every_look() -> Settlement:
-            settlement = await build()
-            microbits = max(settlement.used.microbits, self.purse.spent_microbits)
-            return replace(settlement, used=replace(settlement.used, microbits=microbits))
+            settlement, spent = await build(), self.purse.spent_microbits
+            if settlement.used.microbits >= spent:
+                return settlement
+            return replace(settlement, used=replace(settlement.used, microbits=spent))
 
         await self._call.settle(with_every_look, then)
 
     def is_leased_at(self, now_s: float) -> bool:
-        return now_s < self._renewed_at_s + self._claim.lease_s * _TRUSTED_SHARE_OF_LEASE
+        return now_s < self._leased_until_s
 
     def is_overdue_at(self, now_s: float) -> bool:
         """Say whether the ledger should have answered by now for all that is wanted."""
         return now_s > self._answer_due_s
+
+    def must_grow(self, released_tokens: int) -> bool:
+        """Say whether an answer that is this long needs its next step of tokens."""
+        wanted = self._wanted_tokens
+        return wanted < self.reserve.max_tokens and wanted < released_tokens + STEP_TOKENS
 
     def limit_for(self, frame_end: int) -> int | None:
         """Return the answer's limit in tokens, for a frame that would make it this long.
@@ -154,7 +161,7 @@ class Hold:
             self._ask_later()
 
     def _ask_later(self) -> None:
-        """Set a timer for the next Extend. It runs beside the stream, so no look waits for it."""
+        """Set a timer for the next Extend. It runs beside the stream, which goes on meanwhile."""
 
         def ask() -> None:
             self._timer, self._asking = None, loop.create_task(self._ask(), context=Context())
@@ -164,6 +171,7 @@ class Hold:
             self._timer = loop.call_at(self._ask_at_s, ask)
 
     async def _ask(self) -> None:
+        """Send one Extend, take in its answer, and set the time of the next."""
         now = asyncio.get_running_loop().time
         sent_s, at_s = now(), self._ask_at_s
         self._asked_at_s, self._ask_at_s = at_s, at_s + self._claim.lease_s / 3
@@ -174,12 +182,12 @@ class Hold:
             self._ask_at_s = now() + _RETRY_UNANSWERED_S
         else:
             if extension is None:
-                self._renewed_at_s = -math.inf
+                self._leased_until_s = -math.inf
                 return
             self.purse.held_microbits, self.refusal = extension.held.microbits, extension.refusal
             self._answer_tokens = extension.held.tokens - self._prompt_tokens
             self._is_short_of_tokens = extension.held.tokens < wanted.tokens
-            self._renewed_at_s = sent_s
+            self._leased_until_s = sent_s + self._lease_s
             if extension.refusal or self._is_short_of_tokens:  # another stream may return its hold
                 self._ask_at_s = max(at_s + self._front_s + _RETRY_REFUSED_S, sent_s)
                 self._answer_due_s = at_s + 2 * self._front_s + _RETRY_REFUSED_S

@@ -1,6 +1,6 @@
 """Budgets in Redis. Each transition is one script in lua/, so it is atomic.
 
-A request is admitted only with a hold for all that it may spend, and a hold that is not settled is
+A request spends only what Admit and Extend have held for it, and a hold that is not settled is
 charged in full. So charges never exceed a bucket and its refill, which is assumption 9.
 """
 
@@ -23,9 +23,8 @@ from sordino.metering.bound.budget import (
 from sordino.metering.bound.look import EARLY_MICROBITS, GROUP_LOOK, Look
 
 Kind = Literal["tenant", "group"]
-RunScript = Callable[
-    [str, dict[str, Any]], Awaitable[Any]
-]  # by its name, in the order of the calls
+# It runs a script by its name, and keeps the order of the calls.
+RunScript = Callable[[str, dict[str, Any]], Awaitable[Any]]
 KeyOf = Callable[[str, str], str]  # a kind of thing, and its name
 
 _EXPIRE_BATCH = 100
@@ -33,6 +32,8 @@ _GROUP_RETRY_S = 60
 
 
 class Budgets:
+    """The ledger's `Transitions`, but for `ping`, which moves no balance."""
+
     def __init__(self, run: RunScript, key_of: KeyOf) -> None:
         self._run, self._key_of = run, key_of
 

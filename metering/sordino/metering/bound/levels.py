@@ -9,10 +9,9 @@ import json
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass
 from functools import cache
-from typing import Protocol, Self
+from typing import Protocol
 
 from sordino.metering.bound.look import MICROBITS_PER_BIT, Look, level_look
 from sordino.metering.bound.schedule import LEVELS, Tier
@@ -112,12 +111,6 @@ class LevelHistory:
         self.known_until = sealed
         del self._ticks[1:-_MOST_CHANGES], self._levels[1:-_MOST_CHANGES]
 
-    def going_on(self) -> Self:
-        """Return a copy in which the latest level lasts for ever. That is for estimates alone."""
-        history = copy(self)
-        history.has_ended = True
-        return history
-
     def tick(self, time_s: float) -> int:
         return math.floor((time_s + self.offset_s) / TICK_S)
 
@@ -133,15 +126,15 @@ class LevelHistory:
         known = [level for level in levels if level is not None]
         return max(known, default=0) if self._knows(last) and known == levels else None
 
-    def shedding_draw(self, secret: bytes, tenant: str, tier: Tier, arrival_s: float) -> float:
-        """Return a number from 0 to 1. A request is shed if its level's chance of refusal is more.
+    def sheds(self, chance: float, key: bytes, tenant: str, tier: Tier, arrival_s: float) -> bool:
+        """Say whether to refuse a request whose level has this chance of refusal.
 
-        It reads nothing of other tenants', so a refusal is free. It stays the same throughout a
-        second, so quick retries gain nothing.
+        The draw reads nothing of other tenants', so a refusal is free. It stays the same throughout
+        a second, so quick retries gain nothing.
         """
         second = math.floor(arrival_s + self.offset_s)
-        coin = hmac.digest(secret, json.dumps(["shed", tenant, tier, second]).encode(), "sha256")
-        return int.from_bytes(coin[:8]) / 2**64
+        coin = hmac.digest(key, json.dumps(["shed", tenant, tier, second]).encode(), "sha256")
+        return int.from_bytes(coin[:8]) / 2**64 < chance
 
     def _knows(self, tick: int) -> bool:
         return self.has_ended or tick <= self.known_until

@@ -1,10 +1,10 @@
-"""A look is the only way to learn anything that depends on other tenants, and each has a price.
+"""Looks and their prices. Under the assumptions, only a look tells a tenant of other tenants.
 
 The prices p of a look's outcomes satisfy Kraft's inequality, sum(2 ** -p) <= 1. So of all the ways
 in which a run can go, at most 2 ** B cost B bits or less.
 
-There are six kinds, and all their prices are here. A `Purse` pays for due, rung, early and scout
-looks. Group and level looks must be atomic, so lua/looks.lua takes them, at the prices sent to it.
+All six kinds are made here. A `Purse` pays for due, rung, early and scout looks. Group and level
+looks must be atomic, so lua/looks.lua takes them, at the prices sent to it.
 """
 
 import math
@@ -93,7 +93,7 @@ def due_look(late_bits: int) -> Look[bool]:
 # After a slip, each further look for the same frame.
 RUNG_LOOK = Look({True: MICROBITS_PER_BIT, False: MICROBITS_PER_BIT})
 
-# The ledger keeps the chance of a miss so far from 0 and 1 that no early look costs more.
+# lua/admit.lua and `FlexWindow` keep the chance of a miss so far from 0 and 1 that none costs more.
 EARLY_MICROBITS = 8 * MICROBITS_PER_BIT
 
 

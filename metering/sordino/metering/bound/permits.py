@@ -36,7 +36,7 @@ class CallError(Exception):
 
 
 class _Debt:
-    """One caller's. It runs off as time passes."""
+    """One caller's debt, in seconds. It runs off as time passes."""
 
     def __init__(self) -> None:
         self.places = asyncio.Semaphore(PLACES)

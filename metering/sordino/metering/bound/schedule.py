@@ -1,6 +1,6 @@
 """The public schedule: the pace, its levels and tiers, a prompt's work, and the sizes of frames.
 
-It follows from the config alone. The gate keeps to it, and replicas read it to know what is due.
+It follows from the config and the level. The gate keeps to it, and replicas read what is due.
 """
 
 from dataclasses import dataclass, replace

@@ -45,6 +45,7 @@ class Inbox(Generic[Output]):
         return waiting if waiting and self._is_last(self._outputs[-1]) else 0
 
     def release(self, tokens: int) -> list[Output]:
+        """Count the next frame as released, and return it."""
         start, self.released_tokens = self.released_tokens, self.released_tokens + tokens
         frame = self._outputs[start : self.released_tokens]
         # No more than `max_tokens` are held, whatever the replica says.
@@ -70,12 +71,15 @@ class GatedStream(Generic[Output]):
             raise ValueError("a gate must pay from its hold's purse")
         self.last_look_s = 0.0  # when its latest look was to be taken
         self._call, self._gate, self._hold = call, gate, hold
-        self._inbox, self._is_unary, self._deliver = inbox, is_unary, deliver
+        self._inbox, self._writes, self._deliver = inbox, not is_unary, deliver
+        self.tokens_here = inbox.tokens_here  # with `let_through`, it is the gate's `Answer`
+        self._may_need_bits = False  # its latest look was paid for, and released nothing
         self._now = asyncio.get_running_loop().time
 
     async def run(
         self, outputs: AsyncGenerator[Output, None], log_failure: Callable[[Exception], None]
     ) -> Ending:
+        """Take in a replica's outputs and take every look. Return why the stream ended."""
         receiving = asyncio.create_task(self._receive(outputs, log_failure))
         try:
             for _ in self._gate.looks(self):
@@ -85,35 +89,36 @@ class GatedStream(Generic[Output]):
             receiving.cancel()  # and not awaited: that would wait on a replica
         return self._gate.ending or Ending.FINISHED
 
-    def tokens_here(self, wanted: int) -> int:
-        return self._inbox.tokens_here(wanted)
-
     def let_through(self, tokens: int) -> bool:
+        self._may_need_bits = False
         self._deliver(self._inbox.release(tokens))
         return self._inbox.is_finished
 
     async def _receive(
         self, outputs: AsyncGenerator[Output, None], log_failure: Callable[[Exception], None]
     ) -> None:
+        put, now = self._inbox.put, self._now
         try:
             async with aclosing(outputs):
                 async for output in outputs:
-                    self._inbox.put(output, self._now())
+                    put(output, now())
         except Exception as error:
             log_failure(error)
 
     async def _wait_for_look(self) -> Ending | None:
         """Wait until the next look is due and paid for. Return the reason, if it never will be."""
         gate, hold = self._gate, self._hold
-        if self.last_look_s:
+        if self._may_need_bits or (hold.must_grow(gate.released_tokens) and self.last_look_s):
             self._want_more()
+        self._may_need_bits = True  # unless the coming look releases a frame
         while True:
             at_s = self.last_look_s = await self._call.wait_for_look(
-                gate.look_at_s, self.last_look_s, writes=not self._is_unary
+                gate.look_at_s, self.last_look_s, writes=self._writes
             )
-            if (woke_s := self._now()) > at_s + TICK_S:
-                await self._let_levels_catch_up(woke_s + TICK_S)
-            if not hold.is_leased_at(self._now()):
+            if (now_s := self._now()) > at_s + TICK_S:
+                await self._let_levels_catch_up(now_s + TICK_S)
+                now_s = self._now()
+            if not hold.is_leased_at(now_s):
                 return Ending.LEASE_ENDED
             limit = hold.limit_for(gate.released_tokens + gate.frame_tokens)
             if limit is not None and limit < self._inbox.max_tokens:

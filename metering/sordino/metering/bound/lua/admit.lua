@@ -1,4 +1,4 @@
--- Holds everything that a request may use, or nothing.
+-- Holds all that a request claims, or nothing.
 
 local function admitted(hold, tenant)
   local answer = {'admitted', hold.delay_us, hold.cached_tokens,
@@ -133,9 +133,8 @@ if prompt and not clock_is_full then
   end
 end
 
-local streams = tenant.slots_used + 1
-local busy_lanes = delay_us > 0 and math.min(math.ceil(prompt.lanes), streams) or 0
-local load = recent_load(tenant, streams + busy_lanes * (prompt and prompt.lane_streams or 0))
+--include load
+local load = note_load(tenant, prompt, delay_us)
 
 for i, policy in ipairs(args.accounts) do
   local account = accounts[i]

@@ -1,4 +1,5 @@
--- Comes first in every script. `now` (microseconds), `FORMAT`, `PREFIX` and `args` are already defined.
+-- Comes first in every script. `now` (Redis's clock, in microseconds), `FORMAT`, `PREFIX` and `args` are
+-- already defined. Functions named `note_...` are outside the kernel. They keep records, and move no balance.
 --
 -- A bucket stores what was spent and has not yet drained away, never a balance. So no restart
 -- or change of limits can refill it, and only a grant, which is negative spending, can lift its
@@ -10,7 +11,7 @@ if stored_format and stored_format ~= FORMAT then
 end
 
 local RESOURCES = {'queries', 'tokens', 'microbits'}
-local HOUR_US, LOAD_WINDOW_US = 3600000000, 60000000
+local HOUR_US = 3600000000
 -- Longer than any call can stay in flight, so a late repeat finds its hold closed.
 local TOMBSTONE_S = 600
 
@@ -53,7 +54,7 @@ end
 -- The default tier is nil here, and its fields have the plain names.
 local function of_tier(field, tier) return tier and field .. ':' .. tier or field end
 
--- So is a tenant's only pool.
+-- A tenant's only pool is nil in the same way.
 local function of_pool(field, pool) return field .. (pool or '') end
 
 -- The field `slots_used` counts every tier's.
@@ -104,15 +105,4 @@ local function wait_for(account, r, amount)
   if amount > limit then return -1 end
   local refill_us = math.ceil(missing * account.per_us / limit)
   return math.max(1, account[r .. ':since'] + refill_us - as_of)
-end
-
--- The peak of this window and the last, so that a tenant's replicas do not change with each request.
-local function recent_load(account, load)
-  local age_us = as_of - (account.load_since or 0)
-  if age_us >= LOAD_WINDOW_US then
-    account.load_before = age_us < 2 * LOAD_WINDOW_US and account.load or 0
-    account.load, account.load_since = 0, as_of
-  end
-  account.load = math.max(account.load, load)
-  return math.max(account.load, account.load_before)
 end

@@ -15,7 +15,8 @@ local function bury(id)
   redis.call('ZREM', LEASES, id)
 end
 
--- Charges what a purse has spent, with its record, and returns the rest of the hold.
+-- Charges what was used, with its record, and returns the rest of the hold. It trusts `used`, which the
+-- ingress keeps within the hold: `Purse` its bits, and `Inbox` its tokens.
 local function close(id, hold, used, outcome, causes, billed, at_us)
   note_charge(id, hold, used, outcome, causes, billed, at_us)
   for _, key in ipairs(account_keys(hold)) do

@@ -8,6 +8,7 @@ local function read_levels()
 end
 
 -- Sets every level up to the lead. The last is `args.new`, if it is still open and paid for.
+-- Whoever chooses the level calls this, with `LevelPrices` and `LEAD_TICKS` from levels.py.
 local function seal_levels(bucket, look)
   local state, changes = read_levels()
   local tick, stay = math.floor(now / args.tick_us) + args.lead, look.prices['0']

@@ -1,5 +1,7 @@
 -- An account's balances net of open holds, its unspent bits, and its load. Writes nothing.
 
+--include load
+
 local account, answer = load_account(args.key), {}
 adopt_limits(account, args)
 for i, r in ipairs(RESOURCES) do answer[i] = math.max(0, balance(account, r)) end
