@@ -101,23 +101,20 @@ class Gated(Release):
             self._window.note_end(self._terms.request_id, ended_s + self._call.clock.front_s)
 
     def _deliver(self, released: list[EngineOutput]) -> None:
-        if self._gate.slips > len(self._slips):
+        """Send a frame, and note for the operator how long before its due time it had come."""
+        gate, inbox = self._gate, self._inbox
+        self._slacks_s.append(gate.last_due_s - inbox.ready_s[inbox.released_tokens - 1])
+        if gate.slips > len(self._slips):
             self._slips.append(self._slip(released))
-        self._slacks_s.append(self._gate.last_due_s - self._last_ready_s)
-        self._earlier_microbits = self._gate.purse.spent_microbits
+        self._earlier_microbits = gate.purse.spent_microbits
         self._send(released)
-
-    @property
-    def _last_ready_s(self) -> float:
-        """When the frame that was last released had come from the replica."""
-        return self._inbox.ready_s[self._inbox.released_tokens - 1]
 
     def _slip(self, frame: list[EngineOutput]) -> Slip:
         """Describe the latest slip, for the operator. `frame` is empty if it was never released."""
         cause, step = "overload", frame[-1].step if frame else None
         if step and not self.outputs and frame[-1].cached_tokens < self._cached_tokens.expected:
             cause = "cold_cache"
-        if frame and self._last_ready_s < self._gate.last_due_s:
+        if frame and self._slacks_s[-1] > 0:
             cause = "late_level"  # the frame was here, but Redis had not given the level
         if self._route.disrupted:
             cause = "replica_failure"

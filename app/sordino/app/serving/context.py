@@ -5,6 +5,7 @@ import contextlib
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from operator import attrgetter
 
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.protocol.errors import ClientGoneError, reason_of
@@ -100,5 +101,5 @@ class RequestContext:
         """Record the part of its answer that was sent."""
         tokens = min(usage.completion_tokens, len(sent))
         self.outcome |= {"completion_tokens": tokens, "slips": usage.slips}
-        text = "".join(token.text for token in sent)
+        text = "".join(map(attrgetter("text"), sent))
         self.outcome["output_digest"] = self._key.digest(self.request_id, text_form(text))

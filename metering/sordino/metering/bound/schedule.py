@@ -182,12 +182,10 @@ class Framing(NamedTuple):
         Nobody sees a unary call's frames, so they double as it goes on. An answer that ends within
         one waits for the rest of it, so none grows past an eighth of the tokens before it.
         """
-        size = self.tokens
-        if self.is_unary:
-            most = min(before // _UNARY_FRAME_PART, MOST_FRAME_TOKENS)
-            while 2 * size <= most:
-                size *= 2
-        return size
+        if not self.is_unary:
+            return self.tokens
+        most_times = min(before // _UNARY_FRAME_PART, MOST_FRAME_TOKENS) // self.tokens
+        return self.tokens << max(0, most_times.bit_length() - 1)  # doubled as often as fits
 
     def ends_after(self, tokens: int) -> bool:
         return tokens % self.size(tokens - 1) == 0
