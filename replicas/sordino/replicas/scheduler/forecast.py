@@ -164,7 +164,9 @@ class _Outlook:
     def keeps_up(self, level: int, without: Container[str] = ()) -> bool:
         if level not in self._rows:
             self._rows[level] = [self._row(each, level) for each in self._pending]
-        rows = [row for row in self._rows[level] if row.party not in without]
+        rows = self._rows[level]
+        if without:
+            rows = [row for row in rows if row.party not in without]
         if any(row.due_s < 0 and row.prompt_s for row in rows):
             return False
         return not rows or _has_time(rows, self._capacity)
@@ -191,10 +193,10 @@ def _has_time(rows: Sequence[_Row], capacity: Capacity) -> bool:
     events.sort()
     last_s = work_s = rows_rate = 0.0
     streams = 0
+    max_rows, pass_rate = capacity.max_rows, capacity.step_s / shortest_gap_s
     for at_s, prompt_s, rate, more in events:
-        passes = max(1, streams / capacity.max_rows) if streams else 0
-        work_s += (at_s - last_s) * (rows_rate + passes * capacity.step_s / shortest_gap_s)
-        work_s += prompt_s
+        passes = streams / max_rows if streams > max_rows else min(streams, 1)
+        work_s += (at_s - last_s) * (rows_rate + passes * pass_rate) + prompt_s
         if work_s > _USABLE * at_s and (prompt_s or at_s >= _LEAST_HORIZON_S):
             return False
         last_s, rows_rate, streams = at_s, rows_rate + rate, streams + more

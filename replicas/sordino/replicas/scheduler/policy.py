@@ -74,13 +74,13 @@ def rank_by_due(
 ) -> tuple[dict[SequenceState, float], bool]:
     """Return the due time by which each request is served, and whether the engine is overloaded."""
     rank = {seq: seq.timetable.promised_s for seq in seqs}
-    work_s = {seq: seq.prefill_s(costs) for seq in seqs if not seq.decoding}
-    if not work_s:
+    notice_s = {seq: seq.timetable.notice_s for seq in seqs if not seq.decoding}  # of each prompt
+    if not notice_s:
         return rank, False
-    notice_s = {prompt: prompt.timetable.notice_s for prompt in work_s}
-    overdrawn = {p for p in work_s if p.timetable.promised_s > p.timetable.due_s + notice_s[p]}
+    overdrawn = {p for p in notice_s if p.timetable.promised_s > p.timetable.due_s + notice_s[p]}
     # Where there are levels, they make the time for a backlog or a long prompt.
-    fixed = {prompt for prompt in work_s if not prompt.timetable.schedule.adapts}
+    fixed = {prompt for prompt in notice_s if not prompt.timetable.schedule.adapts}
+    work_s = {prompt: prompt.prefill_s(costs) for prompt in fixed}
     overdue = set()
     for prompt in fixed - overdrawn:
         # Hurrying a lost cause would make the next prompt late as well, and so on down the queue.
@@ -89,8 +89,8 @@ def rank_by_due(
         if rank[prompt] < now_s:
             overdue.add(prompt)
     # One party's backlog is its own trouble, unless nobody else is here.
-    parties = len({seq.request.party for seq in seqs})
-    overloaded = len({prompt.request.party for prompt in overdue}) >= min(2, parties or 1)
+    late_parties = {prompt.request.party for prompt in overdue}
+    overloaded = len(late_parties) > 1 or all(seq.request.party in late_parties for seq in seqs)
     yielding = overdrawn
     if not overloaded:
         yielding |= overdue | {p for p in fixed if work_s[p] > _LONG_PROMPT * notice_s[p]}

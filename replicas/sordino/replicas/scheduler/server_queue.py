@@ -327,8 +327,8 @@ class ServerQueue(RequestQueue):
         adapts = seq.timetable.schedule.adapts
         if not (seq.request.deadlines and room.holders) or (adapts and not seq.standing):
             return True
-        rows = [*room.holders, seq]
-        step_s = self.estimate.costs.decode_s(len(rows), room.tokens // len(rows) + 1)
+        rows = len(room.holders) + 1
+        step_s = self.estimate.costs.decode_s(rows, room.tokens // rows + 1)
         gap_s = min(self._chat_gap_s, seq.timetable.gap_s)
         if seq.is_flex and adapts:
             # Its rows make the chats ask for a slower level, which must not let in more of them.

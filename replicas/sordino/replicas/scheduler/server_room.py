@@ -1,6 +1,6 @@
 """Who holds another server's rows and cache."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 
 from sordino.replicas.scheduler.sequence import SequenceState
@@ -24,8 +24,8 @@ class ServerRoom:
         self._answer_tokens = int(answer_tokens)
         self.holders: list[SequenceState] = []
         self.tokens = 0
-        self._rows: Counter[object] = Counter()
-        self._tokens: Counter[object] = Counter()
+        self._rows: defaultdict[object, int] = defaultdict(int)
+        self._tokens: defaultdict[object, int] = defaultdict(int)
         for seq in holders:
             self.take(seq)
 
@@ -54,9 +54,10 @@ class ServerRoom:
         return max(1 / self._max_rows, self._size(seq) / self._cache_tokens)
 
     def _count(self, seq: SequenceState, rows: int) -> None:
-        self.tokens += (tokens := rows * self._size(seq))
-        self._rows[_sharer(seq)] += rows
-        self._tokens[_sharer(seq)] += tokens
+        sharer, tokens = _sharer(seq), rows * self._size(seq)
+        self.tokens += tokens
+        self._rows[sharer] += rows
+        self._tokens[sharer] += tokens
 
     def _size(self, seq: SequenceState) -> int:
         """Return the tokens that a request will hold, if a typical answer is ahead of it."""

@@ -85,7 +85,8 @@ class _Past(NamedTuple):
 
     def faded(self, now_s: float) -> tuple[float, float]:
         """Return its work and its peak, as they count by now."""
-        past_s = max(0, now_s - self.at_s)
+        if (past_s := now_s - self.at_s) <= 0:
+            return self.work_s, self.peak_s
         work_s = self.work_s * math.exp(-past_s / _MEMORY_S)
         return work_s, self.peak_s * math.exp(-past_s / _PEAK_MEMORY_S)
 
