@@ -13,14 +13,21 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _has_few_fields(cls, fields: object) -> object:
-        """Pydantic keeps the GIL while it makes an error for each. Lists fail fast for that too."""
+        """Refuse an object with too many fields, before pydantic looks at them.
+
+        Pydantic keeps the GIL while it makes an error for each unknown field. Lists fail fast for
+        the same reason.
+        """
         if isinstance(fields, dict) and len(fields) > _MAX_FIELDS:
             raise ValueError(f"has more than {_MAX_FIELDS} fields")
         return fields
 
 
 def is_larger(value: object, most_bytes: int) -> bool:
-    """As JSON, roughly. It stops at the limit, since it runs beside the gate."""
+    """Say whether `value` would take more than about `most_bytes` as JSON.
+
+    It stops counting at the limit, since it runs beside the gate.
+    """
     waiting = [value]
     while waiting and most_bytes >= 0:
         each = waiting.pop()

@@ -14,7 +14,10 @@ def cpu_name() -> str:
 
 
 def gpu_name() -> str:
-    """Of the machine's first, or nothing. Asking torch would take memory on it."""
+    """Return the name of the machine's first GPU, or an empty string.
+
+    It asks nvidia-smi, because asking torch would take memory on the GPU.
+    """
     try:
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         return subprocess.check_output(query, text=True).partition("\n")[0]

@@ -26,9 +26,13 @@ class EngineSettings:
 
     @property
     def hung_s(self) -> float:
-        """A GPU can hang without an error. At idle priority, an engine may only be starved."""
+        """The least time after which an engine counts as hung.
+
+        A GPU can hang without an error. The time is longer at idle priority, where an engine may
+        only be starved.
+        """
         return _HUNG_S * (10 if self.low_priority else 1)
 
     def hung_after_s(self, expected_s: float) -> float:
-        """A step that takes longer has hung."""
+        """Return the time after which a step that should take `expected_s` counts as hung."""
         return self.hung_s + _HUNG_STEPS * expected_s

@@ -95,7 +95,10 @@ def _rename(fields: dict[str, Any]) -> dict[str, str]:
 
 
 def _write(head: dict[str, str], frame: Frame, inputs: int, in_base64: bool) -> str:
-    """Every number has the same width, so that the reply's size says nothing of the inputs."""
+    """Write the reply's JSON.
+
+    Every number has the same width, so that the reply's size says nothing of the inputs.
+    """
     rows = np.frombuffer(frame.tokens[0].vectors, "<f4").reshape(inputs, -1)
     numbers = "[" + ",".join(["% .8e"] * rows.shape[1]) + "]"
     vectors = (
