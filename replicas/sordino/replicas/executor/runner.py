@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sordino.replicas.executor.batch import Batch, Chunk
 from sordino.replicas.executor.cuda import memory, tiles
+from sordino.replicas.executor.devices import choose_device
 from sordino.replicas.executor.draws import Draw
 from sordino.replicas.executor.lora import Lora, Site
 from sordino.replicas.executor.sampling import choose
@@ -184,13 +185,3 @@ def _load_on_cuda(checkpoint: Checkpoint, settings: EngineSettings, device: torc
         raise UnsupportedModelError("the weights do not fit in the GPU's free memory") from None
     weights.check_all_taken()
     return Graphed(model, settings.max_step_tokens, record)
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
-    if name not in present:
-        raise UnsupportedModelError(f"device {name!r} is not among {', '.join(present)}")
-    return torch.device(name)

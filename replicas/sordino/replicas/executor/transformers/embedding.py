@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModel
 
-from sordino.replicas.executor.runner import choose_device
+from sordino.replicas.executor.devices import choose_device
 from sordino.replicas.model.checkpoint import UnsupportedModelError
 from sordino.replicas.model.embedder import Embedder, inspect_embedder
 from sordino.replicas.model.transformers_config import refusing
