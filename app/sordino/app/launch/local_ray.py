@@ -10,7 +10,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 import psutil
 
@@ -41,11 +40,11 @@ _GRACE_S = 5
 
 
 class RayLostError(SetupError):
-    """Nothing may call Ray after this, not even to shut it down: the call would hang."""
+    """Ray has died or hangs. Nothing may call it after this, not even to shut it down."""
 
 
 def configure_ray() -> None:
-    """Must run before anything imports Ray."""
+    """Put Ray's settings in the environment. This must run before anything imports Ray."""
     if "ray" in sys.modules and any(os.environ.get(k) != v for k, v in _RAY_ENVIRONMENT.items()):
         raise RuntimeError("Ray was imported before configure_ray(), so it may report usage.")
     os.environ.update(_RAY_ENVIRONMENT)
@@ -59,18 +58,26 @@ def local_ray(log_dir: Path) -> Iterator[None]:
     import ray
     from ray import serve
 
+    from sordino.app.hosting import ray_internals
+
+    # A folder of its own, since each worker opens it to everyone, and `log_dir` must stay private.
+    (ray_logs := log_dir.absolute() / "ray").mkdir()
     others = set(psutil.Process().children(recursive=True))
     # A short path, since Ray puts sockets under it.
     with tempfile.TemporaryDirectory(prefix="sordino-", ignore_cleanup_errors=True) as private:
         try:
-            with _quiet_home(Path(private)), _own_sigterm_handler(), _logging_to(log_dir):
-                ray.init(
+            with (
+                _quiet_home(Path(private)),
+                _own_sigterm_handler(),
+                ray_internals.linking_logs_to(ray_logs),
+            ):
+                ray_internals.init_in(
+                    private,
                     address="local",
                     include_dashboard=False,
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                     object_store_memory=200 * 1024**2,
-                    _temp_dir=private,
                 )
             logging.getLogger("ray.serve").disabled = True  # its progress notes repeat ours
             serve.start(proxy_location="Disabled")
@@ -84,7 +91,10 @@ def local_ray(log_dir: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet_home(home: Path) -> Iterator[None]:
-    """Unless it finds this file, Ray asks three cloud metadata services which cloud it is on."""
+    """Give the processes that start within the block a home that has a bootstrap file.
+
+    Unless it finds that file, Ray asks three cloud metadata services which cloud it is on.
+    """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     before = dict(os.environ)
     # Workers get a model's folder, so they need neither the hub nor the real home, but they do
@@ -105,7 +115,7 @@ def _quiet_home(home: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _own_sigterm_handler() -> Iterator[None]:
-    """Ray installs one that exits at once, without a drain."""
+    """Put our handler of SIGTERM back after the block. Ray's exits at once, without a drain."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -113,29 +123,8 @@ def _own_sigterm_handler() -> Iterator[None]:
         signal.signal(signal.SIGTERM, handler)
 
 
-@contextlib.contextmanager
-def _logging_to(log_dir: Path) -> Iterator[None]:
-    """Make Ray's folder of logs a link into `log_dir`, so that they outlive a kill or a reboot.
-
-    Ray has no setting for it, and names that folder's parent only as it makes it.
-    """
-    from ray._common.utils import try_to_create_directory
-    from ray._private import node
-
-    # A folder of its own, since each worker opens it to everyone, and `log_dir` must stay private.
-    (own := log_dir.absolute() / "ray").mkdir()
-
-    def create(folder: str) -> None:
-        if Path(folder).name == "logs" and not Path(folder).exists():
-            Path(folder).symlink_to(own)
-        else:
-            try_to_create_directory(folder)
-
-    with mock.patch.object(node, "try_to_create_directory", create):
-        yield
-
-
 def _end(processes: set[psutil.Process]) -> None:
+    """Wait a little for the processes to end, and kill those that do not."""
     _, alive = psutil.wait_procs(processes, timeout=_GRACE_S)
     for process in alive:
         with contextlib.suppress(psutil.NoSuchProcess):
