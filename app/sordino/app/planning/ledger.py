@@ -49,7 +49,7 @@ class SimulatedLevels:
     """A pool's real controller, with the bucket that levels.lua keeps."""
 
     def __init__(self, adapt_bits: float, fullness: float, history: LevelHistory) -> None:
-        """`history` learns each level as it is set. The bucket starts `fullness` full."""
+        """Start at level 0, with the bucket `fullness` full. `history` learns each level."""
         self.changes = [(0, 0)]  # the tick of each, and the new level
         self.purse = Purse(math.inf)  # that adds up what the pool has paid
         self._prices, self._history = level_prices(adapt_bits), history

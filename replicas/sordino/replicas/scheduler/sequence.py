@@ -75,7 +75,7 @@ class SequenceState:
 
     @property
     def seniority(self) -> tuple[Standing, int]:
-        """Its place in the order of pre-emption. The greatest is pre-empted first."""
+        """The key by which requests are pre-empted. The greatest goes first."""
         return self.standing, self.arrival
 
     @property

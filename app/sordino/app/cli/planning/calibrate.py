@@ -111,7 +111,16 @@ def _engine(config: Config, folder: Path, name: str) -> tuple[PoolSpec, EngineSe
     model, gpus = find_models(config, [name], folder)[name], 0.0
     if gpu_name() and (gpus := cluster_gpu_share(pool, its_nodes_have_gpus=True)):
         pool = pool.model_copy(update={"engine": pool.engine.on_gpus()})
-    spec = PoolSpec(name, pool, model, gpus, (), model.context_in(pool), config.passes(name), "")
+    spec = PoolSpec(
+        name=name,
+        pool=pool,
+        model=model,
+        gpus=gpus,
+        public_prefixes=(),
+        context_tokens=model.context_in(pool),
+        passes=config.passes(name),
+        redis_url="",
+    )
     tenancy = with_layers(TenancySpec.of(config, {}, {}, keys_required=False), {name: model})
     settings = replace(engine_settings(pool, model.folder), adapters=tenancy.adapter_limits(name))
     target = Target.of(pool, spec.passes, gpus > 0)
