@@ -126,7 +126,15 @@ def _inspect(name: str, folder: str, backend: str, weights: bool = True) -> Mode
         raise SetupError(f"model: {name} cannot be served: {error}") from None
     digest = _digest(Path(folder), files, embedder)
     context = _ALL_INPUTS if embedder else context
-    return Model(folder, context, vocab, tuple(sorted(ends)), digest, None, backend, embedder)
+    return Model(
+        folder=folder,
+        context_tokens=context,
+        vocab_size=vocab,
+        eos_ids=tuple(sorted(ends)),
+        id=digest,
+        backend=backend,
+        embedder=embedder,
+    )
 
 
 def _digest(folder: Path, weight_files: Iterable[Path], embedder: Embedder | None) -> str:
