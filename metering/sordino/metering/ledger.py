@@ -1,16 +1,31 @@
 """The ledger in Redis: the kernel's budgets, with what was recorded beside their charges."""
 
 from collections import Counter
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from redis.asyncio import Redis
 
-from sordino.metering.bound.ledger import Budgets, as_of_args
+from sordino.metering.bound.budget import Account, Amounts
+from sordino.metering.bound.ledger import Budgets, account_args, as_of_args
 from sordino.metering.names import split_former
 from sordino.metering.store import REDIS_CLOCK_US, OrderedScripts, redis_key, unavailable_on_error
 from sordino.metering.usage import UsagePage, UsageQuery
 
+Kind = Literal["tenant", "group"]
+
 _USAGE_PAGE, _USAGE_PAGE_BYTES = 100, 2**19  # tenants
+
+
+@dataclass(frozen=True)
+class Statement:
+    """An account, as its operator sees it."""
+
+    remaining: Amounts
+    microbits_unspent: int  # before holds
+    running: int
+    load: int
+    prompt_delay_s: float
 
 
 class Ledger(Budgets):
@@ -19,6 +34,22 @@ class Ledger(Budgets):
     def __init__(self, redis: Redis, clock: str = REDIS_CLOCK_US) -> None:
         super().__init__(OrderedScripts(redis, clock).run, redis_key)
         self._redis = redis
+
+    async def statement(
+        self, account: Account, kind: Kind = "tenant", as_of_s: float | None = None
+    ) -> Statement:
+        """Return an account's balances and its load, for the operator."""
+        args = account_args(redis_key(kind, account.name), account) | as_of_args(as_of_s)
+        queries, tokens, microbits, unspent, running, load, delay_us = await self._run(
+            "statement", args
+        )
+        return Statement(
+            remaining=Amounts(queries, tokens, microbits),
+            microbits_unspent=unspent,
+            running=running,
+            load=load,
+            prompt_delay_s=delay_us / 1e6,
+        )
 
     async def causes(self, tenant: str) -> Counter[str]:
         """Return the micro-bits charged in this hour and the 23 before it, by cause."""

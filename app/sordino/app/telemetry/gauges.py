@@ -10,9 +10,8 @@ from sordino.app.config.schema import Pool
 from sordino.app.telemetry.metrics import Metrics
 from sordino.app.tenancy.registry import Registry
 from sordino.metering.bound.budget import NO_LIMIT, Account
-from sordino.metering.bound.ledger import Kind
 from sordino.metering.bound.levels import level_prices
-from sordino.metering.ledger import Ledger
+from sordino.metering.ledger import Kind, Ledger
 from sordino.metering.levels.board import LevelBoard
 from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import COMPONENTS, Heartbeats, live_board

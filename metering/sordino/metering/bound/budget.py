@@ -123,17 +123,6 @@ class Settlement:
     billed: tuple[int, ...] | None = None  # its counts for the bill, as its client was told
 
 
-@dataclass(frozen=True)
-class Statement:
-    """An account, as its operator sees it."""
-
-    remaining: Amounts
-    microbits_unspent: int  # before holds
-    running: int
-    load: int
-    prompt_delay_s: float
-
-
 class Transitions(Protocol):
     """The ledger's transitions. Each is atomic and safe to repeat.
 

@@ -6,7 +6,7 @@ charged in full. So charges never exceed a bucket and its refill, which is assum
 
 import json
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from sordino.metering.bound.budget import (
     Account,
@@ -18,11 +18,9 @@ from sordino.metering.bound.budget import (
     Refusal,
     Resource,
     Settlement,
-    Statement,
 )
 from sordino.metering.bound.look import EARLY_MICROBITS, GROUP_LOOK, Look
 
-Kind = Literal["tenant", "group"]
 # It runs a script by its name, and keeps the order of the calls.
 RunScript = Callable[[str, dict[str, Any]], Awaitable[Any]]
 KeyOf = Callable[[str, str], str]  # a kind of thing, and its name
@@ -85,14 +83,8 @@ class Budgets:
             pass
 
     async def remaining(self, tenant: Account, as_of_s: float | None = None) -> Amounts:
-        return (await self.statement(tenant, "tenant", as_of_s)).remaining
-
-    async def statement(
-        self, account: Account, kind: Kind = "tenant", as_of_s: float | None = None
-    ) -> Statement:
-        args = account_args(self._key_of(kind, account.name), account) | as_of_args(as_of_s)
-        *balances, unspent, running, load, delay_us = await self._run("statement", args)
-        return Statement(Amounts(*balances), unspent, running, load, delay_us / 1e6)
+        args = account_args(self._key_of("tenant", tenant.name), tenant) | as_of_args(as_of_s)
+        return Amounts(*await self._run("remaining", args))
 
     def _admit_args(self, claim: Claim) -> dict[str, Any]:
         accounts = [account_args(self._key_of("tenant", claim.tenant.name), claim.tenant)]

@@ -1,10 +1,8 @@
 -- Holds all that a request claims, or nothing.
 
 local function admitted(hold, tenant)
-  local answer = {'admitted', hold.delay_us, hold.cached_tokens,
-    hold.hoped_tokens or 0, hold.miss_ppm or 0, hold.miss_us or 0, hold.load}
-  for _, r in ipairs(RESOURCES) do table.insert(answer, math.max(0, balance(tenant, r))) end
-  return answer
+  return {'admitted', hold.delay_us, hold.cached_tokens,
+    hold.hoped_tokens or 0, hold.miss_ppm or 0, hold.miss_us or 0, hold.load, unpack(balances(tenant))}
 end
 
 local repeated = open_hold(args.id)

@@ -98,6 +98,12 @@ local function balance(account, r)
   return account[r .. ':limit'] - account[r .. ':spent'] - account[r .. ':held']
 end
 
+local function balances(account)
+  local left = {}
+  for i, r in ipairs(RESOURCES) do left[i] = math.max(0, balance(account, r)) end
+  return left
+end
+
 -- Nil if the amount fits now, -1 if it never will, else the microseconds until it should.
 local function wait_for(account, r, amount)
   local limit, missing = account[r .. ':limit'], amount - balance(account, r)

@@ -2,9 +2,9 @@
 
 --include load
 
-local account, answer = load_account(args.key), {}
+local account = load_account(args.key)
 adopt_limits(account, args)
-for i, r in ipairs(RESOURCES) do answer[i] = math.max(0, balance(account, r)) end
+local answer = balances(account)
 table.insert(answer, math.max(0, account['microbits:limit'] - account['microbits:spent']))
 table.insert(answer, account.slots_used)
 table.insert(answer, recent_load(account, account.slots_used))
