@@ -159,6 +159,8 @@ def _connector(server: Server) -> Callable[[str, str | None, str], Target]:
     ca_file = server.ca_file
     if is_grpc:
         tls = url.scheme == "grpcs"
-        return lambda key, tenant, model: GrpcTarget(url.netloc, model, key, tls, ca_file, tenant)
+        return lambda key, tenant, model: GrpcTarget(
+            url.netloc, model, key, tls=tls, ca_file=ca_file, tenant=tenant
+        )
     base = server.url if url.path.strip("/") else f"{url.scheme}://{url.netloc}/v1"
     return lambda key, tenant, model: OpenAiTarget(base, model, key, ca_file, tenant)

@@ -28,7 +28,7 @@ class RunningConfig:
 
     @cached_property
     def stored(self) -> tuple[str, bytes]:
-        """Its key, and its JSON. Not a pickle: Redis must not be able to run code in a command."""
+        """The key and the JSON to store. With a pickle, Redis could run code in a command."""
         own = RunningConfig(self.tenancy, {n: _outline(each) for n, each in self.pools.items()})
         text = TypeAdapter(RunningConfig).dump_json(own, exclude_defaults=True)
         return redis_key("config", hashlib.sha256(text).hexdigest()), text
