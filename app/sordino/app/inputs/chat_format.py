@@ -46,9 +46,7 @@ class ChatFormat:
         self.turns = Turns(
             lambda each: marks.marked(template.sample(each)), [*map(marks.marked, ends.values())]
         )
-        usual = [
-            Thinking(*map(marks.marked, t)) for t in USUAL_THINKING if t.close in template.source
-        ]
+        usual = [each.marked(marks) for each in USUAL_THINKING if each.close in template.source]
         form = find_format(self.turns, usual)
         more_thinkings = shipped_thinkings(shipped, marks) if shipped else []
         self._syntax = Syntax(form, marks, more_thinkings)

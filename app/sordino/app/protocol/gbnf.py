@@ -124,7 +124,8 @@ class Gbnf:
             case "count", _:
                 if not items or (items[-1].least, items[-1].most) != (1, 1):
                     raise GbnfError("has a repeat that follows no text, set, name or group")
-                items[-1] = _Item(items[-1].part, *_read_count(text))
+                least, most = _read_count(text)
+                items[-1] = _Item(items[-1].part, least, most)
             case _, ".":
                 items.append(_Item(_Set(((0, _LAST_CHARACTER),))))
             case _, "|":
@@ -252,7 +253,7 @@ def _spelled_set(characters: _Set, escape: Callable[[int], str]) -> str:
 
 
 def _spelled_rule(rule: _Rule, spell: Callable[[str | _Set | int], str]) -> str:
-    """Both notations write sequences, alternatives and repeats alike."""
+    """Write a rule's body. Both notations write sequences, alternatives and repeats alike."""
 
     def spelled(item: _Item) -> str:
         if (item.least, item.most) == (1, 1):

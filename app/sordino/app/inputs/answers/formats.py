@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from sordino.app.inputs.answers.marks import ID, INDEX, NAME, atoms, common_start, is_markup
+from sordino.app.inputs.answers.marks import ID, INDEX, NAME, Marks, atoms, common_start, is_markup
 
 # Of an assistant's message, or with None of the prompt for one. It gives what follows the user's
 # words, with marks for control tokens, or nothing if the template refuses.
@@ -38,6 +38,10 @@ TOOLS: list[dict[str, Any]] = [
 class Thinking(NamedTuple):
     open: str
     close: str
+
+    def marked(self, marks: Marks) -> "Thinking":
+        """Return it with a mark for each control token."""
+        return Thinking(marks.marked(self.open), marks.marked(self.close))
 
 
 # Many templates drop past reasoning, and so show none.

@@ -33,7 +33,7 @@ class Syntax:
         `shipped` are the thoughts' marks that the model's `response_template` names.
         """
         self.form, self.marks = form, marks
-        usual = [Thinking(*map(marks.marked, each)) for each in USUAL_THINKING]
+        usual = [each.marked(marks) for each in USUAL_THINKING]
         self.thinkings = list(dict.fromkeys(filter(None, [form.thinking, *shipped, *usual])))
         self.opens = {each: _spaced(marks.pattern(each.open)) for each in self.thinkings}
         # Plain words that the template puts before any text, such as functionary's "all".

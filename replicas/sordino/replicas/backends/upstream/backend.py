@@ -84,7 +84,14 @@ class UpstreamBackend:
         self._watching: asyncio.Task[None] | None = None
         self._trial_adapter = ""  # that its checks and measurements use, if it takes adapters
         # Until its checks, it is taken to do the least.
-        self._own = self._promised = Capabilities(False, "shared", False, False, False, False)
+        self._own = self._promised = Capabilities(
+            invariant=False,
+            prefix_cache="shared",
+            follows_schemas=False,
+            grammars=False,
+            logprobs=False,
+            reproducible=False,
+        )
 
     async def generate(self, request: EngineRequest) -> Outputs:
         if self.fault() and not (self._own.managed or request.deadlines):

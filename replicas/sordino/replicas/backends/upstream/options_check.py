@@ -39,7 +39,8 @@ async def honoured_ranges(
     honours["repetition_penalty"] = await _penalises_repeats(calls, least, most)
     for name, is_honoured in honours.items():
         if not is_honoured:
-            ranges[name] = OptionRange(name, *_NEUTRAL.get(name, (0, 0)))
+            lowest, highest = _NEUTRAL.get(name, (0, 0))
+            ranges[name] = OptionRange(name, lowest, highest)
     return tuple(ranges.values())
 
 

@@ -31,7 +31,7 @@ class TokenReader:
         If it `replays`, the server makes the request's `produced` tokens again first.
         """
         output = OutputProcessor(request, self._vocabulary, self._eos_ids)
-        made, repeated = list(request.produced), iter(request.produced * replays)
+        made, repeated = list(request.produced), iter(request.produced if replays else ())
         grammar, end_ids = request.sampling.grammar, self._eos_ids.union(request.sampling.end_ids)
         async for choice, ended in self._choices(events, request.sampling.logprobs):
             if (earlier := next(repeated, None)) is not None:
