@@ -24,7 +24,7 @@ from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.bound.schedule import Pace
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
-_SENSITIVE = "passes of its own, no speculation, frames of one size"
+_SENSITIVE = "passes of its own, no speculation, room for the longest token in each frame"
 
 
 def check(path: Path) -> None:

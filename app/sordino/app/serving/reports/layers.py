@@ -93,8 +93,10 @@ def frames(tenant: TenantPolicy, pool: Pool) -> Layer:
     if tenant.sensitive:
         return Layer(
             "padded",
-            "The frames of a response are padded to one size. Behind a proxy that drops the "
-            f"padding, a frame's size follows {size}.",
+            "The frames of a response are padded to one size. Only a frame that echoes the prompt, "
+            "and the last frame of a Responses stream or of a request with tools, are larger, by "
+            "an amount that follows the number of tokens. Behind a proxy that drops the padding, a "
+            f"frame's size follows {size}.",
         )
     return Layer(
         "padded_by_default",
