@@ -119,6 +119,7 @@ def leaves(
         microbits = front.charged()["microbits"]
         of_looks = microbits - sum(riders) * plan.pools["shared"].tariff.punctual_microbits
         transcript = repr([(t, [f.text for f in t.frames]) for t in seen])
+        assert "INTERNAL" not in transcript  # or a planted flaw could pass by a crash
         return Leaf(transcript, microbits / 1e6, of_looks / 1e6)
 
     usual = Inbox.tokens_here
@@ -189,7 +190,9 @@ def slips_charged_only_on_release(monkeypatch):
 )
 def test_the_same_count_is_exceeded_by_a_gate_with(flaw, observer, monkeypatch):
     flaw(monkeypatch)
-    assert len(transcripts(observer, 8, monkeypatch)) > 2**8
+    costs = transcripts(observer, 8, monkeypatch).values()
+    assert len(costs) > 2**8
+    assert (max(costs) > 8) == (flaw is an_overdraft)  # the others undercharge within the budget
 
 
 async def every_tier(front):
@@ -241,6 +244,7 @@ def test_krafts_sum_is_exceeded_when_a_flex_requests_turn_follows_the_engine(mon
     for _ in engine.plays():
         transcript = repr(run((front := Front()).call(1, service_tier="flex")))
         found[transcript] = front.charged()["microbits"] / 1e6
+    assert len(found) == 2 and not any("'reason'" in seen for seen in found)
     assert kraft_sum(found.values()) > 1.9
 
 
@@ -366,7 +370,8 @@ def refusals_a_bit_too_cheap(monkeypatch):
 @pytest.mark.parametrize("flaw", [free_answers, free_room, refusals_a_bit_too_cheap])
 def test_krafts_sum_is_exceeded_by_a_budget_group_with(flaw, monkeypatch):
     flaw(monkeypatch)
-    assert kraft_sum(transcripts_in_a_group(monkeypatch, 24).values()) > 1
+    found = transcripts_in_a_group(monkeypatch, 24)
+    assert kraft_sum(found.values()) > 1 and max(found.values()) <= 24
 
 
 def test_krafts_sum_is_exceeded_when_a_frame_holds_whatever_was_ready(monkeypatch):
