@@ -8,6 +8,7 @@ from redis import Redis
 
 import sordino.replicas  # noqa: F401  # before any test loads torch, or its threads spin
 from sordino.app.launch.embedded_redis import embedded_redis
+from tests import built_once
 
 
 def pytest_addoption(parser):
@@ -27,6 +28,14 @@ def pytest_collection():
         gc.freeze()
         gc.set_threshold(10_000)
         gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _built_once():
+    with pytest.MonkeyPatch.context() as patch:
+        built_once.share_authorities(patch)
+        built_once.share_real_tokenizers(patch)
+        yield
 
 
 @pytest.fixture(scope="session")

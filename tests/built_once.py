@@ -1,0 +1,58 @@
+"""Shares among all tests what takes long to build and never changes afterwards."""
+
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from sordino.replicas.backends.upstream.retokenise import Retokeniser
+from sordino.replicas.model.grammar import Grammars
+from sordino.replicas.model.text import Vocabulary
+
+
+def share_authorities(patch):
+    """Have HTTP clients read the machine's certificate authorities once, and not once each."""
+    for library in ("httpx", "httpx2"):  # the second is the OpenAI SDK's
+        transport = import_module(f"{library}._transports.default")
+        patch.setattr(transport, "create_ssl_context", cache(transport.create_ssl_context))
+
+
+def share_real_tokenizers(patch):
+    """Build each table of a downloaded tokenizer once. A test's own tokenizer is always read."""
+
+    def downloaded(tokenizer_file):
+        path = Path(tokenizer_file).resolve()
+        return path if path.is_relative_to(Path(HF_HUB_CACHE).resolve()) else None
+
+    def grammars_key(tokenizer_file, vocab_size, eos_ids):
+        path = downloaded(tokenizer_file)
+        return path and (path, vocab_size, frozenset(eos_ids))
+
+    def retokeniser_key(vocabulary, end_id):
+        is_shared = any(vocabulary.tokenizer is each["tokenizer"] for each in vocabularies.values())
+        return (vocabulary.tokenizer, end_id) if is_shared else None
+
+    vocabularies = _build_once(patch, Vocabulary, downloaded)
+    _build_once(patch, Grammars, grammars_key)
+    _build_once(patch, Retokeniser, retokeniser_key)
+
+
+def _build_once(patch, kind, key_of):
+    """Give objects with the same key the first one's attributes, and return those by key.
+
+    `key_of` takes the constructor's arguments, and returns None for an object that shares nothing.
+    """
+    build, built = kind.__init__, {}
+
+    def build_or_copy(self, *args, **named):
+        key = key_of(*args, **named)
+        if key in built:
+            vars(self).update(built[key])
+            return
+        build(self, *args, **named)
+        if key is not None:
+            built[key] = dict(vars(self))
+
+    patch.setattr(kind, "__init__", build_or_copy)
+    return built
