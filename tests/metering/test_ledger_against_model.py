@@ -28,8 +28,6 @@ from sordino.metering.ledger import Ledger
 from sordino.metering.store import connect
 from tests.metering.ledger_model import LedgerModel
 
-pytestmark = pytest.mark.slow
-
 # A date in 2027, so that the scripts meet numbers as large as real ones.
 EPOCH_US = 1_800_000_000_000_000
 TEST_CLOCK = f"local now = {EPOCH_US} + redis.call('GET', 'test:elapsed_us')"
@@ -76,28 +74,31 @@ def machine_for(redis_url, model_class):
 
         def __init__(self):
             super().__init__()
-            self.runner = asyncio.Runner()
+            self.loop = asyncio.new_event_loop()
             self.redis = connect(redis_url)
             self.ledger = Ledger(self.redis, TEST_CLOCK)
             self.elapsed_us = self.requests = 0
             self.model = model_class(lambda: Fraction(EPOCH_US + self.elapsed_us, 10**6))
-            self.runner.run(self.redis.flushall())
+            self.loop.run_until_complete(self.redis.flushall())
             self.wait(0)
 
         def teardown(self):
-            self.runner.run(self.redis.aclose())
-            self.runner.close()
+            self.loop.run_until_complete(self.redis.aclose())
+            self.loop.close()
 
         def ago(self, lag_us):
             return None if lag_us is None else (EPOCH_US + self.elapsed_us - lag_us) / 1e6
 
         def both(self, method, *args):
+            self.loop.run_until_complete(self.compare(method, *args))
+
+        async def compare(self, method, *args):
             try:
-                real = self.runner.run(getattr(self.ledger, method)(*args))
+                real = await getattr(self.ledger, method)(*args)
             except LedgerUnavailableError as error:
                 assert "closed before" in str(error)
                 real = None
-            assert real == self.runner.run(getattr(self.model, method)(*args))
+            assert real == await getattr(self.model, method)(*args)
 
         @rule(
             target=claims,
@@ -153,16 +154,19 @@ def machine_for(redis_url, model_class):
         @rule(us=st.sampled_from([1, 333_333, 7_000_000, 15_000_000, 30_000_000, 70_000_000]))
         def wait(self, us):
             self.elapsed_us += us
-            self.runner.run(self.redis.set("test:elapsed_us", self.elapsed_us))
+            self.loop.run_until_complete(self.redis.set("test:elapsed_us", self.elapsed_us))
 
         @rule()
         def forget_scripts(self):
-            self.runner.run(self.redis.script_flush())
+            self.loop.run_until_complete(self.redis.script_flush())
 
         @invariant()
         def balances_agree(self):
-            for name in TENANTS:
-                self.both("remaining", tenant(name, POLICIES[0]))
+            async def compare_all():  # together, they share one round trip
+                accounts = [tenant(name, POLICIES[0]) for name in TENANTS]
+                await asyncio.gather(*(self.compare("remaining", each) for each in accounts))
+
+            self.loop.run_until_complete(compare_all())
 
     return Machine
 
