@@ -16,6 +16,7 @@ from tests.virtual_clock import now
 EVERY = channels(Settings(**ADAPTERS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EVERY)
 def test_each_channel_is_found_where_it_is_planted_and_not_where_it_is_absent(name):
     leaky, clean = audit(Server(name), name), audit(server := Server(), name)

@@ -134,6 +134,7 @@ async def test_the_check_catches_attention_that_splits_long_contexts(tmp_path, m
         assert not await worker.check_invariance()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DENSE)
 def test_chunks_mates_threads_and_stale_slots_change_no_bit(tmp_path, name, set_torch_threads):
     folder, tokens = save(tmp_path, name), random_prompt(700)
@@ -146,6 +147,7 @@ def test_chunks_mates_threads_and_stale_slots_change_no_bit(tmp_path, name, set_
     assert torch.equal(logits_in_chunks(runner, tokens[:5], 1, torch.nan), expected[:5])
 
 
+@pytest.mark.slow
 async def test_the_fingerprint_follows_the_outputs_bits_and_no_setting(tiny, monkeypatch):
     async def fingerprint(**settings):
         with start(tiny, **settings) as worker:

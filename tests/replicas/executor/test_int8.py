@@ -14,6 +14,7 @@ from tests.replicas.models import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", [7, 64, 100])
 def test_a_product_is_that_of_the_rounded_weights_and_no_row_touches_another(inputs):
     weight, bias, rows = torch.randn(37, inputs), torch.randn(37), torch.randn(13, inputs)

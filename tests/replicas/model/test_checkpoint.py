@@ -21,6 +21,7 @@ def test_reads_the_config_and_both_lists_of_eos_ids(editable):
     assert checkpoint.eos_ids == {7, 9, EOS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
