@@ -6,8 +6,10 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.virtual_clock import use_idle_clock
+
 WORDS = "upstream-7 says: canary"
-PROMPT_TOKEN_S = 1e-4
+CALL_S, PROMPT_TOKEN_S = 1e-4, 1e-4
 
 
 def letters(start, count):
@@ -57,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
         is_hit = key in server.cached and server.cache != "off" and is_wanted
         server.running.wait()
         server.cached.add(key)
-        time.sleep(0 if is_hit else PROMPT_TOKEN_S * len(prompt))
+        server.work(CALL_S if is_hit else CALL_S + PROMPT_TOKEN_S * len(prompt))
         if fault == "refuses late":  # as vLLM does
             self.wfile.write(
                 b'data: {"error": {"code": 400, "message": "%s"}}\n\n' % WORDS.encode()
@@ -84,7 +86,7 @@ class Handler(BaseHTTPRequestHandler):
             if at >= 4 and fault:
                 if fault == "dies":
                     return
-                time.sleep(0.4) if fault == "stalls" else self.wfile.write(GARBAGE[fault])
+                server.stall(0.4) if fault == "stalls" else self.wfile.write(GARBAGE[fault])
                 fault = None
             logprob = -1 - server.noise * len(server.bodies)
             self.event(
@@ -163,6 +165,8 @@ def upstream_server(**traits):
             "notation": None,  # the field in which it takes a grammar or a regex
             "constrained": "k=77",  # what it then says
             "context": None,
+            "work": time.sleep,  # how it spends a prompt's time
+            "stall": time.sleep,
             "lists": "max_model_len",  # its name for the context, if it states it
         }
         state["running"] = running = threading.Event()  # clear it, and the server hangs
@@ -174,3 +178,9 @@ def upstream_server(**traits):
         finally:
             running.set()
             server.shutdown()
+
+
+def untimed_upstream_server(**traits):
+    """Start one for a backend on the running loop, which sees exact times and never waits."""
+    clock = use_idle_clock()
+    return upstream_server(work=clock.skip, stall=clock.sleep, **traits)

@@ -1,4 +1,7 @@
-"""An event loop whose clock jumps to the next timer, so that timing logic runs exactly."""
+"""Clocks for an event loop that ignore how fast the machine is, so that timing logic runs exactly.
+
+`run` has a clock that jumps to the next timer. `use_idle_clock` suits tests with sockets.
+"""
 
 import asyncio
 import selectors
@@ -24,6 +27,41 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 
     def stall(self, seconds):
         self._clock.now += seconds
+
+
+class _IdleClock:
+    def __init__(self, loop):
+        self._loop, self._now_s, self._select = loop, loop.time(), loop._selector.select
+        loop.time, loop._selector.select = lambda: self._now_s, self._wait
+
+    def skip(self, seconds):
+        """Move on at once. Any thread may call this."""
+        self._loop.call_soon_threadsafe(self._advance, seconds)
+
+    def sleep(self, seconds):
+        """Block another thread until the loop has run for that long."""
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(seconds), self._loop).result()
+
+    def _wait(self, timeout_s):
+        events = self._select(timeout_s)
+        if timeout_s and not events:
+            self._advance(timeout_s)
+        return events
+
+    def _advance(self, seconds):
+        self._now_s += seconds
+
+
+def use_idle_clock():
+    """Make the running loop's clock stand still while the loop has any work, and return it.
+
+    It moves on to the next timer only once the sockets have been silent for that long. So a slow
+    or paused process makes nothing late, and a sleep ends only after the work before it has.
+    """
+    loop = asyncio.get_running_loop()
+    if "idle_clock" not in vars(loop):
+        loop.idle_clock = _IdleClock(loop)
+    return loop.idle_clock
 
 
 def run(coroutine):

@@ -24,6 +24,7 @@ from sordino.client import AsyncClient, SordinoError
 from sordino.metering.bound import permits
 from sordino.v1 import inference_pb2 as pb
 from tests.app.front import Front, ScriptedEngine, make_plan
+from tests.virtual_clock import use_idle_clock
 
 HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: h\r\nauthorization: Bearer a\r\n"
 HEALTH = b"GET /health HTTP/1.1\r\nhost: h\r\n\r\n"
@@ -35,6 +36,7 @@ CALLER = {"role": "assistant", "tool_calls": [{"id": "c", "function": FUNCTION}]
 
 @contextlib.asynccontextmanager
 async def serving(engine=None, tenant=None, longest_token_bytes=1, **listen):
+    use_idle_clock()
     tenants = {"a": tenant} if tenant else {"a": {}, "b": {}}
     plan = make_plan({"pace": "none"}, tenants, longest_token_bytes=longest_token_bytes)
     front = Front(plan, engine)

@@ -76,7 +76,7 @@ async def served(qwen):
 async def upstream(qwen):
     with upstream_server() as server:
         model = ServedModel(download(SMOLLM), 49152, (2,), 4096)
-        backend = UpstreamBackend(Address(server.url, "m", 1), model, ServerLimits(8, 256))
+        backend = UpstreamBackend(Address(server.url, "m", 30), model, ServerLimits(8, 256))
         async with serving(backend, qwen[1], {"upstream": {"urls": [server.url]}}) as front:
             front.server = server
             yield front
@@ -415,6 +415,7 @@ async def test_an_upstreams_reasoning_is_set_apart(upstream, case):
 @cases("upstream_hung")
 async def test_a_hung_upstream_is_reported_as_down(upstream, case, monkeypatch):
     monkeypatch.setattr(watch, "_LOOK_EVERY_S", 0.05)
+    monkeypatch.setattr(upstream.engine._watch, "_stall_s", 0.1)
     upstream.engine.join(upstream.plan.pools["shared"].capabilities)
     upstream.server.running.clear()
     assert "is down" in await asyncio.to_thread(eventually, upstream.engine.fault)

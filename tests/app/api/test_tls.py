@@ -1,3 +1,4 @@
+import asyncio
 import ssl
 
 import grpc
@@ -88,12 +89,20 @@ async def test_certificates_are_renewed_under_a_running_stream_and_bad_ones_chan
         for name in names:
             (live / name).write_bytes((source / name).read_bytes())
 
+    class Unfinished(ScriptedEngine):
+        async def generate(self, request):
+            async for output in super().generate(request):
+                if output.token.finish_reason and request.sampling.max_tokens > 1:
+                    await renewed.wait()
+                yield output
+
+    renewed = asyncio.Event()
     newer, live = issue(pki / "newer", "server", "client"), issue(pki / "live")
     install(pki, "ca.pem", "server.pem", "server.key")
     tls = Tls(
         cert_file=live / "server.pem", key_file=live / "server.key", client_ca_file=live / "ca.pem"
     )
-    front = Front(make_plan({"pace": "none"}), ScriptedEngine(lambda n: n / 20))
+    front = Front(make_plan({"pace": "none"}), Unfinished())
     shown = [(pki / name).read_bytes() for name in ("ca.pem", "client.key", "client.pem")]
     async with (
         front.listening(tls=tls) as server,
@@ -111,4 +120,5 @@ async def test_certificates_are_renewed_under_a_running_stream_and_bad_ones_chan
         assert await is_served(server, newer, newer) == (True, True)
         assert await is_served(server, newer, identity=pki) == (False, False)
         assert await is_served(server, newer) == (False, False)
+        renewed.set()
         assert [each async for each in stream][-1].usage.completion_tokens == 40

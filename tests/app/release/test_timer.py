@@ -1,6 +1,7 @@
 import asyncio
 import sys
 import time
+from unittest.mock import patch
 
 import pytest
 
@@ -13,9 +14,10 @@ async def test_sleepers_wake_in_order_never_early_and_a_cancelled_one_holds_nobo
         await timer.sleep_until(started_s + wait_s)
         woken.append((wait_s, time.monotonic() - started_s >= wait_s))
 
-    timer, woken, started_s = ExactTimer(), [], time.monotonic() + 0.3
+    timer, woken, started_s = ExactTimer(), [], time.monotonic() + 0.01
     tasks = [asyncio.create_task(sleep(wait_s)) for wait_s in (0.03, 0.0001, 0.0203, 0.0201, -9)]
-    await asyncio.sleep(0)
+    with patch("time.monotonic", return_value=started_s - 0.01):  # until all are asleep
+        await asyncio.sleep(0)
     tasks.pop(1).cancel()
     await asyncio.gather(*tasks)
     assert woken == [(-9, True), (0.0201, True), (0.0203, True), (0.03, True)]

@@ -19,7 +19,7 @@ from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.tokens import Logprob, Token
 from tests.app.front import Front, ScriptedEngine, UnaryTranscript, make_plan
 from tests.replicas.models import EOS, VOCAB_SIZE, save_tiny, start
-from tests.virtual_clock import run
+from tests.virtual_clock import run, use_idle_clock
 
 FOURS = {"frame_tokens": 4}
 
@@ -118,6 +118,7 @@ class Replaying:
 
 async def all_ways(engine, encoder, frame_tokens, options):
     """The text, logprobs and usage of streamed and unary calls on both transports."""
+    use_idle_clock()
     pace = {"first_ms": 100, "prompt_token_ms": 0, "token_ms": 1}
     plan, seen = make_plan({"pace": pace, "frame_tokens": frame_tokens, "front_ms": 5}), []
     async with (

@@ -33,6 +33,13 @@ async def settle(worker):
     await worker._call(lambda engine: None)
 
 
+@pytest.fixture
+def one_step(monkeypatch):
+    """The engine takes one step and then only commands, so no answer ends however late we look."""
+    steps = [Engine.step]
+    monkeypatch.setattr(Engine, "step", lambda engine: steps and steps.pop()(engine))
+
+
 async def test_hits_need_the_same_scope(tiny):
     async def hits(request):
         return {(await collect(worker, request)).cached_tokens}
@@ -84,7 +91,7 @@ async def test_a_request_runs_ahead_of_its_reader(tiny):
         assert len([token async for token in stream]) == 19
 
 
-async def test_closing_a_stream_frees_its_blocks(tiny):
+async def test_closing_a_stream_frees_its_blocks(tiny, one_step):
     with start(tiny) as worker:
         stream = worker.generate(make_request(PROMPT, 900))
         await anext(stream)
@@ -218,7 +225,7 @@ async def test_a_fault_that_breaks_every_pass_fails_the_health_check(tiny, monke
             worker.check_health()
 
 
-async def test_close_ends_unfinished_requests(tiny):
+async def test_close_ends_unfinished_requests(tiny, one_step):
     with start(tiny) as worker:
         stream = worker.generate(make_request(PROMPT, 900))
         await anext(stream)
