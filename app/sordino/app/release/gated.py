@@ -42,7 +42,7 @@ class Gated(Release):
         is_bounded: bool,
         window: FlexWindow | None,
     ) -> None:
-        """`window` counts the request while it runs, if it is flex."""
+        """Count the request in `window` while it runs, if it is flex."""
         super().__init__(terms, hold)
         self._call, self._gate, self._route, self._window = call, gate, route, window
         self._cached_tokens, self._is_bounded = cached_tokens, is_bounded

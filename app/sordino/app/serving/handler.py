@@ -108,7 +108,7 @@ class WholeReply(Collector, Generic[_T]):
         send: Callable[[_T], Awaitable[None]],
         send_headers: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """`work_bytes` says how long `render` takes, as the size of a reply that takes as long."""
+        """Take the reply's steps. `work_bytes` gives the size of a reply as slow as `render`."""
         super().__init__()
         self._ctx, self._offload = route.ctx, route.path.offload
         self._work_bytes, self._render = work_bytes, render

@@ -38,6 +38,7 @@ class Budgets:
     async def admit(self, claim: Claim) -> Admission | Refusal:
         match await self._run("admit", self._admit_args(claim)):
             case ["admitted", delay_us, cached, unguaranteed, miss_ppm, miss_us, load, *left]:
+                queries, tokens, microbits = left
                 return Admission(
                     delay_s=delay_us / 1e6,
                     expected_cached_tokens=cached,
@@ -45,7 +46,7 @@ class Budgets:
                     miss_chance=miss_ppm / 1e6,
                     miss_delay_s=miss_us / 1e6,
                     load=load,
-                    remaining=Amounts(*left),
+                    remaining=Amounts(queries, tokens, microbits),
                 )
             case ["refused", *reason]:
                 return _refusal(*reason)
@@ -84,7 +85,8 @@ class Budgets:
 
     async def remaining(self, tenant: Account, as_of_s: float | None = None) -> Amounts:
         args = account_args(self._key_of("tenant", tenant.name), tenant) | as_of_args(as_of_s)
-        return Amounts(*await self._run("remaining", args))
+        queries, tokens, microbits = await self._run("remaining", args)
+        return Amounts(queries, tokens, microbits)
 
     def _admit_args(self, claim: Claim) -> dict[str, Any]:
         accounts = [account_args(self._key_of("tenant", claim.tenant.name), claim.tenant)]

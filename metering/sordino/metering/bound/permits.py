@@ -124,7 +124,7 @@ class Permit:
 
 class RateLimiter:
     def __init__(self, crowded: Callable[[], CallError]) -> None:
-        """`crowded` makes the error for a call that has waited too long for its permit."""
+        """Take `crowded`, which makes the error for a call that waits too long for its permit."""
         self._crowded = crowded
         self._debts: WeakValueDictionary[Hashable, _Debt] = WeakValueDictionary()
 

@@ -66,7 +66,7 @@ class GatedStream(Generic[Output]):
         is_unary: bool,
         deliver: Callable[[list[Output]], None],
     ) -> None:
-        """`deliver` is given each frame that is released. It must not wait for the client."""
+        """Give each released frame to `deliver`, which must not wait for the client."""
         if gate.purse is not hold.purse:
             raise ValueError("a gate must pay from its hold's purse")
         self.last_look_s = 0.0  # when its latest look was to be taken
