@@ -49,7 +49,9 @@ def test_the_kernel_has_at_most_3000_lines():
 def test_only_a_purse_charges_for_a_look_and_only_a_hold_fills_one():
     assert owners("_spent_microbits") == {"look.Purse"}
     assert owners("held_microbits") == {"look.Purse", "hold.Hold"}
-    assert owners("purse.take") == owners("pay_extra") == {"gate.Gate"}
+    # `sordino plan` pays for its simulated levels from a purse too.
+    assert owners("purse.take") == {"gate.Gate", "ledger.SimulatedLevels"}
+    assert owners("pay_extra") == {"gate.Gate"}
 
 
 def test_a_gate_reads_the_secret_in_one_place():
