@@ -138,7 +138,7 @@ def transcripts(observer, budget_bits, *args, **settings):
     return found
 
 
-@pytest.mark.parametrize("budget_bits", [8, 10, 11])
+@pytest.mark.parametrize("budget_bits", [8, 10, pytest.param(11, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("observer", OBSERVERS)
 def test_an_observer_sees_at_most_two_to_the_budget_transcripts(observer, budget_bits, monkeypatch):
     costs = transcripts(observer, budget_bits, monkeypatch).values()
@@ -209,7 +209,7 @@ async def every_tier(front):
 TIERED = {"pool": POOL | {"front_ms": 30, "flex_wait_s": 36}, "concurrent": 1}
 
 
-@pytest.mark.parametrize("budget_bits", [10, 14])
+@pytest.mark.parametrize("budget_bits", [10, pytest.param(14, marks=pytest.mark.slow)])
 def test_tiers_and_flex_requests_that_wait_are_part_of_the_same_tree(budget_bits, monkeypatch):
     found = transcripts(every_tier, budget_bits, monkeypatch, **TIERED)
     assert 10 < len(found) <= 2**budget_bits and max(found.values()) <= budget_bits
@@ -225,6 +225,7 @@ async def a_batch(front):
     return await asyncio.gather(*(later(n / 10) for n in range(4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_priced", [True, False])
 def test_scouts_are_part_of_the_same_tree_unless_their_looks_are_free(is_priced, monkeypatch):
     if not is_priced:
@@ -266,7 +267,12 @@ async def unary_calls(front):
 
 
 @pytest.mark.parametrize(
-    ("observer", "budget_bits"), [(framed_streams, 18), (framed_streams, 24), (unary_calls, 24)]
+    ("observer", "budget_bits"),
+    [
+        (framed_streams, 18),
+        pytest.param(framed_streams, 24, marks=pytest.mark.slow),
+        pytest.param(unary_calls, 24, marks=pytest.mark.slow),
+    ],
 )
 def test_frames_of_several_tokens_are_part_of_the_same_tree(observer, budget_bits, monkeypatch):
     """A frame pays for each of its tokens. Its look alone makes up the whole of Kraft's sum.
@@ -279,6 +285,7 @@ def test_frames_of_several_tokens_are_part_of_the_same_tree(observer, budget_bit
     assert 0.9999 < kraft_sum(leaf.bits_of_looks for leaf in found) <= 1
 
 
+@pytest.mark.slow
 def test_a_unary_calls_tree_exceeds_krafts_sum_with_slips_at_half_price(monkeypatch):
     with_due_prices({False: 1_000_000}, monkeypatch)
     found = leaves(unary_calls, 24, monkeypatch, FRAMED, EndsAfterFive)
@@ -310,7 +317,7 @@ def transcripts_in_a_group(monkeypatch, budget_bits):
     return found
 
 
-@pytest.mark.parametrize("budget_bits", [24, 40])
+@pytest.mark.parametrize("budget_bits", [24, pytest.param(40, marks=pytest.mark.slow)])
 def test_a_budget_groups_answers_are_part_of_the_same_tree(budget_bits, monkeypatch):
     found = transcripts_in_a_group(monkeypatch, budget_bits)
     assert max(found.values()) <= budget_bits
