@@ -115,7 +115,8 @@ def test_a_flood_that_fills_the_pool_gives_its_blocks_up(noise):
     small = replace(SETTINGS, kv_cache_tokens=4096)
     arrivals = paced([(0.0, request("flood", 200, 600)) for _ in range(24)] + honest(0.3, 60, 0))
     exposed = [(t, as_its_own_party(j) if j.tenant == "flood" else j) for t, j in arrivals]
-    assert [honest_late(arrivals, noise, seed, small) for seed in range(6)] == [0] * 6
+    for seed in range(6 if noise else 1):  # the seed draws only the noise
+        assert honest_late(arrivals, noise, seed, small) == 0
     assert any(late_counts(exposed, noise, settings=small))
 
 
