@@ -97,7 +97,7 @@ class ConfigSections(Section):
 
     @property
     def credentials(self) -> dict[str, Credential]:
-        """Every key that the config names, by its place in the config."""
+        """Return every key that the config names, by its place in the config."""
         found: dict[str, Credential] = {f"tenants.{n}": each for n, each in self.tenants.items()}
         found |= {f"service_keys.{name}": each for name, each in self.service_keys.items()}
         return found | ({"admin": self.admin} if self.admin else {})
@@ -126,7 +126,7 @@ class ConfigSections(Section):
 
     @property
     def members(self) -> dict[str, tuple[Template, list[str]]]:
-        """Tenants and templates with their pools, by their place in the config."""
+        """Return tenants and templates with their pools, by their place in the config."""
         sections = ("tenants", self.tenants), ("templates", self.templates)
         return {
             f"{section}.{name}": (settings, self.pools_of(settings, name))

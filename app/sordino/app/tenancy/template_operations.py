@@ -147,7 +147,7 @@ def _spend_before(name: str, subject: Any, options: Sequence[Any]) -> None:
 
 
 def _spend_on_replacing(text: str, options: Sequence[Any]) -> None:
-    """The options may have come by name, so either could be the one that is looked for."""
+    """Count the work of a `replace`. Options may come by name, so either may be the old text."""
     most_places = max(text.count(str(each)) for each in options)
     _spend_on_copies(most_places, options)
 

@@ -151,7 +151,7 @@ def _own_steps(statements: list[nodes.Node]) -> int:
 
 
 def _weighed(node: nodes.Expr) -> nodes.Expr:
-    """The body that holds a constant has paid for it."""
+    """Make a value count towards the limit. The body that holds a constant has paid for that."""
     return node if isinstance(node, nodes.Const | nodes.TemplateData) else _filtered(node, _WEIGHED)
 
 

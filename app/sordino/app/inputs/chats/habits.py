@@ -116,7 +116,7 @@ class _Probe:
         return find_loss(render, turns, tools=(), ids_hold_names=ids_hold_names) is None
 
     def shows_system(self) -> bool:
-        """Some templates show the instructions only in a chat that ends with the user's turn."""
+        """Say whether instructions are always shown. Some need the user's turn to come last."""
         chats = [[_USER, _ANSWER, _USER]]
         if self._with_tools:
             chats.append([_USER, _CALL, _RESULT])
