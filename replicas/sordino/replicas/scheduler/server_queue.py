@@ -22,7 +22,7 @@ from sordino.replicas.scheduler.server_room import ServerRoom
 RELEASE_EVERY_S = 0.02  # streams gain slack with each token, which is too often to call `release`
 
 _STEPS_AHEAD = 2  # of unpaced prompts, so that the server never waits for the next
-_UNPACED_SLICE_STEPS = 4
+_UNPACED_SLICE_STEPS, _SPARE_SLICE_STEPS = 4, 1
 _RELAXED_SLACK = 0.5  # the part of the streams' slack that work in no hurry may use up
 _OVERDUE = 1.5  # times the worst that a part was expected to take
 _URGENT = 2  # times a request's `notice_s`
@@ -376,9 +376,11 @@ class ServerQueue(RequestQueue):
     def _unpaced_end(self, seq: SequenceState) -> int:
         """Return where an unpaced request's next part ends.
 
-        A very long prompt goes in slices, or every later one would wait for all of it.
+        A very long prompt goes in slices, or every later one would wait for all of it. One that is
+        beyond its party's share gets shorter slices, since the others wait for each.
         """
-        block, tokens = self.limits.block_tokens, _UNPACED_SLICE_STEPS * self.limits.max_step_tokens
+        steps = _SPARE_SLICE_STEPS if seq.standing else _UNPACED_SLICE_STEPS
+        block, tokens = self.limits.block_tokens, steps * self.limits.max_step_tokens
         if not block or seq.computed + 2 * max(tokens, block) > len(seq.request.prompt):
             return len(seq.tokens)
         return math.ceil((seq.computed + tokens) / block) * block
