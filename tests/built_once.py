@@ -33,15 +33,16 @@ def share_real_tokenizers(patch):
         is_shared = any(vocabulary.tokenizer is each["tokenizer"] for each in vocabularies.values())
         return (vocabulary.tokenizer, end_id) if is_shared else None
 
-    vocabularies = _build_once(patch, Vocabulary, downloaded)
+    vocabularies = _build_once(patch, Vocabulary, downloaded, remembered=["token_bytes"])
     _build_once(patch, Grammars, grammars_key)
     _build_once(patch, Retokeniser, retokeniser_key)
 
 
-def _build_once(patch, kind, key_of):
+def _build_once(patch, kind, key_of, remembered=()):
     """Give objects with the same key the first one's attributes, and return those by key.
 
     `key_of` takes the constructor's arguments, and returns None for an object that shares nothing.
+    The results of the `remembered` methods are shared too.
     """
     build, built = kind.__init__, {}
 
@@ -52,6 +53,7 @@ def _build_once(patch, kind, key_of):
             return
         build(self, *args, **named)
         if key is not None:
+            vars(self).update({name: cache(getattr(self, name)) for name in remembered})
             built[key] = dict(vars(self))
 
     patch.setattr(kind, "__init__", build_or_copy)
