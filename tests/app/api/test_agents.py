@@ -127,6 +127,7 @@ async def test_a_schema_that_cannot_be_enforced_is_refused_before_any_charge(
     assert "canary" not in refusal.value.message + "".join(capfd.readouterr())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", CALLS)
 async def test_a_call_is_written_as_the_template_writes_it_and_read_back(engine, tmp_path, style):
     encoder = PromptEncoder(model_with(tmp_path, CALLS[style]), VOCAB_SIZE, [EOS])

@@ -138,6 +138,7 @@ async def test_what_cannot_be_honoured_is_refused_by_name(tmp_path):
         assert front.charged().total() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_sensitive", [True, False])
 @pytest.mark.parametrize(("family", "call"), [("qwen3", JSON_CALL), ("qwen3_coder", TAG_CALL)])
 async def test_no_write_of_a_sensitive_stream_shows_where_a_part_ends(

@@ -17,6 +17,7 @@ from sordino.metering.presence import flag_board
 from sordino.metering.store import connect
 from tests.app.front import Front, ScriptedEngine, make_config, make_plan
 from tests.server import write_config
+from tests.virtual_clock import use_idle_clock
 
 NAME = "<script>東京</script>"
 PACE = {"pace": {"first_ms": 40, "prompt_token_ms": 0, "token_ms": 10}}
@@ -39,6 +40,7 @@ def usages(sordino, tmp_path, redis_url):
     """Two requests on time, a slip under a larger budget, then one with no pace."""
 
     async def send():
+        use_idle_clock()
         seen = []
         async with connect(redis_url) as redis:
             for pool, bits, ready_s, count in [

@@ -68,6 +68,7 @@ async def test_a_pool_whose_first_check_failed_promises_nothing_later(checks):
     assert not (await checks(Backend())).capabilities.invariant
 
 
+@pytest.mark.slow
 def test_a_pace_leaves_time_for_each_sensitive_tenants_pass():
     """With costs like a GPU's, where a pass is dear and a row nearly free."""
     costs = StepCosts(step_s=0.01, token_s=3e-5, sample_s=3e-5, key_s=5e-8, pair_s=1e-9)
@@ -80,6 +81,7 @@ def test_a_pace_leaves_time_for_each_sensitive_tenants_pass():
     assert bits(target) < 5000 < bits(Target())
 
 
+@pytest.mark.slow
 def test_the_forecast_trades_latency_against_bits():
     def at(headroom):
         tariff = Tariff(choose_pace(COSTS, Target(headroom=headroom)))

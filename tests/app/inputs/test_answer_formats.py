@@ -147,6 +147,7 @@ def test_a_strict_call_cannot_escape_its_schema(family):
         )
 
 
+@pytest.mark.slow
 def test_whatever_a_forced_grammar_allows_is_read_as_valid_calls(family):
     request, rng = (
         asking(tools=STRICT, tool_choice="required", reasoning_effort="none"),
@@ -283,6 +284,7 @@ def test_a_format_that_cannot_be_derived_is_read_by_the_response_template_that_i
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder"])
 @pytest.mark.parametrize("count", [320, 490, 990, 1700])
 def test_no_schema_overflows_the_grammars_stack(tmp_path, name, count):

@@ -26,6 +26,7 @@ SCHEMA = {
 }
 
 
+@pytest.mark.slow
 def test_it_agrees_with_jsonschema_in_any_order_spacing_and_escaping():
     def some_of(**choices):
         names = rng.sample(sorted(choices), rng.randint(len(choices) - 1, len(choices)))

@@ -202,6 +202,7 @@ def assert_no_client_parses(arguments):
         assert parse_partial_json(arguments) is None, arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*SOURCES, *SHIPPED])
 def test_a_call_that_is_reported_as_whole_has_lost_and_altered_nothing(tmp_path, name):
     writer, rng, outcomes = Writer(tmp_path, name), random.Random(name), Counter()

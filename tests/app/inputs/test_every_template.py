@@ -34,6 +34,7 @@ def judge(model, seed, has_calls, chats=CHATS):
     return refusals
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", real_template_names())
 def test_all_of_a_chat_is_in_its_place_or_the_chat_is_refused_by_name(tmp_path, name):
     source = real_template(name)

@@ -125,6 +125,7 @@ async def test_behind_a_proxy_that_drops_the_padding_sizes_give_no_tokens_length
     assert (one == other) == hides
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [32, 106, 107, 200, 16_200, 16_300, 17_000])
 def test_the_length_prefix_of_the_padding_never_changes_a_frames_size(room):
     def size(text_bytes):

@@ -56,6 +56,7 @@ def test_the_error_gives_the_setting_that_lets_a_renamed_copy_through(folders):
     assert plan_of(folders, "./twin", folders / "adapter", base_models=[str(folders / "tiny")])
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_known_by_its_name_and_by_any_caches_copy(tmp_path):
     adapter = save_adapter(download(SMOLLM), tmp_path, target_modules=["q_proj"])
     elsewhere = "/home/me/hub/models--HuggingFaceTB--SmolLM2-135M-Instruct/snapshots/abc/"

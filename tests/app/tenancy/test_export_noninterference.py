@@ -101,7 +101,7 @@ def handed_over(redis_url, monkeypatch):
     monkeypatch.setattr(
         "sordino.app.serving.context.secrets", SimpleNamespace(token_hex=request_id)
     )
-    for module in ("app.serving.context", "metering.export"):
+    for module in ("app.serving.context", "metering.log.export"):
         monkeypatch.setattr(f"sordino.{module}.datetime", VirtualDate)
     with ThreadPoolExecutor(1) as thread:
         runner, redis = asyncio.Runner(), connect(redis_url)

@@ -21,6 +21,7 @@ def admin_of(redis, folder, **template):
     return TenantAdmin(registry, "a service key")
 
 
+@pytest.mark.slow
 async def test_by_default_a_thousand_sign_up_and_then_only_those_are_served(redis_url, tmp_path):
     async with connect(redis_url) as redis:
         admin = admin_of(redis, tmp_path)

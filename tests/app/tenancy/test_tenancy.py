@@ -17,15 +17,17 @@ from sordino.app.tenancy.tenants import Overrides, TenantAdmin
 from sordino.client import AsyncClient, SordinoError
 from sordino.client.errors import translated_errors
 from sordino.metering.directory.keys import hash_key, key_id
+from sordino.metering.ledger import Ledger
 from sordino.metering.log.export import export
 from sordino.metering.log.keyring import Keyring
 from sordino.metering.log.retention import Retention
 from sordino.metering.log.signed_log import Log
 from sordino.metering.names import alias
-from sordino.metering.store import connect
+from sordino.metering.store import Scripts, connect
 from sordino.v1 import admin_pb2 as pb
 from sordino.v1.admin_pb2_grpc import AdminServiceStub
 from tests.app.front import LOG_KEY, Front, ScriptedEngine, make_plan
+from tests.virtual_clock import use_idle_clock
 
 Code = grpc.StatusCode
 SLOWLY = {"per": "366d"}
@@ -133,10 +135,12 @@ async def test_awkward_names_never_collide_on_either_transport(redis):
         assert [tenant.name for tenant in page.tenants] == ["00", "1e3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("group", "served"), [({"queries": 30}, 30), ({"bits": 20}, 20), ({}, 200)]
 )
 async def test_a_hundred_fresh_accounts_get_no_more_than_their_group_has(redis, group, served):
+    use_idle_clock()  # or on a busy machine some would wait too long for a permit
     templates = {"trial": {"budget_group": "g"}}
     plan = plan_with(templates=templates, budget_groups={"g": group | SLOWLY})
     async with serving(redis, plan) as s:
@@ -282,6 +286,7 @@ async def test_no_race_or_churn_takes_a_pool_over_its_ceiling(redis, monkeypatch
 
 
 async def test_a_grant_restores_service_and_counts_in_the_stated_bound(redis):
+    use_idle_clock()
     groups = {"g": {"bits": 45} | SLOWLY}
     templates = {"trial": {"budget": {"bits": 45} | SLOWLY, "budget_group": "g"}}
     plan = plan_with(QUICK | {"max_exposure_bits": 2000}, templates=templates, budget_groups=groups)
@@ -336,15 +341,27 @@ async def test_a_service_key_cannot_revive_a_removed_tenant_that_was_barred_or_a
 
 
 async def test_a_lowered_budget_reaches_a_running_stream(redis):
-    async with serving(redis, plan_with(QUICK), ScriptedEngine(lambda n: 0.5 * n)) as s:
+    class Late(ScriptedEngine):
+        async def generate(self, request):
+            async for output in super().generate(request):
+                yield output
+                await lowered.wait()
+                await asyncio.sleep(0.5)
+
+    use_idle_clock()
+    lowered = asyncio.Event()
+    async with serving(redis, plan_with(QUICK | {"give_up_s": 60}), Late()) as s:
         stream = s.backend.for_tenant("t").generate("hi", max_tokens=4)
         await anext(stream)
         await s.admin("SetTenant", name="t", settings={"bits": 1})
+        lowered.set()
         with pytest.raises(SordinoError, match="budget of bits"):
             _ = [response async for response in stream]
 
 
-async def test_a_service_key_cannot_tell_another_backends_customer_from_an_unused_name(redis):
+async def test_a_service_key_cannot_tell_another_backends_customer_from_an_unused_name(
+    redis, monkeypatch
+):
     async def all_that_it_sees(name):
         client = s.backend.for_tenant(name)
         usage = (await client.complete("hi", max_tokens=3)).usage
@@ -353,6 +370,11 @@ async def test_a_service_key_cannot_tell_another_backends_customer_from_an_unuse
         report.ClearField("tenant")
         return usage, report, await client.budget()
 
+    # Time stands still, or the budgets would differ by what had refilled before each report.
+    # The directory's is earlier, so that a sign-up comes before its requests in the log.
+    stopped, earlier = (f"local now = {int(time.time() - ago_s) * 10**6}" for ago_s in (0, 60))
+    monkeypatch.setattr("tests.app.front.Ledger", lambda redis: Ledger(redis, stopped))
+    monkeypatch.setattr("tests.app.front.Scripts", lambda redis: Scripts(redis, earlier))
     async with serving(redis) as s:
         for name in ("theirs", "suspended", "removed"):
             await s.admin("AddTenant", name=name, template="paid", settings={"queries": 7})

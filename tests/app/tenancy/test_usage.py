@@ -23,7 +23,7 @@ from sordino.metering.presence import flag_board
 from sordino.metering.store import connect
 from sordino.metering.usage import BLOCK_HOURS, Counts, UsageKey, UsageQuery
 from tests.app.front import LOG_KEY, Front, ScriptedEngine, Transcript, make_plan
-from tests.virtual_clock import now, run
+from tests.virtual_clock import now, run, use_idle_clock
 
 CLOCK = "local now = tonumber(redis.call('GET', 'test:now_us'))"
 NEW_YEAR = datetime(2031, 1, 1, tzinfo=UTC).timestamp()
@@ -95,6 +95,7 @@ async def test_it_is_the_sum_of_what_clients_were_told_through_trimming_and_leav
         raise asyncio.CancelledError
 
     fields, told = ("prompt_tokens", "completion_tokens", "cached_tokens"), defaultdict(Counter)
+    use_idle_clock()
     # The second token is not ready before a client that leaves has gone.
     engine = ScriptedEngine(lambda n: 0.4 * (n > 0), cached_tokens=0)
     front = Front(make_plan(QUICK, {"a": ROOMY, "b": ROOMY}), engine, redis=redis)

@@ -42,6 +42,7 @@ CHANNELS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "bits"), CHANNELS)
 def test_the_estimate_is_close_and_its_bound_covers_the_truth(kind, bits):
     draw, rng = kind(bits), np.random.default_rng(0)
@@ -71,6 +72,7 @@ def corrected_p(values, arms):
     return found.p_value * found.tests
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drift", DRIFTS)
 def test_false_alarms_keep_to_their_rate(drift):
     rng, arms = np.random.default_rng(1), np.arange(100) >= 50
@@ -91,6 +93,7 @@ def test_a_small_shift_is_found_under_a_large_drift():
     assert 0.5 < contrast(values, arms).separation < 1.5
 
 
+@pytest.mark.slow
 def test_the_smallest_shift_is_found_about_four_times_in_five():
     rng, arms = np.random.default_rng(0), np.arange(200) % 2 == 0
     found = []

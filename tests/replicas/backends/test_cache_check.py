@@ -64,6 +64,7 @@ def test_a_server_of_which_nothing_can_be_told_is_refused(verdict):
     assert verdict(context_tokens=700, **noise) == ("refused", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reports", REPORTS)
 @pytest.mark.parametrize("cache", CACHES)
 def test_noise_changes_no_verdict(verdict, cache, reports):
@@ -93,6 +94,7 @@ def test_a_shared_cache_that_loses_half_its_prompts_is_found(verdict):
     assert {verdict(seed, 700, **traits)[0] for seed in range(20)} == {"refused"}
 
 
+@pytest.mark.slow
 def test_one_slow_call_never_makes_a_cache_that_is_off_look_shared(verdict):
     def noise_s():
         return rng.uniform(0, 0.001) + (rng.random() < 0.1)

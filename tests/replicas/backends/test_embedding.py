@@ -98,6 +98,7 @@ async def test_vectors_are_sentence_transformers_own_and_the_same_bits_in_any_ba
     ).all()
 
 
+@pytest.mark.slow
 async def test_the_check_finds_a_last_bit_that_follows_the_batch(tiny, monkeypatch):
     def leaky(model, inputs):
         vectors = real(model, inputs)

@@ -15,7 +15,7 @@ from sordino.replicas.scheduler.server_queue import ServerLimits
 from tests.app.api.served import serving
 from tests.replicas.backends.modelled import ModelledServer, backend_on
 from tests.replicas.models import EOS, byte_level_tokenizer, collect, make_request
-from tests.upstream import upstream_server
+from tests.upstream import untimed_upstream_server
 from tests.virtual_clock import run
 
 A, B = map(byte_level_tokenizer().token_to_id, "ab")
@@ -26,7 +26,7 @@ def upstream(tmp_path):
     @contextlib.asynccontextmanager
     async def upstream(**traits):
         traits = {"tokenizer": byte_level_tokenizer(), "eos": EOS, "samples": True} | traits
-        with upstream_server(**traits) as server:
+        with untimed_upstream_server(**traits) as server:
             model = ServedModel(str(tmp_path), EOS + 1, (EOS,), 256)
             backend = UpstreamBackend(Address(server.url, "m", 30), model, ServerLimits(8, 256))
             try:

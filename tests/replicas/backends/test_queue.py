@@ -60,6 +60,7 @@ NEIGHBOURS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_queue", [True, False])
 @pytest.mark.parametrize("neighbour", NEIGHBOURS)
 def test_a_neighbour_changes_nothing_that_a_tenant_sees(checked, monkeypatch, neighbour, has_queue):

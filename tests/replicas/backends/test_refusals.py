@@ -14,7 +14,7 @@ from sordino.replicas.pool.client import PoolClient, in_frames
 from sordino.replicas.scheduler.server_queue import ServerLimits
 from tests.app.front import Front, ScriptedEngine, make_plan
 from tests.replicas.models import EOS, byte_level_tokenizer, make_request
-from tests.upstream import WORDS, letters, upstream_server
+from tests.upstream import WORDS, letters, untimed_upstream_server
 from tests.virtual_clock import run
 
 UPSTREAM = {"upstream": {"urls": ["http://unused"], "exclusive": True}}
@@ -41,7 +41,7 @@ def pool_of(tmp_path):
     async def pool_of(settings, *traits):
         """Its first server makes its promise, which goes through Redis's form."""
         async with contextlib.AsyncExitStack() as stack:
-            servers = [stack.enter_context(upstream_server(**each)) for each in traits]
+            servers = [stack.enter_context(untimed_upstream_server(**each)) for each in traits]
             model, limits = ServedModel(str(tmp_path), EOS + 1, (EOS,), 512), ServerLimits(64, 256)
             backends = [UpstreamBackend(Address(s.url, "m", 30), model, limits) for s in servers]
             for backend in backends:

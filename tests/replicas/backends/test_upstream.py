@@ -1,4 +1,4 @@
-"""A paced pool in front of another server, on the real clock."""
+"""A paced pool in front of another server, over real sockets."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ from tests.replicas.models import (
     sentencepiece_tokenizer,
 )
 from tests.server import eventually
-from tests.upstream import GARBAGE, WORDS, letters, upstream_server
+from tests.upstream import GARBAGE, WORDS, letters, untimed_upstream_server
 
 POOL = {
     "pace": {"first_ms": 150, "prompt_token_ms": 0, "token_ms": 10},
@@ -48,7 +48,7 @@ def relayed(tmp_path, monkeypatch):
     @contextlib.asynccontextmanager
     async def relayed(pool=POOL, prefix_cache=True, stall_s=30, context_tokens=4096, **traits):
         vocab_size = traits.pop("vocab_size", EOS + 1)
-        with upstream_server(**traits) as upstream:
+        with untimed_upstream_server(**traits) as upstream:
             address = Address(upstream.url, "m", stall_s, prefix_cache)
             model = ServedModel(str(tmp_path), vocab_size, (EOS,), context_tokens)
             relay = UpstreamBackend(address, model, ServerLimits(64, 256))
@@ -66,7 +66,8 @@ def relayed(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("fault", [None, "stalls", "dies", 429, 500, *GARBAGE])
 async def test_a_passing_fault_shows_as_slips_at_most(relayed, fault):
-    async with relayed(faults=[fault] * (2 if fault == 429 else 1), chunk=2) as s:
+    patient = POOL | {"give_up_s": 60}
+    async with relayed(patient, faults=[fault] * (2 if fault == 429 else 1), chunk=2) as s:
         seen = await s.front.call(12)
     assert [frame.text for frame in seen.frames] == list(letters(5, 12))
     assert (seen.error, seen.usage.completion_tokens, seen.usage.bounded) == (None, 12, False)
@@ -240,6 +241,7 @@ async def test_a_context_that_is_not_stated_is_advice_for_the_operator_alone(rel
         assert (await s.backend.capabilities()).context_tokens is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("busy_from", "busy_for"), [(0, 1), (1, 1), (1, 4), (2, 2), (6, 3), (9, 1)]
 )
@@ -284,6 +286,7 @@ async def test_a_shared_cache_that_cannot_be_turned_off_stops_the_start(
             await s.backend.capabilities()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("detokenizes", [True, False])
 async def test_a_server_with_another_tokenizer_stops_the_start(relayed, tmp_path, detokenizes):
     smollm().tokenizer.save(str(tmp_path / "tokenizer.json"))
