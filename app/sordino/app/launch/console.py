@@ -28,7 +28,7 @@ def print_json(value: object) -> None:
 
 
 def print_table(rows: Sequence[Mapping[str, object]], *columns: str) -> None:
-    """Never wraps or cuts a cell, so that ids can be copied."""
+    """Print rows under their columns' names. No cell is wrapped or cut, so ids can be copied."""
     cells = [[name.replace("_", " ") for name in columns]]
     cells += [["" if row.get(name) is None else str(row[name]) for name in columns] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
@@ -38,7 +38,7 @@ def print_table(rows: Sequence[Mapping[str, object]], *columns: str) -> None:
 
 
 def describe_pace(pace: Pace) -> str:
-    """As it would be written in a config."""
+    """Return the pace as it would be written in a config."""
     stated = (f"{n}: {v:g}" for n, v in asdict(pace).items() if v or n.endswith("_ms"))
     return f"{{{', '.join(stated)}}}"
 

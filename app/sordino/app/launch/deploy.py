@@ -59,13 +59,15 @@ class RunningService:
 
 @contextmanager
 def deployed(spec: ServiceSpec, redis_url: str, progress: Progress) -> Iterator[RunningService]:
-    """On this machine's own Ray, for as long as the block lasts."""
+    """Run the service on this machine's own Ray, for as long as the block lasts."""
     gpus = gpu_shares(spec.config, ray.cluster_resources().get("GPU", 0))
     cluster = ClusterSpec(redis_url, secrets.token_hex(16), gpus, {})
     application, spec = checked_application(spec, cluster)
     for name, pool in spec.config.pools.items():
-        calibrating = ", and calibrating unless a pace is stored" * (pool.pace == "auto")
-        progress(f"Starting pool {name}: loading and checking the model{calibrating}")
+        step = f"Starting pool {name}: loading and checking the model"
+        if pool.pace == "auto":
+            step += ", and calibrating unless a pace is stored"
+        progress(step)
     service, is_lost = run(application, spec, cluster), False
     try:
         yield service
@@ -78,6 +80,8 @@ def deployed(spec: ServiceSpec, redis_url: str, progress: Progress) -> Iterator[
 
 
 def _stop(drain_s: float) -> None:
+    """Drain the ingress, and then delete the application."""
+
     def stop() -> None:
         # First, while the pools and the Meter still answer.
         with suppress(Exception):
@@ -93,6 +97,8 @@ def _stop(drain_s: float) -> None:
 
 
 def checked_application(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Application, ServiceSpec]:
+    """Build the application, unless the config conflicts with the tenants made at run time."""
+
     async def check_with_the_directory() -> None:
         async with connect(cluster.redis_url) as redis:
             await (directory := Directory(Scripts(redis))).refresh()  # builds any missing indexes
@@ -108,6 +114,7 @@ def checked_application(spec: ServiceSpec, cluster: ClusterSpec) -> tuple[Applic
 
 
 def run(application: Application, spec: ServiceSpec, cluster: ClusterSpec) -> RunningService:
+    """Deploy the application, and wait until every deployment serves."""
     try:
         serve.run(application, name=APPLICATION, route_prefix=None)
     except RuntimeError:
@@ -122,7 +129,10 @@ def run(application: Application, spec: ServiceSpec, cluster: ClusterSpec) -> Ru
 def update(
     application: Application, spec: ServiceSpec, cluster: ClusterSpec, new_pools: Collection[str]
 ) -> RunningService:
-    """Waits only for the ingress and new pools: a pool that is down must not keep a key alive."""
+    """Put a new config in force, and wait for the ingress and for the new pools.
+
+    It waits for no other pool, since one that is down must not keep a removed key alive.
+    """
     target = serve.RunTarget(application, APPLICATION, route_prefix=None)
     serve.run_many([target], wait_for_applications_running=False)
     awaited = {spec.deployments[name][0] for name in new_pools}
@@ -137,14 +147,24 @@ def update(
 
 
 def adopted(spec: ServiceSpec, cluster: ClusterSpec) -> RunningService | None:
-    described = [a for a in _ask_ingresses("describe") if isinstance(a, tuple) and a[0] == spec.id]
-    if len(described) != spec.config.ingress_processes:
+    """Return the running service if every ingress has taken on this spec, or else None."""
+    ingresses: list[Addresses] = []
+    policies: dict[str, PoolPolicy] = {}
+    for answer in _ask_ingresses("describe"):
+        if isinstance(answer, tuple):  # one that has not started gives None or an error
+            spec_id, its_policies, addresses = answer
+            if spec_id == spec.id:
+                ingresses.append(addresses)
+                policies = policies or its_policies
+    if len(ingresses) != spec.config.ingress_processes:
         return None
     for fault in _ask_ingresses("renew_certificates"):
         if fault and isinstance(fault, str):
             raise SetupError(f"The last certificates stay in force, since {fault}")
     pools = {name: handle_of(each) for name, (each, _) in spec.deployments.items()}
-    return RunningService(spec, [each[2] for each in described], described[0][1], pools, cluster)
+    return RunningService(
+        spec=spec, ingresses=ingresses, policies=policies, pools=pools, cluster=cluster
+    )
 
 
 def _ask_ingresses(method: str) -> list[Any]:
@@ -154,7 +174,7 @@ def _ask_ingresses(method: str) -> list[Any]:
 
 
 def failed_deployments() -> dict[str, str]:
-    """With Serve's message for each."""
+    """Return Serve's message for each deployment that has failed, by its name."""
     application = serve.status().applications.get(APPLICATION)
     deployments = application.deployments.items() if application else ()
     return {name: d.message for name, d in deployments if d.status.value == "DEPLOY_FAILED"}

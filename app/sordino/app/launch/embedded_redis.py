@@ -22,6 +22,7 @@ _UNANSWERED_CHECKS = 15  # each also waits a second for its answer
 
 @contextmanager
 def embedded_redis(state_dir: Path, accepts_loss: bool = False) -> Iterator[str]:
+    """Keep a server running for as long as the block lasts, and yield its URL."""
     # The socket is not in state_dir, whose path may be longer than a socket's can be.
     with locked(state_dir) as lock_fd, tempfile.TemporaryDirectory(prefix="sordino-") as private:
         supervisor = _Supervisor(state_dir, Path(private) / "ledger.sock", lock_fd, accepts_loss)
@@ -32,7 +33,7 @@ def embedded_redis(state_dir: Path, accepts_loss: bool = False) -> Iterator[str]
 
 
 def running_url(state_dir: Path) -> str | None:
-    """Of the server that another process runs on this folder, if it answers."""
+    """Return the URL of the server that another process runs on this folder, if it answers."""
     with suppress(OSError):
         if valkey.answers(socket := (state_dir / _ADDRESS_FILE).readlink()):
             return f"unix://{socket}"
@@ -69,8 +70,8 @@ class _Supervisor:
                     self._server.wait()
                     self._server, unanswered = self._started(), 0
                 elif not unanswered:
-                    self._bear_witness()
-            self._bear_witness()
+                    self._note_records()
+            self._note_records()
         except (SetupError, OSError) as error:
             err.print(f"Error: {error}", style="red")
         finally:
@@ -78,7 +79,10 @@ class _Supervisor:
             valkey.stop(self._server)
 
     def _started(self) -> valkey.Process:
-        """Under another name until it has been checked, so that nobody writes to a damaged one."""
+        """Start a server, and check that it has lost no records.
+
+        Until then its socket has another name, so that nobody writes to a damaged ledger.
+        """
         server = valkey.start(self._state_dir, aside := self.socket.with_name("new"), self._lock_fd)
         held, witnessed = _records(aside), self._witness.records()
         if held is not None and held < witnessed and not self._accepts_loss:
@@ -91,7 +95,8 @@ class _Supervisor:
         aside.replace(self.socket)
         return server
 
-    def _bear_witness(self) -> None:
+    def _note_records(self) -> None:
+        """Write down how many records the ledger holds, so that a later loss shows."""
         with suppress(OSError):  # a full disk ends Valkey, whose restart reports it
             if (held := _records(self.socket) or 0) > self._witness.records():
                 self._witness.write(held)

@@ -9,14 +9,17 @@ _WHOLE = 100  # shares are whole hundredths
 
 
 def cluster_gpu_share(pool: Pool, its_nodes_have_gpus: bool) -> float:
-    """It does not follow the cluster's size, which would restart the pool whenever that changed."""
+    """Return the GPUs, or the part of one, that each replica of a pool gets on a cluster.
+
+    It does not follow the cluster's size, which would restart the pool whenever that changed.
+    """
     if pool.engine.is_on_cpu or pool.upstream:
         return 0.0
     return pool.engine.gpus or float(pool.engine.device == "cuda" or its_nodes_have_gpus)
 
 
 def gpu_shares(config: Config, gpus: float) -> dict[str, float]:
-    """On one machine: the GPUs, or the part of one, that each pool's replicas get. 0 is the CPU."""
+    """Divide one machine's GPUs, and return what a replica of each pool gets. 0 means the CPU."""
     shares = dict.fromkeys(config.pools, 0.0)
     free = [_WHOLE] * int(gpus)
     pools = {

@@ -24,7 +24,7 @@ _RESTART_TRIES = 30
 
 @contextmanager
 def ledger_store(config: Config) -> Iterator[str]:
-    """Yields the URL of a server that answers."""
+    """Yield the URL of the operator's Redis, or of an embedded one that it starts."""
     if config.redis is None:
         with embedded_redis(config.state_dir) as url:
             _check(url, "state_dir: the ledger")
@@ -38,9 +38,9 @@ def ledger_store(config: Config) -> Iterator[str]:
 def any_ledger_store(
     config: Config, accepts_loss: bool = False, only_reads: bool = False
 ) -> Iterator[str]:
-    """For commands that run beside a server: its embedded store if it is up, else their own.
+    """Yield a ledger's URL for a command: a running server's, or else one that it starts.
 
-    One that `only_reads` may use a Redis that can forget, or its data would be out of reach.
+    A command that `only_reads` may use a Redis that can forget, or its data would be out of reach.
     """
     with ExitStack() as stack:
         for _ in range(_RESTART_TRIES):  # the server may be starting or restarting it
@@ -60,6 +60,8 @@ def any_ledger_store(
 
 
 def last_signer(url: str) -> str | None:
+    """Return which key signed the log's last record, if there is one."""
+
     async def ask() -> str | None:
         async with connect(url) as redis:
             return (await Log(redis).head()).signer

@@ -37,7 +37,7 @@ def local_service(
 
 @contextmanager
 def local_machine(config: Config, progress: Callable[[str], None]) -> Iterator[str]:
-    """Runs the ledger's store and Ray, and yields the store's URL."""
+    """Run the ledger's store and Ray, and yield the store's URL."""
     for warning in tidy_otel_variables(os.environ):
         warn(warning)
     # The processes started below inherit the environment, and need only the keys' hashes.

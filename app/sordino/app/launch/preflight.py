@@ -25,7 +25,10 @@ from sordino.replicas.model.checkpoint import UnsupportedModelError
 
 
 def prepare(config: Config, base: Path) -> ServiceSpec:
-    """For this machine alone. `base` is the folder that a relative model folder is counted from."""
+    """Check a config for this machine alone, pick its ports and find its models.
+
+    `base` is the folder that a relative model folder is counted from.
+    """
     tenancy = checked_tenancy(config := _with_metrics_token(config).on_one_machine(), {})
     check_certificates(config.listen.tls)
     _check_commands(config)
@@ -41,7 +44,7 @@ def prepare(config: Config, base: Path) -> ServiceSpec:
 def prepare_again(
     config: Config, base: Path, environ: Mapping[str, str], running: ServiceSpec
 ) -> ServiceSpec:
-    """For a reload, which keeps the ports that were picked and the models that were found."""
+    """Check a config for a reload. It keeps the ports and the models of the running one."""
     tenancy = checked_tenancy(config := config.on_one_machine(), {}, environ)
     check_certificates(config.listen.tls)
     _check_commands(config)
@@ -55,6 +58,7 @@ def prepare_again(
 
 
 def prepare_for_cluster(config: Config, hosts: Hosts, base: Path) -> ServiceSpec:
+    """Check a config for a cluster with these hosts, and find its models."""
     tenancy = checked_tenancy(config := _with_metrics_token(config), hosts)
     models = find_models(config, config.pools, base, on_cluster=True)
     prefixes, tenancy = tokenised_prefixes(config, models), with_adapters(tenancy, models)
@@ -81,9 +85,8 @@ def find_models(
             if config.pools[name].sampling_defaults == "model":
                 models[name] = replace(models[name], defaults=models[name].sampling_defaults())
         except SetupError as error:
-            raise SetupError(
-                f"pools.{name}." * bool(config.pools[name].model) + str(error)
-            ) from None
+            section = f"pools.{name}." if config.pools[name].model else ""
+            raise SetupError(f"{section}{error}") from None
     return models
 
 
@@ -107,7 +110,7 @@ def with_layers(tenancy: TenancySpec, models: Mapping[str, Model]) -> TenancySpe
 
 
 def with_adapters(tenancy: TenancySpec, models: Mapping[str, Model]) -> TenancySpec:
-    """Also reads and checks the config's adapters in these pools."""
+    """Learn these pools' layers, and read and check the config's adapters in them."""
 
     def checked(tenant: str, adapter: AdapterEntry) -> AdapterEntry:
         if adapter.pool not in models:

@@ -29,7 +29,10 @@ _POOLS_FACTS = {
 def reloaded(
     service: RunningService, old: Config, new: Config, base: Path, environ: Mapping[str, str]
 ) -> RunningService:
-    """`old` and `new` are as their files gave them. If it raises, the old one is in force."""
+    """Put `new` in force in place of `old`, and return the service as it then runs.
+
+    Both are as their files gave them. If this raises, `old` is in force.
+    """
     kept = old.pools.keys() & new.pools.keys()
     fixed = _fixed_settings(old), _fixed_settings(new)
     changed = [name for name in fixed[0] if fixed[0][name] != fixed[1][name]]
@@ -57,6 +60,7 @@ def reloaded(
 
 
 async def _check_no_orphans(service: RunningService, spec: ServiceSpec) -> None:
+    """Refuse to drop a template that tenants still stand on."""
     dropped = service.spec.tenancy.templates.keys() - spec.tenancy.templates.keys()
     async with connect(service.redis_url) as redis:
         totals = await Directory(Scripts(redis)).totals(without=spec.tenancy.tenants)
@@ -68,6 +72,7 @@ async def _check_no_orphans(service: RunningService, spec: ServiceSpec) -> None:
 
 
 def _fixed_settings(config: Config) -> dict[str, object]:
+    """Return the settings that only a restart can change, apart from the pools'."""
     tls = config.listen.tls
     return {f"listen.{name}": value for name, value in config.listen if name != "tls"} | {
         "listen.tls, on or off": bool(tls),
@@ -82,6 +87,7 @@ def _fixed_settings(config: Config) -> dict[str, object]:
 def _pools_changes(
     name: str, service: RunningService, spec: ServiceSpec, cluster: ClusterSpec
 ) -> Iterator[str]:
+    """Yield each changed setting for which the pool's replicas would have to restart."""
     old, new = pool_spec_of(service.spec, name, service.cluster), pool_spec_of(spec, name, cluster)
     for setting, value in old.pool:
         if value != getattr(new.pool, setting):

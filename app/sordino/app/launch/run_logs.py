@@ -38,7 +38,7 @@ def ledger_log(state_dir: Path) -> Path:
 
 
 def _remove_oldest(earlier: Path) -> None:
-    """The newest run stays, whatever its size."""
+    """Remove the oldest runs' logs until the rest fit. The newest stays, whatever its size."""
     newest, *older = sorted(earlier.iterdir(), reverse=True)
     total_bytes = _size(newest)
     for run in older:

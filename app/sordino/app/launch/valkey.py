@@ -31,7 +31,7 @@ Process = subprocess.Popen[bytes]
 
 
 def start(state_dir: Path, socket: Path, lock_fd: int) -> Process:
-    """Returns once it has loaded. On Linux it ends with the thread that started it."""
+    """Start a server and wait until it has loaded. On Linux it ends with the calling thread."""
     settings = {
         "port": "0",
         "unixsocket": str(socket),
@@ -74,7 +74,10 @@ def start(state_dir: Path, socket: Path, lock_fd: int) -> Process:
 
 
 def _failed_start(log: Path, logged: bytes) -> SetupError:
-    """A backup lacks the latest charges, so it is advised only for files that cannot be read."""
+    """Build the error for a start that failed, from what the server logged.
+
+    A backup lacks the latest charges, so it is advised only for files that cannot be read.
+    """
     last_line = logged.decode(errors="replace").strip().rpartition("\n")[2].partition(" # ")[2]
     message = f"The embedded ledger did not start: {last_line or 'it gave no reason'}. See {log}."
     if _DAMAGE.search(last_line):

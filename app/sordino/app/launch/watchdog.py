@@ -28,7 +28,7 @@ from sordino.metering.store import connect
 CHECK_EVERY_S = 1
 
 _RAYS_OWN = ("raylet", "gcs_server")
-_PATIENCE = {"ray": 30, "controller": 30, "front": 180}  # in checks
+_PATIENCE_CHECKS = {"ray": 30, "controller": 30, "front": 180}
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -42,7 +42,7 @@ class Watchdog:
         self._controller: psutil.Process | None = None
         self._stopped = threading.Event()
         probes = self._ask_ray, self._ask_controller, self._ask_front
-        for name, probe in zip(_PATIENCE, probes, strict=True):
+        for name, probe in zip(_PATIENCE_CHECKS, probes, strict=True):
             # Each on its own thread, since a call to a process that hangs never returns.
             threading.Thread(target=self._keep_asking, args=(name, probe), daemon=True).start()
 
@@ -50,9 +50,9 @@ class Watchdog:
         self._stopped.set()
 
     def check(self) -> None:
-        """Raises if the service cannot recover."""
-        self._unanswered.update(_PATIENCE.keys())
-        silent = {name for name, most in _PATIENCE.items() if self._unanswered[name] > most}
+        """Restart a controller that hangs, and raise if the service cannot recover."""
+        self._unanswered.update(_PATIENCE_CHECKS.keys())
+        silent = {name for name, most in _PATIENCE_CHECKS.items() if self._unanswered[name] > most}
         for process, name in self._vital.items():
             if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
                 raise self._lost(f"Ray's {name} has died")

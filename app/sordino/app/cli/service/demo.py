@@ -128,6 +128,7 @@ async def _watch_idle_and_busy(label: str, alice: AsyncClient, bob: AsyncClient)
 
 
 async def _watch(label: str, client: AsyncClient, under_way: asyncio.Event) -> Watch:
+    """Time the gaps of one stream, and set `under_way` after its first few tokens."""
     times_s = []
     async for response in client.generate("Once upon", max_tokens=_WATCHED_TOKENS, ignore_eos=True):
         times_s.append(time.monotonic())

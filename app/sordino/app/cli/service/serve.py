@@ -52,6 +52,7 @@ def serve(path: Path) -> None:
 
 
 def _supervise(config: Config, reloader: Reloader, hung_up: threading.Event) -> None:
+    """Announce the service, and then watch it and take reloads until an exception ends it."""
     from sordino.app.launch.watchdog import CHECK_EVERY_S, Watchdog  # imports Ray
 
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
@@ -74,7 +75,9 @@ def _supervise(config: Config, reloader: Reloader, hung_up: threading.Event) -> 
 def announce_pools(service: "RunningService") -> None:
     for name, pool in service.policies.items():
         pace = describe_pace(pool.pace) if pool.pace else "none"
-        out.print(f"Pool {name}: pace {pace}" + ", in shadow" * pool.config.shadow)
+        if pool.config.shadow:
+            pace += ", in shadow"
+        out.print(f"Pool {name}: pace {pace}")
         if context := pool.capabilities.context_tokens:
             out.print(f"Pool {name}: its server's context holds {context} tokens")
         if pool.config.upstream and pool.capabilities.prefix_cache == "off":
@@ -96,7 +99,7 @@ def _announce(config: Config, service: "RunningService") -> None:
 
 
 def example_call(config: Config, http_url: str) -> str:
-    """As one of the config's tenants, or else as its backend."""
+    """Return a curl command that calls as one of the config's tenants, or else as its backend."""
     variable, header, pools = "YOUR_KEY", "", next(iter(config.members.values()))[1]
     if config.tenants:
         name, tenant = min(config.tenants.items(), key=lambda each: not each[1].key_env)
