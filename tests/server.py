@@ -67,12 +67,16 @@ def still_running(processes):
 
 
 def eventually(condition, patience_s=PATIENCE_S / 4):
+    """Wait until `condition` gives something true, and return that."""
     give_up_at = time.monotonic() + patience_s
-    while not (result := condition()):
+    while True:
+        spent_s = time.thread_time()
+        if result := condition():
+            return result
         if time.monotonic() > give_up_at:
             raise AssertionError("the condition never held")
-        time.sleep(0.05)
-    return result
+        # A costly condition must leave the CPU to what it waits for.
+        time.sleep(min(0.05 + 20 * (time.thread_time() - spent_s), 0.5))
 
 
 @dataclass
@@ -105,7 +109,7 @@ class Server:
         return found
 
     def wait_for(self, words):
-        eventually(lambda: words in self.output or self.process.poll() is not None)
+        eventually(lambda: words in self.output or self.process.poll() is not None, PATIENCE_S)
         assert words in self.output, self.output
 
 

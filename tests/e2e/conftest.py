@@ -1,6 +1,21 @@
+import os
+from pathlib import Path
+from unittest import mock
+
 import pytest
 
+from tests.e2e.helpers import SPARING_RAY
 from tests.replicas.models import save_tiny
+
+
+@pytest.fixture(scope="package", autouse=True)
+def usual_environment():
+    """Suit the environment to a busy machine, and yield the one from before."""
+    usual = dict(os.environ)
+    folders = str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")
+    python_path = os.pathsep.join(filter(None, folders))
+    with mock.patch.dict(os.environ, SPARING_RAY, PYTHONPATH=python_path):
+        yield usual
 
 
 @pytest.fixture(scope="session")

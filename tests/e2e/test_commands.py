@@ -5,18 +5,22 @@ import shutil
 from redis import Redis
 
 from sordino.app.launch.embedded_redis import embedded_redis
-from tests.server import config_of, refusal, sordino, write_config
+from tests import server as as_a_process
+from tests.e2e.helpers import ENGINE, config_of, refusal, sordino
+from tests.server import write_config
+
+POOLS = {"shared": {"engine": ENGINE}}
 
 
 def test_weights_that_fail_inside_a_replica(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "model")
     (model / "model.safetensors").write_bytes(b"cut short")
-    message = refusal("serve", write_config(tmp_path, config_of("model", {"a": {}})))
-    assert "model.safetensors" in message
+    path = write_config(tmp_path, config_of("model", {"a": {}}, pools=POOLS))
+    assert "model.safetensors" in as_a_process.refusal("serve", path)
 
 
 def test_calibrate_shows_the_trade_and_stores_the_pace_unless_told_not_to(tiny_model, tmp_path):
-    path = write_config(tmp_path, config_of(tiny_model, {"a": {}}))
+    path = write_config(tmp_path, config_of(tiny_model, {"a": {}}, pools=POOLS))
 
     def stored():
         with embedded_redis(tmp_path / ".sordino") as url, Redis.from_url(url) as redis:
@@ -34,7 +38,7 @@ def test_calibrate_shows_the_trade_and_stores_the_pace_unless_told_not_to(tiny_m
 
 
 def test_the_demo_shows_each_claim_from_real_responses():
-    result = sordino("demo")
+    result = as_a_process.sordino("demo")
     assert result.returncode == 0, result.stderr
     for line in [
         r"violin\?\n\w+",

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -12,8 +13,10 @@ import yaml
 from sordino.app.config.loading import load_config
 from sordino.app.protocol.errors import SetupError
 from sordino.metering.directory.keys import hash_key
+from tests import server as as_a_process
 from tests.benchmarks.harness import FIRST_RELEASE, first_release
-from tests.server import PATIENCE_S, config_of, key_of, output_of, serving, write_config
+from tests.e2e.helpers import ENGINE, config_of, output_of
+from tests.server import PATIENCE_S, key_of, serving, write_config
 
 # These run with 0.1's client and stubs. Each leaves its findings in `seen`.
 PREAMBLE = """
@@ -70,11 +73,12 @@ def test_the_first_releases_state_exports_and_client_work_with_this_one(tiny_mod
         return lines.splitlines()[:-1]
 
     budget = {"budget": {"queries": 10, "per": "366d"}}
+    pace = {"first_ms": 300, "prompt_token_ms": 1, "token_ms": 50}
     keys = {name: key_of(name) for name in ("named", "signed-up", "admin")}
     config = config_of(
         tiny_model,
         {"named": budget},
-        pools={"shared": {"pace": {"first_ms": 300, "prompt_token_ms": 1, "token_ms": 50}}},
+        pools={"shared": {"pace": pace, "engine": ENGINE}},
         templates={"trial": budget},
         service_keys={"b": {"key_sha256": hash_key(keys["signed-up"]), "templates": ["trial"]}},
         admin={"key_sha256": hash_key(keys["admin"])},
@@ -83,11 +87,13 @@ def test_the_first_releases_state_exports_and_client_work_with_this_one(tiny_mod
     same = {"suspended": "PERMISSION_DENIED", "revoked": "UNAUTHENTICATED"}
     same["tenants"] = ["made", "named", "signed-up", "suspended"]
     with first_release() as old:
+        old["PYTHONPATH"] += f":{Path(__file__).with_name('startup')}"
+        old["NUMBA_OPT"] = "0"  # its kernels are compiled anew each time
         with serving(path, **old) as server:
             keys |= old_client(server, SET_UP)
             before = old_client(server, USE)
-        public_key.write_text(output_of("log", "key", "--config", path, **old))
-        old_export = output_of("log", "export", "--config", path, **old)
+        public_key.write_text(as_a_process.output_of("log", "key", "--config", path, **old))
+        old_export = as_a_process.output_of("log", "export", "--config", path, **old)
         output_of("migrate", "--config", path)
         with serving(path) as server:
             after = old_client(server, USE)

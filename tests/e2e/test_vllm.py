@@ -11,7 +11,6 @@ import stat
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import jsonschema
 import psutil
 import pytest
@@ -19,15 +18,14 @@ from transformers import AutoTokenizer
 
 from sordino.client import Client, SordinoError
 from tests import stand_in_vllm
+from tests.e2e.helpers import ENGINE, config_of, http, sordino
 from tests.replicas.adapters import reference_adapted, save_adapter
 from tests.replicas.models import SMOLLM, download, reference_greedy, reference_model
 from tests.server import (
     PATIENCE_S,
-    config_of,
     eventually,
     key_of,
     serving,
-    sordino,
     still_running,
     write_config,
 )
@@ -73,6 +71,9 @@ def config(command, tmp_path_factory):
     replicas = {"min": 1, "max": 2, "target_streams": 3, "grow_after": "2s"}
     pool = {"pace": "none", "give_up_s": PATIENCE_S, "replicas": replicas}
     pool["adapters"] = {"slots": 2, "base_models": [download(SMOLLM)]}  # of which it is a copy
+    pool["engine"] = cpu_engine(command)
+    if command == stand_in_vllm.COMMAND:
+        pool["engine"] |= ENGINE
     for n, options in enumerate(ADAPTERS.values()):
         save_adapter(download(SMOLLM), folder / f"{n}", n, **options)
     adapters = {name: {"path": f"{n}"} for n, name in enumerate(ADAPTERS)}
@@ -81,8 +82,7 @@ def config(command, tmp_path_factory):
         config_of(
             str(model),
             {"a": {"adapters": adapters}, "b": {}},
-            pools={"shared": pool | {"engine": cpu_engine(command), "query_bits": 0}},
-            listen={"grpc_port": 0, "http_port": 0, "metrics_port": 0},
+            pools={"shared": pool | {"query_bits": 0}},
         ),
     )
 
@@ -221,7 +221,7 @@ def test_nothing_else_can_reach_it(server):
 
 def test_a_killed_vllm_is_replaced_and_its_streams_go_on(server, config, a):
     def down():
-        text = httpx.get(re.search(r"http\S+/metrics", server.output)[0]).text
+        text = http.get(re.search(r"http\S+/metrics", server.output)[0]).text
         return float(re.search(r"^sordino_pool_replicas_down\{.*\} (.*)", text, re.M)[1])
 
     digits = {"type": "string", "pattern": "^[0-9]{60}$"}

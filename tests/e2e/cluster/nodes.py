@@ -12,17 +12,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
-import httpx
 import psutil
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 from prometheus_client.parser import text_string_to_metric_families
+from redis import Redis
 
 from sordino.app.cli.service.status import read_status
 from sordino.app.cli.session import with_session
 from sordino.client import Client
+from sordino.metering.store import KEY_PREFIX
+from tests.e2e.helpers import SPARING_RAY, http, output_of, unused_port
 from tests.server import PATIENCE_S, eventually, key_of, write_config
-from tests.valkey import free_port
 
 BIN = Path(sys.executable).parent
 
@@ -37,6 +38,7 @@ head = {"gcs_server_port": port, "include_dashboard": True, "dashboard_port": da
 for label, gpus in nodes:
     cluster.add_node(
         num_cpus=0, num_gpus=gpus, labels={"sordino/nodes": label}, dashboard_agent_listen_port=0,
+        include_log_monitor=False, no_monitor=True,
         **({} if cluster.head_node else head),
     )
 print("all started", flush=True)
@@ -98,8 +100,17 @@ class Cluster:
             "sordino", "deploy", write_config(self.folder, config), "--address", self.address
         )
 
+    def output_of(self, *args):
+        return output_of(*args, "--config", self.config_path)
+
     def ask(self, *args):
-        return json.loads(self.run("sordino", *args, "--config", self.config_path, "--json"))
+        return json.loads(self.output_of(*args, "--json"))
+
+    def wait_for_new_notices(self):
+        """Wait until each process has described itself anew, so that the status is not stale."""
+        with Redis.from_url(self.config["redis"]) as redis:
+            now_s, _ = redis.time()
+            eventually(lambda: not redis.zcount(f"{KEY_PREFIX}live", "-inf", now_s))
 
     def status(self):
         return with_session(self.config_path, lambda session: read_status(session, []))
@@ -116,7 +127,7 @@ class Cluster:
 
     def from_dashboard(self, route):
         headers = {"authorization": f"Bearer {self.env['RAY_AUTH_TOKEN']}"}
-        return httpx.get(f"{self.dashboard}/api/{route}", headers=headers, timeout=60).json()
+        return http.get(f"{self.dashboard}/api/{route}", headers=headers).json()
 
     def is_whole(self):
         """Whatever an earlier test killed has been replaced, and whatever it replaced has gone."""
@@ -129,12 +140,18 @@ class Cluster:
         )
 
     def scraped(self):
-        pages = (httpx.get(each["metrics_url"]).text for each in self.ingresses())
+        pages = (http.get(each["metrics_url"]).text for each in self.ingresses())
         return [s for p in pages for f in text_string_to_metric_families(p) for s in f.samples]
 
-    def exported(self, *args):
-        log = self.run("sordino", "log", "export", "--config", self.config_path, *args)
-        return [json.loads(line) for line in log.splitlines()[:-1]]
+    def exported(self, *args, until=bool):
+        """Return the log's records, once `until` holds of them. Some are written in batches."""
+
+        def records():
+            log = self.output_of("log", "export", *args)
+            found = [json.loads(line) for line in log.splitlines()[:-1]]
+            return until(found) and found
+
+        return eventually(records)
 
     def client(self, tenant, ingress=0, kind=Client):
         return kind(self.ingresses()[ingress]["grpc_address"], key_of(tenant))
@@ -157,6 +174,7 @@ def ray_cluster(folder, nodes, **env):
     inherited = {name: v for name, v in os.environ.items() if not name.startswith("RAY_")}
     env = (
         inherited
+        | SPARING_RAY
         | env
         | {
             "HOME": str(folder),
@@ -168,16 +186,21 @@ def ray_cluster(folder, nodes, **env):
             "RAY_worker_niceness": "0",
         }
     )
-    port, dashboard = free_port(), free_port()
+    port, dashboard = unused_port(), unused_port()
     with (
         tempfile.TemporaryDirectory(prefix="ray-") as temp,
         (folder / "nodes.log").open("w") as log,
     ):
         env["RAY_TMPDIR"] = temp
         command = [sys.executable, "-c", _NODES, json.dumps([port, dashboard, nodes])]
-        parent = psutil.Popen(command, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        # Linux may share the CPU by session, and the nodes need more of it than the tests do.
+        parent = psutil.Popen(
+            command, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+        )
         try:
-            eventually(lambda: "all started" in Path(log.name).read_text() or parent.poll())
+            eventually(
+                lambda: "all started" in Path(log.name).read_text() or parent.poll(), PATIENCE_S
+            )
             assert parent.poll() is None, Path(log.name).read_text()
             yield Cluster(
                 folder,

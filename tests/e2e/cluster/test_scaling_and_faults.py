@@ -11,9 +11,8 @@ import pytest
 from redis import Redis
 
 from sordino.client import SordinoError
+from tests.e2e.helpers import output_of
 from tests.server import eventually
-
-LONG = {"max_tokens": 400, "ignore_eos": True, "seed": 3}
 
 
 @contextlib.contextmanager
@@ -37,19 +36,8 @@ def load(cluster, tenant, users, max_tokens, tolerated=()):
         each.result()
 
 
-def text_with_its_replica_killed(cluster, tenant, pool):
-    """The stream's text, its usage, and the text of an undisturbed run."""
-    cluster.spans.clear()
-    suspects = {name: psutil.Process(r["pid"]) for name, r in cluster.replicas(pool).items()}
-    with cluster.client(tenant) as client:
-        undisturbed = ThreadPoolExecutor(1).submit(client.complete, "Hi", **LONG).result()
-        (home,) = cluster.status()["tenants"][tenant]["replicas"]
-        stream = client.generate("Hi", **LONG)
-        responses = [next(stream)]
-        suspects[home].kill()
-        responses += stream
-    assert len(responses) == LONG["max_tokens"]
-    assert "".join(response.text for response in responses) == undisturbed.text
+def usage_with_its_replica_killed(cluster, tenant, pool):
+    """Check that a stream has the text of an undisturbed run, and return its usage."""
 
     def resumed_at():
         spans = (span for _, span in cluster.spans if span.name == "replica generate")
@@ -57,8 +45,24 @@ def text_with_its_replica_killed(cluster, tenant, pool):
             a.value.int_value for s in spans for a in s.attributes if a.key == "sordino.resumed_at"
         ]
 
-    eventually(lambda: any(resumed_at()))  # or the engine had finished before it was killed
-    return responses[-1].usage
+    cluster.spans.clear()
+    for max_tokens in (400, 1600, 6400):  # an engine may finish an answer before it is killed
+        options = {"max_tokens": max_tokens, "ignore_eos": True, "seed": 3}
+        with cluster.client(tenant) as client:
+            undisturbed = client.complete("Hi", **options)
+            (home,) = cluster.status()["tenants"][tenant]["replicas"]
+            replica = psutil.Process(cluster.replicas(pool)[home]["pid"])
+            stream = client.generate("Hi", **options)
+            responses = [next(stream)]
+            replica.kill()
+            responses += stream
+        assert len(responses) == max_tokens
+        assert "".join(response.text for response in responses) == undisturbed.text
+        with contextlib.suppress(AssertionError):
+            eventually(lambda: any(resumed_at()), patience_s=max_tokens / 20)
+            return responses[-1].usage
+        eventually(cluster.is_whole)
+    pytest.fail("no stream was resumed on another replica")
 
 
 def test_a_paced_pool_grows_survives_a_killed_replica_and_shrinks(cluster):
@@ -66,8 +70,8 @@ def test_a_paced_pool_grows_survives_a_killed_replica_and_shrinks(cluster):
     with load(cluster, "steady", users=6, max_tokens=100) as answers:
         eventually(lambda: len(cluster.replicas("paced")) == 3)
         assert len(cluster.replicas("dedicated:alone")) == 1
-        assert len(cluster.status()["tenants"]["steady"]["replicas"]) == 3
-        assert text_with_its_replica_killed(cluster, "narrow", "paced").leakage.bits_charged > 0
+        eventually(lambda: len(cluster.status()["tenants"]["steady"]["replicas"]) == 3)
+        assert usage_with_its_replica_killed(cluster, "narrow", "paced").leakage.bits_charged > 0
     eventually(lambda: len(cluster.replicas("paced")) == 1)
     assert len(answers) > 6
 
@@ -83,7 +87,7 @@ def test_a_dedicated_pool_grows_and_shrinks_with_its_own_tenant_alone(cluster):
 
 
 def test_an_unpaced_stream_survives_a_killed_replica(cluster):
-    assert text_with_its_replica_killed(cluster, "doomed", "open").leakage.bits_charged == 1
+    assert usage_with_its_replica_killed(cluster, "doomed", "open").leakage.bits_charged == 1
 
 
 def test_a_killed_meter_charges_nothing_twice_and_breaks_no_chain(cluster):
@@ -97,13 +101,10 @@ def test_a_killed_meter_charges_nothing_twice_and_breaks_no_chain(cluster):
     charges = [r for r in records if r.get("charged", {}).get("queries")]
     assert len({record["request_id"] for record in charges}) == len(charges) == len(answers)
     remaining = cluster.status()["tenants"]["metered"]["remaining"]["queries"]
-    assert 0 <= remaining - (10**6 - len(charges)) < 20  # it refills by one in 32 s
-    config = "--config", cluster.config_path
-    (log := cluster.folder / "log.jsonl").write_text(
-        cluster.run("sordino", "log", "export", *config)
-    )
-    (key := cluster.folder / "key.pem").write_text(cluster.run("sordino", "log", "key", *config))
-    assert "Verified" in cluster.run("sordino", "log", "verify", log, "--public-key", key)
+    assert 0 <= remaining - (10**4 - len(charges)) < 20  # it refills by one in 53 minutes
+    (log := cluster.folder / "log.jsonl").write_text(cluster.output_of("log", "export"))
+    (key := cluster.folder / "key.pem").write_text(cluster.output_of("log", "key"))
+    assert "Verified" in output_of("log", "verify", log, "--public-key", key)
 
 
 def test_limits_hold_after_redis_forgets_its_scripts(cluster):
@@ -117,15 +118,15 @@ def test_limits_hold_after_redis_forgets_its_scripts(cluster):
 
 def test_a_killed_ingress_has_its_holds_charged_once_and_its_slots_returned(cluster):
     with cluster.client("stranded", 0) as client:
-        streams = [client.generate("Hi", max_tokens=900, ignore_eos=True) for _ in range(2)]
+        streams = [client.generate("Hi", max_tokens=3000, ignore_eos=True) for _ in range(2)]
         for stream in streams:
             next(stream)
         assert cluster.status()["tenants"]["stranded"]["running"] == 2
         psutil.Process(cluster.ingresses()[0]["pid"]).kill()
         eventually(lambda: not cluster.status()["tenants"]["stranded"]["running"])
-    time.sleep(1.5)  # for the other Meter's sweep
+    time.sleep(1.5)  # for the other Meter's sweep, which must find nothing
     expired = [r for r in cluster.exported("--tenant", "stranded") if r["event"] == "expired"]
-    assert [record["charged"]["tokens"] for record in expired] == [902, 902]
+    assert [record["charged"]["tokens"] for record in expired] == [3002, 3002]
     causes = Counter(cluster.ask("tenant", "show", "stranded")["bits_by_cause"])
     assert causes["expired"] == pytest.approx(sum(record["charged"]["bits"] for record in expired))
     assert "prompt_digest" in json.dumps(expired)

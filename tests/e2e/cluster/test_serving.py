@@ -1,15 +1,14 @@
 import re
 import secrets
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
-import httpx
 import pytest
 
 from sordino.client import Client, SordinoError
+from tests.e2e.helpers import http
 from tests.server import eventually, key_of
 
 ROOT = Path(__file__).parents[3]
@@ -66,7 +65,7 @@ def test_a_trace_joins_the_callers_and_spans_three_processes(cluster):
         "traceparent": f"00-{trace}-{parent}-01",
     }
     url = f"{cluster.ingresses()[0]['http_url']}/v1/completions"
-    reply = httpx.post(url, headers=headers, json={"prompt": "Hi", "max_tokens": 2}, timeout=60)
+    reply = http.post(url, headers=headers, json={"prompt": "Hi", "max_tokens": 2})
 
     def spans():
         return {
@@ -109,8 +108,9 @@ def test_responses_ledger_metrics_and_log_agree(cluster):
 
         eventually(lambda: counted("sordino_requests_total", "outcome") == outcomes)
         budget = one.budget()
-    time.sleep(1)  # refusals go to the log in batches
-    records = cluster.exported("--tenant", "counted")
+    records = cluster.exported(
+        "--tenant", "counted", until=lambda each: len(each) >= outcomes.total()
+    )
     assert Counter(record["event"] for record in records) == outcomes
     served = [record["charged"]["tokens"] for record in records if record["event"] == "served"]
     assert served == [usage.total_tokens for usage in usages]
@@ -126,9 +126,10 @@ def test_a_prefix_search_shows_as_a_metric_a_record_and_a_line_in_status(cluster
         for guess in range(60):
             backend.for_tenant("snoop").complete(f"The account number is 4{guess}", max_tokens=1)
     eventually(lambda: cluster.status()["tenants"].get("snoop", {}).get("flags"))
-    status = cluster.run("sordino", "status", cluster.config_path)
+    status = cluster.output_of("status")
     assert re.findall("Flagged in the last hour: (\\w+)", status) == ["snoop"]
-    assert [r["flag"] for r in cluster.exported() if r["event"] == "flagged"] == ["prefix_search"]
+    records = cluster.exported(until=lambda each: any(r["event"] == "flagged" for r in each))
+    assert [r["flag"] for r in records if r["event"] == "flagged"] == ["prefix_search"]
     flags = [s for s in cluster.scraped() if s.name == "sordino_flags_total" and s.value]
     assert [(s.labels["template"], s.labels["flag"]) for s in flags] == [("trial", "prefix_search")]
 
@@ -146,7 +147,7 @@ def test_every_metric_in_the_dashboard_and_the_alerts_is_in_a_live_scrape(cluste
         with pytest.raises(SordinoError):
             client.complete("Hi", temperature=9)
     eventually(lambda: used <= {sample.name for sample in cluster.scraped()})
-    assert httpx.get(f"{cluster.ingresses()[0]['http_url']}/metrics").status_code == 404
+    assert http.get(f"{cluster.ingresses()[0]['http_url']}/metrics").status_code == 404
 
 
 def test_a_revoked_key_fails_on_both_ingresses_and_removal_purges_the_cache(cluster):
@@ -164,11 +165,12 @@ def test_a_revoked_key_fails_on_both_ingresses_and_removal_purges_the_cache(clus
         return found
 
     cluster.ask("tenant", "add", "leaver")
+    cluster.wait_for_new_notices()
     key, before = cluster.ask("key", "create", "leaver"), cached_blocks()
     assert codes() == ["OK", "OK"]
     cluster.ask("key", "revoke", key["id"])
-    time.sleep(2)
-    assert codes() == [grpc.StatusCode.UNAUTHENTICATED] * 2
+    eventually(lambda: codes() == [grpc.StatusCode.UNAUTHENTICATED] * 2)
+    cluster.wait_for_new_notices()
     assert cached_blocks() == before + 10
     cluster.ask("tenant", "remove", "leaver")
     eventually(lambda: cached_blocks() == before)

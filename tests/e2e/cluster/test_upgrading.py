@@ -14,6 +14,7 @@ from tests.replicas.models import save_tiny
 from tests.server import eventually, write_config
 
 LONG = {"max_tokens": 1500, "ignore_eos": True, "temperature": 0}
+OUTLASTS_A_DEPLOY = {"first_ms": 60, "prompt_token_ms": 0, "token_ms": 100}  # for a LONG answer
 
 
 def pids(cluster, title):
@@ -53,7 +54,7 @@ def test_a_changed_config_restarts_only_what_changed_and_its_new_pool_wakes_from
     eventually(lambda: not pids(cluster, "pool-dedi"))
 
 
-def test_a_rollout_that_changes_outputs_and_its_rollback_lose_no_request(cluster):
+def test_a_rollout_that_changes_outputs_and_its_rollback_lose_no_request(cluster_as_left):
     def fingerprints():
         with Redis.from_url(cluster.config["redis"]) as redis:
             promises = redis.mget(redis.keys(promise_key("*")))
@@ -66,7 +67,8 @@ def test_a_rollout_that_changes_outputs_and_its_rollback_lose_no_request(cluster
         so_far = len(answers)
         eventually(lambda: len(answers) > so_far + 5)
 
-    before, config = fingerprints(), copy.deepcopy(cluster.config)
+    cluster, original = cluster_as_left, cluster_as_left.config
+    before, config = fingerprints(), copy.deepcopy(original)
     config["pools"]["paced"]["engine"] = config["pools"]["paced"]["engine"] | {"max_rows": 63}
     config["pools"]["paced"]["replicas"] = {"min": 1}
     # New replicas find another llguidance, whose version is part of the fingerprint.
@@ -77,25 +79,63 @@ def test_a_rollout_that_changes_outputs_and_its_rollback_lose_no_request(cluster
             roll_to(config)
         finally:
             shutil.rmtree(upgrade)
-        roll_to(cluster.usual_config)
+        roll_to(original)
     assert len(fingerprints() - before) == 1
+
+
+def test_an_alias_moves_to_another_model_under_load_and_no_request_fails(cluster_as_left):
+    def keep_asking(texts):
+        with cluster.client("steady") as client:
+            while not done:
+                texts.append(client.complete("Hi", model="chat", **short).text)
+
+    cluster, heard = cluster_as_left, [[] for _ in range(4)]
+    config, short, done = copy.deepcopy(cluster.config), LONG | {"max_tokens": 30}, False
+    pools, ingresses = config["pools"], pids(cluster, "ingress")
+    pools["paced"]["aliases"] = ["chat"]
+    cluster.deploy(config)
+    with ThreadPoolExecutor(4) as threads:
+        callers = [threads.submit(keep_asking, texts) for texts in heard]
+        try:
+            eventually(lambda: all(heard))
+            model = save_tiny(cluster.folder / "newer", hidden_size=48)
+            pools["newer"] = pools["paced"] | {"model": model, "replicas": {"min": 1}}
+            del pools["paced"]["aliases"]
+            config["tenants"]["steady"]["pool"] = "newer"
+            cluster.deploy(config)
+            del pools["paced"], config["tenants"]["narrow"], config["tenants"]["stranded"]
+            cluster.deploy(config)
+            eventually(lambda: not pids(cluster, "pool-paced"))
+            eventually(lambda: all(texts[-1] != texts[0] for texts in heard))
+        finally:
+            done = True
+    assert [each.exception() for each in callers] == [None] * 4
+    old_and_new, *others = (list(dict.fromkeys(texts)) for texts in heard)
+    assert (len(old_and_new), others) == (2, [old_and_new] * 3)
+    assert pids(cluster, "ingress") == ingresses
+
+
+@contextlib.contextmanager
+def stream_under_way(cluster):
+    """Yield a future of a long stream's text and the code that ends it, once it has begun."""
+
+    def read():
+        try:
+            for response in client.generate("Hi", **LONG):
+                pieces.append(response.text)
+        except SordinoError as error:
+            return "".join(pieces), error.code
+        return "".join(pieces), grpc.StatusCode.OK
+
+    pieces = []
+    with ThreadPoolExecutor(1) as threads, cluster.client("steady") as client:
+        reading = threads.submit(read)
+        eventually(lambda: len("".join(pieces)) >= 8)
+        yield reading
 
 
 def test_another_model_by_serve_deploy_and_a_rollback_refill_nothing_and_mix_nothing(any_cluster):
     """It replaces every deployment, so it can start from any config of the first model."""
-    eventually((cluster := any_cluster).is_whole)
-    spend_both_queries(cluster, "spent")
-
-    def stream(client):
-        """Its text, and the code that it ended with."""
-        text = ""
-        with client:
-            try:
-                for response in client.generate("Hi", **LONG):
-                    text += response.text
-            except SordinoError as error:
-                return text, error.code
-        return text, grpc.StatusCode.OK
 
     def opening_and_queries_left():
         with cluster.client("steady") as steady, cluster.client("spent") as spent:
@@ -107,68 +147,37 @@ def test_another_model_by_serve_deploy_and_a_rollback_refill_nothing_and_mix_not
         with contextlib.suppress(SordinoError, IndexError), cluster.client("steady") as steady:
             return steady.isolation().models == [second["model"]]
 
+    eventually((cluster := any_cluster).is_whole)
+    spend_both_queries(cluster, "spent")
     with cluster.client("chatty") as client:
         whole = client.complete("Hi", **LONG).text
-    first = copy.deepcopy(cluster.usual_config) | {
-        "ingress_replicas": 1,
-        "meter_replicas": 1,
-        "drain_s": 1,
+    paced = copy.deepcopy(cluster.usual_config)
+    paced["pools"] = {"open": paced["pools"]["open"] | {"pace": OUTLASTS_A_DEPLOY}}
+    paced["tenants"] = {
+        name: paced["tenants"][name] | {"pool": "open"} for name in ("steady", "spent")
     }
-    first["pools"] = {"paced": first["pools"]["paced"] | {"replicas": {"min": 1}}}
-    first["tenants"] = {
-        name: first["tenants"][name] | {"pool": "paced"} for name in ("steady", "spent")
-    }
-    del first["templates"], first["service_keys"]
-    second = first | {
-        "model": save_tiny(cluster.folder / "other", hidden_size=48, max_position_embeddings=2048)
-    }
+    del paced["templates"], paced["service_keys"]
+    cluster.deploy(paced)
+
+    first = copy.deepcopy(paced) | {"ingress_replicas": 1, "meter_replicas": 1, "drain_s": 1}
+    first["pools"]["open"]["replicas"] = {"min": 1}
+    other_model = save_tiny(cluster.folder / "other", hidden_size=48, max_position_embeddings=2048)
+    cluster.config = second = first | {"model": other_model}
     application = {"name": "sordino", "import_path": "sordino.app.cluster:build"}
     application["args"] = {"config": str(write_config(cluster.folder, second))}
     serve_config = {"proxy_location": "Disabled", "applications": [application]}
     (path := cluster.folder / "serve.yaml").write_text(yaml.safe_dump(serve_config))
-    cluster.config = second
-    with ThreadPoolExecutor(1) as threads:
-        running = threads.submit(stream, cluster.client("steady"))
+    with stream_under_way(cluster) as stream:
         cluster.run("serve", "deploy", path, "--address", cluster.dashboard)
-        text, code = running.result()
-        assert (whole.startswith(text), code) == (True, grpc.StatusCode.UNAVAILABLE)
-        eventually(serves_the_second)
-        opening, queries = opening_and_queries_left()
-        assert (whole.startswith(opening[:8]), queries) == (False, 0)
+        text, code = stream.result()
+    assert (whole.startswith(text), code) == (True, grpc.StatusCode.UNAVAILABLE)
+    eventually(serves_the_second)
+    opening, queries = opening_and_queries_left()
+    assert (whole.startswith(opening[:8]), queries) == (False, 0)
 
-        running = threads.submit(stream, cluster.client("steady"))
+    with stream_under_way(cluster) as stream:
         cluster.deploy(first)
-        text, code = running.result()
-        assert (text[:8], code) == (opening[:8], grpc.StatusCode.UNAVAILABLE)
+        text, code = stream.result()
+    assert (text[:8], code) == (opening[:8], grpc.StatusCode.UNAVAILABLE)
     opening, queries = opening_and_queries_left()
     assert (opening[:8], queries) == (whole[:8], 0)
-
-
-def test_an_alias_moves_to_another_model_under_load_and_no_request_fails(cluster):
-    def keep_asking():
-        texts = []
-        with cluster.client("steady") as client:
-            while not done:
-                texts.append(client.complete("Hi", model="chat", **short).text)
-        return list(dict.fromkeys(texts))
-
-    config, short, done = copy.deepcopy(cluster.config), LONG | {"max_tokens": 30}, False
-    pools, ingresses = config["pools"], pids(cluster, "ingress")
-    pools["paced"]["aliases"] = ["chat"]
-    cluster.deploy(config)
-    with ThreadPoolExecutor(4) as threads:
-        callers = [threads.submit(keep_asking) for _ in range(4)]
-        try:
-            model = save_tiny(cluster.folder / "newer", hidden_size=48)
-            pools["newer"] = pools["paced"] | {"model": model, "replicas": {"min": 1}}
-            del pools["paced"]["aliases"]
-            config["tenants"]["steady"]["pool"] = "newer"
-            cluster.deploy(config)
-            del pools["paced"], config["tenants"]["narrow"], config["tenants"]["stranded"]
-            cluster.deploy(config)
-            eventually(lambda: not pids(cluster, "pool-paced"))
-        finally:
-            done = True
-    old_and_new, *others = (each.result() for each in callers)
-    assert (len(old_and_new), others) == (2, [old_and_new] * 3)
-    assert pids(cluster, "ingress") == ingresses

@@ -1,41 +1,65 @@
-"""One running service, with the real model, shared by this folder's tests.
+"""One running service, with real models, shared by this folder's tests.
 
 It runs in the test process, so that tests can also look at replicas as an operator would.
 """
 
 import pytest
 
-from sordino.app.config.schema import Config
+from sordino.app.config.loading import load_config
 from sordino.app.launch.local import local_service
-from tests.replicas.models import SMOLLM
-from tests.server import config_of
+from tests.e2e.helpers import ENGINE, config_of
+from tests.replicas.models import MINILM, SMOLLM, save_tiny
+from tests.server import PATIENCE_S, write_config
 from tests.upstream import upstream_server
 
 ROOMY = {"queries": 10**6, "bits": 10**6, "concurrent": 100, "per": "366d"}
+# For counting what is spent: it takes most of an hour to refill by one.
+SMALL = {"queries": 1000, "tokens": 10**4, "bits": 10**4, "per": "366d"}
 PUBLIC_PREFIX = "You answer questions for a ferry company, briefly and politely. " * 3 + "Begin."
 POOLS = {
     "open": {"pace": "none", "speculation": "ngram", "public_prefixes": [PUBLIC_PREFIX]},
     "paced": {
         "pace": {"first_ms": 400, "prompt_token_ms": 3, "token_ms": 50},
         "adapt_bits": 2048,
+        "aliases": ["chat"],
         "public_prefixes": [PUBLIC_PREFIX],
     },
-    "hopeless": {"pace": {"first_ms": 0, "prompt_token_ms": 0, "token_ms": 5}},
+    "hopeless": {
+        "model": "./tiny",
+        "pace": {"first_ms": 0, "prompt_token_ms": 0, "token_ms": 1},
+        "adapters": None,
+    },
+    "vectors": {"model": MINILM, "task": "embed", "adapt_bits": 2048},
 }
+THREE_MODELS = ["paced", "hopeless", "vectors"]
+WITH_SMOLLM = ["open", "paced"]
 TENANTS = {
-    **{f"{pool}-{n}": {"pool": pool, "budget": ROOMY} for pool in POOLS for n in "ab"},
-    **{f"{pool}-single": {"pool": pool, "budget": ROOMY | {"concurrent": 1}} for pool in POOLS},
+    **{f"{pool}-{n}": {"pool": pool, "budget": ROOMY} for pool in WITH_SMOLLM for n in "ab"},
+    **{
+        f"{pool}-single": {"pool": pool, "budget": ROOMY | {"concurrent": 1}}
+        for pool in WITH_SMOLLM
+    },
     **{name: {"pool": "open", "cache_group": "in-house"} for name in ("sales", "support")},
+    **{f"{pool}-counted": {"pool": pool, "budget": SMALL} for pool in WITH_SMOLLM},
+    "three-a": {"pools": THREE_MODELS, "budget": SMALL},
+    "three-b": {"pools": THREE_MODELS, "budget": {"bits": 10**6}},
+    "small": {"pool": "hopeless", "budget": ROOMY},
+    "refused": {"pool": "paced"},
+    "relayed": {"pool": "relayed"},
     "five": {"pool": "open", "budget": ROOMY | {"queries": 5}},
-    "poor": {"pool": "hopeless", "budget": {"bits": 90, "per": "30d"}},
+    "poor": {"pool": "hopeless", "budget": {"bits": 90, "per": "366d"}},
     "spent": {"pool": "open", "budget": {"queries": 1, "per": "1d"}},
     **{f"trial-{n}": {"pool": "open", "budget_group": "trials"} for n in range(3)},
 }
 
 
 @pytest.fixture(scope="package")
-def state_dir(tmp_path_factory):
-    return tmp_path_factory.mktemp("state")
+def folder(tmp_path_factory):
+    """It holds the service's config, its state and a tiny model."""
+    folder = tmp_path_factory.mktemp("stack")
+    save_tiny(folder / "tiny")
+    (folder / "tiny" / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    return folder
 
 
 @pytest.fixture(scope="package")
@@ -45,16 +69,17 @@ def upstreams():
 
 
 @pytest.fixture(scope="package")
-def service(state_dir, upstreams):
+def service(folder, upstreams):
     upstream = {"urls": [each.url for each in upstreams], "exclusive": True}
+    usual = {"engine": ENGINE, "give_up_s": PATIENCE_S}
+    pools = {name: pool | usual for name, pool in POOLS.items()}
+    pools["relayed"] = {"pace": POOLS["paced"]["pace"], "upstream": upstream}
     config = config_of(
         SMOLLM,
-        TENANTS | {"relayed": {"pool": "relayed"}},
-        pools=POOLS | {"relayed": {"pace": POOLS["paced"]["pace"], "upstream": upstream}},
+        TENANTS,
+        pools=pools,
         budget_groups={"trials": {"bits": 2, "per": "30d"}},
-        listen={"grpc_port": 0, "http_port": 0, "metrics_port": 0},
         meter_replicas=2,
-        state_dir=state_dir,
     )
-    with local_service(Config.model_validate(config), state_dir, print) as service:
+    with local_service(load_config(write_config(folder, config)), folder, print) as service:
         yield service

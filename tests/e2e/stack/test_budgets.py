@@ -10,8 +10,10 @@ import openai
 import pytest
 
 from sordino.client import AsyncClient, SordinoError
+from tests.e2e.helpers import http
 from tests.e2e.stack.routes import ask, bearer, grpc_client
-from tests.server import eventually, key_of
+from tests.replicas.models import SMOLLM
+from tests.server import PATIENCE_S, eventually, key_of
 
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
 
@@ -31,11 +33,13 @@ async def test_a_quota_of_five_serves_five_of_fifty_over_two_meters(service):
 
     async def over_http():
         body = {"prompt": "Hi", "max_tokens": 1}
-        return (await http.post("/v1/completions", json=body)).status_code
+        return (await session.post("/v1/completions", json=body)).status_code
 
     async with (
         AsyncClient(service.grpc_address, key_of("five")) as client,
-        httpx.AsyncClient(base_url=service.http_url, headers=bearer("five"), timeout=60) as http,
+        httpx.AsyncClient(
+            base_url=service.http_url, headers=bearer("five"), timeout=PATIENCE_S
+        ) as session,
     ):
         statuses = await asyncio.gather(*(call() for call in [over_grpc, over_http] * 25))
         assert Counter(statuses) == {200: 5, 429: 45}
@@ -65,11 +69,12 @@ def test_a_group_is_one_budget_and_its_members_see_only_their_own(service):
 @pytest.mark.parametrize("pool", ["open", "paced"])
 def test_the_ledger_charges_what_usage_reports(service, pool):
     def remaining():
-        budget = httpx.get(f"{service.http_url}/v1/budget", headers=bearer(f"{pool}-b")).json()
+        budget = http.get(f"{service.http_url}/v1/budget", headers=bearer(tenant)).json()
         return [budget[name]["remaining"] for name in ("queries", "tokens", "bits")]
 
+    tenant = f"{pool}-counted"
     before = remaining()
-    with grpc_client(service, f"{pool}-b") as client:
+    with grpc_client(service, tenant) as client:
         usage = client.complete("Hi", max_tokens=500, stop=list("etao "), seed=1).usage
     spent = [a - b for a, b in zip(before, remaining(), strict=True)]
     # A year's budget refills by a little meanwhile.
@@ -77,36 +82,50 @@ def test_the_ledger_charges_what_usage_reports(service, pool):
     assert spent[1] < 500
 
 
-@contextlib.contextmanager
-def grpc_stream(service, tenant):
+# Each of these starts a call, waits until `is_at_work` holds, and leaves.
+
+
+def grpc_stream(service, tenant, is_at_work):
     with (
         grpc_client(service, tenant) as client,
         contextlib.closing(client.generate("Hi", **ENDLESS)) as stream,
     ):
         next(stream)
-        yield
+        eventually(is_at_work)
 
 
-@contextlib.contextmanager
-def grpc_deadline(service, tenant):
-    with grpc_client(service, tenant) as client:
-        stream = client.generate("Hi", timeout_s=4, **ENDLESS)
-        next(stream)
-        yield
-        with pytest.raises(SordinoError, match="DEADLINE_EXCEEDED"):
-            list(stream)
+def grpc_deadline(service, tenant, is_at_work):
+    """A deadline that passes before the work has been seen is tried again, twice as long."""
+    for timeout_s in (2**n for n in range(1, 9)):
+        was_at_work = False
+        with (
+            grpc_client(service, tenant) as client,
+            pytest.raises(SordinoError, match="DEADLINE_EXCEEDED"),
+        ):
+            for _ in client.generate("Hi", timeout_s=timeout_s, **ENDLESS):
+                was_at_work = was_at_work or is_at_work()
+        if was_at_work:
+            return
+        eventually(lambda: is_served(service, tenant))
+    pytest.fail("the call was never seen at work")
 
 
 def http_call(stream):
-    @contextlib.contextmanager
-    def call(service, tenant):
+    def call(service, tenant, is_at_work):
         connection = HTTPConnection(service.http_url.removeprefix("http://"))
         body = json.dumps({"prompt": "Hi", "stream": stream} | ENDLESS)
         with contextlib.closing(connection):
             connection.request("POST", "/v1/completions", body, bearer(tenant))
-            yield
+            eventually(is_at_work)
 
     return call
+
+
+def is_served(service, tenant):
+    try:
+        return ask(service, "grpc prompt unary", tenant, "Hi")
+    except SordinoError as error:
+        assert error.resource == "slots"
 
 
 @pytest.mark.parametrize("pool", ["open", "paced"])
@@ -115,20 +134,15 @@ def test_leaving_cancels_the_work_and_frees_its_blocks_and_slot(service, call, p
     def used_blocks():
         return service.pools[pool].stats.remote().result().used_blocks
 
-    def is_served():
-        try:
-            return ask(service, "grpc prompt unary", tenant, "Hi")
-        except SordinoError as error:
-            assert error.resource == "slots"
+    def holds_blocks_and_the_slot():
+        return used_blocks() and not is_served(service, tenant)
 
     tenant = f"{pool}-single"
     with grpc_client(service, tenant) as client:
         before = client.budget().tokens.remaining
-        with call(service, tenant):
-            eventually(used_blocks)
-            assert not is_served()
+        call(service, tenant, holds_blocks_and_the_slot)
         eventually(lambda: used_blocks() == 0)
-        eventually(is_served)
+        eventually(lambda: is_served(service, tenant))
         assert before - client.budget().tokens.remaining < 1000
 
 
@@ -149,5 +163,6 @@ def test_a_pace_that_cannot_be_met_spends_the_budget_but_never_overdraws_it(serv
     assert remaining == pytest.approx(90 - charged, abs=0.01)
     assert (refusal.usage, refusal.resource) == (None, "bits")
     assert f"budget of bits is spent. Retry in {refusal.retry_after_s:.0f} s" in refusal.message
-    for other in ("hopeless-a", "paced-a"):
-        assert ask(service, "http prompt stream", other, "Hello").completion_tokens == 1
+    for other, model in [("small", "./tiny"), ("paced-a", SMOLLM)]:
+        answer = ask(service, "http prompt stream", other, "Hello", model=model)
+        assert answer.completion_tokens == 1

@@ -2,9 +2,9 @@ import json
 import shutil
 import subprocess
 
-import httpx
 import pytest
 
+from tests.e2e.helpers import http
 from tests.e2e.stack.routes import bearer, grpc_client, openai_client
 from tests.replicas.models import SMOLLM
 from tests.server import key_of
@@ -38,7 +38,7 @@ def test_grpcurl_needs_nothing_but_reflection(service):
 
 
 def test_the_sdk_gets_openais_headers_and_any_json_object(service):
-    with openai_client(service, "open-b") as client:
+    with openai_client(service, "open-counted") as client:
         before, reply = (
             client.chat.completions.with_raw_response.create(
                 model=SMOLLM,
@@ -57,10 +57,7 @@ def test_the_sdk_gets_openais_headers_and_any_json_object(service):
         )
     assert isinstance(json.loads(reply.parse().choices[0].message.content), dict)
     left = [int(each.headers["x-ratelimit-remaining-requests"]) for each in (before, reply)]
-    assert (left[0] - left[1], reply.headers["x-ratelimit-limit-requests"]) in [
-        (1, "1000000"),
-        (0, "1000000"),
-    ]
+    assert (left[0] - left[1], reply.headers["x-ratelimit-limit-requests"]) == (1, "1000")
     assert reply.headers["x-ratelimit-reset-tokens"].endswith("s")
     assert reply.parse()._request_id != before.parse()._request_id
 
@@ -70,9 +67,7 @@ def test_an_upstream_pool_fails_over_between_its_servers_and_shows_nothing_of_th
 ):
     def ask():
         body = {"prompt": "Hi", "max_tokens": 12}
-        return httpx.post(
-            f"{service.http_url}/v1/completions", json=body, headers=bearer("relayed"), timeout=60
-        )
+        return http.post(f"{service.http_url}/v1/completions", json=body, headers=bearer("relayed"))
 
     for each in upstreams:
         each.bodies.clear()

@@ -1,8 +1,8 @@
 import asyncio
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from transformers import AutoTokenizer
 
 from sordino.client import AsyncClient
+from tests.e2e.helpers import http
 from tests.e2e.stack.routes import ROUTES, ask, bearer, grpc_client, openai_client
 from tests.replicas.models import SMOLLM, download, reference_greedy, reference_model
 from tests.server import key_of
@@ -64,7 +65,7 @@ def test_no_salt_or_header_reaches_another_tenants_cache(service):
     def post(tenant, salt="", **headers):
         body = {"prompt": text, "max_tokens": 1, "cache_salt": salt, "user": "open-a"}
         url = f"{service.http_url}/v1/completions"
-        return httpx.post(url, json=body, headers=bearer(tenant) | headers, timeout=60)
+        return http.post(url, json=body, headers=bearer(tenant) | headers)
 
     def cached(response):
         return response.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
@@ -93,9 +94,10 @@ def test_frames_joined_equal_the_unary_text_wherever_a_stop_string_falls(service
     assert ("" in whole.pieces) == (text == MULTI_BYTE)
     clean = whole.text.rstrip("\ufffd")
     assert len(clean) >= 2
-    for start in range(len(clean) - 1):
-        stop = clean[start : start + 4]
-        cut = both(stop=[stop])
+    stops = [clean[start : start + 4] for start in range(len(clean) - 1)]
+    with ThreadPoolExecutor(12) as threads:
+        cuts = list(threads.map(lambda stop: both(stop=[stop]), stops))
+    for stop, cut in zip(stops, cuts, strict=True):
         assert (cut.text, cut.finish_reason) == (clean[: clean.index(stop)], "stop")
     assert both(stop=[clean[-2:] + "never"]).text == whole.text
 
@@ -166,7 +168,7 @@ async def test_the_async_client_runs_tenants_together_without_changing_their_tex
 
 def test_health_and_reflection_need_no_key(service):
     name = "sordino.v1.InferenceService"
-    assert httpx.get(f"{service.http_url}/health").status_code == 200
+    assert http.get(f"{service.http_url}/health").status_code == 200
     with grpc.insecure_channel(service.grpc_address) as channel:
         health = health_pb2_grpc.HealthStub(channel).Check(
             health_pb2.HealthCheckRequest(service=name)

@@ -3,10 +3,9 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
-
+from tests.e2e.helpers import http
 from tests.e2e.stack.routes import grpc_client
-from tests.server import eventually
+from tests.server import PATIENCE_S, eventually
 
 
 def test_a_burst_raises_the_level_which_every_tenant_sees_and_a_calm_lowers_it(service):
@@ -16,7 +15,7 @@ def test_a_burst_raises_the_level_which_every_tenant_sees_and_a_calm_lowers_it(s
 
     with grpc_client(service, "paced-single") as watcher, ThreadPoolExecutor(16) as pool:
         answers, seen = [pool.submit(ask, n) for n in range(16)], []
-        deadline_s = time.monotonic() + 120
+        deadline_s = time.monotonic() + PATIENCE_S
         while not all(each.done() for each in answers) or seen[-1]:
             assert time.monotonic() < deadline_s
             seen.append(watcher.isolation().levels.level)
@@ -28,4 +27,4 @@ def test_a_burst_raises_the_level_which_every_tenant_sees_and_a_calm_lowers_it(s
 def test_a_pools_level_and_bits_are_in_a_live_scrape(service):
     url = service.ingresses[0].metrics_url
     series = [f'sordino_pool_{name}{{pool="paced"}}' for name in ("level", "bits_left_ratio")]
-    assert eventually(lambda: all(each in httpx.get(url).text for each in series))
+    assert eventually(lambda: all(each in http.get(url).text for each in series))

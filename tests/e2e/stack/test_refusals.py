@@ -1,12 +1,12 @@
 import json
 
 import grpc
-import httpx
 import pytest
 
 from sordino.client import Client, SordinoError
 from sordino.v1 import inference_pb2 as pb
 from sordino.v1.inference_pb2_grpc import InferenceServiceStub
+from tests.e2e.helpers import http
 from tests.e2e.stack.routes import ask, bearer, grpc_client
 
 CANARY = "A canary prompt"
@@ -68,14 +68,14 @@ BAD_CALLS = [
 
 def test_each_bad_request_names_its_cause_costs_nothing_and_disturbs_nobody(service):
     options = {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
-    with grpc_client(service, "hopeless-b") as sender, grpc_client(service, "open-a") as other:
+    with grpc_client(service, "refused") as sender, grpc_client(service, "open-a") as other:
         before = sender.budget()
         stream = other.generate("Once", **options)
         text = next(stream).text
         for route, body, status, field in BAD_BODIES:
             content = body if isinstance(body, bytes) else json.dumps(body)
-            response = httpx.post(
-                service.http_url + route, content=content, headers=bearer("hopeless-b"), timeout=60
+            response = http.post(
+                service.http_url + route, content=content, headers=bearer("refused")
             )
             assert response.status_code == status, (field, response.text)
             error = response.json()["error"]
@@ -99,9 +99,9 @@ def test_every_http_route_needs_a_key(service, route):
     method = "POST" if "completions" in route else "GET"
     for value in (None, "Bearer sk-canary-wrong", "Basic sk-canary-open-a", b"Bearer \xe9"):
         headers = {"authorization": value} if value else {}
-        response = httpx.request(method, service.http_url + route, headers=headers)
+        response = http.request(method, service.http_url + route, headers=headers)
         assert (response.status_code, "canary" in response.text) == (401, False)
-    response = httpx.request(method, service.http_url + route, headers=bearer("open-a"))
+    response = http.request(method, service.http_url + route, headers=bearer("open-a"))
     assert response.status_code == (400 if method == "POST" else 200)
 
 
@@ -124,7 +124,8 @@ def test_every_grpc_method_needs_a_key_and_no_tenant_header(service):
     assert refusal.value.code() == grpc.StatusCode.PERMISSION_DENIED
 
 
-def test_no_prompt_output_or_key_is_in_any_log_or_in_the_ledger(service, state_dir):
+def test_no_prompt_output_or_key_is_in_any_log_or_in_the_ledger(service, folder):
+    state_dir = folder / ".sordino"
     text = "Repeat after me: the canary sings. The canary sings. The"
     for pool in ("open", "paced"):
         answer = ask(

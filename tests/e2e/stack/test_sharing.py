@@ -49,7 +49,7 @@ def test_a_pool_that_speculates_gives_the_text_of_one_that_does_not(service):
     before, text = right_guesses(), "one two three four five " * 4
     answers = [
         ask(service, "grpc prompt stream", tenant, text, max_tokens=20).pieces
-        for tenant in ("open-a", "hopeless-a")
+        for tenant in ("open-a", "paced-a")
     ]
     assert answers[0] == answers[1]
     assert right_guesses() > before

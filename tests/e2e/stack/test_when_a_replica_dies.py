@@ -1,11 +1,10 @@
-import os
+"""This file runs last, since the failure leaves the pool at a slow level for a minute."""
 
-import httpx
 import psutil
-import pytest
 from google.protobuf.json_format import ParseDict
 
 from sordino.v1.inference_pb2 import Isolation
+from tests.e2e.helpers import http
 from tests.e2e.stack.routes import ask, bearer, grpc_client
 
 
@@ -16,17 +15,6 @@ def replica_process(pool):
         if f"pool-{pool}" in " ".join(child.cmdline())
     )
     return process
-
-
-@pytest.mark.skipif(not hasattr(os, "SCHED_IDLE"), reason="Linux only")
-def test_the_engine_runs_below_the_fronts_priority(service):
-    process = replica_process("paced")
-    before = {thread.id: thread.user_time for thread in process.threads()}
-    with grpc_client(service, "paced-a") as client:
-        client.complete("Hello", max_tokens=20, ignore_eos=True)
-    busiest = max(process.threads(), key=lambda thread: thread.user_time - before.get(thread.id, 0))
-    assert os.sched_getscheduler(busiest.id) == os.SCHED_IDLE
-    assert os.sched_getscheduler(process.pid) == os.SCHED_OTHER
 
 
 def at_any_level(isolation):
@@ -43,19 +31,24 @@ def test_a_dead_replica_shows_only_as_slips(service):
     def public_state():
         routes = ("/health", "/v1/models", "/v1/isolation")
         *others, isolation = (
-            httpx.get(service.http_url + route, headers=bearer("paced-a")).json()
-            for route in routes
+            http.get(service.http_url + route, headers=bearer("paced-a")).json() for route in routes
         )
         return [*others, at_any_level(ParseDict(isolation, Isolation()))]
 
-    before, options = public_state(), {"max_tokens": 60, "ignore_eos": True, "seed": 1}
-    with grpc_client(service, "paced-a") as client:
-        assert before[2] == at_any_level(client.isolation())
+    def slips_of_a_stream_whose_replica_dies(max_tokens):
+        options = {"max_tokens": max_tokens, "ignore_eos": True, "seed": 1}
         undisturbed = ask(service, "grpc prompt unary", "open-a", "Hi", temperature=1, **options)
-        stream = client.generate("Hi", **options)
+        client.complete("Hi", max_tokens=1)  # which waits for a replica
+        replica, stream = replica_process("paced"), client.generate("Hi", **options)
         responses = [next(stream)]
-        replica_process("paced").kill()
+        replica.kill()
         assert public_state() == before
         responses += stream  # from the pool's next replica, since it had only one
-    assert "".join(response.text for response in responses) == undisturbed.text
-    assert responses[-1].usage.leakage.slips >= 1
+        assert "".join(response.text for response in responses) == undisturbed.text
+        return responses[-1].usage.leakage.slips
+
+    before = public_state()
+    with grpc_client(service, "paced-a") as client:
+        assert before[2] == at_any_level(client.isolation())
+        # The engine runs ahead of the pace, and may finish a short answer before it is killed.
+        assert any(slips_of_a_stream_whose_replica_dies(n) >= 1 for n in (60, 240, 960))

@@ -4,41 +4,25 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import numpy as np
 import openai
 import pytest
 
 from sordino.client import Client, SordinoError
+from tests import server as as_a_process
+from tests.e2e.helpers import http, sordino
 from tests.replicas.adapters import reference_adapted, save_adapter
-from tests.replicas.models import MINILM, SMOLLM, byte_level_tokenizer, reference_greedy, save_tiny
-from tests.server import config_of, eventually, key_of, serving, sordino, write_config
+from tests.replicas.models import MINILM, SMOLLM, byte_level_tokenizer, reference_greedy
+from tests.server import eventually, key_of
 
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 TEXTS = ["The ferry leaves at nine.", "When does the boat depart?", "Quarks have colour."]
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("models")
-    save_tiny(folder / "tiny")
-    (folder / "tiny" / "chat_template.jinja").write_text("{{ messages[-1].content }}")
-    pools = {
-        "large": {"pace": "none", "aliases": ["chat"]},
-        "small": {"model": "./tiny", "pace": "none", "adapters": None},
-        "vectors": {"model": MINILM, "task": "embed", "adapt_bits": 2048},
-    }
-    budget = {"queries": 100, "tokens": 10**5, "per": "366d"}
-    tenants = {"a": {"pools": list(pools), "budget": budget}, "b": {"pool": "small"}}
-    tenants |= {"c": {"pools": list(pools), "budget": {"bits": 10**6}}}
-    with serving(write_config(folder, config_of(SMOLLM, tenants, pools=pools))) as server:
-        yield server
-
-
-def test_three_models_answer_on_one_budget_over_both_transports(server):
-    sdk = openai.OpenAI(base_url=f"{server.http_url}/v1", api_key=key_of("a"), max_retries=0)
+def test_three_models_answer_on_one_budget_over_both_transports(service):
+    sdk = openai.OpenAI(base_url=f"{service.http_url}/v1", api_key=key_of("three-a"), max_retries=0)
     options, texts, usages = {"max_tokens": 8, "temperature": 0}, [], []
-    with sdk, Client(server.grpc_address, key_of("a")) as client:
+    with sdk, Client(service.grpc_address, key_of("three-a")) as client:
         before = client.budget()
         assert [each.id for each in sdk.models.list()] == ["chat", SMOLLM, "./tiny", MINILM]
         for model in ("chat", "./tiny"):
@@ -70,10 +54,10 @@ def test_three_models_answer_on_one_budget_over_both_transports(server):
     assert before.tokens.remaining - after.tokens.remaining == spent
 
 
-def test_bad_embedding_requests_are_refused_by_name(server):
-    def post(key="a", **body):
+def test_bad_embedding_requests_are_refused_by_name(service):
+    def post(key="three-a", **body):
         headers = {"authorization": f"Bearer {key_of(key)}"}
-        return httpx.post(f"{server.http_url}/v1/embeddings", json=body, headers=headers)
+        return http.post(f"{service.http_url}/v1/embeddings", json=body, headers=headers)
 
     for body, field in [
         ({}, "input"),
@@ -90,9 +74,10 @@ def test_bad_embedding_requests_are_refused_by_name(server):
     ]:
         reply = post(**body)
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, field)
-    assert post("b", input="a", model=MINILM).json() == post("b", input="a", model="none").json()
+    not_its_own, unknown = (post("small", input="a", model=each) for each in (MINILM, "none"))
+    assert not_its_own.json() == unknown.json()
     with (
-        Client(server.grpc_address, key_of("a")) as client,
+        Client(service.grpc_address, key_of("three-a")) as client,
         pytest.raises(SordinoError, match="256"),
     ):
         client.embed("word " * 300)
@@ -104,34 +89,33 @@ def test_bad_embedding_requests_are_refused_by_name(server):
     assert len(sizes) == 1
 
 
-def test_an_adapter_is_added_and_removed_and_bad_ones_disturb_nobody(server, tmp_path):
+def test_an_adapter_is_added_and_removed_and_bad_ones_disturb_nobody(service, folder, tmp_path):
     def adapter(*words):
-        return sordino("adapter", *words, "--config", server.log.with_suffix(".yaml"))
+        return sordino("adapter", *words, "--config", folder / "sordino.yaml")
 
     def keep_asking():
-        with Client(server.grpc_address, key_of("c")) as other:
+        with Client(service.grpc_address, key_of("three-b")) as other:
             texts = set()
-            while not done:
+            while not (done and texts):
                 texts.add(other.complete("Hello", model="./tiny", **options).text)
                 time.sleep(0.05)
             return texts
 
-    model, options, done = server.log.with_name("tiny"), {"max_tokens": 20, "temperature": 0}, False
+    model, options, done = folder / "tiny", {"max_tokens": 20, "temperature": 0}, False
     good, large = save_adapter(model, tmp_path / "good"), save_adapter(model, tmp_path / "r", r=17)
     tokenizer = byte_level_tokenizer()
     expected = reference_greedy(reference_adapted(model, good), tokenizer.encode("Hello").ids, 20)
-    with ThreadPoolExecutor() as threads, Client(server.grpc_address, key_of("b")) as client:
+    with ThreadPoolExecutor() as threads, Client(service.grpc_address, key_of("small")) as client:
         neighbour = threads.submit(keep_asking)
         try:
-            refused = adapter("add", "b", "own", large)
+            refused = adapter("add", "small", "own", large)
             assert (refused.returncode, "its rank is 17" in refused.stderr) == (1, True)
-            assert adapter("add", "b", "own", good).returncode == 0
+            assert adapter("add", "small", "own", good).returncode == 0
             eventually(lambda: "own" in client.isolation().models)
             text = client.complete("Hello", model="own", **options).text
-            assert [each["name"] for each in json.loads(adapter("list", "b", "--json").stdout)] == [
-                "own"
-            ]
-            assert adapter("remove", "b", "own").returncode == 0
+            listed = json.loads(adapter("list", "small", "--json").stdout)
+            assert [each["name"] for each in listed] == ["own"]
+            assert adapter("remove", "small", "own").returncode == 0
             eventually(lambda: "own" not in client.isolation().models)
         finally:
             done = True
@@ -140,11 +124,13 @@ def test_an_adapter_is_added_and_removed_and_bad_ones_disturb_nobody(server, tmp
 
 
 @pytest.mark.parametrize("scheme", ["http", "grpc"])
-def test_the_probe_watches_from_an_embedder_a_victim_in_another_pool(server, tmp_path, scheme):
-    url = server.http_url if scheme == "http" else f"grpc://{server.grpc_address}"
+def test_the_probe_watches_from_an_embedder_a_victim_in_another_pool(service, tmp_path, scheme):
+    url = service.http_url if scheme == "http" else f"grpc://{service.grpc_address}"
     words = "--url", url, "--model", "./tiny", "--observer-model", MINILM, "--samples", 2
     words += "--victim-key-env", "V", "--observer-key-env", "O", "--json", tmp_path / "r.json"
-    sordino("probe", *words, "--prompt-words", 8, V=key_of("b"), O=key_of("c"))
+    keys = {"V": key_of("small"), "O": key_of("three-b")}
+    probe = as_a_process.sordino("probe", *words, "--prompt-words", 8, **keys)
+    assert (tmp_path / "r.json").exists(), probe.stderr
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["bounded"], "different pools" in report["notes"][0]) == (False, True)
     assert {n: len(each["samples"]) for n, each in report["channels"].items()} == {
