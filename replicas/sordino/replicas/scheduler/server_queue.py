@@ -377,10 +377,11 @@ class ServerQueue(RequestQueue):
         """Return where an unpaced request's next part ends.
 
         A very long prompt goes in slices, or every later one would wait for all of it. One that is
-        beyond its party's share gets shorter slices, since the others wait for each.
+        flex, or beyond its party's share, gets shorter slices, since a newcomer waits for each.
         """
-        steps = _SPARE_SLICE_STEPS if seq.standing else _UNPACED_SLICE_STEPS
-        block, tokens = self.limits.block_tokens, steps * self.limits.max_step_tokens
+        block, tokens = self.limits.block_tokens, _UNPACED_SLICE_STEPS * self.limits.max_step_tokens
+        if seq.standing and len(seq.request.prompt) >= 2 * tokens:
+            tokens = _SPARE_SLICE_STEPS * self.limits.max_step_tokens
         if not block or seq.computed + 2 * max(tokens, block) > len(seq.request.prompt):
             return len(seq.tokens)
         return math.ceil((seq.computed + tokens) / block) * block
