@@ -9,6 +9,7 @@ import re
 import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count, takewhile
 from pathlib import Path
 
 import jsonschema
@@ -249,8 +250,9 @@ def test_a_killed_vllm_is_replaced_and_its_streams_go_on(server, config, a):
 def test_the_pool_grows_to_two_replicas_and_both_serve(server, config):
     def keep_asking(n):
         with Client(server.grpc_address, key_of("ab"[n % 2])) as client:
-            while not done:
-                list(client.generate(f"{n} and", max_tokens=30, ignore_eos=True))
+            # Each is a new conversation. A fixed few can all belong to the same replica.
+            for turn in takewhile(lambda _: not done, count()):
+                list(client.generate(f"{n} and {turn}", max_tokens=30, ignore_eos=True))
 
     def both_serve():
         served = [each["served"] for each in replicas(config).values()]
