@@ -16,7 +16,6 @@ import typer
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from sordino.app.api.openai.chat import read_chat
 from sordino.app.cli.session import AdminSession, ConfigOption, with_session
 from sordino.app.config.loading import load_config
 from sordino.app.config.times import moment
@@ -254,6 +253,8 @@ def _digest(file: Path, request: str, field: str, keys: dict[str, Ed25519PublicK
 
 
 def _chat_form(text: str) -> bytes:
+    from sordino.app.api.openai.chat import read_chat  # loads the whole front
+
     try:
         return prompt_form(read_chat(b'{"messages":%s}' % text.encode()).request)
     except ApiError as error:
