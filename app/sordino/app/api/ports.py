@@ -1,12 +1,16 @@
 """The addresses that the ingress listens on."""
 
 import socket
+from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
 from sordino.app.config.listen import Listen
 from sordino.app.protocol.errors import SetupError
+
+_MOST_RESERVED = 12  # a service has three ports at most
+_reservations: deque[ExitStack] = deque()
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,14 @@ def free_ports(listen: Listen) -> Listen:
 
 
 def _reserve(server: socket.socket) -> int:
-    """Keep a socket's port from being handed to anyone else for a minute, and return it.
+    """Keep a socket's port from being handed to anyone else, and return it.
 
-    It connects and closes. The closed connection lingers on the port, so the kernel skips it.
+    This process keeps a connection open on the port, so the kernel skips it however long a start
+    takes. A server that names the port can still listen on it. Only the latest ports are kept.
     """
-    with socket.create_connection(own := server.getsockname()[:2]):
-        server.accept()[0].close()
+    _reservations.append(both_ends := ExitStack())
+    both_ends.enter_context(socket.create_connection(own := server.getsockname()[:2]))
+    both_ends.enter_context(server.accept()[0])
+    if len(_reservations) > _MOST_RESERVED:
+        _reservations.popleft().close()
     return int(own[1])
