@@ -5,7 +5,9 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from sordino.metering.directory.keys import hash_key
 
 SORDINO = os.environ.get("SORDINO_COMMAND") or str(Path(sys.executable).with_name("sordino"))
 PATIENCE_S = 600  # only so that a hang fails
+
+_in_background = set()
 
 
 def key_of(tenant):
@@ -66,17 +70,56 @@ def still_running(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
+def titled(title, processes):
+    """Return the processes whose command line holds `title`. Any of them may end meanwhile."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if title in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
 def eventually(condition, patience_s=PATIENCE_S / 4):
-    """Wait until `condition` gives something true, and return that."""
+    """Wait until `condition` gives something true, and return that.
+
+    If work that was started by `repeating` fails meanwhile, its error is raised at once.
+    """
     give_up_at = time.monotonic() + patience_s
     while True:
         spent_s = time.thread_time()
         if result := condition():
             return result
+        for work in [each for each in _in_background.copy() if each.done()]:
+            work.result()
         if time.monotonic() > give_up_at:
             raise AssertionError("the condition never held")
         # A costly condition must leave the CPU to what it waits for.
         time.sleep(min(0.05 + 20 * (time.thread_time() - spent_s), 0.5))
+
+
+@contextlib.contextmanager
+def repeating(*actions):
+    """Call each action on a thread of its own, once and then again until the block ends.
+
+    An action that fails is not called again, and its error is raised on leaving the block.
+    """
+
+    def repeat(action):
+        action()
+        while not stop.is_set():
+            action()
+
+    stop = threading.Event()
+    with ThreadPoolExecutor(len(actions)) as threads:
+        _in_background.update(running := [threads.submit(repeat, each) for each in actions])
+        try:
+            yield
+        finally:
+            _in_background.difference_update(running)
+            stop.set()
+    for each in running:
+        each.result()
 
 
 @dataclass

@@ -32,6 +32,7 @@ from tests.server import (
     key_of,
     serving,
     still_running,
+    titled,
     write_config,
 )
 
@@ -193,7 +194,7 @@ def test_two_processes_share_the_budget_and_a_scrape(server):
         assert all(0 < over_grpc[process] < counts[process] for process in "01")
         assert sum(counts.values()) == 48
 
-    frozen = next(p for p in server.descendants() if "sordino:ingress" in " ".join(p.cmdline()))
+    frozen = titled("sordino:ingress", server.descendants())[0]
     frozen.suspend()
     try:
         assert len(eventually(served_unless_frozen)) == 1
@@ -214,5 +215,6 @@ def test_a_dead_raylet_ends_the_server_and_loses_no_usage(server, folder):
 
 def test_no_process_of_either_life_asked_for_an_outside_host(server, env):
     hosts = Path(env["SORDINO_TEST_HOSTS_LOG"]).read_text()
-    assert "dashboard.py" in hosts  # the process that would ask
+    assert "agent.py" in hosts  # so Ray's own processes were watched
+    assert "dashboard.py" not in hosts  # the process that would ask
     assert "outside" not in hosts

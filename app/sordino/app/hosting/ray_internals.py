@@ -16,7 +16,7 @@ import ray
 from ray import serve
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray._common.utils import try_to_create_directory
-from ray._private import node
+from ray._private import node, utils
 from ray._private.authentication import authentication_utils
 from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.serve._private import replica
@@ -32,8 +32,20 @@ def is_token_auth_enabled() -> bool:
 
 
 def init_in(folder: str, **options: Any) -> None:
-    """Start Ray with its sockets and other temporary files in `folder`."""
-    ray.init(_temp_dir=folder, **options)
+    """Start Ray with its sockets and other temporary files in `folder`.
+
+    It starts none of the processes that one machine has no use for, since each takes a second or
+    two: the autoscaler, the one that copies logs to the driver, and the dashboard's head, which
+    would otherwise run for usage reports alone. The node's agent runs as in a minimal install of
+    Ray, without Ray's own metrics. `ray.init` has no settings for any of this.
+    """
+    with (
+        mock.patch.object(node.Node, "start_monitor"),
+        mock.patch.object(node.Node, "start_log_monitor"),
+        mock.patch.object(node.Node, "start_api_server"),
+        mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
+    ):
+        ray.init(_temp_dir=folder, **options)
 
 
 @contextmanager

@@ -56,9 +56,6 @@ def local_ray(log_dir: Path) -> Iterator[None]:
     """Run Ray for as long as the block lasts. It writes its logs to `log_dir`, which must exist."""
     configure_ray()
     import ray
-    from ray import serve
-
-    from sordino.app.hosting import ray_internals
 
     # A folder of its own, since each worker opens it to everyone, and `log_dir` must stay private.
     (ray_logs := log_dir.absolute() / "ray").mkdir()
@@ -66,27 +63,39 @@ def local_ray(log_dir: Path) -> Iterator[None]:
     # A short path, since Ray puts sockets under it.
     with tempfile.TemporaryDirectory(prefix="sordino-", ignore_cleanup_errors=True) as private:
         try:
-            with (
-                _quiet_home(Path(private)),
-                _own_sigterm_handler(),
-                ray_internals.linking_logs_to(ray_logs),
-            ):
-                ray_internals.init_in(
-                    private,
-                    address="local",
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    object_store_memory=200 * 1024**2,
-                )
-            logging.getLogger("ray.serve").disabled = True  # its progress notes repeat ours
-            serve.start(proxy_location="Disabled")
+            _start(Path(private), ray_logs)
             yield
         finally:
             started = set(psutil.Process().children(recursive=True)) - others
             if not isinstance(sys.exception(), RayLostError):
                 ray.shutdown()
             _end(started)
+
+
+def _start(private: Path, logs: Path) -> None:
+    """Start Ray and Serve's controller, or raise a `SetupError` that says why they did not."""
+    from ray import serve
+
+    from sordino.app.hosting import ray_internals
+
+    try:
+        with _quiet_home(private), _own_sigterm_handler(), ray_internals.linking_logs_to(logs):
+            ray_internals.init_in(
+                str(private),
+                address="local",
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                object_store_memory=200 * 1024**2,
+            )
+        logging.getLogger("ray.serve").disabled = True  # its progress notes repeat ours
+        serve.start(proxy_location="Disabled")
+    except Exception as error:  # for a timeout, Ray raises a bare Exception
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise SetupError(
+            f"Ray did not start: {cause}. If the machine was busy, try again. "
+            f"Ray's logs are in {logs}."
+        ) from None
 
 
 @contextlib.contextmanager
