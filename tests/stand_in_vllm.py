@@ -1,29 +1,46 @@
 """`vllm serve`, as far as Sordino uses it, over the built-in engine.
 
 Given `--vllm`, tests/e2e/test_vllm.py runs on a real one, and compares their events.
+
+While a file named `paused` lies in the model's folder, an answer stops after its first few tokens,
+and a new server does not begin to listen. So a test can act at those points, on any machine.
 """
 
 import argparse
+import asyncio
 import contextlib
 import json
 import os
 import subprocess
 import sys
+import time
 from dataclasses import fields, replace
 from pathlib import Path
 
 from aiohttp import web
+from safetensors import safe_open
 
 from sordino.replicas.engine.worker import EngineWorker
 from sordino.replicas.model.adapter import read_adapter
 from sordino.replicas.model.text import Vocabulary
-from sordino.replicas.protocol.adapters import AdapterLimits, AdapterRef
+from sordino.replicas.protocol.adapters import AdapterLimits, AdapterRef, LinearLayer
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.sampling_params import SamplingOptions, SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
 
 COMMAND = [sys.executable, "-P", __file__]  # or its folder's modules would hide others
 KV_CACHE_TOKENS = 8192
+PAUSED, TOKENS_BEFORE_A_PAUSE = "paused", 8
+
+
+def projections(model):
+    """List a Llama's linear layers. To ask transformers for them would take five seconds."""
+    with safe_open(model / "model.safetensors", "pt") as weights:
+        names = [name for name in weights.keys() if name.endswith("_proj.weight")]  # noqa: SIM118
+        return tuple(
+            LinearLayer(name.removesuffix(".weight"), *weights.get_slice(name).get_shape())
+            for name in names
+        )
 
 
 class StandIn:
@@ -31,11 +48,7 @@ class StandIn:
         self.args, self.running = args, 0
         self.limits, self.adapters = None, {}
         if args.enable_lora:
-            from sordino.replicas.model.transformers_config import adaptable_layers
-
-            self.limits = AdapterLimits(
-                args.max_loras, args.max_lora_rank, adaptable_layers(args.model)
-            )
+            self.limits = AdapterLimits(args.max_loras, args.max_lora_rank, projections(args.model))
         settings = EngineSettings(
             str(args.model),
             "cpu",
@@ -74,15 +87,21 @@ class StandIn:
         if is_cut and body["temperature"] and not self.args.no_enable_chunked_prefill:
             os._exit(1)  # as vLLM 0.32 does on a CPU
         await (reply := web.StreamResponse()).prepare(call)
-        self.running += 1
+        self.running, sent = self.running + 1, 0
         try:
             async with contextlib.aclosing(self.events(body)) as events:
                 async for event in events:
                     await reply.write(f"data: {json.dumps(event)}\n\n".encode())
+                    if (sent := sent + 1) == TOKENS_BEFORE_A_PAUSE:
+                        await self.wait_while_paused()
             await reply.write(b"data: [DONE]\n\n")
         finally:
             self.running -= 1
         return reply
+
+    async def wait_while_paused(self):
+        while (self.args.model / PAUSED).exists():  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
 
     async def events(self, body):
         prompt, grammar = body["prompt"], body.get("structured_outputs", {}).get("grammar", "")
@@ -159,6 +178,8 @@ def main():
     models = {"data": [{"max_model_len": args.max_model_len}]}
     app.router.add_get("/v1/models", page(json.dumps(models)))
     app.router.add_get("/metrics", page(cache))
+    while (args.model / PAUSED).exists():
+        time.sleep(0.1)
     web.run_app(app, path=args.uds, handler_cancellation=True, shutdown_timeout=0)
 
 

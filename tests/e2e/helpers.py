@@ -29,7 +29,9 @@ SPARING_RAY = {
 http = httpx.Client(timeout=PATIENCE_S, limits=httpx.Limits(max_keepalive_connections=0))
 
 
-_ports = itertools.count(20_000)
+# Processes that run tests side by side have a range each.
+_lane = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.count(20_000 + 500 * _lane)
 
 
 def unused_port():

@@ -8,8 +8,6 @@ import json
 import re
 import signal
 import ssl
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,8 +35,10 @@ from tests.server import (
     Server,
     eventually,
     key_of,
+    repeating,
     serving,
     still_running,
+    titled,
     write_config,
 )
 
@@ -194,25 +194,19 @@ def renew_the_certificate_and_add_a_pool(life):
 
 
 def test_reloads_drop_no_stream_and_restart_no_replica(life):
-    def keep_streaming():
-        while not done.is_set():
-            *_, last = acme.generate("Hi", max_tokens=100, ignore_eos=True)
-            life.told.append(last.usage)
+    def stream():
+        *_, last = acme.generate("Hi", max_tokens=100, ignore_eos=True)
+        life.told.append(last.usage)
 
-    before, done = still_running(life.server.descendants()), threading.Event()
+    before = still_running(life.server.descendants())
     life.config["pools"]["shared"] = {"pace": PACE, "max_exposure_bits": 10**7, "engine": ENGINE}
     del life.config["tenants"]["broke"]
     output_of("reload", life.written())
-    with life.client(key_of("acme")) as acme, ThreadPoolExecutor() as threads:
-        streaming = threads.submit(keep_streaming)
-        try:
-            change_tenants_and_templates(life)
-            try_bad_configs(life)
-            renew_the_certificate_and_add_a_pool(life)
-        finally:
-            done.set()
-    streaming.result()
-    serves = [p for p in before if "ServeReplica" in " ".join(p.cmdline())]
+    with life.client(key_of("acme")) as acme, repeating(stream):
+        change_tenants_and_templates(life)
+        try_bad_configs(life)
+        renew_the_certificate_and_add_a_pool(life)
+    serves = titled("ServeReplica", before)
     assert len(still_running(serves)) == 3
     assert "sk-canary" not in life.server.output
 

@@ -1,38 +1,48 @@
 """A pool of vLLM, from its start to SIGTERM. The tests share it, and run in order.
 
-They run on the stand-in, or with `--vllm=PROGRAM` on a real vLLM for the CPU.
+They run on the stand-in with a tiny model, or with `--vllm=PROGRAM` on a real vLLM for the CPU,
+with SmolLM2.
 """
 
+import contextlib
 import json
 import os
 import re
 import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, takewhile
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import jsonschema
 import psutil
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from sordino.client import Client, SordinoError
 from tests import stand_in_vllm
 from tests.e2e.helpers import ENGINE, config_of, http, sordino
 from tests.replicas.adapters import reference_adapted, save_adapter
-from tests.replicas.models import SMOLLM, download, reference_greedy, reference_model
+from tests.replicas.models import SMOLLM, download, reference_greedy, reference_model, save_tiny
 from tests.server import (
     PATIENCE_S,
     eventually,
     key_of,
+    repeating,
     serving,
     still_running,
+    titled,
     write_config,
 )
 from tests.vllm import cpu_engine, running_vllm, servers_among
 
 LONG = "The ferry leaves the harbour at nine, and comes back before the tide turns. " * 20
+CHAT = (
+    "<|im_start|>system\nBe brief.<|im_end|>\n"
+    "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+)
 SCHEMA = {
     "type": "object",
     "properties": {"canary_city": {"type": "string", "maxLength": 12}, "n": {"enum": [1, 2]}},
@@ -63,20 +73,46 @@ def command(pytestconfig):
     return [str(Path(real).absolute())] if real else stand_in_vllm.COMMAND
 
 
+def save_tiny_smollm(folder):
+    """Save a random model with SmolLM2's tokenizer, whose greedy answer to CHAT ends early."""
+    tokenizer = AutoTokenizer.from_pretrained(download(SMOLLM))
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": tokenizer.eos_token_id}
+    save_tiny(folder, max_position_embeddings=8192, **ids)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(Path(download(SMOLLM), name), folder / name)
+    model = reference_model(folder)
+    fifth = reference_greedy(model, tokenizer.encode(CHAT), 5)[-1]
+    with torch.no_grad():
+        model.lm_head.weight[tokenizer.eos_token_id] = 1.01 * model.lm_head.weight[fifth]
+    model.save_pretrained(ending := folder / "ending")  # its old weights are mapped in memory
+    (ending / "model.safetensors").replace(folder / "model.safetensors")
+
+
 @pytest.fixture(scope="module")
-def config(command, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vllm")
-    model = shutil.copytree(download(SMOLLM), folder / "model", copy_function=os.symlink)
-    (model / "chat_template.jinja").unlink(missing_ok=True)
-    (model / "chat_template.jinja").write_text(TEMPLATE)  # SmolLM2's own has no tools
+def model(command, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm") / "model"
+    if command == stand_in_vllm.COMMAND:
+        save_tiny_smollm(folder)
+    else:
+        shutil.copytree(download(SMOLLM), folder, copy_function=os.symlink)
+    (folder / "chat_template.jinja").unlink(missing_ok=True)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)  # SmolLM2's own has no tools
+    return folder
+
+
+@pytest.fixture(scope="module")
+def config(command, model):
+    folder = model.parent
+    (other_name := folder / "other-name").symlink_to(model)
     replicas = {"min": 1, "max": 2, "target_streams": 3, "grow_after": "2s"}
+    replicas["shrink_after"] = "1d"
     pool = {"pace": "none", "give_up_s": PATIENCE_S, "replicas": replicas}
-    pool["adapters"] = {"slots": 2, "base_models": [download(SMOLLM)]}  # of which it is a copy
+    pool["adapters"] = {"slots": 2, "base_models": [str(other_name)]}
     pool["engine"] = cpu_engine(command)
     if command == stand_in_vllm.COMMAND:
         pool["engine"] |= ENGINE
     for n, options in enumerate(ADAPTERS.values()):
-        save_adapter(download(SMOLLM), folder / f"{n}", n, **options)
+        save_adapter(other_name, folder / f"{n}", n, **options)
     adapters = {name: {"path": f"{n}"} for n, name in enumerate(ADAPTERS)}
     return write_config(
         folder,
@@ -103,6 +139,16 @@ def a(server):
 def replicas(config):
     report = json.loads(sordino("status", config, "--json").stdout)
     return report["pools"]["shared"]["replicas"]
+
+
+@contextlib.contextmanager
+def paused(model):
+    """Hold the stand-in's answers, and its next start. A real vLLM is slow enough by itself."""
+    (flag := model / stand_in_vllm.PAUSED).touch()
+    try:
+        yield
+    finally:
+        flag.unlink()
 
 
 def group_of(leader):
@@ -159,13 +205,11 @@ async def test_the_stand_in_sends_the_events_that_vllm_does(command, tmp_path_fa
     assert [events[-1] for _, events in real[3:7]] == [0, 256, 128, 0]
 
 
-def test_greedy_text_and_counts_are_transformers(a):
+def test_greedy_text_and_counts_are_transformers(model, a):
     tokenizer = AutoTokenizer.from_pretrained(download(SMOLLM))
-    model, reasons = reference_model(download(SMOLLM)), set()
-    chat = "<|im_start|>system\nBe brief.<|im_end|>\n"
-    chat += "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
-    for text in ("The capital of France is", "Emoji: 🍕🍕🍕", "東京は日本の", chat, LONG):
-        expected = reference_greedy(model, prompt := tokenizer.encode(text), 20)
+    reference, reasons = reference_model(model), set()
+    for text in ("The capital of France is", "Emoji: 🍕🍕🍕", "東京は日本の", CHAT, LONG):
+        expected = reference_greedy(reference, prompt := tokenizer.encode(text), 20)
         answer = a.complete(text, max_tokens=20, temperature=0)
         assert answer.text == tokenizer.decode(expected, skip_special_tokens=True)
         assert answer.usage.prompt_tokens == len(prompt)
@@ -174,12 +218,12 @@ def test_greedy_text_and_counts_are_transformers(a):
     assert reasons == {"stop", "length"}
 
 
-def test_adapters_give_pefts_text_and_leave_their_batch_mates_alone(config, a):
-    def text(model):
-        return a.complete(prompt, model=model, max_tokens=12, temperature=0).text
+def test_adapters_give_pefts_text_and_leave_their_batch_mates_alone(model, a):
+    def text(name):
+        return a.complete(prompt, model=name, max_tokens=12, temperature=0).text
 
     tokenizer, prompt = AutoTokenizer.from_pretrained(download(SMOLLM)), "To cross a river,"
-    models = [reference_adapted(download(SMOLLM), config.parent / f"{n}") for n in range(3)]
+    models = [reference_adapted(model, model.parent / f"{n}") for n in range(3)]
     made = (reference_greedy(each, tokenizer.encode(prompt), 12) for each in models)
     expected = [*tokenizer.batch_decode(list(made), skip_special_tokens=True), text("")]
     with ThreadPoolExecutor(3) as threads:
@@ -220,7 +264,7 @@ def test_nothing_else_can_reach_it(server):
     assert "RAY_AUTH_TOKEN" in vllm.parent().environ().keys() - vllm.environ().keys()
 
 
-def test_a_killed_vllm_is_replaced_and_its_streams_go_on(server, config, a):
+def test_a_killed_vllm_is_replaced_and_its_streams_go_on(server, config, model, a):
     def down():
         text = http.get(re.search(r"http\S+/metrics", server.output)[0]).text
         return float(re.search(r"^sordino_pool_replicas_down\{.*\} (.*)", text, re.M)[1])
@@ -232,11 +276,11 @@ def test_a_killed_vllm_is_replaced_and_its_streams_go_on(server, config, a):
     (old,), before = servers_among(server.descendants()), replicas(config).keys()
     workers = group_of(old)
     assert down() == 0
-    with ThreadPoolExecutor() as threads:
+    with paused(model), ThreadPoolExecutor() as threads:
         streams = [a.generate("Count: 1, 2,", max_tokens=80, **each) for each in asked]
         firsts = list(threads.map(next, streams))
-    old.kill()
-    eventually(down)
+        old.kill()
+        eventually(down)
     texts = [
         "".join(r.text for r in (first, *rest)) for first, rest in zip(firsts, streams, strict=True)
     ]
@@ -247,25 +291,27 @@ def test_a_killed_vllm_is_replaced_and_its_streams_go_on(server, config, a):
     eventually(lambda: down() == 0)
 
 
-def test_the_pool_grows_to_two_replicas_and_both_serve(server, config):
-    def keep_asking(n):
-        with Client(server.grpc_address, key_of("ab"[n % 2])) as client:
-            # Each is a new conversation. A fixed few can all belong to the same replica.
-            for turn in takewhile(lambda _: not done, count()):
-                list(client.generate(f"{n} and {turn}", max_tokens=30, ignore_eos=True))
+def test_the_pool_grows_to_two_replicas_and_both_serve(server, config, a):
+    def ask(client):
+        # Each is a new conversation. A fixed few can all belong to the same replica.
+        prompt = f"Number {next(numbers)}"
+        list(client.generate(prompt, max_tokens=30, ignore_eos=True, temperature=0))
+
+    def is_growing():
+        return len(titled(":pool-", server.descendants())) > 1
 
     def both_serve():
         served = [each["served"] for each in replicas(config).values()]
         return len(served) == 2 and all(served)
 
-    done = False
-    with ThreadPoolExecutor(8) as threads:
-        work = [threads.submit(keep_asking, n) for n in range(8)]
-        try:
-            eventually(both_serve, PATIENCE_S)
-        finally:
-            done = True
-    assert [each.exception() for each in work] == [None] * 8
+    with Client(server.grpc_address, key_of("b")) as b:
+        users, numbers = [partial(ask, client) for client in (a, b) * 4], count()
+        with repeating(*users):
+            eventually(is_growing)
+        # The users rest while the new replica starts, since they would take its CPU.
+        eventually(lambda: len(replicas(config)) == 2, PATIENCE_S)
+        with repeating(*users):
+            eventually(both_serve)
     assert len(servers_among(server.descendants())) == 2
 
 

@@ -23,7 +23,7 @@ from sordino.app.cli.session import with_session
 from sordino.client import Client
 from sordino.metering.store import KEY_PREFIX
 from tests.e2e.helpers import SPARING_RAY, http, output_of, unused_port
-from tests.server import PATIENCE_S, eventually, key_of, write_config
+from tests.server import PATIENCE_S, eventually, key_of, titled, write_config
 
 BIN = Path(sys.executable).parent
 
@@ -157,12 +157,7 @@ class Cluster:
         return kind(self.ingresses()[ingress]["grpc_address"], key_of(tenant))
 
     def processes(self, title):
-        found = []
-        for process in self.parent.children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                if title in " ".join(process.cmdline()):
-                    found.append(process)
-        return found
+        return titled(title, self.parent.children(recursive=True))
 
 
 @contextlib.contextmanager

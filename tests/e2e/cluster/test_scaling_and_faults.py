@@ -1,10 +1,9 @@
 import contextlib
+import hashlib
+import itertools
 import json
-import secrets
-import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -12,28 +11,23 @@ from redis import Redis
 
 from sordino.client import SordinoError
 from tests.e2e.helpers import output_of
-from tests.server import eventually
+from tests.server import eventually, repeating
+
+numbers = itertools.count()
 
 
 @contextlib.contextmanager
 def load(cluster, tenant, users, max_tokens, tolerated=()):
     """Yields the answers so far. Any other failure is raised on leaving."""
 
-    def user():
-        while not stop.is_set():
-            with contextlib.suppress(*tolerated):
-                options = {"max_tokens": max_tokens, "ignore_eos": True}
-                answers.append(client.complete(secrets.token_hex(20), **options))
+    def ask():
+        with contextlib.suppress(*tolerated):
+            prompt = hashlib.sha1(b"%d" % next(numbers)).hexdigest()  # unlike any other
+            answers.append(client.complete(prompt, max_tokens=max_tokens, ignore_eos=True))
 
-    stop, answers = threading.Event(), []
-    with cluster.client(tenant) as client, ThreadPoolExecutor(users) as threads:
-        running = [threads.submit(user) for _ in range(users)]
-        try:
-            yield answers
-        finally:
-            stop.set()
-    for each in running:
-        each.result()
+    answers = []
+    with cluster.client(tenant) as client, repeating(*[ask] * users):
+        yield answers
 
 
 def usage_with_its_replica_killed(cluster, tenant, pool):
@@ -48,8 +42,8 @@ def usage_with_its_replica_killed(cluster, tenant, pool):
     cluster.spans.clear()
     for max_tokens in (400, 1600, 6400):  # an engine may finish an answer before it is killed
         options = {"max_tokens": max_tokens, "ignore_eos": True, "seed": 3}
-        with cluster.client(tenant) as client:
-            undisturbed = client.complete("Hi", **options)
+        with cluster.client("doomed") as unpaced, cluster.client(tenant) as client:
+            undisturbed = unpaced.complete("Hi", **options)
             (home,) = cluster.status()["tenants"][tenant]["replicas"]
             replica = psutil.Process(cluster.replicas(pool)[home]["pid"])
             stream = client.generate("Hi", **options)
@@ -72,8 +66,8 @@ def test_a_paced_pool_grows_survives_a_killed_replica_and_shrinks(cluster):
         assert len(cluster.replicas("dedicated:alone")) == 1
         eventually(lambda: len(cluster.status()["tenants"]["steady"]["replicas"]) == 3)
         assert usage_with_its_replica_killed(cluster, "narrow", "paced").leakage.bits_charged > 0
+        eventually(lambda: len(answers) > 6)
     eventually(lambda: len(cluster.replicas("paced")) == 1)
-    assert len(answers) > 6
 
 
 def test_a_dedicated_pool_grows_and_shrinks_with_its_own_tenant_alone(cluster):
@@ -90,6 +84,10 @@ def test_an_unpaced_stream_survives_a_killed_replica(cluster):
     assert usage_with_its_replica_killed(cluster, "doomed", "open").leakage.bits_charged == 1
 
 
+def charges_among(records):
+    return [each for each in records if each.get("charged", {}).get("queries")]
+
+
 def test_a_killed_meter_charges_nothing_twice_and_breaks_no_chain(cluster):
     with load(cluster, "metered", users=4, max_tokens=2, tolerated=[SordinoError]) as answers:
         eventually(lambda: len(answers) > 30)
@@ -97,8 +95,10 @@ def test_a_killed_meter_charges_nothing_twice_and_breaks_no_chain(cluster):
         seen = len(answers)
         eventually(lambda: len(answers) > seen + 30)
     eventually(lambda: not cluster.status()["tenants"]["metered"]["running"])
-    records = cluster.exported("--tenant", "metered")
-    charges = [r for r in records if r.get("charged", {}).get("queries")]
+    records = cluster.exported(
+        "--tenant", "metered", until=lambda each: len(charges_among(each)) >= len(answers)
+    )
+    charges = charges_among(records)
     assert len({record["request_id"] for record in charges}) == len(charges) == len(answers)
     remaining = cluster.status()["tenants"]["metered"]["remaining"]["queries"]
     assert 0 <= remaining - (10**4 - len(charges)) < 20  # it refills by one in 53 minutes
@@ -125,7 +125,8 @@ def test_a_killed_ingress_has_its_holds_charged_once_and_its_slots_returned(clus
         psutil.Process(cluster.ingresses()[0]["pid"]).kill()
         eventually(lambda: not cluster.status()["tenants"]["stranded"]["running"])
     time.sleep(1.5)  # for the other Meter's sweep, which must find nothing
-    expired = [r for r in cluster.exported("--tenant", "stranded") if r["event"] == "expired"]
+    records = cluster.exported("--tenant", "stranded", until=lambda each: len(each) >= 2)
+    expired = [record for record in records if record["event"] == "expired"]
     assert [record["charged"]["tokens"] for record in expired] == [3002, 3002]
     causes = Counter(cluster.ask("tenant", "show", "stranded")["bits_by_cause"])
     assert causes["expired"] == pytest.approx(sum(record["charged"]["bits"] for record in expired))

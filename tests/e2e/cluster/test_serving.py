@@ -1,5 +1,6 @@
 import re
 import secrets
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -91,7 +92,7 @@ def test_a_trace_joins_the_callers_and_spans_three_processes(cluster):
 def test_responses_ledger_metrics_and_log_agree(cluster):
     with cluster.client("counted", 0) as one, cluster.client("counted", 1) as other:
         usages = [c.complete("Hello", max_tokens=n).usage for c in (one, other) for n in (1, 5, 9)]
-        stream = one.generate("Hello", max_tokens=3000, ignore_eos=True)
+        stream = one.generate("Hello", max_tokens=16_000, ignore_eos=True)  # to end in its midst
         next(stream)
         stream.close()
         for options in ({"temperature": 9}, {"max_tokens": 10**6}, {"model": "another"}):
@@ -169,7 +170,10 @@ def test_a_revoked_key_fails_on_both_ingresses_and_removal_purges_the_cache(clus
     key, before = cluster.ask("key", "create", "leaver"), cached_blocks()
     assert codes() == ["OK", "OK"]
     cluster.ask("key", "revoke", key["id"])
-    eventually(lambda: codes() == [grpc.StatusCode.UNAUTHENTICATED] * 2)
+    # The stated time. An ingress that has fallen behind reads Redis before it answers, so a slow
+    # machine cannot fail this.
+    time.sleep(2)
+    assert codes() == [grpc.StatusCode.UNAUTHENTICATED] * 2
     cluster.wait_for_new_notices()
     assert cached_blocks() == before + 10
     cluster.ask("tenant", "remove", "leaver")

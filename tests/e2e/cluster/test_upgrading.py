@@ -2,6 +2,7 @@ import contextlib
 import copy
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import yaml
@@ -11,7 +12,7 @@ from sordino.app.hosting.startup_checks import Promise, promise_key
 from sordino.client import SordinoError
 from tests.e2e.cluster.test_scaling_and_faults import load
 from tests.replicas.models import save_tiny
-from tests.server import eventually, write_config
+from tests.server import eventually, repeating, write_config
 
 LONG = {"max_tokens": 1500, "ignore_eos": True, "temperature": 0}
 OUTLASTS_A_DEPLOY = {"first_ms": 60, "prompt_token_ms": 0, "token_ms": 100}  # for a LONG answer
@@ -84,32 +85,25 @@ def test_a_rollout_that_changes_outputs_and_its_rollback_lose_no_request(cluster
 
 
 def test_an_alias_moves_to_another_model_under_load_and_no_request_fails(cluster_as_left):
-    def keep_asking(texts):
-        with cluster.client("steady") as client:
-            while not done:
-                texts.append(client.complete("Hi", model="chat", **short).text)
+    def ask(texts):
+        texts.append(client.complete("Hi", model="chat", **LONG | {"max_tokens": 30}).text)
 
     cluster, heard = cluster_as_left, [[] for _ in range(4)]
-    config, short, done = copy.deepcopy(cluster.config), LONG | {"max_tokens": 30}, False
+    config = copy.deepcopy(cluster.config)
     pools, ingresses = config["pools"], pids(cluster, "ingress")
-    pools["paced"]["aliases"] = ["chat"]
+    pools["paced"] |= {"aliases": ["chat"], "replicas": {"min": 1}}  # or the load would grow it
     cluster.deploy(config)
-    with ThreadPoolExecutor(4) as threads:
-        callers = [threads.submit(keep_asking, texts) for texts in heard]
-        try:
-            eventually(lambda: all(heard))
-            model = save_tiny(cluster.folder / "newer", hidden_size=48)
-            pools["newer"] = pools["paced"] | {"model": model, "replicas": {"min": 1}}
-            del pools["paced"]["aliases"]
-            config["tenants"]["steady"]["pool"] = "newer"
-            cluster.deploy(config)
-            del pools["paced"], config["tenants"]["narrow"], config["tenants"]["stranded"]
-            cluster.deploy(config)
-            eventually(lambda: not pids(cluster, "pool-paced"))
-            eventually(lambda: all(texts[-1] != texts[0] for texts in heard))
-        finally:
-            done = True
-    assert [each.exception() for each in callers] == [None] * 4
+    with cluster.client("steady") as client, repeating(*(partial(ask, each) for each in heard)):
+        eventually(lambda: all(heard))
+        model = save_tiny(cluster.folder / "newer", hidden_size=48)
+        pools["newer"] = pools["paced"] | {"model": model}
+        del pools["paced"]["aliases"]
+        config["tenants"]["steady"]["pool"] = "newer"
+        cluster.deploy(config)
+        del pools["paced"], config["tenants"]["narrow"], config["tenants"]["stranded"]
+        cluster.deploy(config)
+        eventually(lambda: not pids(cluster, "pool-paced"))
+        eventually(lambda: all(texts[-1] != texts[0] for texts in heard))
     old_and_new, *others = (list(dict.fromkeys(texts)) for texts in heard)
     assert (len(old_and_new), others) == (2, [old_and_new] * 3)
     assert pids(cluster, "ingress") == ingresses
@@ -130,7 +124,8 @@ def stream_under_way(cluster):
     pieces = []
     with ThreadPoolExecutor(1) as threads, cluster.client("steady") as client:
         reading = threads.submit(read)
-        eventually(lambda: len("".join(pieces)) >= 8)
+        eventually(lambda: len("".join(pieces)) >= 8 or reading.done())
+        assert len("".join(pieces)) >= 8, reading.result()
         yield reading
 
 

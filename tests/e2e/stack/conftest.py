@@ -3,11 +3,14 @@
 It runs in the test process, so that tests can also look at replicas as an operator would.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from sordino.app.config.loading import load_config
 from sordino.app.launch.local import local_service
 from tests.e2e.helpers import ENGINE, config_of
+from tests.e2e.stack.routes import grpc_client
 from tests.replicas.models import MINILM, SMOLLM, save_tiny
 from tests.server import PATIENCE_S, write_config
 from tests.upstream import upstream_server
@@ -44,6 +47,7 @@ TENANTS = {
     "three-a": {"pools": THREE_MODELS, "budget": SMALL},
     "three-b": {"pools": THREE_MODELS, "budget": {"bits": 10**6}},
     "small": {"pool": "hopeless", "budget": ROOMY},
+    "flexible": {"pool": "hopeless", "budget": ROOMY | {"concurrent": 1}},
     "refused": {"pool": "paced"},
     "relayed": {"pool": "relayed"},
     "five": {"pool": "open", "budget": ROOMY | {"queries": 5}},
@@ -83,3 +87,17 @@ def service(folder, upstreams):
     )
     with local_service(load_config(write_config(folder, config)), folder, print) as service:
         yield service
+
+
+@pytest.fixture(scope="package", autouse=True)
+def flex_flex_and_default(service):
+    """Three calls at once, for a tenant with one slot.
+
+    A flex request's first token is due after 15 s, so they run beside the other tests.
+    """
+
+    def ask(tier):
+        return client.complete("Hi", max_tokens=4, temperature=0, service_tier=tier)
+
+    with ThreadPoolExecutor(3) as threads, grpc_client(service, "flexible") as client:
+        yield [threads.submit(ask, tier) for tier in ("flex", "flex", "default")]

@@ -96,7 +96,7 @@ def grpc_stream(service, tenant, is_at_work):
 
 def grpc_deadline(service, tenant, is_at_work):
     """A deadline that passes before the work has been seen is tried again, twice as long."""
-    for timeout_s in (2**n for n in range(1, 9)):
+    for timeout_s in (2**n for n in range(9)):
         was_at_work = False
         with (
             grpc_client(service, tenant) as client,

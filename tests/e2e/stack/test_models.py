@@ -2,7 +2,6 @@
 
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import openai
@@ -13,7 +12,7 @@ from tests import server as as_a_process
 from tests.e2e.helpers import http, sordino
 from tests.replicas.adapters import reference_adapted, save_adapter
 from tests.replicas.models import MINILM, SMOLLM, byte_level_tokenizer, reference_greedy
-from tests.server import eventually, key_of
+from tests.server import eventually, key_of, repeating
 
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 TEXTS = ["The ferry leaves at nine.", "When does the boat depart?", "Quarks have colour."]
@@ -93,33 +92,29 @@ def test_an_adapter_is_added_and_removed_and_bad_ones_disturb_nobody(service, fo
     def adapter(*words):
         return sordino("adapter", *words, "--config", folder / "sordino.yaml")
 
-    def keep_asking():
-        with Client(service.grpc_address, key_of("three-b")) as other:
-            texts = set()
-            while not (done and texts):
-                texts.add(other.complete("Hello", model="./tiny", **options).text)
-                time.sleep(0.05)
-            return texts
+    def ask_as_a_neighbour():
+        neighbours_texts.add(neighbour.complete("Hello", model="./tiny", **options).text)
+        time.sleep(0.05)
 
-    model, options, done = folder / "tiny", {"max_tokens": 20, "temperature": 0}, False
+    model, options, neighbours_texts = folder / "tiny", {"max_tokens": 20, "temperature": 0}, set()
     good, large = save_adapter(model, tmp_path / "good"), save_adapter(model, tmp_path / "r", r=17)
     tokenizer = byte_level_tokenizer()
     expected = reference_greedy(reference_adapted(model, good), tokenizer.encode("Hello").ids, 20)
-    with ThreadPoolExecutor() as threads, Client(service.grpc_address, key_of("small")) as client:
-        neighbour = threads.submit(keep_asking)
-        try:
-            refused = adapter("add", "small", "own", large)
-            assert (refused.returncode, "its rank is 17" in refused.stderr) == (1, True)
-            assert adapter("add", "small", "own", good).returncode == 0
-            eventually(lambda: "own" in client.isolation().models)
-            text = client.complete("Hello", model="own", **options).text
-            listed = json.loads(adapter("list", "small", "--json").stdout)
-            assert [each["name"] for each in listed] == ["own"]
-            assert adapter("remove", "small", "own").returncode == 0
-            eventually(lambda: "own" not in client.isolation().models)
-        finally:
-            done = True
-    (bare,) = neighbour.result()
+    with (
+        Client(service.grpc_address, key_of("small")) as client,
+        Client(service.grpc_address, key_of("three-b")) as neighbour,
+        repeating(ask_as_a_neighbour),
+    ):
+        refused = adapter("add", "small", "own", large)
+        assert (refused.returncode, "its rank is 17" in refused.stderr) == (1, True)
+        assert adapter("add", "small", "own", good).returncode == 0
+        eventually(lambda: "own" in client.isolation().models)
+        text = client.complete("Hello", model="own", **options).text
+        listed = json.loads(adapter("list", "small", "--json").stdout)
+        assert [each["name"] for each in listed] == ["own"]
+        assert adapter("remove", "small", "own").returncode == 0
+        eventually(lambda: "own" not in client.isolation().models)
+    (bare,) = neighbours_texts
     assert text == tokenizer.decode(expected) != bare
 
 

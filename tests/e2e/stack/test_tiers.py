@@ -1,12 +1,10 @@
-import asyncio
-
 import openai
 import pytest
 
-from sordino.client import AsyncClient, SordinoError
+from sordino.client import SordinoError
 from tests.e2e.stack.routes import grpc_client, openai_client
 from tests.replicas.models import SMOLLM
-from tests.server import key_of
+from tests.server import PATIENCE_S
 
 CHAT = {"model": SMOLLM, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 
@@ -33,11 +31,7 @@ def test_a_tier_that_is_unknown_or_not_granted_is_refused_by_name(service):
     assert (refusal.value.code.name, refusal.value.field) == ("PERMISSION_DENIED", "service_tier")
 
 
-async def test_flex_requests_take_turns_in_one_slot_beside_a_default_one(service):
-    async def ask(tier):
-        return await client.complete("Hi", max_tokens=4, temperature=0, service_tier=tier)
-
-    async with AsyncClient(service.grpc_address, key_of("paced-single")) as client:
-        answers = await asyncio.gather(*map(ask, ["flex", "flex", "default"]))
+def test_flex_requests_take_turns_in_one_slot_beside_a_default_one(flex_flex_and_default):
+    answers = [each.result(PATIENCE_S) for each in flex_flex_and_default]
     assert len({each.text for each in answers}) == 1
     assert all(each.usage.leakage.bits_charged > 0 for each in answers)

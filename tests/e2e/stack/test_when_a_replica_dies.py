@@ -6,14 +6,11 @@ from google.protobuf.json_format import ParseDict
 from sordino.v1.inference_pb2 import Isolation
 from tests.e2e.helpers import http
 from tests.e2e.stack.routes import ask, bearer, grpc_client
+from tests.server import titled
 
 
 def replica_process(pool):
-    (process,) = (
-        child
-        for child in psutil.Process().children(recursive=True)
-        if f"pool-{pool}" in " ".join(child.cmdline())
-    )
+    (process,) = titled(f"pool-{pool}", psutil.Process().children(recursive=True))
     return process
 
 
