@@ -48,4 +48,4 @@ def test_a_dead_replica_shows_only_as_slips(service):
     with grpc_client(service, "paced-a") as client:
         assert before[2] == at_any_level(client.isolation())
         # The engine runs ahead of the pace, and may finish a short answer before it is killed.
-        assert any(slips_of_a_stream_whose_replica_dies(n) >= 1 for n in (60, 240, 960))
+        assert any(slips_of_a_stream_whose_replica_dies(n) >= 1 for n in (36, 144, 576, 1152))
