@@ -40,17 +40,22 @@ def owners(name):
     return {".".join(where.split(".")[:2]) for where in users_of(name)}
 
 
-def test_the_kernel_has_at_most_3000_lines():
-    texts = [text for suffix in (".py", ".lua") for text in sources(suffix).items()]
-    lines = sum(len(text.splitlines()) for path, text in texts if KERNEL in path.parents)
-    assert 2000 < lines <= 3000
+def test_the_bound_rests_on_at_most_3000_lines_and_reservations_on_500_more():
+    lines = {"bound": 0, "reservations": 0}
+    for path, text in (sources(".py") | sources(".lua")).items():
+        if KERNEL in path.parents:
+            is_for_reservations = path.parent.name == "reserved" or path.name == "stalls.lua"
+            lines["reservations" if is_for_reservations else "bound"] += len(text.splitlines())
+    assert 2000 < lines["bound"] <= 3000
+    assert 200 < lines["reservations"] <= 500
 
 
 def test_only_a_purse_charges_for_a_look_and_only_a_hold_fills_one():
     assert owners("_spent_microbits") == {"look.Purse"}
-    assert owners("held_microbits") == {"look.Purse", "hold.Hold"}
+    assert owners("held_microbits") == {"look.Purse", "hold.Hold", "allowances.Allowances"}
     # `sordino plan` pays for its simulated levels from a purse too.
-    assert owners("purse.take") == {"gate.Gate", "ledger.SimulatedLevels"}
+    takers = {"gate.Gate", "stalls.Series", "stalls.Jobs", "ledger.SimulatedLevels"}
+    assert owners("purse.take") == takers
     assert owners("pay_extra") == {"gate.Gate"}
 
 
@@ -67,12 +72,14 @@ def test_only_the_purses_twin_charges_for_a_look_in_lua():
 
     assert files_with(r"look\.prices\[outcome\]") == {"looks.lua"}
     assert files_with(r"\btake\(") == {"looks.lua", "levels.lua"}
-    # The others drain a bucket, close a hold, and give the operator's grants.
-    spenders = {"looks.lua", "buckets.lua", "holds.lua", "change.lua"}
+    # The others drain a bucket, close a hold, fill a purse, and give the operator's grants.
+    spenders = {"looks.lua", "buckets.lua", "holds.lua", "stalls.lua", "change.lua"}
     assert files_with(r"spent'\] =|'HSET'.*:spent") == spenders
 
 
 def test_nothing_outside_call_waits_on_the_fronts_clock():
-    assert owners("sleep_until") == {"call.Call"}
-    assert owners("dither") | owners("answer_dither") == {"call.Call", "clock.FrontClock"}
+    """A model clock's reports belong to no call, and the kernel holds those too."""
+    waiters = {"call.Call", "reports.HeldReports"}
+    assert owners("sleep_until") == waiters
+    assert owners("dither") | owners("answer_dither") == waiters | {"clock.FrontClock"}
     assert not users_of("call._wait")

@@ -29,7 +29,8 @@ from sordino.metering.log.retention import Retention
 from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import flag_board
 from sordino.metering.store import connect
-from sordino.replicas.engine.core import Engine, Ticket
+from sordino.replicas.engine.core import Engine
+from sordino.replicas.engine.ticket import Ticket
 from sordino.replicas.model.adapter import synthetic_pairs
 from sordino.replicas.pool.failover import resuming
 from sordino.replicas.protocol.settings import EngineSettings

@@ -17,7 +17,7 @@ from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.protocol.errors import ApiError, SetupError
 from sordino.app.protocol.request import EmbedRequest
 from sordino.replicas.backends.embedding import EmbeddingBackend
-from sordino.replicas.engine.core import EngineError
+from sordino.replicas.engine.ticket import EngineError
 from sordino.replicas.executor.transformers.embedding import EmbeddingModel
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import CostEstimate, StepCosts

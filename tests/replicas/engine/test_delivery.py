@@ -2,7 +2,8 @@
 
 import pytest
 
-from sordino.replicas.engine.core import Engine, Ticket
+from sordino.replicas.engine.core import Engine
+from sordino.replicas.engine.ticket import Ticket
 from sordino.replicas.engine.worker import EngineWorker
 from sordino.replicas.executor.cpu.llama import CpuLlama
 from sordino.replicas.executor.runner import Runner

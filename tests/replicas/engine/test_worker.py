@@ -10,7 +10,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from sordino.replicas.engine.core import Engine, EngineError
+from sordino.replicas.engine.core import Engine
+from sordino.replicas.engine.ticket import EngineError
 from sordino.replicas.executor.runner import Runner
 from sordino.replicas.scheduler.scheduler import InvalidRequestError
 from tests.replicas.deadlines import due_in

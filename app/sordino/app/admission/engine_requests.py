@@ -20,6 +20,12 @@ def engine_request(
 ) -> EngineRequest:
     """Build a replica's request. `load` is its tenant's recent peak, in streams."""
     tenant, pool, adapter = processed.tenant, processed.pool, processed.tenant.adapter
+    is_reserved = bool(tenant.seat.reserved_share)
+    may_spill = pool.spills and not is_reserved  # its work must not count in any replica's load
+    adapter_ref = None
+    if adapter:
+        load_s = pool.load_s(adapter)
+        adapter_ref = AdapterRef(adapter_id(tenant), adapter.path, adapter.digest, load_s)
     own_prompt = processed.prompt[processed.public_tokens :]
     return EngineRequest(
         request_id=processed.request_id,
@@ -37,16 +43,19 @@ def engine_request(
         is_gated=pool.config.is_gated,
         tier=processed.request.tier,
         weight=tenant.weight,
+        is_reserved=is_reserved,
         trace=trace,
         input_tokens=processed.input_tokens,
         pooling=processed.pooling,
-        adapter=AdapterRef(adapter_id(tenant), adapter.path, adapter.digest) if adapter else None,
+        adapter=adapter_ref,
         framing=processed.framing,
         route=Route(
             conversation=conversation(processed.scope, processed.request, own_prompt),
             load=load,
             target_streams=pool.config.replicas.target_streams,
-            spill=spill_of(pacing) if pacing and pool.spills else None,
+            spill=spill_of(pacing) if pacing and may_spill else None,
+            arrival_s=processed.arrival_s,
+            first_due_s=pacing.first_due_s if pacing else 0,
         ),
     )
 

@@ -1,6 +1,6 @@
 """A pool's mode: unpaced, shadow or gated. All that differs between them on the request path.
 
-It is chosen once, when the pool's policy is put in force.
+`PoolModes` alone chooses it, from the pool's policy and the tenant's.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from sordino.metering.bound.hold import FIRST_TOKENS, Hold
 from sordino.metering.bound.levels import FIXED, LevelHistory
 from sordino.metering.bound.look import EARLY_MICROBITS, Purse
 from sordino.metering.bound.pacing import Pacing
-from sordino.metering.bound.schedule import LEVELS, TIERS, Schedule, Tier
+from sordino.metering.bound.schedule import LEVELS, TIERS, Pace, Schedule, Tier
 from sordino.metering.usage import UsageKey
 from sordino.replicas.protocol.request import BLOCK_TOKENS, Route
 
@@ -58,11 +58,26 @@ def usage_key(tenant: TenantPolicy, pool: PoolPolicy, tier: str) -> UsageKey:
     return UsageKey(tenant.name, tenant.generation, model, tier)
 
 
-def mode_of(pool: PoolPolicy, levels: LevelHistory) -> "Mode":
-    if pool.tariff is None:
-        return Mode(pool)
-    kind = GatedMode if pool.config.is_gated else ShadowMode
-    return kind(pool, pool.tariff, levels)
+class PoolModes:
+    """A pool's mode, and those of the tenants who have another."""
+
+    def __init__(self, pool: PoolPolicy, levels: LevelHistory) -> None:
+        self._pool, self._usual = pool, Mode(pool)
+        self._reserved: dict[Pace, Mode] = {}
+        if pool.tariff:
+            kind = GatedMode if pool.config.is_gated else ShadowMode
+            self._usual = kind(pool, pool.tariff, levels if pool.config.adapts else None)
+
+    def of(self, tenant: TenantPolicy) -> "Mode":
+        pool = self._pool
+        if not tenant.seat.reserved_share:
+            return self._usual
+        if not (tenant.seat.is_gated and pool.tariff):
+            return Mode(pool)
+        pace = pool.reserved_pace(tenant) or pool.tariff.pace
+        if pace not in self._reserved:
+            self._reserved[pace] = ReservedMode(pool, replace(pool.tariff, pace=pace), levels=None)
+        return self._reserved[pace]
 
 
 class Mode:
@@ -136,12 +151,12 @@ class Mode:
 class _ScheduledMode(Mode):
     """The part that all pools with a pace share: due times, prompt clock and prefix history."""
 
-    def __init__(self, pool: PoolPolicy, tariff: Tariff, levels: LevelHistory) -> None:
+    def __init__(self, pool: PoolPolicy, tariff: Tariff, levels: LevelHistory | None) -> None:
         super().__init__(pool)
-        self._levels = levels if pool.config.adapts else None
+        self._levels = levels
         scoring = replace(tariff.pace, prompt_token_ms=SCORING_WORK * tariff.pace.prompt_token_ms)
         self._tariffs = {
-            (tier, scores_prompt): replace(tariff, pace=pace, tier=tier, adapts=pool.config.adapts)
+            (tier, scores_prompt): replace(tariff, pace=pace, tier=tier, adapts=bool(levels))
             for tier in TIERS
             for scores_prompt, pace in ((False, tariff.pace), (True, scoring))
         }
@@ -180,6 +195,9 @@ class _ScheduledMode(Mode):
     def _tariff(self, processed: ProcessedRequest) -> Tariff:
         return self._tariffs[processed.request.tier, processed.sampling.scores_prompt]
 
+    def _lanes(self, tenant: TenantPolicy) -> int:
+        return tenant.prompt_lanes
+
     def _history_blocks(self, tenant: TenantPolicy) -> int:
         return tenant.seat.guaranteed_blocks
 
@@ -189,7 +207,7 @@ class _ScheduledMode(Mode):
 
     def _prompt_work(self, processed: ProcessedRequest) -> PromptWork:
         schedule, config = self._tariff(processed).schedule, self.pool.config
-        clock = schedule.prompt_clock(processed.tenant.prompt_lanes, processed.level or 0)
+        clock = schedule.prompt_clock(self._lanes(processed.tenant), processed.level or 0)
         can_hit = not processed.sampling.scores_prompt
         return PromptWork(
             tokens=len(processed.prompt) - processed.public_tokens,
@@ -252,7 +270,7 @@ class GatedMode(_ScheduledMode):
 
     def flex_turn(self, processed: ProcessedRequest, claim: Claim, window: FlexWindow) -> FlexTurn:
         schedule, microbits = self._tariff(processed).schedule, claim.hold.microbits
-        clock = schedule.prompt_clock(processed.tenant.prompt_lanes, processed.level or 0)
+        clock = schedule.prompt_clock(self._lanes(processed.tenant), processed.level or 0)
         # An account that could never hold a scout's look does without.
         bucket = min(each.limits.microbits for each in (claim.tenant, claim.group) if each)
         chance = window.scout_chance if microbits + 2 * EARLY_MICROBITS <= bucket else 0
@@ -302,6 +320,13 @@ class GatedMode(_ScheduledMode):
         if schedule.tier == "flex":
             return 0
         return max(_EARLY_SAVING_PART * schedule.first_s(), 0.001)
+
+
+class ReservedMode(GatedMode):
+    """The mode of a reserved party behind a gate. Its pace is its own, and has no levels."""
+
+    def _lanes(self, tenant: TenantPolicy) -> int:
+        return 1  # its pace already gives prompts all the time that its share has for them
 
 
 def _going_on(levels: LevelHistory) -> LevelHistory:

@@ -67,10 +67,11 @@ def check_sensitive(config: ConfigSections) -> None:
     for pool in (name for name, pool in config.pools.items() if not pool.is_gated):
         residents = config.residents(pool)
         for where, settings in residents.items():
-            if settings.sensitive and (len(residents) > 1 or where.startswith("templates.")):
+            is_alone = len(residents) == 1 and where.startswith("tenants.")
+            if settings.sensitive and not (is_alone or config.reserved_party(where)):
                 raise ValueError(
                     f"{where}.sensitive: needs a paced pool, or one of its own; "
-                    f"{pool!r} has other tenants and no enforced pace"
+                    f"{pool!r} has other tenants and no enforced pace. Or give it a reserved_share"
                 )
 
 

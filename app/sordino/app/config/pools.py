@@ -54,6 +54,7 @@ class Pool(Section):
     task: Task = "generate"
     pace: PaceConfig | Literal["auto", "none"] = "auto"
     adapt_bits: Bits = 0  # an hour
+    stall_bits: Bits = 1024  # an hour, for each replica, if it holds a reservation
     shadow: bool = False
     late_bits: int = Field(default=16, ge=1, le=64)
     dither_ms: float = Field(default=10, ge=0, le=10_000)
@@ -125,6 +126,11 @@ class Pool(Section):
     def level_bits(self) -> int:
         """The bits that its tenants can learn from its levels at once."""
         return level_bits(self.adapt_bits) if self.is_gated else 0
+
+    @property
+    def all_stall_bits(self) -> float:
+        """The size of the one bucket that all its replicas' stalls are paid from."""
+        return self.stall_bits * self.replicas.most
 
     @property
     def is_gated(self) -> bool:

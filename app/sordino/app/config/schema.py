@@ -12,6 +12,7 @@ from sordino.app.config.cross_checks import (
     check_servers,
 )
 from sordino.app.config.pools import DEDICATED, Adapters, PaceConfig, Pool, Replicas, is_dedicated
+from sordino.app.config.reservations import check_reservations, with_front_clock
 from sordino.app.config.tenants import (
     BudgetGroup,
     Credential,
@@ -52,6 +53,14 @@ class Config(ConfigSections):
         check_adapters(self)
         check_sensitive(self)
         check_servers(self)
+        check_reservations(self)
+        self.pools.update(
+            {
+                name: with_front_clock(each)
+                for name, each in self.pools.items()
+                if self.reservations(name)
+            }
+        )
         return self
 
     def _make_dedicated_pools(self) -> None:

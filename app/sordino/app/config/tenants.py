@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sordino.app.config.pools import DEDICATED, Pool
 from sordino.app.config.section import Name, Section, Variable
-from sordino.app.config.units import Bits, Count, Duration, Lanes, off_is_absent
+from sordino.app.config.units import Bits, Count, Duration, Lanes, Share, off_is_absent
 from sordino.metering.bound.schedule import Tier
 
 
@@ -28,6 +28,7 @@ class BudgetGroup(Section):
     prompt_lanes: Lanes = 1
     weight: Lanes | None = None
     member_share: float | None = Field(default=None, gt=0, le=1)
+    reserved_share: Share | None = None
 
 
 class Credential(Section):
@@ -88,6 +89,7 @@ class Adapter(Section):
 class Tenant(Template, Credential):
     adapters: dict[Name, Adapter] = {}
     guaranteed_cache_tokens: Count | None = None
+    reserved_share: Share | None = None
     dedicated: Pool | None = None
 
     @field_validator("max_tenants")

@@ -12,6 +12,7 @@ from sordino.app.config.section import Name, Section
 from sordino.app.config.tenants import BudgetGroup, Credential, ServiceKey, Template, Tenant
 from sordino.app.config.units import Duration, Nodes
 from sordino.metering.store import read_url
+from sordino.replicas.reservations.terms import Reservation
 
 
 class Log(Section):
@@ -137,9 +138,42 @@ class ConfigSections(Section):
     def residents(self, pool: str) -> dict[str, Template]:
         return {where: each for where, (each, pools) in self.members.items() if pool in pools}
 
+    def reserved_party(self, where: str) -> str:
+        """Return the party of a tenant or a template, if that has a reservation, or else ""."""
+        section, _, name = where.partition(".")
+        settings = self.tenants[name] if section == "tenants" else self.templates[name]
+        reservation = self.reservation_of(settings, name)
+        return reservation.party if reservation else ""
+
+    def reservation_of(self, settings: Template, name: str) -> Reservation | None:
+        """Return what a tenant or a template has reserved, alone or with its budget group."""
+        group = self.budget_groups.get(settings.budget_group or "")
+        if group and group.reserved_share:
+            return Reservation(f"group:{settings.budget_group}", group.reserved_share)
+        if isinstance(settings, Tenant) and settings.reserved_share:
+            return Reservation(f"tenant:{name}", settings.reserved_share)
+        return None
+
+    def reservations(self, pool: str) -> tuple[Reservation, ...]:
+        """Return what each of a pool's replicas holds. An embedding pool holds none."""
+        found: dict[str, Reservation] = {}
+        if self.pools[pool].task != "generate":
+            return ()
+        for name, settings in (*self.tenants.items(), *self.templates.items()):
+            own = self.reservation_of(settings, name)
+            if own and pool in self.pools_of(settings, name):
+                has_own_pass = settings.sensitive or found.get(own.party, own).has_own_pass
+                found[own.party] = own._replace(has_own_pass=has_own_pass)
+        return tuple(sorted(found.values()))
+
     def passes(self, pool: str) -> int:
-        """Count a step's passes: one for each sensitive tenant or template, one for the rest."""
-        residents = self.residents(pool).items()
+        """Count a step's passes: one for each sensitive tenant or template, one for the rest.
+
+        A reserved party's own passes come out of its share, and do not count.
+        """
+        residents = [
+            each for each in self.residents(pool).items() if not self.reserved_party(each[0])
+        ]
         return len({name if each.sensitive else None for name, each in residents}) or 1
 
     def on_one_machine(self) -> Self:

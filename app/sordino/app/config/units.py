@@ -33,5 +33,6 @@ _WITH_UNIT = PlainSerializer("{}s".format, return_type=str, when_used="json")
 Duration = Annotated[float, BeforeValidator(seconds), Field(ge=1, le=366 * 86_400), _WITH_UNIT]
 Count = Annotated[int, Field(ge=0, le=10**15)]
 Bits = Annotated[float, Field(ge=0, le=10**9)]
+Share = Annotated[float, Field(gt=0, le=0.9)]
 Lanes = Annotated[int, Field(ge=1, le=10**6)]
 Nodes = Annotated[str, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$")]

@@ -161,6 +161,7 @@ def pool_spec_of(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec
         passes=spec.config.passes(name) if is_calibrated else 1,
         redis_url=cluster.redis_url,
         adapters=spec.tenancy.adapter_limits(name),
+        reservations=spec.config.reservations(name),
     )
 
 

@@ -1,7 +1,6 @@
 """What serves calls in an ingress process: the request path, its listeners and its tenants."""
 
 import asyncio
-import gc
 import sys
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -14,6 +13,7 @@ from sordino.app.api.grpc.admin import admin_methods
 from sordino.app.api.listeners import Listeners
 from sordino.app.api.ports import Addresses
 from sordino.app.hosting.departures import Departures
+from sordino.app.hosting.interpreter import shorten_interpreter_pauses
 from sordino.app.hosting.levels import LevelFeed
 from sordino.app.hosting.process import IngressProcess
 from sordino.app.hosting.specs import ServiceSpec
@@ -78,7 +78,7 @@ class Front:
         front = cls(process, spec, directory, registry)
         while not await front.ledger_answers():  # noqa: ASYNC110
             await asyncio.sleep(0.2)
-        _shorten_interpreter_pauses()
+        shorten_interpreter_pauses()
         return front
 
     async def ledger_answers(self) -> bool:
@@ -99,8 +99,10 @@ class Front:
         # A call that has found its tenant may still need a pool that the new config lacks.
         served.policies = {**served.policies, **pools}
         served.gone -= spec.deployment_names
-        served.replicas |= self._process.pool_clients.by_deployment
         for name, pool in pools.items():
+            links = self._process.pool_clients.by_deployment[pool.deployment]
+            self._process.tasks.add(links.follow(pool.config, served.clocks[name]))
+            served.replicas[pool.deployment] = links.client
             served.encoders[pool.deployment] = encoders[spec.models[name]]
         self._departures.on_new_config(tenancy)
         self.registry.spec, self.spec = tenancy, spec
@@ -125,16 +127,9 @@ class Front:
 
         async def tick() -> None:
             pool = self.path.pools.policies[name]
-            spillway = self._process.pool_clients.by_deployment[pool.deployment].spillway
-            await feed.tick(pool if name in self.spec.config.pools else None, spillway)
+            links = self._process.pool_clients.by_deployment[pool.deployment]
+            in_force = pool if name in self.spec.config.pools else None
+            await feed.tick(in_force, links.client.spillway, links.replicas)
 
         self._process.tasks.add(repeating(0, tick))
         self._pools_with_feeds.add(name)
-
-
-def _shorten_interpreter_pauses() -> None:
-    # A full collection over torch's and Ray's objects would stall every stream.
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(5000)  # most of a request's objects are gone by then
-    sys.setswitchinterval(0.001)  # the longest that a look waits for another thread

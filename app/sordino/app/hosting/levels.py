@@ -7,13 +7,14 @@ from contextlib import suppress
 from sordino.app.tenancy.policy import PoolPolicy
 from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.bound.clock import followed_offset
-from sordino.metering.bound.levels import TICK_S, LevelHistory, level_prices
+from sordino.metering.bound.levels import LEAD_TICKS, TICK_S, LevelHistory, level_prices
 from sordino.metering.levels.board import LevelBoard, LevelState, Posted
 from sordino.metering.levels.controller import Controller
 from sordino.replicas.backends.base import Backend
 from sordino.replicas.pool.routing import Spillway
 from sordino.replicas.pool.scaling import Demand
-from sordino.replicas.protocol.deadlines import LevelChange
+from sordino.replicas.protocol.deadlines import LevelChange, Load
+from sordino.replicas.reservations.replicas import FedReplicas
 
 _STEER_AT_S, _POST_AT_S = 0.002, 0.07  # within a tick
 _QUIET_POSTS = 10
@@ -27,8 +28,11 @@ class LevelFeed:
         self._board, self._name, self._history = board, name, history
         self._controller: Controller | None = None
 
-    async def tick(self, pool: PoolPolicy | None, spillway: Spillway) -> None:
-        """Wait for the next tick, and do its work. `pool` is None once it has left the config."""
+    async def tick(self, pool: PoolPolicy | None, spillway: Spillway, fed: FedReplicas) -> None:
+        """Wait for the next tick, and do its work. `pool` is None once it has left the config.
+
+        Replicas on a model clock post nothing: their loads and levels pass through `fed`.
+        """
         now = asyncio.get_running_loop().time
         prices = level_prices(pool.config.adapt_bits) if pool and pool.config.adapts else None
         if not prices:
@@ -43,12 +47,15 @@ class LevelFeed:
         self._history.offset_s = followed_offset(
             self._history.offset_s, state.now_s, asked_s, now()
         )
-        spillway.update({name: load.busy_s for name, load in state.loads.items()})
+        loads = {name: Load(*posted) for name, posted in state.loads.items()} | fed.loads
+        spillway.update({name: load.busy_s for name, load in loads.items()})
         if controller := self._controller:
-            need = max((load.need for load in state.loads.values()), default=0)
+            need = max((load.need for load in loads.values()), default=0)
             new = controller.choose(state.level, need, state.balance, now())
             state = await self._board.seal(self._name, controller.prices, state.level, new)
             self._history.learn(state.changes, state.sealed)
+            tick, level = state.changes[-1]
+            fed.follow(LevelChange(level, tick * TICK_S), sealed_s=(tick - LEAD_TICKS) * TICK_S)
 
 
 class LoadPoster:

@@ -39,7 +39,7 @@ _DRAIN_POLL_S = _ACCEPT_AGAIN_S = 0.1
 
 
 class _Kind(IntEnum):
-    CALL, CANCEL, ANSWER, END, FAILURE = range(5)
+    CALL, CANCEL, ANSWER, END, FAILURE, POST = range(6)
 
 
 class Endpoint(NamedTuple):
@@ -165,6 +165,11 @@ class CallerLink(_Link):
             if self.calls.pop(number, None) is not None:
                 self._send(number, _Kind.CANCEL)
 
+    def post(self, message: object) -> None:
+        """Send a message that has no answer. It is lost if the link has closed."""
+        if not self.is_closed:
+            self._send(next(self._numbers), _Kind.POST, encode(message))
+
     def close(self) -> None:
         super().close()
         self._handshake.cancel()
@@ -200,6 +205,7 @@ class LinkServer:
 
     def __init__(self, handler: Handler, identity: Identity, roster: Roster) -> None:
         self.handler = handler
+        self.on_post: Callable[[Any], None] = lambda _: None
         self.tasks: set[asyncio.Task[None]] = set()
         self.links: set[_ServerLink] = set()
         self._certificate, self._tls = identity.certificate, identity.server_context()
@@ -282,6 +288,8 @@ class _ServerLink(_Link):
         if kind == _Kind.CALL:
             task = self._calls[number] = spawn(self._server.tasks, self._serve(number, value))
             task.add_done_callback(lambda _: self._calls.pop(number))
+        elif kind == _Kind.POST:
+            self._server.on_post(decode(value))
         elif number in self._calls:
             self._calls[number].cancel()
 

@@ -29,6 +29,7 @@ class Peer:
     """What a deployment needs so that `Peers` can call it."""
 
     _links: LinkServer
+    _has_model_clock = False
 
     async def _serve_links(self, handler: Handler) -> None:
         self._links = LinkServer(handler, own_identity(), RayRoster())
@@ -36,7 +37,7 @@ class Peer:
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         """Return where links reach this replica. Serve asks once, and lists it for all to see."""
-        return self._links.endpoint._asdict()
+        return {"endpoint": self._links.endpoint._asdict(), "is_clocked": self._has_model_clock}
 
     async def wake(self) -> None:
         """Do nothing. A call that waits for a replica is what makes Serve start one."""
@@ -50,6 +51,7 @@ class Peers:
         self._caller = serve.get_replica_context().replica_id.unique_id
         self._handle, self._node = handle, node
         self._endpoints: dict[str, Endpoint] = {}
+        self.clocked: Collection[str] = ()  # those that keep a model clock
         self._links: dict[str, CallerLink] = {}
         self._has_any = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -69,9 +71,12 @@ class Peers:
         return self.listed
 
     def call(self, replica: str, request: object) -> AsyncGenerator[Any, None]:
+        return self.link(replica).call(request)
+
+    def link(self, replica: str) -> CallerLink:
         if self._links[replica].is_closed:
             self._connect(replica)
-        return self._links[replica].call(request)
+        return self._links[replica]
 
     def _connect(self, replica: str) -> None:
         self._links[replica] = CallerLink(self._endpoints[replica], own_identity(), RayRoster())
@@ -82,11 +87,13 @@ class Peers:
             await asyncio.wait_for(self._has_any.wait(), 1)
 
     def _update(self, listed: list[ListedReplica]) -> None:
-        self._endpoints = {
-            each.id: Endpoint(**each.metadata)
+        found = {
+            each.id: each.metadata
             for each in listed
             if each.metadata and each.id != self._caller and self._node in (None, each.node_id)
         }
+        self._endpoints = {name: Endpoint(**each["endpoint"]) for name, each in found.items()}
+        self.clocked = [name for name, each in found.items() if each["is_clocked"]]
         for replica in self._links.keys() - self._endpoints.keys():
             spawn(self._tasks, _retire(self._links.pop(replica)))
         for replica in self._endpoints.keys() - self._links.keys():

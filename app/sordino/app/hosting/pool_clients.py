@@ -11,6 +11,7 @@ from redis.asyncio import Redis
 
 from sordino.app.config.placement import exposed_neighbours, may_meet
 from sordino.app.config.schema import PaceConfig, Pool
+from sordino.app.hosting.feeds import PoolLinks
 from sordino.app.hosting.peers import Peers, ask_all
 from sordino.app.hosting.ray_internals import unchecked_handle
 from sordino.app.hosting.specs import ServiceSpec
@@ -21,13 +22,12 @@ from sordino.metering.bound.schedule import Pace
 from sordino.metering.presence import serving_board
 from sordino.metering.store import unavailable_on_error
 from sordino.replicas.backends.base import Capabilities
-from sordino.replicas.pool.client import PoolClient
 
 
 class PoolClients:
     def __init__(self, redis: Redis) -> None:
         self._redis = redis
-        self.by_deployment: dict[str, PoolClient] = {}
+        self.by_deployment: dict[str, PoolLinks] = {}
         self._handles: dict[str, DeploymentHandle[Any]] = {}
         self._unchecked: set[str] = set()  # ids of pools that have never had a replica
         self._ids: dict[str, dict[str, None]] = {}  # that each deployment has had here
@@ -47,7 +47,7 @@ class PoolClients:
             if deployment not in self._handles:
                 handle = unchecked_handle(deployment)
                 self._handles[deployment] = handle
-                self.by_deployment[deployment] = PoolClient(Peers(handle))
+                self.by_deployment[deployment] = PoolLinks(Peers(handle), self._redis, name)
             pool = config.pools[name]
             if pool.replicas.min:
                 promise = await self._promise(
@@ -72,6 +72,7 @@ class PoolClients:
                 deployment=deployment,
                 adapters=adapter_terms.get(name),
                 sampling_defaults=spec.models[name].defaults,
+                clock=promise.clock,
             )
         return policies
 
@@ -99,6 +100,7 @@ class PoolClients:
             context_tokens=promise.capabilities.context_within(context_tokens),
             id=pool_id,
             promise=promise.id,
+            clock=promise.clock,
         )
 
     async def purge(self, deployment: str, owner: str) -> None:

@@ -11,6 +11,7 @@ from sordino.app.config.schema import Config, Pool
 from sordino.app.inputs.model_files import Model
 from sordino.app.tenancy.policy import TenancySpec
 from sordino.replicas.protocol.adapters import AdapterLimits
+from sordino.replicas.reservations.terms import Reservation
 
 
 @dataclass(frozen=True)
@@ -71,3 +72,4 @@ class PoolSpec:
     passes: int
     redis_url: str = field(repr=False)
     adapters: AdapterLimits | None = None
+    reservations: tuple[Reservation, ...] = ()

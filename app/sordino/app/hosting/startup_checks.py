@@ -4,23 +4,28 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import psutil
 from redis.asyncio import Redis
 
 from sordino.app.config.schema import Pool
 from sordino.app.hosting.quiet import NeverQuietError, undisturbed
-from sordino.app.planning.calibration import Target, choose_pace
+from sordino.app.planning.calibration import Target, choose_pace, pace_on_clock
 from sordino.app.protocol.errors import SetupError, logger
 from sordino.metering.bound.schedule import Pace
 from sordino.metering.store import KEY_PREFIX, connect, redis_key
 from sordino.replicas.backends.base import Backend, Capabilities, OptionRange
 from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.reservations.terms import ClockTerms, Reservation
+from sordino.replicas.scheduler.costs import StepCosts
+
+_Measure = Callable[[], Awaitable[Pace | StepCosts]]
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Promise:
 
     capabilities: Capabilities
     pace: Pace | None = None  # if it is calibrated
+    clock: ClockTerms | None = None  # if it holds reservations
 
     @property
     def id(self) -> str:
@@ -40,13 +46,17 @@ class Promise:
         return hashlib.sha256(facts.encode()).hexdigest()[:16]
 
     def dumps(self) -> str:
-        return json.dumps(asdict(self.capabilities) | {"pace": self.pace and asdict(self.pace)})
+        fields = asdict(self.capabilities) | {"pace": self.pace and asdict(self.pace)}
+        if self.clock:
+            fields["clock"] = asdict(self.clock)
+        return json.dumps(fields)
 
     @classmethod
     def parse(cls, stored: str | bytes) -> "Promise":
         pace = (fields := json.loads(stored)).pop("pace")
         ranges = tuple(OptionRange._make(each) for each in fields.pop("option_ranges", ()))
-        return cls(Capabilities(**fields, option_ranges=ranges), pace and Pace(**pace))
+        clock = msgspec.convert(fields.pop("clock", None), ClockTerms | None)
+        return cls(Capabilities(**fields, option_ranges=ranges), pace and Pace(**pace), clock)
 
 
 def promise_key(pool_id: str) -> str:
@@ -115,13 +125,14 @@ class StartupChecks:
     quiet: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # around a measurement
     pool_name: str = ""
     on_gpu: bool = False
+    reservations: tuple[Reservation, ...] = ()
 
     async def __call__(self, backend: Backend) -> Promise:
         """Return the pool's promise, making it if there is none. Raise if the backend breaks it."""
         key, own = promise_key(self.pool_id), await backend.capabilities()
         async with connect(self.redis_url) as redis:
             while (stored := await redis.get(key)) is None:
-                first = Promise(own, await self._pace(backend, own, redis))
+                first = await self._first_promise(backend, own, redis)
                 await redis.set(key, first.dumps(), nx=True)
         promised = (promise := Promise.parse(stored)).capabilities
         # A backend that is not reproducible may pass by luck, and promises nothing by it.
@@ -136,34 +147,69 @@ class StartupChecks:
             raise SetupError("This replica's server ignores schemas, and its pool's do not.")
         return promise
 
+    async def _first_promise(self, backend: Backend, own: Capabilities, redis: Redis) -> Promise:
+        if not self.reservations:
+            return Promise(own, await self._pace(backend, own, redis))
+        key = f"{pace_key(self.settings, backend.hardware, passes=1)}:costs"
+        costs = await self._measured(
+            redis, own, [key], ["latest_costs"], partial(self._measure, backend)
+        )
+        clock = ClockTerms.of(
+            self.reservations,
+            StepCosts(**costs),
+            self.settings,
+            context_tokens=self.context_tokens,
+            is_invariant=own.invariant,
+            on_gpu=self.on_gpu,
+        )
+        is_calibrated = self.pool.pace == "auto"
+        return Promise(own, pace_on_clock(clock, self._target) if is_calibrated else None, clock)
+
     async def _pace(self, backend: Backend, own: Capabilities, redis: Redis) -> Pace | None:
+        async def calibrate() -> Pace:
+            return choose_pace(await self._measure(backend), self._target)
+
         if self.pool.pace != "auto":
             return None
+        keys = pace_keys(self.settings, backend.hardware, self.passes, self.pool.adapts)
         # A level 0 is too tight to be a fixed pace, but a fixed pace will do as a level 0.
         kinds = ["latest_level0", "latest_pace"] if self.pool.adapts else ["latest_pace"]
+        return Pace(**await self._measured(redis, own, keys, kinds, calibrate))
+
+    async def _measured(
+        self, redis: Redis, own: Capabilities, keys: list[str], kinds: list[str], measure: _Measure
+    ) -> dict[str, float]:
+        """Return the figures under one of `keys`, measuring them if need be.
+
+        If the machine is never quiet, the pool's latest of one of these `kinds` stands in.
+        """
         latest = [redis_key(kind, self.pool_name) for kind in kinds]
         try:
-            stored = await self._stored_pace(backend, own, redis)
+            stored = await self._stored(redis, own, keys, measure)
         except NeverQuietError as error:
             # The old replica may have gone to free its GPU. Any pace keeps the bound.
             if not (stored := next(filter(None, await redis.mget(latest)), "")):
                 raise
             logger.warning("Pool %s keeps its last pace. %s", self.pool_name, error)
         await redis.set(latest[0], stored)
-        return Pace(**json.loads(stored))
+        return dict(json.loads(stored))
 
-    async def _stored_pace(self, backend: Backend, own: Capabilities, redis: Redis) -> str | bytes:
-        key, *older = pace_keys(self.settings, backend.hardware, self.passes, self.pool.adapts)
-        while (stored := next(filter(None, await redis.mget(key, *older)), None)) is None:
+    async def _stored(
+        self, redis: Redis, own: Capabilities, keys: list[str], measure: _Measure
+    ) -> str | bytes:
+        while (stored := next(filter(None, await redis.mget(keys)), None)) is None:
             async with self.quiet():
-                if not await redis.exists(key):  # another replica may have had its turn first
+                if not await redis.exists(keys[0]):  # another replica may have had its turn first
                     # Wherever they run, a pool's replicas load a backend that is not ours.
-                    measure, pool = partial(self._calibrate, backend), self.pool_name
-                    pace = await undisturbed(measure, redis, None if own.managed else pool)
-                    await store_pace(redis, key, pace, overwrite=False)
+                    pool = None if own.managed else self.pool_name
+                    figures = await undisturbed(measure, redis, pool)
+                    await redis.set(keys[0], json.dumps(asdict(figures)), nx=True)
         return stored
 
-    async def _calibrate(self, backend: Backend) -> Pace:
+    @property
+    def _target(self) -> Target:
         target = Target.of(self.pool, self.passes, self.on_gpu)
-        target = target.within(self.context_tokens, self.settings)
-        return choose_pace(await backend.measure(target.concurrency, target.context_tokens), target)
+        return target.within(self.context_tokens, self.settings)
+
+    async def _measure(self, backend: Backend) -> StepCosts:
+        return await backend.measure(self._target.concurrency, self._target.context_tokens)

@@ -16,6 +16,14 @@ from msgspec import Raw, msgpack
 from sordino.metering.client import Meter
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.reservations.messages import (
+    Cancellation,
+    Entry,
+    LevelNotice,
+    OpenFeed,
+    StepReport,
+    Submission,
+)
 
 # A type's name, and the encoded value.
 Encoded = tuple[str, Raw]
@@ -37,10 +45,12 @@ _METER_ANSWERS = [
     each for hints in _METER_METHODS.values() for each in _alternatives(hints["return"])
 ]
 _PLAIN = [NoneType, int, float, str, bytes, *_METER_ANSWERS]
+_PLAIN += [OpenFeed, Cancellation, LevelNotice, StepReport]
 
 # The route is the ingress's own note of where the request has been.
 _REQUEST_FIELDS = [each.name for each in fields(EngineRequest) if each.name != "route"]
 _request_values = attrgetter(*_REQUEST_FIELDS)
+_REQUEST = _tuple_of([get_type_hints(EngineRequest)[each] for each in _REQUEST_FIELDS])
 
 _ANNOTATIONS: dict[str, Any] = {
     **{each.__name__: each for each in _PLAIN},
@@ -49,7 +59,8 @@ _ANNOTATIONS: dict[str, Any] = {
         method: _tuple_of([hint for name, hint in hints.items() if name != "return"])
         for method, hints in _METER_METHODS.items()
     },
-    "EngineRequest": _tuple_of([get_type_hints(EngineRequest)[each] for each in _REQUEST_FIELDS]),
+    "EngineRequest": _REQUEST,
+    "Submission": _tuple_of([Entry, _REQUEST]),
     "list": list[EngineOutput],  # a frame
 }
 
@@ -75,6 +86,8 @@ def encode(value: Any) -> Encoded:
     """Encode a request or an answer. A tuple is a Meter's method and all of its arguments."""
     if isinstance(value, EngineRequest):
         return "EngineRequest", Raw(_encode(_request_values(value)))
+    if isinstance(value, Submission):
+        return "Submission", Raw(_encode((value.entry, _request_values(value.request))))
     if type(value) is tuple:
         return value[0], Raw(_encode(value[1:]))
     return type(value).__name__, Raw(_encode(value))
@@ -85,5 +98,11 @@ def decode(encoded: Encoded) -> Any:
     name, raw = encoded
     value = _decoder(name).decode(raw)
     if name == "EngineRequest":
-        return EngineRequest(**dict(zip(_REQUEST_FIELDS, value, strict=True)))
+        return _request_of(value)
+    if name == "Submission":
+        return Submission(value[0], _request_of(value[1]))
     return (name, *value) if name in _METER_METHODS else value
+
+
+def _request_of(values: tuple[Any, ...]) -> EngineRequest:
+    return EngineRequest(**dict(zip(_REQUEST_FIELDS, values, strict=True)))

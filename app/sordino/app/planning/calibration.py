@@ -12,6 +12,7 @@ from sordino.app.planning.simulation import simulate_pool
 from sordino.metering.bound.gate import Tariff
 from sordino.metering.bound.schedule import PROMPT_HEADROOM, Pace
 from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.reservations.terms import ClockTerms
 from sordino.replicas.scheduler.costs import StepCosts
 
 _TENANTS = 8
@@ -19,6 +20,7 @@ _REQUESTS = 200
 # Level 0 leaves a lone stream this much room, and a first token time for a few steps and a rise.
 _GAP_HEADROOM, _LEAST_GAP_MS = 1.5, 5
 _FIRST_STEPS, _RISE_S = 10, 0.3
+_FEED_S = 0.04  # until a request enters a model clock, and a report leaves its ingress
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,12 @@ def choose_pace(costs: StepCosts, target: Target) -> Pace:
         prompt_pair_us=_rounded(1.13e6 * target.headroom * costs.pair_s),
         context_token_us=_rounded(1e6 * target.headroom * (costs.key_s + costs.pair_s)),
     )
+
+
+def pace_on_clock(clock: ClockTerms, target: Target) -> Pace:
+    """Return the pace of a pool's unreserved tenants, whose tokens wait for their stamps."""
+    pace = choose_pace(clock.unreserved_costs, target)
+    return replace(pace, first_ms=pace.first_ms + math.ceil(1000 * (clock.slack_s + _FEED_S)))
 
 
 def _level_zero(costs: StepCosts, target: Target) -> Pace:

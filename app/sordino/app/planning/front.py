@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sordino.app.admission.engine_requests import engine_request
-from sordino.app.admission.modes import FlexTurn, GatedMode, mode_of
+from sordino.app.admission.modes import FlexTurn, GatedMode, Mode, PoolModes
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.config.schema import Config, Pool, Replicas, Template
 from sordino.app.inputs.prefixes import cache_scope
@@ -47,7 +47,7 @@ class SimulatedFront:
     def __init__(self, pool: SimulatedPool, secret: bytes) -> None:
         self.policy, self.history, self.ledger = _policy(pool), LevelHistory(), SimulatedLedger()
         self._pool, self._secret = pool, secret
-        self._mode = mode_of(self.policy, self.history)
+        self._modes = PoolModes(self.policy, self.history)
         pools, templates = {_NAME: self.policy.config}, {_NAME: Template()}
         config = Config(model=_NAME, tenants={}, pools=pools, templates=templates)
         self._template = resolve_templates(config)[_NAME]
@@ -58,7 +58,7 @@ class SimulatedFront:
         """Say whether the level at which a request came refuses it."""
         level = self.history.at(arrival.at_s)
         try:
-            self._mode.check_not_shed(
+            self._mode_of(arrival.tenant).check_not_shed(
                 self._secret, arrival.tenant, arrival.tier, level, arrival.at_s
             )
         except ApiError:
@@ -72,14 +72,18 @@ class SimulatedFront:
 
     def try_flex(self, arrival: Arrival, window: FlexWindow, at_s: float) -> Started | None:
         """Try to admit a waiting flex request. Return None if it must go on waiting."""
-        if not self._mode.has_room_for_flex(self._tenant(arrival.tenant), window, at_s):
+        tenant = self._tenant(arrival.tenant)
+        if not self._modes.of(tenant).has_room_for_flex(tenant, window, at_s):
             return None
         processed = self._process(arrival, at_s)
-        flex = self._mode.flex_turn(processed, self._claim(processed), window)
+        flex = self._modes.of(processed.tenant).flex_turn(processed, self._claim(processed), window)
         return self._start(processed, flex.claim, flex)
 
+    def _mode_of(self, tenant: str) -> Mode:
+        return self._modes.of(self._tenant(tenant))
+
     def _claim(self, processed: ProcessedRequest) -> Claim:
-        return self._mode.claim(processed, facts="{}", trace="")
+        return self._modes.of(processed.tenant).claim(processed, facts="{}", trace="")
 
     def _start(
         self, processed: ProcessedRequest, claim: Claim, flex: FlexTurn | None
@@ -87,7 +91,7 @@ class SimulatedFront:
         if (admission := self.ledger.admit(claim, processed.arrival_s)) is None:
             return None
         self._started += 1
-        mode, replicas = self._mode, self.policy.config.replicas
+        mode, replicas = self._modes.of(processed.tenant), self.policy.config.replicas
         pacing = mode.pacing(processed, admission, flex)
         request = engine_request(
             processed,

@@ -50,17 +50,15 @@ class Enquiry:
     async def isolation(self, model: str | None = None) -> dict[str, Any]:
         arrival_s, registry = self.call.arrival_s(), self.path.access.registry
         tenant, level = self.tenant.asking_for(model), None
-        mode = self.path.pools.modes[tenant.pool]
+        mode = self.path.pools.mode_of(tenant)
         if mode.pool.config.level_bits:
-            level = await mode.level_at(arrival_s)
+            level = mode.published(await mode.level_at(arrival_s))
         ceiling, granted = ceiling_bits(registry, tenant.pool), registry.directory.granted_microbits
         return isolation_report(tenant, mode.pool, ceiling, granted, level)
 
     async def _read(self, fetch: Callable[[float | None], Awaitable[_T]]) -> _T:
         with ledger_errors():
-            return await self.call.read_ledger(
-                self.tenant, fetch, is_gated=self.tenant.meets_a_gate
-            )
+            return await self.call.read_ledger(self.tenant, fetch, is_gated=self.tenant.hides_times)
 
 
 @contextlib.asynccontextmanager

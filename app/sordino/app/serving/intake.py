@@ -36,7 +36,9 @@ class Intake:
         offload: Offload,
         adapter_encoders: AdapterEncoders,
     ) -> None:
-        self.opened = 0  # calls that generate, refused ones included, since those are tokenised too
+        # Calls that generate, with refused ones, since those are tokenised too. A calibration waits
+        # for this count to stand still, so it leaves out reserved parties.
+        self.opened = 0
         self._access, self._pools, self._ledger = access, pools, ledger
         self._recorder, self._offload, self._adapter_encoders = recorder, offload, adapter_encoders
         self._rate_limiter = RateLimiter(crowded)
@@ -59,12 +61,13 @@ class Intake:
     ) -> AsyncIterator[RequestContext]:
         """Surround the whole handling of a request, so that it has a permit and a record."""
         caller = await self._access.identify(headers)
-        self.opened += 1
         ctx = RequestContext(caller, headers, call, self._recorder, id_prefix)
         if first_choice:
             ctx.facts["choice_of"] = first_choice.request_id
         try:
             ctx.belongs_to(await self._access.tenant(caller, headers, self._pools.shortest_front_s))
+            if not ctx.tenant.is_reserved:
+                self.opened += 1
             call.clock = self._pools.slowest_clock(ctx.tenant)
             async with call.permitted(ctx.tenant.name):
                 yield ctx
@@ -92,7 +95,7 @@ class Intake:
     def arrive(self, ctx: RequestContext) -> None:
         tenant = ctx.tenant
         context_tokens = self._pools.longest_context(tenant)
-        ctx.call.arrive(tenant, is_gated=tenant.meets_a_gate, context_tokens=context_tokens)
+        ctx.call.arrive(tenant, is_gated=tenant.hides_times, context_tokens=context_tokens)
 
     def choose_pool(self, ctx: RequestContext, request: Request) -> None:
         """Pick the pool that a request asks for, which fixes its clock and its padding."""
@@ -103,7 +106,7 @@ class Intake:
             base = self._pools.encoder_of(tenant)
             later_s = self._adapter_encoders.allowance_s(base, tenant, request, call.from_s)
         clock = self._pools.clocks[tenant.pool]
-        call.choose_pool(tenant, clock, is_gated=tenant.seat.is_gated, later_s=later_s)
+        call.choose_pool(tenant, clock, is_gated=tenant.seat.hides_times, later_s=later_s)
         ctx.transport_terms = self._pools.transport_terms(tenant, request)
         ctx.padding = self._pools.padding(tenant, request)
 

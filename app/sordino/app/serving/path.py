@@ -103,7 +103,7 @@ class RequestPath:
             await settle(ctx, admitted, release, route=route, bill=bill, offload=self.offload)
 
     def traffic(self) -> dict[str, int]:
-        return {"streams": len(self.streams), "served": self.intake.opened}
+        return {"streams": self.streams.count_unreserved(), "served": self.intake.opened}
 
     def _start(
         self, ctx: RequestContext, admitted: Admitted

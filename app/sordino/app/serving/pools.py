@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from sordino.app.admission.modes import Mode, mode_of
+from sordino.app.admission.modes import Mode, PoolModes
 from sordino.app.inputs.embedding_inputs import EncodedInputs
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol.request import EmbedRequest, Request
@@ -59,11 +59,13 @@ class ServedPools:
     def policies(self, policies: Mapping[str, PoolPolicy]) -> None:
         terms = {name: (p.config.front_s, p.config.dither_ms) for name, p in policies.items()}
         self._policies = policies
-        self.modes: Mapping[str, Mode] = {
-            name: mode_of(policy, self.levels[name]) for name, policy in policies.items()
-        }
+        self._modes = {name: PoolModes(each, self.levels[name]) for name, each in policies.items()}
         self.clocks = {name: self._clock(name, *terms[name]) for name in policies}
         self.strangers_clock = self._clock("", *max(terms.values(), default=(0, 0)))
+
+    def mode_of(self, tenant: TenantPolicy) -> Mode:
+        """Return the tenant's mode in the pool that it is asking for."""
+        return self._modes[tenant.pool].of(tenant)
 
     def slowest_clock(self, tenant: TenantPolicy) -> FrontClock:
         """Return the clock for an answer about none of its pools, or before its `model` is read."""

@@ -71,7 +71,7 @@ class Processor:
         # Again, since a client can hold its body back, or wait, until after its key is revoked.
         tenant = (await self._intake.tenant(ctx.headers)).asking_for(request.model, request.task)
         ctx.belongs_to(tenant)
-        mode = self._pools.modes[tenant.pool]
+        mode = self._pools.mode_of(tenant)
         if mode.pool.deployment in self._pools.gone:
             raise pool_replaced()
         if earlier and earlier.processed.tenant == tenant and earlier.processed.pool is mode.pool:

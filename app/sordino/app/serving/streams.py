@@ -14,8 +14,8 @@ class RunningStreams:
         self._access = access
         self._running: dict[Release, ProcessedRequest] = {}
 
-    def __len__(self) -> int:
-        return len(self._running)
+    def count_unreserved(self) -> int:
+        return sum(not each.tenant.is_reserved for each in self._running.values())
 
     @contextmanager
     def running(self, release: Release, processed: ProcessedRequest) -> Iterator[None]:

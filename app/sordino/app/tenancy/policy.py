@@ -1,7 +1,6 @@
 """Each tenant's effective policy: the config with its defaults and references worked out."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
@@ -10,9 +9,10 @@ from typing import Any, NamedTuple, Self, get_args
 from sordino.app.config.bound import Bound
 from sordino.app.config.placement import Hosts, may_meet
 from sordino.app.config.schema import Adapters, BudgetGroup, Config, Pool, Template, TenantBudget
-from sordino.app.protocol.errors import ApiError, Kind, SetupError, invalid
+from sordino.app.protocol.errors import ApiError, Kind, invalid
 from sordino.app.protocol.limits import FLEX_PLACES_A_SLOT
 from sordino.app.tenancy.base_tokenizer import BaseTokenizer
+from sordino.app.tenancy.cache_shares import CacheShares
 from sordino.app.tenancy.credentials import Holder, configured_keys
 from sordino.metering.bound.budget import NO_LIMIT, Account, Amounts
 from sordino.metering.bound.gate import Tariff
@@ -21,7 +21,8 @@ from sordino.metering.bound.schedule import Pace, Tier
 from sordino.metering.directory.entries import AdapterEntry
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.protocol.adapters import AdapterLimits
-from sordino.replicas.protocol.request import BLOCK_TOKENS, Task
+from sordino.replicas.protocol.request import Task
+from sordino.replicas.reservations.terms import ClockTerms
 
 DEFAULT_TEMPLATE = ""  # all defaults: what `tenant add` uses if the config has no templates
 
@@ -36,6 +37,13 @@ class PoolAccess(NamedTuple):
     cache_room_tokens: int  # a longer request would eat into other tenants' guarantees
     is_gated: bool
     task: Task
+    reserved_share: float = 0  # its party's, of each replica
+    has_model_clock: bool = False  # some party has a reservation there
+
+    @property
+    def hides_times(self) -> bool:
+        """Whether its calls must reach the ledger in order, and as of public times."""
+        return self.is_gated or self.has_model_clock
 
 
 @dataclass(frozen=True)
@@ -97,9 +105,13 @@ class TenantPolicy:
         return FLEX_PLACES_A_SLOT * self.account.slots
 
     @property
-    def meets_a_gate(self) -> bool:
-        """Whether any of its pools is gated, so that the times of its calls must be hidden."""
-        return any(seat.is_gated for seat in self.seats)
+    def hides_times(self) -> bool:
+        return any(seat.hides_times for seat in self.seats)
+
+    @property
+    def is_reserved(self) -> bool:
+        """Whether its party has a reservation in any of its pools."""
+        return any(seat.reserved_share for seat in self.seats)
 
     @property
     def party(self) -> str:
@@ -134,6 +146,7 @@ class PoolPolicy:
     deployment: str = ""  # new with each model, so that no request can cross from one to another
     adapters: Adapters | None = None  # if it takes any
     sampling_defaults: tuple[tuple[str, float], ...] = ()
+    clock: ClockTerms | None = None  # if its replicas hold reservations
 
     @cached_property
     def tariff(self) -> Tariff | None:
@@ -155,6 +168,17 @@ class PoolPolicy:
         """Whether routing may follow others' load: only if no time or text shows the replica."""
         is_hidden = self.capabilities.invariant and self.capabilities.reproducible
         return is_hidden and self.config.is_gated and self.config.size.most > 1
+
+    def reserved_pace(self, tenant: TenantPolicy) -> Pace | None:
+        """Return the pace that a tenant's reservation can keep, if its replicas hold that."""
+        own = self.clock and self.clock.slice_of(tenant.party)
+        if not (self.clock and own):
+            return None
+        tiers = max(1, sum(tier != "flex" for tier in tenant.tiers))
+        slots = tenant.account.slots
+        if tenant.group and tenant.group.slots != NO_LIMIT:
+            slots = tenant.group.slots
+        return self.clock.pace_of(own, streams=slots * tiers, prompt_clocks=tiers)
 
     def context_tokens_of(self, tenant: TenantPolicy) -> int:
         return min(self.context_tokens, tenant.seat.cache_room_tokens)
@@ -274,10 +298,10 @@ def resolve_tenants(config: Config) -> dict[str, TenantPolicy]:
         pool, path = config.adapter_pool(tenant, name), config.tenants[tenant].adapters[name].path
         return AdapterEntry(name, pool, config.model_name(pool), str(path))
 
-    shares = _CacheShares(config)
+    seating = _Seating(config)
     return {
         name: replace(
-            shares.resolve(each, name).tenant(name),
+            seating.resolve(each, name).tenant(name),
             adapters=tuple(adapter(name, a) for a in each.adapters),
         )
         for name, each in config.tenants.items()
@@ -285,41 +309,41 @@ def resolve_tenants(config: Config) -> dict[str, TenantPolicy]:
 
 
 def resolve_templates(config: Config) -> dict[str, ResolvedTemplate]:
-    shares, templates = _CacheShares(config), dict(config.templates)
+    seating, templates = _Seating(config), dict(config.templates)
     pool = config.pools.get(config.default_pool)
-    is_private = any(each.sensitive for each in config.residents(config.default_pool).values())
+    residents = config.residents(config.default_pool).items()
+    is_private = any(
+        each.sensitive and not config.reserved_party(where) for where, each in residents
+    )
     if pool and ((pool.is_gated and pool.backend in ("builtin", "embedder")) or not is_private):
         templates[DEFAULT_TEMPLATE] = Template()
-    return {name: shares.resolve(template) for name, template in templates.items()}
+    return {name: seating.resolve(template) for name, template in templates.items()}
 
 
-class _CacheShares:
+class _Seating:
+    """Works out what a tenant or a template has in each of its pools."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._blocks = {pool: _guaranteed_blocks(config, pool) for pool in config.pools}
-        self._claimed = {pool: sum(each.values()) for pool, each in self._blocks.items()}
-        self._pooled: Counter[tuple[str, str | None]] = Counter()
-        for pool, tenants in self._blocks.items():
-            for name, blocks in tenants.items():
-                self._pooled[pool, config.tenants[name].cache_group] += blocks
+        self._caches = {pool: CacheShares(config, pool) for pool in config.pools}
 
     def resolve(self, settings: Template, tenant: str = "") -> ResolvedTemplate:
         config, seats = self._config, []
         names = config.names_among(pools := config.pools_of(settings, tenant))
         for pool in pools:
-            own, terms = self._blocks[pool].get(tenant, 0), config.pools[pool]
-            share = self._pooled[pool, settings.cache_group] if settings.cache_group else own
-            room = terms.engine.kv_cache_tokens // BLOCK_TOKENS - self._claimed[pool] + own
-            picking = tuple(name for name in names if names[name] == pool)
+            cache, terms = self._caches[pool], config.pools[pool]
+            reservation = config.reservation_of(settings, tenant) if cache.reservations else None
             seats.append(
                 PoolAccess(
                     pool=pool,
-                    names=picking,
-                    guaranteed_blocks=own,
-                    cache_share_blocks=share,
-                    cache_room_tokens=room * BLOCK_TOKENS,
+                    names=tuple(name for name in names if names[name] == pool),
+                    guaranteed_blocks=cache.guaranteed_blocks(tenant),
+                    cache_share_blocks=cache.share_blocks(tenant, settings.cache_group),
+                    cache_room_tokens=cache.room_tokens(tenant, reservation),
                     is_gated=terms.is_gated,
                     task=terms.task,
+                    reserved_share=reservation.share if reservation else 0,
+                    has_model_clock=bool(cache.reservations),
                 )
             )
         group = config.budget_groups.get(settings.budget_group or "")
@@ -347,23 +371,3 @@ def _within_share(own: Account, group: Account, share: float | None) -> Account:
     )
     slots = min(own.slots, max(1, math.floor(round(group.slots * share, 6))))
     return replace(own, limits=Amounts(queries, tokens, microbits), slots=slots)
-
-
-def _guaranteed_blocks(config: Config, pool: str) -> dict[str, int]:
-    """Return the cache blocks that each of a pool's tenants is guaranteed.
-
-    Tenants that state no share split half of what the stated shares leave.
-    """
-    asked = {
-        name: tenant.guaranteed_cache_tokens
-        for name, tenant in config.tenants.items()
-        if pool in config.pools_of(tenant, name) and config.pools[pool].task == "generate"
-    }
-    left = config.pools[pool].engine.kv_cache_tokens - sum(each or 0 for each in asked.values())
-    if left < 0:
-        raise SetupError(
-            f"pools.{pool}.engine.kv_cache_tokens: its tenants' guaranteed_cache_tokens "
-            f"add up to {-left} more than the cache holds."
-        )
-    default = left // 2 // max(1, sum(tokens is None for tokens in asked.values()))
-    return {name: (default if n is None else n) // BLOCK_TOKENS for name, n in asked.items()}

@@ -59,6 +59,7 @@ def _outline(pool: Pool) -> Pool:
         pace="auto" if pool.is_paced else "none",
         shadow=pool.shadow,
         adapt_bits=pool.adapt_bits if pool.adapts else 0,
+        stall_bits=pool.stall_bits,
         replicas=pool.replicas,
         upstream=pool.upstream,
     )

@@ -13,4 +13,6 @@ Read it in this order:
     call.py      When a call's headers, refusal and end leave. It uses clock.py, for the front's
                  clock, turns.py, for the order at the ledger, permits.py, flex.py and tasks.py.
     ledger.py    The budgets in Redis, with the values in budget.py and the scripts in lua/.
+
+reserved/ holds what a second proof adds, which hides a reserved party altogether.
 """

@@ -1,4 +1,4 @@
-"""The front's clock, and an ingress's idea of the ledger's. Only `Call` waits on the front's."""
+"""The front's clock, and an ingress's idea of the ledger's."""
 
 import asyncio
 import math
@@ -22,13 +22,19 @@ async def sleep_until(when_s: float) -> None:
     await asyncio.sleep(when_s - asyncio.get_running_loop().time())
 
 
-def followed_offset(offset_s: float | None, ledger_s: float, asked_s: float, now_s: float) -> float:
+def followed_offset(
+    offset_s: float | None,
+    ledger_s: float,
+    asked_s: float,
+    now_s: float,
+    off_s: float = TOLERANCE_S,
+) -> float:
     """Return how far the ledger's clock is ahead, given a reading asked for and received just now.
 
-    Only an offset that is shown to be wrong moves, so a slow answer shifts nobody's time.
+    Only an offset that is shown to be wrong by `off_s` moves, so a slow answer shifts no time.
     """
     least_s, most_s = ledger_s - now_s, ledger_s - asked_s
-    if offset_s is not None and least_s - TOLERANCE_S <= offset_s <= most_s + TOLERANCE_S:
+    if offset_s is not None and least_s - off_s <= offset_s <= most_s + off_s:
         return offset_s
     return least_s
 

@@ -7,17 +7,14 @@ from dataclasses import replace
 from typing import Protocol
 from weakref import WeakValueDictionary
 
-from sordino.replicas.model.adapter import Pairs, read_adapter
-from sordino.replicas.model.lora_config import AdapterError
+from sordino.replicas.model.adapter import Pairs, read_unchanged
 from sordino.replicas.protocol.adapters import AdapterLimits, AdapterRef
 from sordino.replicas.protocol.outputs import Outputs
 from sordino.replicas.protocol.request import EngineRequest
-from sordino.replicas.scheduler.adapter_slots import AdapterSlots, Claim
+from sordino.replicas.scheduler.adapter_slots import IDLE_S, AdapterSlots, Claim
 
 _log = logging.getLogger(__name__)
 
-# An adapter that is idle this long is unloaded, so that a removed one does not stay for ever.
-IDLE_S = 600
 # vLLM stops every stream for a load. So past a burst, a party may load for this part of the time.
 _LOADING_SHARE, _BURST_S = 0.25, 10
 
@@ -117,7 +114,7 @@ class AdapterCache:
             await asyncio.sleep(max(0, clock_s - _BURST_S - now()))
             started_s = now()
             try:
-                pairs = await self._read(adapter)
+                pairs = await asyncio.to_thread(read_unchanged, adapter, self._limits)
                 await asyncio.gather(*self._removals, return_exceptions=True)
                 await self._backend.add_adapter(adapter.id, pairs)
             except Exception as error:
@@ -126,9 +123,3 @@ class AdapterCache:
             finally:
                 self._load_clocks_s = {p: s for p, s in self._load_clocks_s.items() if s > now()}
                 self._load_clocks_s[party] = clock_s + (now() - started_s) / _LOADING_SHARE
-
-    async def _read(self, adapter: AdapterRef) -> Pairs:
-        pairs, facts = await asyncio.to_thread(read_adapter, adapter.path, self._limits)
-        if facts.digest != adapter.digest:
-            raise AdapterError("its files have changed since it was added")
-        return pairs

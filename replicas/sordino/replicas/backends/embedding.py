@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 import torch
 
 from sordino.replicas.backends.base import Capabilities
-from sordino.replicas.engine.core import EngineError
+from sordino.replicas.engine.ticket import EngineError
 from sordino.replicas.engine.worker import yield_the_cpu
 from sordino.replicas.executor.transformers.embedding import EmbeddingModel
 from sordino.replicas.protocol.deadlines import LevelChange, Load

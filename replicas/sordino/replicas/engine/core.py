@@ -4,8 +4,8 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -13,42 +13,29 @@ import torch
 
 from sordino.replicas.engine.measurement import Scratch, measure_costs
 from sordino.replicas.engine.output_processor import OutputProcessor
+from sordino.replicas.engine.ticket import EngineError, LateMasks, Result, Ticket
 from sordino.replicas.executor.batch import Chunk, PackedBlocks
 from sordino.replicas.executor.draws import Draw
 from sordino.replicas.executor.logits_processors import LogitsProcessors
-from sordino.replicas.executor.lora import Lora
 from sordino.replicas.executor.runner import Runner
 from sordino.replicas.executor.sampling import choose
 from sordino.replicas.model.checkpoint import inspect_checkpoint
 from sordino.replicas.model.grammar import Grammars
 from sordino.replicas.model.text import Vocabulary
 from sordino.replicas.protocol.outputs import Choice, EngineOutput, Step
-from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest
+from sordino.replicas.protocol.request import BLOCK_TOKENS, blocks_for
+from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.protocol.tokens import Token
 from sordino.replicas.scheduler.costs import CostEstimate, StepCosts
 from sordino.replicas.scheduler.ngram_proposer import verified
 from sordino.replicas.scheduler.scheduler import InvalidRequestError, Scheduler
-from sordino.replicas.scheduler.sequence import ScheduledChunk, SequenceState, passes_of
+from sordino.replicas.scheduler.sequence import Filler, ScheduledChunk, SequenceState, passes_of
 
 _log = logging.getLogger(__name__)
 
-Result = EngineOutput | Exception
 _Tokens = list[Token | Exception]
-
-
-class EngineError(RuntimeError):
-    """A request or the engine failed. Only a cause's type is named: its text may quote data."""
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Ticket:
-    """A request as submitted. Its identity names it, so that request ids may repeat."""
-
-    request: EngineRequest
-    received: float
-    deliver: Callable[[Result], None]
-    lora: Lora | None = None  # the request's adapter
+_DUMMY_DRAW = Draw(SamplingParams(1), position=0)
 
 
 class _Running(NamedTuple):
@@ -77,8 +64,8 @@ class Engine:
         least_tokens = settings.kv_cache_tokens + extra * BLOCK_TOKENS
         self.runner = Runner(checkpoint, replace(settings, kv_cache_tokens=least_tokens))
         blocks = self.runner.cache_blocks()
-        sized = replace(settings, kv_cache_tokens=(blocks - extra) * BLOCK_TOKENS)
-        self.scheduler = Scheduler(sized, secrets.token_bytes(32), CostEstimate())
+        self.sized = replace(settings, kv_cache_tokens=(blocks - extra) * BLOCK_TOKENS)
+        self.scheduler = Scheduler(self.sized, secrets.token_bytes(32), CostEstimate())
         self._cache = self.runner.new_cache(blocks)
         grammars = Grammars.of(checkpoint.tokenizer_file, checkpoint.vocab_size, checkpoint.eos_ids)
         self._processors = LogitsProcessors(grammars, self._eos_ids)
@@ -89,8 +76,8 @@ class Engine:
         for prefix in settings.public_prefixes:
             self._pin(prefix, settings.max_step_tokens)
 
-    def submit(self, ticket: Ticket) -> None:
-        """Queue a request. If it is refused, the error becomes its result."""
+    def submit(self, ticket: Ticket) -> SequenceState | None:
+        """Queue a request. If it is refused, return None, and make the error its result."""
         try:
             self._check(ticket)
             output = OutputProcessor(ticket.request, self._vocabulary, self._eos_ids)
@@ -98,10 +85,11 @@ class Engine:
         except Exception as error:
             reason = error if isinstance(error, InvalidRequestError) else _failure(ticket, error)
             self._outbox.append((ticket, reason))
-        else:
-            self._seqs[ticket] = seq
-            self._running[seq] = _Running(ticket, output, PackedBlocks())
-            self._processors.add(seq, ticket.request)
+            return None
+        self._seqs[ticket] = seq
+        self._running[seq] = _Running(ticket, output, PackedBlocks())
+        self._processors.add(seq, ticket.request)
+        return seq
 
     def cancel(self, ticket: Ticket) -> None:
         if seq := self._seqs.pop(ticket, None):
@@ -123,13 +111,28 @@ class Engine:
                 self._meanwhile(self)
                 return
             raise EngineError("the scheduler is stuck")
-        results = {chunk: tokens for each in passes_of(plan) for chunk, tokens in self._run(each)}
+        self.run(plan, started, time.monotonic)
+
+    def run(
+        self,
+        plan: list[ScheduledChunk],
+        started: float,
+        now: Callable[[], float],
+        fillers: Sequence[Filler] = (),
+        late_masks: LateMasks = frozenset,
+    ) -> None:
+        """Run a plan with any dummy tokens, tell the scheduler, and queue the results."""
+        results = {
+            chunk: tokens
+            for chunks, own_fillers in _passes(plan, fillers)
+            for chunk, tokens in self._run(chunks, own_fillers, late_masks)
+        }
         sampled = {
             chunk.seq: [token.id for token in tokens if isinstance(token, Token)]
             for chunk, tokens in results.items()
         }
         prompt_tokens = sum(chunk.tokens for chunk in plan if not chunk.seq.decoding)
-        self.scheduler.apply(list(results), sampled, started, ended := time.monotonic())
+        self.scheduler.apply(list(results), sampled, started, ended := now())
         waiting = self.scheduler.stats().waiting
         sharing = {chunk.seq.request.tenant for chunk in plan if not chunk.seq.compartment}
         for chunk, tokens in results.items():
@@ -147,6 +150,11 @@ class Engine:
                     drafted=n > 0,
                 )
                 self._emit(chunk.seq, EngineOutput(token, chunk.seq.cached_tokens or 0, step))
+
+    def has_mask(self, seq: SequenceState) -> bool:
+        """Say whether the mask of a request's grammar is ready for its next token."""
+        processor = self._processors.get(seq)
+        return not (processor and processor.mask) or processor.mask.done()
 
     def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
         """Time synthetic steps around that load, and seed the scheduler with their costs."""
@@ -167,35 +175,49 @@ class Engine:
 
     def purge(self, owner: str) -> int:
         """Zero an owner's cached blocks, and return their number."""
-        blocks = self.scheduler.pool.purge(owner)
+        blocks = self.scheduler.purge(owner)
         self._cache[:, blocks] = 0
         return len(blocks)
 
-    def _run(self, chunks: list[ScheduledChunk]) -> list[tuple[ScheduledChunk, _Tokens]]:
+    def _run(
+        self, chunks: list[ScheduledChunk], fillers: Sequence[Filler], late_masks: LateMasks
+    ) -> list[tuple[ScheduledChunk, _Tokens]]:
         """Run one pass, and return each chunk that ran with its tokens.
 
         If the pass fails, each chunk gets a pass alone, so that only the one at fault fails.
         """
         try:
-            inputs = [_inputs(chunk, self._running[chunk.seq]) for chunk in chunks]
-            if not self.runner.starts_at_once(sum(len(each.tokens) for each in inputs)):
-                self._meanwhile(self)
-            logits = self.runner.run(inputs, self._cache)
-            self._meanwhile(self)
-            draws = [(chunk.seq, draw) for chunk in chunks for draw in _draws(chunk)]
-            for row, (seq, draw) in enumerate(draws):
-                if draw.given < 0 and (processor := self._processors.get(seq)):
-                    processor.apply(logits[row])
-            choices = iter(choose(logits, [draw for _, draw in draws]))
+            choices = iter(self._choose(chunks, fillers, late_masks))
         except Exception as error:
-            if len(chunks) > 1:
-                return [result for chunk in chunks for result in self._run([chunk])]
-            seq = chunks[0].seq
-            self._emit(seq, _failure(self._running[seq].ticket, error))
+            if len(chunks) + len(fillers) > 1 and chunks:
+                return [each for chunk in chunks for each in self._run([chunk], (), late_masks)]
+            for chunk in chunks:
+                self._emit(chunk.seq, _failure(self._running[chunk.seq].ticket, error))
             # Some faults of a GPU last for good. Then the engine must die, so that it is replaced.
             self._try_a_pass()
             return []
-        return [(c, self._tokens(c, list(islice(choices, c.draws)))) for c in chunks]
+        chosen = [(chunk, list(islice(choices, chunk.draws))) for chunk in chunks]
+        late = late_masks()
+        return [(chunk, self._tokens(chunk, own)) for chunk, own in chosen if chunk.seq not in late]
+
+    def _choose(
+        self, chunks: list[ScheduledChunk], fillers: Sequence[Filler], late_masks: LateMasks
+    ) -> list[Choice | None]:
+        """Compute one pass's logits, and choose a token from each row of them."""
+        inputs = [_inputs(chunk, self._running[chunk.seq]) for chunk in chunks]
+        inputs += [self._dummy_chunk(each.tokens) for each in fillers]
+        if not self.runner.starts_at_once(sum(len(each.tokens) for each in inputs)):
+            self._meanwhile(self)
+        logits = self.runner.run(inputs, self._cache)
+        self._meanwhile(self)
+        draws = [(chunk.seq, draw) for chunk in chunks for draw in _draws(chunk)]
+        if not all(self.has_mask(seq) for seq, _ in draws):
+            logits[:1, :1].cpu()  # waits for a GPU, so that the masks have all of the pass's time
+        late = late_masks()
+        for row, (seq, draw) in enumerate(draws):
+            if draw.given < 0 and seq not in late and (processor := self._processors.get(seq)):
+                processor.apply(logits[row])
+        return choose(logits, [draw for _, draw in draws] + [_DUMMY_DRAW] * len(fillers))
 
     def _tokens(self, chunk: ScheduledChunk, choices: list[Choice | None]) -> _Tokens:
         """Turn a chunk's choices into tokens, up to the first wrong draft or the answer's end."""
@@ -227,9 +249,14 @@ class Engine:
             self.cancel(ticket)
 
     def _try_a_pass(self) -> None:
-        """Run one token through the model, in the spare block. It raises if the device fails."""
+        """Run one token through the model. It raises if the device fails."""
+        self.runner.run([self._dummy_chunk(1)], self._cache).cpu()
+
+    def _dummy_chunk(self, tokens: int) -> Chunk:
+        """Make a chunk whose keys and values all go to the spare block, which nobody reads."""
+        tokens = min(tokens, self.runner.checkpoint.context_tokens)
         spare_block = self._cache.shape[1] - 1
-        self.runner.run([Chunk([0], 0, [spare_block], logits=1)], self._cache).cpu()
+        return Chunk([0] * tokens, 0, [spare_block] * blocks_for(tokens), logits=1)
 
     def _pin(self, prefix: tuple[int, ...], step_tokens: int) -> None:
         """Compute a public prefix's whole blocks, and keep them in the cache for good."""
@@ -253,6 +280,17 @@ class Engine:
             raise InvalidRequestError("a stop token or a biased one is outside the vocabulary")
         if not (sampling.temperature >= 0 and 0 <= sampling.top_p <= 1):
             raise InvalidRequestError("temperature must be at least 0, and top_p between 0 and 1")
+
+
+def _passes(
+    plan: list[ScheduledChunk], fillers: Sequence[Filler]
+) -> list[tuple[list[ScheduledChunk], list[Filler]]]:
+    """Group a step's chunks and dummy tokens by the forward pass that they share."""
+    shared = [chunk for chunk in plan if not chunk.seq.compartment]
+    passes = [(shared, [each for each in fillers if not each.has_own_pass])]
+    passes += [(chunks, []) for chunks in passes_of(plan) if chunks[0].seq.compartment]
+    passes += [([], [each]) for each in fillers if each.has_own_pass]
+    return [each for each in passes if any(each)]
 
 
 def _inputs(chunk: ScheduledChunk, running: _Running) -> Chunk:

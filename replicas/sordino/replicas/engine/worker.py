@@ -15,8 +15,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from sordino.replicas.engine.core import Engine, EngineError, Result, Ticket
+from sordino.replicas.engine.core import Engine
 from sordino.replicas.engine.invariance import invariant_fingerprint
+from sordino.replicas.engine.ticket import EngineError, Result, Ticket
 from sordino.replicas.executor.lora import Lora
 from sordino.replicas.model.adapter import Pairs
 from sordino.replicas.protocol.deadlines import LevelChange, Load
@@ -31,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 _T = TypeVar("_T")
-_Command = Callable[[Engine], None]
+_Command = Callable[[Engine], object]
 _Fail = Callable[[Exception], None]
 _Deliveries = list[tuple[asyncio.Queue[Result], Result]]
 
@@ -49,6 +50,7 @@ class EngineWorker:
         self._load, self._step_ends_by_s = Load(), math.inf
         self._unsent: defaultdict[asyncio.AbstractEventLoop, _Deliveries] = defaultdict(list)
         self._loras: dict[str, Lora] = {}
+        self._own_step: Callable[[], None] | None = None
         loaded: Future[None] = Future()
         self._thread = threading.Thread(target=self._main, args=[loaded], name="engine")
         self._thread.daemon = True
@@ -97,6 +99,16 @@ class EngineWorker:
 
     async def purge(self, owner: str) -> int:
         return await self._call(lambda engine: engine.purge(owner))
+
+    async def hand_over_steps(
+        self, prepare: Callable[[Engine], Callable[[], None]], on_stop: _Fail
+    ) -> None:
+        """Have the thread repeat the step that `prepare` returns, in place of its own.
+
+        `on_stop` is called on that thread when the engine dies or is closed.
+        """
+        self._own_step = await self._call(prepare)
+        self._send(lambda _: None, on_stop)
 
     def stats(self) -> EngineStats:
         """Return the statistics as they were between the latest two steps."""
@@ -173,7 +185,10 @@ class EngineWorker:
         while True:
             if engine.scheduler.idle:
                 self._load = Load()
-            if engine.scheduler.idle or not self._commands.empty():
+            if self._own_step and self._commands.empty():
+                self._step_ends_by_s = time.monotonic() + self._settings.hung_s
+                self._own_step()
+            elif engine.scheduler.idle or not self._commands.empty():
                 self._deliver(engine)  # a command may take long
                 command = self._commands.get()
                 if command is None:

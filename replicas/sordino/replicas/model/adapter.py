@@ -15,7 +15,7 @@ from torch import Tensor
 
 from sordino.replicas.model.checkpoint import UnsupportedModelError, read_json
 from sordino.replicas.model.lora_config import AdapterError, LoraConfig, shown
-from sordino.replicas.protocol.adapters import AdapterLimits, LinearLayer
+from sordino.replicas.protocol.adapters import AdapterLimits, AdapterRef, LinearLayer
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
@@ -46,6 +46,14 @@ class AdapterFacts:
 def read_adapter(folder: str, limits: AdapterLimits) -> tuple[Pairs, AdapterFacts]:
     pairs = dict(_read(Path(folder), limits, is_new=False))
     return pairs, _facts(pairs.items())
+
+
+def read_unchanged(adapter: AdapterRef, limits: AdapterLimits) -> Pairs:
+    """Read an adapter's weights, and raise if they are not those that were added."""
+    pairs, facts = read_adapter(adapter.path, limits)
+    if facts.digest != adapter.digest:
+        raise AdapterError("its files have changed since it was added")
+    return pairs
 
 
 def inspect_adapter(folder: str, limits: AdapterLimits) -> AdapterFacts:

@@ -7,6 +7,8 @@ from typing import Any
 
 from sordino.replicas.protocol.request import EngineRequest
 
+REPORTED_TENANTS = 200  # the busiest, which a replica names to the operator
+
 _TIGHT_PART = 0.5  # a token with less than this part of `first_ms` to spare was a near thing
 _TIGHT_LEVEL = 5  # levels keep slack small, so there the sign is a need for gaps twice as wide
 _WINDOW_S = 5

@@ -27,3 +27,4 @@ class AdapterRef(NamedTuple):
     id: str  # one tenant's alone, even if another has the same file
     path: str
     digest: str  # of its weights, when it was added
+    load_s: float = 0  # the time that its pool allows for loading it

@@ -43,6 +43,9 @@ class Route:
     current_promise: Callable[[], str] | None = None  # for when its own kind of replica has gone
     failed: list[str] = field(default_factory=list)
     disrupted: bool = False  # a replica failed, or there was none
+    # Public times on the ingress's clock, for a replica that must not be told of any other.
+    arrival_s: float = 0
+    first_due_s: float = 0  # if it has deadlines
 
     def failed_here(self) -> None:
         """Note that its current replica failed or declined it."""
@@ -70,6 +73,7 @@ class EngineRequest:
     is_gated: bool = False  # no token is wanted before it is due
     tier: Tier = "default"
     weight: int = 1  # of its party's fair share
+    is_reserved: bool = False  # it runs in its party's slice, and a replica with none declines it
     trace: str = ""  # a W3C traceparent
     input_tokens: tuple[int, ...] = ()  # of each input to embed. The prompt has them end to end
     pooling: Pooling = Pooling()  # noqa: RUF009

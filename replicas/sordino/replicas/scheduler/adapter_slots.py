@@ -6,6 +6,9 @@ while, the slots that it waits for take no new requests until one has drained.
 
 from dataclasses import dataclass, field, replace
 
+# An adapter that is idle this long is unloaded, so that a removed one does not stay for ever.
+IDLE_S = 600
+
 _HELD_FOR_FREE = 4  # a party may hold this many slots for each that is left
 _PATIENCE_S = 0.5
 

@@ -26,11 +26,14 @@ class _LruCache:
 
 
 class BlockPool:
-    def __init__(self, size: int, secret: bytes, model: str) -> None:
-        self.size = size  # pinned blocks are extra, and numbered from here
+    def __init__(self, size: int, secret: bytes, model: str, own: range | None = None) -> None:
+        """Take blocks numbered up to `size`, or only the `own` ones if several pools share them."""
+        own = range(size) if own is None else own
+        self.size = len(own)
+        self._first_pinned = size  # pinned blocks are extra
         self._secret = secret
         self._model = self._hash(model.encode(errors="surrogateescape"))
-        self._free = list(reversed(range(size)))
+        self._free = list(reversed(own))
         self._users: dict[int, int] = {}  # of each block in use
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -65,13 +68,13 @@ class BlockPool:
         for _ in range(len(tokens) // BLOCK_TOKENS):
             content = self._next_content(keys, tokens, self._model)
             if content not in self._public:
-                block, key = self.size + self.pinned, self._hash(b"public" + content)
+                block, key = self._first_pinned + self.pinned, self._hash(b"public" + content)
                 self._public[content], self._block_of[key], self._users[block] = key, block, 1
             keys.append(self._public[content])
         return self.match(keys), len(keys) - (self.pinned - before)
 
     def is_pinned(self, block: int) -> bool:
-        return block >= self.size
+        return block >= self._first_pinned
 
     def extend_keys(
         self, keys: list[bytes], scope: bytes, tokens: Sequence[int], adapter: str = ""

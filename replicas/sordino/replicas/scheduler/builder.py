@@ -43,7 +43,7 @@ class ScheduleBuilder:
             scored = tokens - 1 if samples else tokens
         chunk = ScheduledChunk(seq, seq.computed, tokens, samples, scored=scored)
         self.chunks[seq] = chunk
-        self.duration_s += self._new_pass_s(seq) + self.costs.chunk_s(chunk.start, tokens)
+        self.duration_s += self._overhead_s(seq) + self.costs.chunk_s(chunk.start, tokens)
         self.duration_s += chunk.scored * self.costs.sample_s
         self._compartments.add(seq.compartment)
         self._rows_left -= 1
@@ -72,8 +72,8 @@ class ScheduleBuilder:
             self.duration_s += len(drafts) * draft_s
             self._tokens_left -= len(drafts)
 
-    def _new_pass_s(self, seq: SequenceState) -> float:
-        """Return the cost of the further pass that this request needs, if it needs one."""
+    def _overhead_s(self, seq: SequenceState) -> float:
+        """Return what a request adds beside its tokens: a further pass, if it needs one."""
         is_paid = not self._compartments or seq.compartment in self._compartments
         return 0.0 if is_paid else self.costs.step_s
 
@@ -102,7 +102,7 @@ class ScheduleBuilder:
     def _affordable(self, seq: SequenceState, start: int, limit_s: float) -> int:
         """Count the tokens from `start` on that fit in what is left of the step."""
         most = min(len(seq.tokens) - start, self._tokens_left)
-        left_s = limit_s - self.duration_s - self._new_pass_s(seq)
+        left_s = limit_s - self.duration_s - self._overhead_s(seq)
         costs = self.costs
         if seq.is_scoring:
             most = min(most, self._scores_left)

@@ -76,6 +76,9 @@ class StepCosts:
                 too_many = middle
         return fits
 
+    def times(self, factor: float) -> "StepCosts":
+        return StepCosts.of(price * factor for price in self.prices())
+
     def prices(self) -> tuple[float, ...]:
         return (self.step_s, self.token_s, self.sample_s, self.key_s, self.pair_s)
 

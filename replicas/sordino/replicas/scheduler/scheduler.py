@@ -27,13 +27,21 @@ class InvalidRequestError(ValueError):
 class Scheduler(RequestQueue):
     """The queue of the built-in engine, which calls `plan` and then `apply` for each step."""
 
-    def __init__(self, settings: EngineSettings, secret: bytes, estimate: CostEstimate) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        secret: bytes,
+        estimate: CostEstimate,
+        own_blocks: range | None = None,
+    ) -> None:
+        """Use the whole cache, or only `own_blocks` if other schedulers have the rest."""
         if min(settings.max_rows, settings.max_step_tokens) < 1:
             raise ValueError("max_rows and max_step_tokens must be at least 1")
         if settings.kv_cache_tokens < BLOCK_TOKENS:
             raise ValueError(f"kv_cache_tokens must be at least {BLOCK_TOKENS}")
         super().__init__(estimate)
-        self.pool = BlockPool(settings.kv_cache_tokens // BLOCK_TOKENS, secret, settings.model_dir)
+        blocks = settings.kv_cache_tokens // BLOCK_TOKENS
+        self.pool = BlockPool(blocks, secret, settings.model_dir, own_blocks)
         self._settings = settings
         self._kv_cache = KVCacheManager(self.pool)
         self._drafts = self._accepted = 0
@@ -67,7 +75,6 @@ class Scheduler(RequestQueue):
 
         It is empty only if the queue is idle or some of its requests are `unready`.
         """
-        costs = self.estimate.costs
         self._refresh_shares(now_s)
         ready = [seq for seq in self.seqs if seq not in unready]
         paced = [seq for seq in ready if seq.request.deadlines]
@@ -75,7 +82,7 @@ class Scheduler(RequestQueue):
         for seq in paced:
             seq.timetable.pass_time(now_s)
         while True:
-            builder = ScheduleBuilder(self._settings, self._kv_cache, costs, now_s)
+            builder = self._new_builder(now_s)
             if paced:
                 fill_paced(builder, paced, self.estimate.noise)
             if unpaced and not builder.chunks:
@@ -105,6 +112,13 @@ class Scheduler(RequestQueue):
             self._kv_cache.advance(seq, chunk.tokens + accepted)
             self._drafts += len(chunk.drafts)
             self._accepted += accepted
+
+    def purge(self, owner: str) -> list[int]:
+        """Free an owner's cached blocks, and return them."""
+        return self.pool.purge(owner)
+
+    def _new_builder(self, now_s: float) -> ScheduleBuilder:
+        return ScheduleBuilder(self._settings, self._kv_cache, self.estimate.costs, now_s)
 
     def _take_in(self, seq: SequenceState) -> int:
         is_plain = not (seq.request.sensitive or seq.request.sampling.needs_logits_processor)

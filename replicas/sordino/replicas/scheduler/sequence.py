@@ -140,6 +140,13 @@ class ScheduledChunk(NamedTuple):
         return self.scored + self.samples + len(self.drafts)
 
 
+class Filler(NamedTuple):
+    """Dummy tokens, which use up the time that a reserved party leaves idle."""
+
+    tokens: int
+    has_own_pass: bool = False
+
+
 def passes_of(plan: list[ScheduledChunk]) -> list[list[ScheduledChunk]]:
     """Group a plan's chunks by the forward pass that they share."""
     passes: dict[str | None, list[ScheduledChunk]] = {}

@@ -1,0 +1,94 @@
+"""Holds a replica's reports in an ingress until their stamps.
+
+A replica sends every ingress one report for each step, even an empty one. So the number of looks,
+and their times, never follow what a reserved party sends. Nothing is acted on when it comes: not a
+report, and not the link's end.
+"""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from typing import Generic, Protocol, TypeVar
+
+from sordino.metering.bound.clock import FrontClock
+from sordino.metering.bound.reserved.stalls import RUNGS_S, Series
+
+TRANSIT_S = 0.01  # for a message's way over a link, and the error of the two clocks
+
+_COVER_POLL_S = 0.25
+
+
+class Stamped(Protocol):
+    @property
+    def stamp_s(self) -> float:
+        """When it may leave its replica, on the ledger's clock."""
+
+
+class LedgerClock(Protocol):
+    offset_s: float  # of the ledger's clock from this process's
+
+
+Report = TypeVar("Report", bound=Stamped)
+
+
+class HeldReports(Generic[Report]):
+    def __init__(
+        self, series: Series, ledger: LedgerClock, clock: Callable[[], FrontClock]
+    ) -> None:
+        self._series, self._ledger, self._clock = series, ledger, clock
+        self._came: asyncio.Queue[tuple[Report | None, float]] = asyncio.Queue()
+        self._now = asyncio.get_running_loop().time
+
+    async def run(
+        self, first: Report, later: AsyncGenerator[Report, None], deliver: Callable[[Report], None]
+    ) -> None:
+        """Deliver each report at its time. Return at the time when the replica counts as gone."""
+        self._note(first)
+        receiving = asyncio.create_task(self._receive(later))
+        try:
+            await self._release_all(first.stamp_s + TRANSIT_S, deliver)
+        finally:
+            receiving.cancel()
+
+    async def _release_all(self, public_s: float, deliver: Callable[[Report], None]) -> None:
+        series = self._series
+        while True:
+            covered_s = series.due_s(public_s)
+            while not series.is_covered:
+                covered_s += _COVER_POLL_S
+                await self._sleep_until(covered_s)
+            report, came_s = await self._next(dead_s=series.due_s(public_s) + RUNGS_S[-1])
+            if report:
+                public_s = report.stamp_s + TRANSIT_S
+            # A link's end has no stamp, so its rungs count from the report before it.
+            at_s = series.count_from(public_s, came_s, is_end=report is None)
+            if at_s is None:
+                return
+            await self._sleep_until(at_s + self._clock().dither())
+            if report is None:
+                return
+            deliver(report)
+
+    async def _next(self, dead_s: float) -> tuple[Report | None, float]:
+        """Wait for the next report, and return it with when it came. Silence is the link's end."""
+        if not self._came.empty():
+            return self._came.get_nowait()
+        try:
+            async with asyncio.timeout_at(dead_s - self._ledger.offset_s):
+                return await self._came.get()
+        except TimeoutError:
+            return None, math.inf
+
+    async def _receive(self, reports: AsyncGenerator[Report, None]) -> None:
+        with suppress(Exception):  # whatever broke the link, it is only the link's end
+            async with aclosing(reports):
+                async for report in reports:
+                    self._note(report)
+        self._note(None)
+
+    def _note(self, report: Report | None) -> None:
+        self._came.put_nowait((report, self._now() + self._ledger.offset_s))
+
+    async def _sleep_until(self, ledger_s: float) -> None:
+        await self._clock().sleep_until(ledger_s - self._ledger.offset_s)

@@ -1,0 +1,129 @@
+"""An ingress's end of one feed. Inputs leave with public times, and reports are read at theirs."""
+
+import asyncio
+import itertools
+import math
+import secrets
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import Any, Protocol
+
+from sordino.metering.bound.clock import FrontClock
+from sordino.metering.bound.reserved.allowances import Allowances
+from sordino.metering.bound.reserved.reports import TRANSIT_S, HeldReports, LedgerClock
+from sordino.metering.bound.reserved.stalls import Series
+from sordino.replicas.pool.client import Frames
+from sordino.replicas.protocol.deadlines import LevelChange, Load
+from sordino.replicas.protocol.outputs import EngineOutput
+from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.reservations.messages import (
+    DECLINED,
+    Answer,
+    Cancellation,
+    Entry,
+    LevelNotice,
+    OpenFeed,
+    StepReport,
+    Submission,
+)
+
+_LEAST_TERM_S = 0.03  # for a pool whose config has yet to turn on the front's clock
+# A reserved party's tokens are written this much later, so that no one else's wait behind them.
+_RESERVED_AFTER_S = 0.002
+
+
+class Link(Protocol):
+    """One connection to a replica, on which everything arrives in order."""
+
+    def call(self, request: object) -> AsyncGenerator[Any, None]: ...
+
+    def post(self, message: object) -> None:
+        """Send a message that has no answer."""
+
+
+class ReplicaError(Exception):
+    """A request failed on its replica, or the replica has gone. It names only a type."""
+
+
+class Feed:
+    def __init__(self, link: Link, ledger: LedgerClock, clock: Callable[[], FrontClock]) -> None:
+        self.takes_requests, self.load = False, Load()  # as its latest report said
+        self.series: Series | None = None  # from its first report on
+        self._link, self._ledger, self._clock = link, ledger, clock
+        self._id, self._numbers = secrets.token_hex(8), itertools.count()
+        self._calls: dict[int, asyncio.Queue[EngineOutput | str]] = {}
+        self._loop = asyncio.get_running_loop()
+
+    async def run(self, allowances: Allowances, on_open: Callable[[], None]) -> None:
+        """Read the replica's reports, until it counts as gone.
+
+        `on_open` is called whenever it starts to take requests.
+        """
+
+        def deliver(report: StepReport) -> None:
+            took_requests = self.takes_requests
+            self.takes_requests, self.load = report.takes_requests, report.load
+            self._hand_out(report.answers)
+            if report.reserved_answers:
+                self._loop.call_later(_RESERVED_AFTER_S, self._hand_out, report.reserved_answers)
+            if self.takes_requests and not took_requests:
+                on_open()
+
+        async with aclosing(self._link.call(OpenFeed(self._id))) as reports:
+            first = None
+            with suppress(Exception):  # it has shown nothing, so its end costs nothing
+                first = await anext(reports)
+            if first is None:
+                return
+            self.series = Series(allowances.new_purse("report"))
+            try:
+                held = HeldReports[StepReport](self.series, self._ledger, self._clock)
+                await held.run(first, reports, deliver)
+            finally:
+                allowances.forfeit(self.series.purse)
+                self.takes_requests = False
+                self._hand_out([Answer(number, "ConnectionResetError") for number in self._calls])
+
+    async def call(self, request: EngineRequest) -> Frames:
+        """Send a request, and yield its tokens. With none, the replica declined it."""
+        route, number = request.route, next(self._numbers)
+        party = request.party if request.is_reserved else ""
+        entry_s = self._entry_s(route.arrival_s)
+        if deadlines := request.deadlines:
+            due_s = route.first_due_s + len(request.produced) * deadlines.schedule.gap_s()
+            request = replace(request, deadlines=replace(deadlines, first_due_s=due_s - entry_s))
+        results = self._calls[number] = asyncio.Queue()
+        self._link.post(Submission(self._entry(number, entry_s, party), request))
+        try:
+            while (result := await results.get()) != DECLINED:
+                if isinstance(result, str):
+                    raise ReplicaError(result)
+                yield [result]
+                if result.token.finish_reason:
+                    return
+        finally:
+            if self._calls.pop(number, None):
+                leaves_s = max(entry_s, self._entry_s(route.arrival_s))
+                self._link.post(Cancellation(self._entry(number, leaves_s, party)))
+
+    def follow(self, change: LevelChange, sealed_s: float) -> None:
+        """Tell the replica of a change of level. Both times are on the ledger's clock."""
+        entry_s = self._entry_s(sealed_s - self._ledger.offset_s)
+        self._link.post(LevelNotice(self._entry(next(self._numbers), entry_s), change))
+
+    def _entry_s(self, public_s: float) -> float:
+        """Return the first whole number of terms after a public time that can still be made."""
+        term_s = max(self._clock().front_s, _LEAST_TERM_S)
+        terms = math.ceil((self._loop.time() + TRANSIT_S - public_s) / term_s)
+        return public_s + max(1, terms) * term_s
+
+    def _entry(self, number: int, at_s: float, party: str = "") -> Entry:
+        return Entry(self._id, number, at_s + self._ledger.offset_s, party)
+
+    def _hand_out(self, answers: list[Answer]) -> None:
+        for number, result in answers:
+            if results := self._calls.get(number):
+                results.put_nowait(result)
+                if isinstance(result, str) or result.token.finish_reason:
+                    del self._calls[number]

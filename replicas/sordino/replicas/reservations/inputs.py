@@ -1,0 +1,78 @@
+"""A replica's inputs, from their arrival until the model clock reaches their times."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sordino.metering.bound.reserved.allowances import Allowances
+from sordino.metering.bound.reserved.stalls import Series
+from sordino.replicas.reservations.messages import Cancellation, Input
+
+
+class _Due(NamedTuple):
+    """An input in its order of entry, which never follows the order of arrival."""
+
+    at_s: float
+    feed: str
+    number: int
+    is_cancellation: bool
+    input: Input
+
+
+class _Line:
+    """One feed's inputs, in the order in which they were sent."""
+
+    def __init__(self, series: Series) -> None:
+        self.series = series
+        self.unseen: deque[tuple[Input, float]] = deque()  # with when each came
+        self.entered_s: dict[int, float] = {}  # of requests that have yet to be taken
+
+
+class Inputs:
+    """The inputs of one slice, or those of all unreserved work."""
+
+    def __init__(self, allowances: Allowances, party: str) -> None:
+        self.stalls = 0
+        self._allowances, self._party = allowances, party
+        self._lines: dict[str, _Line] = {}
+        self._due: list[_Due] = []
+
+    def open(self, feed: str) -> None:
+        self._lines[feed] = _Line(Series(self._allowances.new_purse("input", self._party)))
+
+    def close(self, feed: str) -> None:
+        self._allowances.forfeit(self._lines.pop(feed).series.purse)
+        self._due = sorted(each for each in self._due if each.feed != feed)
+
+    def receive(self, input: Input, planned_s: float) -> None:
+        """Note an input's arrival. It is too late for the step that began at `planned_s`."""
+        if line := self._lines.get(input.entry.feed):
+            line.unseen.append((input, math.nextafter(planned_s, math.inf)))
+
+    def look(self) -> Iterable[str]:
+        """Fix when each input that has come enters. Return the feeds that count as dead."""
+        return [feed for feed, line in self._lines.items() if not self._look_at(line)]
+
+    def take(self, now_s: float) -> Input | None:
+        """Return the next input that counts by now."""
+        if not self._due or self._due[0].at_s > now_s:
+            return None
+        due = heapq.heappop(self._due)
+        self._lines[due.feed].entered_s.pop(due.number, None)
+        return due.input
+
+    def _look_at(self, line: _Line) -> bool:
+        while line.unseen and line.series.is_covered:
+            input, came_s = line.unseen.popleft()
+            entry, stalls = input.entry, line.series.stalls
+            at_s = line.series.count_from(entry.at_s, came_s)
+            self.stalls += line.series.stalls - stalls
+            if at_s is None:
+                return False
+            # A cancellation never overtakes its request.
+            at_s = line.entered_s[entry.number] = max(at_s, line.entered_s.get(entry.number, at_s))
+            is_cancellation = isinstance(input, Cancellation)
+            heapq.heappush(self._due, _Due(at_s, entry.feed, entry.number, is_cancellation, input))
+        return True
