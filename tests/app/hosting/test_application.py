@@ -13,13 +13,11 @@ from sordino.app.hosting.startup_checks import Promise, promise_key
 from sordino.app.inputs.model_files import Model
 from sordino.app.launch.local_ray import configure_ray
 from sordino.app.planning.calibration import Target
-from sordino.app.telemetry.tracing import Tracing
 from sordino.app.tenancy.policy import PoolPolicy, TenancySpec
 from sordino.metering.bound.schedule import Pace
 from sordino.metering.presence import serving_board
 from sordino.metering.store import connect, redis_key
 from sordino.replicas.backends.base import Capabilities
-from sordino.replicas.pool.scaling import Demand
 from tests.app.front import ScriptedEngine, make_config, make_plan
 from tests.replicas.models import make_request
 from tests.virtual_clock import now, run
@@ -81,7 +79,8 @@ def test_a_pool_is_woken_again_if_the_replica_that_answered_was_leaving(monkeypa
 
     async def wake():
         if woken_s:
-            new = Mock(replica_metadata={"host": "h", "port": 1, "certificate": ""})
+            endpoint = {"host": "h", "port": 1, "certificate": ""}
+            new = Mock(replica_metadata={"endpoint": endpoint, "is_clocked": False})
             notify(Mock(running_replicas=[new, Mock(replica_metadata={})]))
         woken_s.append(now())
 
@@ -158,20 +157,16 @@ def test_a_request_takes_on_a_newer_promise_only_if_it_differs_in_arithmetic_alo
 
 
 async def test_a_replica_declines_a_request_that_was_admitted_under_another_promise():
-    from sordino.app.hosting.pool import Replica
+    from sordino.app.hosting.services import service_of
 
-    async def tokens(promise):
-        request = replace(make_request([1], 2), promise=promise)
-        return len([output async for output in replica._generate(request)])
+    async def tokens(promise, **fields):
+        request = replace(make_request([1], 2), promise=promise, **fields)
+        return sum([len(frame) async for frame, _ in service.answer(request)])
 
-    replica = Replica.__new__(Replica)
-    replica._outputs_of, replica._demand, replica._tracing = (
-        ScriptedEngine().generate,
-        Demand(),
-        Tracing("", None),
-    )
-    replica._promise_id, replica._served, replica._id = "new", 0, "r"
+    spec, new = Mock(adapters=None, reservations=()), Mock(id="new", clock=None)
+    service = await service_of(spec, ScriptedEngine(), new, Mock(), "r")
     assert [await tokens(promise) for promise in ("new", "", "old")] == [2, 2, 0]
+    assert await tokens("new", is_reserved=True) == 0  # it has no slice to hide that in
 
 
 @pytest.mark.parametrize(

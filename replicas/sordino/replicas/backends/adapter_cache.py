@@ -114,7 +114,7 @@ class AdapterCache:
             await asyncio.sleep(max(0, clock_s - _BURST_S - now()))
             started_s = now()
             try:
-                pairs = await asyncio.to_thread(read_unchanged, adapter, self._limits)
+                pairs = await self._read(adapter)
                 await asyncio.gather(*self._removals, return_exceptions=True)
                 await self._backend.add_adapter(adapter.id, pairs)
             except Exception as error:
@@ -123,3 +123,6 @@ class AdapterCache:
             finally:
                 self._load_clocks_s = {p: s for p, s in self._load_clocks_s.items() if s > now()}
                 self._load_clocks_s[party] = clock_s + (now() - started_s) / _LOADING_SHARE
+
+    async def _read(self, adapter: AdapterRef) -> Pairs:
+        return await asyncio.to_thread(read_unchanged, adapter, self._limits)
