@@ -15,6 +15,7 @@ from sordino.app.api.listeners import Listeners
 from sordino.app.api.ports import Addresses, free_ports
 from sordino.app.config.listen import Listen
 from sordino.app.config.schema import Config, PaceConfig
+from sordino.app.config.unpaced import paced_share
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol.errors import ApiError
 from sordino.app.protocol.frames import Collector
@@ -86,6 +87,8 @@ def make_plan(pool=None, tenants=None, invariant=True, longest_token_bytes=1, **
             model=config.model_name(name),
             deployment=name,
             adapters=config.adapter_terms.get(name),
+            has_unpaced_tenants=bool(config.unpaced_residents(name)),
+            paced_share=paced_share(config, name),
         )
 
     pools = {name: policy(name, pool) for name, pool in config.pools.items()}

@@ -70,6 +70,8 @@ class PoolModes:
 
     def of(self, tenant: TenantPolicy) -> "Mode":
         pool = self._pool
+        if tenant.seat.skips_pace:
+            return Mode(pool.for_tenant(tenant))
         if not tenant.seat.reserved_share:
             return self._usual
         if not (tenant.seat.is_gated and pool.tariff):
@@ -302,7 +304,7 @@ class GatedMode(_ScheduledMode):
             gate=self.gate(processed, pacing, hold.purse),
             route=route,
             cached_tokens=_cached_tokens(processed, hold.admission),
-            is_bounded=self.pool.is_bounded,
+            is_bounded=self.pool.is_bounded_for(processed.tenant),
             window=admitted.flex.window if admitted.flex else None,
         )
 

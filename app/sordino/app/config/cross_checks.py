@@ -64,14 +64,24 @@ def check_adapters(config: ConfigSections) -> None:
 
 
 def check_sensitive(config: ConfigSections) -> None:
-    for pool in (name for name, pool in config.pools.items() if not pool.is_gated):
-        residents = config.residents(pool)
+    """Refuse a sensitive tenant that others in its pool could watch without a bound."""
+    for name, pool in config.pools.items():
+        residents = config.residents(name)
+        ungated = config.unpaced_residents(name) if pool.is_gated else list(residents)
         for where, settings in residents.items():
-            is_alone = len(residents) == 1 and where.startswith("tenants.")
-            if settings.sensitive and not (is_alone or config.reserved_party(where)):
+            if not settings.sensitive or config.reserved_party(where):
+                continue
+            # A template's tenants can watch each other.
+            watchers = [each for each in ungated if each != where or each.startswith("templates.")]
+            if watchers and pool.is_gated:
+                raise ValueError(
+                    f"{where}.sensitive: {watchers[0]} has `pace: none` in {name!r}, and could "
+                    "watch it without a bound. Give it a reserved_share, or a pool of its own"
+                )
+            if watchers:
                 raise ValueError(
                     f"{where}.sensitive: needs a paced pool, or one of its own; "
-                    f"{pool!r} has other tenants and no enforced pace. Or give it a reserved_share"
+                    f"{name!r} has other tenants and no enforced pace. Or give it a reserved_share"
                 )
 
 

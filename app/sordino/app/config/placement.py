@@ -33,13 +33,24 @@ def exposed_neighbours(config: Config, hosts: Hosts, name: str) -> tuple[str, ..
 
 
 def refuse_exposed_sensitive_tenants(config: Config, hosts: Hosts) -> None:
-    pools = config.pools
-    for name in pools:
-        unpaced = [n for n in exposed_neighbours(config, hosts, name) if not pools[n].is_gated]
-        residents = config.residents(name).items() if unpaced else ()
-        if sensitive := [where for where, settings in residents if settings.sensitive]:
-            raise SetupError(
-                f"{sensitive[0]}.sensitive: pool {unpaced[0]} has no enforced pace and may run "
-                "on the same machine, so its tenants could watch this one without a bound. "
-                "On a cluster, give the two pools different `nodes`."
-            )
+    for name in config.pools:
+        for where, settings in config.residents(name).items():
+            if settings.sensitive and (how := _unbounded_watchers(config, hosts, name, where)):
+                raise SetupError(
+                    f"{where}.sensitive: {how} and may run on the same machine, so its tenants "
+                    "could watch this one without a bound. "
+                    "On a cluster, give the two pools different `nodes`."
+                )
+
+
+def _unbounded_watchers(config: Config, hosts: Hosts, name: str, where: str) -> str | None:
+    """Say which other pool could watch the resident `where` of this one without a bound."""
+    for other_name, other in config.pools.items():
+        if other_name == name or not may_meet(config.pools[name].nodes, other.nodes, hosts):
+            continue
+        if not other.is_gated:
+            return f"pool {other_name} has no enforced pace"
+        for each in config.unpaced_residents(other_name):
+            if each != where or each.startswith("templates."):
+                return f"pool {other_name} has {each} with `pace: none`"
+    return None

@@ -21,6 +21,7 @@ from sordino.app.config.tenants import (
 )
 from sordino.app.config.top_level import ConfigSections
 from sordino.app.config.units import Bits, Count, Lanes, seconds
+from sordino.app.config.unpaced import check_unpaced
 
 __all__ = [
     "Adapters",
@@ -52,6 +53,7 @@ class Config(ConfigSections):
         check_models(self)
         check_adapters(self)
         check_sensitive(self)
+        check_unpaced(self)
         check_servers(self)
         check_reservations(self)
         self.pools.update(

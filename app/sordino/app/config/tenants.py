@@ -1,13 +1,13 @@
 """The config's sections for tenants, templates, budget groups and keys."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sordino.app.config.pools import DEDICATED, Pool
 from sordino.app.config.section import Name, Section, Variable
-from sordino.app.config.units import Bits, Count, Duration, Lanes, Share, off_is_absent
+from sordino.app.config.units import Bits, Count, Duration, Lanes, Share, off_is_absent, off_is_none
 from sordino.metering.bound.schedule import Tier
 
 
@@ -56,11 +56,19 @@ class Template(Section):
     tiers: list[Tier] = Field(default=["default", "flex"], min_length=1)
     cache_group: Annotated[Name | None, BeforeValidator(off_is_absent)] = None
     sensitive: bool = False
+    pace: Literal["none"] | None = None  # None: that of each of its pools
     max_tenants: Count = 1000  # once so many stand on it, a service key signs up no more
 
     @property
     def stated_pools(self) -> list[str]:
         return list(dict.fromkeys(self.pools or ([self.pool] if self.pool else [])))
+
+    @field_validator("pace", mode="before")
+    @classmethod
+    def _can_only_turn_the_pace_off(cls, pace: object) -> object:
+        if pace is not None and off_is_none(pace) != "none":
+            raise ValueError("can only be none here. Leave it out for the pool's pace")
+        return None if pace is None else "none"
 
     @model_validator(mode="after")
     def _names_its_pools_once(self) -> Self:

@@ -138,6 +138,12 @@ class ConfigSections(Section):
     def residents(self, pool: str) -> dict[str, Template]:
         return {where: each for where, (each, pools) in self.members.items() if pool in pools}
 
+    def unpaced_residents(self, pool: str) -> list[str]:
+        """Return the places of the tenants and templates that have `pace: none` in a paced pool."""
+        if not self.pools[pool].is_paced:
+            return []
+        return [where for where, each in self.residents(pool).items() if each.pace == "none"]
+
     def reserved_party(self, where: str) -> str:
         """Return the party of a tenant or a template, if that has a reservation, or else ""."""
         section, _, name = where.partition(".")

@@ -105,7 +105,7 @@ class Intake:
         if tenant.adapter:  # a chat arrives only once its adapter's template counts as learnt
             base = self._pools.encoder_of(tenant)
             later_s = self._adapter_encoders.allowance_s(base, tenant, request, call.from_s)
-        clock = self._pools.clocks[tenant.pool]
+        clock = self._pools.clock_at(tenant.seat)
         call.choose_pool(tenant, clock, is_gated=tenant.seat.hides_times, later_s=later_s)
         ctx.transport_terms = self._pools.transport_terms(tenant, request)
         ctx.padding = self._pools.padding(tenant, request)

@@ -10,7 +10,7 @@ from sordino.app.inputs.embedding_inputs import EncodedInputs
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.protocol.request import EmbedRequest, Request
 from sordino.app.release.padding import Padding
-from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
+from sordino.app.tenancy.policy import PoolAccess, PoolPolicy, TenantPolicy
 from sordino.metering.bound.clock import FrontClock, Lateness, SleepUntil
 from sordino.metering.bound.levels import LevelHistory
 from sordino.replicas.model.text import Vocabulary
@@ -61,20 +61,26 @@ class ServedPools:
         self._policies = policies
         self._modes = {name: PoolModes(each, self.levels[name]) for name, each in policies.items()}
         self.clocks = {name: self._clock(name, *terms[name]) for name in policies}
+        self._open_clocks = {name: self._clock(name, 0, terms[name][1]) for name in policies}
         self.strangers_clock = self._clock("", *max(terms.values(), default=(0, 0)))
 
     def mode_of(self, tenant: TenantPolicy) -> Mode:
         """Return the tenant's mode in the pool that it is asking for."""
         return self._modes[tenant.pool].of(tenant)
 
+    def clock_at(self, seat: PoolAccess) -> FrontClock:
+        """Return a tenant's clock in one pool. It has no delay if the tenant skips the pace."""
+        is_open = seat.skips_pace and not seat.hides_times
+        return (self._open_clocks if is_open else self.clocks)[seat.pool]
+
     def slowest_clock(self, tenant: TenantPolicy) -> FrontClock:
         """Return the clock for an answer about none of its pools, or before its `model` is read."""
-        clocks = (self.clocks[seat.pool] for seat in tenant.seats)
+        clocks = map(self.clock_at, tenant.seats)
         return max(clocks, key=lambda clock: (clock.front_s, clock.dither_s))
 
     def shortest_front_s(self, tenant: TenantPolicy) -> float:
         """Return the least of its pools' delays, so that a first call is in time for any."""
-        delays_s = (self.clocks[seat.pool].front_s for seat in tenant.seats)
+        delays_s = (self.clock_at(seat).front_s for seat in tenant.seats)
         return min(filter(None, delays_s), default=0)
 
     def longest_context(self, tenant: TenantPolicy) -> int:
@@ -99,8 +105,8 @@ class ServedPools:
 
     def transport_terms(self, tenant: TenantPolicy, request: Request) -> object:
         """Return what a transport has fixed by the time that its request is processed."""
-        config = self._policies[tenant.pool].config
-        return config.is_gated, config.front_s, self.padding(tenant, request)
+        is_gated = self._policies[tenant.pool].for_tenant(tenant).config.is_gated
+        return is_gated, self.clock_at(tenant.seat).front_s, self.padding(tenant, request)
 
     def _clock(self, pool: str, front_s: float, dither_ms: float) -> FrontClock:
         return FrontClock(

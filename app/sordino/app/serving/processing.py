@@ -29,7 +29,7 @@ from sordino.app.serving.pools import Encoder, ServedPools
 from sordino.app.serving.terms import Terms, terms_of
 from sordino.app.tenancy.access import Access, SuspendedError
 from sordino.app.tenancy.exposure import ceiling_bits
-from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
+from sordino.app.tenancy.policy import PoolAccess, PoolPolicy, TenantPolicy
 from sordino.metering.bound.budget import Claim
 from sordino.metering.bound.schedule import Framing
 from sordino.replicas.protocol.pooling import Pooling
@@ -60,7 +60,7 @@ class Processor:
     ) -> None:
         self._access, self._intake, self._pools, self._offload = access, intake, pools, offload
         self._adapter_encoders, self._scope_secret = adapter_encoders, scope_secret
-        self._terms: dict[str, tuple[PoolPolicy, _TermsOf]] = {}
+        self._terms: dict[tuple[str, bool], tuple[PoolPolicy, _TermsOf]] = {}
 
     async def process(
         self, ctx: RequestContext, request: Request, is_unary: bool, earlier: Claimed | None = None
@@ -98,7 +98,7 @@ class Processor:
             return mode.claim(processed, json.dumps(ctx.facts), ctx.traceparent)
 
         encoder = await self._encoder(ctx, request)
-        tenant, terms = ctx.tenant, self._terms_in(ctx.tenant.pool, mode.pool)
+        tenant, terms = ctx.tenant, self._terms_in(ctx.tenant.seat, mode.pool)
         ceiling = ceiling_bits(self._access.registry, tenant.pool)
         ctx.facts["tier"] = request.tier
         check_tier(request, tenant)
@@ -162,10 +162,11 @@ class Processor:
         base = self._pools.encoder_of(ctx.tenant)
         return await self._adapter_encoders.choose(base, ctx.tenant, request)
 
-    def _terms_in(self, name: str, pool: PoolPolicy) -> _TermsOf:
-        if name not in self._terms or self._terms[name][0] is not pool:
-            self._terms[name] = pool, lru_cache(_TENANTS_REMEMBERED)(partial(terms_of, pool))
-        return self._terms[name][1]
+    def _terms_in(self, seat: PoolAccess, pool: PoolPolicy) -> _TermsOf:
+        key = seat.pool, seat.skips_pace
+        if key not in self._terms or self._terms[key][0] is not pool:
+            self._terms[key] = pool, lru_cache(_TENANTS_REMEMBERED)(partial(terms_of, pool))
+        return self._terms[key][1]
 
 
 async def _others_tokens(

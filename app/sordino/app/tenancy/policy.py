@@ -39,6 +39,7 @@ class PoolAccess(NamedTuple):
     task: Task
     reserved_share: float = 0  # its party's, of each replica
     has_model_clock: bool = False  # some party has a reservation there
+    skips_pace: bool = False  # the pool has a pace, and the tenant has `pace: none`
 
     @property
     def hides_times(self) -> bool:
@@ -66,6 +67,7 @@ class TenantPolicy:
     party_weight: int | None = None  # None: its lanes
     adapters: tuple[AdapterEntry, ...] = ()  # that can be served
     adapter: AdapterEntry | None = None  # that a request's `model` has picked
+    has_unpaced_caller: bool = False  # a service key reaches it, and a template with `pace: none`
 
     @property
     def pool(self) -> str:
@@ -114,6 +116,11 @@ class TenantPolicy:
         return any(seat.reserved_share for seat in self.seats)
 
     @property
+    def skips_pace(self) -> bool:
+        """Whether its `pace: none` takes it off the pace of any of its pools."""
+        return any(seat.skips_pace for seat in self.seats)
+
+    @property
     def party(self) -> str:
         return f"group:{self.group.name}" if self.group else f"tenant:{self.name}"
 
@@ -124,7 +131,7 @@ class TenantPolicy:
     def pays_for_group_looks(self, pool: "PoolPolicy") -> bool:
         """Say whether its group's answers cost bits: only behind a gate, and under a limit."""
         limits = (*vars(self.group.limits).values(), self.group.slots) if self.group else ()
-        return pool.config.is_gated and any(limit != NO_LIMIT for limit in limits)
+        return pool.for_tenant(self).config.is_gated and any(limit != NO_LIMIT for limit in limits)
 
 
 @dataclass(frozen=True)
@@ -147,6 +154,19 @@ class PoolPolicy:
     adapters: Adapters | None = None  # if it takes any
     sampling_defaults: tuple[tuple[str, float], ...] = ()
     clock: ClockTerms | None = None  # if its replicas hold reservations
+    has_unpaced_tenants: bool = False  # it has a pace, and a tenant or a template that skips it
+    paced_share: float = 1  # of its unreserved engine time, which unpaced work can never take
+
+    def for_tenant(self, tenant: TenantPolicy) -> "PoolPolicy":
+        """Return the terms that apply to a tenant: an unpaced pool's, if it skips the pace."""
+        return self._without_pace if tenant.seat.skips_pace and self.pace else self
+
+    @cached_property
+    def _without_pace(self) -> "PoolPolicy":
+        # A model clock takes the times of its inputs from the front's clock, so that stays on.
+        front_ms = self.config.front_ms if self.clock else None
+        unpaced = {"pace": "none", "adapt_bits": 0, "shadow": False, "front_ms": front_ms}
+        return replace(self, config=self.config.model_copy(update=unpaced), pace=None)
 
     @cached_property
     def tariff(self) -> Tariff | None:
@@ -161,7 +181,15 @@ class PoolPolicy:
 
     @property
     def is_bounded(self) -> bool:
+        """Whether its paced tenants are under the bound, if they have no unpaced account."""
         return self.bound.holds
+
+    def is_bounded_for(self, tenant: TenantPolicy) -> bool:
+        """Say whether the bound covers what this tenant can learn.
+
+        Unpaced neighbours do not change that, unless the config shows that one caller has both.
+        """
+        return self.for_tenant(tenant).is_bounded and not tenant.has_unpaced_caller
 
     @property
     def spills(self) -> bool:
@@ -212,6 +240,7 @@ class ResolvedTemplate:
     settings: Template
     group: BudgetGroup | None
     seats: tuple[PoolAccess, ...]
+    has_unpaced_caller: bool = False
 
     def tenant(self, name: str, overrides: Mapping[str, Any] | None = None) -> TenantPolicy:
         settings, overrides = self.settings, dict(overrides or {})
@@ -233,6 +262,7 @@ class ResolvedTemplate:
             sensitive=settings.sensitive,
             tiers=tuple(each for each in get_args(Tier) if each in settings.tiers),
             party_weight=self.group.weight if self.group else weight,
+            has_unpaced_caller=self.has_unpaced_caller,
         )
 
 
@@ -317,7 +347,12 @@ def resolve_templates(config: Config) -> dict[str, ResolvedTemplate]:
     )
     if pool and ((pool.is_gated and pool.backend in ("builtin", "embedder")) or not is_private):
         templates[DEFAULT_TEMPLATE] = Template()
-    return {name: seating.resolve(template) for name, template in templates.items()}
+    resolved = {name: seating.resolve(template) for name, template in templates.items()}
+    for key in config.service_keys.values():
+        if any(seat.skips_pace for name in key.templates for seat in resolved[name].seats):
+            for name in key.templates:
+                resolved[name] = replace(resolved[name], has_unpaced_caller=True)
+    return resolved
 
 
 class _Seating:
@@ -333,6 +368,7 @@ class _Seating:
         for pool in pools:
             cache, terms = self._caches[pool], config.pools[pool]
             reservation = config.reservation_of(settings, tenant) if cache.reservations else None
+            skips_pace = terms.is_paced and settings.pace == "none"
             seats.append(
                 PoolAccess(
                     pool=pool,
@@ -340,10 +376,11 @@ class _Seating:
                     guaranteed_blocks=cache.guaranteed_blocks(tenant),
                     cache_share_blocks=cache.share_blocks(tenant, settings.cache_group),
                     cache_room_tokens=cache.room_tokens(tenant, reservation),
-                    is_gated=terms.is_gated,
+                    is_gated=terms.is_gated and not skips_pace,
                     task=terms.task,
                     reserved_share=reservation.share if reservation else 0,
                     has_model_clock=bool(cache.reservations),
+                    skips_pace=skips_pace,
                 )
             )
         group = config.budget_groups.get(settings.budget_group or "")

@@ -71,6 +71,7 @@ class EngineRequest:
     promise: str = ""  # what the front takes its pool to do. A replica with another declines it
     wants_load: bool = False  # the front follows the replicas' loads, so they must post them
     is_gated: bool = False  # no token is wanted before it is due
+    paced_share: float = 1  # of the engine. It is under 1 in a paced pool that has unpaced tenants
     tier: Tier = "default"
     weight: int = 1  # of its party's fair share
     is_reserved: bool = False  # it runs in its party's slice, and a replica with none declines it
