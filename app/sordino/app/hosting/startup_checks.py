@@ -108,6 +108,11 @@ def pace_keys(settings: EngineSettings, hardware: str, passes: int, adapts: bool
     return [f"{key}:level0"] if adapts else [f"{key}:curve", key]
 
 
+def costs_key(settings: EngineSettings, hardware: str) -> str:
+    """Return the key of the frozen costs that a model clock runs by."""
+    return f"{pace_key(settings, hardware, passes=1)}:costs"
+
+
 async def store_pace(redis: Redis, key: str, pace: Pace, *, overwrite: bool) -> None:
     await redis.set(key, json.dumps(asdict(pace)), nx=not overwrite)
 
@@ -150,7 +155,7 @@ class StartupChecks:
     async def _first_promise(self, backend: Backend, own: Capabilities, redis: Redis) -> Promise:
         if not self.reservations:
             return Promise(own, await self._pace(backend, own, redis))
-        key = f"{pace_key(self.settings, backend.hardware, passes=1)}:costs"
+        key = costs_key(self.settings, backend.hardware)
         costs = await self._measured(
             redis, own, [key], ["latest_costs"], partial(self._measure, backend)
         )

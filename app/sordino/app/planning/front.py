@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sordino.app.admission.engine_requests import engine_request
 from sordino.app.admission.modes import FlexTurn, GatedMode, Mode, PoolModes
 from sordino.app.admission.processed_request import ProcessedRequest
+from sordino.app.config.reservations import with_front_clock
 from sordino.app.config.schema import Config, Pool, Replicas, Template
 from sordino.app.inputs.prefixes import cache_scope
 from sordino.app.inputs.structured_output import StructuredOutput
@@ -26,8 +27,9 @@ from sordino.metering.bound.levels import LevelHistory
 from sordino.metering.bound.schedule import Framing, Tier
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.protocol.pooling import Pooling
-from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest
 from sordino.replicas.protocol.sampling_params import SamplingParams
+from sordino.replicas.reservations.terms import unreserved_part
 
 TRANSIT_IN_S = 0.015  # from a request's arrival, through admission, to its replica
 
@@ -51,8 +53,25 @@ class SimulatedFront:
         pools, templates = {_NAME: self.policy.config}, {_NAME: Template()}
         config = Config(model=_NAME, tenants={}, pools=pools, templates=templates)
         self._template = resolve_templates(config)[_NAME]
-        self._tenants: dict[str, TenantPolicy] = {}
+        self._tenants = dict(pool.own_terms)
         self._started = 0
+
+    def is_too_long(self, arrival: Arrival) -> bool:
+        """Say whether a request exceeds the part of the cache that reservations leave to it."""
+        if not (clock := self._pool.clock):
+            return False
+        tenant, blocks = self._tenant(arrival.tenant), self.policy.context_tokens // BLOCK_TOKENS
+        most_tokens = unreserved_part(clock.reservations, blocks) * BLOCK_TOKENS
+        if tenant.seat.reserved_share:
+            most_tokens = self.policy.context_tokens_of(tenant)
+        return arrival.prompt_tokens + arrival.output_tokens > most_tokens
+
+    def paced_slots(self, name: str) -> int | None:
+        """Return how many streams a reserved tenant's own pace allows it, if it has such a pace."""
+        tenant = self._tenant(name)
+        if tenant.seat.reserved_share and isinstance(self._modes.of(tenant), GatedMode):
+            return tenant.account.slots
+        return None
 
     def sheds(self, arrival: Arrival) -> bool:
         """Say whether the level at which a request came refuses it."""
@@ -149,11 +168,15 @@ def _policy(pool: SimulatedPool) -> PoolPolicy:
             "give_up_s": tariff.give_up_s,
             "front_ms": pool.front_ms,
         }
+    config = Pool().model_copy(update=settings)
+    if pool.clock:
+        config = with_front_clock(config.model_copy(update={"front_ms": pool.front_ms}))
     return PoolPolicy(
-        config=Pool().model_copy(update=settings),
+        config=config,
         pace=tariff.pace if tariff else None,
         capabilities=Capabilities(invariant=True, prefix_cache="off"),
         context_tokens=pool.settings.kv_cache_tokens,
+        clock=pool.clock,
     )
 
 

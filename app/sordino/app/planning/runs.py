@@ -1,13 +1,15 @@
 """What a simulation is given, and what comes of it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from sordino.app.config.schema import Pool
+from sordino.app.tenancy.policy import TenantPolicy
 from sordino.metering.bound.gate import Tariff
 from sordino.metering.bound.schedule import Tier
 from sordino.replicas.protocol.settings import EngineSettings
+from sordino.replicas.reservations.terms import ClockTerms
 from sordino.replicas.scheduler.costs import StepCosts
 
 
@@ -39,6 +41,11 @@ class SimulatedPool:
     flex_wait_s: float = Pool().flex_wait_s
     front_ms: float | None = None
     has_server: bool = False  # vLLM or an upstream makes its tokens, behind a `ServerQueue`
+    dither_ms: float = Pool().dither_ms  # which is played only for a model clock's reports
+    query_bits: float = Pool().query_bits
+    clock: ClockTerms | None = None  # if its replicas hold reservations
+    # The tenants that are not served as the rest are, with the policies that the config gives them.
+    own_terms: Mapping[str, TenantPolicy] = field(default_factory=dict)
 
 
 class Served(NamedTuple):
@@ -61,11 +68,23 @@ class Run:
     levels: list[tuple[float, int]]  # the time of each change, and the new level
     pool_microbits: int
     seconds: float
+    stalls: int = 0  # of the model clocks' steps
 
     def of(self, *tiers: str) -> "Run":
         """Return the run with only the requests of these tiers."""
         served = [each for each in self.served if each.arrival.tier in tiers]
         return replace(self, served=served, refused=[a for a in self.refused if a.tier in tiers])
+
+    def of_tenants(self, tenants: Container[str]) -> "Run":
+        """Return the run with only the requests of these tenants."""
+        served = [each for each in self.served if each.arrival.tenant in tenants]
+        refused = [each for each in self.refused if each.tenant in tenants]
+        return replace(self, served=served, refused=refused)
+
+    def without(self, tenants: Iterable[str]) -> "Run":
+        """Return the run with only the other tenants' requests."""
+        arrivals = [each.arrival for each in self.served] + self.refused
+        return self.of_tenants({each.tenant for each in arrivals}.difference(tenants))
 
     @property
     def interactive(self) -> "Run":

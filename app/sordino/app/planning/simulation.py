@@ -20,8 +20,13 @@ from sordino.metering.bound.gate import Ending
 from sordino.metering.bound.levels import TICK_S
 from sordino.metering.replay import Replay
 from sordino.replicas.pool.routing import Spillway, preferences
-from sordino.replicas.protocol.deadlines import LevelChange
-from sordino.replicas.scheduler.simulation import SimulatedBuiltin, SimulatedServer
+from sordino.replicas.reservations.simulation import SimulatedClocked
+from sordino.replicas.scheduler.simulation import (
+    Noise,
+    SimulatedBuiltin,
+    SimulatedReplica,
+    SimulatedServer,
+)
 
 TRANSIT_OUT_S = 0.005  # from a replica to the ingress
 POSTED_S = 0.03  # how long before a tick replicas post their loads
@@ -33,6 +38,16 @@ def simulate_pool(pool: SimulatedPool, trace: Sequence[Arrival], seed: int = 0) 
     return _Simulation(pool, seed).run(trace)
 
 
+def _new_replica(pool: SimulatedPool, noise: Noise, front_s: float) -> SimulatedReplica:
+    if pool.clock:
+        dither_s = pool.dither_ms / 1000
+        return SimulatedClocked(
+            pool.clock, pool.settings, noise, front_s=front_s, dither_s=dither_s
+        )
+    kind = SimulatedServer if pool.has_server else SimulatedBuiltin
+    return kind(pool.costs, pool.settings, noise)
+
+
 @dataclass(eq=False)
 class _Stream:
     """An admitted request."""
@@ -41,6 +56,7 @@ class _Stream:
     arrival: Arrival
     ready_s: list[float]  # the replica adds to it
     replay: Replay | None  # of its gate
+    transit_s: float  # from when a token is ready until the ingress has it
 
     def ended_s(self, until_s: float) -> float | None:
         """Take the looks that are due by then. Return when it ended, if it has."""
@@ -48,14 +64,14 @@ class _Stream:
             return self.replay.last_look_s if self.replay.run(until_s) else None
         if len(self.ready_s) < self.arrival.output_tokens:
             return None
-        last_s = self.ready_s[-1] + TRANSIT_OUT_S
+        last_s = self.ready_s[-1] + self.transit_s
         return last_s if last_s <= until_s else None
 
     def served(self) -> Served:
         """Take its remaining looks, once its replica has made all its tokens."""
         arrival_s, made_s = self.arrival.at_s, self.ready_s[-1]
         if not (replay := self.replay):
-            first_s, last_s = self.ready_s[0] + TRANSIT_OUT_S, made_s + TRANSIT_OUT_S
+            first_s, last_s = self.ready_s[0] + self.transit_s, made_s + self.transit_s
             return Served(self.arrival, first_s - arrival_s, last_s - arrival_s, made_s=made_s)
         replay.run()
         gate, times_s = replay.gate, replay.released_s
@@ -86,15 +102,17 @@ class _Simulation:
         self._front = front = SimulatedFront(pool, secret=str(seed).encode())
         self._config, self._front_s = front.policy.config, front.policy.config.front_s
         noise = partial(random.Random(seed).uniform, 1 - STEP_NOISE, 1 + STEP_NOISE)
-        kind = SimulatedServer if pool.has_server else SimulatedBuiltin
         self._replicas = {
-            str(n): kind(pool.costs, pool.settings, noise) for n in range(pool.replicas)
+            str(n): _new_replica(pool, noise, self._front_s) for n in range(pool.replicas)
         }
+        self._transit_s, self._posted_s = TRANSIT_OUT_S, POSTED_S
+        if pool.clock:  # its tokens and loads are already timed as the ingress reads them
+            self._transit_s = self._posted_s = 0
         self._spillway = Spillway()
         self._levels: SimulatedLevels | None = None
         if self._config.adapts:
             self._levels = SimulatedLevels(pool.adapt_bits, pool.fullness, front.history)
-        self._unheard: LevelChange | None = None  # by the replicas
+        self._in_slots: defaultdict[tuple[str, str], list[_Stream]] = defaultdict(list)
         self._lines: defaultdict[str, _FlexLine] = defaultdict(_FlexLine)
         self._tries: list[tuple[float, str]] = []  # a heap of each line's next try, by its tenant
         self._streams: list[_Stream] = []
@@ -119,6 +137,7 @@ class _Simulation:
             levels=[(at * TICK_S, level) for at, level in changes],
             pool_microbits=self._levels.purse.spent_microbits if self._levels else 0,
             seconds=tick * TICK_S,
+            stalls=sum(replica.stalls for replica in replicas),
         )
 
     def _run_replicas(self, until_s: float) -> None:
@@ -126,27 +145,37 @@ class _Simulation:
             replica.run(until_s)
 
     def _post_loads(self, tick: int) -> None:
-        """Have the replicas post their loads and hear the last change, then choose a level."""
-        loads = {name: each.load(tick * TICK_S - POSTED_S) for name, each in self._replicas.items()}
+        """Have the replicas post their loads, then choose a level and tell them of it."""
+        tick_s = tick * TICK_S
+        loads = {name: each.load(tick_s - self._posted_s) for name, each in self._replicas.items()}
         self._spillway.update({name: load.busy_s for name, load in loads.items()})
-        if self._unheard:
-            for replica in self._replicas.values():
-                replica.queue.follow(self._unheard)
         if self._levels:
-            self._unheard = self._levels.tick(tick, max(load.need for load in loads.values()))
+            change = self._levels.tick(tick, max(load.need for load in loads.values()))
+            for replica in self._replicas.values():
+                replica.note_tick(tick_s, change)
 
     def _arrive(self, arrival: Arrival) -> None:
-        if self._front.sheds(arrival):
+        if self._front.is_too_long(arrival) or self._front.sheds(arrival):
             self._refused.append(arrival)
         elif arrival.tier == "flex":
             waiting = self._lines[arrival.tenant].waiting
             waiting.append(arrival)
             if len(waiting) == 1:
                 self._set_next_try(arrival.tenant)
-        elif started := self._front.admit(arrival):
-            self._send(arrival, started, arrival.at_s)
+        elif self._has_slot(arrival) and (started := self._front.admit(arrival)):
+            stream = self._send(arrival, started, arrival.at_s)
+            self._in_slots[arrival.tenant, arrival.tier].append(stream)
         else:
             self._refused.append(arrival)
+
+    def _has_slot(self, arrival: Arrival) -> bool:
+        """Hold a tenant to its slots if its pace follows from them. A plan finds the others'."""
+        if (slots := self._front.paced_slots(arrival.tenant)) is None:
+            return True
+        self._run_replicas(arrival.at_s)
+        streams = self._in_slots[arrival.tenant, arrival.tier]
+        streams[:] = [each for each in streams if each.ended_s(arrival.at_s) is None]
+        return len(streams) < slots
 
     def _send(self, arrival: Arrival, started: Started, at_s: float) -> _Stream:
         request, gate = started
@@ -154,8 +183,9 @@ class _Simulation:
         replica = self._replicas[preferences(request.owner, request.route, self._replicas)[0]]
         replica.send(at_s + TRANSIT_IN_S, request)
         ready_s = replica.ready_s[request.request_id]
-        replay = Replay(gate, ready_s, TRANSIT_OUT_S) if gate else None
-        self._streams.append(stream := _Stream(request.request_id, arrival, ready_s, replay))
+        replay = Replay(gate, ready_s, self._transit_s) if gate else None
+        stream = _Stream(request.request_id, arrival, ready_s, replay, self._transit_s)
+        self._streams.append(stream)
         return stream
 
     # Flex requests try on the front's clock, on which each answer comes `front_s` after its cause.

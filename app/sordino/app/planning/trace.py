@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import cast, get_args
 
-from pydantic import ValidationError
+from pydantic import PositiveInt, ValidationError
 
 from sordino.app.config.engines import Engine
 from sordino.app.config.section import Section
@@ -26,6 +26,8 @@ class CostSheet(Section):
     about: str = ""
     costs: StepCosts
     engine: Engine = Engine()
+    is_invariant: bool = True  # or else each reserved party needs passes of its own
+    context_tokens: PositiveInt | None = None  # the longest request that the model takes
 
     @classmethod
     def read(cls, path: Path) -> "CostSheet":
@@ -48,6 +50,10 @@ class CostSheet(Section):
     def settings(self) -> EngineSettings:
         sizes = self.engine.model_dump(include={"kv_cache_tokens", "max_rows", "max_step_tokens"})
         return EngineSettings("", **sizes)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.engine.device == "cuda"
 
     def work_s(self, arrival: Arrival) -> float:
         """Return the time that a request takes of a replica whose steps are always full."""

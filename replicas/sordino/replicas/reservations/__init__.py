@@ -11,7 +11,7 @@ docs/reservations.md has the claim, and metering/bound/reserved the looks that i
     stepper.py   One step on the model clock, from its inputs to its reports.
     status.py    What the autoscaler and the operator are told.
     driver.py    Runs those steps on the built-in engine's thread.
-    modelled.py  Stands in for that engine in a simulation.
+    modelled.py  Stands in for that engine in a simulation, and simulation.py for a replica.
     host.py      The replica's end of its feeds.
     feed.py      An ingress's end of one feed, and replicas.py all those of a pool.
 """

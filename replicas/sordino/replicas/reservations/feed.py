@@ -30,7 +30,7 @@ from sordino.replicas.reservations.messages import (
 
 _LEAST_TERM_S = 0.03  # for a pool whose config has yet to turn on the front's clock
 # A reserved party's tokens are written this much later, so that no one else's wait behind them.
-_RESERVED_AFTER_S = 0.002
+RESERVED_AFTER_S = 0.002
 
 
 class Link(Protocol):
@@ -44,6 +44,21 @@ class Link(Protocol):
 
 class ReplicaError(Exception):
     """A request failed on its replica, or the replica has gone. It names only a type."""
+
+
+def entry_time_s(public_s: float, *, now_s: float, front_s: float) -> float:
+    """Return the first whole number of terms after a public time that can still be made."""
+    term_s = max(front_s, _LEAST_TERM_S)
+    terms = math.ceil((now_s + TRANSIT_S - public_s) / term_s)
+    return public_s + max(1, terms) * term_s
+
+
+def counted_from(request: EngineRequest, entry_s: float) -> EngineRequest:
+    """Return the request with deadlines that count from its entry."""
+    if not (deadlines := request.deadlines):
+        return request
+    due_s = request.route.first_due_s + len(request.produced) * deadlines.schedule.gap_s()
+    return replace(request, deadlines=replace(deadlines, first_due_s=due_s - entry_s))
 
 
 class Feed:
@@ -66,7 +81,7 @@ class Feed:
             self.takes_requests, self.load = report.takes_requests, report.load
             self._hand_out(report.answers)
             if report.reserved_answers:
-                self._loop.call_later(_RESERVED_AFTER_S, self._hand_out, report.reserved_answers)
+                self._loop.call_later(RESERVED_AFTER_S, self._hand_out, report.reserved_answers)
             if self.takes_requests and not took_requests:
                 on_open()
 
@@ -90,9 +105,7 @@ class Feed:
         route, number = request.route, next(self._numbers)
         party = request.party if request.is_reserved else ""
         entry_s = self._entry_s(route.arrival_s)
-        if deadlines := request.deadlines:
-            due_s = route.first_due_s + len(request.produced) * deadlines.schedule.gap_s()
-            request = replace(request, deadlines=replace(deadlines, first_due_s=due_s - entry_s))
+        request = counted_from(request, entry_s)
         results = self._calls[number] = asyncio.Queue()
         self._link.post(Submission(self._entry(number, entry_s, party), request))
         try:
@@ -113,10 +126,7 @@ class Feed:
         self._link.post(LevelNotice(self._entry(next(self._numbers), entry_s), change))
 
     def _entry_s(self, public_s: float) -> float:
-        """Return the first whole number of terms after a public time that can still be made."""
-        term_s = max(self._clock().front_s, _LEAST_TERM_S)
-        terms = math.ceil((self._loop.time() + TRANSIT_S - public_s) / term_s)
-        return public_s + max(1, terms) * term_s
+        return entry_time_s(public_s, now_s=self._loop.time(), front_s=self._clock().front_s)
 
     def _entry(self, number: int, at_s: float, party: str = "") -> Entry:
         return Entry(self._id, number, at_s + self._ledger.offset_s, party)

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from sordino.replicas.protocol.deadlines import Load
+from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
@@ -63,6 +63,12 @@ class SimulatedReplica(ABC):
         self.ready_s: dict[str, list[float]] = {}  # of each token, by request id
         self._coming: deque[tuple[float, EngineRequest]] = deque()
         self._now_s = -math.inf
+        self._unheard: LevelChange | None = None
+
+    @property
+    def stalls(self) -> int:
+        """How many of its steps were late on a model clock."""
+        return 0
 
     @property
     def idle(self) -> bool:
@@ -72,6 +78,12 @@ class SimulatedReplica(ABC):
         """Have a request arrive at that time. Send requests in order of time."""
         self._coming.append((received_s, request))
         self.ready_s[request.request_id] = []
+
+    def note_tick(self, tick_s: float, change: LevelChange | None) -> None:
+        """Tell it of the change of level that a tick chose, if any. It hears a tick later."""
+        if self._unheard:
+            self.queue.follow(self._unheard)
+        self._unheard = change
 
     @abstractmethod
     def load(self, at_s: float) -> Load:
