@@ -6,7 +6,7 @@ every replica and in every ingress, and no later measurement moves them.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from sordino.metering.bound.schedule import Pace
@@ -15,6 +15,9 @@ from sordino.replicas.scheduler.costs import StepCosts
 
 # A step is allowed this many times its modelled cost. A CPU's steps vary more than a GPU's.
 _GPU_MARGIN, _CPU_MARGIN = 1.05, 1.15
+# A measured pass leaves out the engine's own Python, which on a CPU nothing overlaps.
+_CPU_STEP_S, _CPU_ROW_S = 0.001, 0.0001
+_LEAST_STEP_S = 0.005  # each step sends every ingress a report
 _LEAST_SLACK_S = 0.03
 _LONGEST_STEP = 10  # times a pass's fixed cost
 # A party may do this many times its dearest single token at once, so that at least half of a turn
@@ -68,6 +71,10 @@ class ClockTerms:
         on_gpu: bool,
     ) -> Self:
         """Work out the terms. Where outputs follow the batch, each party gets its own passes."""
+        if not on_gpu:
+            step_s, sample_s = costs.step_s + _CPU_STEP_S, costs.sample_s + _CPU_ROW_S
+            costs = replace(costs, step_s=step_s, sample_s=sample_s)
+        costs = replace(costs, step_s=max(costs.step_s, _LEAST_STEP_S))
         slices = []
         for each in reservations:
             own = each._replace(has_own_pass=each.has_own_pass or not is_invariant)
