@@ -48,6 +48,21 @@ groups:
         annotations:
           summary: Pool {{ $labels.pool }} can pay for few more changes of level, and stays slow.
           runbook: docs/alerts.md#a-pool-is-low-on-bits
+      - alert: SordinoLowOnStallBits
+        # Below 0.4, grammars and adapters start to wait. An empty `party` is the pool's own bucket.
+        expr: min by (pool, party) (sordino_stall_bits_left_ratio) < 0.5
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.pool }} stalls more often than its stall_bits can pay for.
+          runbook: docs/alerts.md#a-pool-is-low-on-stall-bits
+      - alert: SordinoClockPaused
+        expr: max by (pool) (sordino_pool_clocks_paused) > 0
+        for: 15s
+        labels: {severity: critical}
+        annotations:
+          summary: A replica of pool {{ $labels.pool }} cannot pay for its steps, and serves nobody.
+          runbook: docs/alerts.md#a-model-clock-is-paused
       - alert: SordinoFrontLate
         expr: >-
           sum by (pool) (rate(sordino_late_total[5m]))

@@ -158,3 +158,23 @@ tests:
       - expr: sum without (alertname, alertstate, severity) (ALERTS{alertname="SordinoTenantFlagged", alertstate="firing"})
         eval_time: 2m
         exp_samples: [{labels: '{pool="p",tenant="t",flag="fast_burn"}', value: 1}]
+  - name: a pool runs low on stall bits, beside a party's bucket that does not
+    interval: 15s
+    input_series:
+      - {series: 'sordino_stall_bits_left_ratio{pool="p"}', values: 0.45x60}
+      - {series: 'sordino_stall_bits_left_ratio{pool="p",party="tenant:t"}', values: 0.8x60}
+    alert_rule_test: [{alertname: SordinoLowOnStallBits, eval_time: 1m, exp_alerts: []}]
+    promql_expr_test:
+      - expr: sum without (alertname, alertstate, severity) (ALERTS{alertname="SordinoLowOnStallBits", alertstate="firing"})
+        eval_time: 3m
+        exp_samples: [{labels: '{pool="p"}', value: 1}]
+  - name: a model clock pauses, beside one that runs
+    interval: 15s
+    input_series:
+      - {series: 'sordino_pool_clocks_paused{pool="p"}', values: 0x4 1x20}
+      - {series: 'sordino_pool_clocks_paused{pool="q"}', values: 0x25}
+    alert_rule_test: [{alertname: SordinoClockPaused, eval_time: 1m, exp_alerts: []}]
+    promql_expr_test:
+      - expr: sum without (alertname, alertstate, severity) (ALERTS{alertname="SordinoClockPaused", alertstate="firing"})
+        eval_time: 2m
+        exp_samples: [{labels: '{pool="p"}', value: 1}]

@@ -1,6 +1,7 @@
 """The ledger in Redis: the kernel's budgets, with what was recorded beside their charges."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from sordino.metering.bound.budget import Account, Amounts
 from sordino.metering.bound.ledger import Budgets, account_args, as_of_args
 from sordino.metering.names import split_former
 from sordino.metering.store import REDIS_CLOCK_US, OrderedScripts, redis_key, unavailable_on_error
-from sordino.metering.usage import UsagePage, UsageQuery
+from sordino.metering.usage import Reserved, UsagePage, UsageQuery
 
 Kind = Literal["tenant", "group"]
 
@@ -39,7 +40,13 @@ class Ledger(Budgets):
         self, account: Account, kind: Kind = "tenant", as_of_s: float | None = None
     ) -> Statement:
         """Return an account's balances and its load, for the operator."""
-        args = account_args(redis_key(kind, account.name), account) | as_of_args(as_of_s)
+        return await self.statement_at(redis_key(kind, account.name), account, as_of_s)
+
+    async def statement_at(
+        self, key: str, account: Account, as_of_s: float | None = None
+    ) -> Statement:
+        """Return the statement of the account that is stored under this key."""
+        args = account_args(key, account) | as_of_args(as_of_s)
         queries, tokens, microbits, unspent, running, load, delay_us = await self._run(
             "statement", args
         )
@@ -79,6 +86,19 @@ class Ledger(Budgets):
             if query.tenant is None and UsagePage(packed).size_bytes > _USAGE_PAGE_BYTES:
                 return UsagePage(packed, name)
         return UsagePage(packed, names[-1] if len(names) == _USAGE_PAGE else None)
+
+    async def bill_reservations(self, reservations: Sequence[Reserved]) -> None:
+        """Bill the present minute of each reservation. It counts once, however many ask."""
+        billed = [
+            {
+                "tenant": redis_key("tenant", each.key.tenant),
+                "whose": each.key,
+                "pool": each.pool,
+                "microshares": each.microshares,
+            }
+            for each in reservations
+        ]
+        await self._run("reserved", {"reservations": billed})
 
     async def _billed_tenants(self, query: UsageQuery) -> list[str]:
         names: set[Any] = set()

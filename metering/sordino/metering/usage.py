@@ -11,6 +11,9 @@ HOUR_S = 3600
 BLOCK_HOURS = 768  # in one index of tenants. lua/common.lua has these too
 KEPT_DAYS = 400
 REFUSAL_SLOT_S = 5
+# A reservation is billed in rows of its own. lua/common.lua has these too.
+RESERVED_TIER, GROUP_GENERATION = "reserved", "group"
+MICROSHARES_PER_SHARE = 10**6
 
 
 class UsageKey(NamedTuple):
@@ -28,6 +31,15 @@ class Counts(NamedTuple):
     microbits: int = 0
     refusals: int = 0
     unsettled: int = 0
+    microshare_minutes: int = 0  # stored only in a reservation's rows
+
+
+class Reserved(NamedTuple):
+    """One party's reservation in one pool, as it is billed."""
+
+    key: UsageKey
+    pool: str
+    microshares: int
 
 
 @dataclass(frozen=True)
@@ -62,4 +74,5 @@ class UsagePage:
                 hour, generation, tier, model = field.split(" ", 3)
                 name = former_name(tenant, former[generation]) if generation in former else tenant
                 key = UsageKey(name, generation, model, tier)
-                yield key, int(hour), Counts._make(map(int, counts.split()))
+                stored = dict(zip(Counts._fields, map(int, counts.split()), strict=False))
+                yield key, int(hour), Counts(**stored)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sordino.evidence.files import EvidenceError, read_lines, read_public_keys
 from sordino.evidence.records import BrokenLogError, describe_export, verify
-from sordino.evidence.report import is_report, verify_report
+from sordino.evidence.report import UNRECORDED, is_report, verify_report
 
 
 def verify_file(file: Path, public_key: Path) -> str:
@@ -20,10 +20,17 @@ def verify_file(file: Path, public_key: Path) -> str:
         found = verify_report(first + "".join(lines), keys)
     except BrokenLogError as error:
         raise EvidenceError(f"{file}{':' if is_report(first) else ','} {error}.") from None
+    verdicts = found.verdicts
+    unrecorded = (
+        f" For {verdicts[UNRECORDED]}, that is not recorded." if verdicts[UNRECORDED] else ""
+    )
     return (
         f"Verified: the page is as it was signed, and so are its {describe_export(found.end)}\n"
-        f"They hold {found.requests} admitted requests, {found.unbounded_requests} of them not "
-        f"shown to be under the bound, and {found.slips} slips.\n"
+        f"From other tenants, {verdicts['hidden']} of its requests were hidden, "
+        f"{verdicts['bounded']} were bounded but not hidden, and {verdicts['neither']} were "
+        f"neither.{unrecorded}\n"
+        f"The records hold {found.requests} admitted requests, {found.unbounded_requests} of them "
+        f"not shown to be under the bound, and {found.slips} slips.\n"
         f"Bits spent: {found.bits:.6f}, of at most {found.bound_bits:.6f}: the budget with its "
         "refill and grants, plus the bits of any pace levels."
     )

@@ -7,8 +7,9 @@ import hashlib
 import html
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import groupby, pairwise
 
@@ -17,6 +18,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from sordino.evidence.records import BrokenLogError, Record, authentic, signer_id, verify
 
 SEAL_EVENT = "report"
+UNRECORDED = "unrecorded"  # stands for a verdict where a record has none
 
 _RECORDS = re.compile(r'<pre id="records">([^<]*)</pre>')
 _SEAL = '<pre id="seal" hidden>'
@@ -35,6 +37,16 @@ class Period:
     @property
     def is_bounded(self) -> bool:
         return bool(self.isolation and self.isolation["bounded"] and not self.isolation["unmet"])
+
+    @property
+    def visibility(self) -> Record | None:
+        """What others could learn of these requests. None if that was not recorded."""
+        found: Record | None = (self.isolation or {}).get("visibility")
+        return found
+
+    @property
+    def verdict(self) -> str:
+        return str(self.visibility["verdict"]) if self.visibility else UNRECORDED
 
 
 @dataclass(frozen=True)
@@ -59,6 +71,24 @@ class Figures:
     def unbounded_requests(self) -> int:
         """The number of requests that no recorded isolation shows to have been under the bound."""
         return sum(period.requests for period in self.periods if not period.is_bounded)
+
+    @property
+    def verdicts(self) -> Counter[str]:
+        """The number of requests that were hidden, bounded, neither, or `UNRECORDED`."""
+        counts: Counter[str] = Counter()
+        for period in self.periods:
+            counts[period.verdict] += period.requests
+        return counts
+
+    @property
+    def visibility_periods(self) -> list[Period]:
+        """The periods, joined where others could learn the same."""
+        joined = []
+        for _, run in groupby(self.periods, lambda each: (each.policy["pool"], each.visibility)):
+            periods = list(run)
+            requests = sum(each.requests for each in periods)
+            joined.append(replace(periods[0], last=periods[-1].last, requests=requests))
+        return joined
 
 
 def isolation_digest(text: str) -> str:

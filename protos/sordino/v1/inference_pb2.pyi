@@ -1022,8 +1022,62 @@ class Isolation(_message.Message):
         @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__token_ms) -> _WhichOneofReturnType__token_ms | None: ...
 
+    @_typing.final
+    class Visibility(_message.Message):
+        """What others can learn of the caller's requests to this pool."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        VERDICT_FIELD_NUMBER: _builtins.int
+        DETAIL_FIELD_NUMBER: _builtins.int
+        BITS_FIELD_NUMBER: _builtins.int
+        HOURLY_BITS_FIELD_NUMBER: _builtins.int
+        OUTSIDE_FIELD_NUMBER: _builtins.int
+        REMEDIES_FIELD_NUMBER: _builtins.int
+        verdict: _builtins.str
+        """"hidden", "bounded" or "neither". A bound does not hide whether the caller is active."""
+        detail: _builtins.str
+        """The same, for people."""
+        bits: _builtins.float
+        """The most that all observers together can learn at once, and what each hour adds to that.
+        Absent if the verdict is "neither".
+        """
+        hourly_bits: _builtins.float
+        @_builtins.property
+        def outside(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """The channels that the claim leaves out."""
+
+        @_builtins.property
+        def remedies(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+            """What the operator would have to change, for a better verdict."""
+
+        def __init__(
+            self,
+            *,
+            verdict: _builtins.str = ...,
+            detail: _builtins.str = ...,
+            bits: _builtins.float | None = ...,
+            hourly_bits: _builtins.float | None = ...,
+            outside: _abc.Iterable[_builtins.str] | None = ...,
+            remedies: _abc.Iterable[_builtins.str] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_bits", b"_bits", "_hourly_bits", b"_hourly_bits", "bits", b"bits", "hourly_bits", b"hourly_bits"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_bits", b"_bits", "_hourly_bits", b"_hourly_bits", "bits", b"bits", "detail", b"detail", "hourly_bits", b"hourly_bits", "outside", b"outside", "remedies", b"remedies", "verdict", b"verdict"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__bits: _TypeAlias = _typing.Literal["bits"]  # noqa: Y015
+        _WhichOneofArgType__bits: _TypeAlias = _typing.Literal["_bits", b"_bits"]  # noqa: Y015
+        _WhichOneofReturnType__hourly_bits: _TypeAlias = _typing.Literal["hourly_bits"]  # noqa: Y015
+        _WhichOneofArgType__hourly_bits: _TypeAlias = _typing.Literal["_hourly_bits", b"_hourly_bits"]  # noqa: Y015
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__bits) -> _WhichOneofReturnType__bits | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__hourly_bits) -> _WhichOneofReturnType__hourly_bits | None: ...
+
     TENANT_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
+    VISIBILITY_FIELD_NUMBER: _builtins.int
+    RESERVED_SHARE_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     BOUNDED_FIELD_NUMBER: _builtins.int
     PACE_FIELD_NUMBER: _builtins.int
@@ -1048,6 +1102,8 @@ class Isolation(_message.Message):
     ADAPTERS_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     pool: _builtins.str
+    reserved_share: _builtins.float
+    """The part of each replica that the caller, or its budget group, owns. Zero for none."""
     bounded: _builtins.bool
     """Whether the bit budget is a proven bound on what the caller learns through the engine."""
     queries_per_hour: _builtins.float
@@ -1059,6 +1115,8 @@ class Isolation(_message.Message):
     all_granted_bits: _builtins.float
     frame_tokens: _builtins.int
     """The tokens in each frame of a stream, but for the last."""
+    @_builtins.property
+    def visibility(self) -> Global___Isolation.Visibility: ...
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that pick it."""
@@ -1106,6 +1164,8 @@ class Isolation(_message.Message):
         *,
         tenant: _builtins.str = ...,
         pool: _builtins.str = ...,
+        visibility: Global___Isolation.Visibility | None = ...,
+        reserved_share: _builtins.float = ...,
         models: _abc.Iterable[_builtins.str] | None = ...,
         bounded: _builtins.bool = ...,
         pace: Global___Isolation.Pace | None = ...,
@@ -1129,9 +1189,9 @@ class Isolation(_message.Message):
         tiers: _abc.Iterable[Global___Isolation.Tier] | None = ...,
         adapters: Global___Isolation.Layer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "adapters", b"adapters", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "adapters", b"adapters", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frames", b"frames", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "ordering", b"ordering", "pace", b"pace", "pacing", b"pacing", "prefix_sharing", b"prefix_sharing", "quota", b"quota", "speculation", b"speculation", "visibility", b"visibility"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "adapters", b"adapters", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frame_tokens", b"frame_tokens", "frames", b"frames", "granted_bits", b"granted_bits", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "models", b"models", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "speculation", b"speculation", "tenant", b"tenant", "tiers", b"tiers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits", "adapters", b"adapters", "all_granted_bits", b"all_granted_bits", "batch_isolation", b"batch_isolation", "bit_budget", b"bit_budget", "bounded", b"bounded", "cache_scope", b"cache_scope", "ceiling", b"ceiling", "frame_tokens", b"frame_tokens", "frames", b"frames", "granted_bits", b"granted_bits", "levels", b"levels", "max_exposure_bits", b"max_exposure_bits", "models", b"models", "ordering", b"ordering", "outside_the_bound", b"outside_the_bound", "pace", b"pace", "pacing", b"pacing", "pool", b"pool", "prefix_sharing", b"prefix_sharing", "queries_per_hour", b"queries_per_hour", "quota", b"quota", "reserved_share", b"reserved_share", "speculation", b"speculation", "tenant", b"tenant", "tiers", b"tiers", "visibility", b"visibility"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_exposure_bits: _TypeAlias = _typing.Literal["max_exposure_bits"]  # noqa: Y015
     _WhichOneofArgType__max_exposure_bits: _TypeAlias = _typing.Literal["_max_exposure_bits", b"_max_exposure_bits"]  # noqa: Y015

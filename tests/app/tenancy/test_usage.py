@@ -126,7 +126,7 @@ async def test_a_repeated_settle_counts_once_and_an_expired_hold_is_not_billed(r
     await books.ledger.expire()
     await books.settle("killed")
     (row,) = await books.rows()
-    assert list(row.values()) == ["a", "m", "default", None, 1, 5, 2, 3, 7e-6, 0, 1]
+    assert list(row.values()) == ["a", "m", "default", None, 1, 5, 2, 3, 7e-6, 0, 1, 0]
 
 
 async def test_a_request_belongs_to_the_hour_of_its_arrival_and_spans_that_meet_add_up(redis):

@@ -143,6 +143,8 @@ def test_every_metric_in_the_dashboard_and_the_alerts_is_in_a_live_scrape(cluste
     assert len(used) > 15
     # No pool here has levels. stack/test_levels.py scrapes these from one that has.
     used -= {"sordino_pool_level", "sordino_pool_bits_left_ratio"}
+    # Nor has any a reservation. app/cli/test_reservations.py scrapes these.
+    used = {each for each in used if not re.search("stall|slice|caution|paused|late_rep", each)}
     with cluster.client("steady") as client:
         client.complete("Hi", max_tokens=2)
         with pytest.raises(SordinoError):

@@ -15,19 +15,24 @@ from sordino.app.hosting.quiet import whereabouts
 from sordino.app.protocol.errors import SetupError
 from sordino.app.serving.tasks import repeating
 from sordino.app.telemetry.gauges import Gauges
+from sordino.app.tenancy.usage import billed_reservations, reserved_members
 from sordino.metering.bound.budget import LedgerUnavailableError
 from sordino.metering.bound.tasks import spawn
+from sordino.metering.ledger import Ledger
 from sordino.metering.log.keyring import load_keyring
 from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import flag_board, live_board
 
 _log = logging.getLogger(__name__)
 
+_BILL_EVERY_S = 10  # several times a minute, so that a slow call misses none
+
 
 class Chores:
     def __init__(self, process: IngressProcess) -> None:
         self._process = process
         self._signed_log, self._flags = Log(process.redis), flag_board(process.redis)
+        self._ledger = Ledger(process.redis)
         self._heartbeats: list[Heartbeat] = []
         self._certificate_fault = ""
 
@@ -35,14 +40,20 @@ class Chores:
         """Start every chore. They end when the process's tasks are cancelled."""
         redis, tasks, recorder = self._process.redis, self._process.tasks, front.recorder
         own_id = serve.get_replica_context().replica_id.unique_id
-        notice = asdict(front.addresses) | whereabouts()
-        spawn(tasks, live_board(redis).keep_posting(own_id, lambda: notice | front.path.traffic()))
+        where = asdict(front.addresses) | whereabouts()
+
+        def notice() -> dict[str, object]:
+            return where | front.path.traffic() | {"late_reports": self._late_reports(front)}
+
+        spawn(tasks, live_board(redis).keep_posting(own_id, notice))
         tasks |= {
             repeating(0.5, front.registry.refresh),
             repeating(0.5, lambda: recorder.journal.flush(self._signed_log, self._flags)),
             repeating(1, partial(_report_health, front)),
             repeating(2, partial(self.renew_certificates, front)),
             repeating(2, partial(self._read_log_key, front)),
+            repeating(2, partial(self._count_late_reports, front)),
+            repeating(_BILL_EVERY_S, partial(self._bill_reservations, front)),
         }
         self._heartbeats = [
             Heartbeat(redis, "ingress"),
@@ -75,6 +86,26 @@ class Chores:
         with contextlib.suppress(LedgerUnavailableError):
             for _ in range(2):  # the first may only finish a batch that was cut short
                 await front.recorder.journal.flush(self._signed_log, self._flags, is_last=True)
+
+    def _late_reports(self, front: Front) -> dict[str, int]:
+        """Count the late reports so far of each pool that keeps a model clock."""
+        links = self._process.pool_clients.by_deployment
+        return {
+            name: links[pool.deployment].replicas.late_reports
+            for name, pool in front.path.pools.policies.items()
+            if pool.clock
+        }
+
+    async def _count_late_reports(self, front: Front) -> None:
+        for pool, so_far in self._late_reports(front).items():
+            front.recorder.metrics.note_late_reports(pool, so_far)
+
+    async def _bill_reservations(self, front: Front) -> None:
+        spec = front.spec
+        if members := reserved_members(spec.tenancy):
+            models = {name: spec.config.model_name(name) for name in spec.config.pools}
+            billed = await billed_reservations(front.registry, members, models)
+            await self._ledger.bill_reservations(billed)
 
     async def _read_log_key(self, front: Front) -> None:
         """Read the secrets file again, so that a rotation needs no restart."""

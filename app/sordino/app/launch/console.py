@@ -8,7 +8,7 @@ from dataclasses import asdict
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
-from sordino.app.config.placement import Hosts, exposed_neighbours
+from sordino.app.config.placement import Hosts, exposed_neighbours, may_meet
 from sordino.app.config.schema import Config
 from sordino.metering.bound.schedule import Pace
 from sordino.metering.directory.totals import Totals
@@ -17,6 +17,7 @@ out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 err = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
 
 _STARTED_S = time.monotonic()
+_MOST_NAMES = 5  # in one line
 
 
 def progress(step: str) -> None:
@@ -50,7 +51,69 @@ def warn_of_open_channels(config: Config, hosts: Hosts) -> None:
                 f"pool {name} is unpaced and may share a machine with {', '.join(others)}. "
                 "Its tenants can watch the load there without a bound."
             )
+    _warn_of_unpaced_tenants(config)
+    _warn_of_reservations_neighbours(config, hosts)
+    _warn_of_cache_groups(config)
+
+
+def describe_exceptions(config: Config, pool: str) -> list[str]:
+    """Return a line for each kind of a pool's tenants that does not keep to the pool's pace."""
+    lines = []
+    if reservations := config.reservations(pool):
+        shares = _some_of([f"{each.share:g} for {each.party}" for each in reservations])
+        lines.append(f"each replica reserves {shares}, and so works even when idle")
+    if unpaced := config.unpaced_residents(pool):
+        lines.append(f"no pace for {_some_of(unpaced)}")
+    return lines
+
+
+def _warn_of_unpaced_tenants(config: Config) -> None:
+    for name, pool in config.pools.items():
+        if not (pool.is_gated and (unpaced := config.unpaced_residents(name))):
+            continue
+        has_reservations = bool(config.reservations(name))
+        # A template's tenants can watch each other, and a lone tenant watches only others.
+        lone = unpaced[0] if len(unpaced) == 1 and unpaced[0].startswith("tenants.") else None
+        watched = (where for where in config.residents(name) if where != lone)
+        if any(not (has_reservations and config.reserved_party(where)) for where in watched):
+            warn(
+                f"with `pace: none`, {_some_of(unpaced)} can watch without a bound every tenant "
+                f"of pool {name} that has no reserved_share."
+            )
+    for name, key in config.service_keys.items():
+        templates = [config.templates[each] for each in key.templates]
+        paced = [t for t in templates if any(config.pools[p].is_gated for p in config.pools_of(t))]
+        if len({each.pace for each in paced}) > 1:
+            warn(
+                f"service key {name} reaches paced and unpaced templates, so none of its tenants "
+                "has a bound. Give each kind a key, and each key to a different backend."
+            )
+
+
+def _warn_of_reservations_neighbours(config: Config, hosts: Hosts) -> None:
+    reserving = {name for name in config.pools if config.reservations(name)}
+    for name in sorted(reserving):
+        nodes = config.pools[name].nodes
+        others = [
+            other
+            for other, pool in config.pools.items()
+            if other not in reserving and may_meet(nodes, pool.nodes, hosts)
+        ]
+        if others:
+            warn(
+                f"pool {name} holds a reservation, whose claim leaves out the tenants of "
+                f"{_some_of(others)} on the same machine. On a cluster, use different `nodes`."
+            )
+
+
+def _some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def _warn_of_cache_groups(config: Config) -> None:
     group_pools: dict[str, set[frozenset[str]]] = {}
+    unpaced = {each.cache_group for each, _ in config.members.values() if each.pace == "none"}
     for settings, own in config.members.values():
         if settings.cache_group:
             group_pools.setdefault(settings.cache_group, set()).add(frozenset(own))
@@ -58,7 +121,7 @@ def warn_of_open_channels(config: Config, hosts: Hosts) -> None:
         pools = set[str]().union(*choices)
         if len(choices) > 1:
             warn(f"cache group {group} spans several pools, and no cache is shared between them.")
-        is_gated = all(config.pools[pool].is_gated for pool in pools)
+        is_gated = group not in unpaced and all(config.pools[pool].is_gated for pool in pools)
         price = "at the price of a slip for each miss" if is_gated else "without a bound"
         warn(f"members of cache group {group} can test for each other's prompts, {price}.")
 

@@ -12,6 +12,7 @@ from sordino.app.serving.reports import budget_report, isolation_report
 from sordino.app.tenancy.exposure import ceiling_bits
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.usage import Row, Span
+from sordino.app.tenancy.visibility import visibility_now
 from sordino.metering.bound.call import Call
 from sordino.metering.names import public_name
 from sordino.metering.usage import UsageQuery
@@ -50,11 +51,19 @@ class Enquiry:
     async def isolation(self, model: str | None = None) -> dict[str, Any]:
         arrival_s, registry = self.call.arrival_s(), self.path.access.registry
         tenant, level = self.tenant.asking_for(model), None
-        mode = self.path.pools.mode_of(tenant)
+        mode, pools = self.path.pools.mode_of(tenant), self.path.pools.policies
+        ceiling = ceiling_bits(registry, tenant.pool)
+        visibility = visibility_now(registry, pools, tenant, ceiling)
         if mode.pool.config.level_bits:
             level = mode.published(await mode.level_at(arrival_s))
-        ceiling, granted = ceiling_bits(registry, tenant.pool), registry.directory.granted_microbits
-        return isolation_report(tenant, mode.pool, ceiling, granted, level)
+        return isolation_report(
+            tenant,
+            mode.pool,
+            ceiling_bits=ceiling,
+            granted_microbits=registry.directory.granted_microbits,
+            level=level,
+            visibility=visibility,
+        )
 
     async def _read(self, fetch: Callable[[float | None], Awaitable[_T]]) -> _T:
         with ledger_errors():

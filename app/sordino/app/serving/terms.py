@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sordino.app.serving.reports import recorded_isolation
 from sordino.app.serving.reports.wording import wording_of
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
+from sordino.app.tenancy.visibility import Visibility
 from sordino.evidence.records import Record
 from sordino.evidence.report import isolation_digest
 
@@ -16,9 +17,14 @@ class Terms(NamedTuple):
     isolation_digest: str
 
 
-def terms_of(pool: PoolPolicy, tenant: TenantPolicy, ceiling: float | None) -> Terms:
-    pace = wording_of(pool).enforced_pace
-    policy = {
+def terms_of(
+    pool: PoolPolicy,
+    tenant: TenantPolicy,
+    ceiling: float | None,
+    visibility: Visibility | None = None,
+) -> Terms:
+    pace = wording_of(pool, tenant).enforced_pace
+    policy: Record = {
         "model": pool.model,
         "pool": tenant.pool,
         "pace": asdict(pace) if pace else None,
@@ -27,5 +33,7 @@ def terms_of(pool: PoolPolicy, tenant: TenantPolicy, ceiling: float | None) -> T
         "cache_group": tenant.cache_group,
         "sensitive": tenant.sensitive,
     }
-    isolation = recorded_isolation(tenant, pool, ceiling)
+    if tenant.seat.reserved_share:
+        policy["reserved_share"] = tenant.seat.reserved_share
+    isolation = recorded_isolation(tenant, pool, ceiling, visibility)
     return Terms(policy, isolation, isolation_digest(isolation))

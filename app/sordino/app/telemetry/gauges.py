@@ -8,7 +8,9 @@ from redis.asyncio import Redis
 
 from sordino.app.config.schema import Pool
 from sordino.app.telemetry.metrics import Metrics
+from sordino.app.telemetry.reservations import Notice, clocks_of, stall_bits_left
 from sordino.app.tenancy.registry import Registry
+from sordino.app.tenancy.usage import reserved_shares
 from sordino.metering.bound.budget import NO_LIMIT, Account
 from sordino.metering.bound.levels import level_prices
 from sordino.metering.ledger import Kind, Ledger
@@ -74,18 +76,42 @@ class Gauges:
         for group in {member.group for member in members if member.group}:
             if (left := await self._part_left(group, "group")) is not None:
                 values[metrics.group_bits_left, (group.name,)] = left
-        notices = (await self._live.read()).values()
+        notices, shares = await self._live.read(), reserved_shares(tenancy)
         for pool, config in pools.items():
+            if pool in shares:
+                values |= await self._read_reservations(pool, config, shares[pool], notices)
             if config.adapts:
                 state = await self._levels.read(pool)
                 values[metrics.level, (pool,)] = state.level
                 left = state.balance / level_prices(config.adapt_bits).size
                 values[metrics.pool_bits_left, (pool,)] = left
-            replicas = [notice for notice in notices if notice.get("pool") == pool]
+            replicas = [notice for notice in notices.values() if notice.get("pool") == pool]
             values[metrics.replicas, (pool,)] = len(replicas)
             values[metrics.replicas_min, (pool,)] = config.size.min
-            values[metrics.replicas_down, (pool,)] = sum(bool(n.get("fault")) for n in replicas)
+            values[metrics.replicas_down, (pool,)] = sum(map(_is_down, replicas))
             values[metrics.streams, (pool,)] = sum(notice["streams"] for notice in replicas)
+        return values
+
+    async def _read_reservations(
+        self, pool: str, config: Pool, shares: Mapping[str, float], notices: Mapping[str, Notice]
+    ) -> dict[_Series, float]:
+        metrics, clocks = self._metrics, clocks_of(pool, notices)
+        values: dict[_Series, float] = {
+            (metrics.caution, (pool,)): max((c["caution"] for c in clocks.values()), default=0),
+            (metrics.clocks_paused, (pool,)): sum(each["is_paused"] for each in clocks.values()),
+        }
+        for party, share in shares.items():
+            values[metrics.reserved_share, (pool, party)] = share
+        for party, bits in (await stall_bits_left(self._ledger, pool, config, shares)).items():
+            values[metrics.stall_bits_left, (pool, party)] = bits / config.all_stall_bits
+        for replica, clock in clocks.items():
+            for kind, count in clock["stalls"].items():
+                values[metrics.stalls, (pool, replica, kind)] = count
+            own_stalls = sum(each["stalls"] for each in clock["slices"].values())
+            values[metrics.stalls, (pool, replica, "reserved")] = own_stalls
+            for party, own in clock["slices"].items():
+                values[metrics.slice_given, (pool, replica, party)] = own["given_s"]
+                values[metrics.slice_used, (pool, replica, party)] = own["used_s"]
         return values
 
     async def _part_left(self, account: Account, kind: Kind) -> float | None:
@@ -93,3 +119,8 @@ class Gauges:
             return None
         statement = await self._ledger.statement(account, kind)
         return statement.microbits_unspent / account.limits.microbits
+
+
+def _is_down(replica: Notice) -> bool:
+    """Say whether a replica's engine has a fault. A paused clock has an alert of its own."""
+    return bool(replica.get("fault")) and not replica.get("clock", {}).get("is_paused")

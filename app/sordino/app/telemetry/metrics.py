@@ -1,7 +1,7 @@
 """One ingress's metrics."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import get_args
 
@@ -58,6 +58,8 @@ class Metrics:
         self._slips = counter("slips", "Tokens that missed their due time.", *_WHO)
         self.shared_slips = counter("shared_slips", "Slips that others had too.", "pool")
         self._late = counter("late", "Times that the front missed its clock.", "pool", "kind")
+        self._late_reports = counter("late_reports", "Steps' reports that came late.", "pool")
+        self._late_reports_counted: dict[str, int] = {}  # by pool
         self._flags = counter("flags", "Times that a tenant was flagged.", *_WHO, "flag")
         self._cached = counter("cached_tokens", "Prompt tokens cached.", "pool", "kind")
         self._drafts = counter("drafts_accepted", "Tokens from right guesses.", "pool")
@@ -81,11 +83,24 @@ class Metrics:
         self.replicas_min = gauge("pool_replicas_min", "The least that it should have.", "pool")
         self.replicas_down = gauge("pool_replicas_down", "Those whose engine is down.", "pool")
         self.streams = gauge("pool_streams", "The demand on them.", "pool")
+        self._add_reservations(gauge)
         self.unsealed = gauge("log_unsealed_records", "Records that wait for a signature.")
         self.records = gauge("log_records", "All that the log has ever taken.")
         self.records.set(math.nan)  # until it has been read
         self.lost = gauge("processes_lost", "Killed or hung in the last ten minutes.", "component")
         self.ledger_up = gauge("ledger_up", "1 while the ledger answers.")
+
+    def _add_reservations(self, gauge: Callable[..., Gauge]) -> None:
+        of_slice = "pool", "replica", "party"
+        self.reserved_share = gauge("reserved_share", "A party's, of a replica.", "pool", "party")
+        self.slice_given = gauge("slice_given_seconds", "Engine time given to it.", *of_slice)
+        self.slice_used = gauge("slice_used_seconds", "The part that it used.", *of_slice)
+        self.stalls = gauge("stalls", "Since a replica's start.", "pool", "replica", "kind")
+        self.caution = gauge("pool_caution", "The highest of its model clocks'.", "pool")
+        self.clocks_paused = gauge("pool_clocks_paused", "Those that lack stall_bits.", "pool")
+        self.stall_bits_left = gauge(
+            "stall_bits_left_ratio", "Unspent stall_bits.", "pool", "party"
+        )
 
     def expect(self, tenants: Iterable[TenantPolicy]) -> None:
         """Start these tenants' series at zero, or Prometheus would miss their first increase."""
@@ -114,6 +129,12 @@ class Metrics:
 
     def count_late(self, pool: str, kind: Lateness) -> None:
         self._series(self._late, pool, kind).inc()
+
+    def note_late_reports(self, pool: str, so_far: int) -> None:
+        """Bring a pool's counter up to the number of late reports that this ingress has had."""
+        counted = self._late_reports_counted.get(pool, 0)
+        self._series(self._late_reports, pool).inc(max(0, so_far - counted))
+        self._late_reports_counted[pool] = so_far
 
     def count_flex_wait(self, pool: str, seconds: float) -> None:
         self._series(self._flex_wait, pool).observe(seconds)

@@ -31,6 +31,7 @@ def describe(span: Span, ended: RequestEnded, now_s: float) -> None:
         mark_failed(span, ended.record["reason"])
     if tenant := ended.tenant:
         span.set_attributes({"sordino.tenant": tenant.name, "sordino.pool": tenant.pool})
+        span.set_attribute("sordino.reserved", tenant.seat.reserved_share > 0)
     if ended.asked:
         _describe_asked(span, ended.asked)
     if ended.release:

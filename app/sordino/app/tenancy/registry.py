@@ -10,7 +10,7 @@ import time
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sordino.app.tenancy import roster
 from sordino.app.tenancy.credentials import Holder
@@ -49,6 +49,8 @@ class Registry:
     directory: Directory
     cluster: str = ""  # names the Ray cluster of an ingress
     sums: dict[str, KnownSum] = field(default_factory=dict)  # by pool
+    # A config, its pools' policies, and the `Observers` that visibility.py made from those.
+    observers: tuple[TenancySpec, object, Any] | None = None
     _prepared: list[_Prepared] = field(default_factory=list)
     _preparing: asyncio.Lock = field(default_factory=asyncio.Lock)
 

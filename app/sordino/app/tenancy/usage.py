@@ -4,19 +4,37 @@ import csv
 import io
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
 
 from sordino.app.config.times import moment
 from sordino.app.protocol.errors import invalid
+from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
+from sordino.app.tenancy.registry import Registry
 from sordino.metering.bound.look import MICROBITS_PER_BIT
-from sordino.metering.usage import HOUR_S, KEPT_DAYS, Counts, UsagePage
+from sordino.metering.usage import (
+    GROUP_GENERATION,
+    HOUR_S,
+    KEPT_DAYS,
+    MICROSHARES_PER_SHARE,
+    RESERVED_TIER,
+    Counts,
+    Reserved,
+    UsageKey,
+    UsagePage,
+)
 
 Row = dict[str, Any]
 
-COLUMNS = ("tenant", "model", "tier", "period", *(n.removeprefix("micro") for n in Counts._fields))
+# The counts that a row gives in a larger unit: each one's column, and how many make that unit.
+_UNITS = {
+    "microbits": ("bits", MICROBITS_PER_BIT),
+    "microshare_minutes": ("reserved_share_hours", 60 * MICROSHARES_PER_SHARE),
+}
+_COUNTED = tuple(_UNITS[name][0] if name in _UNITS else name for name in Counts._fields)
+COLUMNS = ("tenant", "model", "tier", "period", *_COUNTED)
 
 _PERIODS = {"hour": "%Y-%m-%dT%H:00Z", "day": "%Y-%m-%d", "month": "%Y-%m", "total": ""}
 _FORMULA_STARTS = tuple("=+-@'")  # and the mark itself, so that dropping one always restores a name
@@ -63,8 +81,47 @@ class Span:
         for names, each in sorted(groups.items()):
             values = (*(name or None for name in names), *map(sum, zip(*each, strict=True)))
             row: Row = dict(zip(COLUMNS, values, strict=True))
-            rows.append(row | {"bits": row["bits"] / MICROBITS_PER_BIT})
+            rows.append(row | {column: row[column] / unit for column, unit in _UNITS.values()})
         return rows
+
+
+def reserved_members(tenancy: TenancySpec) -> list[TenantPolicy]:
+    """Return one tenant of each reserved party for each of its pools, as it is seated there."""
+    members = [*tenancy.tenants.values(), *(each.tenant("") for each in tenancy.templates.values())]
+    seated = {
+        (each.party, seat.pool): each.at(seat)
+        for each in members
+        for seat in each.seats
+        if seat.reserved_share
+    }
+    return list(seated.values())
+
+
+def reserved_shares(tenancy: TenancySpec) -> dict[str, dict[str, float]]:
+    """Return each party's share, in each pool that has any."""
+    shares: dict[str, dict[str, float]] = {}
+    for member in reserved_members(tenancy):
+        shares.setdefault(member.pool, {})[member.party] = member.seat.reserved_share
+    return shares
+
+
+async def billed_reservations(
+    registry: Registry, members: Iterable[TenantPolicy], models: Mapping[str, str]
+) -> list[Reserved]:
+    """Work out whom each reservation is billed to. `models` has each pool's.
+
+    A share counts once in a pool, since the number of replicas follows other tenants' load.
+    """
+    billed = []
+    for member in members:
+        name, generation = member.party, GROUP_GENERATION
+        if not member.group:
+            entry = await registry.entry(member.name)
+            name, generation = member.name, entry.generation if entry else ""
+        key = UsageKey(name, generation, models[member.pool], RESERVED_TIER)
+        microshares = round(member.seat.reserved_share * MICROSHARES_PER_SHARE)
+        billed.append(Reserved(key, member.pool, microshares))
+    return billed
 
 
 def as_csv(rows: Iterable[Row]) -> str:

@@ -66,14 +66,16 @@ local function group_charge(microbits) return string.format('{"group_bits":%.6f}
 -- `UsageKey`, whose value is the `Counts` of usage.py.
 local BLOCK_HOURS, USAGE_KEPT_S = 768, (400 + 32) * 86400
 local REFUSAL_SLOT_US, REFUSALS = 5000000, 6
+local RESERVED_TIER, GROUP_GENERATION, MICROSHARE_MINUTES = 'reserved', 'group', 8
 
 local function usage_key(tenant_key, day) return tenant_key .. ':usage:' .. integer(day) end
 
 local function recent_refusals_key(tenant_key, slot) return tenant_key .. ':refusals:' .. integer(slot) end
 
 local function sum_counts(stored, more)
-  local sums = {}
-  for count in string.gmatch(stored or '0 0 0 0 0 0 0', '%S+') do
+  local sums, zeros = {}, '0 0 0 0 0 0 0'
+  if (more[MICROSHARE_MINUTES] or 0) > 0 then zeros = zeros .. ' 0' end
+  for count in string.gmatch(stored or zeros, '%S+') do
     sums[#sums + 1] = integer(count + (more[#sums + 1] or 0))
   end
   return table.concat(sums, ' ')

@@ -30,8 +30,14 @@ end
 local found, fields = {}, 0
 
 -- The operator's view notes which generations are former holders', and may ask for one holder.
-local function is_wanted(generation)
-  if args.generation then return generation == args.generation end
+local function is_wanted(field)
+  local hour, generation, tier = field:match('^(%d+) (%S*) (%S*)')
+  if args.generation then
+    -- When a minute of a reservation is billed follows the front's load. So its hour must be over.
+    local is_open = tier == RESERVED_TIER and (hour + 1) * HOUR_US > as_of
+    return generation == args.generation and not is_open
+  end
+  if generation == GROUP_GENERATION then return not args.holder end
   local holder = holder_with(generation)
   if holder ~= latest or args.holder then
     found.former = found.former or {}
@@ -46,7 +52,7 @@ for day = args.first, args.last do
   for i = 1, #flat, 2 do
     local field, counts = flat[i], flat[i + 1]
     if hidden[field] then counts = sum_counts(counts, {[REFUSALS] = -hidden[field]}) end
-    if counts:find('[1-9]') and is_wanted(field:match('^%d+ (%S*)')) then
+    if counts:find('[1-9]') and is_wanted(field) then
       found[field], fields = counts, fields + 1
     end
   end

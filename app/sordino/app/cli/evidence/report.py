@@ -14,6 +14,7 @@ from sordino.app.cli.session import AdminSession, with_session
 from sordino.app.config.schema import Pool
 from sordino.app.protocol.errors import SetupError
 from sordino.app.serving.reports import level_terms
+from sordino.app.telemetry.reservations import count_stalls
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.evidence.records import Record
 from sordino.evidence.report import SEAL_EVENT, figures, page_hash, sealed
@@ -22,6 +23,7 @@ from sordino.metering.directory.entries import TenantEntry
 from sordino.metering.log.keyring import LogKey, load_keyring
 from sordino.metering.log.records import signed_line
 from sordino.metering.log.signed_log import Log
+from sordino.metering.presence import live_board
 
 
 def report(
@@ -41,7 +43,8 @@ def report(
                 "`sordino log export --tenant` still gives its records."
             )
         key = load_keyring(session.config.secrets_path).current
-        return await render(Log(session.redis), policy, session.pools, lines, key)
+        stalls = _stalls(policy, await live_board(session.redis).read())
+        return await render(Log(session.redis), policy, session.pools, lines, key, stalls)
 
     start, end = time_span(since, until)
     if start and start > datetime.now(UTC):
@@ -51,8 +54,23 @@ def report(
         file.write(page.encode())
 
 
+def _stalls(tenant: TenantPolicy, notices: Mapping[str, Record]) -> dict[str, int]:
+    """Count the stalls of each running pool in which the tenant has a reservation."""
+    running = {each["pool"] for each in notices.values() if "clock" in each}
+    return {
+        seat.pool: sum(count_stalls(seat.pool, notices).values())
+        for seat in tenant.seats
+        if seat.reserved_share and seat.pool in running
+    }
+
+
 async def render(
-    log: Log, tenant: TenantPolicy, pools: Mapping[str, Pool], lines: list[str], key: LogKey
+    log: Log,
+    tenant: TenantPolicy,
+    pools: Mapping[str, Pool],
+    lines: list[str],
+    key: LogKey,
+    stalls: Mapping[str, int] | None = None,
 ) -> str:
     digests = {json.loads(line).get("isolation") for line in lines} - {None}
     seal: Record = {
@@ -68,7 +86,7 @@ async def render(
     source = (files(__package__) / "report.html").read_text("utf-8")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     page = environment.from_string(source).render(
-        found=figures(lines, seal), lines=lines, key=key.id
+        found=figures(lines, seal), lines=lines, key=key.id, stalls=stalls or {}
     )
     # In ASCII with plain line breaks, so that no terminal, shell or mail changes what was signed.
     page = page.replace("\r", "&#13;").encode("ascii", "xmlcharrefreplace").decode() + "\n"
@@ -85,7 +103,8 @@ async def _levels_since(
     members = [f"tenant:{tenant.name}"]
     if tenant.template is not None:
         members.append(f"template:{tenant.template}")
-    levels: Record = {pool: level_terms(pools[pool]) for pool in tenant.pools}
+    levelled = [seat.pool for seat in tenant.seats if seat.is_gated and not seat.reserved_share]
+    levels: Record = {pool: level_terms(pools[pool]) for pool in levelled}
     for pool, terms in await log.past_levels(members, since.timestamp()):
         levels[pool] = max(terms, levels.get(pool) or terms, key=itemgetter("adapt_bits"))
     return levels

@@ -16,7 +16,7 @@ from sordino.app.cli.service.init import key_variable
 from sordino.app.cli.service.reload import Reloader
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Config
-from sordino.app.launch.console import describe_pace, err, out, progress, warn
+from sordino.app.launch.console import describe_exceptions, describe_pace, err, out, progress, warn
 from sordino.app.launch.control import control_socket
 from sordino.app.launch.local import local_service
 from sordino.app.launch.local_ray import RayLostError
@@ -78,6 +78,8 @@ def announce_pools(service: "RunningService") -> None:
         if pool.config.shadow:
             pace += ", in shadow"
         out.print(f"Pool {name}: pace {pace}")
+        for line in describe_exceptions(service.spec.config, name):
+            out.print(f"Pool {name}: {line}")
         if context := pool.capabilities.context_tokens:
             out.print(f"Pool {name}: its server's context holds {context} tokens")
         if pool.config.upstream and pool.capabilities.prefix_cache == "off":

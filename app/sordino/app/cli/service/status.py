@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from sordino.app.cli.service.status_reservations import print_reservations, read_reservations
 from sordino.app.cli.session import AdminSession, with_session
 from sordino.app.config.schema import Pool
 from sordino.app.launch.console import out, print_json, print_table
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.app.tenancy.tenants import look_up
+from sordino.app.tenancy.usage import reserved_shares
 from sordino.app.tenancy.views import amounts
 from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.bound.schedule import LEVELS
@@ -27,6 +29,7 @@ _FLAGS = {
 }
 _LIMITS = {
     "lanes": "waits on its own prompt clock: more prompt_lanes would help, and more replicas not",
+    "share": "waits on its own prompt clock: a larger reserved_share would help",
     "replicas": "is in a pool that is short of replicas",
 }
 
@@ -51,12 +54,18 @@ async def read_status(session: AdminSession, asked_for: list[str]) -> Json:
         name: _pool(pool, {n: each for n, each in live.items() if each.get("pool") == name})
         for name, pool in session.pools.items()
     }
+    ledger, shares = Ledger(session.redis), reserved_shares(session.registry.spec)
     for name, pool in session.pools.items():
         state = await LevelBoard(session.redis).read(name) if pool.adapts else None
         pools[name]["levels"] = state and _levels(pool, state)
+        pools[name]["reservations"] = (
+            await read_reservations(ledger, name, pool, shares[name], live)
+            if name in shares
+            else None
+        )
     busy = [name for each in live.values() for name in each.get("tenants", ())]
     seen = [*session.registry.spec.tenants, *busy, *(flag["tenant"] for flag in flags.values())]
-    tenants, ledger = {}, Ledger(session.redis)
+    tenants = {}
     entries = {name: await look_up(session.registry, name) for name in asked_for}
     for name, entry in (entries or await session.registry.entries(dict.fromkeys(seen))).items():
         if policy := session.registry.policy(name, entry):
@@ -102,13 +111,16 @@ async def _tenant(tenant: TenantPolicy, pools: Json, ledger: Ledger) -> Json:
     own = [pools[name] for name in tenant.pools]
     statement = await ledger.statement(tenant.account)
     owner, limited_by = cache_owner(tenant.name, tenant.cache_group), None
-    if statement.running and any(pool["is_short"] for pool in own):
+    shared = [pools[seat.pool] for seat in tenant.seats if not seat.reserved_share]
+    if statement.running and any(pool["is_short"] for pool in shared):
         limited_by = "replicas"
     elif statement.prompt_delay_s >= _WAITING_S:
-        limited_by = "lanes"
+        limited_by = "share" if tenant.is_reserved else "lanes"
     return {
         "pool": tenant.pool,
         "pools": tenant.pools,
+        "paced": tenant.seat.is_gated,
+        "reserved_share": max(seat.reserved_share for seat in tenant.seats),
         "replicas": [
             replica
             for pool in own
@@ -143,6 +155,8 @@ def _print(report: Json) -> None:
                 f"{refusing if levels['refusal_chance'] else ''}; {levels['bits_left']:.0f} of "
                 f"{levels['adapt_bits']:g} adapt_bits left"
             )
+        if pool["reservations"]:
+            print_reservations(pool["reservations"])
         rows = [{"replica": n, **each, **each["engine"]} for n, each in pool["replicas"].items()]
         # Another server's blocks are not known, and zeros would look like a full cache.
         has_blocks = any(n for row in rows for name, n in row.items() if name.endswith("_blocks"))

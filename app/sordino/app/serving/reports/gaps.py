@@ -19,8 +19,9 @@ def gaps_of(tenant: TenantPolicy, pool: PoolPolicy, wording: Wording) -> list[st
         wording.front_gap(),
         "How many connections others hold, to whoever takes an ingress to its limit: any caller "
         "over gRPC; over HTTP a flood, several keys, or one key once others hold half the limit.",
-        "What the operator does: the total of its grants, when a new config takes effect, and "
-        "roughly how many tenants it has, from your share of its log.",
+        "What the operator does: the total of its grants, when a new config takes effect, the sum "
+        "of its budgets, the terms of any reservations, and roughly how many tenants it has, from "
+        "your share of its log.",
         "While a new config is rolled out, replicas that run under the other one's speculation, "
         "public prefixes and nodes; and which config's replicas are alive, which the pace, this "
         "report and the last digits of their arithmetic follow. In a stream that moves between "
@@ -30,7 +31,7 @@ def gaps_of(tenant: TenantPolicy, pool: PoolPolicy, wording: Wording) -> list[st
         gaps.append("Load that the engine puts on the front, with which it may share a machine.")
     on_the_wire = "number and times" if tenant.sensitive else "number, times and kinds"
     gaps.append(f"The {on_the_wire} of frames, and each request's size, as seen on the wire.")
-    gaps += wording.timing_gaps(tenant)
+    gaps += wording.timing_gaps()
     if len(tenant.seats) > 1:
         gaps.append(
             "What the reports of your other pools list here, since all share your balances."

@@ -15,8 +15,10 @@ from sordino.app.serving.reports.layers import (
     quota,
     speculation,
 )
+from sordino.app.serving.reports.visibility import visibility_report
 from sordino.app.serving.reports.wording import Wording, wording_of
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
+from sordino.app.tenancy.visibility import Visibility
 from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.bound.schedule import LEVELS, Schedule, Tier
 from sordino.metering.names import public_name
@@ -28,20 +30,22 @@ def isolation_report(
     ceiling_bits: float | None = None,
     granted_microbits: int | None = 0,
     level: int | None = None,
+    visibility: Visibility | None = None,
 ) -> dict[str, Any]:
     """Build the report, in the shape of `sordino.v1.Isolation`."""
-    wording = wording_of(pool)
+    pool = pool.for_tenant(tenant)
+    wording = wording_of(pool, tenant)
     described = {
         "cache_scope": cache_scope(tenant, pool),
         "prefix_sharing": prefix_sharing(tenant, pool, wording),
         "batch_isolation": batch_isolation(tenant, pool),
         "ordering": wording.ordering,
-        "pacing": wording.pacing(tenant),
+        "pacing": wording.pacing(),
         "speculation": speculation(tenant, pool, wording),
         "frames": frames(tenant, pool.config),
         "quota": quota(tenant, pool),
-        "bit_budget": wording.bit_budget(tenant),
-        "ceiling": ceiling(pool, ceiling_bits, granted_microbits),
+        "bit_budget": wording.bit_budget(),
+        "ceiling": ceiling(tenant, pool, ceiling_bits, granted_microbits),
     }
     if pool.adapters:
         described["adapters"] = wording.adapters(pool.adapters)
@@ -50,7 +54,9 @@ def isolation_report(
         "tenant": public_name(tenant.name),
         "pool": tenant.pool,
         "models": [*tenant.seat.names, *(a.name for a in tenant.adapters if a.pool == tenant.pool)],
-        "bounded": pool.is_bounded,
+        "visibility": visibility_report(tenant, pool, visibility) if visibility else None,
+        "reserved_share": tenant.seat.reserved_share,
+        "bounded": pool.is_bounded_for(tenant),
         "pace": asdict(pace) if pace else None,
         **{name: layer._asdict() for name, layer in described.items()},
         "outside_the_bound": gaps_of(tenant, pool, wording),
@@ -58,18 +64,25 @@ def isolation_report(
         "granted_bits": tenant.granted_microbits / MICROBITS_PER_BIT,
         "all_granted_bits": (granted_microbits or 0) / MICROBITS_PER_BIT,
         "queries_per_hour": _queries_per_hour(tenant, pool),
-        "levels": _levels(pool, level),
+        "levels": _levels(pool, level) if wording.has_levels else None,
         "frame_tokens": pool.config.frame_tokens,
         "tiers": [_tier(each, tenant, wording, level) for each in tenant.tiers],
     }
 
 
-def recorded_isolation(tenant: TenantPolicy, pool: PoolPolicy, ceiling_bits: float | None) -> str:
+def recorded_isolation(
+    tenant: TenantPolicy,
+    pool: PoolPolicy,
+    ceiling_bits: float | None,
+    visibility: Visibility | None = None,
+) -> str:
     """Return what a request's record vouches for, as JSON.
 
-    It changes only when this tenant's terms do.
+    It changes only when this tenant's terms do, or what the config lets others learn of it.
     """
-    report = isolation_report(tenant, pool, ceiling_bits, granted_microbits=None)
+    report = isolation_report(
+        tenant, pool, ceiling_bits, granted_microbits=None, visibility=visibility
+    )
     del report["tenant"], report["models"], report["all_granted_bits"]
     bits = tenant.account.limits.microbits / MICROBITS_PER_BIT
     budget = {"bits": bits, "per_s": tenant.account.per_s}
@@ -93,7 +106,7 @@ def _tier(tier: Tier, tenant: TenantPolicy, wording: Wording, level: int | None)
     if tier == "flex":
         terms |= {"waiting_places": tenant.flex_places, "most_wait_s": pool.config.flex_wait_s}
     if pace := wording.enforced_pace:
-        schedule = Schedule(pace, tier, pool.config.adapts)
+        schedule = Schedule(pace, tier, wording.has_levels)
         terms["pace"] = asdict(schedule.pace) | {"first_ms": round(1000 * schedule.first_s(), 3)}
         if level is not None:
             terms |= {

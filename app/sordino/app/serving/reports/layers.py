@@ -5,6 +5,7 @@ from sordino.app.serving.reports.wording import Layer, Wording
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy
 from sordino.metering.bound.look import GROUP_LOOK, MICROBITS_PER_BIT
 from sordino.replicas.protocol.request import BLOCK_TOKENS
+from sordino.replicas.reservations.terms import Reservation
 
 _CACHES = {
     "salted": Layer(
@@ -21,12 +22,29 @@ _CACHES = {
     ),
 }
 
+_OWN_HITS = "Only your own requests can hit your cached prefixes; cache_salt divides them further."
 _EVICTABLE = "You have no guaranteed share, so others can evict them."
 
 
 def cache_scope(tenant: TenantPolicy, pool: PoolPolicy) -> Layer:
     if layer := _CACHES.get(pool.capabilities.prefix_cache):
         return layer
+    layer = _own_cache(tenant)
+    if not (share := tenant.seat.reserved_share):
+        return layer
+    blocks = Reservation(tenant.party, share).part_of(
+        pool.config.engine.kv_cache_tokens // BLOCK_TOKENS
+    )
+    reserved = (
+        f"The reservation has a slice of each replica's cache, of at least {blocks * BLOCK_TOKENS} "
+        "tokens, in which no outsider can evict anything."
+    )
+    if tenant.group:
+        return Layer(layer.mode, f"{reserved} Within your budget group: {layer.detail}")
+    return Layer(layer.mode, f"{_OWN_HITS} {reserved}")
+
+
+def _own_cache(tenant: TenantPolicy) -> Layer:
     kept = f"below {tenant.seat.cache_share_blocks * BLOCK_TOKENS} cached tokens on a replica."
     if tenant.cache_group:
         return Layer(
@@ -34,11 +52,8 @@ def cache_scope(tenant: TenantPolicy, pool: PoolPolicy) -> Layer:
             "Only your cache group can hit your cached prefixes; cache_salt divides them further. "
             f"Its members can evict each other, but outsiders cannot evict the group {kept}",
         )
-    return Layer(
-        "tenant",
-        "Only your own requests can hit your cached prefixes; cache_salt divides them further. "
-        + (f"Others cannot evict you {kept}" if tenant.seat.cache_share_blocks else _EVICTABLE),
-    )
+    eviction = f"Others cannot evict you {kept}" if tenant.seat.cache_share_blocks else _EVICTABLE
+    return Layer("tenant", f"{_OWN_HITS} {eviction}")
 
 
 def prefix_sharing(tenant: TenantPolicy, pool: PoolPolicy, wording: Wording) -> Layer:
@@ -66,8 +81,10 @@ def batch_isolation(tenant: TenantPolicy, pool: PoolPolicy) -> Layer:
             f"independent of them.{'' if has_logprobs else ' No logprobs are given.'}",
         )
     mode, passes = "shared", "Your requests share forward passes with other tenants'."
-    if tenant.sensitive:
-        mode, passes = "own", "Your forward passes hold no other tenant's rows."
+    own_slice = pool.clock and pool.clock.slice_of(tenant.party)
+    if tenant.sensitive or (own_slice and own_slice.reservation.has_own_pass):
+        mode = "own"
+        passes = "Your forward passes hold no other tenant's rows. That alone hides no timing."
     check = "the start-up check that outputs do not depend on the batch or its chunking"
     cost = ": no logprobs" if pool.config.task == "generate" else ""
     if pool.capabilities.invariant:
@@ -78,7 +95,7 @@ def batch_isolation(tenant: TenantPolicy, pool: PoolPolicy) -> Layer:
 def speculation(tenant: TenantPolicy, pool: PoolPolicy, wording: Wording) -> Layer:
     if not pool.capabilities.is_builtin:
         return Layer("unknown", "Whether tokens are drafted is the upstream's affair.")
-    if tenant.sensitive or pool.config.speculation == "none":
+    if tenant.sensitive or tenant.seat.reserved_share or pool.config.speculation == "none":
         return Layer("none", "No tokens are drafted for you.")
     return wording.drafting
 
@@ -125,7 +142,9 @@ def quota(tenant: TenantPolicy, pool: PoolPolicy) -> Layer:
     return Layer("tenant", detail)
 
 
-def ceiling(pool: PoolPolicy, bits: float | None, granted_microbits: int | None) -> Layer:
+def ceiling(
+    tenant: TenantPolicy, pool: PoolPolicy, bits: float | None, granted_microbits: int | None
+) -> Layer:
     whose = "this pool's tenants"
     if pool.has_neighbours:
         whose += ", and those of other pools that may run on its machines,"
@@ -136,9 +155,12 @@ def ceiling(pool: PoolPolicy, bits: float | None, granted_microbits: int | None)
         if granted_microbits is None
         else f": {granted_microbits / MICROBITS_PER_BIT:.12g} so far"
     )
+    uncounted = ""
+    if pool.has_unpaced_tenants or pool.has_neighbours:
+        uncounted = " Any tenant that skips its pool's pace is not counted, and has no bound."
     return Layer(
-        "bound" if pool.is_bounded else "estimate",
+        "bound" if pool.is_bounded_for(tenant) and not pool.has_unpaced_tenants else "estimate",
         f"All of {whose} together can be charged {bits:.12g} bits at once for their tokens and "
         "for any pace levels, and "
-        f"{bits:.12g} more each hour, plus the operator's grants{so_far}.",
+        f"{bits:.12g} more each hour, plus the operator's grants{so_far}.{uncounted}",
     )
