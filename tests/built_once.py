@@ -1,10 +1,10 @@
 """Shares among all tests what takes long to build and never changes afterwards."""
 
+import hashlib
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 
-from huggingface_hub.constants import HF_HUB_CACHE
+import typer.testing
 
 from sordino.replicas.backends.upstream.retokenise import Retokeniser
 from sordino.replicas.model.grammar import Grammars
@@ -18,22 +18,30 @@ def share_authorities(patch):
         patch.setattr(transport, "create_ssl_context", cache(transport.create_ssl_context))
 
 
-def share_real_tokenizers(patch):
-    """Build each table of a downloaded tokenizer once. A test's own tokenizer is always read."""
+def share_commands(patch):
+    """Have typer's test runner build a program's commands once, and not for each call."""
+    patch.setattr(typer.testing, "_get_command", cache(typer.testing._get_command))
 
-    def downloaded(tokenizer_file):
-        path = Path(tokenizer_file).resolve()
-        return path if path.is_relative_to(Path(HF_HUB_CACHE).resolve()) else None
+
+def share_tokenizers(patch):
+    """Build each table of a tokenizer once, for all the files that have the same content."""
+
+    def digest(tokenizer_file):
+        try:
+            return hashlib.sha256(tokenizer_file.read_bytes()).digest()
+        except OSError:  # which the constructor reports in its own way
+            return None
 
     def grammars_key(tokenizer_file, vocab_size, eos_ids):
-        path = downloaded(tokenizer_file)
-        return path and (path, vocab_size, frozenset(eos_ids))
+        content = digest(tokenizer_file)
+        return content and (content, vocab_size, frozenset(eos_ids))
 
     def retokeniser_key(vocabulary, end_id):
         is_shared = any(vocabulary.tokenizer is each["tokenizer"] for each in vocabularies.values())
         return (vocabulary.tokenizer, end_id) if is_shared else None
 
-    vocabularies = _build_once(patch, Vocabulary, downloaded, remembered=["token_bytes"])
+    tables = ["token_bytes", "ordinary_ids", "longest_token_bytes"]
+    vocabularies = _build_once(patch, Vocabulary, digest, remembered=tables)
     _build_once(patch, Grammars, grammars_key)
     _build_once(patch, Retokeniser, retokeniser_key)
 

@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -9,10 +10,21 @@ from redis import Redis
 import sordino.replicas  # noqa: F401  # before any test loads torch, or its threads spin
 from sordino.app.launch.embedded_redis import embedded_redis
 from tests import built_once
+from tests.quick_stop import stop_uvicorn_at_once
+
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+MANY_MODULES = 100
+PATIENCE_S = 30  # only so that a hang fails
 
 
 def pytest_addoption(parser):
     parser.addoption("--vllm", help="a real vLLM's program, for tests/e2e/test_vllm.py")
+
+
+def pytest_configure(config):
+    """Give each of several workers one thread, since a second would wait for a busy core."""
+    if config.getoption("numprocesses", None):
+        os.environ.update(ONE_THREAD)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -30,11 +42,27 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Keep what a test imports, and the threads that it gives torch, from slowing later tests."""
+    modules = len(sys.modules)
+    try:
+        return (yield)
+    finally:
+        if len(sys.modules) > modules + MANY_MODULES:
+            gc.collect()
+            gc.freeze()
+        if os.environ.get("OMP_NUM_THREADS") == "1" and "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(1)
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _built_once():
+def _shortcuts():
     with pytest.MonkeyPatch.context() as patch:
         built_once.share_authorities(patch)
-        built_once.share_real_tokenizers(patch)
+        built_once.share_commands(patch)
+        built_once.share_tokenizers(patch)
+        stop_uvicorn_at_once(patch)
         yield
 
 
@@ -52,7 +80,10 @@ def _redis_server():
 
 
 @pytest.fixture
-def redis_url(_redis_server):
+def redis_url(_redis_server, monkeypatch):
+    """Return an empty server, which its clients never take for dead because the machine is slow."""
+    monkeypatch.setattr("sordino.metering.store._TIMEOUT_S", PATIENCE_S)
+    monkeypatch.setattr("sordino.metering.directory.directory._TIMEOUT_S", PATIENCE_S)
     with Redis.from_url(_redis_server) as redis:
         redis.flushall()
     return _redis_server

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import select
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +16,33 @@ CALL_S, PROMPT_TOKEN_S = 1e-4, 1e-4
 def letters(start, count):
     """One token each in any tokenizer that keeps digits apart."""
     return "".join(str(n % 10) for n in range(start, start + count))
+
+
+class Server(ThreadingHTTPServer):
+    """It knows whether any of its threads has work."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.working_on = set()  # sockets
+
+    def is_working(self):
+        if self.socket.fileno() < 0:
+            return False
+        (unaccepted := select.poll()).register(self.socket, select.POLLIN)
+        return bool(unaccepted.poll(0) or self.working_on)
+
+    def get_request(self):
+        self.working_on.add(self.socket)
+        try:
+            connection, address = super().get_request()
+            self.working_on.add(connection)
+        finally:
+            self.working_on.discard(self.socket)
+        return connection, address
+
+    def shutdown_request(self, request):
+        super().shutdown_request(request)
+        self.working_on.discard(request)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -57,7 +85,8 @@ class Handler(BaseHTTPRequestHandler):
         key = tuple(prompt), body["cache_salt"] if server.cache == "salted" else None
         is_wanted = body.get("cache_prompt", True) or server.cache != "shared"  # as llama.cpp's
         is_hit = key in server.cached and server.cache != "off" and is_wanted
-        server.running.wait()
+        if not server.running.is_set():
+            self.rest(server.running.wait)
         server.cached.add(key)
         server.work(CALL_S if is_hit else CALL_S + PROMPT_TOKEN_S * len(prompt))
         if fault == "refuses late":  # as vLLM does
@@ -86,7 +115,10 @@ class Handler(BaseHTTPRequestHandler):
             if at >= 4 and fault:
                 if fault == "dies":
                     return
-                server.stall(0.4) if fault == "stalls" else self.wfile.write(GARBAGE[fault])
+                if fault == "stalls":
+                    self.rest(server.stall, 0.4)
+                else:
+                    self.wfile.write(GARBAGE[fault])
                 fault = None
             logprob = -1 - server.noise * len(server.bodies)
             self.event(
@@ -98,6 +130,12 @@ class Handler(BaseHTTPRequestHandler):
         if server.tokenizer and isinstance(prompt, str):
             usage["prompt_tokens"] = len(server.tokenizer.encode(prompt).ids)
         self.event([], usage=usage)
+
+    def rest(self, wait, *args):
+        """Wait for something that takes time on the client's clock."""
+        self.server.working_on.discard(self.request)
+        wait(*args)
+        self.server.working_on.add(self.request)
 
     def follow_biases(self, body):
         """Writes the token with the highest bias, over and over, and sends text alone."""
@@ -144,7 +182,7 @@ def upstream_server(**traits):
 
     Its `cache` is "salted", "off", "shared", or "always shared" if no call can turn it off.
     """
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server() as server:
         usual = {"cache": "salted", "reports_hits": True, "follows_schemas": True, "noise": 0}
         state = {
             "bodies": [],
@@ -180,7 +218,10 @@ def upstream_server(**traits):
             server.shutdown()
 
 
+@contextlib.contextmanager
 def untimed_upstream_server(**traits):
     """Start one for a backend on the running loop, which sees exact times and never waits."""
     clock = use_idle_clock()
-    return upstream_server(work=clock.skip, stall=clock.sleep, **traits)
+    with upstream_server(work=clock.skip, stall=clock.sleep, **traits) as server:
+        clock.wait_for(server.is_working)
+        yield server

@@ -4,35 +4,42 @@
 """
 
 import asyncio
-import selectors
 
 
-class _JumpingSelector(selectors.SelectSelector):
-    now = 0.0
+class _VirtualLoop(asyncio.BaseEventLoop):
+    """It has no sockets, and is its own selector: where a loop would wait, its clock jumps."""
 
-    def select(self, timeout=None):
-        if timeout is None:
-            raise RuntimeError("every task is waiting, and no timer is set")
-        self.now += timeout
-        return []
-
-
-class _VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self):
-        self._clock = _JumpingSelector()
-        super().__init__(self._clock)
+        super().__init__()
+        self._selector, self._now_s = self, 0.0
 
     def time(self):
-        return self._clock.now
+        return self._now_s
 
     def stall(self, seconds):
-        self._clock.now += seconds
+        self._now_s += seconds
+
+    def select(self, timeout_s):
+        if timeout_s is None:
+            raise RuntimeError("every task is waiting, and no timer is set")
+        self._now_s += timeout_s
+
+    def _process_events(self, _events):
+        """There are none."""
+
+    def _write_to_self(self):
+        """It never sleeps, so no other thread has to wake it."""
 
 
 class _IdleClock:
     def __init__(self, loop):
         self._loop, self._now_s, self._select = loop, loop.time(), loop._selector.select
         loop.time, loop._selector.select = lambda: self._now_s, self._wait
+        self._others = []
+
+    def wait_for(self, is_working):
+        """Stand still also while this function says that another thread has work."""
+        self._others.append(is_working)
 
     def skip(self, seconds):
         """Move on at once. Any thread may call this."""
@@ -44,7 +51,10 @@ class _IdleClock:
 
     def _wait(self, timeout_s):
         events = self._select(timeout_s)
-        if timeout_s and not events:
+        if events or not timeout_s or any(is_working() for is_working in self._others):
+            return events
+        # A thread may have written and finished since the sockets were last asked.
+        if not (events := self._select(0)):
             self._advance(timeout_s)
         return events
 

@@ -3,11 +3,11 @@
 It keeps exact balances that refill continuously, where the scripts keep integer debts.
 """
 
-import copy
 import math
 from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import lru_cache
 
 from sordino.metering.bound.budget import Admission, Amounts, Extension, Refusal
 
@@ -26,8 +26,12 @@ class Bucket:
     at: Fraction = Fraction(0)
 
     def refill(self, until):
-        seconds, self.at = max(0, until - self.at), max(until, self.at)
-        self.balance = min(self.balance + self.per_second * seconds, self.size - self.held)
+        most = self.size - self.held
+        if until > self.at:
+            if self.balance < most:
+                self.balance += self.per_second * (until - self.at)
+            self.at = until
+        self.balance = min(self.balance, most)
 
     def resize(self, size, per_s, now):
         if (size, Fraction(size) / per_s) != (self.size, self.per_second):
@@ -71,7 +75,7 @@ class Books:
     group_refusals: dict = field(default_factory=dict)  # by tier: until when it stands, and itself
 
     def copied_buckets(self):
-        return {name: copy.copy(bucket) for name, bucket in self.buckets.items()}
+        return {name: Bucket(**vars(bucket)) for name, bucket in self.buckets.items()}
 
 
 @dataclass
@@ -92,6 +96,18 @@ class OpenHold:
 def work_us(work, cached):
     places = range(work.public_tokens + cached, work.public_tokens + work.tokens)
     return sum(work.token_us + work.pair_us * (place + 0.5) for place in places)
+
+
+@lru_cache(maxsize=10_000)  # the runs of one search meet the same times again and again
+def times(clock_us, as_of_s):
+    """Return the time by which leases go, and the time by which buckets go."""
+    real = Fraction(clock_us, 10**6)
+    asked = real if as_of_s is None else Fraction(round(Fraction(as_of_s) * 10**6), 10**6)
+    return real, max(real - 10, min(asked, real))
+
+
+def by_bucket(amounts):
+    return {name: getattr(amounts, name) for name in BUCKETS}
 
 
 def refusal(resource, by_group, wait):
@@ -120,10 +136,10 @@ class LedgerModel:
             accounts["group", claim.group.name] = claim.group
         for owner, account in accounts.items():
             self._refill(owner)
-            for name, size in asdict(account.limits).items():
+            for name, size in by_bucket(account.limits).items():
                 if self._books[owner].buckets[name].resize(size, int(account.per_s), self._now):
                     self._unwritten.pop(owner, None)
-        amounts, work = asdict(claim.hold), claim.prompt
+        amounts, work = by_bucket(claim.hold), claim.prompt
         everywhere, tier = self._books["tenant", claim.tenant.name], claim.tier
         books, standing = everywhere.pools[claim.pool], everywhere.group_refusals
         own = books.tiers[tier]
@@ -138,7 +154,7 @@ class LedgerModel:
         hoped = known if work and self._looks_early(claim, needs, cached, known) else 0
         amounts["microbits"] += EARLY * bool(hoped)
         if is_priced:
-            for name, size in asdict(claim.group.limits).items():
+            for name, size in by_bucket(claim.group.limits).items():
                 if amounts[name] > size:
                     return refusal(BUCKETS[name], True, math.inf)
             if tier in standing and self._now < standing[tier][0]:
@@ -209,7 +225,7 @@ class LedgerModel:
 
     async def settle(self, settlement):
         if hold := self._open(settlement.request_id, settlement.as_of_s):
-            self._close(settlement.request_id, asdict(settlement.used))
+            self._close(settlement.request_id, by_bucket(settlement.used))
             books = hold.books
             if history := settlement.history:
                 for depth, digest in enumerate(history.block_digests, 1):
@@ -241,7 +257,7 @@ class LedgerModel:
         return Amounts(
             *(
                 max(0, math.floor(buckets[name].balance) + size - buckets[name].size)
-                for name, size in asdict(tenant.limits).items()
+                for name, size in by_bucket(tenant.limits).items()
             )
         )
 
@@ -258,9 +274,7 @@ class LedgerModel:
         for owner, buckets in self._unwritten.items():
             self._books[owner].buckets = buckets
         self._unwritten = {}
-        self._real = Fraction(round(self._clock() * 10**6), 10**6)
-        asked = self._real if as_of_s is None else Fraction(round(Fraction(as_of_s) * 10**6), 10**6)
-        self._now = max(self._real - 10, min(asked, self._real))
+        self._real, self._now = times(round(self._clock() * 10**6), as_of_s)
 
     def _refill(self, owner):
         """It lasts only if the call goes on to change that account."""

@@ -6,7 +6,7 @@ import signal
 from types import SimpleNamespace
 
 import pytest
-from redis import Redis
+from redis import Redis, ResponseError
 
 from sordino.app.tenancy.keys import KeyAdmin
 from sordino.app.tenancy.tenants import Overrides, TenantAdmin
@@ -24,7 +24,8 @@ DURABLE = "appendonly yes", "appendfsync always", "repl-diskless-sync-delay 0"
 @pytest.fixture
 def servers(tmp_path):
     first, second, watcher = (free_port() for _ in range(3))
-    watch = f"monitor ledger 127.0.0.1 {first} 1", "down-after-milliseconds ledger 2000"
+    # Sentinel gives nobody up until a test says so, however slow the machine is.
+    watch = f"monitor ledger 127.0.0.1 {first} 1", "down-after-milliseconds ledger 600000"
     with contextlib.ExitStack() as stack:
         master = stack.enter_context(valkey(tmp_path, first, *DURABLE))
         follows = f"replicaof 127.0.0.1 {first}"
@@ -44,6 +45,16 @@ def servers(tmp_path):
             replica.send_signal(signal.SIGSTOP)
             to_master.client_kill_filter(_type="replica")
 
+        def give_replica_up():
+            to_sentinel.sentinel_set("ledger", "down-after-milliseconds", 2000)
+            eventually(lambda: "s_down" in replicas_flags()[0])
+
+        def begins_a_failover():
+            with contextlib.suppress(ResponseError):  # it has not heard from the replica lately
+                to_sentinel.sentinel_failover("ledger")
+                return True
+            return False
+
         eventually(lambda: replicas_flags() == ["slave"])
         yield SimpleNamespace(
             url=f"redis+sentinel://127.0.0.1:{watcher}/ledger/0",
@@ -53,6 +64,8 @@ def servers(tmp_path):
             to_replica=to_replica,
             replicas_flags=replicas_flags,
             cut_replica_off=cut_replica_off,
+            give_replica_up=give_replica_up,
+            fail_over=lambda: eventually(begins_a_failover),
         )
 
 
@@ -69,6 +82,8 @@ async def test_no_change_that_takes_rights_away_is_acknowledged_while_a_replica_
             ("RemoveTenant", {"name": "t"}),
             ("RemoveTenant", {"name": "t"}),
         ]:
+            if method == "SuspendTenant":
+                await asyncio.to_thread(servers.give_replica_up)
             with pytest.raises(SordinoError, match="only 0 of Redis's 1 replicas have it") as error:
                 await s.admin(method, **fields)
             assert error.value.code == Code.UNAVAILABLE
@@ -104,6 +119,7 @@ async def test_a_revocation_that_was_acknowledged_survives_the_failover(servers)
         servers.master.kill()
         servers.master.wait()
         servers.replica.send_signal(signal.SIGCONT)
+        await asyncio.to_thread(servers.fail_over)
         await until_it_works((front := Front(plan_with(), redis=redis)).registry.refresh)
         assert servers.to_replica.info()["role"] == "master"
         errors = [(await front.call(1, each["key"])).error for each in (revoked, kept)]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import random
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -132,6 +133,20 @@ def reference_greedy(model, prompt, max_tokens):
     return output[0, len(prompt) :].tolist()
 
 
+def reference_greedy_together(model, prompts, max_tokens):
+    """Answer the prompts in one batch, which reads the weights once for all of them."""
+    eos, width = model.config.eos_token_id, max(map(len, prompts))
+    masks = [[0] * (width - len(each)) + [1] * len(each) for each in prompts]
+    output = model.generate(
+        input_ids=torch.tensor([[eos] * (width - len(each)) + each for each in prompts]),
+        attention_mask=torch.tensor(masks),
+        do_sample=False,
+        max_new_tokens=max_tokens,
+    )
+    answers = output[:, width:].tolist()
+    return [each[: each.index(eos) + 1] if eos in each else each for each in answers]
+
+
 def random_prompt(length, seed=0):
     return tuple(random.Random(seed).choices(range(EOS), k=length))
 
@@ -145,6 +160,22 @@ def make_request(prompt, max_tokens=8, scope="a", **sampling):
 
 def start(folder, **settings):
     return contextlib.closing(EngineWorker(EngineSettings(folder, **{"device": "cpu"} | settings)))
+
+
+class Replaying:
+    """Gives a real engine's answer, and gives it at once when it is asked the same again."""
+
+    def __init__(self, worker):
+        self._worker, self._made = worker, {}
+
+    async def generate(self, request):
+        sampling = request.sampling
+        if sampling.temperature == 0:
+            sampling = replace(sampling, seed=0)
+        if (key := (request.prompt, sampling)) not in self._made:
+            self._made[key] = [each async for each in self._worker.generate(request)]
+        for output in self._made[key]:
+            yield output
 
 
 def load_runner(folder, **settings):

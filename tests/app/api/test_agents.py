@@ -11,7 +11,6 @@ from typing import Literal
 import jsonschema
 import openai
 import pytest
-from langchain_openai import ChatOpenAI, OpenAI
 from llguidance import LLTokenizer, TokenizerWrapper
 from pydantic import BaseModel, Field
 
@@ -199,7 +198,10 @@ async def test_a_control_token_in_a_tool_stays_text_and_a_template_without_tools
         )
 
 
+@pytest.mark.slow
 async def test_langchain_as_it_comes(served):
+    from langchain_openai import ChatOpenAI, OpenAI
+
     options = {"base_url": served.url, "api_key": "a", "model": "m", "max_retries": 0}
     chat = ChatOpenAI(**options, max_tokens=120, stream_usage=True)
     for method in ("json_schema", "function_calling"):

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from tests.app.api.served import encoder_of, serving, smollm_with
 from tests.app.inputs.templates import real_template
-from tests.replicas.models import SMOLLM, download, start
+from tests.replicas.models import SMOLLM, Replaying, download, start
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,7 @@ class Weather(BaseModel):
 def qwen(tmp_path_factory):
     folder = smollm_with(tmp_path_factory.mktemp("model") / "it", real_template("qwen2_5"))
     with start(folder) as engine:
-        yield engine, encoder_of(folder)
+        yield Replaying(engine), encoder_of(folder)
 
 
 @pytest.fixture

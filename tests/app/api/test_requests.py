@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,7 @@ from tests.replicas.models import (
     download,
     reference_greedy,
     reference_model,
+    save_tiny,
     sentencepiece_tokenizer,
     start,
 )
@@ -72,6 +74,22 @@ async def served(qwen):
         yield front
 
 
+@pytest.fixture(scope="module")
+def tiny_engine(tmp_path_factory):
+    """A random model with SmolLM2's tokens, for long prompts whose answers may say anything."""
+    shape = {"vocab_size": 49152, "eos_token_id": 2, "max_position_embeddings": 4096}
+    folder = save_tiny(tmp_path_factory.mktemp("tiny"), **shape)
+    shutil.copy(Path(download(SMOLLM), "tokenizer.json"), folder)
+    with start(folder) as engine:
+        yield engine
+
+
+@pytest.fixture
+async def served_tiny(tiny_engine, qwen):
+    async with serving(tiny_engine, qwen[1]) as front:
+        yield front
+
+
 @pytest.fixture
 async def upstream(qwen):
     with upstream_server() as server:
@@ -103,14 +121,15 @@ def calls_in(reply):
     "own_cut_call_replayed",
     "prompt_cache_key",
 )
-async def test_the_chat_goes_on(served, case):
-    assert (await send(served, case))["usage"]["completion_tokens"] == case["body"]["max_tokens"]
+async def test_the_chat_goes_on(served_tiny, case):
+    usage = (await send(served_tiny, case, seed=1))["usage"]
+    assert usage["completion_tokens"] == case["body"]["max_tokens"]
     if "tools" in case["body"]:
         forced = {
             "type": "function",
             "function": {"name": case["body"]["tools"][-1]["function"]["name"]},
         }
-        reply = await send(served, case, tool_choice=forced, max_tokens=22, temperature=0)
+        reply = await send(served_tiny, case, tool_choice=forced, max_tokens=64, temperature=0)
         assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"][0] == "{"
 
 

@@ -2,7 +2,10 @@
 
 import json
 import re
+import tempfile
+from functools import cache
 from importlib.metadata import distribution
+from pathlib import Path
 
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.protocol.frames import Frame
@@ -26,6 +29,13 @@ def real_template_names():
     """All that are a model's own. trl's variants for training are not."""
     files = distribution("trl").locate_file("trl/chat_templates").glob("*.jinja")
     return sorted(each.stem for each in files if not each.stem.endswith("_training"))
+
+
+@cache
+def shared_model(template):
+    """Learn a template once, for the tests that plant no flaw and need none of its files."""
+    with tempfile.TemporaryDirectory() as folder:
+        return Model(Path(folder), template)
 
 
 class Model:

@@ -20,7 +20,7 @@ from pydantic_core import from_json
 
 from sordino.app.inputs.answers import formats
 from tests.app.inputs.calls import IDS_AS_NAMES, SHIPPED, Answer, Call, frames_of, joined, offering
-from tests.app.inputs.templates import Model
+from tests.app.inputs.templates import Model, shared_model
 
 _FOLDER = distribution("trl").locate_file("trl/chat_templates")
 SOURCES = {
@@ -66,7 +66,10 @@ class Writer:
 
     def __init__(self, folder, name):
         source, shipped = SHIPPED.get(name) or (SOURCES[name], None)
-        self.model = Model(folder, source, **({"response_template": shipped} if shipped else {}))
+        if shipped:
+            self.model = Model(folder, source, response_template=shipped)
+        else:
+            self.model = shared_model(source)
         self._format = self.model.encoder._format
         self._make_parser = self.model.structure(REQUEST, takes_grammars=False).parser
         self.most_calls = 2 if formats.NAMES[1] in self.text([{}, {}]) else 1

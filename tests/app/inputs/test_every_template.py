@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from sordino.app.protocol.errors import ApiError
 from tests.app.inputs.chats import faults, random_chat
-from tests.app.inputs.templates import Model, real_template, real_template_names
+from tests.app.inputs.templates import Model, real_template, real_template_names, shared_model
 
 CHATS = 10  # of each kind, for each template
 # These mention calls, but write none that could be read back.
@@ -36,9 +36,9 @@ def judge(model, seed, has_calls, chats=CHATS):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", real_template_names())
-def test_all_of_a_chat_is_in_its_place_or_the_chat_is_refused_by_name(tmp_path, name):
+def test_all_of_a_chat_is_in_its_place_or_the_chat_is_refused_by_name(name):
     source = real_template(name)
-    model = Model(tmp_path, source)
+    model = shared_model(source)
     has_calls = "tool_calls" in source and name not in NO_USABLE_CALLS
     assert not judge(model, name, has_calls)
     if not has_calls:

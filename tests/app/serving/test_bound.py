@@ -23,6 +23,8 @@ from tests.app.serving.adversary import Adversary, kraft_sum, most_per_allowed
 from tests.metering import ledger_model
 from tests.virtual_clock import run
 
+pytestmark = pytest.mark.usefixtures("one_set_of_metrics")
+
 # A slip costs 2 bits, a punctual token 0.415, and each of the two rungs 1: the cover is 4.
 POOL = {"late_bits": 2, "give_up_s": 2}
 SLOW_PROMPTS = {"pace": PACE | {"prompt_token_ms": 100}}

@@ -20,6 +20,8 @@ from tests.app.serving.adversary import Adversary, kraft_sum, most_per_allowed
 from tests.app.serving.test_bound import TIERS, unchecked
 from tests.virtual_clock import now, run
 
+pytestmark = pytest.mark.usefixtures("one_set_of_metrics")
+
 CLOCK = "local now = tonumber(redis.call('GET', 'test:now_us'))"
 PACE = {"first_ms": 250, "prompt_token_ms": 0, "token_ms": 100}
 POOL = {"pace": PACE, "adapt_bits": 64, "late_bits": 2, "give_up_s": 0.1}

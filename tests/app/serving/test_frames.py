@@ -18,7 +18,7 @@ from sordino.metering.bound.stream import Inbox
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.tokens import Logprob, Token
 from tests.app.front import Front, ScriptedEngine, UnaryTranscript, make_plan
-from tests.replicas.models import EOS, VOCAB_SIZE, save_tiny, start
+from tests.replicas.models import EOS, VOCAB_SIZE, Replaying, save_tiny, start
 from tests.virtual_clock import run, use_idle_clock
 
 FOURS = {"frame_tokens": 4}
@@ -101,19 +101,6 @@ def real(tmp_path_factory):
     folder = save_tiny(tmp_path_factory.mktemp("model"))
     with start(folder) as worker:
         yield worker, PromptEncoder(str(folder), VOCAB_SIZE, [EOS])
-
-
-class Replaying:
-    """The real engine's answer, at once when it is asked again, so that no token can slip."""
-
-    def __init__(self, worker):
-        self._worker, self._made = worker, {}
-
-    async def generate(self, request):
-        if (key := (request.prompt, request.sampling)) not in self._made:
-            self._made[key] = [each async for each in self._worker.generate(request)]
-        for output in self._made[key]:
-            yield output
 
 
 async def all_ways(engine, encoder, frame_tokens, options):

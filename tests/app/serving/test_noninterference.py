@@ -140,13 +140,32 @@ def seen_with(loaded, redis_url, monkeypatch):
     return partial(world.observe, loaded, redis_url, monkeypatch)
 
 
+@pytest.fixture(scope="module")
+def baselines():
+    return {}
+
+
+@pytest.fixture
+def seen_alone(seen_with, baselines):
+    """Observe a pool with no secret, once for all the tests that plant no flaw."""
+
+    def seen_alone(pool=world.SLOW_PACE):
+        if (key := repr(pool)) not in baselines:
+            baselines[key] = seen_with(Secret(), pool)
+        return baselines[key]
+
+    return seen_alone
+
+
 def differences(one, other):
     return [kind for kind in one if one[kind] != other[kind]]
 
 
 @pytest.mark.parametrize("name", SECRETS)
-def test_frames_values_usage_errors_reports_and_exports_are_all_the_same(seen_with, name):
-    (alone, undisturbed), secret = seen_with(Secret()), SECRETS[name]
+def test_frames_values_usage_errors_reports_and_exports_are_all_the_same(
+    seen_with, seen_alone, name
+):
+    (alone, undisturbed), secret = seen_alone(), SECRETS[name]
     seen, replicas = seen_with(secret)
     assert differences(seen, alone) == []
 
@@ -197,12 +216,12 @@ def test_the_comparison_sees_a_refusal_that_takes_its_place_when_it_is_flushed(
     assert place_of_refusal(race_with(seen_with, 3)) > place_of_refusal(race_with(seen_with, 0))
 
 
-def test_the_comparison_sees_a_redis_that_is_slower_than_the_fronts_clock(seen_with):
-    assert "calls" in differences(seen_with(Secret(redis_s=0.04))[0], seen_with(Secret())[0])
+def test_the_comparison_sees_a_redis_that_is_slower_than_the_fronts_clock(seen_with, seen_alone):
+    assert "calls" in differences(seen_with(Secret(redis_s=0.04))[0], seen_alone()[0])
 
 
-def test_all_is_the_same_with_the_same_levels_and_the_same_early_looks(seen_with):
-    alone, _ = seen_with(Secret(), world.LEVELLED)
+def test_all_is_the_same_with_the_same_levels_and_the_same_early_looks(seen_with, seen_alone):
+    alone, _ = seen_alone(world.LEVELLED)
     seen, replicas = seen_with(SECRETS["all of them"], world.LEVELLED)
     assert differences(seen, alone) == []
 
@@ -229,9 +248,9 @@ def test_the_comparison_sees_flex_requests_wait_for_an_engine_with_no_gate(seen_
     assert seen[0]["flex"][1].began_at != seen[1]["flex"][1].began_at
 
 
-def test_the_comparison_sees_other_levels(seen_with):
-    seen = [seen_with(s, world.LEVELLED)[0] for s in (Secret(), Secret(level_changes=((0, 0),)))]
-    assert {"calls", "reports"} <= {*differences(*seen)}
+def test_the_comparison_sees_other_levels(seen_with, seen_alone):
+    seen, _ = seen_with(Secret(level_changes=((0, 0),)), world.LEVELLED)
+    assert {"calls", "reports"} <= {*differences(seen_alone(world.LEVELLED)[0], seen)}
 
 
 def test_the_comparison_sees_an_early_look_that_misses_and_the_tenant_pays_for_it(seen_with):
@@ -334,7 +353,9 @@ def test_an_answer_with_no_limit_grows_and_ends_at_the_same_tokens(
 
 
 @pytest.mark.parametrize("is_paced", [True, False])
-def test_all_is_the_same_whoever_evicts_an_adapter_or_shares_its_pass(seen_with, is_paced):
+def test_all_is_the_same_whoever_evicts_an_adapter_or_shares_its_pass(
+    seen_with, seen_alone, is_paced
+):
     pool = (world.SLOW_PACE if is_paced else {"pace": "none"}) | {"adapters": {}}
     alone, undisturbed = seen_with(Secret(), pool)
     seen, replicas = seen_with(Secret(neighbours=(2, 9), dies_after=3, load_s=1.5), pool)
@@ -343,7 +364,7 @@ def test_all_is_the_same_whoever_evicts_an_adapter_or_shares_its_pass(seen_with,
     assert any(each.step.other_tenants for each in replicas.outputs) >= is_paced
     assert alone["reports"][1]["adapters"]["mode"] == ("masked" if is_paced else "visible")
     assert json.loads(alone["export"][0])["adapter"]["name"] == "own"
-    assert undisturbed.outputs[0].token != seen_with(Secret())[1].outputs[0].token
+    assert undisturbed.outputs[0].token != seen_alone()[1].outputs[0].token
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+from statistics import NormalDist
+
 import numpy as np
 import pytest
 from scipy import integrate, optimize, stats
@@ -8,7 +10,7 @@ from sordino.metering.statistics.information import mutual_information
 
 def normal_bits(shift, scale=1):
     def density(y):
-        p, q = stats.norm.pdf(y), stats.norm.pdf(y, shift, scale)
+        p, q = NormalDist().pdf(y), NormalDist(shift, scale).pdf(y)
         return sum(x * np.log2(2 * x / (p + q)) for x in (p, q) if x > 0) / 2
 
     return integrate.quad(density, -25, 25, points=[-3, 0, 3])[0]

@@ -17,7 +17,7 @@ STEP_TOKENS = 512
 @dataclass(eq=False)
 class Call:
     prompt: tuple
-    salt: bytes
+    blocks: list  # a hash for each whole block, of the salt and of all up to its end
     computed: int
     left: int
     tokens: asyncio.Queue = field(default_factory=asyncio.Queue)
@@ -39,9 +39,10 @@ class ModelledServer:
         salt = salt * self.salted
         if self.evicts() or (self.obeys and not self.may_cache):
             self._cached.clear()
+        blocks = self._block_hashes(prompt, salt)
         ends = range(self.block, len(prompt), self.block)
-        hits = max((n for n in ends if hash((salt, prompt[:n])) in self._cached), default=0)
-        self._calls.append(call := Call(prompt, salt, hits, sampling.max_tokens))
+        hits = max((n for n in ends if blocks[n // self.block - 1] in self._cached), default=0)
+        self._calls.append(call := Call(prompt, blocks, hits, sampling.max_tokens))
         self.most_calls = max(self.most_calls, len(self._calls))
         self._stepping = self._stepping or asyncio.create_task(self._step())
         try:
@@ -66,6 +67,12 @@ class ModelledServer:
     async def kv_cache_tokens(self):
         return self.cache_tokens
 
+    def _block_hashes(self, prompt, salt):
+        hashes = [salt]
+        for end in range(self.block, len(prompt) + 1, self.block):
+            hashes.append(hash((hashes[-1], prompt[end - self.block : end])))
+        return hashes[1:]
+
     async def _step(self):
         while calls := [call for call in self._calls if call.left > 0]:
             room, chunks = STEP_TOKENS, {}
@@ -75,9 +82,7 @@ class ModelledServer:
             await asyncio.sleep(self.slowness * COSTS.work_s(Work.of(chunks.values())))
             for call, (start, tokens, _) in chunks.items():
                 call.computed += tokens
-                first = start - start % self.block + self.block
-                for n in range(first, min(call.computed, len(call.prompt)) + 1, self.block):
-                    self._cached.add(hash((call.salt, call.prompt[:n])))
+                self._cached.update(call.blocks[start // self.block : call.computed // self.block])
                 if call.computed >= len(call.prompt):
                     call.left -= 1
                     call.tokens.put_nowait(None)

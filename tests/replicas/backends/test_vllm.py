@@ -21,7 +21,7 @@ from sordino.replicas.model.grammar import Grammars
 from sordino.replicas.model.text import Vocabulary
 from sordino.replicas.protocol.settings import EngineSettings
 from tests.replicas.models import EOS, collect, make_request, random_prompt, save_tiny, start
-from tests.server import eventually, still_running
+from tests.server import PATIENCE_S, eventually, still_running
 from tests.stand_in_vllm import COMMAND
 from tests.vllm import servers_among
 
@@ -57,7 +57,7 @@ def its_server():
 
 @pytest.mark.slow
 async def test_tokens_are_the_engines_own_and_survive_a_failover_and_a_hang(folder, monkeypatch):
-    monkeypatch.setattr(EngineSettings, "hung_s", 3)
+    monkeypatch.setattr(EngineSettings, "hung_s", PATIENCE_S)
     monkeypatch.setattr(watch, "_LOOK_EVERY_S", 0.1)
     monkeypatch.setattr(process, "_GRACE_S", 0.5)
     ask = make_request(prompt := random_prompt(300), 20, logprobs=3)
@@ -83,8 +83,10 @@ async def test_tokens_are_the_engines_own_and_survive_a_failover_and_a_hang(fold
 
         before, hung = await collect(backend, ask), its_server()
         hung.suspend()
-        with pytest.raises(UpstreamError):
-            await collect(backend, ask)
+        with monkeypatch.context() as impatient:
+            impatient.setattr(backend._watch, "_stall_s", 0.5)
+            with pytest.raises(UpstreamError):
+                await collect(backend, ask)
         assert "made no token in time" in backend.fault()
         await until(lambda: not backend.fault())
         assert (await collect(backend, ask), still_running([hung])) == (before, [])

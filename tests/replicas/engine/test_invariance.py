@@ -37,9 +37,11 @@ def folder(request, tmp_path_factory):
     return save(tmp_path_factory.mktemp("model"), request.param)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def set_torch_threads():
+    """Start every engine here with two threads, however many tests run at once."""
     before = torch.get_num_threads()
+    torch.set_num_threads(2)
     yield torch.set_num_threads
     torch.set_num_threads(before)
 

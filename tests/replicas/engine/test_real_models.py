@@ -13,6 +13,7 @@ from tests.replicas.models import (
     ids,
     make_request,
     reference_greedy,
+    reference_greedy_together,
     reference_model,
     start,
     together,
@@ -57,7 +58,9 @@ def cases():
     prompts = [tokenizer.encode(LONG_TEXT).ids[:1000], *(tokenizer.encode(t).ids for t in TEXTS)]
     assert (len(prompts), len(prompts[0])) == (20, 1000)
     model = reference_model(folder)
-    return [(prompt, reference_greedy(model, prompt, MAX_TOKENS)) for prompt in prompts]
+    answers = [reference_greedy(model, prompts[0], MAX_TOKENS)]
+    answers += reference_greedy_together(model, prompts[1:], MAX_TOKENS)
+    return list(zip(prompts, answers, strict=True))
 
 
 def greedy(prompt, scope):

@@ -23,9 +23,11 @@ GIB, MIB = 2**30, 2**20
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 @pytest.mark.parametrize(("name", "interpret"), [("interpreted", "1"), ("compiled", "0")])
-def test_kernels(name, interpret, tmp_path):
+def test_kernels(name, interpret, tmp_path, cache):
+    """Triton keeps what it has compiled by a digest of the source, the options and itself."""
     checks = Path(__file__).with_name(f"cuda_{name}.py")
-    environment = os.environ | {"TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(tmp_path)}
+    compiled = cache.mkdir("triton")
+    environment = os.environ | {"TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(compiled)}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", checks]
     subprocess.run([*command, f"--basetemp={tmp_path / 'own'}"], env=environment, check=True)
 

@@ -35,7 +35,10 @@ def mutual_information(one: Samples, other: Samples) -> Information:
     No sample can bound what is finer than its bins.
     """
     most_bins = max(2, (len(one) + len(other)) // _LEAST_SAMPLES_A_BIN)
-    fits = [_binned(one, other, bins) for bins in _BIN_COUNTS if bins <= most_bins]
+    bin_counts = [bins for bins in _BIN_COUNTS if bins <= most_bins]
+    finest_edges = _edges(one, other, bin_counts[-1])
+    strides = [bin_counts[-1] // bins for bins in bin_counts]
+    fits = [_binned(one, other, finest_edges[stride - 1 :: stride]) for stride in strides]
     best = max(fits, key=lambda fit: fit.bits - 2 * fit.bias)  # Akaike's criterion
     finer = [fit for fit in fits if fit.bins <= max(2 * best.bins, _LEAST_BINS_FOR_A_BOUND)][-1]
     # An outcome never seen may still have a chance of 3/n on one side, worth half that in bits.
@@ -45,13 +48,16 @@ def mutual_information(one: Samples, other: Samples) -> Information:
     return Information(float(np.clip(best.bits - best.bias, 0, min(upper, 1))), min(upper, 1.0))
 
 
-def _binned(one: Samples, other: Samples, bins: int) -> _Binned:
-    """Estimate it with equally likely bins. Bias and error come from the jackknife."""
+def _edges(one: Samples, other: Samples, bins: int) -> Samples:
+    """Return the edges between that many equally likely bins."""
     weights = np.concatenate([np.full(len(one), len(other)), np.full(len(other), len(one))])
     levels = np.arange(1, bins) / bins
-    edges = np.quantile(
-        np.concatenate([one, other]), levels, weights=weights, method="inverted_cdf"
-    )
+    return np.quantile(np.concatenate([one, other]), levels, weights=weights, method="inverted_cdf")
+
+
+def _binned(one: Samples, other: Samples, edges: Samples) -> _Binned:
+    """Estimate it with the bins that those edges part. Bias and error come from the jackknife."""
+    bins = len(edges) + 1
     counts = [
         # A value that fills whole bins gets one to itself, apart from its neighbours on both sides.
         np.bincount(_bin_of(side, edges), minlength=2 * bins).astype(float)
