@@ -21,6 +21,8 @@ def letters(start, count):
 class Server(ThreadingHTTPServer):
     """It knows whether any of its threads has work."""
 
+    request_queue_size = 1024  # a connection that finds it full is tried again a second later
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.working_on = set()  # sockets

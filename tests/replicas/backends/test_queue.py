@@ -70,8 +70,13 @@ def test_a_neighbour_changes_nothing_that_a_tenant_sees(checked, monkeypatch, ne
         plan = make_plan({"pace": PACE, "dither_ms": 0, "front_ms": 0}, {"a": ROOMY, "b": ROOMY})
         front = Front(plan, backend)
         calls = (later(0.3 * n, partial(front.call, 30, "a", text(100, n))) for n in range(20))
-        own = await asyncio.gather(*calls, *flood(front))
-        return [(each.times, each.usage.slips, each.usage.microbits) for each in own[:20]]
+        own = asyncio.gather(*calls)
+        async with asyncio.TaskGroup() as group:
+            others = [group.create_task(call) for call in flood(front)]
+            await own
+            for task in others:  # the tenant has seen all that it will
+                task.cancel()
+        return [(each.times, each.usage.slips, each.usage.microbits) for each in own.result()]
 
     if not has_queue:
         without_the_queue(monkeypatch)

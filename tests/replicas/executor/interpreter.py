@@ -1,8 +1,10 @@
 """Changes to Triton's interpreter, for the checks that use it."""
 
+import operator
 from dataclasses import replace
 from types import SimpleNamespace
 
+from triton import language
 from triton.runtime import interpreter
 
 
@@ -34,6 +36,34 @@ def quicken_interpreter():
     interpreter._patch_lang = patch_once
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    _work_out_each_type_once()
+
+
+def _work_out_each_type_once():
+    """Every operation describes its result's type anew. A type's name says all that it is."""
+    to_numpy, numpy_types = interpreter._get_np_dtype, {}
+    build_block, blocks = language.block_type.__init__, {}
+    build_tensor, tensors = language.tensor.__init__, {}
+
+    def numpy_type(kind):
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = to_numpy(kind)
+        return numpy_types[kind.name]
+
+    def block(self, element_ty, shape):
+        if (key := (element_ty.name, *map(operator.index, shape))) not in blocks:
+            build_block(self, element_ty, shape)
+            blocks[key] = dict(vars(self))
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, kind):
+        if kind.name not in tensors:
+            build_tensor(self, None, kind)
+            tensors[kind.name] = dict(vars(self))
+        vars(self).update(tensors[kind.name], handle=handle)
+
+    interpreter._get_np_dtype = numpy_type
+    language.block_type.__init__, language.tensor.__init__ = block, tensor
 
 
 def multiply_in_order(set_attribute):
