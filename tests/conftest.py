@@ -22,8 +22,12 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Give each of several workers one thread, since a second would wait for a busy core."""
-    if config.getoption("numprocesses", None):
+    """Give each of several workers one thread, since a second would wait for a busy core.
+
+    The end-to-end tests' servers get the environment that a user's would.
+    """
+    is_end_to_end = any("e2e" in Path(each).parts for each in config.args)
+    if config.getoption("numprocesses", None) and not is_end_to_end:
         os.environ.update(ONE_THREAD)
 
 

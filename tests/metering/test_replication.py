@@ -69,6 +69,7 @@ def servers(tmp_path):
         )
 
 
+@pytest.mark.slow
 async def test_no_change_that_takes_rights_away_is_acknowledged_while_a_replica_lacks_it(servers):
     async with connect(servers.url) as redis, serving(redis) as s:
         await s.admin("AddTenant", name="t", template="trial")

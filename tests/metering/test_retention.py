@@ -110,6 +110,7 @@ async def test_a_caller_with_no_good_key_leaves_no_record(redis):
     assert await log.records() == 1
 
 
+@pytest.mark.slow
 async def test_where_a_tenants_export_is_cut_follows_its_own_traffic_alone(redis):
     async def seen(others, **options):
         await redis.flushall()
@@ -144,6 +145,7 @@ async def test_a_record_past_its_time_is_left_out_although_nobody_has_logged_sin
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 async def test_racing_meters_keep_a_log_that_verifies_and_leave_nothing_behind(redis, seed):
     rng, log, retention = random.Random(seed), Log(redis, TEST_CLOCK), Retention(100, 30)
     keyring = KEYRING

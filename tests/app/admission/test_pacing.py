@@ -59,6 +59,7 @@ def test_a_request_starts_at_the_level_of_its_arrival_which_its_report_names():
 
 
 @pytest.mark.parametrize("level", range(SLOWEST_SERVING, len(LEVELS)))
+@pytest.mark.slow
 def test_the_top_levels_refuse_their_share_for_free_and_quick_retries_gain_nothing(level):
     front = front_at(level, tenants={"a": ROOMY})
 

@@ -45,6 +45,7 @@ def test_refusals_are_prompt_at_first_then_a_hundred_a_second_and_then_fifty():
     assert not all_doors._debts
 
 
+@pytest.mark.slow
 def test_admitted_calls_never_wait():
     async def main():
         front = Front(make_plan({"pace": "none"}, TENANTS))

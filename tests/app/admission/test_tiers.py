@@ -83,6 +83,7 @@ def test_levels_slow_and_shed_flex_first_and_priority_last(first_ms):
 
 
 @pytest.mark.parametrize(("tier", "chance"), [("priority", 1 / 3), ("default", 2 / 3), ("flex", 1)])
+@pytest.mark.slow
 def test_each_tier_is_shed_by_its_own_chance(tier, chance):
     front = front_at(11, tenants={"a": ROOMY | ALL})
     seen = play(*(lambda n=n: later(n, front.call(1, service_tier=tier)) for n in range(300)))
@@ -119,6 +120,7 @@ def test_a_chat_right_behind_a_batch_is_read_before_most_of_it():
     assert chat.times[0] < 2.1
 
 
+@pytest.mark.slow
 def test_the_window_follows_the_engine_through_scouts_that_are_paid_for():
     async def watch():
         while now() < 400:

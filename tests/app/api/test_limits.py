@@ -269,6 +269,7 @@ async def test_a_client_that_never_reads_is_dropped_and_holds_nothing(monkeypatc
 
 
 @pytest.mark.parametrize("opening", [b"", HEALTH, KEYED_HEALTH.replace(b"Bearer a", b"Bearer b")])
+@pytest.mark.slow
 async def test_a_caller_cannot_count_others_connections_by_opening_its_own(monkeypatch, opening):
     async def opened_before_one_is_lost(busy, idle):
         async with serving(ScriptedEngine(lambda _: 999), max_connections=12) as front:

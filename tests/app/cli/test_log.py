@@ -304,6 +304,7 @@ def test_an_export_that_fails_leaves_the_old_file(sordino, tmp_path, traffic, re
     assert path.read_text() == whole
 
 
+@pytest.mark.slow
 def test_an_export_of_a_running_service_waits_for_records_on_their_way(
     sordino, redis_url, monkeypatch
 ):

@@ -37,6 +37,7 @@ def plan(sordino, trace, tmp_path):
     return lambda *args: sordino(*usual, *args, config=False)
 
 
+@pytest.mark.slow
 def test_levels_spare_the_bits_that_a_fixed_pace_pays_in_a_burst(plan):
     fixed, adaptive = (
         json.loads(plan("--replicas", 1, "--adapt-bits", bits, "--json"))["options"][0]
@@ -48,6 +49,7 @@ def test_levels_spare_the_bits_that_a_fixed_pace_pays_in_a_burst(plan):
     assert fixed["paced"]["pool_bits_an_hour"] == 0 < adaptive["paced"]["pool_bits_an_hour"]
 
 
+@pytest.mark.slow
 def test_it_prints_a_table_and_settings_that_load_and_draws_a_plot(plan, tmp_path):
     printed = plan("--replicas", 1)
     assert "unpaced " in printed and "were not measured" in printed
@@ -57,6 +59,7 @@ def test_it_prints_a_table_and_settings_that_load_and_draws_a_plot(plan, tmp_pat
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_costs_that_were_measured_on_vllm_are_played_with_its_queue(plan, tmp_path):
     sheet = json.loads(COSTS.read_text())
     sheet["engine"]["backend"] = "vllm"
@@ -65,6 +68,7 @@ def test_costs_that_were_measured_on_vllm_are_played_with_its_queue(plan, tmp_pa
     assert "Simulated for vLLM and its queue" in printed
 
 
+@pytest.mark.slow
 def test_each_tier_gets_its_figures_and_a_batch_gets_the_slots_that_it_needs(plan, trace, tmp_path):
     chats = (f"{n},500,20,chat,{['', 'Priority', 'auto'][n % 3]}" for n in range(30))
     trace("\n".join([f"{HEADER},tenant,service_tier", *chats, *["1,200,10,nightly,flex"] * 400]))

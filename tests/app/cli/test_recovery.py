@@ -51,6 +51,7 @@ def pid(url):
 @pytest.mark.parametrize(
     "damage", [cut, lambda s: cut(s, 0), restore_backup, lambda s: shutil.rmtree(s / "ledger")]
 )
+@pytest.mark.slow
 def test_a_ledger_that_lost_records_is_refused_until_the_loss_is_accepted(sordino, state, damage):
     assert (state_of_t(sordino), sordino("repair")) == ("suspended", "Nothing needs repair.\n")
     damage(state)
@@ -71,6 +72,7 @@ def test_a_write_that_a_crash_tore_is_dropped_with_a_warning(sordino, state, cap
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_dead_or_frozen_ledger_comes_back_and_commands_wait_for_it(
     sordino, state, fault, monkeypatch
 ):
@@ -92,6 +94,7 @@ def test_a_ledger_that_comes_back_short_is_never_served(state, capsys):
 
 
 @pytest.mark.parametrize("is_replaced", [False, True])
+@pytest.mark.slow
 def test_lost_secrets_are_not_replaced_until_the_loss_is_accepted(sordino, state, is_replaced):
     old_key = sordino("log", "key")
     (export := state / "old.jsonl").write_text(sordino("log", "export"))

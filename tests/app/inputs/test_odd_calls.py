@@ -453,6 +453,7 @@ def test_a_continued_message_is_read_from_where_its_client_left_off(read, model_
         ("qwen3", "<think>", " "),
     ],
 )
+@pytest.mark.slow
 def test_the_text_that_is_copied_grows_as_the_answer_does(model_of, monkeypatch, name, start, unit):
     def replace_rest(source, rest):
         copied.append(len(rest))

@@ -49,6 +49,7 @@ async def test_control_tokens_typed_in_a_message_stay_text(encoder, reference):
     assert reference.decode(ids) == reference.decode(naive)
 
 
+@pytest.mark.slow
 async def test_a_chat_is_refused_by_a_model_without_a_template():
     with pytest.raises(ApiError, match="messages: this model has no chat template"):
         await encode(

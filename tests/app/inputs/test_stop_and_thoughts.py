@@ -54,6 +54,7 @@ def reply_to(model, request, tokens):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow
 def test_only_the_answer_is_cut_at_its_first_stop_even_after_a_failover(tmp_path, name):
     def words():
         inner = rng.choices(["a", "l", "\n", " b", "<t", "think", "犬"], k=rng.randint(0, 6))

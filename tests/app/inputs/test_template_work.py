@@ -34,6 +34,7 @@ def steps_for(template, rounds):
 
 @pytest.mark.parametrize("made", [of_model, of_adapter])
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_v10", "qwen3_8"])
+@pytest.mark.slow
 def test_work_grows_with_the_chat_and_leaves_room_for_the_longest(made, name):
     template = made(real_template(name))
     short, long = steps_for(template, rounds=64), steps_for(template, rounds=256)

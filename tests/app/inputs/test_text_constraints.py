@@ -93,6 +93,7 @@ def random_language(source, depth):
     return f"({one} {bar} {other}){count}", f"(?:{its}{bar}{others}){count}"
 
 
+@pytest.mark.slow
 def test_a_grammar_without_recursion_allows_exactly_its_language():
     source = random.Random(0)
     texts = ["".join(each) for length in range(5) for each in product("ab", repeat=length)]

@@ -140,6 +140,7 @@ with embedded_redis(state) as url, Redis.from_url(url) as redis:
 
 
 @pytest.mark.parametrize("when", ["before the first start", "between runs", "while it runs"])
+@pytest.mark.slow
 def test_a_full_disk_is_called_that_and_nothing_is_lost_once_there_is_room(tmp_path, when):
     mount = [*WITH_OWN_MOUNTS, "mount", "-t", "tmpfs", "tmpfs", tmp_path]
     if sys.platform != "linux" or subprocess.run(mount, capture_output=True).returncode:

@@ -127,6 +127,7 @@ def test_load_is_found_through_a_dither_in_whole_milliseconds():
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
 def test_the_summary_of_no_leak_gives_its_reach_and_no_attack(name, capsys):
     print_summary(audit(Server(name), name))
     assert "Averaging needs" in capsys.readouterr().out

@@ -226,6 +226,7 @@ async def test_one_service_key_can_act_as_both_tenants(redis_url, transport):
 
 
 @pytest.mark.parametrize("scheme", ["http", "https", "grpc", "grpcs"])
+@pytest.mark.slow
 async def test_the_front_and_the_transport_are_probed_on_real_listeners(scheme, tmp_path):
     issue(tmp_path, "server")
     tls = {"cert_file": tmp_path / "server.pem", "key_file": tmp_path / "server.key"}

@@ -31,6 +31,7 @@ class Words:
         (OptingOutOverGrpc, "leak"),
     ],
 )
+@pytest.mark.slow
 async def test_the_probe_finds_token_lengths_only_if_calls_opt_out(target, verdict, monkeypatch):
     monkeypatch.setattr(trials, "REST_S", 0)
     plan = make_plan({"pace": "none"}, {"a": {}, "b": {}})

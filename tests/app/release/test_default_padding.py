@@ -95,6 +95,7 @@ ROUTES = {
 
 @pytest.mark.parametrize("frame_tokens", [1, 3])
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 async def test_sizes_are_the_same_whatever_the_tokens_unless_a_call_opts_out(
     model, route, frame_tokens
 ):

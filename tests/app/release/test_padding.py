@@ -82,6 +82,7 @@ async def over_chat(*args):
 @pytest.mark.parametrize("call", [over_grpc, over_http, over_chat])
 @pytest.mark.parametrize("options", [{}, {"stop": [STOP]}, {"logprobs": 20}], ids=str)
 @pytest.mark.parametrize("frame_tokens", [1, 3])
+@pytest.mark.slow
 async def test_a_sensitive_tenants_frames_have_one_size(call, options, frame_tokens):
     async with listening(frame_tokens) as listen:
 

@@ -190,6 +190,7 @@ def slips_charged_only_on_release(monkeypatch):
         (slips_charged_only_on_release, leaving_at_each_slip),
     ],
 )
+@pytest.mark.slow
 def test_the_same_count_is_exceeded_by_a_gate_with(flaw, observer, monkeypatch):
     flaw(monkeypatch)
     costs = transcripts(observer, 8, monkeypatch).values()
@@ -424,6 +425,7 @@ class PricingAtSettle(ledger_model.LedgerModel):
 
 
 @pytest.mark.parametrize("ledger", [ledger_model.LedgerModel, PricingAtSettle])
+@pytest.mark.slow
 def test_the_count_is_exceeded_only_if_early_looks_are_priced_at_settle(ledger, monkeypatch):
     """Hits settle first. A short record and a low clamp let six looks show what that does."""
 

@@ -102,6 +102,7 @@ def streamed(changes, monkeypatch, frame_tokens=1, tier="default"):
     return found
 
 
+@pytest.mark.slow
 def test_levels_and_looks_together_stay_within_the_sum_of_their_bits(redis_url, monkeypatch):
     pool = histories(redis_url)
     assert len({watched(changes) for changes in pool}) == len(pool) == 1 + 12 * TICKS
@@ -131,12 +132,14 @@ def test_a_frame_that_a_rise_puts_off_is_part_of_the_same_tree(monkeypatch):
     assert 0.9999 < kraft_sum(of_looks) <= 1
 
 
+@pytest.mark.slow
 def test_the_count_is_exceeded_when_a_change_of_level_is_free(redis_url, monkeypatch):
     free = unchecked(dict.fromkeys(LOOK.prices, 0) | {0: PRICES.stay}, monkeypatch)
     pool = histories(redis_url, replace(PRICES, look=free), instants=[0])
     assert len({watched(changes) for changes in pool}) > 2**POOL_BITS
 
 
+@pytest.mark.slow
 def test_the_count_is_exceeded_when_the_instant_of_a_change_shows(redis_url, monkeypatch):
     pool = histories(redis_url, shows_instants=True)
     monkeypatch.setattr(LevelHistory, "tick", lambda _, time_s: time_s / TICK_S)

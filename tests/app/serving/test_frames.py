@@ -135,6 +135,7 @@ async def all_ways(engine, encoder, frame_tokens, options):
 
 
 @pytest.mark.parametrize("stops", [False, True])
+@pytest.mark.slow
 async def test_text_usage_and_logprobs_are_the_same_for_every_frame_tokens(real, stops):
     engine, options = Replaying(real[0]), {"max_tokens": 43, "seed": 1, "logprobs": 2}
     _, [(text, *_), *_] = await all_ways(engine, real[1], 1, options)

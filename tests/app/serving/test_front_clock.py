@@ -245,6 +245,7 @@ def transcript_with(seed, monkeypatch, ledger_s=0.015, threads_s=0.004, tenant=b
 
 
 @pytest.mark.parametrize("delays_s", [(0.0274, 0), (0.015, 0.004)])
+@pytest.mark.slow
 def test_the_whole_transcript_is_the_same_whatever_the_ledger_takes_below_front_ms(
     delays_s, monkeypatch
 ):
@@ -262,6 +263,7 @@ def test_the_whole_transcript_is_the_same_whatever_the_ledger_takes_below_front_
     assert len({report["bits"]["remaining"] for report, _ in calls[60:]}) > 20
 
 
+@pytest.mark.slow
 def test_so_is_the_transcript_of_flex_requests_that_wait(monkeypatch):
     monkeypatch.setattr(TenantPolicy, "flex_places", 30)
     (calls, _), late = expected = transcript_with(0, monkeypatch, 0, 0, tenant_with_a_batch)

@@ -216,10 +216,12 @@ def test_the_comparison_sees_a_refusal_that_takes_its_place_when_it_is_flushed(
     assert place_of_refusal(race_with(seen_with, 3)) > place_of_refusal(race_with(seen_with, 0))
 
 
+@pytest.mark.slow
 def test_the_comparison_sees_a_redis_that_is_slower_than_the_fronts_clock(seen_with, seen_alone):
     assert "calls" in differences(seen_with(Secret(redis_s=0.04))[0], seen_alone()[0])
 
 
+@pytest.mark.slow
 def test_all_is_the_same_with_the_same_levels_and_the_same_early_looks(seen_with, seen_alone):
     alone, _ = seen_alone(world.LEVELLED)
     seen, replicas = seen_with(SECRETS["all of them"], world.LEVELLED)
@@ -232,6 +234,7 @@ def test_all_is_the_same_with_the_same_levels_and_the_same_early_looks(seen_with
 
 
 @pytest.mark.parametrize("pool", [world.SLOW_PACE, world.LEVELLED])
+@pytest.mark.slow
 def test_all_is_the_same_with_tiers_and_flex_requests_that_wait(seen_with, pool):
     alone, _ = seen_with(Secret(), pool, True)
     assert differences(seen_with(SECRETS["all of them"], pool, True)[0], alone) == []
@@ -243,11 +246,13 @@ def test_all_is_the_same_with_tiers_and_flex_requests_that_wait(seen_with, pool)
     assert max(each.get("waited_ms", 0) for each in records) > 10_000
 
 
+@pytest.mark.slow
 def test_the_comparison_sees_flex_requests_wait_for_an_engine_with_no_gate(seen_with):
     seen = [seen_with(Secret(first_token_s=s), {"pace": "none"}, True)[0] for s in (0.5, 1)]
     assert seen[0]["flex"][1].began_at != seen[1]["flex"][1].began_at
 
 
+@pytest.mark.slow
 def test_the_comparison_sees_other_levels(seen_with, seen_alone):
     seen, _ = seen_with(Secret(level_changes=((0, 0),)), world.LEVELLED)
     assert {"calls", "reports"} <= {*differences(seen_alone(world.LEVELLED)[0], seen)}
@@ -271,6 +276,7 @@ def test_the_comparison_sees_an_export_that_counts_everyone(seen_with, monkeypat
     ]
 
 
+@pytest.mark.slow
 def test_the_comparison_sees_a_resumed_grammar_that_skips_its_masks(seen_with, monkeypatch):
     def skipping(self, grammars, tokens, may_stop):
         self._matcher = self._matcher or grammars.matcher(self._sampling.grammar)
@@ -283,12 +289,14 @@ def test_the_comparison_sees_a_resumed_grammar_that_skips_its_masks(seen_with, m
     assert "calls" in differences(seen_with(SECRETS["failover"])[0], seen_with(Secret())[0])
 
 
+@pytest.mark.slow
 def test_the_comparison_sees_an_eviction_without_a_pace(seen_with):
     seen = [seen_with(secret, {"pace": "none"})[0] for secret in (Secret(), Secret(evicts=True))]
     assert "calls" in differences(*seen)
 
 
 @pytest.mark.parametrize("pool", [world.SLOW_PACE, {"pace": "none"}])
+@pytest.mark.slow
 def test_prompt_logprobs_parsed_answers_and_responses_events_are_the_same_too(seen_with, pool):
     def observed(secret):
         seen, _ = seen_with(secret, pool, calls=world.AGENTS_CALLS)
@@ -309,6 +317,7 @@ def test_prompt_logprobs_parsed_answers_and_responses_events_are_the_same_too(se
 
 
 @pytest.mark.parametrize("pool", [world.SLOW_PACE, {"pace": "none"}])
+@pytest.mark.slow
 def test_steered_answers_broken_calls_summaries_and_sealed_text_are_the_same_too(seen_with, pool):
     def observed(secret):
         seen, _ = seen_with(secret, pool, calls=world.STEERED_CALLS, budget={"queries": 99})
@@ -335,6 +344,7 @@ def test_steered_answers_broken_calls_summaries_and_sealed_text_are_the_same_too
 
 
 @pytest.mark.parametrize("is_paced", [True, False])
+@pytest.mark.slow
 def test_an_answer_with_no_limit_grows_and_ends_at_the_same_tokens(
     seen_with, monkeypatch, is_paced
 ):
@@ -353,6 +363,7 @@ def test_an_answer_with_no_limit_grows_and_ends_at_the_same_tokens(
 
 
 @pytest.mark.parametrize("is_paced", [True, False])
+@pytest.mark.slow
 def test_all_is_the_same_whoever_evicts_an_adapter_or_shares_its_pass(
     seen_with, seen_alone, is_paced
 ):

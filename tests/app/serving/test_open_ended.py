@@ -35,6 +35,7 @@ def ending(seen):
 
 
 @each_pool
+@pytest.mark.slow
 def test_it_runs_to_the_end_of_the_context_just_as_if_it_had_asked_to(pool):
     def answer(max_tokens):
         seen = run(front_with(pool).call(max_tokens))
@@ -78,6 +79,7 @@ def test_a_stated_limit_is_held_whole_so_it_is_refused_rather_than_cut_short():
 
 
 @each_pool
+@pytest.mark.slow
 def test_answers_that_run_together_share_the_budget_and_never_pass_it(pool):
     async def three():
         return await asyncio.gather(*(front.call(None) for _ in range(3)))
@@ -107,6 +109,7 @@ def test_choices_and_prompts_are_held_no_more_than_one_answer_is():
     assert (seen.error, seen.frames[-1].usage.total_tokens) == (None, 3000)
 
 
+@pytest.mark.slow
 def test_how_soon_the_ledger_raises_the_hold_moves_no_token():
     def times(ledger_s):
         return run(front_with(QUICK, 3000, slow_ledger(ledger_s)).call(None)).times

@@ -102,6 +102,7 @@ def config_with(pools, model="m"):
 
 
 @pytest.mark.parametrize(("name", "forms"), [(SMOLLM, 2), (DISTILGPT2, 1)])
+@pytest.mark.slow
 def test_a_prefix_has_a_chat_form_where_the_model_has_chats(name, forms, tmp_path):
     model = find_model(download(name), tmp_path)
     config = config_with({"p": {"public_prefixes": ["Be brief."]}, "q": {}})

@@ -122,6 +122,7 @@ def place_of_refusal(lines):
 
 
 @pytest.mark.parametrize("ingresses", [1, 2])
+@pytest.mark.slow
 def test_a_refusal_keeps_its_place_however_often_a_neighbour_is_refused(handed_over, ingresses):
     alone, *others = (
         handed_over(AMONG_ENDS, calls, 0.002, ingresses, in_order=True)
@@ -132,6 +133,7 @@ def test_a_refusal_keeps_its_place_however_often_a_neighbour_is_refused(handed_o
     assert len(alone[0]) == len(AMONG_ENDS) + 1
 
 
+@pytest.mark.slow
 def test_if_records_were_signed_as_they_came_a_neighbour_would_move_it(handed_over):
     own = [(at_s + 0.5, tokens) for at_s, tokens in AMONG_ENDS]
     often = [0.5 * n for n in range(10)]
@@ -149,6 +151,7 @@ def test_no_time_shows_how_slow_redis_was(handed_over):
     assert arrivals == ["03.000", "06.000", "09.000", "12.000"]
 
 
+@pytest.mark.slow
 def test_a_flood_of_its_own_refusals_shares_the_same_records(handed_over):
     own = [(50 + 0.04 * n, TOO_LONG) for n in range(400)]
     alone = handed_over(own, [], 0.01, until_s=130, in_order=True)

@@ -176,11 +176,13 @@ async def recounted(redis, registry):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 async def test_the_indexes_equal_a_recount_after_a_migration_and_changes(redis, seed):
     registry = await random_changes(redis, seed, 200)
     assert await as_indexed(registry) == await recounted(redis, registry)
 
 
+@pytest.mark.slow
 async def test_a_migration_may_stop_after_any_batch(redis):
     registry = await random_changes(redis, 0, 60)
     await write_the_old_way(redis, {f"tenant:{n}": PAID for n in range(900)})

@@ -80,6 +80,7 @@ def test_noise_changes_no_verdict(verdict, cache, reports):
 
 @pytest.mark.parametrize("reports", REPORTS)
 @pytest.mark.parametrize("period", [2, 3, 4])
+@pytest.mark.slow
 def test_noise_that_keeps_time_with_the_calls_hides_no_shared_cache(verdict, reports, period):
     """If the calls had a fixed order, it would always fall on the one with another salt."""
     for phase in range(period):

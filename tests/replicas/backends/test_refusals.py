@@ -62,6 +62,7 @@ def pool_of(tmp_path):
 
 @pytest.mark.parametrize("fault", [400, 422, "refuses late"])
 @pytest.mark.parametrize("settings", [UNPACED, PACED], ids=["unpaced", "paced"])
+@pytest.mark.slow
 async def test_a_refused_request_is_sent_once_and_no_replica_is_blamed(
     pool_of, settings, fault, caplog
 ):

@@ -57,6 +57,7 @@ def sampled(length, scope, max_tokens=40):
 
 
 @pytest.mark.parametrize("context", [200, 300, 700])
+@pytest.mark.slow
 async def test_alone_batched_chunked_cached_and_preempted(folder, context):
     request = sampled(context, "a")
     with start(folder) as worker:

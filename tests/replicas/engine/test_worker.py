@@ -102,6 +102,7 @@ async def test_closing_a_stream_frees_its_blocks(tiny, one_step):
         assert (worker.stats().running, worker.stats().used_blocks) == (0, 0)
 
 
+@pytest.mark.slow
 async def test_blocks_add_up_after_500_random_cancellations(tiny):
     source = random.Random(0)
     shared = {"speculation": True, "public_prefixes": (random_prompt(40),)}

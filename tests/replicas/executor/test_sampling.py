@@ -30,6 +30,7 @@ def draws(count=4000, **sampling):
         ({"temperature": 5e-324}, [0, 1, 0, 0]),
     ],
 )
+@pytest.mark.slow
 def test_frequencies(sampling, weights):
     seen = np.bincount(draws(**sampling), minlength=4) / 4000
     assert seen == pytest.approx(np.array(weights) / sum(weights), abs=0.03)

@@ -63,6 +63,7 @@ def test_a_text_that_starts_with_the_output_gains_no_space(vocabulary):
     assert joined(force(vocabulary, vocabulary.tokenizer.encode("we go").ids, [EOS])) == "we go"
 
 
+@pytest.mark.slow
 def test_every_substring_as_a_stop_string(vocabulary):
     tokens = continuation(vocabulary, TEXT)
     for start in range(len(TEXT)):

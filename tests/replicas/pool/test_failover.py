@@ -13,6 +13,7 @@ from tests.virtual_clock import now, run
 
 
 @pytest.mark.parametrize("speculation", [False, True])
+@pytest.mark.slow
 async def test_a_request_cut_after_every_token_gives_the_same_tokens_and_text(
     tmp_path, speculation
 ):

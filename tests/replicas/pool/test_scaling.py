@@ -1,6 +1,8 @@
 import random
 from dataclasses import replace
 
+import pytest
+
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace, even_traffic
 from sordino.metering.bound.gate import Tariff
 from sordino.replicas.pool.scaling import Demand, is_short_of_slack, wanted_replicas
@@ -49,6 +51,7 @@ def test_replicas_follow_the_sum_of_demand_unless_slack_is_short():
     assert [wanted(8, tight) for tight in (0, 4, 20)] == [1, 3, 4]
 
 
+@pytest.mark.slow
 def test_slack_runs_short_at_a_lower_load_than_tokens_slip():
     pace = choose_pace(COSTS, Target())
 

@@ -68,6 +68,7 @@ def test_an_estimate_remembers_its_worst_surprise_for_a_while():
 
 
 @pytest.mark.parametrize(("cache_tokens", "load"), [(4096, (16, 256)), (64, (500, 99_999))])
+@pytest.mark.slow
 async def test_measure_gives_plain_floats_and_leaves_the_cache_empty(tiny, cache_tokens, load):
     with start(tiny, kv_cache_tokens=cache_tokens) as worker:
         costs = await worker.measure(*load)

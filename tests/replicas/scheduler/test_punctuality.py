@@ -45,17 +45,20 @@ def honest_late(arrivals, noise, seed=0, settings=SETTINGS):
 
 
 @noisy
+@pytest.mark.slow
 def test_half_capacity_costs_under_five_thousandths_of_a_bit_a_token(noise):
     late = sum(honest_late(paced(honest(0.5, 200, s)), noise, s) for s in SEEDS)
     assert late * SLIP_BITS / (len(SEEDS) * 200 * 64) < 0.005
 
 
 @noisy
+@pytest.mark.slow
 def test_under_one_token_in_a_hundred_is_late_at_four_fifths_of_capacity(noise):
     late = sum(honest_late(paced(honest(0.8, 200, s)), noise, s) for s in SEEDS)
     assert late / (len(SEEDS) * 200 * 64) < 0.01
 
 
+@pytest.mark.slow
 def test_the_same_traffic_slips_when_due_times_are_withheld():
     arrivals = paced(honest(0.35, 200, 0))
     blind = [(time, replace(each, deadlines=None)) for time, each in arrivals]
@@ -101,6 +104,7 @@ def test_a_flood_makes_no_honest_token_late(flood, expected_cached, undefended, 
     assert any(late for seed in SEEDS for late in late_counts(exposed(seed), noise, seed))
 
 
+@pytest.mark.slow
 def test_prompts_that_cost_more_than_the_pace_allows_yield(monkeypatch):
     """Attention grows with the square of a prompt's length, and its due time only linearly."""
     arrivals = paced([(0.0, request("flood", 7000)) for _ in range(3)] + honest(0.3, 80, 0))
@@ -111,6 +115,7 @@ def test_prompts_that_cost_more_than_the_pace_allows_yield(monkeypatch):
 
 
 @noisy
+@pytest.mark.slow
 def test_a_flood_that_fills_the_pool_gives_its_blocks_up(noise):
     small = replace(SETTINGS, kv_cache_tokens=4096)
     arrivals = paced([(0.0, request("flood", 200, 600)) for _ in range(24)] + honest(0.3, 60, 0))
@@ -129,6 +134,7 @@ def test_one_tenant_may_use_the_whole_engine_punctually(noise):
 
 @noisy
 @pytest.mark.parametrize("arrivals", [backlog(), honest(1.5, 300, 0)], ids=["at once", "Poisson"])
+@pytest.mark.slow
 def test_a_saturated_pool_keeps_its_throughput(arrivals, noise):
     unpaced = requests_per_s(run(arrivals, noise))
     assert requests_per_s(run(paced(arrivals, lanes=16), noise)) >= 0.95 * unpaced

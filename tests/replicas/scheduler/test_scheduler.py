@@ -88,6 +88,7 @@ def test_guarantees_give_way_only_as_far_as_a_lone_request_needs():
 
 @pytest.mark.parametrize("is_paced", [False, True])
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.slow
 def test_everything_that_fits_finishes_and_the_books_balance(seed, is_paced):
     source = random.Random(seed)
     blocks = source.choice([4, 12, 40])
@@ -133,6 +134,7 @@ def test_a_cached_prompt_does_not_overtake_an_earlier_one(is_paced):
     [((100, 16, 200), 2048), ((6, 4000, 1), 2048), ((8, 100, 400), 64)],
     ids=["rows", "prompts", "blocks"],
 )
+@pytest.mark.slow
 def test_unpaced_parties_get_fair_turns(flood, blocks):
     def wait_s(party):
         count, *shape = flood

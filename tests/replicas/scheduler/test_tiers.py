@@ -21,6 +21,7 @@ def of_tier(tier, each, level=None):
     return replace(each, tier=tier, deadlines=deadlines)
 
 
+@pytest.mark.slow
 def test_a_backlog_of_overdue_flex_work_makes_no_other_token_late_and_fills_the_idle_time():
     def with_backlog(tier):
         backlog = [replace(of_tier("flex", request(f"b{n % 50}")), tier=tier) for n in range(200)]
