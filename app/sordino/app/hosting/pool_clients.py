@@ -11,6 +11,7 @@ from redis.asyncio import Redis
 
 from sordino.app.config.placement import exposed_neighbours, may_meet
 from sordino.app.config.schema import PaceConfig, Pool
+from sordino.app.config.unpaced import paced_share
 from sordino.app.hosting.feeds import PoolLinks
 from sordino.app.hosting.peers import Peers, ask_all
 from sordino.app.hosting.ray_internals import unchecked_handle
@@ -22,6 +23,7 @@ from sordino.metering.bound.schedule import Pace
 from sordino.metering.presence import serving_board
 from sordino.metering.store import unavailable_on_error
 from sordino.replicas.backends.base import Capabilities
+from sordino.replicas.scheduler.paced_share import pace_within
 
 
 class PoolClients:
@@ -56,9 +58,10 @@ class PoolClients:
                 self._unchecked.discard(pool_id)
             else:
                 promise = await self._promise_so_far(pool_id)
+            share = paced_share(config, name)
             policies[name] = PoolPolicy(
                 config=pool,
-                pace=_stated_pace(pool) or promise.pace,
+                pace=_pace(pool, promise, share),
                 capabilities=promise.capabilities,
                 context_tokens=promise.capabilities.context_within(spec.context_tokens(name)),
                 shares_machine_with=exposed_neighbours(config, spec.hosts, name),
@@ -73,6 +76,8 @@ class PoolClients:
                 adapters=adapter_terms.get(name),
                 sampling_defaults=spec.models[name].defaults,
                 clock=promise.clock,
+                has_unpaced_tenants=bool(config.unpaced_residents(name)),
+                paced_share=share,
             )
         return policies
 
@@ -92,7 +97,7 @@ class PoolClients:
         if name in spec.config.pools:
             context_tokens = min(context_tokens, spec.context_tokens(name))
         # Levels come on or off only with the whole config, and so must the pace that suits that.
-        pace = pool.adapts == old.config.adapts and (_stated_pace(pool) or promise.pace)
+        pace = pool.adapts == old.config.adapts and _pace(pool, promise, old.paced_share)
         return replace(
             old,
             pace=old.pace and (pace or old.pace),
@@ -134,5 +139,8 @@ class PoolClients:
             await asyncio.sleep(0.2)
 
 
-def _stated_pace(pool: Pool) -> Pace | None:
-    return Pace(**pool.pace.model_dump()) if isinstance(pool.pace, PaceConfig) else None
+def _pace(pool: Pool, promise: Promise, share: float) -> Pace | None:
+    """Return the pool's stated pace, or else the calibrated one for paced work's share."""
+    if isinstance(pool.pace, PaceConfig):
+        return Pace(**pool.pace.model_dump())
+    return promise.pace and pace_within(promise.pace, share, adapts=pool.adapts)
