@@ -9,13 +9,24 @@ import itertools
 import random
 from pathlib import Path
 
+from sordino.app.config.tenants import Tenant
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.scenario import Holder, Scenario
 from sordino.app.planning.simulation import simulate_pool
 from tests.benchmarks.levels.simulated import SHEET, at_load, half
 
 RESERVED, RESERVED_PART = "bank", 0.1
-POOLS = {"unpaced": Scenario.of(SHEET), "levels": Scenario.of(SHEET).with_levels(2048)}
+POOLS = ("unpaced", "levels", "mixed")
+
+
+def scenario_of(pool, share):
+    """`mixed` has levels too, and there the reserved tenant has `pace: none`."""
+    scenario = Scenario.of(SHEET)
+    if pool != "unpaced":
+        scenario = scenario.with_levels(2048)
+    if pool == "mixed":
+        scenario.config.tenants[RESERVED] = Tenant(key_env="UNUSED", pace="none")
+    return scenario.with_shares({Holder("tenants", RESERVED): share})
 
 
 def with_a_reserved_tenth(trace):
@@ -38,8 +49,7 @@ def play(args, name, load):
     trace = with_a_reserved_tenth(at_load(trace, load, args.replicas))
     plain = simulate_pool(Scenario.of(SHEET).plain(trace, args.replicas), trace)
     for pool in args.pools:
-        scenario = POOLS[pool].with_shares({Holder("tenants", RESERVED): args.share})
-        run = simulate_pool(scenario.simulated(trace, args.replicas), trace)
+        run = simulate_pool(scenario_of(pool, args.share).simulated(trace, args.replicas), trace)
         print(f"{name}, {load:.0%}, {pool}: {run.stalls} stalls in {run.seconds:.0f} s")
         print("  others  ", describe(run.without([RESERVED]), plain.without([RESERVED])))
         reserved = describe(run.of_tenants([RESERVED]), plain.of_tenants([RESERVED]))
@@ -53,7 +63,7 @@ def main():
     parser.add_argument("--requests", type=int, default=2000, help="from its start. 0 plays all")
     parser.add_argument("--names", nargs="+", default=["chat", "servegen"], help="of traces")
     parser.add_argument("--loads", type=float, nargs="+", default=[0.3, 0.5])
-    parser.add_argument("--pools", nargs="+", choices=POOLS, default=list(POOLS))
+    parser.add_argument("--pools", nargs="+", choices=POOLS, default=POOLS[:2])
     parser.add_argument("--share", type=float, default=0.1)
     parser.add_argument("--replicas", type=int, default=1)
     args = parser.parse_args()

@@ -153,6 +153,17 @@ def plan(
     tenants: Annotated[
         int, typer.Option(min=1, help="Rows that name no tenant are dealt among this many.")
     ] = 8,
+    reserve: Annotated[
+        list[str] | None,
+        typer.Option(help="Find the reserved_share that this tenant needs. Repeat it for more."),
+    ] = None,
+    max_slowdown: Annotated[
+        float | None,
+        typer.Option(min=1, help="Of its median request, against a plain engine. Default: 1.8."),
+    ] = None,
+    max_first_token_s: Annotated[
+        float | None, typer.Option(min=0.001, help="For 99% of its requests. Default: no limit.")
+    ] = None,
     plot: Annotated[Path, typer.Option(help="Where to draw the suggested pool.")] = Path(
         "plan.png"
     ),
@@ -171,6 +182,9 @@ def plan(
         adapt_bits=adapt_bits,
         requests=requests,
         tenants=tenants,
+        reserve=reserve or [],
+        max_slowdown=max_slowdown,
+        max_first_token_s=max_first_token_s,
     )
     plan.plan(question, plot, json)
 

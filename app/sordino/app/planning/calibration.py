@@ -115,13 +115,24 @@ def forecast(
     load: float,
     adapt_bits: float = 0,
     has_server: bool = False,
+    clock: ClockTerms | None = None,
 ) -> Figures:
-    """Predict the figures for even traffic, at `load` times the unpaced capacity."""
+    """Predict the figures for even traffic, at `load` times the unpaced capacity.
+
+    With a `clock`, the traffic is unreserved, and the capacity is what the reservations leave.
+    """
     sensitive = frozenset(map(str, range(target.passes - 1)))
     pool = SimulatedPool(
-        costs, settings, tariff, adapt_bits=adapt_bits, sensitive=sensitive, has_server=has_server
+        costs=costs,
+        settings=settings,
+        tariff=tariff,
+        adapt_bits=adapt_bits,
+        sensitive=sensitive,
+        has_server=has_server,
+        clock=clock,
     )
-    trace = even_traffic(target, per_s=load * capacity_per_s(costs, target))
+    most_per_s = capacity_per_s(clock.unreserved_costs if clock else costs, target)
+    trace = even_traffic(target, per_s=load * most_per_s)
     return Figures.of(simulate_pool(pool, trace))
 
 

@@ -47,7 +47,7 @@ class SimulatedFront:
     """One pool's front. `secret` seeds the draws by which requests are shed."""
 
     def __init__(self, pool: SimulatedPool, secret: bytes) -> None:
-        self.policy, self.history, self.ledger = _policy(pool), LevelHistory(), SimulatedLedger()
+        self.policy, self.history, self.ledger = policy_of(pool), LevelHistory(), SimulatedLedger()
         self._pool, self._secret = pool, secret
         self._modes = PoolModes(self.policy, self.history)
         pools, templates = {_NAME: self.policy.config}, {_NAME: Template()}
@@ -60,7 +60,7 @@ class SimulatedFront:
         """Say whether a request exceeds the part of the cache that reservations leave to it."""
         if not (clock := self._pool.clock):
             return False
-        tenant, blocks = self._tenant(arrival.tenant), self.policy.context_tokens // BLOCK_TOKENS
+        tenant, blocks = self._tenant(arrival.tenant), self._pool.settings.kv_cache_tokens // BLOCK_TOKENS
         most_tokens = unreserved_part(clock.reservations, blocks) * BLOCK_TOKENS
         if tenant.seat.reserved_share:
             most_tokens = self.policy.context_tokens_of(tenant)
@@ -101,6 +101,9 @@ class SimulatedFront:
     def _mode_of(self, tenant: str) -> Mode:
         return self._modes.of(self._tenant(tenant))
 
+    def _ignores_levels(self, tenant: TenantPolicy) -> bool:
+        return tenant.seat.skips_pace or bool(tenant.seat.reserved_share)
+
     def _claim(self, processed: ProcessedRequest) -> Claim:
         return self._modes.of(processed.tenant).claim(processed, facts="{}", trace="")
 
@@ -128,11 +131,11 @@ class SimulatedFront:
         tenant = self._tenant(arrival.tenant)
         return ProcessedRequest(
             tenant=tenant,
-            pool=self.policy,
+            pool=self.policy.for_tenant(tenant),
             request=_request(arrival.output_tokens, arrival.tier),
             request_id=str(self._started),
             arrival_s=at_s,
-            level=self.history.at(at_s),
+            level=None if self._ignores_levels(tenant) else self.history.at(at_s),
             prompt=(self._started,) * arrival.prompt_tokens,
             input_tokens=(),
             pooling=Pooling(),
@@ -152,7 +155,8 @@ class SimulatedFront:
         return self._tenants[name]
 
 
-def _policy(pool: SimulatedPool) -> PoolPolicy:
+def policy_of(pool: SimulatedPool) -> PoolPolicy:
+    """Return the terms that an ingress would have for a simulated pool."""
     settings = {
         "pace": "none",
         "replicas": Replicas(min=pool.replicas),
@@ -175,8 +179,10 @@ def _policy(pool: SimulatedPool) -> PoolPolicy:
         config=config,
         pace=tariff.pace if tariff else None,
         capabilities=Capabilities(invariant=True, prefix_cache="off"),
-        context_tokens=pool.settings.kv_cache_tokens,
+        context_tokens=pool.context_tokens or pool.settings.kv_cache_tokens,
         clock=pool.clock,
+        has_unpaced_tenants=any(each.seat.skips_pace for each in pool.own_terms.values()),
+        paced_share=pool.paced_share if tariff else 1,
     )
 
 

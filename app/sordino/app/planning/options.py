@@ -12,8 +12,8 @@ from sordino.app.planning.figures import Figures
 from sordino.app.planning.runs import Arrival, Run, Served, SimulatedPool
 from sordino.app.planning.simulation import simulate_pool
 from sordino.app.planning.trace import CostSheet, busy_replicas
+from sordino.app.protocol.errors import SetupError
 from sordino.app.protocol.limits import FLEX_PLACES_A_SLOT
-from sordino.metering.bound.gate import Tariff
 from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.bound.schedule import Schedule, Tier
 
@@ -30,8 +30,10 @@ class Option:
 
     replicas: int
     load: float  # the mean, of the replicas' capacity
-    unpaced: Figures  # these two leave out flex requests
+    # These two leave out flex requests, and the tenants who are not on the pool's pace.
+    unpaced: Figures
     paced: Figures
+    apart: dict[str, Figures]  # of each such tenant that had a request served
     run: Run
     unpaced_run: Run
 
@@ -55,11 +57,16 @@ def try_pool(pool: SimulatedPool, sheet: CostSheet, trace: Sequence[Arrival]) ->
     """Play the trace against a pool, paced and unpaced."""
     run = simulate_pool(pool, trace)
     unpaced_run = simulate_pool(replace(pool, tariff=None, adapt_bits=0), trace)
+    if not run.served:
+        raise SetupError("This pool would refuse every request. Do they fit its kv_cache_tokens?")
+    left_out = pool.own_terms.keys() if run.without(pool.own_terms).served else ()
+    apart = {tenant: run.of_tenants([tenant]) for tenant in sorted(pool.own_terms)}
     return Option(
         replicas=pool.replicas,
         load=busy_replicas(trace, sheet) / pool.replicas,
-        unpaced=Figures.of(unpaced_run.interactive),
-        paced=Figures.of(run.interactive),
+        unpaced=Figures.of(unpaced_run.without(left_out).interactive),
+        paced=Figures.of(run.without(left_out).interactive),
+        apart={tenant: Figures.of(own) for tenant, own in apart.items() if own.served},
         run=run,
         unpaced_run=unpaced_run,
     )
@@ -104,15 +111,18 @@ def flex_slots_for(trace: Sequence[Arrival], pool: SimulatedPool) -> dict[str, i
     return slots
 
 
-def tenant_settings(run: Run, pool: SimulatedPool, tariff: Tariff) -> dict[str, Any]:
+def tenant_settings(run: Run, pool: SimulatedPool) -> dict[str, Any]:
     """Return the settings of the tenants that the defaults would not suit."""
     by_tenant: defaultdict[str, list[Served]] = defaultdict(list)
     for each in run.served:
         by_tenant[each.arrival.tenant].append(each)
-    settings = {}
+    settings, hours = {}, max(run.seconds / 3600, 1 / 60)
     for tenant, served in sorted(by_tenant.items()):
-        hours, lanes = max(run.seconds / 3600, 1 / 60), pool.lanes[tenant]
-        needed = _budget(served, tariff, hours, pool.flex_slots.get(tenant, 0))
+        needed, lanes = _budget(served, pool, hours), pool.lanes[tenant]
+        if policy := pool.own_terms.get(tenant):
+            lanes = 1  # it was played with the config's own
+            if pool.tariff and policy.seat.reserved_share and policy.seat.is_gated:
+                del needed["concurrent"]  # more would slow its pace
         budget = {name: n for name, n in needed.items() if n > getattr(TenantBudget(), name)}
         own: dict[str, object] = {"prompt_lanes": lanes if lanes > 1 else None, "budget": budget}
         if any(each.arrival.tier == "priority" for each in served):
@@ -122,12 +132,17 @@ def tenant_settings(run: Run, pool: SimulatedPool, tariff: Tariff) -> dict[str, 
     return settings
 
 
-def _budget(served: list[Served], tariff: Tariff, hours: float, flex_slots: int) -> dict[str, int]:
+def _budget(served: list[Served], pool: SimulatedPool, hours: float) -> dict[str, int]:
     """Return the hourly budget that one tenant's requests need, with some to spare."""
+    tenant = served[0].arrival.tenant
+    policy, flex_slots = pool.own_terms.get(tenant), pool.flex_slots.get(tenant, 0)
     priority, default = _most_at_once(served, "priority"), _most_at_once(served, "default")
-    # Flex leaves as many bits again for the default tier's slots.
-    covers = priority + max(default, flex_slots / _SPARE) + flex_slots / _SPARE
-    microbits = covers * tariff.cover_microbits + sum(s.microbits for s in served) / hours
+    if pool.tariff is None or (policy and policy.seat.skips_pace):
+        microbits = len(served) / hours * pool.query_bits * MICROBITS_PER_BIT
+    else:
+        # Flex leaves as many bits again for the default tier's slots.
+        covers = priority + max(default, flex_slots / _SPARE) + flex_slots / _SPARE
+        microbits = covers * pool.tariff.cover_microbits + sum(s.microbits for s in served) / hours
     needed = {
         "queries": len(served) / hours,
         "tokens": sum(s.arrival.prompt_tokens + s.arrival.output_tokens for s in served) / hours,

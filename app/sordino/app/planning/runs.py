@@ -44,7 +44,9 @@ class SimulatedPool:
     dither_ms: float = Pool().dither_ms  # which is played only for a model clock's reports
     query_bits: float = Pool().query_bits
     clock: ClockTerms | None = None  # if its replicas hold reservations
-    # The tenants that are not served as the rest are, with the policies that the config gives them.
+    context_tokens: int | None = None  # the model's, which only a reserved tenant is held to
+    paced_share: float = 1  # of the engine, if some tenants have `pace: none`
+    # The config's policies for the tenants that have a reservation or `pace: none`.
     own_terms: Mapping[str, TenantPolicy] = field(default_factory=dict)
 
 

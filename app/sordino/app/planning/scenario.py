@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Self
 from sordino.app.config.reservations import check_reservations
 from sordino.app.config.schema import Config, PaceConfig, Pool, Template
 from sordino.app.config.tenants import Tenant
+from sordino.app.config.unpaced import paced_share
 from sordino.app.planning import options
 from sordino.app.planning.calibration import Target, choose_pace, pace_on_clock
 from sordino.app.planning.runs import Arrival, SimulatedPool
@@ -17,6 +18,7 @@ from sordino.app.tenancy.policy import TenantPolicy, resolve_tenants
 from sordino.metering.bound.gate import Tariff
 from sordino.metering.bound.schedule import Pace
 from sordino.replicas.reservations.terms import ClockTerms
+from sordino.replicas.scheduler.paced_share import pace_within
 
 _UNUSED = "UNUSED"  # for what a config must name and a simulation never reads
 
@@ -101,22 +103,23 @@ class Scenario:
 
     @cached_property
     def own_terms(self) -> dict[str, TenantPolicy]:
-        """The policies of the pool's tenants that are not served as the rest are."""
-        if not self.clock:
+        """The policies of the pool's tenants that have a reservation or `pace: none`."""
+        if not (self.clock or self.config.unpaced_residents(self.name)):
             return {}
         engine = self.pool.engine.model_copy(update={"kv_cache_tokens": self.cache_tokens})
         return {
             name: tenant.at(seat)
             for name, tenant in resolve_tenants(self.with_pool(engine=engine).config).items()
             for seat in tenant.seats
-            if seat.pool == self.name and seat.reserved_share
+            if seat.pool == self.name and (seat.reserved_share or seat.skips_pace)
         }
 
     def pace_for(self, target: Target) -> Pace:
-        """Return the pace that suits a target, for the tenants that have no reservation."""
+        """Return the pace that suits a target, for the paced tenants with no reservation."""
+        pace = choose_pace(self.sheet.costs, target)
         if self.clock:
-            return pace_on_clock(self.clock, target)
-        return choose_pace(self.sheet.costs, target)
+            pace = pace_on_clock(self.clock, target)
+        return pace_within(pace, paced_share(self.config, self.name), adapts=target.adapts)
 
     @property
     def tariff(self) -> Tariff | None:
@@ -149,6 +152,8 @@ class Scenario:
             dither_ms=pool.dither_ms,
             query_bits=pool.query_bits,
             clock=self.clock,
+            context_tokens=self.sheet.context_tokens,
+            paced_share=paced_share(self.config, self.name),
             own_terms=self.own_terms,
         )
         return replace(simulated, flex_slots=options.flex_slots_for(trace, simulated))

@@ -1,7 +1,9 @@
 """`sordino calibrate`: measures an engine, shows the trade of latency for bits, stores a pace."""
 
 import asyncio
-from dataclasses import replace
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,17 +12,19 @@ from rich.table import Table
 
 from sordino.app.config.engines import Engine
 from sordino.app.config.loading import load_config
-from sordino.app.config.schema import Config, Pool
+from sordino.app.config.schema import Config
 from sordino.app.hosting.backends import starting
 from sordino.app.hosting.quiet import undisturbed
 from sordino.app.hosting.specs import PoolSpec
-from sordino.app.hosting.startup_checks import engine_settings, pace_keys, store_pace
+from sordino.app.hosting.startup_checks import costs_key, engine_settings, pace_keys, store_pace
 from sordino.app.launch.console import describe_pace, out, progress
 from sordino.app.launch.gpus import cluster_gpu_share
 from sordino.app.launch.ledger_store import ledger_store
 from sordino.app.launch.preflight import find_models, with_layers
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace, forecast
 from sordino.app.planning.figures import Figures
+from sordino.app.planning.front import policy_of
+from sordino.app.planning.scenario import Scenario
 from sordino.app.planning.trace import CostSheet
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.policy import TenancySpec
@@ -42,6 +46,7 @@ class _Measured(NamedTuple):
     costs: StepCosts
     hardware: str
     cache_tokens: int  # on a GPU, more than the config asks for. 0 if the backend does not say.
+    is_invariant: bool
 
 
 def calibrate(
@@ -66,19 +71,26 @@ def calibrate(
         )
     with ledger_store(config) as redis_url:
         measured = _measure(spec, settings, target, redis_url)
-        costs, hardware, _ = measured
-        out.print(_describe_costs(costs, hardware, target))
-        out.print(_trade_table(costs, settings, pool, target))
-        pace = choose_pace(costs, target)
+        scenario = Scenario(config, spec.name, _sheet(measured, spec))
+        out.print(_describe_costs(measured.costs, measured.hardware, target))
+        out.print(_trade_table(scenario, settings, target))
+        pace = scenario.pace_for(target)
         out.print(f"\nHeadroom {target.headroom:g} gives pace: {describe_pace(pace)}")
-        if not dry_run:
-            key, *_ = pace_keys(settings, hardware, target.passes, pool.adapts)
-            asyncio.run(_store(redis_url, key, pace))
+        for line in _describe_reservations(scenario):
+            out.print(line)
+        if not dry_run and scenario.clock:
+            key = costs_key(settings, measured.hardware)
+            asyncio.run(_store_costs(redis_url, key, measured.costs))
+            out.print("Stored the costs. The model clock runs by them from the next start.")
+            if target != usual:
+                out.print("With a reservation, `pace: auto` ignores these options. State the pace.")
+        elif not dry_run:
+            key, *_ = pace_keys(settings, measured.hardware, target.passes, pool.adapts)
+            asyncio.run(_store(redis_url, key, choose_pace(measured.costs, target)))
             out.print("Stored. `pace: auto` uses it from the next start.")
     if costs_file:
         try:
-            sheet = _sheet(measured, pool)
-            write_atomically(costs_file, sheet.model_dump_json(indent=1) + "\n")
+            write_atomically(costs_file, scenario.sheet.model_dump_json(indent=1) + "\n")
         except OSError as error:
             raise SetupError(f"Cannot write {costs_file}: {error.strerror}.") from None
 
@@ -87,14 +99,22 @@ def measured_costs(config: Config, folder: Path, pool_name: str) -> CostSheet:
     """Measure a pool's engine on this machine, for `sordino plan`."""
     spec, settings, target = _engine(config, folder, pool_name)
     with ledger_store(config) as redis_url:
-        return _sheet(_measure(spec, settings, target, redis_url), spec.pool)
+        return _sheet(_measure(spec, settings, target, redis_url), spec)
 
 
-def _sheet(measured: _Measured, pool: Pool) -> CostSheet:
-    sizes = pool.engine.model_dump(exclude={"command", "args", "gpus"})
-    sizes["kv_cache_tokens"] = max(pool.engine.kv_cache_tokens, measured.cache_tokens)
-    about = f"Costs were measured on {measured.hardware}."
-    return CostSheet(about=about, costs=measured.costs, engine=Engine(**sizes))
+def _sheet(measured: _Measured, spec: PoolSpec) -> CostSheet:
+    engine = spec.pool.engine
+    sizes = engine.model_dump(exclude={"command", "args", "gpus"})
+    sizes["kv_cache_tokens"] = max(engine.kv_cache_tokens, measured.cache_tokens)
+    if spec.gpus:
+        sizes["device"] = "cuda"
+    return CostSheet(
+        about=f"Costs were measured on {measured.hardware}.",
+        costs=measured.costs,
+        engine=Engine(**sizes),
+        is_invariant=measured.is_invariant,
+        context_tokens=spec.model.context_within(sizes["kv_cache_tokens"]),
+    )
 
 
 def _engine(config: Config, folder: Path, name: str) -> tuple[PoolSpec, EngineSettings, Target]:
@@ -139,12 +159,12 @@ def choose_pool(config: Config, name: str | None) -> str:
 def _measure(spec: PoolSpec, settings: EngineSettings, target: Target, redis_url: str) -> _Measured:
     async def measure() -> _Measured:
         async with connect(redis_url) as redis, starting(spec, settings, 0) as backend:
-            await backend.capabilities()
+            capabilities = await backend.capabilities()
             once = partial(backend.measure, target.concurrency, target.context_tokens)
             costs = await undisturbed(once, redis, None)
             cache_tokens = backend.stats().free_blocks * BLOCK_TOKENS
         await backend.stop()
-        return _Measured(costs, backend.hardware, cache_tokens)
+        return _Measured(costs, backend.hardware, cache_tokens, capabilities.invariant)
 
     progress(f"Measuring {target.concurrency} streams at {target.context_tokens} tokens")
     try:
@@ -164,7 +184,25 @@ def _describe_costs(costs: StepCosts, hardware: str, target: Target) -> str:
     )
 
 
-def _trade_table(costs: StepCosts, settings: EngineSettings, pool: Pool, target: Target) -> Table:
+def _describe_reservations(scenario: Scenario) -> Iterator[str]:
+    """Say what the pool's reservations take, and what each reserved tenant gets."""
+    if not (clock := scenario.clock):
+        return
+    yield (
+        f"Reservations take {clock.reserved_share:g} of each replica. The table is for everyone "
+        "else, at those parts of the capacity that is left."
+    )
+    pool = policy_of(scenario.simulated(trace=[]))
+    for name, tenant in scenario.own_terms.items():
+        if tenant.seat.reserved_share:
+            pace = pool.reserved_pace(tenant) if tenant.seat.is_gated else None
+            yield (
+                f"{name} may use {pool.context_tokens_of(tenant)} tokens of context, with pace: "
+                f"{describe_pace(pace) if pace else 'none'}"
+            )
+
+
+def _trade_table(scenario: Scenario, settings: EngineSettings, target: Target) -> Table:
     """Build the table of latency and bits at each headroom and load."""
     table = Table(
         "headroom",
@@ -174,13 +212,16 @@ def _trade_table(costs: StepCosts, settings: EngineSettings, pool: Pool, target:
         "bits a token",
         title="Predicted by simulation: medians, and their ratio to unpaced",
     )
-    predict = partial(forecast, costs, settings, target, has_server=pool.backend == "vllm")
+    pool, costs = scenario.pool, scenario.sheet.costs
+    predict = partial(
+        forecast, costs, settings, target, has_server=pool.backend == "vllm", clock=scenario.clock
+    )
     unpaced = {load: predict(None, load=load) for load in _LOADS}
     for load, base in unpaced.items():
         table.add_row("unpaced", f"{load:.0%}", *_latencies(base, base), "no bound")
     for headroom in sorted({*_HEADROOMS, target.headroom}):
         table.add_section()
-        pace = choose_pace(costs, replace(target, headroom=headroom))
+        pace = scenario.pace_for(replace(target, headroom=headroom))
         for load, base in unpaced.items():
             tariff = Tariff(pace, pool.late_bits, pool.give_up_s)
             paced = predict(tariff, load=load, adapt_bits=pool.adapt_bits)
@@ -200,6 +241,11 @@ def _latencies(run: Figures, base: Figures) -> list[str]:
         (run.median_request_s, base.median_request_s),
     ]
     return [f"{seconds:.2f} s ({seconds / unpaced_s:.1f}x)" for seconds, unpaced_s in pairs]
+
+
+async def _store_costs(redis_url: str, key: str, costs: StepCosts) -> None:
+    async with connect(redis_url) as redis:
+        await redis.set(key, json.dumps(asdict(costs)))
 
 
 async def _store(redis_url: str, key: str, pace: Pace) -> None:

@@ -7,25 +7,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from sordino.app.cli.planning.calibrate import choose_pool, measured_costs
+from sordino.app.cli.planning.printing import (
+    pool_settings,
+    print_settings,
+    rate_cells,
+    time_cells,
+)
+from sordino.app.cli.planning.reserve import plan_shares
 from sordino.app.config.loading import load_config
-from sordino.app.config.schema import PaceConfig, Pool
 from sordino.app.launch.console import out, print_json, print_table, progress, warn
 from sordino.app.planning import options, trace
-from sordino.app.planning.calibration import Target, choose_pace
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.options import Option
 from sordino.app.planning.plot import plot
-from sordino.app.planning.runs import Arrival, SimulatedPool
+from sordino.app.planning.runs import Arrival
+from sordino.app.planning.scenario import Scenario
+from sordino.app.planning.shares import Targets
 from sordino.app.planning.trace import CostSheet
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.bound.gate import Tariff
 from sordino.metering.bound.levels import LEAST_ADAPT_BITS
-from sordino.metering.bound.schedule import Pace
 
 _LOADS = (0.65, 0.5, 0.3)
+_RESERVING_LOAD = 0.5
 _ADAPT_BITS = 2048
 _MOST_REPLICAS, _MOST_DAYS = 256, 2
 
@@ -43,31 +47,38 @@ class Question:
     adapt_bits: float | None
     requests: int
     tenants: int
+    reserve: list[str]
+    max_slowdown: float | None
+    max_first_token_s: float | None
 
 
 def plan(asked: Question, picture: Path, json: bool) -> None:
-    """Play a trace at several sizes of pool, and print the smallest that will do, with its
-    settings.
-    """
+    """Play a trace, and print the smallest pool, or the smallest shares, that will do."""
     if picture.suffix.lower() not in (".png", ".svg", ".pdf") or not picture.parent.is_dir():
         raise SetupError("--plot: must name a .png, .svg or .pdf file in a folder that exists.")
+    _check_options(asked)
     whole = trace.read_trace(asked.trace, asked.tenants)
-    pool, sheet = _pool_and_costs(asked)
-    arrivals, sizes = _traffic(asked, whole, sheet)
-    tariff = Tariff(_pace(pool, sheet), pool.late_bits, pool.give_up_s)
-    simulated = _simulated_pool(pool, sheet, tariff, arrivals)
+    scenario = _scenario(asked)
+    arrivals, sizes = _traffic(asked, whole, scenario)
+    if asked.reserve:
+        targets = Targets(asked.max_slowdown or Targets.slowdown, asked.max_first_token_s)
+        plan_shares(scenario, arrivals, asked.reserve, targets, replicas=sizes[0], json=json)
+    else:
+        _plan_size(scenario, arrivals, sizes, picture, json)
+
+
+def _plan_size(
+    scenario: Scenario, arrivals: list[Arrival], sizes: list[int], picture: Path, json: bool
+) -> None:
+    """Play a trace at each size of pool, and print the smallest that will do, with its settings."""
+    sheet, simulated = scenario.sheet, scenario.simulated(arrivals)
     pools = [replace(simulated, replicas=n) for n in sizes]
     progress(f"Simulating {len(arrivals)} requests, with replicas: {', '.join(map(str, sizes))}")
     with ProcessPoolExecutor(min(len(pools), 4)) as workers:
         tried = list(workers.map(partial(options.try_pool, sheet=sheet, trace=arrivals), pools))
     chosen = next((each for each in tried if each.is_good), tried[-1])
-    own = {
-        "pace": asdict(tariff.pace),
-        "adapt_bits": pool.adapt_bits,
-        "replicas": {"min": chosen.replicas},
-    }
-    settings = {"pools": {asked.pool or "shared": own}}
-    if tenants := options.tenant_settings(chosen.run, simulated, tariff):
+    settings = {"pools": {scenario.name: pool_settings(scenario, chosen.replicas)}}
+    if tenants := options.tenant_settings(chosen.run, simulated):
         settings["tenants"] = tenants
     try:
         plot(chosen, sheet, picture)
@@ -75,77 +86,64 @@ def plan(asked: Question, picture: Path, json: bool) -> None:
         warn(f"cannot write {picture}: {error.strerror}.")
     if json:
         print_json({"options": list(map(_as_json, tried)), "settings": settings})
-    else:
-        engine = "vLLM and its queue" if simulated.has_server else "the built-in engine"
-        out.print(f"Simulated for {engine}, with nothing cached. {sheet.about}")
-        _print_options(tried, chosen, settings)
-        out.print(f"{picture} shows its load, level and latency over time.")
+        return
+    engine = "vLLM and its queue" if simulated.has_server else "the built-in engine"
+    if clock := simulated.clock:
+        engine += f", of which {clock.reserved_share:g} is reserved"
+    out.print(f"Simulated for {engine}, with nothing cached. {sheet.about}")
+    _print_options(tried, chosen, settings)
+    out.print(f"{picture} shows its load, level and latency over time.")
 
 
-def _pace(pool: Pool, sheet: CostSheet) -> Pace:
-    """Return the pool's stated pace, or the one that `pace: auto` would choose."""
-    if isinstance(pool.pace, PaceConfig):
-        return Pace(**pool.pace.model_dump())
-    target = Target(adapts=pool.adapts, step_tokens=sheet.engine.max_step_tokens)
-    return choose_pace(sheet.costs, target)
-
-
-def _simulated_pool(
-    pool: Pool, sheet: CostSheet, tariff: Tariff, arrivals: list[Arrival]
-) -> SimulatedPool:
-    """Describe the pool to the simulation, with the lanes and flex slots that its tenants need."""
-    simulated = SimulatedPool(
-        costs=sheet.costs,
-        settings=sheet.settings,
-        tariff=tariff,
-        adapt_bits=pool.adapt_bits,
-        lanes=options.lanes_for(arrivals, sheet, pool.flex_wait_s),
-        max_wait_s=pool.max_wait_s,
-        frame_tokens=pool.frame_tokens,
-        flex_wait_s=pool.flex_wait_s,
-        front_ms=pool.front_ms,
-        has_server=pool.backend in ("vllm", "upstream"),
-    )
-    return replace(simulated, flex_slots=options.flex_slots_for(arrivals, simulated))
-
-
-def _pool_and_costs(asked: Question) -> tuple[Pool, CostSheet]:
-    """Return the pool to plan for, which always has a pace, and its engine's costs."""
+def _check_options(asked: Question) -> None:
     if 0 < (asked.adapt_bits or 0) < LEAST_ADAPT_BITS:
         raise SetupError(f"--adapt-bits: must be 0, or at least {LEAST_ADAPT_BITS}.")
-    pool, sheet = Pool(), asked.costs and CostSheet.read(asked.costs)
+    for flag, is_given in (("--load", asked.load), ("--reserve", asked.reserve)):
+        if is_given and len(set(asked.replicas)) > 1:
+            raise SetupError(f"{flag}: goes with one number of --replicas.")
+    targets = {"--max-slowdown": asked.max_slowdown, "--max-first-token-s": asked.max_first_token_s}
+    for flag, target in targets.items():
+        if target is not None and not asked.reserve:
+            raise SetupError(f"{flag}: is a target for a reserved tenant. Name one with --reserve.")
+        if target is not None and not math.isfinite(target):
+            raise SetupError(f"{flag}: must be a finite number.")
+
+
+def _scenario(asked: Question) -> Scenario:
+    """Return the pool to plan for. It gets a pace and levels, unless shares are asked for."""
+    sheet = CostSheet.read(asked.costs) if asked.costs else None
     if asked.config:
         config = load_config(asked.config)
         name = choose_pool(config, asked.pool)
-        pool = config.pools[name]
-        sheet = sheet or measured_costs(config, asked.config.parent, name)
-    if not sheet:
+        scenario = Scenario(config, name, sheet or measured_costs(config, asked.config.parent, name))
+    elif sheet:
+        scenario = Scenario.of(sheet, asked.pool or "shared")
+    else:
         raise SetupError(
             "Give the engine's costs: --config to measure them on this machine, or --costs with a "
             "file from `sordino calibrate --costs`."
         )
-    if not asked.config:  # then the costs say which backend they are of
-        pool = Pool(engine=sheet.engine)
-    adapt_bits = (pool.adapt_bits or _ADAPT_BITS) if asked.adapt_bits is None else asked.adapt_bits
-    pace = "auto" if pool.pace == "none" else pool.pace
-    return pool.model_copy(update={"pace": pace, "adapt_bits": adapt_bits}), sheet
+    if asked.adapt_bits is not None:
+        return scenario.with_levels(asked.adapt_bits)
+    if asked.reserve:
+        return scenario
+    return scenario.with_levels(scenario.pool.adapt_bits or _ADAPT_BITS)
 
 
 def _traffic(
-    asked: Question, whole: list[Arrival], sheet: CostSheet
+    asked: Question, whole: list[Arrival], scenario: Scenario
 ) -> tuple[list[Arrival], list[int]]:
     """Return the requests to play, and the numbers of replicas to try."""
     part = trace.busiest(whole, asked.requests) if asked.requests else whole
     if len(part) < len(whole):
         progress(f"Taking the busiest {len(part)} requests of {len(whole)}. --requests 0 takes all")
-    arrivals = trace.fitted(part, most := sheet.engine.kv_cache_tokens)
+    most_tokens = scenario.sheet.engine.kv_cache_tokens
+    arrivals = trace.fitted(part, most_tokens)
     if cut := sum(a != b for a, b in zip(part, arrivals, strict=True)):
-        warn(f"{cut} requests are longer than kv_cache_tokens, and were cut to {most} tokens.")
-    busy, sizes = trace.busy_replicas(arrivals, sheet), sorted(set(asked.replicas))
-    if asked.load and len(sizes := sizes or [1]) > 1:
-        raise SetupError("--load: goes with one number of --replicas.")
+        warn(f"{cut} requests are longer than kv_cache_tokens, and were cut to {most_tokens}.")
+    busy = trace.busy_replicas(arrivals, scenario.sheet)
+    sizes = _sizes(asked, scenario, busy)
     arrivals = trace.retimed(arrivals, busy / sizes[0] / asked.load if asked.load else 1)
-    sizes = sizes or sorted({math.ceil(busy / load) for load in _LOADS})
     if sizes[-1] > _MOST_REPLICAS or arrivals[-1].at_s > _MOST_DAYS * 86_400:
         raise SetupError(
             f"That takes {sizes[-1]} replicas for {arrivals[-1].at_s:.0f} s, and a plan covers at "
@@ -155,9 +153,22 @@ def _traffic(
     return arrivals, sizes
 
 
+def _sizes(asked: Question, scenario: Scenario, busy_replicas: float) -> list[int]:
+    """Return the numbers of replicas to try, from the smallest. Shares are found for only one."""
+    if asked.replicas:
+        return sorted(set(asked.replicas))
+    if asked.reserve and "replicas" in scenario.pool.model_fields_set:
+        return [max(1, scenario.pool.replicas.min)]
+    if asked.load:
+        return [1]
+    loads = [_RESERVING_LOAD] if asked.reserve else _LOADS
+    return sorted({math.ceil(busy_replicas / load) for load in loads})
+
+
 def _as_json(option: Option) -> dict[str, Any]:
     figures = {"unpaced": asdict(option.unpaced), "paced": asdict(option.paced)}
     figures["tiers"] = {tier: asdict(each) for tier, each in option.tiers.items()}
+    figures["tenants"] = {tenant: asdict(each) for tenant, each in option.apart.items()}
     return {"replicas": option.replicas, "load": option.load, **figures}
 
 
@@ -169,6 +180,7 @@ def _print_options(tried: list[Option], chosen: Option, settings: object) -> Non
         rows += [size | _times("unpaced", each.unpaced), paced]
         if [*each.tiers] != ["default"]:
             rows += [_times(f"  {tier}", own) | _price(own) for tier, own in each.tiers.items()]
+        rows += [_times(f"tenant {name}", own) | _price(own) for name, own in each.apart.items()]
     out.print("Times are the median / p99, in seconds.\n")
     print_table(rows, *rows[0], *_price(chosen.paced))
     aim = (
@@ -179,26 +191,17 @@ def _print_options(tried: list[Option], chosen: Option, settings: object) -> Non
         out.print(f"\nThe smallest of these that {aim}:\n")
     else:
         out.print(f"\nNone of these {aim}. Try more --replicas or --adapt-bits. The largest:\n")
-    out.print(
-        yaml.safe_dump(
-            settings, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200
-        )
-    )
+    print_settings(settings)
 
 
 def _times(name: str, figures: Figures) -> dict[str, object]:
-    return {
-        "pool": name,
-        "first_token": f"{figures.median_first_token_s:.2f} / {figures.p99_first_token_s:.2f}",
-        "request": f"{figures.median_request_s:.2f} / {figures.p99_request_s:.2f}",
-    }
+    return {"pool": name, **time_cells(figures)}
 
 
 def _price(paced: Figures, ratio: str = "") -> dict[str, object]:
     return {
         "ratio": ratio,
-        "slipped": f"{paced.slipped / paced.requests:.2%}",
-        "refused": f"{paced.refused / paced.requests:.2%}",
+        **rate_cells(paced),
         "bits/M_tokens": f"{paced.bits_per_million_tokens:.0f}",
         "pool_bits/h": f"{paced.pool_bits_an_hour:.0f}",
     }
