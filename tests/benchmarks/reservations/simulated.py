@@ -7,6 +7,7 @@ is to the same requests on a plain engine.
 import argparse
 import itertools
 import random
+from functools import cache, partial
 from pathlib import Path
 
 from sordino.app.config.tenants import Tenant
@@ -39,21 +40,17 @@ def describe(run, plain):
     return (
         f"first token {own.median_first_token_s:.3f} / {own.p99_first_token_s:.2f} s "
         f"(plain {base.median_first_token_s:.3f} / {base.p99_first_token_s:.2f}), "
-        f"request {own.median_request_s / base.median_request_s:.3f}x, "
+        f"request {own.median_request_s / base.median_request_s:.3f}x "
+        f"(plain {base.median_request_s:.2f} s), "
         f"slipped {own.slipped} and refused {own.refused} of {own.requests}"
     )
 
 
-def play(args, name, load):
+def play_plain(args, name, load):
+    """Return a trace at that load, and what a plain engine makes of it."""
     trace = half(args.traces, name, args.half)[: args.requests or None]
     trace = with_a_reserved_tenth(at_load(trace, load, args.replicas))
-    plain = simulate_pool(Scenario.of(SHEET).plain(trace, args.replicas), trace)
-    for pool in args.pools:
-        run = simulate_pool(scenario_of(pool, args.share).simulated(trace, args.replicas), trace)
-        print(f"{name}, {load:.0%}, {pool}: {run.stalls} stalls in {run.seconds:.0f} s")
-        print("  others  ", describe(run.without([RESERVED]), plain.without([RESERVED])))
-        reserved = describe(run.of_tenants([RESERVED]), plain.of_tenants([RESERVED]))
-        print("  reserved", reserved, flush=True)
+    return trace, simulate_pool(Scenario.of(SHEET).plain(trace, args.replicas), trace)
 
 
 def main():
@@ -67,8 +64,14 @@ def main():
     parser.add_argument("--share", type=float, default=0.1)
     parser.add_argument("--replicas", type=int, default=1)
     args = parser.parse_args()
-    for name, load in itertools.product(args.names, args.loads):
-        play(args, name, load)
+    plain_of = cache(partial(play_plain, args))
+    for pool, name, load in itertools.product(args.pools, args.names, args.loads):
+        trace, plain = plain_of(name, load)
+        run = simulate_pool(scenario_of(pool, args.share).simulated(trace, args.replicas), trace)
+        print(f"{name}, {load:.0%}, {pool}: {run.stalls} stalls in {run.seconds:.0f} s")
+        print("  others  ", describe(run.without([RESERVED]), plain.without([RESERVED])))
+        reserved = describe(run.of_tenants([RESERVED]), plain.of_tenants([RESERVED]))
+        print("  reserved", reserved, flush=True)
 
 
 if __name__ == "__main__":

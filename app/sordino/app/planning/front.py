@@ -60,7 +60,10 @@ class SimulatedFront:
         """Say whether a request exceeds the part of the cache that reservations leave to it."""
         if not (clock := self._pool.clock):
             return False
-        tenant, blocks = self._tenant(arrival.tenant), self._pool.settings.kv_cache_tokens // BLOCK_TOKENS
+        tenant, blocks = (
+            self._tenant(arrival.tenant),
+            self._pool.settings.kv_cache_tokens // BLOCK_TOKENS,
+        )
         most_tokens = unreserved_part(clock.reservations, blocks) * BLOCK_TOKENS
         if tenant.seat.reserved_share:
             most_tokens = self.policy.context_tokens_of(tenant)

@@ -115,7 +115,9 @@ def _scenario(asked: Question) -> Scenario:
     if asked.config:
         config = load_config(asked.config)
         name = choose_pool(config, asked.pool)
-        scenario = Scenario(config, name, sheet or measured_costs(config, asked.config.parent, name))
+        scenario = Scenario(
+            config, name, sheet or measured_costs(config, asked.config.parent, name)
+        )
     elif sheet:
         scenario = Scenario.of(sheet, asked.pool or "shared")
     else:
