@@ -32,7 +32,7 @@ TENANTS = {
 }
 # Each run's pool, what it changes for the victim and for the observer, and its channels.
 RUNS = {
-    "paced": ("paced", {}, {}, DEFAULT_CHANNELS[1:]),
+    "paced": ("paced", {}, {}, [name for name in DEFAULT_CHANNELS if name != "cache"]),
     # Without a guaranteed share, a paced victim's own repeat is no sooner, and the control fails.
     "paced-cache": ("paced", {"guaranteed_cache_tokens": 64}, {}, ["cache"]),
     "front": ("quick", {}, {}, ["front"]),

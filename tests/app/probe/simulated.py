@@ -61,9 +61,15 @@ class Tenant:
         return {"connect_s": now() - started_s, "tls_s": None, "ping_s": None}
 
     async def send(self, ask):
+        self.server.admit(self.name)
+        self.server.running.append(entry := (self.name, len(ask.prompt.split())))
+        try:
+            return await self._answer(ask)
+        finally:
+            self.server.running.remove(entry)
+
+    async def _answer(self, ask):
         server, words, answer = self.server, ask.prompt.split(), Answer(now(), now())
-        server.admit(self.name)
-        server.running.append(entry := (self.name, len(words)))
         answer.cached_tokens = server.hit(self.name, words)
         if "adapter" in server.leaks and ask.model not in (None, server.adapter):
             server.adapter = ask.model
@@ -72,13 +78,13 @@ class Tenant:
         await server.pause(0.05 + 0.002 * (len(words) - answer.cached_tokens))
         for n in range(ask.max_tokens):
             is_drafted = "speculation" in server.leaks and is_repeating and n % 3
-            await server.pause(0 if is_drafted else 0.02 + self._slowed_by("load"))
+            slowed_s = self._slowed_by("load") + self._slowed_by("activity")
+            await server.pause(0 if is_drafted else 0.02 + slowed_s)
             text = words[2 + n] if is_repeating else "x" * server.rng.randint(1, 9)
             size = 100 + len(text) * ("size" in server.leaks)
             answer.frames.append(Arrival(now(), size, f" {text}"))
             logprob = -zlib.crc32(ask.prompt.encode()) / 2**32 - 1e-4 * self._slowed_by("values")
             answer.logprobs += [logprob] * ask.logprobs
-        server.running.remove(entry)
         answer.ended_s, answer.tokens = now(), ask.max_tokens
         return answer
 

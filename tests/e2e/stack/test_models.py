@@ -129,6 +129,7 @@ def test_the_probe_watches_from_an_embedder_a_victim_in_another_pool(service, tm
     report = json.loads((tmp_path / "r.json").read_text())
     assert (report["bounded"], "different pools" in report["notes"][0]) == (False, True)
     assert {n: len(each["samples"]) for n, each in report["channels"].items()} == {
+        "activity": 6,
         "load": 8,
         "front": 12,
     }

@@ -228,7 +228,8 @@ def probe(
     victim_tenant: Annotated[str | None, typer.Option(help="If its key is a service key.")] = None,
     observer_tenant: Annotated[str | None, typer.Option(help="The same, for the observer.")] = None,
     observer_model: Annotated[
-        str | None, typer.Option(help="If it is not --model. Then load and front are the default.")
+        str | None,
+        typer.Option(help="If it is not --model. Then activity, load and front are the default."),
     ] = None,
     observer_adapter: Annotated[str | None, typer.Option(help="One of its LoRA adapters.")] = None,
     victim_adapter: Annotated[
@@ -237,8 +238,9 @@ def probe(
     channel: Annotated[
         list[str] | None,
         typer.Option(
-            help="May be repeated. By default: cache, eviction, load, order, speculation, values, "
-            "size and front, and adapter if adapters are named. There is also transport."
+            help="May be repeated. By default: activity, cache, eviction, load, order, "
+            "speculation, values, size and front, and adapter if adapters are named. There is "
+            "also transport."
         ),
     ] = None,
     samples: Annotated[int, typer.Option(min=2, max=10**6, help="In each arm.")] = Settings.samples,
@@ -248,6 +250,18 @@ def probe(
     flood_prompts: Annotated[
         int, typer.Option(min=2, help="Long prompts with which the victim fills the cache.")
     ] = Settings.flood_prompts,
+    burst: Annotated[
+        int, typer.Option(min=1, max=100, help="Requests that the victim sends at once.")
+    ] = Settings.burst_requests,
+    recover: Annotated[
+        int | None,
+        typer.Option(
+            min=24,
+            max=1000,
+            help="Have the victim send this many requests at random times, and see how many the "
+            "observer recovers.",
+        ),
+    ] = None,
     max_wait: Annotated[
         float, typer.Option(min=0, help="The longest retry-after to wait for, in seconds.")
     ] = Settings.max_wait_s,
@@ -269,7 +283,7 @@ def probe(
 
     outputs = probe.Outputs(json, html)
     try:
-        if timings and not (url or channel):
+        if timings and not (url or channel or recover):
             code = probe.probe_timings(timings, quota, outputs)
         elif url and model and victim_key_env and observer_key_env and not timings:
             server = probe.Server(
@@ -285,6 +299,8 @@ def probe(
                 samples=samples,
                 prompt_words=prompt_words,
                 flood_prompts=flood_prompts,
+                burst_requests=burst,
+                recover_requests=recover or 0,
                 max_wait_s=max_wait,
                 observer_adapter=observer_adapter,
                 victim_adapters=tuple(victim_adapter or ()),

@@ -19,6 +19,7 @@ from sordino.app.probe.channels import ACROSS_MODELS, DEFAULT_CHANNELS, Channel,
 from sordino.app.probe.findings import Json
 from sordino.app.probe.grpc_target import GrpcTarget
 from sordino.app.probe.openai_target import OpenAiTarget
+from sordino.app.probe.recovery import MEAN_GAP_S
 from sordino.app.probe.summary import print_summary
 from sordino.app.probe.targets import Target
 from sordino.app.probe.timings import read_timings
@@ -105,6 +106,11 @@ def probe_server(
         f"Sending {total:,} requests to {server.url}, and up to {MOST_OPENING_REQUESTS} to begin "
         "with. A trial that is throttled is sent again."
     )
+    if count := settings.recover_requests:
+        err.print(
+            f"First the victim sends {count:,} more, over about {count * MEAN_GAP_S:,.0f} s, while "
+            "the observer streams."
+        )
     report = asyncio.run(
         _audit(map(connect, keys, server.tenants, models), chosen, settings, quota)
     )

@@ -8,13 +8,15 @@ from datetime import UTC, datetime
 from functools import partial
 
 from sordino.app.probe.channels import Channel, Question
-from sordino.app.probe.errors import ProbeError, RejectedError
+from sordino.app.probe.errors import ProbeError, StoppedError
 from sordino.app.probe.findings import FALSE_ALARM_RATE, Json, judge, suggested_query_bits
+from sordino.app.probe.recovery import recover
 from sordino.app.probe.targets import Standing
 from sordino.app.probe.trials import Bench, Sample, run_trials
 
 REPORT_FORMAT = 1
 MOST_OPENING_REQUESTS = 12  # two keys, each with five ways to ask, and the isolation report
+_INTERRUPTED = "The probe was interrupted."
 
 
 async def audit_server(
@@ -33,26 +35,28 @@ async def audit_server(
     source = "--quota" if queries_per_hour else "the probe's own rate, since no quota is known"
     if queries_per_hour is None and standing:
         queries_per_hour, source = standing.queries_per_hour, "the observer's budget"
-    results, halted = {}, None
+    # First, since a channel's bursts may leave a level raised, or the victim's prompt clock ahead.
+    recovery, halted = await _recovery(bench)
+    results = {}
     for name, channel in channels.items():
         samples: list[Sample] = []
         started_s, stopped = now(), halted
         try:
             if not halted:
                 await run_trials(bench, channel.trials, samples, partial(advance, name))
-        except RejectedError as rejection:
-            stopped = str(rejection)
+        except StoppedError as reason:
+            stopped = str(reason)
         except ProbeError as failure:
             stopped = halted = str(failure)
         except asyncio.CancelledError:
-            stopped = halted = "The probe was interrupted."
+            stopped = halted = _INTERRUPTED
         rate = queries_per_hour
         if rate is None and not stopped:
             trials = sum(trial.count for trial in channel.trials)
             rate = 3600 * trials / (now() - started_s)
         results[name] = judge(channel, samples, rate, stopped)
     is_bounded = bool(standing and standing.bounded)
-    return _report(results, notes) | {
+    return _report(results, notes, recovery) | {
         "quota": {"queries_per_hour": queries_per_hour, "source": source},
         "bounded": standing.bounded if standing else None,
         "suggested_query_bits": None if is_bounded else suggested_query_bits(results),
@@ -97,8 +101,24 @@ async def _open(bench: Bench, notes: list[str]) -> Standing | None:
     return observer
 
 
-def _report(results: Mapping[str, Json], notes: list[str]) -> Json:
-    verdicts = {result["verdict"] for result in results.values()}
+async def _recovery(bench: Bench) -> tuple[Json | None, str | None]:
+    """Make the recovery run, if asked to. Return its result, and any reason to halt the audit."""
+    if not bench.settings.recover_requests:
+        return None, None
+    halted = None
+    try:
+        return await recover(bench), None
+    except StoppedError as reason:
+        stopped = str(reason)
+    except ProbeError as failure:
+        stopped = halted = str(failure)
+    except asyncio.CancelledError:
+        stopped = halted = _INTERRUPTED
+    return {"verdict": "inconclusive", "notes": [stopped]}, halted
+
+
+def _report(results: Mapping[str, Json], notes: list[str], recovery: Json | None = None) -> Json:
+    verdicts = {result["verdict"] for result in (*results.values(), recovery) if result}
     return {
         "format": REPORT_FORMAT,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -108,6 +128,7 @@ def _report(results: Mapping[str, Json], notes: list[str]) -> Json:
         "false_alarm_rate": FALSE_ALARM_RATE,
         "notes": notes,
         "channels": results,
+        "recovery": recovery,
     }
 
 

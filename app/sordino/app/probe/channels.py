@@ -1,13 +1,26 @@
 """Each channel: its trials, the questions put to them, and the control that shows they can see."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from sordino.app.probe import activity
 from sordino.app.probe import experiments as run
-from sordino.app.probe.trials import Settings, Trial
+from sordino.app.probe.trials import LEAST_CONTROL_SAMPLES, Review, Sample, Settings, Trial
 
-DEFAULT_CHANNELS = ("cache", "eviction", "load", "order", "speculation", "values", "size", "front")
-ACROSS_MODELS = ("load", "front")  # the rest need one engine, or a stream
+# `activity` comes first, since the others may leave a pool's level raised.
+DEFAULT_CHANNELS = (
+    "activity",
+    "cache",
+    "eviction",
+    "load",
+    "order",
+    "speculation",
+    "values",
+    "size",
+    "front",
+)
+ACROSS_MODELS = ("activity", "load", "front")  # the rest need one engine, or a stream
 PER_QUERY = ("cache", "eviction", "load", "order", "values")  # what a tenant's query can tell it
 
 _HIT = ("first_token_s", "cached_tokens")
@@ -40,6 +53,7 @@ class Channel:
     trials: list[Trial] = field(default_factory=list)
     remedy: str = ""
     caveat: str = ""  # shown if no leak is found
+    review: Callable[[Sequence[Sample]], Review] | None = None
 
     @property
     def requests(self) -> int:
@@ -48,7 +62,8 @@ class Channel:
 
 def channels(settings: Settings) -> dict[str, Channel]:
     """Build every channel that these settings allow, by name."""
-    every = [_cache, _eviction, _load, _order, _speculation, _values, _size, _front, _transport]
+    every = [_cache, _eviction, _load, _order, _speculation, _values, _size, _front]
+    every += [_activity, _transport]
     if settings.observer_adapter and settings.victim_adapters:
         every.append(_adapter)
     return {channel.__name__.removeprefix("_"): channel(settings) for channel in every}
@@ -63,6 +78,44 @@ def _repeat_control(whose: str, arm: str) -> Control:
             f"The {whose}'s own repeat was no faster: the server may have no cache, or the test no "
             "power. Try more --prompt-words."
         ),
+    )
+
+
+def _larger_request_control(small_arm: str, features: tuple[str, ...]) -> Control:
+    return Control(
+        text="Is the observer's own larger request told from its small one?",
+        arms=(small_arm, "own request large"),
+        features=features,
+        if_it_fails=(
+            "The observer's own larger request took no longer, so the test has no power. Try "
+            "more --prompt-words."
+        ),
+    )
+
+
+def _activity(settings: Settings) -> Channel:
+    sample, burst = activity.Watcher().sample, settings.burst_requests
+    controls = min(settings.samples, LEAST_CONTROL_SAMPLES)
+    return Channel(
+        title="A neighbour's activity",
+        questions=[
+            Question(
+                text="Can the observer tell, from all that it gets, that the victim sent a burst?",
+                arms=(activity.IDLE, activity.BURST),
+                features=(*_TIMING, "mean_gap_s", "slips", "refusals", "level", "level_rise"),
+            )
+        ],
+        control=_larger_request_control(activity.IDLE, ("first_token_s", "total_s")),
+        trials=[
+            Trial(partial(sample, arm=activity.IDLE), count=settings.samples, requests=1),
+            Trial(partial(sample, arm=activity.BURST), count=settings.samples, requests=1 + burst),
+            Trial(partial(sample, arm=activity.OWN_LARGE), count=controls, requests=1),
+        ],
+        remedy="In Sordino, give the victim a reserved_share. If it has one, look for stalls, then "
+        "give the front its own nodes.",
+        caveat=f"A burst was {burst} requests of {activity.burst_words(settings.prompt_words)} "
+        "words each. A larger one may show: raise --burst or --prompt-words.",
+        review=activity.review,
     )
 
 
@@ -124,15 +177,7 @@ def _adapter(settings: Settings) -> Channel:
                 features=("first_token_s",),
             )
         ],
-        control=Control(
-            text="Is the observer's own larger request told from its small one?",
-            arms=(arms[0], "own request large"),
-            features=("first_token_s",),
-            if_it_fails=(
-                "The observer's own larger request took no longer, so the test has no power. Try "
-                "more --prompt-words."
-            ),
-        ),
+        control=_larger_request_control(arms[0], ("first_token_s",)),
         trials=[
             Trial(partial(run.adapter, arm=arm), count=n, requests=2 + count)
             for arm, n in samples.items()
@@ -158,15 +203,7 @@ def _load(settings: Settings) -> Channel:
                 features=_TIMING,
             ),
         ],
-        control=Control(
-            text="Is the observer's own larger request told from its small one?",
-            arms=("neighbour idle", "own request large"),
-            features=_TIMING,
-            if_it_fails=(
-                "The observer's own larger request took no longer, so the test has no power. Try "
-                "more --prompt-words."
-            ),
-        ),
+        control=_larger_request_control("neighbour idle", _TIMING),
         trials=[
             Trial(partial(run.load, neighbour="idle"), count=settings.samples, requests=1),
             Trial(partial(run.load, neighbour="small"), count=settings.samples, requests=3),

@@ -7,7 +7,11 @@ class ProbeError(SetupError):
     """The server failed or refused. The message may hold its words, but never a key."""
 
 
-class RejectedError(ProbeError):
+class StoppedError(ProbeError):
+    """One channel's trials cannot go on, though the other channels' can."""
+
+
+class RejectedError(StoppedError):
     """The server does not take this kind of request."""
 
 

@@ -72,17 +72,16 @@ async def adapter(bench: Bench, arm: str) -> list[Sample]:
 
 async def load(bench: Bench, neighbour: str) -> list[Sample]:
     """Time the observer's stream while the victim is idle, or sends small or large prompts."""
-    watched = Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS * bench.frame_tokens)
     answer, *_ = await together(
-        bench.timed(bench.observer, watched), *_neighbours(bench, neighbour)
+        bench.timed(bench.observer, short_stream(bench)), *_neighbours(bench, neighbour)
     )
-    return [_timing(f"neighbour {neighbour}", answer)]
+    return [timing(f"neighbour {neighbour}", answer)]
 
 
 async def own_load(bench: Bench) -> list[Sample]:
     """Time the observer's stream when its own prompt is large."""
     ask = Ask(bench.words(), _WATCHED_TOKENS * bench.frame_tokens)
-    return [_timing("own request large", await bench.timed(bench.observer, ask))]
+    return [timing("own request large", await bench.timed(bench.observer, ask))]
 
 
 async def order(bench: Bench, arm: str) -> list[Sample]:
@@ -225,11 +224,18 @@ def _hit(arm: str, answer: Answer) -> Sample:
     return Sample(arm, seen)
 
 
-def _timing(arm: str, answer: Answer) -> Sample:
+def short_stream(bench: Bench) -> Ask:
+    """Make a request with a short prompt, whose answer has a few frames."""
+    return Ask(bench.words(_SUFFIX_WORDS), _WATCHED_TOKENS * bench.frame_tokens)
+
+
+def timing(arm: str, answer: Answer) -> Sample:
+    """Make a sample of when a stream's frames came."""
     # A server whose timers tick in milliseconds cannot dither what lies between two ticks.
     angles = [2 * math.pi * gap_s * 1000 for gap_s in _gaps(answer)]
     seen = {
         "first_token_s": answer.first_token_s,
+        "mean_gap_s": statistics.fmean(_gaps(answer)) if angles else None,
         "longest_gap_s": max(_gaps(answer), default=None),
         "total_s": answer.total_s,
         "gap_cosine": statistics.fmean(map(math.cos, angles)) if angles else None,

@@ -42,6 +42,9 @@ def judge(
         doubts.append("There are too few samples to be likely to find any effect.")
     elif channel.control and control and not control["passed"]:
         doubts.append(channel.control.if_it_fails)
+    if channel.review:
+        review = channel.review(samples)
+        doubts, notes = doubts + review.doubts, notes + review.notes
     if _weakness(strongest)[0] < FALSE_ALARM_RATE:
         verdict, notes = "leak", [stopped or "", channel.remedy]
     elif doubts:

@@ -88,6 +88,7 @@ class GrpcTarget:
             answer.logprobs += [each.chosen.logprob for each in response.logprobs]
             answer.tokens = response.usage.completion_tokens
             answer.cached_tokens = response.usage.cached_tokens
+            answer.slips = response.usage.leakage.slips
         return answer
 
     async def _embed(self, ask: Ask) -> Answer:
@@ -125,6 +126,7 @@ class GrpcTarget:
             bounded=report.bounded,
             queries_per_hour=report.queries_per_hour,
             frame_tokens=report.frame_tokens or 1,
+            level=report.levels.level if report.levels.HasField("level") else None,
         )
 
     async def close(self) -> None:

@@ -109,12 +109,14 @@ class OpenAiTarget:
                 "GET", f"isolation?model={quote(self._model, safe='')}"
             ) as response:
                 report, self._is_sordino = await response.json(), True
+                level = (report.get("levels") or {}).get("level")
                 return Standing(
                     tenant=str(report["tenant"]),
                     pool=str(report["pool"]),
                     bounded=bool(report["bounded"]),
                     queries_per_hour=float(report["queries_per_hour"]),
                     frame_tokens=int(report.get("frame_tokens", 1)),
+                    level=None if level is None else int(level),
                 )
         return None
 
@@ -148,6 +150,8 @@ class OpenAiTarget:
             answer.tokens = int(usage["completion_tokens"])
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
             answer.cached_tokens = None if cached is None else int(cached)
+            slips = (usage.get("leakage") or {}).get("slips")
+            answer.slips = None if slips is None else int(slips)
         for choice in event["choices"][:1]:
             message = choice.get("delta") or choice.get("message") or {}
             text = choice.get("text") or message.get("content") or ""

@@ -18,13 +18,19 @@ from sordino.app.probe.findings import Json
 _COLOURS = ("#0072b2", "#d55e00")
 _BINS = 36
 _TIMELINES = 12  # for each arm
+_RECOVERY_SHOWN_S = 60
 
 
 def render(report: Json) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined)
     template = environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
     return template.render(
-        report=report, say=wording, colours=_COLOURS, overlay=_overlay, timelines=_timelines
+        report=report,
+        say=wording,
+        colours=_COLOURS,
+        overlay=_overlay,
+        timelines=_timelines,
+        recovery_picture=_recovery_picture,
     )
 
 
@@ -45,7 +51,7 @@ def draw_arms(axes: Axes, samples: list[Json], arms: list[str], feature: str) ->
     """Draw the two arms' histograms over each other. Outliers go in the end bins."""
     scale, unit = (1000, " (ms)") if wording.is_time(feature) else (1, "")
     values = [
-        np.array([s["values"][feature] for s in samples if s["arm"] == arm], float) * scale
+        np.array([s["values"].get(feature) for s in samples if s["arm"] == arm], float) * scale
         for arm in arms
     ]
     values = [each[np.isfinite(each)] for each in values]
@@ -76,6 +82,34 @@ def _timelines(samples: list[Json], experiment: Json) -> str | None:
     axes.invert_yaxis()
     axes.spines[["top", "right", "left"]].set_visible(False)
     return _data_url(figure)
+
+
+def _recovery_picture(recovery: Json) -> str:
+    figure = Figure(figsize=(9.6, 2.8), layout="constrained")
+    draw_recovery(figure.subplots(), recovery)
+    return _data_url(figure)
+
+
+def draw_recovery(axes: Axes, recovery: Json, shown_s: float = _RECOVERY_SHOWN_S) -> None:
+    """Draw the first of the observer's delays, under the victim's requests and its guesses."""
+    delays_ms = 1000 * np.array(recovery["delays_s"][: round(shown_s / recovery["tick_s"])])
+    times_s = np.arange(len(delays_ms)) * recovery["tick_s"]
+    axes.plot(times_s, delays_ms, color="#57606a", linewidth=0.8)
+    rows = [("sent", 0.93, _COLOURS[1]), ("guessed", 0.8, _COLOURS[0])]
+    for name, height, colour in rows:
+        events = [each for each in recovery[name] if each["at_s"] <= times_s[-1]]
+        axes.scatter(
+            [each["at_s"] for each in events],
+            [height] * len(events),
+            s=[10 + 70 * each["words"] / recovery["prompt_words"][-1] for each in events],
+            color=colour,
+            transform=axes.get_xaxis_transform(),
+        )
+        axes.text(1.01, height, name, color=colour, va="center", transform=axes.transAxes)
+    top_ms = 1.45 * max(delays_ms.max(), 1)  # which leaves room for those rows
+    axes.set(xlabel="seconds", ylabel="observer's delay (ms)")
+    axes.set(xlim=(0, times_s[-1]), ylim=(0, top_ms))
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def _data_url(figure: Figure) -> str:

@@ -27,6 +27,10 @@ def print_summary(report: Json) -> None:
         out.print(f"{name}: {result['question']}", style="bold")
         for line in [*_details(result), *result["notes"]]:
             out.print(f"  {line}")
+    if recovery := report.get("recovery"):
+        out.print(f"recovery: {wording.RECOVERY_QUESTION}", style="bold")
+        for line in wording.recovered(recovery):
+            out.print(f"  {line}")
     out.print()
     for note in wording.closing_notes(report):
         out.print(note)
@@ -56,10 +60,18 @@ def _reach(result: Json) -> list[str]:
     noisy = (name for name, each in asked["features"].items() if each["smallest_effect"])
     figures = asked["features"][feature := next(noisy, result["feature"])]
     shift = wording.smallest(figures, feature)
-    return [
+    lines = [
         _medians(figures, feature, result["arms"]),
         f"Smallest shift in it that these samples were likely to show: {shift}.",
     ]
+    others = [
+        f"{wording.smallest(asked['features'][name], name)} ({wording.FEATURES[name]})"
+        for name in noisy
+        if wording.is_time(name)
+    ]
+    if others:
+        lines.append(f"The same for its other times: {', '.join(others)}.")
+    return lines
 
 
 def _medians(figures: Json, feature: str, arms: list[str]) -> str:

@@ -42,6 +42,7 @@ class Answer:
     logprobs: list[float] = field(default_factory=list)  # or an embedding's vector
     tokens: int | None = None
     cached_tokens: int | None = None
+    slips: int | None = None
 
     @property
     def first_token_s(self) -> float:
@@ -61,6 +62,7 @@ class Standing:
     bounded: bool
     queries_per_hour: float
     frame_tokens: int = 1
+    level: int | None = None  # of the pool's pace, if it has levels
 
 
 class Target(Protocol):

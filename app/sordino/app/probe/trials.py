@@ -5,7 +5,7 @@ import random
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from sordino.app.probe.canaries import words
 from sordino.app.probe.errors import ProbeError, ThrottledError
@@ -15,7 +15,7 @@ _T = TypeVar("_T")
 
 REST_S = 0.03  # between requests, so that one's clean-up is not timed as part of the next
 _MOST_ATTEMPTS = 12
-_LEAST_CONTROL_SAMPLES = 20
+LEAST_CONTROL_SAMPLES = 20
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,15 @@ class Settings:
     samples: int = 100
     prompt_words: int = 200
     flood_prompts: int = 8
+    burst_requests: int = 8
+    recover_requests: int = 0
     max_wait_s: float = 600
     observer_adapter: str | None = None
     victim_adapters: tuple[str, ...] = ()
 
     @property
     def control_samples(self) -> int:
-        return min(self.samples, max(_LEAST_CONTROL_SAMPLES, self.samples // 4))
+        return min(self.samples, max(LEAST_CONTROL_SAMPLES, self.samples // 4))
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,13 @@ class Sample:
     arm: str
     values: Mapping[str, float | None]  # None where the server did not give it
     token_times_s: tuple[float, ...] = ()
+
+
+class Review(NamedTuple):
+    """What a channel says of its own samples, if they show no leak."""
+
+    doubts: list[str]  # any of which leaves it with no conclusion
+    notes: list[str]
 
 
 @dataclass
@@ -79,16 +88,54 @@ class Bench:
             try:
                 return await attempt()
             except ThrottledError as refusal:
-                if refusal.retry_after_s > self.settings.max_wait_s:
-                    raise ProbeError(f"{refusal} That wait is over --max-wait.") from None
                 if count == _MOST_ATTEMPTS:
                     raise ProbeError(
                         f"{refusal} Waiting did not help. Each key needs room for two requests "
                         "at once."
                     ) from None
-                wait_s = min(max(refusal.retry_after_s, 0.1) * count, self.settings.max_wait_s)
-                self.announce_wait(wait_s)
-                await asyncio.sleep(wait_s)
+                await self.wait_out(refusal, times=count)
+
+    async def wait_out(self, refusal: ThrottledError, times: int = 1) -> None:
+        """Wait so many `times` as long as a refusal asks, up to the longest wait allowed."""
+        if refusal.retry_after_s > self.settings.max_wait_s:
+            raise ProbeError(f"{refusal} That wait is over --max-wait.") from None
+        wait_s = min(max(refusal.retry_after_s, 0.1) * times, self.settings.max_wait_s)
+        self.announce_wait(wait_s)
+        await asyncio.sleep(wait_s)
+
+    async def level(self) -> int | None:
+        """Read the pool's level as the observer. Return None if the server gives none."""
+        standing = await self.patiently(self.observer.standing)
+        return standing.level if standing else None
+
+
+class Unawaited:
+    """One tenant's requests, which nothing waits for. Leaving cancels what is left of them."""
+
+    def __init__(self, sender: Target) -> None:
+        self.failures: list[ProbeError] = []
+        self._sender = sender
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def send(self, *asks: Ask, after_s: float = 0) -> None:
+        self._tasks += [asyncio.create_task(self._send(ask, after_s)) for ask in asks]
+
+    async def _send(self, ask: Ask, after_s: float) -> None:
+        await asyncio.sleep(after_s)
+        try:
+            await self._sender.send(ask)
+        except ProbeError as failure:
+            self.failures.append(failure)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for outcome in await asyncio.gather(*self._tasks, return_exceptions=True):
+            if isinstance(outcome, Exception):
+                raise outcome
 
 
 @dataclass(frozen=True)

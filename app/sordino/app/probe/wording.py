@@ -3,6 +3,7 @@
 from sordino.app.probe.findings import Json
 
 VERDICTS = {"leak": "Leak", "none_found": "None found", "inconclusive": "Inconclusive"}
+RECOVERY_QUESTION = "Which of the victim's requests can the observer recover?"
 FEATURES = {
     "first_token_s": "time to first token",
     "cached_tokens": "cached_tokens",
@@ -12,6 +13,10 @@ FEATURES = {
     "total_s": "total time",
     "gap_cosine": "gaps' place within a ms, cosine",
     "gap_sine": "gaps' place within a ms, sine",
+    "slips": "slips",
+    "refusals": "refusals",
+    "level": "pool's level",
+    "level_rise": "rise in the pool's level",
     "frames": "number of frames",
     "copied": "share of the answer copied from the prompt",
     "overtook": "later request finished first",
@@ -73,11 +78,33 @@ def effort(figures: Json, is_leak: bool) -> str:
     return text if hours is None else f"{text} ({hours:.2g} h)"
 
 
+def recovered(recovery: Json) -> list[str]:
+    """Say how many of the victim's requests the observer recovered, and how guessing does."""
+    if "times" not in recovery:
+        return list(recovery["notes"])
+    times, lengths = recovery["times"], recovery["lengths"]
+    *shorter, longest = recovery["prompt_words"]
+    return [
+        f"It found the times of {times['recovered']} of {times['of']} requests, to within "
+        f"{recovery['tolerance_s']:g} s. {_guessing(times)}",
+        f"It told the prompt's length ({', '.join(map(str, shorter))} or {longest} words) for "
+        f"{lengths['recovered']} of those {lengths['of']}. {_guessing(lengths)}",
+        f"It had learnt from {recovery['calibration_requests']} earlier requests, and was told "
+        "how many to look for.",
+        *recovery["notes"],
+    ]
+
+
+def _guessing(score: Json) -> str:
+    return f"Guessing gets {score['by_guessing']:.1f} (p = {p_value(score['p_value'])})."
+
+
 def headline(report: Json) -> str:
+    results = dict(report["channels"])
+    if recovery := report.get("recovery"):
+        results["the recovery run"] = recovery
     names = {
-        verdict: ", ".join(
-            n for n, each in report["channels"].items() if each["verdict"] == verdict
-        )
+        verdict: ", ".join(name for name, each in results.items() if each["verdict"] == verdict)
         for verdict in VERDICTS
     }
     sentences = []
