@@ -30,13 +30,14 @@ from sordino.app.serving.terms import Terms, terms_of
 from sordino.app.tenancy.access import Access, SuspendedError
 from sordino.app.tenancy.exposure import ceiling_bits
 from sordino.app.tenancy.policy import PoolAccess, PoolPolicy, TenantPolicy
+from sordino.app.tenancy.visibility import Visibility, visibility_now
 from sordino.metering.bound.budget import Claim
 from sordino.metering.bound.schedule import Framing
 from sordino.replicas.protocol.pooling import Pooling
 
 _TENANTS_REMEMBERED = 1024
 
-_TermsOf = Callable[[TenantPolicy, float | None], Terms]
+_TermsOf = Callable[[TenantPolicy, float | None, Visibility], Terms]
 
 
 class Claimed(NamedTuple):
@@ -94,12 +95,13 @@ class Processor:
         self, ctx: RequestContext, request: Request, mode: Mode, is_unary: bool
     ) -> Claimed:
         def make_claim() -> Claim:
-            ctx.checked(processed, terms(tenant, ceiling), mode.published(level))
+            ctx.checked(processed, terms(tenant, ceiling, visibility), mode.published(level))
             return mode.claim(processed, json.dumps(ctx.facts), ctx.traceparent)
 
         encoder = await self._encoder(ctx, request)
         tenant, terms = ctx.tenant, self._terms_in(ctx.tenant.seat, mode.pool)
         ceiling = ceiling_bits(self._access.registry, tenant.pool)
+        visibility = visibility_now(self._access.registry, self._pools.policies, tenant, ceiling)
         ctx.facts["tier"] = request.tier
         check_tier(request, tenant)
         await self._offload.request(ctx, request.check)
