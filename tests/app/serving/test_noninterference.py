@@ -4,6 +4,7 @@ The first tests vary the load on the real scheduler. The rest vary everything on
 """
 
 import asyncio
+import html
 import itertools
 import json
 import random
@@ -172,6 +173,7 @@ def test_frames_values_usage_errors_reports_and_exports_are_all_the_same(
     errors = [call.error and call.error["reason"] for call in alone["calls"]]
     assert [each for each in errors if each] == ["context_length_exceeded", "queries_exhausted"]
     assert len(alone["export"]) == len(world.CALLS) + 1
+    assert alone["reports"][1]["visibility"]["detail"] in html.unescape(alone["page"])
     billed = alone["usage"][-1][-1]
     told = [call.usage for call in alone["calls"] if call.frames and call.frames[-1].usage]
     assert (billed["requests"], billed["refusals"]) == (len(told) + 1, 1)  # one left early
