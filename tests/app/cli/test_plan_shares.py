@@ -129,9 +129,11 @@ def test_a_configs_reserved_and_unpaced_tenants_are_planned_as_they_would_run(pl
     pace = pace_on_clock(clock, Target(adapts=True, step_tokens=2048))
     assert found["settings"]["pools"]["shared"]["pace"] == asdict(pace)
     own = clock.pace_of(clock.slice_of("tenant:bank"), streams=16, prompt_clocks=1)
-    first_s = {name: each["median_first_token_s"] for name, each in option["tenants"].items()}
+    paced, unpaced = option["tenants"]["paced"], option["tenants"]["unpaced"]
+    first_s = {name: each["median_first_token_s"] for name, each in paced.items()}
     assert first_s["clinic"] < own.first_ms / 1000 < first_s["bank"]
-    assert option["tenants"]["bank"]["median_request_s"] > 11 * own.token_ms / 1000
+    gaps_s = 11 * own.token_ms / 1000
+    assert unpaced["bank"]["median_request_s"] < gaps_s < paced["bank"]["median_request_s"]
     assert option["paced"]["requests"] == 4
 
 

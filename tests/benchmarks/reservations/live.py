@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sordino.app.telemetry.reservations import clocks_of, count_stalls
 from sordino.metering.presence import EVERY_S, live_board
 from sordino.metering.store import connect
 from tests.benchmarks.harness import Users, running
@@ -46,13 +47,13 @@ async def replay(service, trace):
 
 
 async def read_clock(service):
-    """Return the replica's stalls so far, by what was late, and its caution now."""
+    """Return the stalls so far, by what was late, and the replica's caution now."""
     await asyncio.sleep(2 * EVERY_S)  # for a notice that is up to date
     async with connect(service.redis_url) as redis:
         notices = await live_board(redis).read()
-    (clock,) = [each["clock"] for each in notices.values() if "clock" in each]
+    (clock,) = clocks_of(POOL, notices).values()
     own = sum(each["stalls"] for each in clock["slices"].values())
-    return clock["stalls"] | {"reserved": own}, clock["caution"]
+    return count_stalls(POOL, notices) | {"reserved": own}, clock["caution"]
 
 
 async def replay_on_clock(service, trace):

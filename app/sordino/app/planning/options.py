@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, get_args
@@ -33,7 +33,7 @@ class Option:
     # These two leave out flex requests, and the tenants who are not on the pool's pace.
     unpaced: Figures
     paced: Figures
-    apart: dict[str, Figures]  # of each such tenant that had a request served
+    apart: Collection[str]  # those tenants
     run: Run
     unpaced_run: Run
 
@@ -43,6 +43,11 @@ class Option:
         runs = {tier: self.run.of(tier) for tier in get_args(Tier)}
         return {tier: Figures.of(run) for tier, run in runs.items() if run.served}
 
+    def apart_in(self, run: Run) -> dict[str, Figures]:
+        """Return the figures of each tenant that is not on the pool's pace, and was served."""
+        runs = {tenant: run.of_tenants([tenant]) for tenant in self.apart}
+        return {tenant: Figures.of(own) for tenant, own in runs.items() if own.served}
+
     @property
     def slowdown(self) -> float:
         return self.paced.median_request_s / self.unpaced.median_request_s
@@ -50,7 +55,8 @@ class Option:
     @property
     def is_good(self) -> bool:
         is_cheap = self.paced.bits_per_million_tokens <= GOOD_BITS_PER_MILLION
-        return is_cheap and self.slowdown <= GOOD_SLOWDOWN and not self.run.refused
+        refused = self.run.without(self.apart).refused  # no size of pool would mend the rest
+        return is_cheap and self.slowdown <= GOOD_SLOWDOWN and not refused
 
 
 def try_pool(pool: SimulatedPool, sheet: CostSheet, trace: Sequence[Arrival]) -> Option:
@@ -60,13 +66,12 @@ def try_pool(pool: SimulatedPool, sheet: CostSheet, trace: Sequence[Arrival]) ->
     if not run.served:
         raise SetupError("This pool would refuse every request. Do they fit its kv_cache_tokens?")
     left_out = pool.own_terms.keys() if run.without(pool.own_terms).served else ()
-    apart = {tenant: run.of_tenants([tenant]) for tenant in sorted(pool.own_terms)}
     return Option(
         replicas=pool.replicas,
         load=busy_replicas(trace, sheet) / pool.replicas,
         unpaced=Figures.of(unpaced_run.without(left_out).interactive),
         paced=Figures.of(run.without(left_out).interactive),
-        apart={tenant: Figures.of(own) for tenant, own in apart.items() if own.served},
+        apart=sorted(pool.own_terms),
         run=run,
         unpaced_run=unpaced_run,
     )

@@ -1,6 +1,7 @@
 """`sordino plan`: what pacing would cost on the operator's own traffic."""
 
 import math
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -21,7 +22,7 @@ from sordino.app.planning import options, trace
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.options import Option
 from sordino.app.planning.plot import plot
-from sordino.app.planning.runs import Arrival
+from sordino.app.planning.runs import Arrival, Run
 from sordino.app.planning.scenario import Scenario
 from sordino.app.planning.shares import Targets
 from sordino.app.planning.trace import CostSheet
@@ -80,6 +81,9 @@ def _plan_size(
     settings = {"pools": {scenario.name: pool_settings(scenario, chosen.replicas)}}
     if tenants := options.tenant_settings(chosen.run, simulated):
         settings["tenants"] = tenants
+    refused = Counter(each.tenant for each in chosen.run.of_tenants(chosen.apart).refused)
+    for name, count in refused.items():
+        warn(f"{count} of {name}'s requests would be refused, at any size of pool.")
     try:
         plot(chosen, sheet, picture)
     except OSError as error:
@@ -170,7 +174,10 @@ def _sizes(asked: Question, scenario: Scenario, busy_replicas: float) -> list[in
 def _as_json(option: Option) -> dict[str, Any]:
     figures = {"unpaced": asdict(option.unpaced), "paced": asdict(option.paced)}
     figures["tiers"] = {tier: asdict(each) for tier, each in option.tiers.items()}
-    figures["tenants"] = {tenant: asdict(each) for tenant, each in option.apart.items()}
+    figures["tenants"] = {
+        kind: {tenant: asdict(each) for tenant, each in option.apart_in(run).items()}
+        for kind, run in (("unpaced", option.unpaced_run), ("paced", option.run))
+    }
     return {"replicas": option.replicas, "load": option.load, **figures}
 
 
@@ -179,10 +186,10 @@ def _print_options(tried: list[Option], chosen: Option, settings: object) -> Non
     for each in tried:
         size = {"replicas": each.replicas, "load": f"{each.load:.0%}"}
         paced = _times("paced", each.paced) | _price(each.paced, f"{each.slowdown:.2f}x")
-        rows += [size | _times("unpaced", each.unpaced), paced]
+        rows += [size | _times("unpaced", each.unpaced), *_tenant_rows(each, each.unpaced_run)]
+        rows += [paced, *_tenant_rows(each, each.run)]
         if [*each.tiers] != ["default"]:
             rows += [_times(f"  {tier}", own) | _price(own) for tier, own in each.tiers.items()]
-        rows += [_times(f"tenant {name}", own) | _price(own) for name, own in each.apart.items()]
     out.print("Times are the median / p99, in seconds.\n")
     print_table(rows, *rows[0], *_price(chosen.paced))
     aim = (
@@ -194,6 +201,11 @@ def _print_options(tried: list[Option], chosen: Option, settings: object) -> Non
     else:
         out.print(f"\nNone of these {aim}. Try more --replicas or --adapt-bits. The largest:\n")
     print_settings(settings)
+
+
+def _tenant_rows(option: Option, run: Run) -> list[dict[str, object]]:
+    apart = option.apart_in(run)
+    return [_times(f"  tenant {name}", own) | rate_cells(own) for name, own in apart.items()]
 
 
 def _times(name: str, figures: Figures) -> dict[str, object]:

@@ -88,9 +88,9 @@ def _settings(
 
 
 def _aim(targets: Targets) -> str:
-    aim = f"refuses none of its requests and keeps their median within {targets.slowdown:g} times"
+    aim = f"serves every reserved request, with a median within {targets.slowdown:g} times"
     if targets.first_token_s:
-        aim += f", with 99% of first tokens within {targets.first_token_s:g} s"
+        aim += f" and 99% of first tokens within {targets.first_token_s:g} s"
     return aim
 
 
@@ -100,7 +100,7 @@ def _remedy(reserved: Scenario, tenants: list[str]) -> str:
             "A paced tenant with a reservation keeps a pace that is sized for its worst case. "
             "Give it `pace: none` or a lower budget.concurrent, or allow a larger --max-slowdown."
         )
-    return "Try more --replicas."
+    return "Allow a larger --max-slowdown or, if the pool is busy, try more --replicas."
 
 
 def _as_json(attempt: Attempt) -> dict[str, Any]:
