@@ -91,10 +91,19 @@ CASES = {
     "a reserved group": case(
         "hidden", (2048, 1024), a={"budget_group": "g"}, budget_groups={"g": RESERVED}
     ),
-    "reserved beside a paced pool": case("bounded", (4096, 3072), other=PACED, a=RESERVED, b=OTHER),
+    "reserved beside a paced pool": case("bounded", (2048, 2048), other=PACED, a=RESERVED, b=OTHER),
+    "reserved, unpaced, beside a paced pool": case(
+        "neither", None, UNPACED, PACED, a=RESERVED, b=OTHER
+    ),
+    "reserved, with a second pool to itself": case(
+        "hidden",
+        (2048, 1024),
+        a=RESERVED | {"pools": ["shared", "dedicated"]},
+        pools={"dedicated": UNPACED | {"task": "embed", "model": "e"}},
+    ),
     "reserved beside an unpaced pool": case("neither", None, other=UNPACED, a=RESERVED, b=OTHER),
     "reserved beside a model clock": case(
-        "hidden", (6144, 3072), other=UNPACED, a=RESERVED, b=OTHER | RESERVED
+        "neither", None, other=UNPACED, a=RESERVED, b=OTHER | RESERVED
     ),
 }
 
@@ -171,7 +180,7 @@ def test_each_kind_of_tenant_is_told_its_own_terms():
     plan = reserving_plan(pool=pool, tenants=tenants)
     reserved, paced, unpaced = (report_of(plan, name) for name in "abc")
     policies = [
-        terms_of(plan.pools["shared"].for_tenant(t), t, None) for t in plan.tenants.values()
+        terms_of(plan.pools["shared"].for_tenant(t), t, None, None) for t in plan.tenants.values()
     ]
 
     own_pace = asdict(plan.pools["shared"].reserved_pace(plan.tenants["a"]))

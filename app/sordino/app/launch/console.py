@@ -91,13 +91,12 @@ def _warn_of_unpaced_tenants(config: Config) -> None:
 
 
 def _warn_of_reservations_neighbours(config: Config, hosts: Hosts) -> None:
-    reserving = {name for name in config.pools if config.reservations(name)}
-    for name in sorted(reserving):
+    for name in filter(config.reservations, config.pools):
         nodes = config.pools[name].nodes
         others = [
             other
             for other, pool in config.pools.items()
-            if other not in reserving and may_meet(nodes, pool.nodes, hosts)
+            if other != name and may_meet(nodes, pool.nodes, hosts)
         ]
         if others:
             warn(

@@ -18,10 +18,7 @@ class Terms(NamedTuple):
 
 
 def terms_of(
-    pool: PoolPolicy,
-    tenant: TenantPolicy,
-    ceiling: float | None,
-    visibility: Visibility | None = None,
+    pool: PoolPolicy, tenant: TenantPolicy, ceiling: float | None, visibility: Visibility
 ) -> Terms:
     pace = wording_of(pool, tenant).enforced_pace
     policy: Record = {

@@ -6,7 +6,7 @@ start-up checks, and never who has signed up, or what anybody has sent.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self, get_args
 
@@ -26,6 +26,7 @@ Cause = Literal[
     "batch",
     "unpaced_neighbour",
     "neighbours_batch",
+    "reservations_neighbour",
     "open_upstream",
     "upstream",
     "removed_pool",
@@ -49,12 +50,14 @@ class Visibility:
     @property
     def bits(self) -> float:
         """The most that all observers together can learn at once, unless it is neither."""
-        return self.budget_bits + STALL_BUCKETS_AT_ONCE * self.stall_bits
+        if self.verdict == "hidden":
+            return STALL_BUCKETS_AT_ONCE * self.stall_bits
+        return self.budget_bits
 
     @property
     def hourly_bits(self) -> float:
         """What each hour adds to `bits`."""
-        return self.budget_bits + self.stall_bits
+        return self.stall_bits if self.verdict == "hidden" else self.budget_bits
 
 
 class PoolFacts(NamedTuple):
@@ -72,19 +75,12 @@ class PoolFacts(NamedTuple):
 
 
 class _Watchers(NamedTuple):
-    """Some of a pool's observers."""
+    """All who may watch one pool."""
 
     anyone: _Sample
+    in_other_pools: _Sample
     unbounded: dict[Cause, _Sample]
-
-
-class _Surroundings(NamedTuple):
-    """All that may watch one pool."""
-
-    everyone: _Watchers
-    off_the_clock: _Watchers  # those in pools that keep no model clock
-    stall_bits: float  # the sizes of all the buckets of the other pools
-    meeting: frozenset[str]
+    meeting: frozenset[str]  # their pools
 
 
 class Observers:
@@ -101,27 +97,29 @@ class Observers:
                 self._residents[seat.pool] = _joined(self._residents[seat.pool], [name])
                 if not seat.is_gated:
                     self._ungated[seat.pool] = _joined(self._ungated[seat.pool], [name])
-        self._surroundings: dict[str, _Surroundings] = {}
+        self._watchers: dict[str, _Watchers] = {}
         self._sums: dict[frozenset[str], float] = {}
 
     def visibility(self, tenant: TenantPolicy, ceiling_bits: float | None) -> Visibility:
         """Decide what others can learn of a tenant in the pool that it is asking for."""
         if tenant.pool not in self._tenancy.meeting:  # its call has outlived the config
             return Visibility("neither", ("removed_pool",))
-        pool, around = self._pools[tenant.pool].config, self._around(tenant.pool)
-        watchers, stall_bits = around.everyone, 0.0
-        if self._is_kept(tenant, tenant.pool):
-            watchers, stall_bits = around.off_the_clock, self._stall_bits(tenant, around)
+        pool, watchers = self._pools[tenant.pool].config, self._watchers_of(tenant.pool)
         own = {tenant.name} if tenant.template is None else set()
+        stall_bits = self._stall_bits(tenant)
+        if stall_bits and not watchers.in_other_pools - own:
+            return Visibility("hidden", stall_bits=stall_bits)
+        # A reservation's proof leaves out whoever has another pool, so only budgets can bound them.
         causes = {cause for cause, names in watchers.unbounded.items() if names - own}
         if pool.upstream:
             causes.discard("batch")
             causes.add("upstream" if pool.is_exclusive else "open_upstream")
+        if causes and stall_bits:
+            return Visibility("neither", ("reservations_neighbour",), stall_bits=stall_bits)
         if causes:
-            in_order = tuple(each for each in get_args(Cause) if each in causes)
-            return Visibility("neither", in_order, stall_bits=stall_bits)
+            return Visibility("neither", tuple(each for each in get_args(Cause) if each in causes))
         if not watchers.anyone - own:
-            return Visibility("hidden", stall_bits=stall_bits)
+            return Visibility("hidden")
         return Visibility(
             "bounded",
             budget_bits=self._sum(tenant.pool) if ceiling_bits is None else ceiling_bits,
@@ -129,41 +127,34 @@ class Observers:
             stall_bits=stall_bits,
         )
 
-    def _is_kept(self, tenant: TenantPolicy, pool: str) -> bool:
-        """Say whether the config reserves for a tenant in a pool, and its replicas do so too."""
-        is_stated = any(seat.pool == pool and seat.reserved_share for seat in tenant.seats)
-        return is_stated and tenant.party in self._pools[pool].reserved_parties
+    def _stall_bits(self, tenant: TenantPolicy) -> float:
+        """Add up the buckets that a tenant can affect: the pool's, and each other party's.
 
-    def _stall_bits(self, tenant: TenantPolicy, around: _Surroundings) -> float:
-        """Add up the buckets that a reserved party can affect, apart from its own."""
-        bits = around.stall_bits + _buckets_bits(self._pools[tenant.pool])
-        for pool in tenant.pools:
-            if pool in around.meeting and self._is_kept(tenant, pool):
-                bits -= self._pools[pool].config.all_stall_bits
-        return bits
+        It is zero unless the config reserves for the tenant, and the replicas do so too.
+        """
+        pool, _, parties = self._pools[tenant.pool]
+        is_kept = tenant.seat.reserved_share and tenant.party in parties
+        return pool.all_stall_bits * len(parties) if is_kept else 0
 
-    def _around(self, pool: str) -> _Surroundings:
-        if pool not in self._surroundings:
+    def _watchers_of(self, pool: str) -> _Watchers:
+        if pool not in self._watchers:
             meeting = self._tenancy.meeting[pool]
-            plain = [name for name in meeting if not self._pools[name].reserved_parties]
-            self._surroundings[pool] = _Surroundings(
-                everyone=self._watchers(pool, meeting),
-                off_the_clock=self._watchers(pool, plain),
-                stall_bits=sum(_buckets_bits(self._pools[n]) for n in meeting if n != pool),
+            others: _Sample = frozenset()
+            unbounded: dict[Cause, _Sample] = {}
+            for name in meeting:
+                if name != pool:
+                    others = _joined(others, self._residents[name])
+                for cause, names in self._unbounded_in(name, is_own=name == pool):
+                    unbounded[cause] = _joined(unbounded.get(cause, frozenset()), names)
+            self._watchers[pool] = _Watchers(
+                anyone=_joined(others, self._residents[pool]),
+                in_other_pools=others,
+                unbounded=unbounded,
                 meeting=frozenset(meeting),
             )
-        return self._surroundings[pool]
+        return self._watchers[pool]
 
-    def _watchers(self, watched: str, pools: Iterable[str]) -> _Watchers:
-        anyone: _Sample = frozenset()
-        unbounded: dict[Cause, _Sample] = {}
-        for name in pools:
-            anyone = _joined(anyone, self._residents[name])
-            for cause, names in self._unbounded_in(name, is_own=name == watched):
-                unbounded[cause] = _joined(unbounded.get(cause, frozenset()), names)
-        return _Watchers(anyone, unbounded)
-
-    def _unbounded_in(self, name: str, *, is_own: bool) -> Iterable[tuple[Cause, _Sample]]:
+    def _unbounded_in(self, name: str, *, is_own: bool) -> Iterator[tuple[Cause, _Sample]]:
         """Yield those of a pool's tenants whom no budget bounds, each kind with its cause."""
         pool, has_independent_outputs, _ = self._pools[name]
         if is_own:
@@ -178,7 +169,7 @@ class Observers:
 
     def _sum(self, pool: str) -> float:
         """Add up the config's budgets and levels, with every template at its `max_tenants`."""
-        meeting = self._around(pool).meeting
+        meeting = self._watchers_of(pool).meeting
         if meeting not in self._sums:
             bits = exposure_bits(self._tenancy, pool)
             for name, template in self._tenancy.templates.items():
@@ -198,12 +189,6 @@ def visibility_now(
         known = registry.observers = spec, pools, Observers(spec, facts)
     observers: Observers = known[2]
     return observers.visibility(tenant, ceiling)
-
-
-def _buckets_bits(pool: PoolFacts) -> float:
-    """Add up a pool's buckets of stalls: its own, and one for each reserved party's inputs."""
-    parties = len(pool.reserved_parties)
-    return pool.config.all_stall_bits * (1 + parties) if parties else 0
 
 
 def _joined(sample: _Sample, more: Iterable[str]) -> _Sample:

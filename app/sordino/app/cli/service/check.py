@@ -129,10 +129,10 @@ def _visibility(tenant: TenantPolicy, seen: Visibility) -> str:
     """Say in one line what others can learn of a tenant."""
     bits = f"at most {seen.bits:.12g} bits, and {seen.hourly_bits:.12g} more an hour"
     if seen.verdict == "hidden":
-        but = " outside its budget group" if tenant.group else ""
+        hidden = "hidden, but not from its budget group" if tenant.group else "hidden"
         if not seen.stall_bits:
-            return f"hidden from tenants{but}: no other shares its machines"
-        return f"hidden from tenants{but}: stalls tell {bits}"
+            return f"{hidden}, since no other tenant shares its machines"
+        return f"{hidden}, apart from stalls, which tell {bits}"
     if seen.verdict == "bounded":
         more = "" if seen.is_capped else ", plus tenants added by command"
         said = f"bounded, but its activity can show: together they learn {bits}{more}."

@@ -13,6 +13,7 @@ class Opening(NamedTuple):
     remedy: str
 
 
+_OWN_NODES = "To hide this tenant, give its pool nodes that no other tenant's pool has."
 OPENINGS: dict[Cause, Opening] = {
     "unpaced_pool": Opening(
         "The pool has no enforced pace.",
@@ -33,6 +34,11 @@ OPENINGS: dict[Cause, Opening] = {
     "neighbours_batch": Opening(
         "A pool that may share the machine has outputs that may follow its load.",
         "Give the pools different nodes, or give that one an engine that passes its check.",
+    ),
+    "reservations_neighbour": Opening(
+        "A tenant of another pool on the machine is outside the reservation's claim, and may have "
+        "an account with no bound.",
+        _OWN_NODES,
     ),
     "open_upstream": Opening(
         "Others may reach the upstream directly.",
@@ -78,7 +84,7 @@ def remedies(seen: Visibility) -> list[str]:
     if seen.verdict != "bounded":
         return [OPENINGS[cause].remedy for cause in seen.causes]
     if seen.stall_bits:
-        return ["To hide this tenant, give its pool nodes that no other pool has."]
+        return [_OWN_NODES]
     return ["To hide this tenant, give it a reserved_share, or a pool on nodes of its own."]
 
 
@@ -88,8 +94,8 @@ def _sentences(tenant: TenantPolicy, seen: Visibility) -> list[str]:
     sentences = [_reservation(tenant, seen)] if seen.stall_bits else []
     if seen.stall_bits and seen.verdict != "hidden":
         sentences.append(
-            "But another pool may share the machine. Dummy work masks your load on that, which is "
-            "measured and not proven."
+            "But that leaves out whoever has an account in another pool, and one may share the "
+            "machine. Dummy work masks your load from them, which is not proven."
         )
     if seen.verdict == "bounded":
         sentences += [_budgets(seen), _NOT_HIDDEN]
@@ -118,14 +124,15 @@ def _budgets(seen: Visibility) -> str:
         f"Together they can learn at most {seen.bits:.12g} bits at once, and "
         f"{seen.hourly_bits:.12g} more each hour"
     )
-    parts = "any pace levels and those stalls" if seen.stall_bits else "and any pace levels"
     if seen.is_capped:
-        counted = f"the ceiling on their budgets, {parts}. The operator's grants come on top."
+        counted = (
+            "the ceiling on their budgets and any pace levels. The operator's grants come on top."
+        )
     else:
         counted = (
-            f"the budgets in the config, with each template full, {parts}. No ceiling is set, so "
-            "the operator's grants, and the tenants and budgets that it adds by command, come on "
-            "top."
+            "the budgets in the config, with each template full, and any pace levels. No ceiling "
+            "is set, so the operator's grants, and the tenants and budgets that it adds by "
+            "command, come on top."
         )
     return f"{observers} {total}: {counted}"
 
