@@ -1,165 +1,177 @@
-"""A pool with reservations on the virtual clock: the real request path, feeds, links' encoding,
-schedulers and model clock. Only the links' delays and the time that a step takes are scripted.
+"""A pool with reservations on the virtual clock.
+
+The request path, the feeds, the links' encoding, the schedulers and the model clock are real. With
+a `Store`, so are the budgets, the stall bucket, the levels and the log.
 """
 
 import asyncio
 from collections import Counter
-from concurrent.futures import Future
 from dataclasses import replace
-from types import SimpleNamespace
+from functools import partial
 
 from sordino.app.config.schema import Config
+from sordino.app.hosting.levels import LevelFeed
 from sordino.app.hosting.startup_checks import engine_settings
-from sordino.app.hosting.wire import decode, encode
+from sordino.app.inputs.structured_output import StructuredOutput
+from sordino.app.serving.tasks import repeating
+from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.bound.reserved.allowances import Allowances
+from sordino.metering.ledger import Ledger
+from sordino.metering.levels.board import LevelBoard
+from sordino.metering.log.signed_log import Log
+from sordino.metering.presence import flag_board
+from sordino.metering.stall_ledger import StallLedger
 from sordino.replicas.pool.client import PoolClient
-from sordino.replicas.reservations.host import FeedHost
-from sordino.replicas.reservations.modelled import ModelledExecutor
+from sordino.replicas.protocol.adapters import AdapterLimits
 from sordino.replicas.reservations.replicas import FedReplicas
-from sordino.replicas.reservations.slices import SlicedScheduler
-from sordino.replicas.reservations.stepper import Stepper
 from sordino.replicas.reservations.terms import ClockTerms
 from sordino.replicas.scheduler.costs import StepCosts
-from tests.app.front import Front, make_config, make_plan
+from tests.app.front import ByteEncoder, Front, make_config, make_plan
+from tests.reservations.replica import Link, Replica, loop_time
+from tests.reservations.store import EPOCH_S, SCRIPTS_CLOCK
 
 COSTS = StepCosts(step_s=0.02, token_s=5e-4, sample_s=2e-4, key_s=1e-6, pair_s=1e-7)
-LEDGER = SimpleNamespace(offset_s=0.0)
-READY_S = 2  # by when every purse has been filled, and every feed is open
+READY_S = 1  # by when every purse has been filled, and every feed is open
+UNPACED = {"pace": "none"}
+PACED = {"pace": {"first_ms": 1000, "prompt_token_ms": 2, "token_ms": 100}}
 
 
-def loop_time():
-    return asyncio.get_running_loop().time()
+def matching(pattern):
+    """Return the fields of a request that has a grammar."""
+    return {"structured_outputs": {"regex": pattern}}
 
 
-class Bucket:
-    """Sells whatever is asked, and keeps count."""
+class _Encoder(ByteEncoder):
+    async def structure(self, request, *_):
+        return StructuredOutput(grammar=f"start: /{request.text_constraint.regex}/")
 
-    def __init__(self):
-        self.sold = Counter()
 
-    async def buy(self, purchase):
-        self.sold[purchase.party, purchase.kind] += purchase.microbits
+class EndlessLedger:
+    """Stands for a `StallLedger` whose bucket sells whatever is asked."""
+
+    offset_s = 0.0
+
+    def __init__(self, sold=None):
+        self.allowances, self._sold = Allowances(self._buy), Counter() if sold is None else sold
+
+    async def set_clock(self):
+        pass
+
+    async def keep_up(self):
+        await self.allowances.keep_filled()
+
+    async def _buy(self, purchase):
+        self._sold[purchase.party, purchase.kind] += purchase.microbits
         return purchase.microbits
 
 
-def loaded_at_once(adapter, party):
-    future = Future()
-    future.set_result(None)
-    return future
+class Ingress:
+    """Does what hosting/feeds.py and an ingress's chores do."""
 
+    def __init__(self, pool, number):
+        self.fed = FedReplicas(pool)
+        self.client, self.ledger = PoolClient(self.fed), pool.new_ledger()
+        self.ledger.size_microbits = int(pool.policy.config.all_stall_bits * MICROBITS_PER_BIT)
+        self._policy, self._tasks, self._redis, meter = pool.policy, [], None, {}
+        if pool.store:  # each is at another distance, so that no two ask at one instant
+            self._redis = pool.store.client(delay_s=0.0003 * (1 + number))
+            meter = {"ledger_class": lambda _: Ledger(self._redis, SCRIPTS_CLOCK)}
+        self.front = Front(pool.plan, self.client, encoder=_Encoder(), **meter)
+        self.fed.clock = self.front.path.pools.clocks["shared"]
+        self.levels = self.front.path.pools.levels["shared"]
 
-class Replica:
-    """`step_s` is given a step's number and its modelled time, and returns its real time."""
-
-    def __init__(self, terms, settings, buy, step_s=lambda n, s: s, start_load=loaded_at_once):
-        self.host, self.allowances = FeedHost(LEDGER), Allowances(buy)
-        self.scheduler = SlicedScheduler(terms, settings, b"secret")
-        self.executor = ModelledExecutor(self.scheduler, terms.costs)
-        self.stepper = Stepper(
-            self.executor,
-            self.scheduler,
-            terms,
-            self.allowances,
-            start_s=loop_time(),
-            accepts=lambda _: True,
-            adapter_slots=settings.adapters.slots if settings.adapters else 0,
-            start_load=start_load,
-        )
-        self.steps, self._step_s = 0, step_s
-        self._tasks = [
-            asyncio.create_task(each) for each in (self.allowances.keep_filled(), self._run())
-        ]
-
-    def die(self):
-        for task in self._tasks:
-            task.cancel()
-        self.host.end()
-
-    async def _run(self):
-        while True:
-            await asyncio.sleep(self.stepper.start_s - loop_time())
-            while not self.host.commands.empty():
-                self.host.commands.get()(self.stepper)
-            self.stepper.run_step()
-            self.steps += 1
-            await asyncio.sleep(self._step_s(self.steps, self.executor.take_worked_s()))
-            self.host.publish(self.stepper.end_step(loop_time()))
-
-
-class Link:
-    """Each delay is a function of the message. Messages keep their order."""
-
-    def __init__(self, host, in_s=lambda _: 0.001, out_s=lambda _: 0.001):
-        self._host, self._in_s, self._out_s = host, in_s, out_s
-        self._inputs = asyncio.Queue()
-        self._carrying = asyncio.create_task(self._carry_inputs())
-
-    def post(self, message):
-        self._inputs.put_nowait((loop_time() + self._in_s(message), decode(encode(message))))
-
-    async def call(self, opening):
-        async def send():
-            async for report in self._host.serve(opening.feed):
-                reports.put_nowait((loop_time() + self._out_s(report), decode(encode(report))))
-            reports.put_nowait((loop_time(), None))
-
-        reports = asyncio.Queue()
-        sending = asyncio.create_task(send())
-        try:
-            while report := await self._next(reports):
-                yield report
-        finally:
-            sending.cancel()
-
-    async def _carry_inputs(self):
-        while True:
-            self._host.receive(await self._next(self._inputs))
-
-    async def _next(self, queue):
-        at_s, message = await queue.get()
-        await asyncio.sleep(at_s - loop_time())
-        return message
+    async def start(self):
+        await self.ledger.set_clock()
+        self._tasks.append(asyncio.create_task(self.ledger.keep_up()))
+        self.fed.open_feeds(self.ledger, self.ledger.allowances)
+        if redis := self._redis:
+            self.front.path.ledger.offset_s += EPOCH_S
+            feed = LevelFeed(LevelBoard(redis, SCRIPTS_CLOCK), "shared", self.levels)
+            tick = partial(feed.tick, self._policy, self.client.spillway, self.fed)
+            log = Log(redis, SCRIPTS_CLOCK)
+            flush = partial(self.front.recorder.journal.flush, log, flag_board(redis))
+            self._tasks += [repeating(0, tick), repeating(0.5, flush)]
 
 
 class Pool:
-    """One ingress and its replicas. Make it on the loop, and await `ready`."""
+    """Some ingresses and replicas. Make it on the loop, and await `ready`.
+
+    `replicas` has the arguments of each `Replica`, and `links` those of every `Link`.
+    """
 
     def __init__(
-        self, pool, tenants, replicas=({},), links=None, buy=None, costs=COSTS, **sections
+        self,
+        pool,
+        tenants,
+        *,
+        replicas=({},),
+        links=None,
+        ingresses=1,
+        store=None,
+        costs=COSTS,
+        context_tokens=4096,
+        model_dir="model",
+        **sections,
     ):
-        pool = {"front_ms": 30} | pool
+        pool = {"front_ms": 30, "replicas": {"min": len(replicas)}} | pool
         config = Config.model_validate(make_config(pool, tenants, **sections))
-        settings = engine_settings(config.pools["shared"], "model")
+        self.settings = _settings_of(config, model_dir)
         self.terms = ClockTerms.of(
             config.reservations("shared"),
             costs,
-            settings,
-            context_tokens=4096,
+            self.settings,
+            context_tokens=context_tokens,
             is_invariant=True,
             on_gpu=True,
         )
-        plan = make_plan(pool, tenants, **sections)
-        plan.pools["shared"] = replace(plan.pools["shared"], clock=self.terms)
-        self.bucket = Bucket()
-        buy = buy or self.bucket.buy
-        self.replicas = {
-            str(n): Replica(self.terms, settings, buy, **each) for n, each in enumerate(replicas)
-        }
-        self.listed = self.clocked = list(self.replicas)
-        self._links, self._allowances = links or {}, Allowances(buy)
-        self.fed = FedReplicas(self)
-        self.front = Front(plan, PoolClient(self.fed))
-        self.fed.clock = self.front.path.pools.clocks["shared"]
+        self.plan = _with_distinct_adapters(make_plan(pool, tenants, **sections))
+        self.policy = self.plan.pools["shared"] = replace(
+            self.plan.pools["shared"], clock=self.terms, context_tokens=context_tokens
+        )
+        self.store, self.sold, self.replicas = store, Counter(), {}
+        self._replicas, self._links = replicas, links or {}
+        self.listed = self.clocked = [str(n) for n in range(len(replicas))]
+        self.ingresses = [Ingress(self, n) for n in range(ingresses)]
+        self.front, self.fed = self.ingresses[0].front, self.ingresses[0].fed
+
+    def new_ledger(self):
+        if self.store:
+            return StallLedger(self.store.client(delay_s=0.0002), "shared", SCRIPTS_CLOCK)
+        return EndlessLedger(self.sold)
 
     def link(self, name):
-        return Link(self.replicas[name].host, **self._links)
+        return Link(self.replicas[name], **self._links)
 
     async def ready(self):
-        self._filling = asyncio.create_task(self._allowances.keep_filled())
-        self.fed.open_feeds(LEDGER, self._allowances)
-        await asyncio.sleep(READY_S - loop_time())
+        for name, own in zip(self.listed, self._replicas, strict=True):
+            await (ledger := self.new_ledger()).set_clock()
+            self.replicas[name] = Replica(self.terms, self.settings, ledger, **own)
+        for each in self.ingresses:
+            await each.start()
+        await self.until(0)
         return self
 
-    async def call_at(self, at_s, max_tokens, **fields):
+    async def until(self, at_s):
         await asyncio.sleep(READY_S + at_s - loop_time())
-        return await self.front.call(max_tokens, **fields)
+
+    async def call_at(self, at_s, max_tokens, *, ingress=0, leaves_after_s=1000, **fields):
+        await self.until(at_s)
+        front = self.ingresses[ingress % len(self.ingresses)].front
+        return await front.call_and_leave(leaves_after_s, max_tokens, **{"seed": 1} | fields)
+
+
+def _settings_of(config, model_dir):
+    pool = config.pools["shared"]
+    prefixes = tuple(tuple(text.encode()) for text in pool.public_prefixes)
+    settings = replace(engine_settings(pool, model_dir), public_prefixes=prefixes)
+    if adapters := config.adapter_terms.get("shared"):
+        return replace(settings, adapters=AdapterLimits(adapters.slots, adapters.max_rank, ()))
+    return settings
+
+
+def _with_distinct_adapters(plan):
+    """Give each adapter a digest, as reading its files would."""
+    for name, tenant in plan.tenants.items():
+        adapters = tuple(replace(each, digest=each.name) for each in tenant.adapters)
+        plan.tenants[name] = replace(tenant, adapters=adapters)
+    return plan

@@ -4,8 +4,9 @@ import asyncio
 import itertools
 import math
 import secrets
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -75,30 +76,31 @@ class Feed:
 
         `on_open` is called whenever it starts to take requests.
         """
+        put_off: deque[list[Answer]] = deque()  # since timers for one instant fire in any order
 
         def deliver(report: StepReport) -> None:
             took_requests = self.takes_requests
             self.takes_requests, self.load = report.takes_requests, report.load
             self._hand_out(report.answers)
             if report.reserved_answers:
-                self._loop.call_later(RESERVED_AFTER_S, self._hand_out, report.reserved_answers)
+                put_off.append(report.reserved_answers)
+                self._loop.call_later(RESERVED_AFTER_S, lambda: self._hand_out(put_off.popleft()))
             if self.takes_requests and not took_requests:
                 on_open()
 
-        async with aclosing(self._link.call(OpenFeed(self._id))) as reports:
-            first = None
-            with suppress(Exception):  # it has shown nothing, so its end costs nothing
-                first = await anext(reports)
-            if first is None:
-                return
-            self.series = Series(allowances.new_purse("report"))
-            try:
-                held = HeldReports[StepReport](self.series, self._ledger, self._clock)
-                await held.run(first, reports, deliver)
-            finally:
-                allowances.forfeit(self.series.purse)
-                self.takes_requests = False
-                self._hand_out([Answer(number, "ConnectionResetError") for number in self._calls])
+        reports, first = self._link.call(OpenFeed(self._id)), None
+        with suppress(Exception):  # it has shown nothing, so its end costs nothing
+            first = await anext(reports)
+        if first is None:
+            return
+        self.series = Series(allowances.new_purse("report"))
+        try:
+            held = HeldReports[StepReport](self.series, self._ledger, self._clock)
+            await held.run(first, reports, deliver)  # which closes them
+        finally:
+            allowances.forfeit(self.series.purse)
+            self.takes_requests = False
+            self._hand_out([Answer(number, "ConnectionResetError") for number in self._calls])
 
     async def call(self, request: EngineRequest) -> Frames:
         """Send a request, and yield its tokens. With none, the replica declined it."""

@@ -23,6 +23,7 @@ from sordino.replicas.scheduler.sequence import Filler, ScheduledChunk, Sequence
 _STEERED_ROW_S, _STEERED_TOKEN_S = 2e-4, 5e-8  # for penalties, biases and masks
 _WAITING_REQUEST_S = 5e-5  # in each step, for each request beyond the rows
 _ENTRY_S, _ENTRY_TOKEN_S = 1e-4, 4e-7
+_MOST_OVERHEAD_PART = 0.5  # of the longest step, or a long queue would leave no time to shorten it
 
 
 def entry_s(request: EngineRequest) -> float:
@@ -93,12 +94,20 @@ class Slice(Scheduler):
             request = replace(request, sensitive=True)
         return super().add(request, received_s)
 
-    def take_turn(
-        self, given_s: float, now_s: float, unready: Container[object]
-    ) -> tuple[list[ScheduledChunk], Filler | None]:
-        """Plan its part of a step. Time that it does not use goes to dummy tokens."""
+    @property
+    def may_enter(self) -> bool:
+        """Whether it can afford to take another input in."""
+        return self.credit_s > -self.terms.turn_s
+
+    def earn(self, given_s: float) -> None:
+        """Take its part of the coming step, for its inputs and then for its turn."""
         self.credit_s += given_s
         self.given_s += given_s
+
+    def take_turn(
+        self, now_s: float, unready: Container[object]
+    ) -> tuple[list[ScheduledChunk], Filler | None]:
+        """Plan its part of a step. Time that it does not use goes to dummy tokens."""
         if self.credit_s <= 0:
             return [], None
         builder = self._fill(now_s, unready)
@@ -208,6 +217,7 @@ class SlicedScheduler(Scheduler):
         self.estimate.costs = costs = self._terms.costs.times(stretch)
         waiting = max(0, len(self.seqs) - self._settings.max_rows)
         overhead_s = stretch * (entries_s + waiting * _WAITING_REQUEST_S)
+        overhead_s = min(overhead_s, _MOST_OVERHEAD_PART * self._terms.longest_step_s)
         self._most_s = self._terms.longest_step_s - overhead_s - costs.chunk_s(0, 1)
         chunks = self.plan(now_s, unready)
         duration_s = self._builder.duration_s + overhead_s

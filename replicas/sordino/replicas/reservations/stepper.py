@@ -25,7 +25,7 @@ from sordino.replicas.reservations.messages import (
     StepReport,
     Submission,
 )
-from sordino.replicas.reservations.slices import SlicedScheduler, entry_s
+from sordino.replicas.reservations.slices import Slice, SlicedScheduler, entry_s
 from sordino.replicas.reservations.status import ClockStatus, status_of
 from sordino.replicas.reservations.terms import ClockTerms, unreserved_part
 from sordino.replicas.scheduler.forecast import LOAD_EVERY_S
@@ -135,7 +135,9 @@ class Stepper:
             self._worked_s = now_s
             self._work(now_s)
         elif self._has_given_up:
-            self._take_inputs(now_s)
+            self._take_common_inputs(now_s)
+            for lane in self._reserved.values():
+                self._decline_inputs(lane, now_s)
             for lane in self._lanes.values():
                 lane.give_back()
 
@@ -171,7 +173,7 @@ class Stepper:
 
     def _work(self, now_s: float) -> None:
         scheduler, clock = self._scheduler, self._clock
-        entries_s = self._take_inputs(now_s)
+        entries_s = self._take_common_inputs(now_s)
         self._follow_load(now_s)
         plan = scheduler.plan_unreserved(
             now_s, self._common.masks.unready(now_s), stretch=clock.stretch, entries_s=entries_s
@@ -179,9 +181,10 @@ class Stepper:
         self._ends_s = ends_s = now_s + plan.duration_s
         chunks, fillers = {"": plan.chunks}, [plan.filler]
         for party, own in scheduler.slices.items():
-            given_s = clock.slice_s(own.terms.reservation.share, plan.duration_s / clock.stretch)
-            unready = self._reserved[party].masks.unready(now_s)
-            chunks[party], filler = own.take_turn(given_s, now_s, unready)
+            lane = self._reserved[party]
+            own.earn(clock.slice_s(own.terms.reservation.share, plan.duration_s / clock.stretch))
+            self._take_own_inputs(lane, own, now_s)
+            chunks[party], filler = own.take_turn(now_s, lane.masks.unready(now_s))
             fillers.append(filler)
         self._run(chunks, [each for each in fillers if each], now_s, ends_s)
 
@@ -203,8 +206,8 @@ class Stepper:
         plan = [chunk for own in chunks.values() for chunk in own]
         self._engine.run(plan, now_s, lambda: ends_s, fillers, late_masks)
 
-    def _take_inputs(self, now_s: float) -> float:
-        """Let in what counts by now. Return the modelled cost of the unreserved part of that."""
+    def _take_common_inputs(self, now_s: float) -> float:
+        """Let in the unreserved inputs that count by now. Return the modelled cost of that."""
         for dead in list(self._common.inputs.look()):
             self.close(dead)
         self._planned_s, entries_s = now_s, 0.0
@@ -213,14 +216,21 @@ class Stepper:
             self._enter(self._common, input)
             if isinstance(input, Submission):
                 entries_s += entry_s(input.request)
-        for party, lane in self._reserved.items():
-            lane.inputs.look()  # an input past its last rung is lost, and closes no feed
-            own = self._scheduler.slices[party]
-            while own.credit_s > -own.terms.turn_s and (input := lane.inputs.take(now_s)):
-                self._enter(lane, input)
-        for lane in self._lanes.values():
-            lane.start_adapted()
+        self._common.start_adapted()
         return entries_s
+
+    def _take_own_inputs(self, lane: Lane, own: Slice, now_s: float) -> None:
+        lane.inputs.look()  # an input past its last rung is lost, and closes no feed
+        while own.may_enter and (input := lane.inputs.take(now_s)):
+            self._enter(lane, input)
+        lane.start_adapted()
+
+    def _decline_inputs(self, lane: Lane, now_s: float) -> None:
+        """Give back the requests that have yet to enter a slice, which earns nothing in a pause."""
+        lane.inputs.look()
+        while input := lane.inputs.take(now_s):
+            if isinstance(input, Submission):
+                lane.decline(input.entry)
 
     def _enter(self, lane: Lane, input: Input) -> None:
         if isinstance(input, LevelNotice):
