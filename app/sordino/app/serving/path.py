@@ -121,7 +121,7 @@ class RequestPath:
         )
         request.route.current_promise = lambda: pool.promise_after(self.pools.policies[pool_name])
         outputs = self.pools.replicas[pool.deployment].generate(request)
-        release = admitted.mode.release(admitted, pacing, ctx.call, request.route)
+        release = admitted.mode.release(admitted, ctx.call, request.route)
         ctx.remaining, ctx.usage = admission.remaining, release.usage
         return release, request.route, spawn(self.ledger.settling, release.run(outputs))
 
