@@ -49,6 +49,7 @@ class Capabilities:
     # For a server that takes no grammar of ours: what it enforces in its own notation.
     follows_gbnf: bool = False
     follows_regexes: bool = False
+    answer_tokens: int | None = None  # at which answers end, if a server takes no long max_tokens
 
     def context_within(self, configured: int) -> int:
         """Return the context in tokens: the configured one, or the server's if that is less."""

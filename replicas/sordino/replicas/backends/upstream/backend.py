@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
@@ -96,6 +97,7 @@ class UpstreamBackend:
     async def generate(self, request: EngineRequest) -> Outputs:
         if self.fault() and not (self._own.managed or request.deadlines):
             raise UpstreamError(self.fault())  # nobody here will mend it, so waiting is no use
+        request = _cut_to(request, self._promised.answer_tokens)
         if self.fault() or not self._keeps_its_promise(request):
             return
         if field := _beyond(self._own, request):  # the front admitted it before the pool's checks
@@ -161,6 +163,7 @@ class UpstreamBackend:
             option_ranges=option_ranges,
             follows_gbnf=gbnf,
             follows_regexes=regexes,
+            answer_tokens=most,
         )
         if calls.context_tokens < self._configured_context:
             found = replace(found, context_tokens=calls.context_tokens)
@@ -169,6 +172,13 @@ class UpstreamBackend:
 
     def join(self, promised: Capabilities) -> None:
         self._promised, self._watching = promised, asyncio.create_task(self._keep_watch())
+        if (own := self._own.answer_tokens) and own < (promised.answer_tokens or math.inf):
+            _log.warning(
+                "%s takes shorter answers than its pool's first server, and so gets only requests "
+                "whose max_tokens is at most %d. Give all the servers one limit.",
+                self.hardware,
+                own,
+            )
 
     async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
         lengths = context_tokens // 2, max(context_tokens, _LONG_PROMPT_TOKENS)
@@ -275,6 +285,15 @@ class UpstreamBackend:
             call.cached_tokens = max(0, min(cached, len(call.request.prompt)))
 
 
+def _cut_to(request: EngineRequest, answer_tokens: int | None) -> EngineRequest:
+    """Give a request the pool's limit on answers, so that it ends alike on every server."""
+    sampling = request.sampling
+    if answer_tokens is None or sampling.max_tokens <= answer_tokens:
+        return request
+    least = min(sampling.min_tokens, answer_tokens)
+    return replace(request, sampling=replace(sampling, max_tokens=answer_tokens, min_tokens=least))
+
+
 def _beyond(server: Capabilities, request: EngineRequest) -> str:
     """Return the field of a request that asks for more than such a server can do, or nothing."""
     sampling = request.sampling
@@ -287,6 +306,8 @@ def _beyond(server: Capabilities, request: EngineRequest) -> str:
     ):
         return "structured_outputs"
     if server.context_tokens and len(request.prompt) + sampling.max_tokens > server.context_tokens:
+        return "max_tokens"
+    if server.answer_tokens and sampling.max_tokens > server.answer_tokens:
         return "max_tokens"
     exceeded = server.exceeded_range(sampling)
     return exceeded.name if exceeded else ""
