@@ -8,7 +8,7 @@ from sordino.app.config.schema import Config
 from sordino.app.config.unpaced import paced_share
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.credentials import hash_key
-from sordino.app.tenancy.exposure import exposure_bits, has_unbounded_observers
+from sordino.app.tenancy.exposure import exposure_bits
 from tests.app.front import make_config, make_plan
 
 UNPACED = {"pace": "none"}
@@ -77,14 +77,19 @@ def test_a_sensitive_tenant_shares_no_machine_with_another_pools_unpaced_tenants
     refuse_exposed_sensitive_tenants(apart, {})
 
 
-def test_the_sum_of_budgets_leaves_out_unpaced_tenants_and_says_that_there_are_some():
+def test_an_upstream_with_no_prefix_cache_cannot_have_both_kinds():
+    upstream = {"urls": ["http://127.0.0.1:1/v1"]}
+    config_of({"trial": {}, "paid": UNPACED}, {"upstream": upstream})
+    with pytest.raises(ValidationError, match=r"tenants\.paid\.pace: .* cannot go in slices"):
+        config_of({"trial": {}, "paid": UNPACED}, {"upstream": upstream | {"prefix_cache": False}})
+
+
+def test_the_sum_of_budgets_leaves_out_unpaced_tenants():
     tenants = {"trial": {"budget": {"bits": 100}}}
     paced = make_plan(tenants=tenants).tenancy
     unpaced = {"paid": UNPACED, "member": UNPACED | {"budget_group": "g"}}
     mixed = make_plan(tenants=tenants | unpaced, budget_groups={"g": {"bits": 7}}).tenancy
     assert exposure_bits(mixed, "shared") == exposure_bits(paced, "shared") == 100
-    assert has_unbounded_observers(mixed, "shared")
-    assert not has_unbounded_observers(paced, "shared")
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def engine_request(
         promise=pool.promise,
         wants_load=pool.config.adapts or pool.spills,
         is_gated=pool.config.is_gated,
-        paced_share=pool.paced_share,
+        paced_share=pool.share_terms,
         tier=processed.request.tier,
         weight=tenant.weight,
         is_reserved=is_reserved,

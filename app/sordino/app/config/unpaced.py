@@ -9,6 +9,17 @@ _SHARE_PARTS = 4
 
 
 def check_unpaced(config: ConfigSections) -> None:
+    _check_groups(config)
+    for name, pool in config.pools.items():
+        if pool.upstream and not pool.upstream.prefix_cache and paced_share(config, name) < 1:
+            raise ValueError(
+                f"{config.unpaced_residents(name)[0]}.pace: the upstream of {name!r} has "
+                "`prefix_cache: false`, so a long prompt cannot go in slices, and would make "
+                "paced tenants' tokens late. Give unpaced tenants another pool"
+            )
+
+
+def _check_groups(config: ConfigSections) -> None:
     """Refuse a group in which an unpaced member could tell a paced one what it has not paid for."""
     for setting in ("budget_group", "cache_group"):
         groups: dict[str, dict[bool, str]] = {}  # a member of each kind, by whether it is unpaced

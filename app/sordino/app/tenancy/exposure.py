@@ -2,13 +2,13 @@
 
 The tenants of any pool that may run on its machines are its observers too. Each such pool's
 levels count once, however many watch them. Tenants that skip a pool's pace are not in the sum,
-since no budget limits what they learn. So a report of a sum must ask `has_unbounded_observers` too.
+since no budget limits what they learn. visibility.py says when there are any.
 """
 
 import time
 
 from sordino.app.protocol.errors import SetupError
-from sordino.app.tenancy.policy import ResolvedTemplate, TenancySpec, TenantPolicy
+from sordino.app.tenancy.policy import TenancySpec, TenantPolicy
 from sordino.app.tenancy.registry import KnownSum, Registry
 from sordino.metering.bound.budget import NO_LIMIT, Account
 from sordino.metering.bound.look import MICROBITS_PER_BIT
@@ -24,14 +24,6 @@ def own_bits(tenant: TenantPolicy) -> float:
     A group that limits bits counts in place of its members.
     """
     return 0 if tenant.skips_pace or _limiting_group(tenant) else _hourly_bits(tenant.account)
-
-
-def has_unbounded_observers(tenancy: TenancySpec, pool: str) -> bool:
-    """Say whether any tenant or template has no gate, in this pool or in one that may meet it."""
-    members: list[TenantPolicy | ResolvedTemplate] = [*tenancy.tenants.values()]
-    members += tenancy.templates.values()
-    pools = set(tenancy.meeting[pool])
-    return any(seat.pool in pools and not seat.is_gated for each in members for seat in each.seats)
 
 
 def exposure_bits(tenancy: TenancySpec, pool: str, totals: Totals | None = None) -> float:

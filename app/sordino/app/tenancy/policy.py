@@ -21,6 +21,7 @@ from sordino.metering.bound.schedule import Pace, Tier
 from sordino.metering.directory.entries import AdapterEntry
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.protocol.adapters import AdapterLimits
+from sordino.replicas.protocol.deadlines import PacedShare
 from sordino.replicas.protocol.request import Task
 from sordino.replicas.reservations.terms import ClockTerms
 
@@ -156,6 +157,15 @@ class PoolPolicy:
     clock: ClockTerms | None = None  # if its replicas hold reservations
     has_unpaced_tenants: bool = False  # it has a pace, and a tenant or a template that skips it
     paced_share: float = 1  # of its unreserved engine time, which unpaced work can never take
+    skipped_pace: Pace | None = None  # the others', in the terms of a tenant that has none
+
+    @cached_property
+    def share_terms(self) -> PacedShare | None:
+        """What its replicas must keep for paced requests, if those do not have all of them."""
+        pace = self.pace or self.skipped_pace
+        if self.paced_share == 1 or pace is None:
+            return None
+        return PacedShare(self.paced_share, pace.first_ms / 1000, pace.token_ms / 1000)
 
     def for_tenant(self, tenant: TenantPolicy) -> "PoolPolicy":
         """Return the terms that apply to a tenant: an unpaced pool's, if it skips the pace."""
@@ -166,7 +176,8 @@ class PoolPolicy:
         # A model clock takes the times of its inputs from the front's clock, so that stays on.
         front_ms = self.config.front_ms if self.clock else None
         unpaced = {"pace": "none", "adapt_bits": 0, "shadow": False, "front_ms": front_ms}
-        return replace(self, config=self.config.model_copy(update=unpaced), pace=None)
+        config = self.config.model_copy(update=unpaced)
+        return replace(self, config=config, pace=None, skipped_pace=self.pace)
 
     @cached_property
     def tariff(self) -> Tariff | None:

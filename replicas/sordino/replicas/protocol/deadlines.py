@@ -39,6 +39,17 @@ class Deadlines:
         return schedule.first_s(level) - schedule.leeway_s * schedule.ladder[level].gap
 
 
+class PacedShare(NamedTuple):
+    """What a replica keeps for paced requests, in a pool that has unpaced ones too.
+
+    The times are those of level 0. A paced request may come at any moment, and expect them.
+    """
+
+    part: float  # of the engine's time, rows and cache
+    notice_s: float  # for a first token
+    gap_s: float
+
+
 class LevelChange(NamedTuple):
     """The pool's latest change of level, on the replica's clock. It may lie a little ahead."""
 

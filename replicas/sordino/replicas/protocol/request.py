@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from sordino.metering.bound.schedule import Framing, Tier
 from sordino.replicas.protocol.adapters import AdapterRef
-from sordino.replicas.protocol.deadlines import Deadlines
+from sordino.replicas.protocol.deadlines import Deadlines, PacedShare
 from sordino.replicas.protocol.pooling import Pooling
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
@@ -64,14 +64,14 @@ class EngineRequest:
     scope: bytes = field(repr=False)  # requests share cached blocks only if their scopes are equal
     party: str  # gets one fair share: the tenant's budget group, or else the tenant
     guaranteed_blocks: int = 0  # its owner's cached blocks that other owners cannot evict
-    deadlines: Deadlines | None = None  # None in an unpaced pool
+    deadlines: Deadlines | None = None  # None if it is unpaced
     sensitive: bool = False  # its passes hold no other tenant's rows, and it is never drafted for
     cache_group: str | None = None
     produced: tuple[int, ...] = field(default=(), repr=False)  # by a replica that then failed
     promise: str = ""  # what the front takes its pool to do. A replica with another declines it
     wants_load: bool = False  # the front follows the replicas' loads, so they must post them
     is_gated: bool = False  # no token is wanted before it is due
-    paced_share: float = 1  # of the engine. It is under 1 in a paced pool that has unpaced tenants
+    paced_share: PacedShare | None = None  # in a paced pool that has unpaced tenants
     tier: Tier = "default"
     weight: int = 1  # of its party's fair share
     is_reserved: bool = False  # it runs in its party's slice, and a replica with none declines it

@@ -1,6 +1,8 @@
 """A step while it is being planned: the rows, tokens, time and blocks that it has taken so far."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from sordino.replicas.protocol.request import BLOCK_TOKENS
@@ -25,13 +27,33 @@ class ScheduleBuilder:
         self._tokens_left = settings.max_step_tokens
         self._admitting = True
         self._compartments: set[str | None] = set()  # each costs a pass
+        self._part, self._ceiling_s = 1.0, math.inf  # see `confined`
+
+    @property
+    def rows_left(self) -> int:
+        return self._rows_left
 
     @property
     def full(self) -> bool:
         return not (self._rows_left and self._tokens_left)
 
+    @contextmanager
+    def confined(self, part: float, most_s: float) -> Iterator[None]:
+        """Give what is added meanwhile only this part of the rows, the tokens and any limit.
+
+        The step also stays within `most_s`. Whoever is left waiting holds up no later request.
+        """
+        rows = self._rows_left - max(1, int(part * self._rows_left))
+        tokens = self._tokens_left - max(1, int(part * self._tokens_left))
+        self._widen(-rows, -tokens)
+        self._part, self._ceiling_s = part, most_s
+        yield
+        self._widen(rows, tokens)
+        self._part, self._ceiling_s, self._admitting = 1.0, math.inf, True
+
     def add(self, seq: SequenceState, limit_s: float = math.inf) -> ScheduledChunk | None:
         """Add as much of a request as keeps the step within `limit_s`, if it can have blocks."""
+        limit_s = min(limit_s * self._part, self._ceiling_s)
         if self.full or (self.chunks and self.duration_s >= limit_s):
             return None
         tokens = self._resume(seq, limit_s) if seq.blocks else self._admit(seq, limit_s)
@@ -71,6 +93,11 @@ class ScheduleBuilder:
             self.chunks[seq] = chunk._replace(drafts=drafts)
             self.duration_s += len(drafts) * draft_s
             self._tokens_left -= len(drafts)
+
+    def _widen(self, rows: int, tokens: int) -> None:
+        self._rows_left += rows
+        self._scores_left += rows
+        self._tokens_left += tokens
 
     def _overhead_s(self, seq: SequenceState) -> float:
         """Return what a request adds beside its tokens: a further pass, if it needs one."""

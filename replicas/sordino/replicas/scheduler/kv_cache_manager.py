@@ -34,7 +34,7 @@ class KVCacheManager:
         # A spare block for each running request, or admission would soon cause a pre-emption.
         while self.holders and not self._has(seq, needed + len(self.holders), hits):
             victim = self._most_junior(planned)
-            if victim is None or victim.standing <= seq.standing:
+            if victim is None or not seq.outranks(victim):
                 return False
             self._preempt(victim)
         self.pool.share(hits)

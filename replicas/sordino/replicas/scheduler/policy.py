@@ -13,6 +13,7 @@ TRANSIT_S = 0.03  # a token must be ready this long before the gate looks
 _SPARE_SLACK = 0.25  # the part of a stream's slack that work in no hurry may use up
 _EFFICIENT_STEP = 6  # times a step's fixed cost: no pace caps steps below this
 _GREEDY_STEP = 4  # times that cost, which greedy parties may add to others' unpaced step
+_ROW_ALLOWANCE = 2  # times a row's cost, which leaves room for the options that it may have
 
 # In units of a request's `notice_s`:
 _LONGEST_STEP = 0.25  # a new arrival waits for the step in progress
@@ -24,36 +25,47 @@ _GRACE = 10  # how far a prompt that will slip anyway steps back for the others
 KEPT_SLACK = 0.5  # that greedy parties and flex work leave each of the others, for the next burst
 
 
-def fill_unpaced(builder: ScheduleBuilder, seqs: _Seqs, max_rows: int, rounds: int) -> None:
+def fill_unpaced(
+    builder: ScheduleBuilder,
+    seqs: _Seqs,
+    rounds: int,
+    *,
+    most_s: float = math.inf,
+    prompts_first: bool = False,
+) -> None:
     """Fill a step by dealing rows round the parties.
 
-    Streams go first, and then the parties' prompts take turns.
+    As a rule streams go first, and then the parties' prompts take turns. The first request gets a
+    token even if that takes the step past `most_s`.
     """
 
-    def order(seq: SequenceState) -> tuple[int, bool, bool, int, int]:
+    def order(seq: SequenceState) -> tuple[int, bool, bool, int, int, int]:
         waited = (rounds - seq.party.last_round + 1) * (weight := seq.party.weight)
-        return seq.standing, not seq.decoding, seq.request.tier != "priority", -waited, -weight
+        goes_second, is_usual = seq.decoding == prompts_first, seq.request.tier != "priority"
+        return seq.standing, goes_second, is_usual, -seq.missed_steps, -waited, -weight
 
     place = {
         seq: (seq.is_flex, index / party.weight, seq.request.tier != "priority", seq.arrival)
         for party in {seq.party for seq in seqs}
         for index, seq in enumerate(party.seqs)
     }
+    chosen = sorted(heapq.nsmallest(builder.rows_left, seqs, key=place.__getitem__), key=order)
+    most_s = max(most_s, builder.duration_s + _ROW_ALLOWANCE * chosen[0].row_s(builder.costs))
     limit_s = math.inf
-    for seq in sorted(heapq.nsmallest(max_rows, seqs, key=place.__getitem__), key=order):
+    for seq in chosen:
         if seq.is_greedy and builder.chunks and limit_s == math.inf:
             # Always enough for one row, or a very long context would never get a turn.
             allowed_s = _GREEDY_STEP * builder.costs.step_s + seq.row_s(builder.costs)
             limit_s = builder.duration_s + allowed_s
-        builder.add(seq, limit_s)
+        builder.add(seq, min(limit_s, most_s))
     # Those left out may hold the very blocks that the chosen are waiting for.
     for seq in seqs:
         if seq.blocks and seq not in builder.chunks and not builder.full:
-            builder.add(seq, limit_s)
-    builder.add_drafts()
+            builder.add(seq, min(limit_s, most_s))
+    builder.add_drafts(most_s)
 
 
-def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, noise: float) -> None:
+def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, noise: float, drafts: bool = True) -> None:
     """Fill a step, earliest due first. Requests of each standing get what those before leave."""
     by_standing: tuple[_Seqs, ...] = ([], [], [], [], [])
     for seq in seqs:
@@ -66,7 +78,8 @@ def fill_paced(builder: ScheduleBuilder, seqs: _Seqs, noise: float) -> None:
     step.serve(beyond_share)
     step.serve_greedy(greedy + greedy_beyond_share)
     step.fill(flex)
-    step.speculate()
+    if drafts:
+        step.speculate()
 
 
 def rank_by_due(

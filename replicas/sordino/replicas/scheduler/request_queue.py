@@ -14,12 +14,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sordino.metering.bound.schedule import Pace, Schedule, Tier
-from sordino.replicas.protocol.deadlines import Deadlines, LevelChange, Load
+from sordino.replicas.protocol.deadlines import Deadlines, LevelChange, Load, PacedShare
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.costs import CostEstimate
 from sordino.replicas.scheduler.forecast import Capacity, Pending, TypicalAnswer, forecast
+from sordino.replicas.scheduler.paced_share import mark_tenures, slowed
 from sordino.replicas.scheduler.prompt_clock import charge_prompt
-from sordino.replicas.scheduler.sequence import Party, SequenceState
+from sordino.replicas.scheduler.sequence import Party, SequenceState, Tenure
 from sordino.replicas.scheduler.shares import mark_shares
 from sordino.replicas.scheduler.timetable import Timetable
 from sordino.replicas.scheduler.usage import Backlog, Usage
@@ -60,8 +61,11 @@ class RequestQueue(ABC):
     def __init__(self, estimate: CostEstimate) -> None:
         self.estimate = estimate
         self.seqs: dict[SequenceState, None] = {}  # oldest first
-        self._answers, self._usage = TypicalAnswer(), Usage()
-        self._parties: dict[tuple[str, Tier], Party] = {}
+        self.share: PacedShare | None = None  # while its pool has both paced and unpaced tenants
+        self._answers, self._paced_answers = TypicalAnswer(), TypicalAnswer()
+        # Paced parties are weighed only against each other, and so are unpaced ones.
+        self._usages = {is_paced: Usage() for is_paced in (True, False)}
+        self._parties: dict[tuple[str, Tier, bool], Party] = {}
         self._arrivals = 0
         self._rounds = 0  # in which work was handed out. Parties take turns by this count
         self._change: LevelChange | None = None
@@ -78,6 +82,7 @@ class RequestQueue(ABC):
 
         Its due times count from `received_s`. The result names the request in every later call.
         """
+        self._note_share(request)
         seq = self._insert(request, received_s)
         cached_tokens = self._take_in(seq)
         seq.timetable.aim_early(cached_tokens)
@@ -90,33 +95,22 @@ class RequestQueue(ABC):
         """End a request, whether it has finished or not, and free all that it holds."""
         if not seq.has_yielded:  # a flood's answers are not typical
             self._answers.note(seq.generated)
+            if seq.party.is_paced:
+                self._paced_answers.note(seq.generated)
         self._shares_stand_until_s = -math.inf
         del self.seqs[seq], seq.party.seqs[seq]
         if not seq.party.seqs:
-            del self._parties[seq.party.name, seq.party.tier]
+            del self._parties[seq.party.name, seq.party.tier, seq.party.is_paced]
         self._let_go(seq)
 
     def load(self, now_s: float) -> Load:
         """Work out the lowest level at which no token would slip, and how busy the engine is.
 
-        This also decides which parties are greedy, and so get only what the others leave.
+        Only paced requests count. This also decides which parties are greedy, and so get only what
+        the others leave.
         """
-        pending, capacity, blocked_s = self._workload(now_s)
-        self._forecast_at_s = from_s = now_s + blocked_s
-        backlogs = _backlogs(pending, self._rooms(), capacity.answer_tokens)
-        ranking = self._usage.rank(backlogs, from_s)
-        for seq, each in pending.items():
-            # Its old due time would put it before everyone, and no level could mend that.
-            is_late = each.prompt_s > 0 and seq.timetable.due_s < from_s + each.prompt_s
-            seq.is_lost_cause = seq.has_yielded and is_late and not seq.is_flex
-        if paced := [seq for seq in pending if seq.request.deadlines]:
-            counted = [pending[seq] for seq in paced if not seq.is_lost_cause]
-            load, greedy = forecast(counted, ranking, capacity, from_s)
-        else:
-            work_s = sum(backlogs[name].work_s for name in ranking.very_heavy)
-            is_flooded = work_s > _UNPACED_BACKLOG_STEPS * capacity.step_s
-            load, greedy = Load(), ranking.very_heavy if is_flooded else ()
-        self._mark_greedy(greedy)
+        load = self._paced_load(now_s)
+        self._mark_unpaced_floods(now_s)
         return load
 
     def follow(self, change: LevelChange | None) -> None:
@@ -144,14 +138,11 @@ class RequestQueue(ABC):
         """Free all that a request holds. It has just left `seqs` and its party."""
 
     @abstractmethod
-    def _workload(self, now_s: float) -> Workload:
-        """Estimate the engine time that each request still needs."""
+    def _workload(self, seqs: Sequence[SequenceState], now_s: float) -> Workload:
+        """Estimate the engine time that each of these requests still needs."""
 
-    def _rooms(self) -> Mapping[SequenceState, float]:
-        """Return each request's part of the engine's memory or rows, if requests hold any.
-
-        Flex requests are left out, since they have no share.
-        """
+    def _rooms(self, parties: Sequence[Party]) -> Mapping[SequenceState, float]:
+        """Return each of their requests' part of the engine's memory or rows, if any is held."""
         return {}
 
     # What each kind of queue may call
@@ -166,19 +157,83 @@ class RequestQueue(ABC):
 
         Requests grow slowly, so the marks stand for a while, unless one comes or goes.
         """
-        if now_s >= self._shares_stand_until_s:
-            mark_shares(self._sharing_parties(), self.estimate.costs, self._rooms())
-            self._shares_stand_until_s = now_s + _SHARES_STAND_S
+        if now_s < self._shares_stand_until_s:
+            return
+        self._shares_stand_until_s = now_s + _SHARES_STAND_S
+        for is_paced in (True, False):
+            if parties := self._sharing_parties(is_paced):
+                costs = self.estimate.costs.times(self._slowdown(is_paced))
+                mark_shares(parties, costs, self._rooms_in_share(is_paced))
+        if self.share:
+            mark_tenures(self._rooms(list(self._parties.values())), self.share.part)
 
     def _accrue(self, seq: SequenceState, work_s: float, now_s: float) -> None:
         """Count modelled engine time against the request's party, unless the request is flex."""
         if not seq.is_flex:
-            self._usage.accrue(seq.party.name, seq.party.weight, work_s, now_s)
+            party = seq.party
+            work_s *= self._slowdown(party.is_paced)
+            self._usages[party.is_paced].accrue(party.name, party.weight, work_s, now_s)
+
+    def _slowdown(self, is_paced: bool) -> float:
+        """Return how many times its cost a kind's work takes, of the time that the kind has."""
+        return 1 / self.share.part if self.share and is_paced else 1
+
+    def _note_share(self, request: EngineRequest) -> None:
+        """Follow the newest request's share. An old one stands until its unpaced requests end."""
+        if request.paced_share:
+            self.share = request.paced_share
+        elif self.share and all(party.is_paced for party in self._parties.values()):
+            self.share = None
+            for seq in self.seqs:
+                seq.tenure = Tenure.FIRM
+
+    def _paced_load(self, now_s: float) -> Load:
+        """Forecast the paced requests on their share of the engine, and mark the greedy."""
+        pending, capacity, blocked_s = self._workload(self._seqs_of(is_paced=True), now_s)
+        if self.share:
+            capacity = capacity._replace(answer_tokens=self._paced_answers.tokens)
+            pending, capacity = slowed(pending, capacity, self.share.part)
+        self._forecast_at_s = from_s = now_s + blocked_s
+        backlogs = _backlogs(pending, self._rooms_in_share(is_paced=True), capacity.answer_tokens)
+        ranking = self._usages[True].rank(backlogs, from_s)
+        for seq, each in pending.items():
+            # Its old due time would put it before everyone, and no level could mend that.
+            is_late = each.prompt_s > 0 and seq.timetable.due_s < from_s + each.prompt_s
+            seq.is_lost_cause = seq.has_yielded and is_late and not seq.is_flex
+        counted = [each for seq, each in pending.items() if not seq.is_lost_cause]
+        load, greedy = forecast(counted, ranking, capacity, from_s)
+        self._mark_greedy(greedy, is_paced=True)
+        return load
+
+    def _mark_unpaced_floods(self, now_s: float) -> None:
+        pending, capacity, blocked_s = self._workload(self._seqs_of(is_paced=False), now_s)
+        self._forecast_at_s = max(self._forecast_at_s, from_s := now_s + blocked_s)
+        backlogs = _backlogs(pending, self._rooms_in_share(is_paced=False), capacity.answer_tokens)
+        very_heavy = self._usages[False].rank(backlogs, from_s).very_heavy
+        work_s = sum(backlogs[name].work_s for name in very_heavy)
+        is_flooded = work_s > _UNPACED_BACKLOG_STEPS * capacity.step_s
+        self._mark_greedy(very_heavy if is_flooded else (), is_paced=False)
+
+    def _rooms_in_share(self, is_paced: bool) -> Mapping[SequenceState, float]:
+        """Return each request's part of the room that its kind is sure of. Flex has no share."""
+        rooms = self._rooms(self._sharing_parties(is_paced))
+        if not self.share:
+            return rooms
+        part = self.share.part
+        if not is_paced:
+            part = 1 - min(part, sum(self._rooms(self._sharing_parties(is_paced=True)).values()))
+        return {seq: room / part for seq, room in rooms.items()}
+
+    def _seqs_of(self, is_paced: bool) -> list[SequenceState]:
+        return [seq for seq in self.seqs if seq.party.is_paced == is_paced]
 
     def _insert(self, request: EngineRequest, received_s: float) -> SequenceState:
-        key = request.party, request.tier
+        is_paced = request.deadlines is not None
+        key = request.party, request.tier, is_paced
         if key not in self._parties:
-            self._parties[key] = Party(request.party, request.tier, last_round=self._rounds)
+            self._parties[key] = Party(
+                request.party, request.tier, is_paced=is_paced, last_round=self._rounds
+            )
         party = self._parties[key]
         party.weight = request.weight
         self._arrivals += 1
@@ -195,12 +250,13 @@ class RequestQueue(ABC):
         self._shares_stand_until_s = -math.inf
         return seq
 
-    def _sharing_parties(self) -> list[Party]:
-        return [each for each in self._parties.values() if each.tier != "flex"]
+    def _sharing_parties(self, is_paced: bool) -> list[Party]:
+        parties = self._parties.values()
+        return [each for each in parties if each.is_paced == is_paced and each.tier != "flex"]
 
-    def _mark_greedy(self, heaviest_first: Sequence[str]) -> None:
+    def _mark_greedy(self, heaviest_first: Sequence[str], is_paced: bool) -> None:
         places = {name: place for place, name in enumerate(reversed(heaviest_first), start=1)}
-        for party in self._sharing_parties():
+        for party in self._sharing_parties(is_paced):
             party.greed = places.get(party.name, 0)
             if party.greed:
                 for seq in party.seqs:

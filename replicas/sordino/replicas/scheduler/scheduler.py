@@ -13,10 +13,17 @@ from sordino.replicas.scheduler.builder import ScheduleBuilder
 from sordino.replicas.scheduler.costs import CostEstimate
 from sordino.replicas.scheduler.forecast import Capacity, Pending
 from sordino.replicas.scheduler.kv_cache_manager import KVCacheManager
+from sordino.replicas.scheduler.mixed_steps import StepMixer
 from sordino.replicas.scheduler.ngram_proposer import NgramProposer
 from sordino.replicas.scheduler.policy import fill_paced, fill_unpaced
 from sordino.replicas.scheduler.request_queue import EngineStats, RequestQueue, Workload
-from sordino.replicas.scheduler.sequence import ScheduledChunk, SequenceState, passes_of, work_of
+from sordino.replicas.scheduler.sequence import (
+    Party,
+    ScheduledChunk,
+    SequenceState,
+    passes_of,
+    work_of,
+)
 from sordino.replicas.scheduler.shares import rooms_of
 
 
@@ -45,6 +52,7 @@ class Scheduler(RequestQueue):
         self._settings = settings
         self._kv_cache = KVCacheManager(self.pool)
         self._drafts = self._accepted = 0
+        self._mixer = StepMixer()
 
     def stats(self) -> EngineStats:
         running = len(self._kv_cache.holders)
@@ -83,10 +91,7 @@ class Scheduler(RequestQueue):
             seq.timetable.pass_time(now_s)
         while True:
             builder = self._new_builder(now_s)
-            if paced:
-                fill_paced(builder, paced, self.estimate.noise)
-            if unpaced and not builder.chunks:
-                fill_unpaced(builder, unpaced, self._settings.max_rows, self._rounds)
+            self._fill_step(builder, paced, unpaced)
             if builder.chunks or not builder.reordered:
                 return list(builder.chunks.values())
 
@@ -120,6 +125,18 @@ class Scheduler(RequestQueue):
     def _new_builder(self, now_s: float) -> ScheduleBuilder:
         return ScheduleBuilder(self._settings, self._kv_cache, self.estimate.costs, now_s)
 
+    def _fill_step(
+        self, builder: ScheduleBuilder, paced: list[SequenceState], unpaced: list[SequenceState]
+    ) -> None:
+        noise, rounds = self.estimate.noise, self._rounds
+        if self.share:
+            self._mixer.fill(builder, self.share, paced, unpaced, noise=noise, rounds=rounds)
+            return
+        if paced:
+            fill_paced(builder, paced, noise)
+        if unpaced and not builder.chunks:  # both are here only while a pool's pace changes
+            fill_unpaced(builder, unpaced, rounds)
+
     def _take_in(self, seq: SequenceState) -> int:
         is_plain = not (seq.request.sensitive or seq.request.sampling.needs_logits_processor)
         if self._settings.speculation and is_plain:
@@ -132,11 +149,11 @@ class Scheduler(RequestQueue):
         """Release a request's blocks. The whole ones stay in the cache."""
         self._kv_cache.release(seq)
 
-    def _workload(self, now_s: float) -> Workload:
+    def _workload(self, seqs: Sequence[SequenceState], now_s: float) -> Workload:
         costs, pending = self.estimate.costs, {}
         # A step's fixed cost is paid again for each of a prompt's chunks.
         token_s = costs.step_s / self._settings.max_step_tokens
-        for seq in self.seqs:
+        for seq in seqs:
             prompt_s = 0 if seq.decoding else seq.prefill_s(costs) + seq.uncomputed * token_s
             pending[seq] = Pending(seq, prompt_s, seq.row_s(costs))
         capacity = Capacity(
@@ -147,8 +164,8 @@ class Scheduler(RequestQueue):
         )
         return Workload(pending, capacity)
 
-    def _rooms(self) -> dict[SequenceState, float]:
-        return rooms_of(self._sharing_parties(), self.pool.size, self.pool.guaranteed())
+    def _rooms(self, parties: Sequence[Party]) -> dict[SequenceState, float]:
+        return rooms_of(parties, self.pool.size, self.pool.guaranteed())
 
     def _accrue_step(self, plan: list[ScheduledChunk], now_s: float) -> None:
         """Count each chunk against its party, and a sensitive tenant's pass against its own."""

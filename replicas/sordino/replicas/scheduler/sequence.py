@@ -22,12 +22,22 @@ class Standing(IntEnum):
     FLEX = 4
 
 
+class Tenure(IntEnum):
+    """A request's hold on room, beside requests of the other kind. It outranks `Standing`."""
+
+    FIRM = 0  # paced and within the paced share, or in a pool with only one kind
+    UNPACED = 1
+    UNPACED_BORROWED = 2  # beyond its kind's share, while there is not enough for all
+    PACED_BORROWED = 3
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Party:
     """A party's requests of one tier. Each tier has a share and a prompt clock of its own."""
 
     name: str
     tier: Tier
+    is_paced: bool = True
     weight: int = 1
     seqs: dict["SequenceState", None] = field(default_factory=dict)  # oldest first
     prompt_clock_s: float = -math.inf  # the reading of its prompt clock
@@ -51,6 +61,8 @@ class SequenceState:
     public_blocks: int = 0  # at its start, which take no room in the pool
     charged_tokens: int = 0  # of its pending prefill, on the party's prompt clock
     beyond_share: bool = False
+    tenure: Tenure = Tenure.FIRM
+    missed_steps: int = 0  # in a row, as an unpaced stream, for paced requests' sake
     has_yielded: bool = False  # it has been served after the others, so it may be late
     is_lost_cause: bool = False  # for that reason, its prompt cannot be ready in time
     proposer: NgramProposer | None = None  # where its next tokens may be drafted
@@ -74,9 +86,13 @@ class SequenceState:
         return Standing.BEYOND_SHARE if self.beyond_share else Standing.WITHIN_SHARE
 
     @property
-    def seniority(self) -> tuple[Standing, int]:
+    def seniority(self) -> tuple[Tenure, Standing, int]:
         """The key by which requests are pre-empted. The greatest goes first."""
-        return self.standing, self.arrival
+        return self.tenure, self.standing, self.arrival
+
+    def outranks(self, other: "SequenceState") -> bool:
+        """Say whether it may pre-empt the other in order to start."""
+        return (self.tenure, self.standing) < (other.tenure, other.standing)
 
     @property
     def pending(self) -> int:

@@ -8,15 +8,16 @@ still be pre-empted: its call is closed, and it waits here to be taken up again.
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sordino.replicas.scheduler.costs import Work
 from sordino.replicas.scheduler.forecast import FLEX_LEVEL, Capacity, Pending
+from sordino.replicas.scheduler.mixed_server import ServerMixer, has_time_for_row, outgrown
 from sordino.replicas.scheduler.observed_costs import ObservedCosts
 from sordino.replicas.scheduler.policy import KEPT_SLACK, TRANSIT_S, longest_step_s, rank_by_due
 from sordino.replicas.scheduler.request_queue import EngineStats, RequestQueue, Workload
-from sordino.replicas.scheduler.sequence import SequenceState, Standing
+from sordino.replicas.scheduler.sequence import Party, SequenceState, Standing
 from sordino.replicas.scheduler.server_room import ServerRoom
 
 RELEASE_EVERY_S = 0.02  # streams gain slack with each token, which is too often to call `release`
@@ -70,11 +71,13 @@ class ServerQueue(RequestQueue):
         self._abandoned_s = 0.0  # the most work that closed calls may have left the server with
         # Of the latest request that was not flex: its gap now, and at the level for flex work.
         self._chat_gap_s = self._flex_level_gap_s = math.inf
+        self._mixer = ServerMixer()
 
     @property
     def needs_release(self) -> bool:
         """Whether `release` may have anything to do: to let a request in, or to pre-empt one."""
-        return bool(self.waiting) or len(self._sharing_parties()) > 1
+        sharing = sum(party.tier != "flex" for party in self._parties.values())
+        return bool(self.waiting) or sharing > 1
 
     @property
     def busy_s(self) -> float:
@@ -97,15 +100,31 @@ class ServerQueue(RequestQueue):
 
         A request's last part is all of it. This may also add to `preempted`.
         """
-        released, room = [], self._room(self.placed)
+        room, costs = self._room(self.placed), self.estimate.costs
         if not (self._parts or self._streams):
             self.estimate.restart(now_s)
         self._refresh_forecast(now_s)
         self._refresh_shares(now_s)
         self._preempt_for_time(room, now_s)
         self._preempt_misses(room, now_s)
+        if not self.share:
+            return self._release_in_turn(self._in_order(room, now_s), room, now_s)
+        self._mixer.pass_time(self.seqs, self.share, costs, now_s)
+        for seq in outgrown(room.holders, self.share, costs, now_s):
+            self._preempt(seq, room, now_s)
+        waiting, released = self._in_order(room, now_s), []
+        for is_paced in (True, False):
+            own = [seq for seq in waiting if seq.party.is_paced == is_paced]
+            released += self._release_in_turn(own, room, now_s)
+        return released
+
+    def _release_in_turn(
+        self, seqs: list[SequenceState], room: ServerRoom, now_s: float
+    ) -> list[tuple[SequenceState, int]]:
+        """Release these requests' next parts, up to the first that must wait for time."""
+        released = []
         is_full = False  # then nobody may overtake, but those who have room must go on to free it
-        for seq in self._in_order(room, now_s):
+        for seq in seqs:
             if seq in self.preempted:
                 continue
             if seq not in self.placed:
@@ -181,9 +200,13 @@ class ServerQueue(RequestQueue):
         self.preempted.pop(seq, None)
         self._maybe_cached.pop(seq, None)
 
-    def _workload(self, now_s: float) -> Workload:
+    def _accrue(self, seq: SequenceState, work_s: float, now_s: float) -> None:
+        super()._accrue(seq, work_s, now_s)
+        self._mixer.charge(seq, work_s)
+
+    def _workload(self, seqs: Sequence[SequenceState], now_s: float) -> Workload:
         costs, pending, blocking_s = self.estimate.costs, {}, 0.0
-        for seq in self.seqs:
+        for seq in seqs:
             prompt_s = 0.0
             if seq not in self._streams:
                 part = self._parts.get(seq)
@@ -193,7 +216,7 @@ class ServerQueue(RequestQueue):
                     least_s = part.seconds if part else self._part_s(seq, self._least_end(seq))
                     blocking_s = max(blocking_s, least_s - done_s)
             pending[seq] = Pending(seq, prompt_s, costs.chunk_s(len(seq.tokens), 1))
-        flex_s = sum(costs.chunk_s(len(s.tokens), 1) for s in self._streams if s.is_flex)
+        flex_s = sum(pending[s].row_s for s in self._streams if s.is_flex and s in pending)
         capacity = Capacity(
             step_s=costs.step_s + flex_s,
             max_rows=self.limits.max_rows,
@@ -209,16 +232,16 @@ class ServerQueue(RequestQueue):
         limits = self.limits
         return ServerRoom(limits.max_rows, limits.kv_cache_tokens, self._answers.tokens, holders)
 
-    def _rooms(self) -> dict[SequenceState, float]:
+    def _rooms(self, parties: Sequence[Party]) -> dict[SequenceState, float]:
         empty = self._room(holders=())
-        return {seq: empty.part_of(seq) for seq in self.seqs if not seq.is_flex}
+        return {seq: empty.part_of(seq) for party in parties for seq in party.seqs}
 
     def _may_start(self, seq: SequenceState, room: ServerRoom) -> bool:
         """Say whether a request may take a row.
 
         Room that can be taken back from a request of a worse standing is as good as free.
         """
-        can_preempt = not seq.standing and any(each.standing for each in room.holders)
+        can_preempt = not seq.standing and any(map(seq.outranks, room.holders))
         has_room = can_preempt or room.leaves_room_for_newcomers(seq)
         return has_room and self._leaves_time_for_rows(seq, room)
 
@@ -226,7 +249,7 @@ class ServerQueue(RequestQueue):
         """Pre-empt requests of a worse standing until this one fits. Return whether it does."""
         while not room.fits(seq):
             victim = max(room.holders, key=lambda each: each.seniority)
-            if victim.standing <= seq.standing:
+            if not seq.outranks(victim):
                 return False
             self._preempt(victim, room, now_s)
         return True
@@ -324,6 +347,8 @@ class ServerQueue(RequestQueue):
 
         For a request within its share, levels make the time if there are any.
         """
+        if self.share and not seq.party.is_paced:
+            return has_time_for_row(seq, room.holders, self.share, self.estimate.costs)
         adapts = seq.timetable.schedule.adapts
         if not (seq.request.deadlines and room.holders) or (adapts and not seq.standing):
             return True
@@ -340,14 +365,30 @@ class ServerQueue(RequestQueue):
 
     def _next_end(self, seq: SequenceState, now_s: float) -> int:
         """Return where a request's next part ends, or 0 if it must wait."""
-        whole, timetable = len(seq.tokens), seq.timetable
-        if not seq.request.deadlines:
-            ahead = sum(part.end - each.computed for each, part in self._parts.items())
-            if ahead >= _STEPS_AHEAD * self.limits.max_step_tokens:
-                return 0
+        costs = self.estimate.costs
+        if seq.request.deadlines:
+            cap_s = longest_step_s(seq.timetable.notice_s, costs) - self.busy_s
+            if self.share:  # no level may make an unpaced request wait longer
+                if (room_s := self._mixer.paced_room_s()) <= 0:
+                    return 0
+                cap_s = min(longest_step_s(self.share.notice_s, costs) - self.busy_s, room_s)
+            return self._end_within(seq, self._slack_s(seq, now_s), cap_s)
+        ahead = sum(part.end - each.computed for each, part in self._parts.items())
+        if ahead >= _STEPS_AHEAD * self.limits.max_step_tokens:
+            return 0
+        if not self.share:
             return self._unpaced_end(seq)
-        costs, slack_s = self.estimate.costs, self._slack_s(seq, now_s)
-        cap_s = longest_step_s(timetable.notice_s, costs) - self.busy_s
+        running = (each for each in self.placed if each not in self.waiting)
+        slack_s = self._mixer.unpaced_slack_s(running, self.waiting, self.share, self.estimate)
+        cap_s = longest_step_s(self.share.notice_s, costs)
+        end = self._end_within(seq, slack_s - self.busy_s, cap_s - self.busy_s)
+        if not (end or self._parts) and self._mixer.owes_unpaced:
+            end = self._least_end(seq)
+        return min(end, self._unpaced_end(seq))
+
+    def _end_within(self, seq: SequenceState, slack_s: float, cap_s: float) -> int:
+        """Return the end of a part that fits both times, or 0. Its least may go over `cap_s`."""
+        whole, costs = len(seq.tokens), self.estimate.costs
         fitting = seq.computed + costs.tokens_within(seq.computed, min(slack_s, cap_s), seq.pending)
         if fitting == whole:
             return whole
