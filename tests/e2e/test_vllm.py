@@ -291,7 +291,7 @@ def test_a_killed_vllm_is_replaced_and_its_streams_go_on(server, config, model, 
     eventually(lambda: down() == 0)
 
 
-def test_the_pool_grows_to_two_replicas_and_both_serve(server, config, a):
+def test_the_pool_grows_to_two_replicas_and_both_serve(server, config, model, a):
     def ask(client):
         # Each is a new conversation. A fixed few can all belong to the same replica.
         prompt = f"Number {next(numbers)}"
@@ -306,7 +306,7 @@ def test_the_pool_grows_to_two_replicas_and_both_serve(server, config, a):
 
     with Client(server.grpc_address, key_of("b")) as b:
         users, numbers = [partial(ask, client) for client in (a, b) * 4], count()
-        with repeating(*users):
+        with repeating(*users), paused(model):  # so all eight count, however quick the engine is
             eventually(is_growing)
         # The users rest while the new replica starts, since they would take its CPU.
         eventually(lambda: len(replicas(config)) == 2, PATIENCE_S)
