@@ -15,7 +15,8 @@ from tests.replicas.models import save_tiny
 from tests.server import eventually, repeating, write_config
 
 LONG = {"max_tokens": 1500, "ignore_eos": True, "temperature": 0}
-OUTLASTS_A_DEPLOY = {"first_ms": 60, "prompt_token_ms": 0, "token_ms": 100}  # for a LONG answer
+# A LONG answer then takes 450 s, which outlasts a deploy on a very busy machine too.
+OUTLASTS_A_DEPLOY = {"first_ms": 60, "prompt_token_ms": 0, "token_ms": 300}
 
 
 def pids(cluster, title):
