@@ -23,7 +23,7 @@ QUEUES = pytest.mark.parametrize("has_server", [False, True], ids=["builtin", "s
 
 
 def chats(tenants):
-    return [Arrival(1.1 + 2.5 * n, 60 + 40 * (n % 3), 24, tenants[n % 3]) for n in range(4)]
+    return [Arrival(1.3 + 2.5 * n, 60 + 40 * (n % 3), 24, tenants[n % 3]) for n in range(4)]
 
 
 def flood(kind, tenants):

@@ -35,7 +35,7 @@ class StepMixer:
         rounds: int,
     ) -> None:
         """Fill a step. Paced requests get all of it if no unpaced one can run."""
-        # Whoever is here now, a paced request that comes next has to wait for this step.
+        # Whoever is here now, the next request of either kind has to wait for this step.
         longest_s = longest_step_s(share.notice_s, builder.costs) * LEAST_NOISE / noise
         earned_s = longest_s
         if unpaced:
@@ -50,7 +50,8 @@ class StepMixer:
             earned_s = share.part * builder.duration_s - paced_s
         self._paced.add(earned_s, most_s=share.part * longest_s)
         if paced and not builder.chunks:
-            fill_paced(builder, paced, noise)
+            with builder.confined(part=1, most_s=longest_s):
+                fill_paced(builder, paced, noise)
 
     def _add_paced(self, builder: ScheduleBuilder, part: float, due: _Seqs, noise: float) -> float:
         """Add the paced requests' part of a step, and return the time that it adds."""
