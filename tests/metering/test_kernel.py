@@ -52,7 +52,7 @@ def test_the_bound_rests_on_at_most_3000_lines_and_reservations_on_500_more():
 
 def test_only_a_purse_charges_for_a_look_and_only_a_hold_fills_one():
     assert owners("_spent_microbits") == {"look.Purse"}
-    assert owners("held_microbits") == {"look.Purse", "hold.Hold", "allowances.Allowances"}
+    assert owners("held_microbits") == {"look.Purse", "hold.Hold", "allowances.Allowance"}
     # `sordino plan` pays for its simulated levels from a purse too.
     takers = {"gate.Gate", "stalls.Series", "stalls.Jobs", "ledger.SimulatedLevels"}
     assert owners("purse.take") == takers

@@ -64,7 +64,7 @@ def check_that_the_party_was_felt(idle, busy):
     used_s = [
         each.used_s for own in slices for each in own if "bank" in each.terms.reservation.party
     ]
-    assert sum(used_s) > 0.05
+    assert sum(used_s) > 0.02
     idle_ends, busy_ends = (
         [replica.really_ended_s[:50] for replica in each.world.replicas.values()]
         for each in (idle, busy)

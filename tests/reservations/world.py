@@ -58,7 +58,7 @@ class EndlessLedger:
         pass
 
     async def keep_up(self):
-        await self.allowances.keep_filled()
+        await self.allowances.keep_filled(loop_time)
 
     async def _buy(self, purchase):
         self._sold[purchase.party, purchase.kind] += purchase.microbits

@@ -34,6 +34,9 @@ class StallLedger:
         self._redis, self._pool, self._run = redis, pool, Scripts(redis, clock).run
         self._has_read_clock = False
 
+    def now_s(self) -> float:
+        return asyncio.get_running_loop().time() + self.offset_s
+
     async def set_clock(self) -> None:
         """Read the ledger's clock several times, since a slow answer leaves a large error."""
         for _ in range(_FIRST_READINGS):
@@ -41,7 +44,7 @@ class StallLedger:
 
     async def keep_up(self) -> None:
         """Follow the ledger's clock and keep the purses filled, until cancelled."""
-        await asyncio.gather(self._follow_clock(), self.allowances.keep_filled())
+        await asyncio.gather(self._follow_clock(), self.allowances.keep_filled(self.now_s))
 
     async def _follow_clock(self) -> None:
         while True:

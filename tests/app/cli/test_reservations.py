@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 from dataclasses import asdict
 from pathlib import Path
@@ -50,7 +51,8 @@ async def post_a_stalling_pool(redis):
     ledger = StallLedger(redis, "shared")
     ledger.size_microbits = 1024 * MICROBITS_PER_BIT
     purse = ledger.allowances.new_purse("step")
-    await ledger.allowances.fill()
+    await ledger.allowances.fill(ledger.now_s(), ledger.now_s)
+    purse.take_in(math.inf)
     return 1024 - purse.held_microbits / MICROBITS_PER_BIT
 
 

@@ -93,12 +93,13 @@ class Feed:
             first = await anext(reports)
         if first is None:
             return
-        self.series = Series(allowances.new_purse("report"))
+        purse = allowances.new_purse("report")
+        held = HeldReports[StepReport](purse, self._ledger, self._clock)
+        self.series = held.series
         try:
-            held = HeldReports[StepReport](self.series, self._ledger, self._clock)
             await held.run(first, reports, deliver)  # which closes them
         finally:
-            allowances.forfeit(self.series.purse)
+            allowances.forfeit(purse)
             self.takes_requests = False
             self._hand_out([Answer(number, "ConnectionResetError") for number in self._calls])
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sordino.metering.bound.reserved.allowances import Allowances
+from sordino.metering.bound.reserved.allowances import Allowance, Allowances
 from sordino.metering.bound.reserved.stalls import Series
 from sordino.replicas.reservations.messages import Cancellation, Input
 
@@ -19,13 +19,16 @@ class _Due(NamedTuple):
     number: int
     is_cancellation: bool
     input: Input
+    spent_microbits: int  # by its line, up to its own look
 
 
 class _Line:
     """One feed's inputs, in the order in which they were sent."""
 
-    def __init__(self, series: Series) -> None:
-        self.series = series
+    def __init__(self, purse: Allowance) -> None:
+        self.purse, self.series = purse, Series(purse)
+        # The step of an input's look follows the engine's lag, so its cost shows only at its entry.
+        purse.most_shown_microbits = 0
         self.unseen: deque[tuple[Input, float]] = deque()  # with when each came
         self.entered_s: dict[int, float] = {}  # of requests that have yet to be taken
 
@@ -40,10 +43,10 @@ class Inputs:
         self._due: list[_Due] = []
 
     def open(self, feed: str) -> None:
-        self._lines[feed] = _Line(Series(self._allowances.new_purse("input", self._party)))
+        self._lines[feed] = _Line(self._allowances.new_purse("input", self._party))
 
     def close(self, feed: str) -> None:
-        self._allowances.forfeit(self._lines.pop(feed).series.purse)
+        self._allowances.forfeit(self._lines.pop(feed).purse)
         self._due = sorted(each for each in self._due if each.feed != feed)
 
     def receive(self, input: Input, planned_s: float) -> None:
@@ -60,7 +63,9 @@ class Inputs:
         if not self._due or self._due[0].at_s > now_s:
             return None
         due = heapq.heappop(self._due)
-        self._lines[due.feed].entered_s.pop(due.number, None)
+        line = self._lines[due.feed]
+        line.entered_s.pop(due.number, None)
+        line.purse.most_shown_microbits = max(line.purse.most_shown_microbits, due.spent_microbits)
         return due.input
 
     def _look_at(self, line: _Line) -> bool:
@@ -70,9 +75,17 @@ class Inputs:
             at_s = line.series.count_from(entry.at_s, came_s)
             self.stalls += line.series.stalls - stalls
             if at_s is None:
+                line.purse.most_shown_microbits = line.purse.spent_microbits
                 return False
             # A cancellation never overtakes its request.
             at_s = line.entered_s[entry.number] = max(at_s, line.entered_s.get(entry.number, at_s))
-            is_cancellation = isinstance(input, Cancellation)
-            heapq.heappush(self._due, _Due(at_s, entry.feed, entry.number, is_cancellation, input))
+            due = _Due(
+                at_s=at_s,
+                feed=entry.feed,
+                number=entry.number,
+                is_cancellation=isinstance(input, Cancellation),
+                input=input,
+                spent_microbits=line.purse.spent_microbits,
+            )
+            heapq.heappush(self._due, due)
         return True

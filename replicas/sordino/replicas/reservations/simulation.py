@@ -10,8 +10,7 @@ from collections import deque
 from dataclasses import replace
 from typing import NoReturn
 
-from sordino.metering.bound.look import Purse
-from sordino.metering.bound.reserved.allowances import Allowances, Kind
+from sordino.metering.bound.reserved.allowances import Allowance, Allowances, Kind
 from sordino.metering.bound.reserved.reports import TRANSIT_S
 from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.outputs import EngineOutput
@@ -33,8 +32,8 @@ def _not_simulated(*_: object) -> NoReturn:
 
 
 class _EndlessAllowances(Allowances):
-    def new_purse(self, kind: Kind, party: str = "") -> Purse:
-        return Purse(math.inf)
+    def new_purse(self, kind: Kind, party: str = "") -> Allowance:
+        return Allowance(math.inf)
 
 
 class _SkippingStepper(Stepper):

@@ -63,6 +63,7 @@ class Stepper:
             terms,
             accepts,
         )
+        self._allowances = allowances
         self._clock = ModelClock(
             allowances.new_purse("step"),
             start_s=start_s,
@@ -127,6 +128,7 @@ class Stepper:
 
     def run_step(self) -> None:
         now_s = self._clock.start_s
+        self._allowances.take_in(now_s)
         for lane in self._lanes.values():
             lane.now_s = now_s
         while self._timers and self._timers[0][0] <= now_s:
@@ -152,6 +154,7 @@ class Stepper:
             stamp_s, self._ends_s = self._clock.end_step(self._ends_s, really_ended_s), None
         if stamp_s is None:
             raise EngineError("a step ended later than the model clock's last rung")
+        self._allowances.show_spending(stamp_s)
         common = self._common.take_answers()
         reserved = [lane.take_answers() for lane in self._reserved.values()]
         reports = {

@@ -5,6 +5,8 @@ for the ledger, and a process that dies has already paid for whatever its death 
 """
 
 import asyncio
+import math
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Literal, NamedTuple
@@ -17,7 +19,9 @@ from sordino.metering.bound.reserved.stalls import COVER_MICROBITS, STALL_LOOK
 ALLOWANCE_MICROBITS = COVER_MICROBITS + STALL_LOOK.dearest + 3 * RUNG_LOOK.dearest
 
 _LEAST_PURCHASE_MICROBITS = MICROBITS_PER_BIT
-_POLL_S = 0.1
+_TICK_S = 0.1
+_AFTER_TICK_S = 0.005  # since a timer may fire a little early
+_MOST_UNREAD = 4096  # steps' spending. Each includes the earlier ones, so the oldest can go
 
 Kind = Literal["step", "report", "input", "job"]
 # The part of the bucket that each kind must leave. Tenants can make the last two late, and must not
@@ -41,31 +45,83 @@ def all_allowances_microbits(ingresses: int) -> int:
     return (2 + 2 * ingresses) * ALLOWANCE_MICROBITS
 
 
+class Allowance(Purse):
+    """A purse whose cover follows public times alone. All its times are on the ledger's clock.
+
+    The real instant of a look is a secret. So the buyer learns of spending only at a public time by
+    which the look has been taken, and the owner of a purchase only at one by which it has come.
+    """
+
+    def __init__(self, held_microbits: float = 0) -> None:
+        super().__init__(held_microbits)
+        self.most_shown_microbits = math.inf  # for an owner whose looks fall in no fixed step
+        # These two cross between the threads. Each entry has the time from which it counts.
+        self._spending: deque[tuple[float, float]] = deque(maxlen=_MOST_UNREAD)
+        self._purchases: deque[tuple[float, int]] = deque()
+        self._known_spent_microbits, self._bought_microbits = 0.0, 0
+
+    # For its owner
+
+    def show_spending(self, at_s: float) -> None:
+        """Let what it has spent so far be replaced, from this time on."""
+        self._spending.append((at_s, min(self.spent_microbits, self.most_shown_microbits)))
+
+    def take_in(self, now_s: float) -> None:
+        """Add the purchases that count by this time."""
+        while self._purchases and self._purchases[0][0] <= now_s:
+            self.held_microbits += self._purchases.popleft()[1]
+
+    # For its buyer
+
+    def wanted_microbits(self, now_s: float) -> int:
+        while self._spending and self._spending[0][0] <= now_s:
+            self._known_spent_microbits = self._spending.popleft()[1]
+        return ALLOWANCE_MICROBITS + int(self._known_spent_microbits) - self._bought_microbits
+
+    def add(self, microbits: int, at_s: float) -> None:
+        self._bought_microbits += microbits
+        self._purchases.append((at_s, microbits))
+
+
 class Allowances:
     """One process's purses. Another thread may make, use and forfeit them."""
 
     def __init__(self, buy: Buy) -> None:
         self._buy = buy
-        self._purses: dict[Purse, tuple[Kind, str]] = {}
+        self._purses: dict[Allowance, tuple[Kind, str]] = {}
 
-    def new_purse(self, kind: Kind, party: str = "") -> Purse:
+    def new_purse(self, kind: Kind, party: str = "") -> Allowance:
         """Make an empty purse, which will soon be filled."""
-        purse = Purse(0)
+        purse = Allowance()
         self._purses[purse] = kind, party
         return purse
 
-    def forfeit(self, purse: Purse) -> None:
+    def forfeit(self, purse: Allowance) -> None:
         del self._purses[purse]
 
-    async def keep_filled(self) -> None:
-        while True:
-            with suppress(LedgerUnavailableError):  # what may have been bought is lost
-                await self.fill()
-            await asyncio.sleep(_POLL_S)
+    def take_in(self, now_s: float) -> None:
+        for purse in self._purses:
+            purse.take_in(now_s)
 
-    async def fill(self) -> None:
-        for purse, (kind, party) in list(self._purses.items()):
-            wanted = ALLOWANCE_MICROBITS - int(purse.held_microbits - purse.spent_microbits)
-            if wanted >= _LEAST_PURCHASE_MICROBITS:
+    def show_spending(self, at_s: float) -> None:
+        for purse in self._purses:
+            purse.show_spending(at_s)
+
+    async def keep_filled(self, now_s: Callable[[], float]) -> None:
+        """Buy at each tick of the ledger's clock, which `now_s` reads."""
+        tick = 0
+        while True:
+            tick = max(tick, math.floor(now_s() / _TICK_S)) + 1
+            await asyncio.sleep(tick * _TICK_S + _AFTER_TICK_S - now_s())
+            with suppress(LedgerUnavailableError):  # what may have been bought is lost
+                await self.fill(tick * _TICK_S, now_s)
+
+    async def fill(self, tick_s: float, now_s: Callable[[], float]) -> None:
+        """Replace what was spent by a tick. A purchase counts from the tick after its answer."""
+        # Reserved parties' purses come last, so that their purchases delay no other.
+        purses = sorted(self._purses.copy().items(), key=lambda each: bool(each[1][1]))
+        for purse, (kind, party) in purses:
+            if (wanted := purse.wanted_microbits(tick_s)) >= _LEAST_PURCHASE_MICROBITS:
                 bought = await self._buy(Purchase(kind, party, wanted, _KEPT_PARTS[kind]))
-                purse.held_microbits += bought
+                if bought:
+                    purse.add(bought, math.ceil(now_s() / _TICK_S) * _TICK_S)

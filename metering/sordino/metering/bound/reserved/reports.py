@@ -12,6 +12,7 @@ from contextlib import aclosing, suppress
 from typing import Generic, Protocol, TypeVar
 
 from sordino.metering.bound.clock import FrontClock
+from sordino.metering.bound.reserved.allowances import Allowance
 from sordino.metering.bound.reserved.stalls import RUNGS_S, Series
 
 TRANSIT_S = 0.01  # for a message's way over a link, and the error of the two clocks
@@ -34,9 +35,10 @@ Report = TypeVar("Report", bound=Stamped)
 
 class HeldReports(Generic[Report]):
     def __init__(
-        self, series: Series, ledger: LedgerClock, clock: Callable[[], FrontClock]
+        self, purse: Allowance, ledger: LedgerClock, clock: Callable[[], FrontClock]
     ) -> None:
-        self._series, self._ledger, self._clock = series, ledger, clock
+        self.series = Series(purse)
+        self._purse, self._ledger, self._clock = purse, ledger, clock
         self._came: asyncio.Queue[tuple[Report | None, float]] = asyncio.Queue()
         self._now = asyncio.get_running_loop().time
 
@@ -52,12 +54,13 @@ class HeldReports(Generic[Report]):
             receiving.cancel()
 
     async def _release_all(self, public_s: float, deliver: Callable[[Report], None]) -> None:
-        series = self._series
+        series, reached_s = self.series, public_s  # the latest public time that it has waited for
         while True:
-            covered_s = series.due_s(public_s)
+            self._purse.take_in(reached_s)
             while not series.is_covered:
-                covered_s += _COVER_POLL_S
-                await self._sleep_until(covered_s)
+                reached_s += _COVER_POLL_S
+                await self._sleep_until(reached_s)
+                self._purse.take_in(reached_s)
             report, came_s = await self._next(dead_s=series.due_s(public_s) + RUNGS_S[-1])
             if report:
                 public_s = report.stamp_s + TRANSIT_S
@@ -65,6 +68,8 @@ class HeldReports(Generic[Report]):
             at_s = series.count_from(public_s, came_s, is_end=report is None)
             if at_s is None:
                 return
+            reached_s = max(reached_s, at_s)
+            self._purse.show_spending(reached_s)
             await self._sleep_until(at_s + self._clock().dither())
             if report is None:
                 return
