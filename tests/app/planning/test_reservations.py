@@ -11,6 +11,7 @@ from sordino.app.planning.runs import Arrival
 from sordino.app.planning.scenario import Scenario
 from sordino.app.planning.simulation import simulate_pool
 from sordino.app.planning.trace import CostSheet
+from sordino.metering.bound.reserved.model_clock import PAUSE_S
 from sordino.replicas.reservations.stepper import Stepper
 from tests.app.front import at_once, make_config
 from tests.reservations.world import COSTS, READY_S, Pool
@@ -49,8 +50,11 @@ def exact_steps(monkeypatch):
 def test_it_gives_the_times_slips_and_refusals_of_the_real_feeds(pool, exact_steps, monkeypatch):
     async def through_the_feeds():
         world = await Pool(pool, TENANTS).ready()
+        # A real clock starts one pause later, when its purse has been filled.
         calls = [
-            world.call_at(at_s - READY_S, output, tenant=tenant, prompt=f"{n} ".ljust(prompt, "."))
+            world.call_at(
+                at_s + PAUSE_S - READY_S, output, tenant=tenant, prompt=f"{n} ".ljust(prompt, ".")
+            )
             for n, (at_s, prompt, output, tenant, _) in enumerate(TRACE)
         ]
         return dict(zip(TRACE, await asyncio.gather(*calls), strict=True))
@@ -61,7 +65,7 @@ def test_it_gives_the_times_slips_and_refusals_of_the_real_feeds(pool, exact_ste
         assert planned.refused == [each for each in TRACE if real[each].error] == BANKS[-1:]
         assert any(each.slips for each in planned.served)
     served = [each for each in planned.served if not real[each.arrival].error]
-    seen = [(each.arrival.at_s, real[each.arrival]) for each in served]
+    seen = [(each.arrival.at_s + PAUSE_S, real[each.arrival]) for each in served]
     assert len(served) == len(TRACE) - 1
     assert [each.slips for each in served] == [each.usage.slips for _, each in seen]
     real_s = [each.times[n] - at_s for at_s, each in seen for n in (0, -1)]
