@@ -157,6 +157,15 @@ def test_behind_a_gate_it_never_slips(flood, own, sensitive, machine):
     check_no_slip(run(flooded(MACHINES[machine], flood, calls, sensitive=sensitive))[1])
 
 
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("sensitive", [False, True])
+def test_a_groups_members_do_not_make_each_other_slip(sensitive, machine):
+    members = tuple(f"branch{n}" for n in range(8))
+    calls = [{"at_s": 0, "prompt": f"{n:2}" * 40, "max_tokens": 5} for n in range(SLOTS)]
+    playing = flooded(MACHINES[machine], long_prompts, calls, members=members, sensitive=sensitive)
+    check_no_slip(run(playing)[1])
+
+
 def test_it_does_not_slip_with_requests_that_fill_its_blocks():
     machine = MACHINES["cpu"]._replace(engine={"kv_cache_tokens": 2560}, context_tokens=512)
     calls = [{"at_s": 0, "prompt": f"{n:2}" * 48, "max_tokens": 16} for n in range(4)]

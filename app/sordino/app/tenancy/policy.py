@@ -41,6 +41,7 @@ class PoolAccess(NamedTuple):
     reserved_share: float = 0  # its party's, of each replica
     has_model_clock: bool = False  # some party has a reservation there
     skips_pace: bool = False  # the pool has a pace, and the tenant has `pace: none`
+    party_members: int = 1  # the most tenants that its reservation can have there
 
     @property
     def hides_times(self) -> bool:
@@ -217,7 +218,10 @@ class PoolPolicy:
         slots = tenant.account.slots
         if tenant.group and tenant.group.slots != NO_LIMIT:
             slots = tenant.group.slots
-        return self.clock.pace_of(own, streams=slots * tiers, prompt_clocks=tiers)
+        members = min(tenant.seat.party_members, slots)  # each has prompt clocks of its own
+        return self.clock.pace_of(
+            own, streams=slots * tiers, prompt_clocks=members * tiers, members=members
+        )
 
     def context_tokens_of(self, tenant: TenantPolicy) -> int:
         return min(self.context_tokens, tenant.seat.cache_room_tokens)
@@ -372,6 +376,7 @@ class _Seating:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._caches = {pool: CacheShares(config, pool) for pool in config.pools}
+        self._counted: dict[tuple[str, str], int] = {}
 
     def resolve(self, settings: Template, tenant: str = "") -> ResolvedTemplate:
         config, seats = self._config, []
@@ -392,10 +397,21 @@ class _Seating:
                     reserved_share=reservation.share if reservation else 0,
                     has_model_clock=bool(cache.reservations),
                     skips_pace=skips_pace,
+                    party_members=self._members(pool, reservation.party) if reservation else 1,
                 )
             )
         group = config.budget_groups.get(settings.budget_group or "")
         return ResolvedTemplate(settings, group, tuple(seats))
+
+    def _members(self, pool: str, party: str) -> int:
+        """Count a reserved party's tenants in a pool, with each template at its `max_tenants`."""
+        if (pool, party) not in self._counted:
+            self._counted[pool, party] = sum(
+                each.max_tenants if where.startswith("templates.") else 1
+                for where, each in self._config.residents(pool).items()
+                if self._config.reserved_party(where) == party
+            )
+        return max(1, self._counted[pool, party])
 
 
 def account_of(name: str, budget: TenantBudget | BudgetGroup) -> Account:

@@ -109,14 +109,20 @@ class ClockTerms:
     def slice_of(self, party: str) -> SliceTerms | None:
         return next((each for each in self.slices if each.reservation.party == party), None)
 
-    def pace_of(self, own: SliceTerms, *, streams: int, prompt_clocks: int) -> Pace:
+    def pace_of(
+        self, own: SliceTerms, *, streams: int, prompt_clocks: int, members: int = 1
+    ) -> Pace:
         """Return a pace that a party keeps however much it sends, whatever the others do.
 
         Its `streams` may take half of its share, and the prompts of all its clocks the rest.
+        `members` is how many of its tenants may have requests at once.
         """
         costs, rate = self.costs, own.reservation.share / self.margin
         wait_s = self.longest_step_s + own.turn_s / rate  # from one of its turns to the next
-        round_s = math.ceil((streams + prompt_clocks) / own.rows) * wait_s
+        turns = math.ceil((streams + prompt_clocks) / own.rows)
+        if own.reservation.has_own_pass:  # each member has one, and a turn may fit no second
+            turns += members - 1
+        round_s = turns * wait_s
         row_factor = 2 * streams / rate
         prompt_factor = 2 * _TURN_TOKENS * prompt_clocks / rate
         prompt_token_s = max(
