@@ -4,8 +4,10 @@ The floods go straight to the replica, so no budget holds them back.
 """
 
 import asyncio
+import itertools
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,8 +19,10 @@ from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.scheduler.costs import StepCosts
 from tests.app.front import at_once
 from tests.reservations.replica import loop_time
-from tests.reservations.world import COSTS, PACED, UNPACED, Pool, matching
+from tests.reservations.world import COSTS, PACED, READY_S, UNPACED, Pool, matching
 from tests.virtual_clock import run
+
+pytestmark = pytest.mark.slow
 
 H100 = json.loads((Path(__file__).parents[2] / "cluster/h100-8b-estimate.json").read_text())
 
@@ -47,7 +51,6 @@ def request_of(number, prompt_tokens, max_tokens, adapter=None, sensitive=False,
         party=f"tenant:n{number % 40}",
         sensitive=sensitive,
         adapter=adapter,
-        route=Route(arrival_s=loop_time()),
     )
 
 
@@ -97,11 +100,14 @@ async def flooded(machine, flood, own, pool=PACED, members=("bank",), **settings
     """Return the pool, and the transcripts of the party's `own` calls, made under a flood."""
 
     async def send(request):
-        async for _ in world.ingresses[0].client.generate(request):
-            pass
+        """Send it again whenever it ends, and never find it cached."""
+        for turn in itertools.count():
+            again = replace(request, scope=b"%d" % turn, route=Route(arrival_s=loop_time()))
+            async for _ in world.ingresses[0].client.generate(again):
+                pass
 
     async def make(calls):
-        started_s = loop_time() - 1
+        started_s = loop_time() - READY_S
         return await asyncio.gather(
             *(
                 world.call_at(**each | {"at_s": started_s + (each["at_s"] or 0)}, tenant=name)
@@ -125,7 +131,8 @@ async def flooded(machine, flood, own, pool=PACED, members=("bank",), **settings
     await world.until(0.3)
     transcripts = await make([each for each in own if each["at_s"] is not None])
     transcripts += await make([each for each in own if each["at_s"] is None])
-    assert not floods or not all(each.done() for each in floods)
+    assert not any(each.done() for each in floods)
+    assert bool(world.replicas["0"].scheduler.seqs) == bool(floods)
     assert world.replicas["0"].host.status.stalls["step"] == 0
     return world, transcripts
 
