@@ -6,6 +6,7 @@ import pytest
 
 from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.stall_ledger import bucket_key
+from sordino.replicas.reservations.slices import SlicedScheduler
 from tests.reservations.replica import loop_time
 from tests.reservations.store import ledger_us
 from tests.reservations.world import PACED, READY_S, UNPACED, Pool, matching
@@ -175,3 +176,53 @@ def test_a_reserved_partys_late_jobs_are_paid_from_its_own_bucket():
         return world.sold - before
 
     assert list(run(play())) == [("tenant:bank", "job")]
+
+
+def late_once(after_s):
+    def delay_s(_message):
+        return delays.pop() if delays and loop_time() > READY_S + after_s else 0.001
+
+    delays = [0.8]
+    return delay_s
+
+
+def test_with_few_bits_unreserved_requests_are_given_back_and_the_reserved_party_goes_on(store):
+    async def play():
+        world = await Pool(UNPACED, TENANTS, links={"in_s": late_once(0)}, store=store).ready()
+        leave_in_bucket(world, bits=100)
+        await world.call_at(0, 1, tenant="a")
+        waiting = asyncio.create_task(world.call_at(1.5, 5, tenant="b"))
+        assert is_whole(await world.call_at(4, 5, tenant="bank"), 5) and not waiting.done()
+        (route,) = [each for alike in world.ingresses[0].client._routes.values() for each in alike]
+        assert route.failed and not world.replicas["0"].scheduler.seqs
+        leave_in_bucket(world, bits=500)
+        assert is_whole(await waiting, 5)
+
+    run(play())
+
+
+def test_an_ingress_that_cannot_pay_for_reports_sends_its_requests_elsewhere(store):
+    async def play():
+        world = await Pool(UNPACED, TENANTS, links={"out_s": late_once(0.2)}, store=store).ready()
+        leave_in_bucket(world, bits=-100)
+        calling = asyncio.create_task(world.call_at(0, 200, tenant="a"))
+        await world.until(4.5)
+        assert not world.fed.loads and not world.replicas["0"].scheduler.seqs
+        leave_in_bucket(world, bits=500)
+        return await calling, world.fed.late_reports
+
+    transcript, late_reports = run(play())
+    assert is_whole(transcript, 200) and late_reports == 1
+
+
+def test_a_newcomer_enters_before_a_flood_that_has_filled_the_scheduler(monkeypatch):
+    async def play():
+        world = await Pool(UNPACED, TENANTS).ready()
+        flood = asyncio.gather(*(world.call_at(0, 20, tenant="a") for _ in range(12)))
+        await world.until(0.2)
+        assert len(world.replicas["0"].scheduler.seqs) == 2
+        newcomer = await world.call_at(0.2, 2, tenant="b")
+        return sum(each.ended_at < newcomer.ended_at for each in await flood)
+
+    monkeypatch.setattr(SlicedScheduler, "most_requests", 2)
+    assert run(play()) == 2

@@ -156,3 +156,32 @@ def test_in_any_time_the_bucket_sells_at_most_its_size_and_its_refill(store):
 
     sold, elapsed_s = run(play())
     assert sold == pytest.approx(100 * (1 + elapsed_s / 3600), abs=2)
+
+
+def test_noise_between_two_degrees_of_caution_costs_few_stalls():
+    caution, stalls = Caution(most=6), 0
+    for time_s in range(0, 10 * 3600, 10):
+        if caution.at(time_s) < 2:
+            caution.rise(time_s)
+            stalls += 1
+    assert stalls < 15 < 10 * 3600 / CALM_S
+
+
+def test_others_late_jobs_do_not_slow_a_party_that_was_punctual_before():
+    jobs = Jobs(Purse(math.inf))
+    jobs.are_done("old", 0, lambda: True)
+    for number in range(12):
+        jobs.are_done(str(number), 0, lambda: False)
+    jobs.are_done("new", 0, lambda: True)
+    assert (jobs.term_s("old", 0), jobs.term_s("new", 0)) == (0, 5)
+
+
+def test_bits_that_are_given_back_never_lift_a_bucket_above_its_size(store):
+    async def play():
+        await buy(store, 30, size_bits=100)
+        await buy(store, -10)
+        sold = await buy(store, 999)
+        await buy(store, -999)
+        return sold, await buy(store, 999)
+
+    assert run(play()) == (80, 100)

@@ -1,6 +1,7 @@
 """What a model clock needs of Redis: a pool's bucket of `stall_bits`, and one time for everyone."""
 
 import asyncio
+import secrets
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -65,6 +66,7 @@ class StallLedger:
     async def _buy(self, purchase: Purchase) -> int:
         pool_key = bucket_key(self._pool)
         args = purchase._asdict() | {
+            "id": secrets.token_hex(16),
             "pool_key": pool_key,
             "key": bucket_key(self._pool, purchase.party),
         }

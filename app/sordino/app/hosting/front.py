@@ -104,6 +104,7 @@ class Front:
             self._process.tasks.add(links.follow(pool.config, served.clocks[name]))
             served.replicas[pool.deployment] = links.client
             served.encoders[pool.deployment] = encoders[spec.models[name]]
+        self.path.streams.end_without_slices(pools)
         self._departures.on_new_config(tenancy)
         self.registry.spec, self.spec = tenancy, spec
         self.recorder.journal.retain_s = spec.config.log.retain

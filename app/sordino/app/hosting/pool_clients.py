@@ -132,7 +132,9 @@ class PoolClients:
                     return Promise.parse(stored)
                 answers = await ask_all(self._handles[deployment], "promise")
                 own = [promise for each, promise in answers if each == pool_id]
-                if len(own) >= least:
+                # An old replica is not on the model clock, so nobody is hidden while one serves.
+                has_old_beside_clock = len(own) < len(answers) and own and own[0].clock
+                if len(own) >= least and not has_old_beside_clock:
                     await self._redis.set(key, own[0].dumps())
                     is_new = False
                     continue

@@ -72,7 +72,8 @@ async def undisturbed(measure: Callable[[], Awaitable[_T]], redis: Redis, pool: 
             return result
     raise NeverQuietError(
         "A pace cannot be measured beside tenants' requests, and this machine has them. State the "
-        "pool's pace, or run `sordino calibrate` on an idle machine of this kind."
+        "pool's pace, or run `sordino calibrate` on an idle machine of this kind. A pool with a "
+        "reservation needs the second."
     )
 
 

@@ -195,4 +195,7 @@ class ClockedService:
         self._host.soon(lambda stepper: stepper.drain())
 
     async def close(self) -> None:
-        pass
+        """Give back the bits for steps and jobs, if every step that anyone saw was paid for."""
+        allowances = self._ledger.allowances
+        for purse in allowances.purses_of("step", "job") if self._host.has_drained else ():
+            await allowances.give_back(purse)

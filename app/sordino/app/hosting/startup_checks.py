@@ -172,14 +172,21 @@ class StartupChecks:
 
     async def _pace(self, backend: Backend, own: Capabilities, redis: Redis) -> Pace | None:
         async def calibrate() -> Pace:
-            return choose_pace(await self._measure(backend), self._target)
+            nonlocal costs
+            return choose_pace(costs := await self._measure(backend), self._target)
 
+        costs: StepCosts | None = None
         if self.pool.pace != "auto":
             return None
         keys = pace_keys(self.settings, backend.hardware, self.passes, self.pool.adapts)
         # A level 0 is too tight to be a fixed pace, but a fixed pace will do as a level 0.
         kinds = ["latest_level0", "latest_pace"] if self.pool.adapts else ["latest_pace"]
-        return Pace(**await self._measured(redis, own, keys, kinds, calibrate))
+        pace = Pace(**await self._measured(redis, own, keys, kinds, calibrate))
+        # So that a reservation can be added later, when the machine is never quiet.
+        if costs and pace == choose_pace(costs, self._target):  # or that measurement was dropped
+            key = costs_key(self.settings, backend.hardware)
+            await redis.set(key, json.dumps(asdict(costs)), nx=True)
+        return pace
 
     async def _measured(
         self, redis: Redis, own: Capabilities, keys: list[str], kinds: list[str], measure: _Measure

@@ -1,12 +1,13 @@
 """The answers that an ingress is releasing, so that the operator's changes can end them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from sordino.app.admission.processed_request import ProcessedRequest
 from sordino.app.protocol.errors import pool_replaced
 from sordino.app.release.release import Release
 from sordino.app.tenancy.access import Access, SuspendedError
+from sordino.app.tenancy.policy import PoolPolicy
 
 
 class RunningStreams:
@@ -31,6 +32,14 @@ class RunningStreams:
         for release, processed in self._running.items():
             if processed.tenant.name == tenant:
                 release.outbox.put(SuspendedError(tenant))
+
+    def end_without_slices(self, pools: Mapping[str, PoolPolicy]) -> None:
+        """End the reserved streams whose reservation has gone. No replica would take them on."""
+        for release, processed in self._running.items():
+            tenant, pool = processed.tenant, pools.get(processed.tenant.pool)
+            has_slice = pool and pool.clock and pool.clock.slice_of(tenant.party)
+            if pool and tenant.seat.reserved_share and not has_slice:
+                release.outbox.put(pool_replaced())
 
     def end_in_deployments(self, deployments: set[str]) -> None:
         for release, processed in self._running.items():

@@ -64,6 +64,10 @@ class FrontClock:
             return 0
         return (self.dither() + self.dither()) / (2 * self.dither_s) * self.answer_dither_s
 
+    def masked_s(self, noticed_s: float) -> float:
+        """Delay a time that the front's lag has moved, as an answer is."""
+        return noticed_s + self.answer_dither()
+
     def on_grid(self, at_s: float) -> float:
         """Round a time up, so that looks which write nothing share their wake-ups."""
         return math.ceil(at_s / self.front_s) * self.front_s

@@ -19,7 +19,7 @@ class FeedHost:
         self.commands: SimpleQueue[Command] = SimpleQueue()  # which the driver runs between steps
         self._ledger, self._loop = ledger, asyncio.get_running_loop()
         self._feeds: dict[str, asyncio.Queue[StepReport | None]] = {}
-        self._has_ended = False
+        self.has_drained = self._has_ended = False
 
     async def serve(self, feed: str) -> AsyncGenerator[StepReport, None]:
         """Yield an ingress's reports, until the replica has drained or died."""
@@ -51,12 +51,16 @@ class FeedHost:
         if stepped.status:
             self._loop.call_at(at_s, self._set_status, stepped.status)
         if stepped.is_last:
-            self._loop.call_at(at_s, self.end)
+            self._loop.call_at(at_s, self._end_drained)
 
     def end(self) -> None:
         self._has_ended = True
         for reports in self._feeds.values():
             reports.put_nowait(None)
+
+    def _end_drained(self) -> None:
+        self.has_drained = True
+        self.end()
 
     def _set_status(self, status: ClockStatus) -> None:
         self.status = status

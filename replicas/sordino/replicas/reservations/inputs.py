@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from sordino.metering.bound.reserved.allowances import Allowance, Allowances
+from sordino.metering.bound.reserved.reports import PATIENCE_S
 from sordino.metering.bound.reserved.stalls import Series
 from sordino.replicas.reservations.messages import Cancellation, Input
 
@@ -31,6 +32,7 @@ class _Line:
         purse.most_shown_microbits = 0
         self.unseen: deque[tuple[Input, float]] = deque()  # with when each came
         self.entered_s: dict[int, float] = {}  # of requests that have yet to be taken
+        self.open_until_s = -math.inf  # it stays open for a while with no cover
 
 
 class Inputs:
@@ -53,6 +55,22 @@ class Inputs:
         """Note an input's arrival. It is too late for the step that began at `planned_s`."""
         if line := self._lines.get(input.entry.feed):
             line.unseen.append((input, math.nextafter(planned_s, math.inf)))
+
+    def is_open(self, feed: str, now_s: float) -> bool:
+        return now_s <= self._lines[feed].open_until_s
+
+    def shut_starved(self, now_s: float) -> list[str]:
+        """Drop the inputs of feeds that have long had no cover, and return those feeds."""
+        starved = []
+        for feed, line in self._lines.items():
+            # A stall's cost counts only from its entry, which unlike its look has a public time.
+            is_unshown = line.purse.most_shown_microbits < line.purse.spent_microbits
+            if line.series.is_covered or is_unshown:
+                line.open_until_s = now_s + PATIENCE_S
+            elif now_s > line.open_until_s:
+                line.unseen.clear()
+                starved.append(feed)
+        return starved
 
     def look(self) -> Iterable[str]:
         """Fix when each input that has come enters. Return the feeds that count as dead."""

@@ -20,18 +20,33 @@ _COMPILE_S, _COMPILE_CHARACTER_S, _REPLAY_TOKEN_S = 0.025, 5e-6, 5e-4
 StartLoad = Callable[[AdapterRef, str], Future[Any]]  # it is given the party, for its thread
 
 
+class _Threads:
+    """Until when each party's thread is busy, by the model."""
+
+    def __init__(self) -> None:
+        self._busy_until_s: dict[str, float] = {}
+
+    def finish_s(self, party: str, work_s: float, now_s: float) -> float:
+        """Queue some work, and return when it ends."""
+        busy = {name: until_s for name, until_s in self._busy_until_s.items() if until_s > now_s}
+        busy[party] = busy.get(party, now_s) + work_s
+        self._busy_until_s = busy
+        return busy[party]
+
+
 class Masks:
     """When each request with a grammar may next run."""
 
     def __init__(self, jobs: Jobs) -> None:
-        self._jobs = jobs
+        self._jobs, self._threads = jobs, _Threads()
         self._due_s: dict[SequenceState, float] = {}
 
     def add(self, seq: SequenceState, now_s: float) -> None:
         request = seq.request
         if grammar := request.sampling.grammar:
             work_s = _COMPILE_S + _COMPILE_CHARACTER_S * len(grammar)
-            self._put_off(seq, now_s + work_s + _REPLAY_TOKEN_S * len(request.produced))
+            work_s += _REPLAY_TOKEN_S * len(request.produced)
+            self._put_off(seq, self._threads.finish_s(seq.party.name, work_s, now_s))
 
     def remove(self, seq: SequenceState) -> None:
         self._due_s.pop(seq, None)
@@ -78,7 +93,7 @@ class Adapters:
         self._wanted: dict[Claim, AdapterRef] = {}
         self._seated: dict[Claim, None] = {}  # that have a slot, and wait for its load
         self._loads: dict[str, _Load] = {}
-        self._busy_until_s: dict[str, float] = {}  # of each party's thread
+        self._threads = _Threads()
 
     def claim(self, adapter: AdapterRef, party: str, *, is_flex: bool, now_s: float) -> Claim:
         claim = Claim(adapter.id, party, is_flex, now_s)
@@ -116,8 +131,6 @@ class Adapters:
         return load if load.is_done else None
 
     def _start(self, adapter: AdapterRef, party: str, now_s: float) -> _Load:
-        busy = {name: until_s for name, until_s in self._busy_until_s.items() if until_s > now_s}
-        busy[party] = busy.get(party, now_s) + _COMPILE_S + adapter.load_s
-        self._busy_until_s = busy
-        due_s = busy[party] + self._jobs.term_s(party, now_s)
+        due_s = self._threads.finish_s(party, _COMPILE_S + adapter.load_s, now_s)
+        due_s += self._jobs.term_s(party, now_s)
         return _Load(self._start_load(adapter, party), party, due_s)

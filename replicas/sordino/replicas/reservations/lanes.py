@@ -3,7 +3,7 @@
 Two lanes have nothing in common but the engine that runs their rows.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -51,6 +51,7 @@ class _Request:
     entry: Entry
     request: EngineRequest
     stream: Stream
+    is_inside: bool = False
     claim: Claim | None = None
     ticket: Ticket | None = None  # this and the next, once the engine has it
     seq: SequenceState | None = None
@@ -75,6 +76,9 @@ class Lane:
         self._engine, self._adapters = engine, Adapters(self.jobs, adapter_slots, start_load)
         self._requests: dict[tuple[str, int], _Request] = {}  # by feed and number
         self._claimants: dict[Claim, _Request] = {}
+        # By party: those that wait outside the scheduler, where they cost no step anything.
+        self._outside: dict[str, dict[_Request, None]] = {}
+        self._inside: Counter[str] = Counter()
         self._answers: defaultdict[str, list[Answer]] = defaultdict(list)  # by feed
 
     @property
@@ -82,7 +86,7 @@ class Lane:
         return not self._requests
 
     def enter(self, submission: Submission, lag_s: float) -> None:
-        """Take a request in. Its tokens will leave `lag_s` after their steps end."""
+        """Queue a request for `let_in`. Its tokens will leave `lag_s` after their steps end."""
         entry, request = submission
         stream = self.demand.open(request, entry.at_s)
         if deadlines := request.deadlines:
@@ -90,13 +94,24 @@ class Lane:
             request = replace(request, deadlines=sooner)
         self.served += 1
         self._requests[entry.feed, entry.number] = own = _Request(entry, request, stream)
+        self._outside.setdefault(request.party, {})[own] = None
+
+    def let_in(self, most: float) -> EngineRequest | None:
+        """Start one request, of the party that has fewest, if under `most` have started."""
+        if not self._outside or self._inside.total() >= most:
+            return None
+        own = next(iter(self._outside[min(self._outside, key=self._inside.__getitem__)]))
+        self._leave_queue(own)
+        request, own.is_inside = own.request, True
+        self._inside[request.party] += 1
         if request.adapter is None:
             self._submit(own, lora=None)
-            return
+            return request
         own.claim = self._adapters.claim(
             request.adapter, request.party, is_flex=request.tier == "flex", now_s=self.now_s
         )
         self._claimants[own.claim] = own
+        return request
 
     def decline(self, entry: Entry) -> None:
         self._answers[entry.feed].append(Answer(entry.number, DECLINED))
@@ -125,6 +140,11 @@ class Lane:
         answers, self._answers = self._answers, defaultdict(list)
         return answers
 
+    def _leave_queue(self, own: _Request) -> None:
+        del self._outside[own.request.party][own]
+        if not self._outside[own.request.party]:
+            del self._outside[own.request.party]
+
     def _submit(self, own: _Request, lora: Any) -> None:
         own.ticket = Ticket(own.request, own.entry.at_s, partial(self._answer, own), lora)
         own.seq = self._engine.submit(own.ticket)
@@ -147,6 +167,10 @@ class Lane:
     def _end(self, own: _Request) -> None:
         del self._requests[own.entry.feed, own.entry.number]
         self.demand.close(own.stream)
+        if own.is_inside:
+            self._inside -= Counter([own.request.party])
+        else:
+            self._leave_queue(own)
         if own.ticket:
             self._engine.cancel(own.ticket)
         if own.seq:

@@ -58,3 +58,5 @@ class StepReport(NamedTuple):
     reserved_answers: list[Answer]
     load: Load  # of unreserved work
     takes_requests: bool  # or else it is draining, or cannot pay for its steps
+    # The reserved parties whose inputs it can pay for, and "" if it can for everyone else's.
+    open_lanes: list[str]

@@ -24,6 +24,7 @@ _STEERED_ROW_S, _STEERED_TOKEN_S = 2e-4, 5e-8  # for penalties, biases and masks
 _WAITING_REQUEST_S = 5e-5  # in each step, for each request beyond the rows
 _ENTRY_S, _ENTRY_TOKEN_S = 1e-4, 4e-7
 _MOST_OVERHEAD_PART = 0.5  # of the longest step, or a long queue would leave no time to shorten it
+_QUEUE_PART = 0.25  # of the longest step, which the requests in the scheduler may cost
 
 
 def entry_s(request: EngineRequest) -> float:
@@ -176,6 +177,12 @@ class SlicedScheduler(Scheduler):
             made = Slice(each, settings, secret, terms.costs, own_blocks)
             self.slices[each.reservation.party] = made
         self._pin(settings.public_prefixes)
+
+    @property
+    def most_requests(self) -> float:
+        """How many unreserved requests it may hold. Each costs every step some time."""
+        queue_s = _QUEUE_PART * self._terms.longest_step_s
+        return self._settings.max_rows + queue_s / _WAITING_REQUEST_S
 
     def add(self, request: EngineRequest, received_s: float) -> SequenceState:
         if request.is_reserved:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from sordino.metering.bound.reserved.allowances import Allowances
 from sordino.metering.bound.reserved.model_clock import ModelClock
+from sordino.metering.bound.reserved.reports import PATIENCE_S
 from sordino.replicas.engine.ticket import EngineError
 from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.request import EngineRequest
@@ -23,16 +24,14 @@ from sordino.replicas.reservations.messages import (
     Input,
     LevelNotice,
     StepReport,
-    Submission,
 )
-from sordino.replicas.reservations.slices import Slice, SlicedScheduler, entry_s
+from sordino.replicas.reservations.slices import SlicedScheduler, entry_s
 from sordino.replicas.reservations.status import ClockStatus, status_of
 from sordino.replicas.reservations.terms import ClockTerms, unreserved_part
 from sordino.replicas.scheduler.forecast import LOAD_EVERY_S
 from sordino.replicas.scheduler.sequence import Filler, ScheduledChunk, SequenceState
 
 _STATUS_EVERY_S = 0.5
-_PATIENCE_S = 2  # for bits, after which a paused replica gives its requests back
 
 
 class Stepped(NamedTuple):
@@ -57,13 +56,8 @@ class Stepper:
         adapter_slots: int,
         start_load: StartLoad,
     ) -> None:
-        self._engine, self._scheduler, self._terms, self._accepts = (
-            engine,
-            scheduler,
-            terms,
-            accepts,
-        )
-        self._allowances = allowances
+        self._engine, self._scheduler, self._terms = engine, scheduler, terms
+        self._allowances, self._accepts = allowances, accepts
         self._clock = ModelClock(
             allowances.new_purse("step"),
             start_s=start_s,
@@ -84,7 +78,7 @@ class Stepper:
         self._timer_numbers = itertools.count()
         self._planned_s = -math.inf  # the start of the latest step that took inputs
         self._ends_s: float | None = None  # of the step under way. None while the clock pauses
-        self._worked_s = start_s  # when the latest step that was no pause began
+        self._worked_s = start_s  # when the latest step that was no pause ended
         self._load, self._load_at_s, self._status_at_s = Load(), -math.inf, -math.inf
         self._level_at_s = -math.inf
         self._is_draining = False
@@ -110,8 +104,6 @@ class Stepper:
     def receive(self, input: Input) -> None:
         if lane := self._lanes.get(input.entry.party):
             lane.inputs.receive(input, self._planned_s)
-        elif isinstance(input, Submission):  # of a config in which this party has no slice
-            next(iter(self._reserved.values())).decline(input.entry)
 
     def drain(self) -> None:
         """Take no more requests, and end once the unreserved ones have."""
@@ -131,15 +123,15 @@ class Stepper:
         self._allowances.take_in(now_s)
         for lane in self._lanes.values():
             lane.now_s = now_s
+            for starved in lane.inputs.shut_starved(now_s):
+                lane.give_back(starved)
         while self._timers and self._timers[0][0] <= now_s:
             heapq.heappop(self._timers)[-1]()
         if self._clock.steps.is_covered:
             self._worked_s = now_s
             self._work(now_s)
         elif self._has_given_up:
-            self._take_common_inputs(now_s)
-            for lane in self._reserved.values():
-                self._decline_inputs(lane, now_s)
+            self._take_inputs(now_s)
             for lane in self._lanes.values():
                 lane.give_back()
 
@@ -147,11 +139,12 @@ class Stepper:
         """Take the step's look, and make its reports. Raise if it was later than the last rung."""
         for ticket, result in self._engine.take_results():
             ticket.deliver(result)
-        takes_requests = not (self._is_draining or self._has_given_up)
+        takes_requests, began_s = not (self._is_draining or self._has_given_up), self.start_s
         if self._ends_s is None:
             stamp_s: float | None = self._clock.pause()
         else:
             stamp_s, self._ends_s = self._clock.end_step(self._ends_s, really_ended_s), None
+            self._worked_s = self._clock.start_s
         if stamp_s is None:
             raise EngineError("a step ended later than the model clock's last rung")
         self._allowances.show_spending(stamp_s)
@@ -164,6 +157,11 @@ class Stepper:
                 reserved_answers=[answer for each in reserved for answer in each.get(feed, ())],
                 load=self._load,
                 takes_requests=takes_requests,
+                open_lanes=[
+                    party
+                    for party, lane in self._lanes.items()
+                    if lane.inputs.is_open(feed, began_s)
+                ],
             )
             for feed in self._feeds
         }
@@ -172,11 +170,12 @@ class Stepper:
 
     @property
     def _has_given_up(self) -> bool:
-        return self._clock.start_s - self._worked_s > _PATIENCE_S
+        return self._clock.start_s - self._worked_s > PATIENCE_S
 
     def _work(self, now_s: float) -> None:
         scheduler, clock = self._scheduler, self._clock
-        entries_s = self._take_common_inputs(now_s)
+        self._take_inputs(now_s)
+        entries_s = self._let_unreserved_in()
         self._follow_load(now_s)
         plan = scheduler.plan_unreserved(
             now_s, self._common.masks.unready(now_s), stretch=clock.stretch, entries_s=entries_s
@@ -186,7 +185,9 @@ class Stepper:
         for party, own in scheduler.slices.items():
             lane = self._reserved[party]
             own.earn(clock.slice_s(own.terms.reservation.share, plan.duration_s / clock.stretch))
-            self._take_own_inputs(lane, own, now_s)
+            while own.may_enter and lane.let_in(most=math.inf):
+                pass
+            lane.start_adapted()
             chunks[party], filler = own.take_turn(now_s, lane.masks.unready(now_s))
             fillers.append(filler)
         self._run(chunks, [each for each in fillers if each], now_s, ends_s)
@@ -209,31 +210,24 @@ class Stepper:
         plan = [chunk for own in chunks.values() for chunk in own]
         self._engine.run(plan, now_s, lambda: ends_s, fillers, late_masks)
 
-    def _take_common_inputs(self, now_s: float) -> float:
-        """Let in the unreserved inputs that count by now. Return the modelled cost of that."""
+    def _take_inputs(self, now_s: float) -> None:
+        """Act on the inputs that count by now. A request only joins its lane's queue."""
         for dead in list(self._common.inputs.look()):
             self.close(dead)
-        self._planned_s, entries_s = now_s, 0.0
-        # A burst enters over several steps, so that none of them is much too long.
-        while entries_s < self._terms.costs.step_s and (input := self._common.inputs.take(now_s)):
-            self._enter(self._common, input)
-            if isinstance(input, Submission):
-                entries_s += entry_s(input.request)
+        for lane in self._reserved.values():
+            lane.inputs.look()  # an input past its last rung is lost, and closes no feed
+        self._planned_s = now_s
+        for lane in self._lanes.values():
+            while input := lane.inputs.take(now_s):
+                self._enter(lane, input)
+
+    def _let_unreserved_in(self) -> float:
+        """Start queued requests, and return the modelled cost. A burst takes several steps."""
+        entries_s, most = 0.0, self._scheduler.most_requests
+        while entries_s < self._terms.costs.step_s and (request := self._common.let_in(most)):
+            entries_s += entry_s(request)
         self._common.start_adapted()
         return entries_s
-
-    def _take_own_inputs(self, lane: Lane, own: Slice, now_s: float) -> None:
-        lane.inputs.look()  # an input past its last rung is lost, and closes no feed
-        while own.may_enter and (input := lane.inputs.take(now_s)):
-            self._enter(lane, input)
-        lane.start_adapted()
-
-    def _decline_inputs(self, lane: Lane, now_s: float) -> None:
-        """Give back the requests that have yet to enter a slice, which earns nothing in a pause."""
-        lane.inputs.look()
-        while input := lane.inputs.take(now_s):
-            if isinstance(input, Submission):
-                lane.decline(input.entry)
 
     def _enter(self, lane: Lane, input: Input) -> None:
         if isinstance(input, LevelNotice):

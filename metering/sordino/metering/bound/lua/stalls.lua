@@ -8,6 +8,15 @@ local bucket = load_account(args.key)
 local size = pool['microbits:limit']
 adopt_limits(bucket, {limits = {queries = 0, tokens = 0, microbits = size}, per_us = HOUR_US})
 
+if args.microbits < 0 then  -- bits that a purse never spent
+  if is_first_run(args.id) then
+    bucket['microbits:spent'] = math.max(0, bucket['microbits:spent'] + args.microbits)
+    write_hash(args.key, bucket)
+    note_cause(args.key, args.kind, args.microbits)
+  end
+  return 0
+end
+
 local sold = math.min(args.microbits, math.floor(balance(bucket, 'microbits') - args.kept_part * size))
 if sold <= 0 then return 0 end
 bucket['microbits:spent'] = bucket['microbits:spent'] + sold

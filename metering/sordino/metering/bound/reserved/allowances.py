@@ -1,7 +1,8 @@
 """Keeps the purses of a model clock's looks filled, from a pool's bucket of `stall_bits`.
 
-A purse's bits are charged to the bucket when they are bought, and never come back. So no look waits
-for the ledger, and a process that dies has already paid for whatever its death showed.
+A purse's bits are charged to the bucket when they are bought. So no look waits for the ledger, and a
+process that dies has already paid for whatever its death showed. They come back only from a purse
+that can have no open event.
 """
 
 import asyncio
@@ -24,15 +25,16 @@ _AFTER_TICK_S = 0.005  # since a timer may fire a little early
 _MOST_UNREAD = 4096  # steps' spending. Each includes the earlier ones, so the oldest can go
 
 Kind = Literal["step", "report", "input", "job"]
-# The part of the bucket that each kind must leave. Tenants can make the last two late, and must not
-# be able to stop the steps that way.
+# The part of the bucket that each kind must leave. So as it empties, unreserved jobs stop first, then
+# unreserved requests, and the steps last.
 _KEPT_PARTS: dict[Kind, float] = {"step": 0, "report": 0, "input": 0.2, "job": 0.4}
+_KEPT_FROM_NEW_PURSES = 0.1  # or replicas that come and go could stop those that stay
 
 
 class Purchase(NamedTuple):
     kind: Kind
     party: str  # a reserved one has a bucket of its own, or its traffic would move the others' bits
-    microbits: int
+    microbits: int  # below zero, to give bits back
     kept_part: float
 
 
@@ -78,6 +80,14 @@ class Allowance(Purse):
             self._known_spent_microbits = self._spending.popleft()[1]
         return ALLOWANCE_MICROBITS + int(self._known_spent_microbits) - self._bought_microbits
 
+    @property
+    def is_new(self) -> bool:
+        return self._bought_microbits < COVER_MICROBITS
+
+    @property
+    def unspent_microbits(self) -> int:
+        return self._bought_microbits - self.spent_microbits
+
     def add(self, microbits: int, at_s: float) -> None:
         self._bought_microbits += microbits
         self._purchases.append((at_s, microbits))
@@ -97,14 +107,23 @@ class Allowances:
         return purse
 
     def forfeit(self, purse: Allowance) -> None:
-        del self._purses[purse]
+        self._purses.pop(purse, None)
+
+    def purses_of(self, *kinds: Kind) -> list[Allowance]:
+        return [purse for purse, (kind, _) in self._purses.copy().items() if kind in kinds]
+
+    async def give_back(self, purse: Allowance) -> None:
+        """Return what is left in a purse. Nothing that it pays for may show from now on."""
+        kind, party = self._purses.pop(purse)
+        with suppress(LedgerUnavailableError):
+            await self._buy(Purchase(kind, party, -purse.unspent_microbits, kept_part=0))
 
     def take_in(self, now_s: float) -> None:
-        for purse in self._purses:
+        for purse in self._purses.copy():
             purse.take_in(now_s)
 
     def show_spending(self, at_s: float) -> None:
-        for purse in self._purses:
+        for purse in self._purses.copy():
             purse.show_spending(at_s)
 
     async def keep_filled(self, now_s: Callable[[], float]) -> None:
@@ -122,6 +141,7 @@ class Allowances:
         purses = sorted(self._purses.copy().items(), key=lambda each: bool(each[1][1]))
         for purse, (kind, party) in purses:
             if (wanted := purse.wanted_microbits(tick_s)) >= _LEAST_PURCHASE_MICROBITS:
-                bought = await self._buy(Purchase(kind, party, wanted, _KEPT_PARTS[kind]))
+                kept_part = max(_KEPT_PARTS[kind], _KEPT_FROM_NEW_PURSES if purse.is_new else 0)
+                bought = await self._buy(Purchase(kind, party, wanted, kept_part))
                 if bought:
                     purse.add(bought, math.ceil(now_s() / _TICK_S) * _TICK_S)

@@ -17,6 +17,8 @@ from sordino.metering.bound.reserved.stalls import RUNGS_S, Series
 
 TRANSIT_S = 0.01  # for a message's way over a link, and the error of the two clocks
 
+PATIENCE_S = 2  # for bits, after which requests are sent elsewhere
+
 _COVER_POLL_S = 0.25
 
 
@@ -35,8 +37,14 @@ Report = TypeVar("Report", bound=Stamped)
 
 class HeldReports(Generic[Report]):
     def __init__(
-        self, purse: Allowance, ledger: LedgerClock, clock: Callable[[], FrontClock]
+        self,
+        purse: Allowance,
+        ledger: LedgerClock,
+        clock: Callable[[], FrontClock],
+        on_starved: Callable[[], None],
     ) -> None:
+        """Call `on_starved` while it has long had no cover. Reports of that time are never read."""
+        self._on_starved, self._unread_until_s = on_starved, -math.inf
         self.series = Series(purse)
         self._purse, self._ledger, self._clock = purse, ledger, clock
         self._came: asyncio.Queue[tuple[Report | None, float]] = asyncio.Queue()
@@ -56,12 +64,11 @@ class HeldReports(Generic[Report]):
     async def _release_all(self, public_s: float, deliver: Callable[[Report], None]) -> None:
         series, reached_s = self.series, public_s  # the latest public time that it has waited for
         while True:
-            self._purse.take_in(reached_s)
-            while not series.is_covered:
-                reached_s += _COVER_POLL_S
-                await self._sleep_until(reached_s)
-                self._purse.take_in(reached_s)
+            reached_s = await self._wait_for_cover(reached_s)
+            public_s = max(public_s, self._unread_until_s)
             report, came_s = await self._next(dead_s=series.due_s(public_s) + RUNGS_S[-1])
+            if report and report.stamp_s < self._unread_until_s:
+                continue
             if report:
                 public_s = report.stamp_s + TRANSIT_S
             # A link's end has no stamp, so its rungs count from the report before it.
@@ -74,6 +81,24 @@ class HeldReports(Generic[Report]):
             if report is None:
                 return
             deliver(report)
+
+    async def _wait_for_cover(self, from_s: float) -> float:
+        """Return the first of some public times at which the next event's looks are covered."""
+        self._purse.take_in(at_s := from_s)
+        while not self.series.is_covered:
+            at_s += _COVER_POLL_S
+            await self._sleep_until(at_s)
+            self._purse.take_in(at_s)
+            if at_s > from_s + PATIENCE_S:
+                self._unread_until_s = at_s
+                self._drop_unread()
+                self._on_starved()
+        return at_s
+
+    def _drop_unread(self) -> None:
+        for report, came_s in [self._came.get_nowait() for _ in range(self._came.qsize())]:
+            if report is None or report.stamp_s >= self._unread_until_s:
+                self._came.put_nowait((report, came_s))
 
     async def _next(self, dead_s: float) -> tuple[Report | None, float]:
         """Wait for the next report, and return it with when it came. Silence is the link's end."""

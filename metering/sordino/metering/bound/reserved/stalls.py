@@ -33,6 +33,7 @@ RUNGS_S: tuple[float, ...] = tuple(0.025 * 2**n for n in range(11))
 COVER_MICROBITS = STALL_LOOK.dearest + len(RUNGS_S) * RUNG_LOOK.dearest
 
 CALM_S = 300  # with no stall, after which caution comes down by one
+_MOST_RELAPSES = 4  # each doubles that time
 
 
 class Room(NamedTuple):
@@ -52,21 +53,32 @@ ROOMS = (
     Room(3, 3),
 )
 _JOB_TERMS_S = (0, 0.01, 0.08, 0.64, 5)
-_LATE_JOBS_A_TERM = 3  # of any parties, after which every party's term grows
+_LATE_JOBS_A_TERM = 3  # of any parties, after which a newcomer's term grows
+_MOST_KNOWN_PARTIES = 4096
 
 
 class Caution:
-    """A count that rises with each stall, and comes down after a calm. It is given public times."""
+    """A count that rises with each stall, and comes down after a calm. It is given public times.
+
+    A stall soon after it has come down doubles the calm, or it would pay for the same lesson often.
+    """
 
     def __init__(self, most: int) -> None:
-        self._most, self._degree, self._since_s = most, 0, 0.0
+        self._most, self._degree, self._since_s, self._relapses = most, 0, 0.0, 0
 
     def at(self, time_s: float) -> int:
-        calms = math.floor(max(0, time_s - self._since_s) / CALM_S)
-        return max(0, self._degree - calms)
+        return max(0, self._degree - self._calms_by(time_s))
 
     def rise(self, time_s: float) -> None:
-        self._degree, self._since_s = min(self.at(time_s) + 1, self._most), time_s
+        degree, calms = self.at(time_s), self._calms_by(time_s)
+        if calms > self._degree:  # it has been calm at the bottom too
+            self._relapses = max(0, self._relapses - (calms - self._degree))
+        elif calms:
+            self._relapses = min(self._relapses + 1, _MOST_RELAPSES)
+        self._degree, self._since_s = min(degree + 1, self._most), time_s
+
+    def _calms_by(self, time_s: float) -> int:
+        return math.floor(max(0, time_s - self._since_s) / (CALM_S << self._relapses))
 
 
 class Series:
@@ -122,27 +134,41 @@ class Jobs:
     """The looks at work that is done beside the steps: a grammar's masks, and loading adapters.
 
     No step waits for a job. A late one sits out, and its party's term grows, so that no party can
-    be late often. Everyone's term grows more slowly, so that many parties cannot either.
+    be late often. So that many new accounts cannot either, the term grows slowly for every party
+    that was not already known to be punctual.
     """
 
     def __init__(self, purse: Purse) -> None:
         self.purse, self.stalls = purse, 0
         self._own: dict[str, Caution] = {}
+        self._punctual: dict[str, None] = {}  # the latest last
         self._shared = Caution(_LATE_JOBS_A_TERM * len(_JOB_TERMS_S) - 1)
 
     def term_s(self, party: str, now_s: float) -> float:
         """Return the time that a party's job is given, beyond what its size needs."""
         own = self._own[party].at(now_s) if party in self._own else 0
-        return _JOB_TERMS_S[max(own, self._shared.at(now_s) // _LATE_JOBS_A_TERM)]
+        return _JOB_TERMS_S[max(own, 0 if party in self._punctual else self._alarm(now_s))]
 
     def are_done(self, party: str, now_s: float, observe: Callable[[], bool]) -> bool:
         """Look at a party's jobs that are due. With no cover, they count as not done."""
         if not self.purse.covers(JOB_LOOK.dearest):
             return False
         if self.purse.take(JOB_LOOK, observe):
+            if not self._alarm(now_s):
+                self._note_punctual(party)
             return True
+        self._punctual.pop(party, None)
         self.stalls += 1
         self._own = {name: each for name, each in self._own.items() if each.at(now_s)}
         self._own.setdefault(party, Caution(len(_JOB_TERMS_S) - 1)).rise(now_s)
         self._shared.rise(now_s)
         return False
+
+    def _alarm(self, now_s: float) -> int:
+        return self._shared.at(now_s) // _LATE_JOBS_A_TERM
+
+    def _note_punctual(self, party: str) -> None:
+        self._punctual.pop(party, None)
+        self._punctual[party] = None
+        if len(self._punctual) > _MOST_KNOWN_PARTIES:
+            del self._punctual[next(iter(self._punctual))]
