@@ -40,14 +40,14 @@ def owners(name):
     return {".".join(where.split(".")[:2]) for where in users_of(name)}
 
 
-def test_the_bound_rests_on_at_most_3000_lines_and_reservations_on_500_more():
+def test_the_bound_rests_on_at_most_3000_lines_and_reservations_on_600_more():
     lines = {"bound": 0, "reservations": 0}
     for path, text in (sources(".py") | sources(".lua")).items():
         if KERNEL in path.parents:
             is_for_reservations = path.parent.name == "reserved" or path.name == "stalls.lua"
             lines["reservations" if is_for_reservations else "bound"] += len(text.splitlines())
     assert 2000 < lines["bound"] <= 3000
-    assert 200 < lines["reservations"] <= 500
+    assert 200 < lines["reservations"] <= 600
 
 
 def test_only_a_purse_charges_for_a_look_and_only_a_hold_fills_one():

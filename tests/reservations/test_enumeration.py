@@ -92,6 +92,7 @@ class Play:
         self._replica.executor.has_mask = lambda _: self._choose("job", [True, False])
         link = Link(self._replica, self._input_s, self._report_s)
         feed = Feed(link, self._ledger, lambda: CLOCK)
+        feed.takes_requests, feed._open_lanes = True, [""]  # so that the first steps are watched
         asked = [(0, 5)]
         if "input" in self._kinds:
             asked = [(0.2 + 0.1 * n, len(self._kinds)) for n in range(self._most_events)]

@@ -1,7 +1,7 @@
 """Keeps the purses of a model clock's looks filled, from a pool's bucket of `stall_bits`.
 
-A purse's bits are charged to the bucket when they are bought. So no look waits for the ledger, and a
-process that dies has already paid for whatever its death showed. They come back only from a purse
+A purse's bits are charged to the bucket when they are bought. So no look waits for the ledger, and
+a process that dies has already paid for whatever its death showed. They come back only from a purse
 that can have no open event.
 """
 
@@ -25,8 +25,8 @@ _AFTER_TICK_S = 0.005  # since a timer may fire a little early
 _MOST_UNREAD = 4096  # steps' spending. Each includes the earlier ones, so the oldest can go
 
 Kind = Literal["step", "report", "input", "job"]
-# The part of the bucket that each kind must leave. So as it empties, unreserved jobs stop first, then
-# unreserved requests, and the steps last.
+# The part of the bucket that each kind must leave. So as it empties, unreserved jobs stop first,
+# then unreserved requests, and the steps last.
 _KEPT_PARTS: dict[Kind, float] = {"step": 0, "report": 0, "input": 0.2, "job": 0.4}
 _KEPT_FROM_NEW_PURSES = 0.1  # or replicas that come and go could stop those that stay
 
