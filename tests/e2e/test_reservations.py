@@ -1,4 +1,4 @@
-"""One `sordino serve` whose pool is given a reservation, loses its replica, and is stopped.
+"""One `sordino serve` with a reservation: a reload, a killed replica, and SIGTERM.
 
 The tests share it, and run in order. A busy machine stalls often, so the bucket is large.
 """
@@ -28,7 +28,8 @@ ROOMY = {"budget": {"bits": 10**6}}
 @pytest.fixture(scope="module")
 def config(tiny_model):
     pool = {"pace": "none", "engine": ENGINE, "stall_bits": 10**6, "give_up_s": PATIENCE_S}
-    return config_of(tiny_model, {"bank": ROOMY, "other": ROOMY}, pools={"shared": pool})
+    tenants = {"bank": ROOMY, "other": ROOMY, "fund": ROOMY | {"reserved_share": 0.1}}
+    return config_of(tiny_model, tenants, pools={"shared": pool})
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def replicas(path):
 
 def test_a_reload_adds_a_reservation_and_no_request_fails_or_changes(server, config, path):
     expected, texts = text_of(server, "other"), set()
-    config["tenants"]["bank"]["reserved_share"] = 0.25
+    config["tenants"]["bank"] = ROOMY | {"reserved_share": 0.25}
     asking = [lambda name=name: texts.add(text_of(server, name)) for name in ("bank", "other")]
     with repeating(*asking):
         output_of("reload", write_config(path.parent, config))
@@ -92,6 +93,13 @@ def test_streams_go_on_when_the_replica_is_replaced(server):
         replica.kill()
         for first, rest in zip(firsts, streams, strict=True):
             assert "".join(each.text for each in (first, *rest)) == expected
+
+
+def test_the_tenant_and_the_operator_are_told_of_the_reservation(server, path):
+    with Client(server.grpc_address, key_of("bank")) as bank:
+        assert bank.isolation().reserved_share == 0.25
+    assert json.loads(output_of("status", path, "--json"))["pools"]["shared"]["reservations"]
+    eventually(lambda: ",reserved," in output_of("usage", path, "--format", "csv"))
 
 
 def test_nothing_outlives_sigterm(server):

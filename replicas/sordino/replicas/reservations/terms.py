@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from sordino.metering.bound.reserved.stalls import ROOMS
 from sordino.metering.bound.schedule import Pace
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
@@ -24,6 +25,7 @@ _LONGEST_STEP = 10  # times a pass's fixed cost
 # goes to tokens and not to fixed costs.
 _TURN_TOKENS = 2
 _FRONT_S = 0.1  # for a request's way in and a token's way out
+_USUAL_CAUTION = 2  # up to which a reserved party's first token is in time
 
 
 class Reservation(NamedTuple):
@@ -112,7 +114,7 @@ class ClockTerms:
     def pace_of(
         self, own: SliceTerms, *, streams: int, prompt_clocks: int, members: int = 1
     ) -> Pace:
-        """Return a pace that a party keeps however much it sends, whatever the others do.
+        """Return a pace that a party keeps however much anyone sends, unless there are stalls.
 
         Its `streams` may take half of its share, and the prompts of all its clocks the rest.
         `members` is how many of its tenants may have requests at once.
@@ -128,8 +130,9 @@ class ClockTerms:
         prompt_token_s = max(
             prompt_factor * costs.token_s, 2 * prompt_clocks * wait_s / own.step_tokens
         )
+        cautious_s = 3 * ROOMS[_USUAL_CAUTION].extra_s  # for its input, its step and the report
         return Pace(
-            first_ms=math.ceil(1e3 * (_FRONT_S + self.slack_s + 2 * round_s)),
+            first_ms=math.ceil(1e3 * (_FRONT_S + self.slack_s + cautious_s + 2 * round_s)),
             prompt_token_ms=round(1e3 * prompt_token_s, 3),
             token_ms=math.ceil(1e3 * (round_s + row_factor * costs.chunk_s(0, 1))),
             prompt_pair_us=round(1e6 * prompt_factor * costs.pair_s, 6),
