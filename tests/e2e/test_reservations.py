@@ -54,7 +54,7 @@ def replicas(path):
 
 def test_a_reload_adds_a_reservation_and_no_request_fails_or_changes(server, config, path):
     expected, texts = text_of(server, "other"), set()
-    config["tenants"]["bank"] = ROOMY | {"reserved_share": 0.25}
+    config["tenants"]["bank"]["reserved_share"] = 0.25
     asking = [lambda name=name: texts.add(text_of(server, name)) for name in ("bank", "other")]
     with repeating(*asking):
         output_of("reload", write_config(path.parent, config))
@@ -99,7 +99,7 @@ def test_the_tenant_and_the_operator_are_told_of_the_reservation(server, path):
     with Client(server.grpc_address, key_of("bank")) as bank:
         assert bank.isolation().reserved_share == 0.25
     assert json.loads(output_of("status", path, "--json"))["pools"]["shared"]["reservations"]
-    eventually(lambda: ",reserved," in output_of("usage", path, "--format", "csv"))
+    eventually(lambda: ",reserved," in output_of("usage", path, "--csv"))
 
 
 def test_nothing_outlives_sigterm(server):
