@@ -13,10 +13,10 @@ import json
 import time
 from pathlib import Path
 
-from sordino.metering.live import EVERY_S, live_board
-
 from sordino.app.probe import wording
+from sordino.app.telemetry.reservations import clocks_of, count_stalls
 from sordino.metering.bound.look import MICROBITS_PER_BIT
+from sordino.metering.presence import EVERY_S, live_board
 from sordino.metering.stall_ledger import bucket_key
 from sordino.metering.store import connect
 from tests.benchmarks.harness import UNLIMITED, running
@@ -45,9 +45,9 @@ async def read_clock(redis_url):
     await asyncio.sleep(EVERY_S)  # for a fresh notice
     counts = collections.Counter()
     async with connect(redis_url) as redis:
-        for notice in (await live_board(redis).read()).values():
-            clock = notice.get("clock") or {"stalls": {}, "slices": {}}
-            counts.update({f"stalls: {kind}": n for kind, n in clock["stalls"].items()})
+        notices = await live_board(redis).read()
+        counts.update({f"stalls: {kind}": n for kind, n in count_stalls(POOL, notices).items()})
+        for clock in clocks_of(POOL, notices).values():
             for own in clock["slices"].values():
                 counts.update({"stalls: the party's own": own["stalls"]})
                 counts.update({"given_s": own["given_s"], "used_s": own["used_s"]})

@@ -61,7 +61,7 @@ def hidden(folder):
             result = reports[kind, victim]["channels"]["activity"]
             draw_arms(axes, result["samples"], result["arms"], feature)
             count = min(result["counts"])
-            titled(axes, f"{VERDICTS[result['verdict']]} in {count} tries each way", result)
+            titled(axes, f"{VERDICTS[result['verdict']]}: {count} of each", result)
             axes.set(yticks=[], ylabel="" if column else name)
         headed(panels[0, column], heading)
     for kind in recovered:
