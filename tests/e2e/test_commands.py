@@ -46,6 +46,8 @@ def test_the_demo_shows_each_claim_from_real_responses():
         r"Bob, the same prompt: +0 of 44",
         r"RESOURCE_EXHAUSTED: The tenant's budget of queries is spent",
         r"unpaced, Bob busy .*\(not bounded\)",
+        r"unpaced, Carol busy +[▁-█]{23} ",
+        r"Her first request took [1-9]\d* ms, and Bob's [1-9]\d* ms",
         r" paced, Bob busy .*bits charged: [\d.]+ \(bounded",
     ]:
         assert re.search(line, result.stdout), result.stdout
