@@ -124,3 +124,9 @@ def test_a_tenant_with_no_pace_skips_the_gate_and_the_calibrated_pace_leaves_it_
     assert played.served[0].first_s < 0.1 < played.served[1].first_s
     whole, halved = (scenario_of(LEVELS, each).tariff.pace for each in ({"b": {}}, mixed))
     assert halved.token_ms == pytest.approx(2 * whole.token_ms)
+
+
+def test_a_reserved_stream_does_not_wait_for_its_partys_long_prompt():
+    stream, prompt = Arrival(0, 20, 30, "bank"), Arrival(0.2, 600, 1, "bank")
+    alone = play(UNPACED, [stream, Arrival(5, 1, 1, "a")]).served[0]
+    assert play(UNPACED, [stream, prompt]).served[0].request_s == pytest.approx(alone.request_s)

@@ -128,8 +128,9 @@ class Slice(Scheduler):
             return seq.is_flex, seq.timetable.due_s, not seq.decoding, is_usual, seq.arrival
 
         costs = self.estimate.costs
-        most_s = costs.step_s + max(self.credit_s, self.terms.turn_s)
         ready = [seq for seq in self.seqs if seq not in unready]
+        rows_s = sum(costs.chunk_s(seq.computed, 1) for seq in ready)
+        most_s = costs.step_s + max(self.credit_s, self.terms.turn_for(rows_s, costs))
         for seq in ready:
             seq.timetable.pass_time(now_s)
         while True:

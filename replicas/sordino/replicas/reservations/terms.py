@@ -53,6 +53,14 @@ class SliceTerms:
     # The work that it may do at once. What that takes beyond a step's part comes off later steps.
     turn_s: float
 
+    def turn_for(self, rows_s: float, costs: StepCosts) -> float:
+        """Return the turn of requests whose next tokens cost this much in all.
+
+        It is no longer than they need, since the party's streams stand still while it pays it back.
+        """
+        pass_s = costs.step_s if self.reservation.has_own_pass else 0
+        return min(self.turn_s, _TURN_TOKENS * (pass_s + rows_s))
+
 
 @dataclass(frozen=True)
 class ClockTerms:
