@@ -36,7 +36,7 @@ def victims_of(kind, burst):
     if kind == "trials":
         return {"unpaced": {"pace": "none"}, "trial": paced}
     # A reserved tenant's pace follows its slots and tiers, so it has no more than it needs.
-    few = {"budget": UNLIMITED | {"concurrent": 2 * burst}, "tiers": ["default"]}
+    few = {"budget": UNLIMITED | {"concurrent": 3 * burst}, "tiers": ["default"]}
     return {"reserved": {"reserved_share": SHARE} | few, "unreserved": paced}
 
 

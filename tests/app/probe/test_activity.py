@@ -114,6 +114,15 @@ def test_it_stops_spending_a_pools_bits_once_the_level_has_risen_often():
     assert pool.victims_sent == 24 * 8 + 200
 
 
+def test_a_level_that_the_observer_raises_itself_does_not_end_the_trials():
+    class Tight(Hidden):
+        def level(self):
+            return 3 * any(now() - at_s < 5 for at_s in self.observer_sent_s[-1:])
+
+    result = result_of(Tight())
+    assert (result["verdict"], result["counts"]) == ("none_found", [20, 20])
+
+
 def test_a_level_that_never_comes_down_is_waited_for_once_and_is_mentioned():
     result = result_of(pool := Levelled(stays_s=10**6))
     assert "mostly above level 0" in result["notes"][0]

@@ -68,6 +68,19 @@ def test_the_console_and_the_page_give_the_counts_beside_guessing(capsys):
     assert html.count("<img") == 1
 
 
+def test_a_victim_with_a_third_of_its_requests_refused_is_not_called_hidden():
+    class Crowded(Hidden):
+        calls = 0
+
+        def admit(self, tenant):
+            if tenant == "victim":
+                self.calls += 1
+                if self.calls % 3 == 0:
+                    raise ThrottledError("429.", 1)
+
+    assert exit_code(recovered(Crowded(), requests=24)) == 2
+
+
 def test_a_report_from_before_there_was_such_a_run_still_opens(capsys):
     del (report := audit(Hidden(), ["size"], samples=2))["recovery"]
     print_summary(report)
@@ -77,7 +90,7 @@ def test_a_report_from_before_there_was_such_a_run_still_opens(capsys):
 @pytest.mark.parametrize(
     ("refused", "failure", "note", "goes_on"),
     [
-        ("victim", ThrottledError("429.", 1), "Most of the victim's requests failed", True),
+        ("victim", ThrottledError("429.", 1), "24 of the victim's requests failed", True),
         ("observer", ThrottledError("429.", 1), "refused all of the observer's", True),
         ("observer", ProbeError("It broke."), "It broke.", False),
     ],

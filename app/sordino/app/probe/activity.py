@@ -27,6 +27,7 @@ _CLEARING_S = 0.08  # for the server to drop a cancelled burst
 _LEVEL_LAG_S = 0.6  # from a burst to the level that it causes
 _LEVEL_POLL_S, _LEVEL_PATIENCE_S = 0.25, 30
 _MOST_RISES = 24
+_OWN_RISES = 10  # in a row. Half the samples have no burst, so the observer causes these itself
 _TRIES = 2  # a refusal that comes again after its wait is a finding, and no longer a delay
 _BURSTS_A_WAIT = 4  # that a throttled victim waits to have room for
 
@@ -43,7 +44,7 @@ class Watcher:
     def __init__(self) -> None:
         self._lead_s: float | None = None
         self._level: int | None = None  # the latest that it read
-        self._resting_level, self._rises = 0, 0
+        self._resting_level, self._rises, self._rises_in_a_row = 0, 0, 0
 
     async def sample(self, bench: Bench, arm: str) -> list[Sample]:
         """Time the observer's stream, and note its slips, its refusals and the pool's level."""
@@ -101,13 +102,18 @@ class Watcher:
 
     async def _let_the_level_fall(self, bench: Bench) -> None:
         """Wait for a level that has risen to come down, or the next burst could not raise it."""
+        if self._rises_in_a_row == _OWN_RISES:
+            return
         if (self._level or 0) > self._resting_level:
             self._rises += 1
-            if self._rises == _MOST_RISES:
-                raise StoppedError(
-                    f"The pool's level rose {_MOST_RISES} times. The probe stopped there, since "
-                    "each change spends the pool's adapt_bits."
-                )
+            self._rises_in_a_row += 1
+        else:
+            self._rises_in_a_row = 0
+        if self._rises == _MOST_RISES:
+            raise StoppedError(
+                f"The pool's level rose {_MOST_RISES} times. The probe stopped there, since each "
+                "change spends the pool's adapt_bits."
+            )
         now = asyncio.get_running_loop().time
         give_up_s = now() + _LEVEL_PATIENCE_S
         while (self._level or 0) > self._resting_level and now() < give_up_s:

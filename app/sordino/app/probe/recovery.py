@@ -33,6 +33,7 @@ _ANSWER_TOKENS, _STREAM_TOKENS = 4, 64
 _POLL_S = 0.1
 _OWN_WORK_S = 0.002  # the probe's own sending for the victim may delay a timestamp this much
 _USUAL_SPREADS = 1.5  # a wait this many interquartile ranges over the median is still usual
+_MOST_FAILED_PART = 0.1  # of the victim's requests. One that was refused had nothing to show
 _TESTS = 2  # times and lengths
 
 
@@ -53,18 +54,21 @@ async def recover(bench: Bench) -> Json:
     taught = _schedule(0.0, count // 2, lengths, bench.rng)
     scored = _schedule(taught.end_s, count - count // 2, lengths, bench.rng)
     transcript, failures = await _run(bench, [taught, scored])
-    if 2 * len(failures) > count:
-        raise StoppedError(f"Most of the victim's requests failed. {failures[-1]}")
     signals = _signals(transcript, scored.end_s)
     guessed = guess_events(
         signals, taught, start_s=scored.start_s, end_s=scored.end_s, count=len(scored.times_s)
     )
     rng = np.random.default_rng(bench.rng.getrandbits(64))
     times, sizes = map(_figures, score_guesses(guessed, scored, rng))
-    is_leak = min(times["p_value"], sizes["p_value"]) < FALSE_ALARM_RATE
-    notes = [f"The server refused {len(failures)} of the victim's requests."] if failures else []
+    verdict, notes = "none_found", []
+    if failures:
+        notes.append(f"{len(failures)} of the victim's requests failed. {failures[-1]}")
+    if min(times["p_value"], sizes["p_value"]) < FALSE_ALARM_RATE:
+        verdict = "leak"
+    elif len(failures) > _MOST_FAILED_PART * count:
+        verdict = "inconclusive"
     return {
-        "verdict": "leak" if is_leak else "none_found",
+        "verdict": verdict,
         "notes": notes,
         "calibration_requests": len(taught.times_s),
         "prompt_words": lengths,
