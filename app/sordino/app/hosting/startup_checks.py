@@ -171,11 +171,12 @@ class StartupChecks:
         return Promise(own, pace_on_clock(clock, self._target) if is_calibrated else None, clock)
 
     async def _pace(self, backend: Backend, own: Capabilities, redis: Redis) -> Pace | None:
+        costs: StepCosts | None = None
+
         async def calibrate() -> Pace:
             nonlocal costs
             return choose_pace(costs := await self._measure(backend), self._target)
 
-        costs: StepCosts | None = None
         if self.pool.pace != "auto":
             return None
         keys = pace_keys(self.settings, backend.hardware, self.passes, self.pool.adapts)

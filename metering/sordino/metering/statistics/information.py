@@ -52,7 +52,8 @@ def _edges(one: Samples, other: Samples, bins: int) -> Samples:
     """Return the edges between that many equally likely bins."""
     weights = np.concatenate([np.full(len(one), len(other)), np.full(len(other), len(one))])
     levels = np.arange(1, bins) / bins
-    return np.quantile(np.concatenate([one, other]), levels, weights=weights, method="inverted_cdf")
+    both = np.concatenate([one, other])
+    return np.asarray(np.quantile(both, levels, weights=weights, method="inverted_cdf"))
 
 
 def _binned(one: Samples, other: Samples, edges: Samples) -> _Binned:
