@@ -9,7 +9,6 @@ import pytest
 from sordino.metering.bound.look import MICROBITS_PER_BIT, Purse
 from sordino.metering.bound.reserved.allowances import _KEPT_PARTS, Purchase
 from sordino.metering.bound.reserved.stalls import (
-    CALM_S,
     COVER_MICROBITS,
     JOB_LOOK,
     ROOMS,
@@ -59,7 +58,7 @@ def test_the_events_behind_a_stall_wait_for_its_rung_and_get_more_time_until_a_c
     assert series.count_from(10, 11) == 11.6
     assert series.count_from(10.5, 11.5) == 11.6 and series.stalls == 1
     assert series.due_s(20) == 20 + ROOMS[1].extra_s
-    assert series.due_s(10 + CALM_S) == 10 + CALM_S
+    assert series.due_s(25) == 25
 
 
 def test_a_series_with_no_cover_reads_no_time():
@@ -73,10 +72,10 @@ def test_caution_has_a_top_and_comes_down_one_degree_for_each_calm():
     caution = Caution(most=3)
     for _ in range(5):
         caution.rise(100)
-    times_s = [0, 99 + CALM_S, 100 + CALM_S, 100 + 2 * CALM_S, 100 + 9 * CALM_S]
-    assert [caution.at(each) for each in times_s] == [3, 3, 2, 1, 0]
-    caution.rise(100 + 2 * CALM_S)
-    assert caution.at(99 + 3 * CALM_S) == 2
+    assert caution.calm_s == pytest.approx(56.6, abs=0.1)
+    assert [caution.at(each) for each in (0, 156, 157, 214, 999)] == [3, 3, 2, 1, 0]
+    caution.rise(214)
+    assert (caution.at(289), caution.at(290)) == (2, 1)
 
 
 def test_a_late_job_lengthens_its_own_partys_term_and_three_lengthen_everyones():
@@ -86,7 +85,7 @@ def test_a_late_job_lengthens_its_own_partys_term_and_three_lengthen_everyones()
         assert not jobs.are_done("a", 0, lambda: False)
     assert (jobs.term_s("a", 0), jobs.term_s("b", 0)) == (0.08, 0)
     jobs.are_done("c", 0, lambda: False)
-    assert (jobs.term_s("b", 0), jobs.term_s("a", 2 * CALM_S)) == (0.01, 0)
+    assert (jobs.term_s("b", 0), jobs.term_s("a", 100)) == (0.01, 0)
     assert jobs.purse.spent_microbits == 3 * JOB_LOOK.dearest + JOB_LOOK.prices[True]
     for _ in range(99):
         jobs.are_done("a", 0, lambda: False)
@@ -164,7 +163,7 @@ def test_noise_between_two_degrees_of_caution_costs_few_stalls():
         if caution.at(time_s) < 2:
             caution.rise(time_s)
             stalls += 1
-    assert stalls < 15 < 10 * 3600 / CALM_S
+    assert 10 < stalls / 10 < 13  # an hour, which is about a fifth of the default bucket
 
 
 def test_others_late_jobs_do_not_slow_a_party_that_was_punctual_before():

@@ -32,8 +32,10 @@ JOB_LOOK = due_look(_LATE_JOB_BITS)
 RUNGS_S: tuple[float, ...] = tuple(0.025 * 2**n for n in range(11))
 COVER_MICROBITS = STALL_LOOK.dearest + len(RUNGS_S) * RUNG_LOOK.dearest
 
-CALM_S = 300  # with no stall, after which caution comes down by one
-_MOST_RELAPSES = 4  # each doubles that time
+# Caution comes down by one after a calm. That doubles with every two recent stalls, so that a
+# passing disturbance is soon forgotten, and a lasting one costs few bits.
+_LEAST_CALM_S, _MOST_CALM_S = 10, 4800
+_RECENT_S = 3600  # the time constant with which a stall stops counting as recent
 
 
 class Room(NamedTuple):
@@ -58,27 +60,23 @@ _MOST_KNOWN_PARTIES = 4096
 
 
 class Caution:
-    """A count that rises with each stall, and comes down after a calm. It is given public times.
-
-    A stall soon after it has come down doubles the calm, or it would pay for the same lesson often.
-    """
+    """A count that rises with each stall, and comes down after a calm. It is given public times."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._degree, self._since_s, self._relapses = most, 0, 0.0, 0
+        self.calm_s = float(_LEAST_CALM_S)
+        self._most, self._degree, self._since_s, self._recent = most, 0, 0.0, 0.0
 
     def at(self, time_s: float) -> int:
-        return max(0, self._degree - self._calms_by(time_s))
+        return max(0, self._degree - math.floor(max(0, time_s - self._since_s) / self.calm_s))
 
     def rise(self, time_s: float) -> None:
-        degree, calms = self.at(time_s), self._calms_by(time_s)
-        if calms > self._degree:  # it has been calm at the bottom too
-            self._relapses = max(0, self._relapses - (calms - self._degree))
-        elif calms:
-            self._relapses = min(self._relapses + 1, _MOST_RELAPSES)
-        self._degree, self._since_s = min(degree + 1, self._most), time_s
+        self._degree = min(self.at(time_s) + 1, self._most)
+        self._recent = 1 + self._recent * math.exp(-max(0, time_s - self._since_s) / _RECENT_S)
+        doublings = min(self._recent / 2, math.log2(_MOST_CALM_S / _LEAST_CALM_S))
+        self.calm_s, self._since_s = _LEAST_CALM_S * 2**doublings, time_s
 
-    def _calms_by(self, time_s: float) -> int:
-        return math.floor(max(0, time_s - self._since_s) / (CALM_S << self._relapses))
+    def is_forgotten_by(self, time_s: float) -> bool:
+        return time_s > self._since_s + _RECENT_S and not self.at(time_s)
 
 
 class Series:
@@ -159,7 +157,7 @@ class Jobs:
             return True
         self._punctual.pop(party, None)
         self.stalls += 1
-        self._own = {name: each for name, each in self._own.items() if each.at(now_s)}
+        self._own = {name: own for name, own in self._own.items() if not own.is_forgotten_by(now_s)}
         self._own.setdefault(party, Caution(len(_JOB_TERMS_S) - 1)).rise(now_s)
         self._shared.rise(now_s)
         return False
