@@ -99,7 +99,7 @@ def test_the_tenant_and_the_operator_are_told_of_the_reservation(server, path):
     with Client(server.grpc_address, key_of("bank")) as bank:
         assert bank.isolation().reserved_share == 0.25
     assert json.loads(output_of("status", path, "--json"))["pools"]["shared"]["reservations"]
-    eventually(lambda: ",reserved," in output_of("usage", "--config", path, "--csv"))
+    eventually(lambda: ',"reserved",' in output_of("usage", "--config", path, "--csv"))
 
 
 def test_nothing_outlives_sigterm(server):

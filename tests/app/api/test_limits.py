@@ -75,10 +75,10 @@ async def refusal_of(call):
     return refusal.value.code().name, refusal.value.details()
 
 
-def has_peer(port):
-    return any(
-        each.raddr and each.raddr.port == port for each in psutil.Process().net_connections()
-    )
+def has_peer(writer):
+    """Whether the server still has its end of this connection. One port alone may be another's."""
+    ends = writer.get_extra_info("peername"), writer.get_extra_info("sockname")
+    return any((each.laddr, each.raddr) == ends for each in psutil.Process().net_connections())
 
 
 def posting(body):
@@ -261,9 +261,8 @@ async def test_a_client_that_never_reads_is_dropped_and_holds_nothing(monkeypatc
     async with serving(tenant=tenant, longest_token_bytes=600) as front:
         reader, writer = await front.connect(posting(body))
         await reader.readline()
-        port = writer.get_extra_info("sockname")[1]
-        assert has_peer(port)
-        while has_peer(port) or front.ledger.holds:  # noqa: ASYNC110
+        assert has_peer(writer)
+        while has_peer(writer) or front.ledger.holds:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         assert (front.charged()["queries"], front.engine.running) == (1, 0)
 
@@ -280,10 +279,10 @@ async def test_a_caller_cannot_count_others_connections_by_opening_its_own(monke
             for _ in range(idle):
                 await (await front.connect(KEYED_HEALTH))[0].readuntil(b'"ok"}')
             own = []
-            while all(has_peer(port) for port in own):
+            while all(map(has_peer, own)):
                 reader, writer = await front.connect(opening)
                 await reader.readuntil(b'"ok"}') if opening else await asyncio.sleep(0.02)
-                own.append(writer.get_extra_info("sockname")[1])
+                own.append(writer)
             return len(own)
 
     monkeypatch.setattr(connections, "_NEW_FOR_S", 999)

@@ -82,7 +82,9 @@ class Ingress:
         front = self._adopter.front
         if front is None:
             return None
-        return front.spec.id, dict(front.path.pools.policies), front.addresses
+        # The request path also keeps the pools that have left, for calls that were under way.
+        pools = {name: front.path.pools.policies[name] for name in front.spec.config.pools}
+        return front.spec.id, pools, front.addresses
 
     async def renew_certificates(self) -> str:
         """Read the certificates' files again. Return why that failed, or "" if it did not."""
