@@ -14,6 +14,7 @@ from sordino.app.api.grpc.admin import admin_methods
 from sordino.app.api.listeners import Listeners
 from sordino.app.api.ports import Addresses, free_ports
 from sordino.app.config.listen import Listen
+from sordino.app.config.placement import meets_unpaced_tenants
 from sordino.app.config.schema import Config, PaceConfig
 from sordino.app.config.unpaced import paced_share
 from sordino.app.inputs.structured_output import StructuredOutput
@@ -87,7 +88,7 @@ def make_plan(pool=None, tenants=None, invariant=True, longest_token_bytes=1, **
             model=config.model_name(name),
             deployment=name,
             adapters=config.adapter_terms.get(name),
-            has_unpaced_tenants=bool(config.unpaced_residents(name)),
+            has_unpaced_tenants=meets_unpaced_tenants(config, {}, name),
             paced_share=paced_share(config, name),
         )
 

@@ -9,6 +9,7 @@ from sordino.app.planning.figures import Figures
 from sordino.app.planning.runs import Arrival
 from sordino.app.planning.simulation import simulate_pool
 from sordino.app.planning.trace import CostSheet
+from sordino.replicas.reservations.slices import SlicedScheduler
 from sordino.replicas.scheduler.costs import StepCosts
 from tests.benchmarks.mixed import merged, scenario_of
 
@@ -68,6 +69,26 @@ def test_trials_see_neither_a_reserved_bank_nor_unpaced_tenants_on_a_model_clock
     served, levels = seen_by_trials(pool, others)
     assert (served, levels) == seen_by_trials(pool)
     assert not any(each.slips for each in served)
+
+
+def test_trials_keep_their_share_after_an_unpaced_prompt_has_waited_for_blocks():
+    trials = [Arrival(0, 1200, 300, TRIALS[0]), Arrival(0, 20, 500, TRIALS[1])]
+    too_large = Arrival(4, 3000, 200, PAID[0])
+    run = simulate_pool(pool_of(has_server=False), [*trials, too_large])
+    (paid,) = run.of_tenants(PAID).served
+    assert paid.first_s > 10
+    assert [each.slips for each in run.of_tenants(TRIALS).served] == [0, 0]
+
+
+@pytest.mark.parametrize(("flooders", "others"), [(PAID, TRIALS), (TRIALS, PAID)])
+def test_neither_kind_can_take_all_the_places_on_a_model_clock(flooders, others, monkeypatch):
+    monkeypatch.setattr(SlicedScheduler, "most_requests", 4)
+    streams = [Arrival(0, 8, 300, flooders[n % 3]) for n in range(4)]
+    pool = pool_of(has_server=False, is_reserved=True)
+    run = simulate_pool(pool, [*streams, Arrival(2, 8, 2, others[0])])
+    (newcomer,) = run.of_tenants(others).served
+    assert newcomer.first_s < 2
+    assert not newcomer.slips
 
 
 def slowdown_of_paid(pool, kind):

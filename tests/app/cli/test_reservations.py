@@ -249,6 +249,7 @@ KEY = {"backend": {"key_sha256": "0" * 64, "templates": ["t", "u"]}}
         ({"tenants": {"a": NO_PACE, "b": RESERVED}}, []),
         ({"tenants": {"a": RESERVED, "b": {}}}, []),
         ({"tenants": {"a": RESERVED, "b": {"pool": "dedicated"}}}, [LEAVES_OUT]),
+        ({"tenants": {"a": NO_PACE, "b": {"pool": "dedicated"}}}, ["can watch the load there"]),
         ({"templates": {"t": NO_PACE, "u": {}}, "service_keys": KEY}, [WATCHES, MIXES]),
         ({"templates": {"t": {}, "u": {}}, "service_keys": KEY}, []),
     ],

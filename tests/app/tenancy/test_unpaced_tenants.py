@@ -1,5 +1,7 @@
 """`pace: none` on a tenant or a template of a paced pool: the config, and what follows from it."""
 
+import asyncio
+
 import pytest
 from pydantic import ValidationError
 
@@ -9,7 +11,10 @@ from sordino.app.config.unpaced import paced_share
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.credentials import hash_key
 from sordino.app.tenancy.exposure import exposure_bits
-from tests.app.front import make_config, make_plan
+from sordino.app.tenancy.tenants import Overrides, TenantAdmin
+from sordino.metering.store import connect
+from tests.app.front import PACE, Front, ScriptedEngine, make_config, make_plan
+from tests.virtual_clock import run
 
 UNPACED = {"pace": "none"}
 
@@ -66,6 +71,57 @@ def test_a_sensitive_tenant_beside_unpaced_ones_needs_a_reservation():
         config_of({"a": {}}, templates={"banks": bank | UNPACED})
     config_of({"bank": bank | UNPACED, "trial": {}})  # only paced tenants watch it
     config_of({"bank": bank | {"reserved_share": 0.1}, "paid": UNPACED}, {"front_ms": 30})
+
+
+@pytest.mark.parametrize("embedder", [{}, UNPACED])
+def test_a_reservation_does_not_excuse_a_sensitive_tenant_in_an_embedding_pool(embedder):
+    pools = {"shared": {"front_ms": 30}, "vectors": {"task": "embed", "model": "e"} | embedder}
+    bank = {"sensitive": True, "reserved_share": 0.1, "pools": list(pools)}
+    config_of({"bank": bank, "paid": UNPACED}, pools=pools)
+    with pytest.raises(ValidationError, match=r"tenants\.bank\.sensitive: .*'vectors'"):
+        config_of({"bank": bank, "paid": UNPACED | {"pool": "vectors"}}, pools=pools)
+
+
+@pytest.mark.parametrize(("nodes", "is_met"), [("a", True), ("b", False)])
+def test_a_report_tells_of_unpaced_tenants_in_another_pool_on_the_same_machines(nodes, is_met):
+    paced = {"pace": PACE, "max_exposure_bits": 10**6}
+    pools = {"shared": paced | {"nodes": "a"}, "other": paced | {"nodes": nodes}}
+    front = Front(make_plan(None, {"a": {}, "paid": UNPACED | {"pool": "other"}}, pools=pools))
+    assert ("Any account with no pace" in str(run(front.report("isolation")))) == is_met
+
+
+@pytest.mark.parametrize("is_running", [True, False], ids=["running", "on its way in"])
+def test_an_unpaced_stream_ends_when_a_reload_gives_its_tenant_a_pace(is_running):
+    async def play():
+        plan = make_plan(tenants={"a": UNPACED, "b": UNPACED, "trial": {}})
+        front = Front(plan, ScriptedEngine(lambda n: n / 10))
+        front.encoder.takes_s = 0.2
+        calls = asyncio.gather(front.call(10, "a"), front.call(10, "b"))
+        await asyncio.sleep(0.5 if is_running else 0.1)
+        front.registry.spec = make_plan(tenants={"a": {}, "b": UNPACED, "trial": {}}).tenancy
+        front.path.streams.end_newly_paced()
+        return [each.error and each.error["reason"] for each in await calls]
+
+    assert run(play()) == ["pool_changed", None]
+
+
+@pytest.mark.parametrize(("template", "reason"), [("trial", "tenant_suspended"), ("paid", None)])
+async def test_a_request_on_its_way_in_ends_if_its_tenant_is_moved(template, reason, redis_url):
+    async def move(*_):
+        await TenantAdmin(front.registry, "test").set("x", template, Overrides())
+        await front.registry.refresh()
+        return [1]
+
+    plan = make_plan(
+        templates={"trial": {}, "paid": UNPACED},
+        service_keys={"app": {"key_sha256": hash_key("app"), "templates": ["paid"]}},
+    )
+    async with connect(redis_url) as redis:
+        front = Front(plan, redis=redis)
+        await front.registry.ready()
+        front.encoder.encode = move
+        seen = await front.call(2, "app", headers={"sordino-tenant": "x"})
+    assert (seen.error and seen.error["reason"]) == reason
 
 
 def test_a_sensitive_tenant_shares_no_machine_with_another_pools_unpaced_tenants():

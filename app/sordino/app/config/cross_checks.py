@@ -68,20 +68,21 @@ def check_sensitive(config: ConfigSections) -> None:
     for name, pool in config.pools.items():
         residents = config.residents(name)
         ungated = config.unpaced_residents(name) if pool.is_gated else list(residents)
+        reserve = ". Or give it a reserved_share" if pool.task == "generate" else ""
         for where, settings in residents.items():
-            if not settings.sensitive or config.reserved_party(where):
+            if not settings.sensitive or config.has_slice(where, name):
                 continue
             # A template's tenants can watch each other.
             watchers = [each for each in ungated if each != where or each.startswith("templates.")]
             if watchers and pool.is_gated:
                 raise ValueError(
                     f"{where}.sensitive: {watchers[0]} has `pace: none` in {name!r}, and could "
-                    "watch it without a bound. Give it a reserved_share, or a pool of its own"
+                    f"watch it without a bound. Give it a pool of its own{reserve}"
                 )
             if watchers:
                 raise ValueError(
                     f"{where}.sensitive: needs a paced pool, or one of its own; "
-                    f"{name!r} has other tenants and no enforced pace. Or give it a reserved_share"
+                    f"{name!r} has other tenants and no enforced pace{reserve}"
                 )
 
 

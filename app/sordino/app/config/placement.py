@@ -20,16 +20,26 @@ def may_meet(nodes: str | None, other: str | None, hosts: Hosts) -> bool:
     return bool(hosts.get(nodes, frozenset()) & hosts.get(other, frozenset()))
 
 
+def neighbours(config: Config, hosts: Hosts, name: str) -> list[str]:
+    """Return the other pools that may run on this one's machines."""
+    nodes = config.pools[name].nodes
+    return [
+        other
+        for other, pool in config.pools.items()
+        if other != name and may_meet(nodes, pool.nodes, hosts)
+    ]
+
+
 def exposed_neighbours(config: Config, hosts: Hosts, name: str) -> tuple[str, ...]:
     """Return the pools that can watch this one unmetered, or be watched by it."""
-    pool = config.pools[name]
-    return tuple(
-        other_name
-        for other_name, other in config.pools.items()
-        if other_name != name
-        and not (other.is_gated and pool.is_gated)
-        and may_meet(pool.nodes, other.nodes, hosts)
-    )
+    is_gated = config.pools[name].is_gated
+    others = neighbours(config, hosts, name)
+    return tuple(each for each in others if not (is_gated and config.pools[each].is_gated))
+
+
+def meets_unpaced_tenants(config: Config, hosts: Hosts, name: str) -> bool:
+    """Say whether anyone skips the pace of this pool, or of one that may share its machines."""
+    return any(map(config.unpaced_residents, (name, *neighbours(config, hosts, name))))
 
 
 def refuse_exposed_sensitive_tenants(config: Config, hosts: Hosts) -> None:
@@ -45,10 +55,8 @@ def refuse_exposed_sensitive_tenants(config: Config, hosts: Hosts) -> None:
 
 def _unbounded_watchers(config: Config, hosts: Hosts, name: str, where: str) -> str | None:
     """Say which other pool could watch the resident `where` of this one without a bound."""
-    for other_name, other in config.pools.items():
-        if other_name == name or not may_meet(config.pools[name].nodes, other.nodes, hosts):
-            continue
-        if not other.is_gated:
+    for other_name in neighbours(config, hosts, name):
+        if not config.pools[other_name].is_gated:
             return f"pool {other_name} has no enforced pace"
         for each in config.unpaced_residents(other_name):
             if each != where or each.startswith("templates."):

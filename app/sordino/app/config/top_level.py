@@ -151,6 +151,10 @@ class ConfigSections(Section):
         reservation = self.reservation_of(settings, name)
         return reservation.party if reservation else ""
 
+    def has_slice(self, where: str, pool: str) -> bool:
+        """Say whether one of its pools holds a resident's reservation. No embedding pool does."""
+        return self.pools[pool].task == "generate" and bool(self.reserved_party(where))
+
     def reservation_of(self, settings: Template, name: str) -> Reservation | None:
         """Return what a tenant or a template has reserved, alone or with its budget group."""
         group = self.budget_groups.get(settings.budget_group or "")
@@ -177,9 +181,7 @@ class ConfigSections(Section):
 
         A reserved party's own passes come out of its share, and do not count.
         """
-        residents = [
-            each for each in self.residents(pool).items() if not self.reserved_party(each[0])
-        ]
+        residents = [e for e in self.residents(pool).items() if not self.has_slice(e[0], pool)]
         return len({name if each.sensitive else None for name, each in residents}) or 1
 
     def on_one_machine(self) -> Self:

@@ -44,8 +44,7 @@ def paced_share(config: ConfigSections, pool: str) -> float:
         return 1
     parties: dict[str, Template] = {}
     for where, settings in config.residents(pool).items():
-        is_in_a_slice = config.reservations(pool) and config.reserved_party(where)
-        if not is_in_a_slice:
+        if not config.has_slice(where, pool):
             parties[f"group:{settings.budget_group}" if settings.budget_group else where] = settings
     paced = sum(_weight(config, each) for each in parties.values() if each.pace != "none")
     unpaced = sum(_weight(config, each) for each in parties.values() if each.pace == "none")

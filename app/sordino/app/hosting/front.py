@@ -107,6 +107,7 @@ class Front:
         self.path.streams.end_without_slices(pools)
         self._departures.on_new_config(tenancy)
         self.registry.spec, self.spec = tenancy, spec
+        self.path.streams.end_newly_paced()
         self.recorder.journal.retain_s = spec.config.log.retain
         from_templates = [
             replace(template.tenant(""), template=name)

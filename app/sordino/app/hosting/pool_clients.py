@@ -9,7 +9,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 from redis.asyncio import Redis
 
-from sordino.app.config.placement import exposed_neighbours, may_meet
+from sordino.app.config.placement import exposed_neighbours, may_meet, meets_unpaced_tenants
 from sordino.app.config.schema import PaceConfig, Pool
 from sordino.app.config.unpaced import paced_share
 from sordino.app.hosting.feeds import PoolLinks
@@ -76,7 +76,7 @@ class PoolClients:
                 adapters=adapter_terms.get(name),
                 sampling_defaults=spec.models[name].defaults,
                 clock=promise.clock,
-                has_unpaced_tenants=bool(config.unpaced_residents(name)),
+                has_unpaced_tenants=meets_unpaced_tenants(config, spec.hosts, name),
                 paced_share=share,
             )
         return policies

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
-from sordino.app.config.placement import Hosts, exposed_neighbours, may_meet
+from sordino.app.config.placement import Hosts, exposed_neighbours, neighbours
 from sordino.app.config.schema import Config
 from sordino.metering.bound.schedule import Pace
 from sordino.metering.directory.totals import Totals
@@ -51,7 +51,7 @@ def warn_of_open_channels(config: Config, hosts: Hosts) -> None:
                 f"pool {name} is unpaced and may share a machine with {', '.join(others)}. "
                 "Its tenants can watch the load there without a bound."
             )
-    _warn_of_unpaced_tenants(config)
+    _warn_of_unpaced_tenants(config, hosts)
     _warn_of_reservations_neighbours(config, hosts)
     _warn_of_cache_groups(config)
 
@@ -67,18 +67,22 @@ def describe_exceptions(config: Config, pool: str) -> list[str]:
     return lines
 
 
-def _warn_of_unpaced_tenants(config: Config) -> None:
+def _warn_of_unpaced_tenants(config: Config, hosts: Hosts) -> None:
     for name, pool in config.pools.items():
         if not (pool.is_gated and (unpaced := config.unpaced_residents(name))):
             continue
-        has_reservations = bool(config.reservations(name))
         # A template's tenants can watch each other, and a lone tenant watches only others.
         lone = unpaced[0] if len(unpaced) == 1 and unpaced[0].startswith("tenants.") else None
         watched = (where for where in config.residents(name) if where != lone)
-        if any(not (has_reservations and config.reserved_party(where)) for where in watched):
+        if not all(config.has_slice(where, name) for where in watched):
             warn(
                 f"with `pace: none`, {_some_of(unpaced)} can watch without a bound every tenant "
                 f"of pool {name} that has no reserved_share."
+            )
+        if others := neighbours(config, hosts, name):
+            warn(
+                f"pool {name} may share a machine with {_some_of(others)}. With `pace: none`, "
+                f"{_some_of(unpaced)} can watch the load there without a bound."
             )
     for name, key in config.service_keys.items():
         templates = [config.templates[each] for each in key.templates]
@@ -92,12 +96,7 @@ def _warn_of_unpaced_tenants(config: Config) -> None:
 
 def _warn_of_reservations_neighbours(config: Config, hosts: Hosts) -> None:
     for name in filter(config.reservations, config.pools):
-        nodes = config.pools[name].nodes
-        others = [
-            other
-            for other, pool in config.pools.items()
-            if other != name and may_meet(nodes, pool.nodes, hosts)
-        ]
+        others = neighbours(config, hosts, name)
         if others:
             warn(
                 f"pool {name} holds a reservation, whose claim leaves out the tenants of "

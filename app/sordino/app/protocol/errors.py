@@ -178,6 +178,10 @@ def pool_replaced() -> ApiError:
     return pool_changed("The operator is replacing this model")
 
 
+def pace_added() -> ApiError:
+    return pool_changed("The operator has given this tenant a pace")
+
+
 def log_failure(what: str, error: BaseException) -> None:
     """Log an error's type and stack, but not its text, which may quote a prompt."""
     stack = "".join(traceback.format_tb(error.__traceback__))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from sordino.app.admission.processed_request import ProcessedRequest
-from sordino.app.protocol.errors import pool_replaced
+from sordino.app.protocol.errors import pace_added, pool_replaced
 from sordino.app.release.release import Release
 from sordino.app.tenancy.access import Access, SuspendedError
 from sordino.app.tenancy.policy import PoolPolicy
@@ -21,8 +21,12 @@ class RunningStreams:
     @contextmanager
     def running(self, release: Release, processed: ProcessedRequest) -> Iterator[None]:
         self._running[release] = processed
-        if not self._access.is_current(processed.tenant):  # it changed during the Admit
-            release.outbox.put(SuspendedError(processed.tenant.name))
+        # The operator may have changed the tenant while its request was on the way in.
+        access, tenant = self._access, processed.tenant
+        if not access.is_current(tenant) or access.has_moved(tenant):
+            release.outbox.put(SuspendedError(tenant.name))
+        elif access.has_gained_a_pace(tenant):
+            release.outbox.put(pace_added())
         try:
             yield
         finally:
@@ -32,6 +36,12 @@ class RunningStreams:
         for release, processed in self._running.items():
             if processed.tenant.name == tenant:
                 release.outbox.put(SuspendedError(tenant))
+
+    def end_newly_paced(self) -> None:
+        """End the unpaced streams of tenants that now have a pace. No bound covers those."""
+        for release, processed in self._running.items():
+            if self._access.has_gained_a_pace(processed.tenant):
+                release.outbox.put(pace_added())
 
     def end_without_slices(self, pools: Mapping[str, PoolPolicy]) -> None:
         """End the reserved streams whose reservation has gone. No replica would take them on."""

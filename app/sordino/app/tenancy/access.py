@@ -120,6 +120,18 @@ class Access:
         entry = self.registry.followed(tenant.name)
         return bool(entry and entry.state == "active" and entry.generation == tenant.generation)
 
+    def has_moved(self, tenant: TenantPolicy) -> bool:
+        """Say whether a tenant has left its template. Its call must still hold its `Caller`."""
+        entry = self.registry.followed(tenant.name)
+        return bool(entry and tenant.template not in (None, entry.template))
+
+    def has_gained_a_pace(self, tenant: TenantPolicy) -> bool:
+        """Say whether a tenant skipped its pool's pace, and the config in force forbids that."""
+        spec = self.registry.spec
+        terms = spec.tenants.get(tenant.name) or spec.templates.get(tenant.template or "")
+        seats = terms.seats if terms and tenant.seat.skips_pace else ()
+        return any(seat.pool == tenant.pool and seat.is_gated for seat in seats)
+
     def key_of(self, authorization: str) -> str | None:
         """Return the id of a key that is known to be good, without asking Redis."""
         sha256 = hash_key(authorization.partition(" ")[2].strip())

@@ -156,7 +156,7 @@ class PoolPolicy:
     adapters: Adapters | None = None  # if it takes any
     sampling_defaults: tuple[tuple[str, float], ...] = ()
     clock: ClockTerms | None = None  # if its replicas hold reservations
-    has_unpaced_tenants: bool = False  # it has a pace, and a tenant or a template that skips it
+    has_unpaced_tenants: bool = False  # anyone skips its pace, or that of a pool on its machines
     paced_share: float = 1  # of its unreserved engine time, which unpaced work can never take
     skipped_pace: Pace | None = None  # the others', in the terms of a tenant that has none
 
@@ -358,7 +358,8 @@ def resolve_templates(config: Config) -> dict[str, ResolvedTemplate]:
     pool = config.pools.get(config.default_pool)
     residents = config.residents(config.default_pool).items()
     is_private = any(
-        each.sensitive and not config.reserved_party(where) for where, each in residents
+        each.sensitive and not config.has_slice(where, config.default_pool)
+        for where, each in residents
     )
     if pool and ((pool.is_gated and pool.backend in ("builtin", "embedder")) or not is_private):
         templates[DEFAULT_TEMPLATE] = Template()

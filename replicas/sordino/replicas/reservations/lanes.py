@@ -79,6 +79,7 @@ class Lane:
         # By party: those that wait outside the scheduler, where they cost no step anything.
         self._outside: dict[str, dict[_Request, None]] = {}
         self._inside: Counter[str] = Counter()
+        self._inside_of_kind: Counter[bool] = Counter()  # by whether they are paced
         self._answers: defaultdict[str, list[Answer]] = defaultdict(list)  # by feed
 
     @property
@@ -100,10 +101,14 @@ class Lane:
         """Start one request, of the party that has fewest, if under `most` have started."""
         if not self._outside or self._inside.total() >= most:
             return None
-        own = next(iter(self._outside[min(self._outside, key=self._inside.__getitem__)]))
+        firsts = (next(iter(queue)) for queue in self._outside.values())
+        allowed = (each for each in firsts if self._kind_has_room(each.request, most))
+        if not (own := min(allowed, key=lambda e: self._inside[e.request.party], default=None)):
+            return None
         self._leave_queue(own)
         request, own.is_inside = own.request, True
         self._inside[request.party] += 1
+        self._inside_of_kind[request.deadlines is not None] += 1
         if request.adapter is None:
             self._submit(own, lora=None)
             return request
@@ -140,6 +145,13 @@ class Lane:
         answers, self._answers = self._answers, defaultdict(list)
         return answers
 
+    def _kind_has_room(self, request: EngineRequest, most: float) -> bool:
+        """Keep paced and unpaced requests each to their part of the places, if a pool has both."""
+        if not (share := request.paced_share):
+            return True
+        is_paced = request.deadlines is not None
+        return self._inside_of_kind[is_paced] < most * (share.part if is_paced else 1 - share.part)
+
     def _leave_queue(self, own: _Request) -> None:
         del self._outside[own.request.party][own]
         if not self._outside[own.request.party]:
@@ -169,6 +181,7 @@ class Lane:
         self.demand.close(own.stream)
         if own.is_inside:
             self._inside -= Counter([own.request.party])
+            self._inside_of_kind[own.request.deadlines is not None] -= 1
         else:
             self._leave_queue(own)
         if own.ticket:

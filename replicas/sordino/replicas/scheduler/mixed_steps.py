@@ -47,7 +47,8 @@ class StepMixer:
                 limit_s = max(limit_s, spare_lead_s(due, share, builder.now_s) / noise)
             if not self._add_unpaced(builder, unpaced, min(limit_s, longest_s), rounds):
                 paced_s = builder.duration_s  # nobody else had any use of the pass
-            earned_s = share.part * builder.duration_s - paced_s
+            # A step that no unpaced request could have used runs up no debt.
+            earned_s = share.part * builder.duration_s - paced_s if builder.chunks else 0
         self._paced.add(earned_s, most_s=share.part * longest_s)
         if paced and not builder.chunks:
             with builder.confined(part=1, most_s=longest_s):

@@ -156,7 +156,7 @@ def ceiling(
         else f": {granted_microbits / MICROBITS_PER_BIT:.12g} so far"
     )
     uncounted = ""
-    if pool.has_unpaced_tenants or pool.has_neighbours:
+    if pool.has_unpaced_tenants:
         uncounted = " Any tenant that skips its pool's pace is not counted, and has no bound."
     return Layer(
         "bound" if pool.is_bounded_for(tenant) and not pool.has_unpaced_tenants else "estimate",
