@@ -72,12 +72,12 @@ def test_trials_see_neither_a_reserved_bank_nor_unpaced_tenants_on_a_model_clock
 
 
 def test_trials_keep_their_share_after_an_unpaced_prompt_has_waited_for_blocks():
-    trials = [Arrival(0, 1200, 300, TRIALS[0]), Arrival(0, 20, 500, TRIALS[1])]
-    too_large = Arrival(4, 3000, 200, PAID[0])
-    run = simulate_pool(pool_of(has_server=False), [*trials, too_large])
+    holder, too_large = Arrival(0, 1200, 300, TRIALS[0]), Arrival(4, 3000, 200, PAID[0])
+    later = [Arrival(at_s, 8, 4, TRIALS[1]) for at_s in range(6, 24, 2)]
+    run = simulate_pool(pool_of(has_server=False), [holder, too_large, *later])
     (paid,) = run.of_tenants(PAID).served
     assert paid.first_s > 10
-    assert [each.slips for each in run.of_tenants(TRIALS).served] == [0, 0]
+    assert [each.slips for each in run.of_tenants(TRIALS).served] == [0] * 10
 
 
 @pytest.mark.parametrize(("flooders", "others"), [(PAID, TRIALS), (TRIALS, PAID)])
