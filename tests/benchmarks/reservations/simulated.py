@@ -48,7 +48,7 @@ def describe(run, plain):
 
 def play_plain(args, name, load):
     """Return a trace at that load, and what a plain engine makes of it."""
-    trace = half(args.traces, name, args.half)[: args.requests or None]
+    trace = half(args.traces, name, args.half)[: args.requests]
     trace = with_a_reserved_tenth(at_load(trace, load, args.replicas))
     return trace, simulate_pool(Scenario.of(SHEET).plain(trace, args.replicas), trace)
 
@@ -57,7 +57,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, help="the folder that holds them")
     parser.add_argument("--half", choices=("first", "second"), default="second")
-    parser.add_argument("--requests", type=int, default=2000, help="from its start. 0 plays all")
+    parser.add_argument("--requests", type=int, help="from its start. By default, all")
     parser.add_argument("--names", nargs="+", default=["chat", "servegen"], help="of traces")
     parser.add_argument("--loads", type=float, nargs="+", default=[0.3, 0.5])
     parser.add_argument("--pools", nargs="+", choices=POOLS, default=POOLS[:2])

@@ -43,6 +43,7 @@ class Replica(Peer):
             quiet=quiet_machine,
             pool_name=spec.name,
             on_gpu=spec.gpus > 0,
+            vocab_size=spec.model.vocab_size,
             reservations=spec.reservations,
         )
         # Serve gives each replica a rank, which its replacement inherits. That picks its URL.

@@ -130,6 +130,7 @@ class StartupChecks:
     quiet: Callable[[], AbstractAsyncContextManager[None]] = nullcontext  # around a measurement
     pool_name: str = ""
     on_gpu: bool = False
+    vocab_size: int = 0
     reservations: tuple[Reservation, ...] = ()
 
     async def __call__(self, backend: Backend) -> Promise:
@@ -166,6 +167,7 @@ class StartupChecks:
             context_tokens=self.context_tokens,
             is_invariant=own.invariant,
             on_gpu=self.on_gpu,
+            vocab_size=self.vocab_size,
         )
         is_calibrated = self.pool.pace == "auto"
         return Promise(own, pace_on_clock(clock, self._target) if is_calibrated else None, clock)

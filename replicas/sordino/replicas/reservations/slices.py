@@ -50,9 +50,10 @@ class _ModelledStep(ScheduleBuilder):
         now_s: float,
         *,
         most_s: float,
+        draw_part: float,
     ) -> None:
         super().__init__(settings, kv_cache, costs, now_s)
-        self._most_s = most_s
+        self._most_s, self._draw_s = most_s, draw_part * costs.sample_s
         self._compartments.add(None)  # every step has a shared pass, whoever is in it
 
     def add(self, seq: SequenceState, limit_s: float = math.inf) -> ScheduledChunk | None:
@@ -63,6 +64,10 @@ class _ModelledStep(ScheduleBuilder):
 
     def _overhead_s(self, seq: SequenceState) -> float:
         overhead_s, sampling = super()._overhead_s(seq), seq.request.sampling
+        if sampling.temperature == 0:
+            overhead_s -= self._draw_s
+        elif sampling.top_p == 1 and sampling.top_k <= 0:  # nothing is sorted
+            overhead_s -= self._draw_s / 2
         if sampling.logprobs is not None:
             overhead_s += self.costs.sample_s
         if sampling.needs_logits_processor:
@@ -78,14 +83,14 @@ class Slice(Scheduler):
         terms: SliceTerms,
         settings: EngineSettings,
         secret: bytes,
-        costs: StepCosts,
+        clock: ClockTerms,
         blocks: range,
     ) -> None:
         own = replace(
             settings, max_rows=terms.rows, max_step_tokens=terms.step_tokens, speculation=False
         )
-        super().__init__(own, secret, FrozenCosts(costs), blocks)
-        self.terms = terms
+        super().__init__(own, secret, FrozenCosts(clock.costs), blocks)
+        self.terms, self._draw_part = terms, clock.draw_part
         self.credit_s = 0.0  # below zero, it has worked ahead of its share
         self.given_s = self.used_s = 0.0  # since the start, for the operator
 
@@ -134,7 +139,14 @@ class Slice(Scheduler):
         for seq in ready:
             seq.timetable.pass_time(now_s)
         while True:
-            builder = _ModelledStep(self._settings, self._kv_cache, costs, now_s, most_s=most_s)
+            builder = _ModelledStep(
+                self._settings,
+                self._kv_cache,
+                costs,
+                now_s,
+                most_s=most_s,
+                draw_part=self._draw_part,
+            )
             for seq in sorted(ready, key=order):
                 builder.add(seq)
             if not builder.reordered or builder.chunks:
@@ -175,7 +187,7 @@ class SlicedScheduler(Scheduler):
         self.slices: dict[str, Slice] = {}
         for each in terms.slices:
             own_blocks = range(first, first := first + each.reservation.part_of(blocks))
-            made = Slice(each, settings, secret, terms.costs, own_blocks)
+            made = Slice(each, settings, secret, terms, own_blocks)
             self.slices[each.reservation.party] = made
         self._pin(settings.public_prefixes)
 
@@ -235,7 +247,12 @@ class SlicedScheduler(Scheduler):
 
     def _new_builder(self, now_s: float) -> ScheduleBuilder:
         self._builder = _ModelledStep(
-            self._settings, self._kv_cache, self.estimate.costs, now_s, most_s=self._most_s
+            self._settings,
+            self._kv_cache,
+            self.estimate.costs,
+            now_s,
+            most_s=self._most_s,
+            draw_part=self._terms.draw_part,
         )
         return self._builder
 

@@ -18,6 +18,9 @@ from sordino.replicas.scheduler.costs import StepCosts
 _GPU_MARGIN, _CPU_MARGIN = 1.05, 1.15
 # A measured pass leaves out the engine's own Python, which on a CPU nothing overlaps.
 _CPU_STEP_S, _CPU_ROW_S = 0.001, 0.0001
+# A measured row draws with `top_p`, which on a CPU takes at least this for each token of the
+# vocabulary. Half of that is the sort.
+_CPU_DRAW_TOKEN_S = 9e-9
 _LEAST_STEP_S = 0.005  # each step sends every ingress a report
 _LEAST_SLACK_S = 0.03
 _LONGEST_STEP = 10  # times a pass's fixed cost
@@ -68,6 +71,7 @@ class ClockTerms:
     margin: float
     longest_step_s: float
     slices: tuple[SliceTerms, ...]
+    draw_part: float = 0  # of `costs.sample_s`, which a greedy row does not take
 
     @classmethod
     def of(
@@ -79,10 +83,13 @@ class ClockTerms:
         context_tokens: int,
         is_invariant: bool,
         on_gpu: bool,
+        vocab_size: int = 0,
     ) -> Self:
         """Work out the terms. Where outputs follow the batch, each party gets its own passes."""
+        draw_part = 0.0
         if not on_gpu:
             step_s, sample_s = costs.step_s + _CPU_STEP_S, costs.sample_s + _CPU_ROW_S
+            draw_part = min(costs.sample_s, _CPU_DRAW_TOKEN_S * vocab_size) / sample_s
             costs = replace(costs, step_s=step_s, sample_s=sample_s)
         costs = replace(costs, step_s=max(costs.step_s, _LEAST_STEP_S))
         slices = []
@@ -96,7 +103,7 @@ class ClockTerms:
         dearest_s = 2 * costs.step_s + costs.chunk_s(context_tokens, 1)
         longest_s = max(_LONGEST_STEP * costs.step_s, dearest_s)
         stretch = margin / (1 - sum(each.share for each in reservations))
-        return cls(costs, margin, longest_s * stretch, tuple(slices))
+        return cls(costs, margin, longest_s * stretch, tuple(slices), draw_part)
 
     @property
     def reservations(self) -> list[Reservation]:
