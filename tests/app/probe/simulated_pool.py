@@ -77,6 +77,18 @@ class Shared(Hidden):
         await super().step()
 
 
+class Delayed(Shared):
+    """Everything shows, but a fixed time later, as on a model clock under caution."""
+
+    def __init__(self, delay_s):
+        super().__init__()
+        self._delay_s = delay_s
+
+    async def victim_work(self, ask):
+        await asyncio.sleep(self._delay_s)
+        await super().victim_work(ask)
+
+
 class Slipping(Hidden):
     def slips(self):
         return min(self.victims, 1)

@@ -8,7 +8,7 @@ from sordino.app.probe.audit import exit_code
 from sordino.app.probe.errors import ProbeError, ThrottledError
 from sordino.app.probe.summary import print_summary
 from sordino.metering.statistics import events
-from tests.app.probe.simulated_pool import Hidden, Levelled, Shared, audit
+from tests.app.probe.simulated_pool import Delayed, Hidden, Levelled, Shared, audit
 
 
 def recovered(pool, names=(), requests=48):
@@ -25,6 +25,13 @@ def test_times_and_lengths_are_recovered_where_they_show(pool):
     assert lengths["by_guessing"] == pytest.approx(lengths["of"] / 3, abs=0.3)
     assert pool.victims_sent == 48
     json.dumps(report, allow_nan=False)
+
+
+@pytest.mark.parametrize("delay_s", [1.3, 6])
+def test_a_victim_that_shows_after_a_fixed_delay_is_not_called_hidden(delay_s):
+    report = recovered(Delayed(delay_s))
+    assert exit_code(report) == 1
+    assert report["recovery"]["times"]["recovered"] >= 18
 
 
 def test_a_hidden_victim_is_recovered_no_better_than_by_guessing():

@@ -17,6 +17,7 @@ from sordino.app.probe.findings import FALSE_ALARM_RATE, Json
 from sordino.app.probe.targets import Answer, Ask
 from sordino.app.probe.trials import Bench, Unawaited
 from sordino.metering.statistics.events import (
+    MOST_LAG_S,
     TICK_S,
     TOLERANCE_S,
     Events,
@@ -54,7 +55,7 @@ async def recover(bench: Bench) -> Json:
     taught = _schedule(0.0, count // 2, lengths, bench.rng)
     scored = _schedule(taught.end_s, count - count // 2, lengths, bench.rng)
     transcript, failures = await _run(bench, [taught, scored])
-    signals = _signals(transcript, scored.end_s)
+    signals = _signals(transcript, scored.end_s + MOST_LAG_S)
     guessed = guess_events(
         signals, taught, start_s=scored.start_s, end_s=scored.end_s, count=len(scored.times_s)
     )
@@ -102,7 +103,7 @@ async def _run(bench: Bench, parts: list[Events]) -> tuple[_Transcript, list[Pro
     ]
     has_levels = await bench.level() is not None
     transcript = _Transcript(asyncio.get_running_loop().time())
-    end_s = transcript.started_s + parts[-1].end_s
+    end_s = transcript.started_s + parts[-1].end_s + MOST_LAG_S
     async with Unawaited(bench.victim) as victim:
         for at_s, ask in requests:
             victim.send(ask, after_s=at_s)

@@ -16,8 +16,10 @@ from sordino.metering.statistics.information import Samples
 
 TICK_S = 0.05
 TOLERANCE_S = 0.25  # a guess this near to an event has found it
+MOST_LAG_S = 7.0  # from an event to the signal that it disturbs
 
-_TICKS_BEFORE, _TICKS_AFTER = 5, 18  # the window in which an event may show
+_TICKS_BEFORE, _TICKS_AFTER = 5, 18  # the window in which an event may show, once its lag is gone
+_TICKS_KEPT = 5  # of a lag, so that the window holds what comes before the peak too
 _TICKS_APART = 15  # between guesses, which is over twice the tolerance
 _BLUR_S = 0.1
 _RIDGE = 0.1
@@ -59,6 +61,7 @@ def guess_events(
 
     `signals` has a row for each tick since time 0, and nothing in it is negative.
     """
+    signals = np.column_stack([_without_lag(each, taught) for each in signals.T])
     padded = np.pad(signals, ((_TICKS_BEFORE, _TICKS_AFTER), (0, 0)))
     windows = sliding_window_view(padded, _TICKS_BEFORE + 1 + _TICKS_AFTER, axis=0)
     likeness = _likeness(np.sqrt(windows), taught)  # the root keeps one huge delay from ruling
@@ -84,6 +87,15 @@ def _tick(time_s: float) -> int:
 
 def _time_s(ticks: NDArray[np.intp]) -> Samples:
     return ticks.astype(np.float64) * TICK_S
+
+
+def _without_lag(amounts: Samples, taught: Events) -> Samples:
+    """Move one signal earlier, by the lag at which it best follows the taught events."""
+    lags = np.arange(_tick(MOST_LAG_S))
+    blurred = np.convolve(np.sqrt(np.pad(amounts, (0, len(lags)))), np.ones(_TICKS_KEPT), "same")
+    after_events = sum(blurred[_tick(time_s) + lags] for time_s in taught.times_s)
+    shift = max(0, int(np.argmax(after_events)) - _TICKS_KEPT)
+    return np.pad(amounts[shift:], (0, shift))
 
 
 def _likeness(windows: Samples, taught: Events) -> Samples:
