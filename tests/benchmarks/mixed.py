@@ -89,7 +89,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", type=Path, help="the folder that holds them")
     parser.add_argument("--half", choices=("first", "second"), default="second")
-    parser.add_argument("--requests", type=int, default=1500, help="from its start")
+    parser.add_argument("--requests", type=int, default=6000, help="from its start")
     parser.add_argument("--names", nargs="+", default=["chat", "servegen"], help="of traces")
     parser.add_argument("--loads", type=float, nargs="+", default=[0.3, 0.5])
     parser.add_argument("--weight", type=int, default=1, help="3 leaves trials a quarter")
