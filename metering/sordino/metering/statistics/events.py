@@ -20,6 +20,7 @@ MOST_LAG_S = 7.0  # from an event to the signal that it disturbs
 
 _TICKS_BEFORE, _TICKS_AFTER = 5, 18  # the window in which an event may show, once its lag is gone
 _TICKS_KEPT = 5  # of a lag, so that the window holds what comes before the peak too
+_TICKS_POOLED = 5  # when a lag is sought, since it varies a little from event to event
 _TICKS_APART = 15  # between guesses, which is over twice the tolerance
 _BLUR_S = 0.1
 _RIDGE = 0.1
@@ -92,7 +93,7 @@ def _time_s(ticks: NDArray[np.intp]) -> Samples:
 def _without_lag(amounts: Samples, taught: Events) -> Samples:
     """Move one signal earlier, by the lag at which it best follows the taught events."""
     lags = np.arange(_tick(MOST_LAG_S))
-    blurred = np.convolve(np.sqrt(np.pad(amounts, (0, len(lags)))), np.ones(_TICKS_KEPT), "same")
+    blurred = np.convolve(np.sqrt(np.pad(amounts, (0, len(lags)))), np.ones(_TICKS_POOLED), "same")
     after_events = sum(blurred[_tick(time_s) + lags] for time_s in taught.times_s)
     shift = max(0, int(np.argmax(after_events)) - _TICKS_KEPT)
     return np.pad(amounts[shift:], (0, shift))
