@@ -1,7 +1,10 @@
 import json
 import re
 import shutil
+import tempfile
+from pathlib import Path
 
+import psutil
 from redis import Redis
 
 from sordino.app.launch.embedded_redis import embedded_redis
@@ -19,16 +22,30 @@ def test_weights_that_fail_inside_a_replica(tiny_model, tmp_path):
     assert "model.safetensors" in as_a_process.refusal("serve", path)
 
 
-def test_calibrate_shows_the_trade_and_stores_the_pace_unless_told_not_to(tiny_model, tmp_path):
+def test_calibrate_times_a_private_service_and_leaves_nothing_of_it(tiny_model, tmp_path):
+    path = write_config(tmp_path, config_of(tiny_model, {"a": {}}, pools=POOLS))
+    # A short path, since Ray puts sockets under it.
+    with tempfile.TemporaryDirectory(prefix="") as temporary:
+        words = "calibrate", path, "--context", 32, "--dry-run"
+        result = as_a_process.sordino(*words, TMPDIR=temporary)
+        assert result.returncode == 0, result.stderr
+        assert not list(Path(temporary).glob("sordino-*"))
+    everyone = psutil.process_iter(["environ"])
+    assert not [each for each in everyone if temporary in (each.info["environ"] or {}).values()]
+    assert "Round 3: 8 requests took" in result.stderr
+    assert "bits a token" in result.stdout
+    with embedded_redis(tmp_path / ".sordino") as url, Redis.from_url(url) as redis:
+        assert redis.keys("*") == [b"sordino:format"]
+
+
+def test_calibrate_stores_the_pace_that_it_shows(tiny_model, tmp_path, monkeypatch):
     path = write_config(tmp_path, config_of(tiny_model, {"a": {}}, pools=POOLS))
 
     def stored():
         with embedded_redis(tmp_path / ".sordino") as url, Redis.from_url(url) as redis:
             return [json.loads(redis.get(key)) for key in redis.keys("*:pace:*")]
 
-    result = sordino("calibrate", path, "--context", 32, "--dry-run")
-    assert "bits a token" in result.stdout
-    assert stored() == []
+    monkeypatch.setattr("sordino.app.cli.planning.measuring.slowdown_in_service", lambda *_: 1.2)
     result = sordino("calibrate", path, "--context", 32, "--concurrency", 4, "--headroom", 50)
     assert "a step for 4 streams" in result.stdout
     assert [pace["token_ms"] for pace in stored()] == [

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
+from sordino.app.config.engines import Upstream
 from sordino.app.config.placement import Hosts
 from sordino.app.config.schema import Config, Pool
 from sordino.app.inputs.model_files import Model
@@ -73,3 +74,11 @@ class PoolSpec:
     redis_url: str = field(repr=False)
     adapters: AdapterLimits | None = None
     reservations: tuple[Reservation, ...] = ()
+
+
+def upstream_of(config: Config, pool: str) -> Upstream | None:
+    """Return a pool's upstream as its replicas see it, which is with the name of its model."""
+    if not (upstream := config.pools[pool].upstream):
+        return None
+    model = upstream.model or config.model_name(pool)
+    return upstream.model_copy(update={"model": model, "exclusive": False})

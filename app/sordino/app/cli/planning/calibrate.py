@@ -6,47 +6,29 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from rich.table import Table
 
-from sordino.app.config.engines import Engine
+from sordino.app.cli.planning.measuring import Measured, Subject, measure
 from sordino.app.config.loading import load_config
 from sordino.app.config.schema import Config
-from sordino.app.hosting.backends import starting
-from sordino.app.hosting.quiet import undisturbed
-from sordino.app.hosting.specs import PoolSpec
-from sordino.app.hosting.startup_checks import costs_key, engine_settings, pace_keys, store_pace
+from sordino.app.hosting.startup_checks import costs_key, pace_keys, store_pace
 from sordino.app.launch.console import describe_pace, out, progress
-from sordino.app.launch.gpus import cluster_gpu_share
 from sordino.app.launch.ledger_store import ledger_store
-from sordino.app.launch.preflight import find_models, with_layers
 from sordino.app.planning.calibration import Target, capacity_per_s, choose_pace, forecast
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.front import policy_of
 from sordino.app.planning.scenario import Scenario
 from sordino.app.planning.trace import CostSheet
 from sordino.app.protocol.errors import SetupError
-from sordino.app.tenancy.policy import TenancySpec
 from sordino.metering.bound.gate import Tariff
-from sordino.metering.bound.schedule import Pace
 from sordino.metering.files import write_atomically
 from sordino.metering.store import connect
-from sordino.replicas.model.checkpoint import UnsupportedModelError
-from sordino.replicas.protocol.hardware import gpu_name
-from sordino.replicas.protocol.request import BLOCK_TOKENS
-from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 
 _HEADROOMS = (1.0, Target.headroom, 2.5, 4.0)
 _LOADS = (0.3, 0.5, 0.8)
-
-
-class _Measured(NamedTuple):
-    costs: StepCosts
-    hardware: str
-    cache_tokens: int  # on a GPU, more than the config asks for. 0 if the backend does not say.
-    is_invariant: bool
 
 
 def calibrate(
@@ -61,32 +43,30 @@ def calibrate(
     `asked` has the fields of `Target` that the operator has stated.
     """
     config = load_config(path)
-    spec, settings, usual = _engine(config, path.parent, choose_pool(config, pool_name))
-    pool, target = spec.pool, replace(usual, **asked)
-    fitting = target.within(spec.context_tokens, settings)
+    name = choose_pool(config, pool_name)
+    if costs_file:
+        _refuse_an_embedder(config, name)
+        _refuse_a_bad_place(costs_file)
+    usual = Subject.of(config, path.parent, name)
+    target = replace(usual.target, **asked)
+    subject = replace(usual, target=target)
+    fitting = target.within(subject.spec.context_tokens, subject.settings)
     if fitting != target:
         raise SetupError(
             f"This engine cannot hold that load. Try --concurrency {fitting.concurrency} "
             f"--context {fitting.context_tokens}."
         )
     with ledger_store(config) as redis_url:
-        measured = _measure(spec, settings, target, redis_url)
-        scenario = Scenario(config, spec.name, _sheet(measured, spec))
-        out.print(_describe_costs(measured.costs, measured.hardware, target))
-        out.print(_trade_table(scenario, settings, target))
-        pace = scenario.pace_for(target)
-        out.print(f"\nHeadroom {target.headroom:g} gives pace: {describe_pace(pace)}")
-        for line in _describe_reservations(scenario):
-            out.print(line)
+        measured = measure(subject, redis_url)
+        scenario = Scenario(config, name, measured.sheet)
+        _show(scenario, measured.hardware[0], target)
         if not dry_run and scenario.clock:
-            key = costs_key(settings, measured.hardware)
-            asyncio.run(_store_costs(redis_url, key, measured.costs))
+            asyncio.run(_store_costs(redis_url, subject, measured))
             out.print("Stored the costs. The model clock runs by them from the next start.")
-            if target != usual:
+            if subject != usual:
                 out.print("With a reservation, `pace: auto` ignores these options. State the pace.")
         elif not dry_run:
-            key, *_ = pace_keys(settings, measured.hardware, target.passes, pool.adapts)
-            asyncio.run(_store(redis_url, key, choose_pace(measured.costs, target)))
+            asyncio.run(_store_pace(redis_url, subject, measured))
             out.print("Stored. `pace: auto` uses it from the next start.")
     if costs_file:
         try:
@@ -96,55 +76,27 @@ def calibrate(
 
 
 def measured_costs(config: Config, folder: Path, pool_name: str) -> CostSheet:
-    """Measure a pool's engine on this machine, for `sordino plan`."""
-    spec, settings, target = _engine(config, folder, pool_name)
+    """Measure a pool's engine from this machine, for `sordino plan`."""
+    _refuse_an_embedder(config, pool_name)
+    subject = Subject.of(config, folder, pool_name)
     with ledger_store(config) as redis_url:
-        return _sheet(_measure(spec, settings, target, redis_url), spec)
+        return measure(subject, redis_url).sheet
 
 
-def _sheet(measured: _Measured, spec: PoolSpec) -> CostSheet:
-    engine = spec.pool.engine
-    sizes = engine.model_dump(exclude={"command", "args", "gpus"})
-    sizes["kv_cache_tokens"] = max(engine.kv_cache_tokens, measured.cache_tokens)
-    if spec.gpus:
-        sizes["device"] = "cuda"
-    return CostSheet(
-        about=f"Costs were measured on {measured.hardware}.",
-        costs=measured.costs,
-        engine=Engine(**sizes),
-        is_invariant=measured.is_invariant,
-        context_tokens=spec.model.context_within(sizes["kv_cache_tokens"]),
-    )
-
-
-def _engine(config: Config, folder: Path, name: str) -> tuple[PoolSpec, EngineSettings, Target]:
-    """Set up a pool's engine as a replica on this machine would, with the load to calibrate for."""
-    if (pool := config.pools[name]).upstream:
+def _refuse_an_embedder(config: Config, name: str) -> None:
+    if config.pools[name].task == "embed":
         raise SetupError(
-            f"Pool {name} has an upstream, which only `sordino serve` measures, for "
-            "`pace: auto`. To try another pace on it, set `shadow: true`."
+            f"Pool {name} embeds, which `sordino plan` does not simulate, so it has no costs file. "
+            "`sordino calibrate` without --costs measures it and stores its pace."
         )
-    if pool.task == "embed":
-        raise SetupError(
-            f"Pool {name} embeds, which is not simulated. State its pace, or leave it auto."
-        )
-    model, gpus = find_models(config, [name], folder)[name], 0.0
-    if gpu_name() and (gpus := cluster_gpu_share(pool, its_nodes_have_gpus=True)):
-        pool = pool.model_copy(update={"engine": pool.engine.on_gpus()})
-    spec = PoolSpec(
-        name=name,
-        pool=pool,
-        model=model,
-        gpus=gpus,
-        public_prefixes=(),
-        context_tokens=model.context_in(pool),
-        passes=config.passes(name),
-        redis_url="",
-    )
-    tenancy = with_layers(TenancySpec.of(config, {}, {}, keys_required=False), {name: model})
-    settings = replace(engine_settings(pool, model.folder), adapters=tenancy.adapter_limits(name))
-    target = Target.of(pool, spec.passes, gpus > 0)
-    return spec, settings, target.within(spec.context_tokens, settings)
+
+
+def _refuse_a_bad_place(file: Path) -> None:
+    """Refuse now what would otherwise fail after minutes of measuring."""
+    if file.is_dir():
+        raise SetupError(f"Cannot write {file}: it is a folder.")
+    if not file.parent.is_dir():
+        raise SetupError(f"Cannot write {file}: there is no folder {file.parent}.")
 
 
 def choose_pool(config: Config, name: str | None) -> str:
@@ -156,21 +108,26 @@ def choose_pool(config: Config, name: str | None) -> str:
     return name
 
 
-def _measure(spec: PoolSpec, settings: EngineSettings, target: Target, redis_url: str) -> _Measured:
-    async def measure() -> _Measured:
-        async with connect(redis_url) as redis, starting(spec, settings, 0) as backend:
-            capabilities = await backend.capabilities()
-            once = partial(backend.measure, target.concurrency, target.context_tokens)
-            costs = await undisturbed(once, redis, None)
-            cache_tokens = backend.stats().free_blocks * BLOCK_TOKENS
-        await backend.stop()
-        return _Measured(costs, backend.hardware, cache_tokens, capabilities.invariant)
+def _show(scenario: Scenario, hardware: str, target: Target) -> None:
+    """Print the costs, what each pace would cost if that can be simulated, and the chosen pace."""
+    if scenario.pool.task == "embed":
+        out.print(_describe_embedder(scenario.sheet.costs, hardware))
+    else:
+        out.print(_describe_costs(scenario.sheet.costs, hardware, target))
+        out.print(_trade_table(scenario, target))
+    pace = scenario.pace_for(target)
+    out.print(f"\nHeadroom {target.headroom:g} gives pace: {describe_pace(pace)}")
+    for line in _describe_reservations(scenario):
+        out.print(line)
 
-    progress(f"Measuring {target.concurrency} streams at {target.context_tokens} tokens")
-    try:
-        return asyncio.run(measure())
-    except UnsupportedModelError as error:
-        raise SetupError(f"model: cannot be served: {error}") from None
+
+def _describe_embedder(costs: StepCosts, hardware: str) -> str:
+    return (
+        f"On {hardware}, a step takes {1000 * costs.step_s:.3g} ms, and each token in it up to "
+        f"{1000 * costs.token_s:.3g} ms more.\n"
+        "Embedders are not simulated, so there is no table of latency and bits, and no plan. To "
+        "try a pace on live traffic, set `shadow: true`."
+    )
 
 
 def _describe_costs(costs: StepCosts, hardware: str, target: Target) -> str:
@@ -202,7 +159,7 @@ def _describe_reservations(scenario: Scenario) -> Iterator[str]:
             )
 
 
-def _trade_table(scenario: Scenario, settings: EngineSettings, target: Target) -> Table:
+def _trade_table(scenario: Scenario, target: Target) -> Table:
     """Build the table of latency and bits at each headroom and load."""
     table = Table(
         "headroom",
@@ -212,14 +169,17 @@ def _trade_table(scenario: Scenario, settings: EngineSettings, target: Target) -
         "bits a token",
         title="Predicted by simulation: medians, and their ratio to unpaced",
     )
-    pool, costs = scenario.pool, scenario.sheet.costs
+    pool, sheet = scenario.pool, scenario.sheet
+    has_server = sheet.engine.backend == "vllm"
     predict = partial(
-        forecast, costs, settings, target, has_server=pool.backend == "vllm", clock=scenario.clock
+        forecast, sheet.costs, sheet.settings, target, has_server=has_server, clock=scenario.clock
     )
+    progress("Simulating the pool unpaced")
     unpaced = {load: predict(None, load=load) for load in _LOADS}
     for load, base in unpaced.items():
         table.add_row("unpaced", f"{load:.0%}", *_latencies(base, base), "no bound")
     for headroom in sorted({*_HEADROOMS, target.headroom}):
+        progress(f"Simulating it with headroom {headroom:g}")
         table.add_section()
         pace = scenario.pace_for(replace(target, headroom=headroom))
         for load, base in unpaced.items():
@@ -243,11 +203,17 @@ def _latencies(run: Figures, base: Figures) -> list[str]:
     return [f"{seconds:.2f} s ({seconds / unpaced_s:.1f}x)" for seconds, unpaced_s in pairs]
 
 
-async def _store_costs(redis_url: str, key: str, costs: StepCosts) -> None:
+async def _store_costs(redis_url: str, subject: Subject, measured: Measured) -> None:
+    key = costs_key(subject.settings, measured.hardware[0])
     async with connect(redis_url) as redis:
-        await redis.set(key, json.dumps(asdict(costs)))
+        await redis.set(key, json.dumps(asdict(measured.sheet.costs)))
 
 
-async def _store(redis_url: str, key: str, pace: Pace) -> None:
+async def _store_pace(redis_url: str, subject: Subject, measured: Measured) -> None:
+    """Store the pace for each of the pool's replicas, since whichever starts first sets it."""
+    target = subject.target
+    pace = choose_pace(measured.sheet.costs, target)
     async with connect(redis_url) as redis:
-        await store_pace(redis, key, pace, overwrite=True)
+        for hardware in measured.hardware:
+            key, *_ = pace_keys(subject.settings, hardware, target.passes, target.adapts)
+            await store_pace(redis, key, pace, overwrite=True)

@@ -184,6 +184,11 @@ class UpstreamBackend:
         lengths = context_tokens // 2, max(context_tokens, _LONG_PROMPT_TOKENS)
         return await self._measure(concurrency, lengths, _ROUNDS)
 
+    @property
+    def cache_tokens(self) -> float:
+        """The size of the server's cache. It is infinite if neither it nor the config says."""
+        return self._queue.limits.kv_cache_tokens
+
     async def purge(self, owner: str) -> int:
         """Purge nothing, since the protocol has no way to. The owner's salt is never sent again."""
         return 0
