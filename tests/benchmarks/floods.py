@@ -30,7 +30,8 @@ def setting_of(args):
         for each in fitted(trace, context_tokens)
     ]
     chats = retimed(chats, busy_replicas(chats, sheet) / LOAD)
-    return Setting(sheet, context_tokens, chats, args.pace, REPLICAS[args.replica])
+    replica = REPLICAS[args.replica]
+    return Setting(sheet, context_tokens, chats, args.pace, replica, fullness=args.fullness)
 
 
 def show(name, accounts, honest, trials, alone):
@@ -52,6 +53,7 @@ def main():
     parser.add_argument("--pace", choices=("levels", "fixed", "none"), default="levels")
     parser.add_argument("--half", choices=("first", "second"), default="second")
     parser.add_argument("--requests", type=int, default=300)
+    parser.add_argument("--fullness", type=float, default=0.5, help="of the pool's bucket")
     parser.add_argument("--skip", type=int, default=0, help="requests at the start of the half")
     parser.add_argument("--tenants", type=int, default=8, help="honest ones")
     parser.add_argument("--accounts", type=int, nargs="+", default=[1, 2, 4], help="that flood")

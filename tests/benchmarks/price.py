@@ -52,7 +52,7 @@ def simulate(traces, case):
 
 
 async def replay(service, args):
-    bench = live.Bench(service, None, args)
+    bench = live.Bench(service, args)
     await bench.saturate()
     report("capacity", tokens_per_s=bench.tokens_per_s)
     for pool in ("unpaced", "paced"):

@@ -12,10 +12,11 @@ import pytest
 
 from sordino.app.inputs.tenant_executor import TenantExecutor
 from sordino.app.planning.calibration import Target, choose_pace
-from sordino.app.planning.ledger import SimulatedLevels
+from sordino.app.planning.levels import SimulatedLevels
 from sordino.app.planning.simulation import POSTED_S
 from sordino.app.planning.trace import CostSheet
-from sordino.metering.bound.levels import TICK_S
+from sordino.metering.bound.descent import TICK_S
+from sordino.metering.levels.controller import Need
 from tests.app.front import Front, at_once, make_plan
 from tests.floods.replicas import BuiltinReplica
 from tests.virtual_clock import now, run
@@ -34,6 +35,7 @@ class Setting:
     guaranteed_cache_tokens: int | None = 0  # for each honest tenant
     chats_from_s: float = 1
     floods_from_s: float = 20
+    fullness: float = 0.5  # of the pool's bucket at the start
 
     @property
     def pool_config(self):
@@ -121,7 +123,7 @@ async def _play(setting, flood, accounts):
     beside = [asyncio.create_task(later(*each)) for each in enumerate(trial_names)]
     if setting.pace == "levels":
         history = front.path.pools.levels["shared"]
-        beside.append(asyncio.create_task(steer(history, replica)))
+        beside.append(asyncio.create_task(steer(history, replica, setting.fullness)))
     async with asyncio.TaskGroup() as chats:
         for each in setting.chats:
             await asyncio.sleep(START_S + setting.chats_from_s + each.at_s - now())
@@ -135,13 +137,13 @@ async def _play(setting, flood, accounts):
     return honest, trials
 
 
-async def steer(history, replica):
-    """Does the work of an ingress's feed of levels, with a bucket that starts half full."""
-    levels, need = SimulatedLevels(ADAPT_BITS, 0.5, history), 0
+async def steer(history, replica, fullness=0.5):
+    """Does the work of an ingress's feed of levels."""
+    levels, need = SimulatedLevels(ADAPT_BITS, history, fullness), Need()
     for tick in itertools.count(round(now() / TICK_S)):
         change = levels.tick(tick, need)
         await asyncio.sleep((tick + 1) * TICK_S - POSTED_S - now())
-        need = replica.load().need
+        need = Need.of([replica.load()])
         if change:
             replica.follow(change)
         await asyncio.sleep(POSTED_S)

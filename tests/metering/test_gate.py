@@ -14,6 +14,7 @@ from sordino.metering.bound.schedule import (
     Pace,
 )
 from tests.metering.gates import gate_at, look, replay
+from tests.metering.levels import held
 
 PACE = Pace(first_ms=2000, prompt_token_ms=10, token_ms=250)
 TARIFF = Tariff(PACE)
@@ -108,12 +109,12 @@ def test_the_hold_wanted_at_a_slip_is_enough_for_the_rest_of_the_stream(size):
 
 
 def with_levels(*changes, known_until=10**6, **start):
-    (history := LevelHistory()).learn([(0, 0), *changes], known_until)
+    (history := LevelHistory()).learn(held((0, 0), *changes), known_until)
     return gate_at(TARIFF, 3, 3, history, **start)
 
 
 def test_a_gap_follows_the_level_at_the_look_before_it_and_the_context():
-    assert replay(with_levels((32, 8)), [0] * 3) == [3, 3.25, 3.25 + 0.25 * LEVELS[8].gap]
+    assert replay(with_levels((3.2, 8)), [0] * 3) == [3, 3.25, 3.25 + 0.25 * LEVELS[8].gap]
     curved = Tariff(Pace(0, 0, 250, context_token_us=1000))
     assert replay(gate_at(curved, 3, 3, prompt_tokens=249), [0] * 3) == pytest.approx(
         [3, 3.5, 4.001]
@@ -121,8 +122,8 @@ def test_a_gap_follows_the_level_at_the_look_before_it_and_the_context():
 
 
 def test_a_rise_puts_off_a_first_token_for_a_punctual_price_even_after_it_has_passed():
-    gate = with_levels((10, 4), (20, 0))
-    assert replay(gate, [6]) == [3 + 2 * (LEVELS[4].first - 1)]
+    gate = with_levels((1, 8), (2, 0))
+    assert replay(gate, [6]) == [3 + 2 * (LEVELS[8].first - 1)]
     assert (gate.purse.spent_microbits, gate.slips) == (2 * 23, 0)
 
 
@@ -134,14 +135,14 @@ def test_a_frame_is_due_when_its_last_token_would_be():
 
 
 def test_a_rise_within_a_frame_puts_it_off_for_a_punctual_price():
-    (history := LevelHistory()).learn([(0, 0), (40, 8)], 10**6)
+    (history := LevelHistory()).learn(held((0, 0), (4, 8)), 10**6)
     gate = gate_at(TARIFF, 3, 8, history, framing=Framing(4))
     assert replay(gate, [0] * 8)[::4] == [3.75, 4 + 3 * 0.25 * LEVELS[8].gap]
     assert (gate.purse.spent_microbits, gate.slips) == (9 * 23, 0)
 
 
 def test_a_token_is_not_here_until_its_level_is():
-    gate = with_levels(known_until=31)
+    gate = with_levels(known_until=78)
     assert replay(gate, [0, 0]) == [3]
     assert gate.slips == 1
 

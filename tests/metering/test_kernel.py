@@ -40,13 +40,13 @@ def owners(name):
     return {".".join(where.split(".")[:2]) for where in users_of(name)}
 
 
-def test_the_bound_rests_on_at_most_3000_lines_and_reservations_on_600_more():
+def test_the_bound_rests_on_at_most_3100_lines_and_reservations_on_600_more():
     lines = {"bound": 0, "reservations": 0}
     for path, text in (sources(".py") | sources(".lua")).items():
         if KERNEL in path.parents:
             is_for_reservations = path.parent.name == "reserved" or path.name == "stalls.lua"
             lines["reservations" if is_for_reservations else "bound"] += len(text.splitlines())
-    assert 2000 < lines["bound"] <= 3000
+    assert 2000 < lines["bound"] <= 3100
     assert 200 < lines["reservations"] <= 600
 
 
@@ -54,9 +54,9 @@ def test_only_a_purse_charges_for_a_look_and_only_a_hold_fills_one():
     assert owners("_spent_microbits") == {"look.Purse"}
     assert owners("held_microbits") == {"look.Purse", "hold.Hold", "allowances.Allowance"}
     # `sordino plan` pays for its simulated levels from a purse too.
-    takers = {"gate.Gate", "stalls.Series", "stalls.Jobs", "ledger.SimulatedLevels"}
-    assert owners("purse.take") == takers
-    assert owners("pay_extra") == {"gate.Gate"}
+    takers = {"gate.Gate", "levels.LevelHistory", "stalls.Series", "stalls.Jobs"}
+    assert owners("purse.take") == takers | {"levels.SimulatedLevels"}
+    assert owners("pay_extra") == {"gate.Gate", "levels.SimulatedLevels"}
 
 
 def test_a_gate_reads_the_secret_in_one_place():

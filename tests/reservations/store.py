@@ -18,6 +18,7 @@ def ledger_us():
 class Store:
     def __init__(self, url):
         self.redis, self.is_down = Redis.from_url(url, decode_responses=True), False
+        self.frozen_until_s = 0.0
         self.redis.flushall()
 
     def client(self, delay_s=0.0):
@@ -35,6 +36,8 @@ class _Client:
 
     async def run(self, command, *args, **named):
         await asyncio.sleep(self._delay_s)
+        if (frozen_s := self._store.frozen_until_s - asyncio.get_running_loop().time()) > 0:
+            await asyncio.sleep(frozen_s)
         if self._store.is_down:
             raise ConnectionError("the test has cut Redis off")
         return command(*args, **named)

@@ -940,6 +940,7 @@ class Isolation(_message.Message):
         FIRST_FACTOR_FIELD_NUMBER: _builtins.int
         GAP_FACTOR_FIELD_NUMBER: _builtins.int
         REFUSAL_CHANCE_FIELD_NUMBER: _builtins.int
+        PROMPT_FACTOR_FIELD_NUMBER: _builtins.int
         adapt_bits: _builtins.float
         """What the pool may spend on its levels each hour."""
         bits: _builtins.float
@@ -949,6 +950,7 @@ class Isolation(_message.Message):
         first_factor: _builtins.float
         gap_factor: _builtins.float
         refusal_chance: _builtins.float
+        prompt_factor: _builtins.float
         def __init__(
             self,
             *,
@@ -958,10 +960,11 @@ class Isolation(_message.Message):
             first_factor: _builtins.float = ...,
             gap_factor: _builtins.float = ...,
             refusal_chance: _builtins.float = ...,
+            prompt_factor: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "level", b"level"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "adapt_bits", b"adapt_bits", "bits", b"bits", "first_factor", b"first_factor", "gap_factor", b"gap_factor", "level", b"level", "refusal_chance", b"refusal_chance"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_level", b"_level", "adapt_bits", b"adapt_bits", "bits", b"bits", "first_factor", b"first_factor", "gap_factor", b"gap_factor", "level", b"level", "prompt_factor", b"prompt_factor", "refusal_chance", b"refusal_chance"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__level: _TypeAlias = _typing.Literal["level"]  # noqa: Y015
         _WhichOneofArgType__level: _TypeAlias = _typing.Literal["_level", b"_level"]  # noqa: Y015

@@ -11,6 +11,7 @@ from sordino.replicas.backends.base import Capabilities
 from sordino.v1.inference_pb2 import Isolation
 from tests.app.front import PACE, Front, ScriptedEngine, make_plan
 from tests.app.telemetry.test_telemetry import samples
+from tests.metering.levels import held
 from tests.virtual_clock import now, run
 
 SLOW_PROMPTS = {"pace": PACE | {"prompt_token_ms": 100}}
@@ -21,7 +22,7 @@ UNBACKED = {"guaranteed_cache_tokens": 0}
 
 def front_at(level, pool=ADAPTIVE, tenants=None):
     front = Front(make_plan(pool, tenants))
-    front.path.pools.levels["shared"].learn([(0, level)], 10**9)
+    front.path.pools.levels["shared"].learn(held((0, level)), 10**9)
     return front
 
 
@@ -39,23 +40,42 @@ def test_a_prompts_time_follows_the_cost_curve_of_what_is_not_cached():
     assert run(twice()) == [2 + 10 + 5, 2 + 0.4 + 0.392]
 
 
+# With levels, each prompt's 4 s of work moves the clock on by 4 / 0.66 s, and the burst is 64 s.
 @pytest.mark.parametrize(
-    ("pool", "waits_s"), [({}, [6, 10, 14, 18]), (ADAPTIVE, [6, 6, 7.697, 12.545])]
+    ("pool", "waits_s"), [({}, [6, 10, 14, 18]), (ADAPTIVE, [6] * 11 + [8.667, 14.727])]
 )
 def test_with_levels_a_tenant_may_burst_within_its_rate(pool, waits_s):
-    front = front_at(0, SLOW_PROMPTS | pool)
+    front = front_at(0, SLOW_PROMPTS | pool, tenants={"a": ROOMY})
 
     async def burst():
-        return await asyncio.gather(*(wait_s(front, prompt=letter * 40) for letter in "abcd"))
+        letters = "abcdefghijklm"[: len(waits_s)]
+        return await asyncio.gather(*(wait_s(front, prompt=letter * 40) for letter in letters))
 
     assert run(burst()) == waits_s
 
 
 def test_a_request_starts_at_the_level_of_its_arrival_which_its_report_names():
     front = front_at(4)
-    assert run(front.call(2)).times == [6, 7.85]
+    assert run(front.call(2)).times == [2.2, 4.15]
     levels = Isolation(**run(front.report("isolation"))).levels
-    assert (levels.level, levels.first_factor, levels.gap_factor, levels.bits) == (4, 3, 1.85, 2052)
+    assert (levels.level, levels.first_factor, levels.gap_factor, levels.bits) == (
+        4,
+        1.1,
+        1.95,
+        2052,
+    )
+    assert levels.prompt_factor == 2.7
+
+
+@pytest.mark.parametrize(("tokens", "stretched_s"), [(10, 1), (40, 1.5)])
+def test_a_level_stretches_the_start_of_a_prompts_work_whether_it_came_before_or_after(
+    tokens, stretched_s
+):
+    steady, rising = front_at(4, SLOW_PROMPTS | ADAPTIVE), Front(make_plan(SLOW_PROMPTS | ADAPTIVE))
+    rising.path.pools.levels["shared"].learn(held((0, 0), (1, 4)), 10**9)
+    for front in (steady, rising):
+        due_s = 2 * 1.1 + tokens / 10 + stretched_s * (2.7 - 1)
+        assert run(wait_s(front, prompt="x" * tokens)) == pytest.approx(due_s)
 
 
 @pytest.mark.parametrize("level", range(SLOWEST_SERVING, len(LEVELS)))
@@ -153,14 +173,14 @@ def test_early_looks_leave_the_bits_that_a_requests_other_choices_need(bits, con
 @pytest.mark.parametrize(("stall_s", "slips"), [(0.5, 0), (0, 1)])
 def test_an_ingress_that_stalls_waits_for_its_levels_but_a_punctual_one_does_not(stall_s, slips):
     front = Front(make_plan(ADAPTIVE))
-    (history := front.path.pools.levels["shared"]).learn([(0, 0)], 10)
+    (history := front.path.pools.levels["shared"]).learn(held((0, 0)), 10)
 
     async def stall():
         calling = asyncio.create_task(front.call(1))
         await asyncio.sleep(1.99)
         asyncio.get_running_loop().stall(stall_s)
         await asyncio.sleep(0.03)
-        history.learn([(0, 0)], 10**9)
+        history.learn(held((0, 0)), 10**9)
         return await calling
 
     assert run(stall()).usage.slips == slips

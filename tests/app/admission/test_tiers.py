@@ -14,6 +14,7 @@ from sordino.v1.inference_pb2 import Isolation
 from tests.app.admission.test_pacing import ADAPTIVE, ROOMY, SLOW_PROMPTS, front_at
 from tests.app.front import Front, Transcript, at_once, make_plan
 from tests.app.telemetry.test_telemetry import samples
+from tests.metering.levels import held
 from tests.virtual_clock import now, run
 
 TIERS = ["priority", "default", "flex"]
@@ -191,10 +192,12 @@ def test_flex_waits_on_its_prompt_clock_before_it_is_admitted():
 
 def test_flex_starts_at_the_level_of_its_turn():
     front = Front(make_plan(ADAPTIVE | CLOCKED, {"a": {"budget": {"concurrent": 1}}}))
-    front.path.pools.levels["shared"].learn([(0, 0), (171, 2)], 10**9)
+    front.path.pools.levels["shared"].learn(held((0, 0), (17.08, 2)), 10**9)
     [(first, second)] = play(lambda: flex(front, 2))
     assert first.times == [17.03]
-    assert second.times[0] - second.began_at == pytest.approx(2 * 1.6 + 15 * 1.55 - 0.03)
+    assert second.times[0] - second.began_at == pytest.approx(
+        2 * LEVELS[2].first + 15 * 1.55 - 0.03
+    )
 
 
 def test_flex_leaves_the_bits_that_the_default_tier_needs():
@@ -336,9 +339,9 @@ def test_flex_leaves_bits_in_its_groups_bucket_too():
 def test_the_report_gives_each_granted_tiers_terms():
     tiers = Isolation(**run(front_at(4, tenants={"a": ALL}).report("isolation"))).tiers
     assert [(t.name, t.pace.first_ms, t.first_ms, t.token_ms, t.most_wait_s) for t in tiers] == [
-        ("priority", 2000, 3200, 1550, 0),
-        ("default", 2000, 6000, 1850, 0),
-        ("flex", 17_000, 42_000, 7200, 900),
+        ("priority", 2000, 2000, 1750, 0),
+        ("default", 2000, 2200, 1950, 0),
+        ("flex", 17_000, 38_200, 7200, 900),
     ]
     assert [each["name"] for each in run(Front().report("isolation"))["tiers"]] == TIERS[1:]
 

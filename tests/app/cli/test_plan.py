@@ -14,6 +14,7 @@ from tests.app.front import make_config
 
 COSTS = Path(__file__).parents[3] / "cluster/h100-8b-estimate.json"
 HEADER = "arrival_s,prompt_tokens,output_tokens"
+RICH = 10**6  # adapt_bits that no short trace overspends, so that it is played only once
 CLEAN = f"{HEADER},tenant\n0.5,1200,30,é\n2,40,7,b\n"
 
 
@@ -41,7 +42,7 @@ def plan(sordino, trace, tmp_path):
 def test_levels_spare_the_bits_that_a_fixed_pace_pays_in_a_burst(plan):
     fixed, adaptive = (
         json.loads(plan("--replicas", 1, "--adapt-bits", bits, "--json"))["options"][0]
-        for bits in (0, 2048)
+        for bits in (0, RICH)
     )
     assert fixed["unpaced"] == adaptive["unpaced"]
     assert fixed["paced"]["bits_per_million_tokens"] > 1000
@@ -51,7 +52,7 @@ def test_levels_spare_the_bits_that_a_fixed_pace_pays_in_a_burst(plan):
 
 @pytest.mark.slow
 def test_it_prints_a_table_and_settings_that_load_and_draws_a_plot(plan, tmp_path):
-    printed = plan("--replicas", 1)
+    printed = plan("--replicas", 1, "--adapt-bits", RICH)
     assert "unpaced " in printed and "were not measured" in printed
     settings = yaml.safe_load(printed[printed.index("pools:") : printed.index(str(tmp_path))])
     config = Config.model_validate(make_config(settings["pools"]["shared"], settings["tenants"]))
@@ -64,7 +65,7 @@ def test_costs_that_were_measured_on_vllm_are_played_with_its_queue(plan, tmp_pa
     sheet = json.loads(COSTS.read_text())
     sheet["engine"]["backend"] = "vllm"
     (path := tmp_path / "vllm.json").write_text(json.dumps(sheet))
-    printed = plan("--replicas", 1, "--costs", path)
+    printed = plan("--replicas", 1, "--costs", path, "--adapt-bits", RICH)
     assert "Simulated for vLLM and its queue" in printed
 
 
@@ -72,14 +73,14 @@ def test_costs_that_were_measured_on_vllm_are_played_with_its_queue(plan, tmp_pa
 def test_each_tier_gets_its_figures_and_a_batch_gets_the_slots_that_it_needs(plan, trace, tmp_path):
     chats = (f"{n},500,20,chat,{['', 'Priority', 'auto'][n % 3]}" for n in range(30))
     trace("\n".join([f"{HEADER},tenant,service_tier", *chats, *["1,200,10,nightly,flex"] * 400]))
-    found = json.loads(plan("--replicas", 1, "--json"))
+    found = json.loads(plan("--replicas", 1, "--adapt-bits", RICH, "--json"))
     option, tenants = found["options"][0], found["settings"]["tenants"]
     requests = {tier: each["requests"] - each["refused"] for tier, each in option["tiers"].items()}
     assert requests == {"priority": 10, "default": 20, "flex": 400}
     assert option["paced"]["p99_request_s"] < 2 < option["tiers"]["flex"]["median_request_s"]
     assert "priority" in tenants["chat"]["tiers"]
     assert tenants["nightly"]["budget"]["concurrent"] >= 400 / 16
-    assert " flex " in plan("--replicas", 1)
+    assert " flex " in plan("--replicas", 1, "--adapt-bits", RICH)
     trace(f"{HEADER},service_tier\n1,2,3,batch")
     assert "line 2: service_tier must be one of auto, priority" in plan()
 
@@ -88,6 +89,7 @@ def test_each_tier_gets_its_figures_and_a_batch_gets_the_slots_that_it_needs(pla
     ("args", "said"),
     [
         (["--adapt-bits", 5], "at least 64"),
+        (["--max-token-ms", "inf"], "--max-token-ms: must be a finite number"),
         (["--plot", "plan.txt"], "--plot: must name"),
         (["--costs", "none.json"], "Cannot read none.json"),
         (["--costs", __file__], "Invalid JSON"),

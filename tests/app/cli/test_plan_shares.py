@@ -70,6 +70,11 @@ def test_it_prints_the_others_figures_and_lines_that_load(plan):
     assert tight["tenants"]["clinic"]["reserved_share"] > config.reservations("shared")[0].share
 
 
+def test_a_reserved_tenants_tokens_can_have_a_target_too(plan):
+    printed = plan("--reserve", "clinic", "--max-slowdown", 9, "--max-token-ms", 1)
+    assert "None of these" in printed and "within 1 ms a token" in printed and "token ms" in printed
+
+
 def test_a_budget_groups_member_reserves_for_the_whole_group(plan):
     tenants = {name: {"budget_group": "trust"} for name in ("bank", "clinic")}
     asked = "--reserve", "clinic", "--max-slowdown", 9, "--json"
@@ -141,12 +146,12 @@ def test_a_configs_reserved_and_unpaced_tenants_are_planned_as_they_would_run(pl
 def test_calibrate_stores_the_costs_that_a_model_clock_reads(
     sordino, tmp_path, redis_url, monkeypatch
 ):
-    def measure(spec, settings, *_):
-        keys.append(costs_key(settings, "a CPU"))
-        return calibrate._Measured(SHEET.costs, "a CPU", cache_tokens=0, is_invariant=True)
+    def measure(subject, _):
+        keys.append(costs_key(subject.settings, "a CPU"))
+        return calibrate.Measured(SHEET, ["a CPU"])
 
     keys = []
-    monkeypatch.setattr(calibrate, "_measure", measure)
+    monkeypatch.setattr(calibrate, "measure", measure)
     monkeypatch.setattr("sordino.app.planning.calibration._REQUESTS", 2)
     pool = {"pace": "auto", "front_ms": 30, "engine": {"kv_cache_tokens": 1024}}
     tenants = {"bank": {"reserved_share": 0.125}, "a": {}}

@@ -45,6 +45,19 @@ def traffic(count, per_s, tiers):
     ]
 
 
+def chats():
+    """Sessions that outgrow the cache. Each starts with a system prompt, and two come at once."""
+    draw, trace = random.Random(0), []
+    for number in range(12):
+        tenant, said = TENANTS[number // 2 % 3], 64
+        for turn in range(3):
+            at_s = 120 * turn + 15 * (number // 2) * (-1) ** turn + 75 * (turn % 2) + number / 50
+            prompt = said + draw.randint(300, 500)
+            trace.append(Arrival(at_s, prompt, 8, tenant, "default", said, str(number), turn))
+            said = prompt + 8
+    return sorted(trace)
+
+
 class Distant:
     """A replica that is as far from the front as the simulation takes it to be."""
 
@@ -61,28 +74,36 @@ class Distant:
                 yield output
 
 
-async def through_the_request_path(trace, pace, adapt_bits, replica):
-    """Returns each request's first and last times, slips and charge, or None if it was refused."""
+async def through_the_request_path(trace, pace, adapt_bits, replica, guaranteed_tokens=0):
+    """Returns each request's first and last times, slips, charge and cached tokens, or None."""
 
     async def call(number, arrival):
         await asyncio.sleep(START_S + arrival.at_s - now())
-        prompt = f"{number} ".ljust(arrival.prompt_tokens, ".")
+        before = said[arrival.tenant, arrival.session] if arrival.turn else "#" * 4096
+        prompt = f"{before[: arrival.cached_tokens]}{number} ".ljust(arrival.prompt_tokens, ".")
+        said[arrival.tenant, arrival.session] = prompt + "x" * arrival.output_tokens
         seen = await front.call(
             arrival.output_tokens, arrival.tenant, prompt, service_tier=arrival.tier
         )
         if seen.error:
             return None
         first_s, last_s = (seen.times[n] - START_S - arrival.at_s for n in (0, -1))
-        return first_s, last_s, seen.usage.slips, seen.usage.microbits
+        return first_s, last_s, seen.usage.slips, seen.usage.microbits, seen.usage.cached_tokens
 
+    said = {}  # the latest prompt and answer of each session
     pool = {
+        "engine": {"kv_cache_tokens": SHEET.engine.kv_cache_tokens},
         "pace": asdict(pace) if pace else "none",
         "adapt_bits": adapt_bits,
         "front_ms": None,
         "max_wait_s": MAX_WAIT_S,
         "query_bits": 0,
     }
-    tenant = {"tiers": TIERS, "guaranteed_cache_tokens": 0, "budget": {"bits": 10**5}}
+    tenant = {
+        "tiers": TIERS,
+        "guaranteed_cache_tokens": guaranteed_tokens,
+        "budget": {"bits": 10**5},
+    }
     front = Front(make_plan(pool, dict.fromkeys(TENANTS, tenant)), Distant(replica))
     await replica.start()
     await asyncio.sleep(START_S - now())
@@ -96,7 +117,7 @@ async def through_the_request_path(trace, pace, adapt_bits, replica):
     return seen
 
 
-def through_the_simulation(trace, pace, adapt_bits, has_server=False):
+def through_the_simulation(trace, pace, adapt_bits, has_server=False, guaranteed_tokens=0):
     pool = SimulatedPool(
         costs=COSTS,
         settings=SHEET.settings,
@@ -104,9 +125,13 @@ def through_the_simulation(trace, pace, adapt_bits, has_server=False):
         adapt_bits=adapt_bits,
         max_wait_s=MAX_WAIT_S,
         has_server=has_server,
+        guaranteed_blocks=dict.fromkeys(TENANTS, guaranteed_tokens // 16),
     )
     played = simulate_pool(pool, trace)
-    served = {s.arrival: (s.first_s, s.request_s, s.slips, s.microbits) for s in played.served}
+    served = {
+        s.arrival: (s.first_s, s.request_s, s.slips, s.microbits, s.cached_tokens)
+        for s in played.served
+    }
     return [served.get(arrival) for arrival in trace], played
 
 
@@ -130,6 +155,29 @@ def test_levels_and_flex_give_the_same_times_and_charges():
     assert max(each.first_s for each in played.of("flex").served) > 35  # so it waited for another
     real = run(through_the_request_path(trace, pace, ADAPT_BITS, BuiltinReplica(SHEET)))
     assert_alike(planned, real)
+
+
+@pytest.mark.parametrize("guaranteed_tokens", [0, 1024])
+def test_cached_prefixes_give_the_same_due_times_early_looks_and_misses(guaranteed_tokens):
+    trace, pace = chats(), Pace(400, 5, 80)
+    planned, played = through_the_simulation(trace, pace, 0, guaranteed_tokens=guaranteed_tokens)
+    looks = [each for each in played.served if each.early_microbits]
+    assert {each.cached_tokens + 16 > each.arrival.cached_tokens for each in looks} == {True, False}
+    is_backed = any(each.cached_tokens and not each.early_microbits for each in played.served)
+    assert is_backed == bool(guaranteed_tokens)
+    real = run(through_the_request_path(trace, pace, 0, BuiltinReplica(SHEET), guaranteed_tokens))
+    assert_alike(planned, real)
+
+
+def test_early_looks_that_miss_together_fall_back_to_the_same_times():
+    """The last two come at once, after a neighbour has evicted their prefix."""
+    hopes = [Arrival(at_s, 500, 2, "a", cached_tokens=480) for at_s in (0, 10, 60, 60.1)]
+    others = [Arrival(at_s, 2800, 2, "b") for at_s in (15, 30, 45)]
+    trace, pace = sorted([*hopes, *others]), Pace(400, 5, 80)
+    planned, played = through_the_simulation(trace, pace, 0)
+    first, second = played.of_tenants("a").served[-2:]
+    assert second.first_s - first.first_s > MAX_WAIT_S / 2
+    assert_alike(planned, run(through_the_request_path(trace, pace, 0, BuiltinReplica(SHEET))))
 
 
 def test_an_unpaced_pool_gives_the_same_times():

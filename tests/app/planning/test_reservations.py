@@ -55,7 +55,7 @@ def test_it_gives_the_times_slips_and_refusals_of_the_real_feeds(pool, exact_ste
             world.call_at(
                 at_s + PAUSE_S - READY_S, output, tenant=tenant, prompt=f"{n} ".ljust(prompt, ".")
             )
-            for n, (at_s, prompt, output, tenant, _) in enumerate(TRACE)
+            for n, (at_s, prompt, output, tenant, *_) in enumerate(TRACE)
         ]
         return dict(zip(TRACE, await asyncio.gather(*calls), strict=True))
 

@@ -126,7 +126,7 @@ def test_a_level_that_the_observer_raises_itself_does_not_end_the_trials():
 def test_a_level_that_never_comes_down_is_waited_for_once_and_is_mentioned():
     result = result_of(pool := Levelled(stays_s=10**6))
     assert "mostly above level 0" in result["notes"][0]
-    assert 30 + 60 * 0.6 < pool.observer_sent_s[-1] < 60 + 60 * 0.6
+    assert 130 + 60 * 0.6 < pool.observer_sent_s[-1] < 160 + 60 * 0.6
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ from sordino.replicas.model.adapter import synthetic_pairs
 from sordino.replicas.pool.failover import resuming
 from sordino.replicas.protocol.settings import EngineSettings
 from tests.app.front import LOG_KEY, EmptyDirectory, Front, at_once, make_plan
+from tests.metering.levels import held
 from tests.metering.test_ledger_against_model import TEST_CLOCK
 from tests.replicas.adapters import limits_of
 from tests.replicas.models import SMOLLM, download, save_tiny
@@ -52,8 +53,8 @@ LEVELLED = {
     "frame_tokens": 3,
     "engine": {"kv_cache_tokens": 4096},
 }
-# By tick: a rise before a first token, one within a stream, a fall, and a level that refuses.
-LEVEL_CHANGES = ((0, 0), (13, 2), (225, 4), (400, 1), (790, 12), (900, 0))
+# In seconds: a rise before a first token, one within a stream, a fall, and a level that refuses.
+LEVEL_CHANGES = ((0, 0), (1.28, 2), (22.48, 4), (40, 1), (79, 12), (90, 0))
 PATTERN = {"type": "string", "pattern": "^[a-z]*[a-m][a-z]{16}$"}  # its lexer outgrows its limit
 SCHEMA = {"type": "json_schema", "json_schema": {"schema": PATTERN}}
 LONG = "The ferry leaves at nine and returns at five. " * 8
@@ -81,7 +82,7 @@ class Secret:
     load_s: float = 0  # how long a request waits for its adapter
     redis_s: float = 0  # how long each call to Redis takes
     refusals: int = 0  # of a neighbour's, before the observer's first call
-    level_changes: tuple[tuple[int, int], ...] = LEVEL_CHANGES  # the pool pays for these
+    level_changes: tuple[tuple[float, int], ...] = LEVEL_CHANGES  # the pool pays for these
 
 
 CHAT = {"prompt": None, "messages": [{"role": "user", "content": LONG}]}
@@ -369,5 +370,5 @@ def observe(
             scripts=SlowDirectory(secret.redis_s),
         )
         front.path.ledger.offset_s += 1_800_000_000
-        front.path.pools.levels["shared"].learn(secret.level_changes, 10**6)
+        front.path.pools.levels["shared"].learn(held(*secret.level_changes), 10**6)
         return run(play()), replicas

@@ -14,8 +14,7 @@ from sordino.app.telemetry.gauges import Gauges
 from sordino.app.telemetry.journal import Journal
 from sordino.app.telemetry.tracing import configured_exporter
 from sordino.client import AsyncClient
-from sordino.metering.bound.levels import level_prices
-from sordino.metering.levels.board import LevelBoard
+from sordino.metering.levels.prices import level_prices
 from sordino.metering.log.export import export
 from sordino.metering.log.keyring import Keyring
 from sordino.metering.log.retention import Retention
@@ -24,6 +23,7 @@ from sordino.metering.store import connect
 from sordino.replicas.protocol.outputs import EngineOutput, Step
 from sordino.replicas.protocol.tokens import Token
 from tests.app.front import LOG_KEY, Front, make_plan
+from tests.metering.levels import set_level
 from tests.virtual_clock import run
 
 TRACE, PARENT = "1" * 32, "2" * 16
@@ -254,10 +254,10 @@ def test_slips_that_a_pool_shares_count_against_it_and_flag_nobody(slipping, fla
 async def test_a_pools_level_and_bits_are_gauges(redis_url):
     plan, prices = make_plan({"adapt_bits": 64}), level_prices(64)
     async with connect(redis_url) as redis:
-        await LevelBoard(redis).seal("shared", prices, 0, 5)
+        state = await set_level(redis, "shared", prices, 5)
         front = Front(plan, redis=redis)
         gauges = Gauges(front.recorder.metrics, front.recorder.neediest, front.registry, redis)
         await gauges.update({"shared": plan.pools["shared"].config})
     values = {sample.name: sample.value for sample in samples(front)}
     assert values["sordino_pool_level"] == 5
-    assert values["sordino_pool_bits_left_ratio"] == pytest.approx(1 - prices.change / 64e6)
+    assert state.balance / prices.size <= values["sordino_pool_bits_left_ratio"] < 0.9

@@ -15,11 +15,13 @@ from sordino.app.planning.options import lanes_for
 from sordino.app.planning.trace import retimed
 from sordino.app.probe.canaries import words
 from sordino.metering.levels.board import LevelBoard
-from sordino.metering.store import connect, redis_key
+from sordino.metering.levels.prices import level_prices
+from sordino.metering.store import connect
 from tests.benchmarks.gpu.job import reported
 from tests.benchmarks.gpu.service import POOLS, configure, keeping_logs, over_http
 from tests.benchmarks.levels import simulated
 from tests.benchmarks.price import ENOUGH, GPU_TARGETS, part_within
+from tests.metering.levels import start_afresh
 
 LOADS = (0.2, 0.35, 0.5, 0.65, 0.8)
 ADAPT_BITS = POOLS["paced"]["adapt_bits"]
@@ -105,12 +107,12 @@ class Replayer:
                 errors[str(getattr(error, "status", type(error).__name__))] += 1
 
         async with connect(self._service.redis_url) as redis:
-            board = LevelBoard(redis)
+            board, prices = LevelBoard(redis), level_prices(ADAPT_BITS)
             if self._pool == "paced":
-                await self._reset_level(redis, board)
-            before, cpu_s = await board.read(self._pool), time.process_time()
+                await start_afresh(redis, self._pool, ADAPT_BITS, FULLNESS)
+            before, cpu_s = await board.read(self._pool, prices), time.process_time()
             answers = [each for each in await asyncio.gather(*map(arrive, part)) if each]
-            after, cpu_s = await board.read(self._pool), time.process_time() - cpu_s
+            after, cpu_s = await board.read(self._pool, prices), time.process_time() - cpu_s
 
         times = [(a.first_s, a.total_s, a.usage["completion_tokens"]) for a in answers]
         within = [part_within(target, times, len(part)) for target in GPU_TARGETS]
@@ -135,11 +137,3 @@ class Replayer:
             ) / 1e6 + ADAPT_BITS * run_s / 3600
         self._job.report(f"{self._pool}, load {load}", **figures)
         return within[0]
-
-    async def _reset_level(self, redis, board):
-        """Let a full bucket bring the pool down to level 0, so that no run follows the last."""
-        key, give_up_s = redis_key("level", self._pool), time.monotonic() + CALM_S
-        await redis.hset(key, "balance", ADAPT_BITS * 10**6)
-        while (await board.read(self._pool)).level and time.monotonic() < give_up_s:  # noqa: ASYNC110
-            await asyncio.sleep(0.5)
-        await redis.hset(key, "balance", int(ADAPT_BITS * 10**6 * FULLNESS))

@@ -5,38 +5,39 @@ import asyncio
 import json
 import time
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 
-from sordino.app.planning.figures import Figures
-from sordino.app.planning.runs import SimulatedPool
-from sordino.app.planning.simulation import simulate_pool
+from sordino.app.cli.planning.calibrate import measured_costs
+from sordino.app.config.schema import Config, PaceConfig
+from sordino.app.planning.options import try_pool
+from sordino.app.planning.scenario import Scenario
 from sordino.app.planning.trace import retimed
 from sordino.metering.levels.board import LevelBoard
-from sordino.metering.store import connect, redis_key
-from sordino.replicas.engine.worker import EngineWorker
-from sordino.replicas.protocol.settings import EngineSettings
-from sordino.replicas.scheduler.costs import StepCosts
+from sordino.metering.levels.prices import level_prices
+from sordino.metering.store import connect
 from tests.benchmarks.harness import MODEL, UNLIMITED, Users, Words, running
 from tests.benchmarks.levels.simulated import half
-from tests.replicas.models import download
+from tests.metering.levels import start_afresh
+from tests.server import config_of
 
 POOLS = {"paced": {"pace": "auto", "adapt_bits": 2048}, "unpaced": {"pace": "none"}}
 TENANTS = {f"tenant-{n + 1}": {"budget": {"concurrent": 64, "bits": 4096}} for n in range(8)}
 OTHERS = {name: {"guaranteed_cache_tokens": 0, "budget": {}} for name in ("chatter", "copier")}
 OTHERS |= {"trial": {"budget": UNLIMITED | {"concurrent": 16}}}
-PARTS = ("loads", "overload", "floods", "turns", "idle")
+PARTS = ("loads", "overload", "frozen", "floods", "turns", "idle")
 TRIALS = {f"trial-{n}": {"budget": {}} for n in range(4)}
 SMALL_CACHE_TOKENS = 8192
 CLIENTS = 48
 
 
 class Bench:
-    def __init__(self, service, costs, args):
-        self.service, self.costs, self.args = service, costs, args
+    def __init__(self, service, args, sheet=None):
+        self.service, self.args, self.sheet = service, args, sheet
         self.redis = connect(service.redis_url)
         self.board = LevelBoard(self.redis)
         self.trace = [
@@ -53,7 +54,7 @@ class Bench:
     async def saturate(self):
         async def client():
             while waiting:
-                _, prompt, output, tenant, _ = waiting.pop()
+                _, prompt, output, tenant, *_ = waiting.pop()
                 await users.call(tenant, prompt, output)
 
         part = self.trace[: self.args.requests]
@@ -66,33 +67,28 @@ class Bench:
 
     async def measure_capacity(self):
         part, seconds = await self.saturate()
-        # Here the front and the clients take CPU from the engine, whose costs were measured alone.
-        alone = SimulatedPool(self.costs, EngineSettings("", max_rows=CLIENTS), None)
-        run = simulate_pool(alone, [each._replace(at_s=0) for each in part])
-        self.crowding = seconds / run.seconds
-        rates = {"requests_per_s": len(part) / seconds, "tokens_per_s": self.tokens_per_s}
-        report("capacity", **rates, crowding=self.crowding)
+        report("capacity", requests_per_s=len(part) / seconds, tokens_per_s=self.tokens_per_s)
 
-    def predict(self, pool, trace, crowding):
-        costs = StepCosts(*(price * crowding for price in self.costs.prices()))
-        simulated = SimulatedPool(costs, EngineSettings(""), None)
-        if tariff := self.service.policies[pool].tariff:
-            fullness = self.args.fullness
-            simulated = replace(simulated, tariff=tariff, adapt_bits=2048, fullness=fullness)
-        return Figures.of(simulate_pool(simulated, trace)).median_request_s
+    def predict(self, trace):
+        """What `sordino plan` says of a window, given the pace that the pool has."""
+        pace = PaceConfig(**asdict(self.service.policies["paced"].pace))
+        scenario = Scenario.of(self.sheet).with_pool(pace=pace, adapt_bits=2048)
+        option = try_pool(scenario.simulated(trace), self.sheet, trace)
+        return {"unpaced": option.unpaced, "paced": option.paced}
 
-    async def replay(self, pool, trace, flood=None):
-        await self.refill()
-        before = await self.board.read("paced")
+    async def replay(self, pool, trace, flood=None, afresh=True):
+        if afresh:
+            await self.refill()
+        before = await self.board.read("paced", level_prices(2048))
         async with Users(self.service, pool) as users:
             for worker in flood(users) if flood else ():
                 users.start(worker)
             started_s, tasks = time.monotonic(), []
-            for at_s, prompt, output, tenant, _ in trace:
+            for at_s, prompt, output, tenant, *_ in trace:
                 await asyncio.sleep(started_s + at_s - time.monotonic())
                 tasks.append(users.start(users.call(tenant, prompt, output)))
             self.calls = calls = await asyncio.gather(*tasks)
-        after = await self.board.read("paced")
+        after = await self.board.read("paced", level_prices(2048))
         served, bits = [call for call in calls if not call.error], Counter()
         for each, call in zip(trace, calls, strict=True):
             bits[each.tenant] += call.usage.leakage.bits_charged if call.usage else 0
@@ -110,13 +106,12 @@ class Bench:
             # At most, since a full bucket takes no refill.
             "pool_bits": (before.balance - after.balance) / 1e6 + refill,
             "pool_bits_left": after.balance / 1e6,
+            "seconds": after.now_s - before.now_s,
+            "latest_changes": [(each.level, each.thrift) for each in after.changes],
         }
 
     async def refill(self):
-        """So that no run depends on those before it."""
-        for fullness in (1, self.args.fullness):
-            await self.redis.hset(redis_key("level", "paced"), "balance", int(2048e6 * fullness))
-            await self.calm()
+        await start_afresh(self.redis, "paced", 2048, self.args.fullness)
 
     async def calm(self, patience_s=20):
         """The seconds until level 0, or None."""
@@ -128,21 +123,39 @@ class Bench:
         return time.monotonic() - started_s
 
     async def loads(self):
-        for number in self.args.windows:
-            for load in self.args.loads:
-                trace = self.window(number, load)
-                for pool in ("unpaced", "paced"):
-                    report(
-                        f"window {number} load {load} {pool}",
-                        **await self.replay(pool, trace),
-                        predicted_s=self.predict(pool, trace, self.crowding),
-                        predicted_alone_s=self.predict(pool, trace, 1),
-                    )
+        """A pool's windows follow each other at once, so no idle time pays for its levels."""
+        for load in self.args.loads:
+            traces = {number: self.window(number, load) for number in self.args.windows}
+            for pool in ("unpaced", "paced"):
+                await self.refill()
+                for number, trace in traces.items():
+                    live = await self.replay(pool, trace, afresh=False)
+                    report(f"window {number} load {load} {pool}", **live)
+            for number, trace in traces.items():
+                for pool, figures in self.predict(trace).items():
+                    report(f"window {number} load {load} {pool}, planned", **asdict(figures))
 
     async def overload(self):
         trace = [each for each in self.window(4, 1.5, 600) if each.at_s < 120]
         live = await self.replay("paced", trace)
         report("overload", **live, level_0_after_s=await self.calm(600))
+
+    async def frozen(self):
+        """Redis stops for a second, five times, each while eight long streams run."""
+        await self.refill()
+        ledger = psutil.Process((await self.redis.info("server"))["process_id"])
+        async with Users(self.service, "paced") as users:
+            for _ in range(5):
+                calls = [users.start(users.call(name, 64, 200)) for name in TENANTS]
+                await asyncio.sleep(3)
+                running = sum(not call.done() for call in calls)
+                ledger.suspend()
+                try:
+                    await asyncio.sleep(1)
+                finally:
+                    ledger.resume()
+                slips = [call.usage.leakage.slips for call in await asyncio.gather(*calls)]
+                report("frozen", running=running, slips=slips)
 
     async def floods(self):
         async def always(users, prompt, output):
@@ -214,16 +227,8 @@ def report(name, **figures):
     print(name, json.dumps(figures), flush=True)
 
 
-async def measure_costs():
-    worker = EngineWorker(EngineSettings(download(MODEL)))
-    try:
-        return await worker.measure(8, 256)
-    finally:
-        worker.close()
-
-
-async def measure(service, costs, args):
-    bench = Bench(service, costs, args)
+async def measure(service, sheet, args):
+    bench = Bench(service, args, sheet)
     if {"loads", "overload", "floods", "whole_cache"} & {*args.parts}:
         await bench.measure_capacity()
     for part in args.parts:
@@ -236,9 +241,11 @@ def main():
     parser.add_argument("--half", choices=("first", "second"), default="second")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--windows", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--loads", type=float, nargs="+", default=[0.5, 0.3])
+    parser.add_argument("--loads", type=float, nargs="+", default=[0.5])
     parser.add_argument("--requests", type=int, default=250)
-    parser.add_argument("--fullness", type=float, default=1, help="of the pool's bucket at a start")
+    parser.add_argument(
+        "--fullness", type=float, default=0.25, help="of the pool's bucket at a start"
+    )
     parser.add_argument("--whole-cache", action="store_true", help="that flood, on a small cache")
     args = parser.parse_args()
     tenants, pools = TENANTS | OTHERS, POOLS
@@ -248,9 +255,12 @@ def main():
         pools = POOLS | {
             "paced": POOLS["paced"] | {"engine": {"kv_cache_tokens": SMALL_CACHE_TOKENS}}
         }
-    report("costs", **asdict(costs := asyncio.run(measure_costs())))
+    sheet = None
+    if "loads" in args.parts:
+        config = Config.model_validate(config_of(MODEL, {"any": {}}))
+        report("costs", **asdict((sheet := measured_costs(config, Path(), "shared")).costs))
     with running(tenants, pools) as service:
-        asyncio.run(measure(service, costs, args))
+        asyncio.run(measure(service, sheet, args))
 
 
 if __name__ == "__main__":

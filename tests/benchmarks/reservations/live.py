@@ -26,7 +26,7 @@ TENANTS = {f"tenant-{n + 1}": {} for n in range(8)}
 
 async def choose_window(service, args):
     """Measure the plain pool's capacity. Return a window that lasts about `seconds` at the load."""
-    bench = Bench(service, None, args)
+    bench = Bench(service, args)
     part, seconds = await bench.saturate()
     await bench.redis.aclose()
     report("capacity", requests_per_s=len(part) / seconds, tokens_per_s=bench.tokens_per_s)
@@ -40,7 +40,7 @@ async def replay(service, trace):
         # No timed call should pay for its tenant's connection.
         await asyncio.gather(*(users.call(name, 8, 2) for name in (*TENANTS, RESERVED)))
         started_s, tasks = time.monotonic(), []
-        for at_s, prompt, output, tenant, _ in trace:
+        for at_s, prompt, output, tenant, *_ in trace:
             await asyncio.sleep(started_s + at_s - time.monotonic())
             tasks.append(users.start(users.call(tenant, prompt, output)))
         return await asyncio.gather(*tasks)

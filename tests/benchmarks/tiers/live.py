@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.benchmarks.harness import Users, running
-from tests.benchmarks.levels.live import POOLS, TENANTS, Bench, measure_costs, report
+from tests.benchmarks.levels.live import POOLS, TENANTS, Bench, report
 
 FIXED = {"fixed": {"pace": "auto"}}
 BATCHERS = {name: {"budget": {}} for name in ("acme", "batch-0", "batch-1")}
@@ -70,11 +70,11 @@ async def fill(bench, number):
         )
 
 
-async def measure(service, costs, args):
+async def measure(service, args):
     for pool in args.pools:
         await batch(service, pool, args.batch)
     if args.windows:
-        await (bench := Bench(service, costs, args)).measure_capacity()
+        await (bench := Bench(service, args)).measure_capacity()
         for number in args.windows:
             await fill(bench, number)
 
@@ -88,9 +88,8 @@ def main():
     parser.add_argument("--requests", type=int, default=250)
     parser.set_defaults(half="second", fullness=1)
     args = parser.parse_args()
-    costs = asyncio.run(measure_costs())
     with running(TENANTS | BATCHERS, POOLS | FIXED) as service:
-        asyncio.run(measure(service, costs, args))
+        asyncio.run(measure(service, args))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from tests.vllm import cpu_engine
 
 
 async def measure(service, args):
-    bench = Bench(service, None, args)
+    bench = Bench(service, args)
     if args.capacity:
         bench.tokens_per_s = args.capacity
     else:

@@ -16,7 +16,7 @@ def replica_process(pool):
 
 def at_any_level(isolation):
     """Takes out what follows the pool's level, which is paid for and may move at any time."""
-    for name in ("level", "first_factor", "gap_factor", "refusal_chance"):
+    for name in ("level", "first_factor", "prompt_factor", "gap_factor", "refusal_chance"):
         isolation.levels.ClearField(name)
     for tier in isolation.tiers:
         for name in ("first_ms", "token_ms", "refusal_chance"):

@@ -58,7 +58,9 @@ def test_slack_runs_short_at_a_lower_load_than_tokens_slip():
     def at(load):
         rng, figures, slips = random.Random(0), {"jobs": 0, "tight": 0}, 0
         even = even_traffic(Target(), load * capacity_per_s(COSTS, Target()))
-        requests = [(at_s, traffic.request(tenant, *sizes)) for at_s, *sizes, tenant, _ in even]
+        requests = [
+            (a.at_s, traffic.request(a.tenant, a.prompt_tokens, a.output_tokens)) for a in even
+        ]
         arrivals = traffic.paced(requests, pace=pace)
         ready_s = simulate(COSTS, EngineSettings(""), arrivals, noise=lambda: rng.uniform(0.8, 1.2))
         for arrival_s, request in arrivals:

@@ -75,7 +75,7 @@ def test_flex_asks_for_a_level_only_if_it_would_be_late_and_never_for_a_high_one
             driver.add(of_tier(tier, request(f"t{n}"), level=0))
         return driver.scheduler.load(now)
 
-    assert load("flex", 400) == (0, 0)
+    assert load("flex", 400) == (0, 0, 0)
     assert load("default", 16).need > 3
     assert load("flex", 400, now=16).need == 3
 

@@ -6,13 +6,15 @@ from hypothesis import strategies as st
 
 from sordino.app.admission.engine_requests import deadlines_of
 from sordino.metering.bound.budget import Admission
+from sordino.metering.bound.descent import TICK_S
 from sordino.metering.bound.gate import Gate, Tariff
-from sordino.metering.bound.levels import FIXED, TICK_S, LevelHistory
+from sordino.metering.bound.levels import FIXED, LevelHistory
 from sordino.metering.bound.pacing import Pacing
 from sordino.metering.bound.schedule import LEVELS, Framing, Pace, Schedule
 from sordino.replicas.protocol.deadlines import LevelChange
 from sordino.replicas.scheduler.timetable import Timetable
 from tests.metering.gates import replay
+from tests.metering.levels import held
 
 PACE = Pace(500, 1, 40, context_token_us=10)
 TARIFF = Tariff(PACE, adapts=True)
@@ -25,7 +27,7 @@ levels = st.integers(0, len(LEVELS) - 1)
 def test_a_token_is_never_due_later_for_the_replica_than_for_the_gate(old, new, tick, made):
     """The replica has run ahead by `made` tokens when it hears of the change."""
     pacing, history = Pacing(schedule=TARIFF.schedule, prompt_tokens=100, level=old), LevelHistory()
-    history.learn([(0, old), (tick, new)], 10**9)
+    history.learn(held((0, old), (tick * TICK_S, new)), 10**9)
     looks_s = replay(Gate(TARIFF, pacing, TOKENS, history), [0] * TOKENS)
     timetable = Timetable(deadlines_of(pacing, 0, 1), 0)
     for n in range(made):
@@ -45,7 +47,7 @@ def test_nor_is_a_frames_last_token(old, new, tick, made, size, is_unary):
     pacing = Pacing(
         schedule=TARIFF.schedule, prompt_tokens=100, level=old, framing=Framing(size, is_unary)
     )
-    (history := LevelHistory()).learn([(0, old), (tick, new)], 10**9)
+    (history := LevelHistory()).learn(held((0, old), (tick * TICK_S, new)), 10**9)
     looks_s = replay(Gate(TARIFF, pacing, TOKENS, history), [0] * TOKENS)
     timetable = Timetable(deadlines_of(pacing, 0, 1), 0)
     for n in range(TOKENS):

@@ -71,6 +71,7 @@ def deadlines_of(pacing: Pacing, now_s: float, lanes: int) -> Deadlines:
         schedule=pacing.schedule,
         prompt_lanes=lanes,
         level=pacing.level,
+        work_s=pacing.backed_work_s,
         early=early,
         cached_tokens=cached_tokens,
     )
@@ -83,7 +84,7 @@ def spill_of(pacing: Pacing) -> Spill | None:
     cold_s, warm_s = pacing.work_s(0), pacing.work_s(_likely_cached_tokens(pacing))
     patience_s = _PATIENCE_PART * pacing.schedule.first_s()
     # Its due time counts on what is guaranteed, so elsewhere it would slip however idle.
-    guaranteed_s = cold_s - pacing.work_s(pacing.admission.expected_cached_tokens)
+    guaranteed_s = cold_s - pacing.backed_work_s
     may_move = guaranteed_s / PROMPT_HEADROOM <= patience_s
     return Spill(
         work_s=warm_s / PROMPT_HEADROOM + _NEW_STREAM_PART * pacing.first_s,

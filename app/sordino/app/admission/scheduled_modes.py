@@ -43,6 +43,8 @@ class ScheduledMode(Mode):
         """Wait for the level of that very tick. An older one would show the ingress's lag."""
         if self._levels is None:
             return None
+        if (early_s := at_s - asyncio.get_running_loop().time()) > _LEVEL_POLL_S:
+            await asyncio.sleep(early_s)  # or a guess at a tick to come could spend the cover
         for _ in range(round(_LEVEL_PATIENCE_S / _LEVEL_POLL_S)):
             if (level := self._levels.at(at_s)) is not None:
                 return level

@@ -116,7 +116,7 @@ def calibrate(
         Path | None, typer.Option(help="Write the measured costs here, for `sordino plan`.")
     ] = None,
 ) -> None:
-    """Measure the engine on this idle machine, and store a pace for `pace: auto`."""
+    """Measure a pool's idle engine or upstream, and store a pace for `pace: auto`."""
     from sordino.app.cli.planning import calibrate
 
     asked = {"concurrency": concurrency, "context_tokens": context, "headroom": headroom}
@@ -127,7 +127,10 @@ def calibrate(
 def plan(
     trace: Annotated[
         Path,
-        typer.Argument(help="CSV: arrival_s, prompt_tokens, output_tokens and perhaps tenant."),
+        typer.Argument(
+            help="CSV: arrival_s, prompt_tokens, output_tokens, and perhaps tenant, service_tier, "
+            "cached_tokens and session."
+        ),
     ],
     config: Annotated[
         Path | None, typer.Option(help="Take a pool's settings from it, and measure its engine.")
@@ -153,6 +156,9 @@ def plan(
     tenants: Annotated[
         int, typer.Option(min=1, help="Rows that name no tenant are dealt among this many.")
     ] = 8,
+    keep_times: Annotated[
+        bool, typer.Option("--keep-times", help="Do not spread times that fall on coarse ticks.")
+    ] = False,
     reserve: Annotated[
         list[str] | None,
         typer.Option(help="Find the reserved_share that this tenant needs. Repeat it for more."),
@@ -162,7 +168,14 @@ def plan(
         typer.Option(min=1, help="Of its median request, against a plain engine. Default: 1.8."),
     ] = None,
     max_first_token_s: Annotated[
-        float | None, typer.Option(min=0.001, help="For 99% of its requests. Default: no limit.")
+        float | None,
+        typer.Option(
+            min=0.001, help="A target for 99% of requests. plan finds the replicas, or the share."
+        ),
+    ] = None,
+    max_token_ms: Annotated[
+        float | None,
+        typer.Option(min=0.001, help="The same, for a request's mean gap after its first token."),
     ] = None,
     plot: Annotated[Path, typer.Option(help="Where to draw the suggested pool.")] = Path(
         "plan.png"
@@ -182,9 +195,11 @@ def plan(
         adapt_bits=adapt_bits,
         requests=requests,
         tenants=tenants,
+        keep_times=keep_times,
         reserve=reserve or [],
         max_slowdown=max_slowdown,
         max_first_token_s=max_first_token_s,
+        max_token_ms=max_token_ms,
     )
     plan.plan(question, plot, json)
 

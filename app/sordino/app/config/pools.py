@@ -7,8 +7,9 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from sordino.app.config.engines import Engine, Upstream
 from sordino.app.config.section import Name, Section
 from sordino.app.config.units import Bits, Duration, Nodes, off_is_none
-from sordino.metering.bound.levels import LEAST_ADAPT_BITS, level_bits
+from sordino.metering.bound.levels import level_bits
 from sordino.metering.bound.schedule import MOST_FRAME_TOKENS
+from sordino.metering.levels.prices import LEAST_ADAPT_BITS
 from sordino.replicas.protocol.request import Task
 
 DEDICATED = "dedicated"

@@ -22,6 +22,7 @@ from sordino.app.config.tenants import (
 from sordino.app.config.top_level import ConfigSections
 from sordino.app.config.units import Bits, Count, Lanes, seconds
 from sordino.app.config.unpaced import check_unpaced
+from sordino.metering.bound.look import MOST_INGRESSES
 
 __all__ = [
     "Adapters",
@@ -56,6 +57,7 @@ class Config(ConfigSections):
         check_unpaced(self)
         check_servers(self)
         check_reservations(self)
+        self._check_ingresses()
         self.pools.update(
             {
                 name: with_front_clock(each)
@@ -64,6 +66,14 @@ class Config(ConfigSections):
             }
         )
         return self
+
+    def _check_ingresses(self) -> None:
+        most = MOST_INGRESSES // 2  # a rollout may run each twice
+        if self.ingress_processes > most and any(pool.adapts for pool in self.pools.values()):
+            raise ValueError(
+                f"ingress_replicas: the price of a level allows for {most} ingress processes, "
+                f"and with listen.processes this config has {self.ingress_processes}"
+            )
 
     def _make_dedicated_pools(self) -> None:
         pattern = self.pools.pop(DEDICATED, Pool())

@@ -17,8 +17,8 @@ from sordino.app.hosting.ingress import Ingress
 from sordino.app.hosting.meter import MeterReplica
 from sordino.app.hosting.pool import Replica
 from sordino.app.hosting.ray_internals import handle_outside_replicas, versioned_deployment
-from sordino.app.hosting.specs import ClusterSpec, PoolSpec, ServiceSpec
-from sordino.metering.bound.levels import LEAST_ADAPT_BITS
+from sordino.app.hosting.specs import ClusterSpec, PoolSpec, ServiceSpec, upstream_of
+from sordino.metering.levels.prices import LEAST_ADAPT_BITS
 from sordino.metering.log.retention import Retention
 
 APPLICATION, INGRESS = "sordino", "ingress"
@@ -138,11 +138,8 @@ class _Deployments:
 def pool_spec_of(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec:
     """Pick out what a pool's replicas are made from, so that no other change restarts them."""
     pool = spec.config.pools[name]
-    is_calibrated, upstream = pool.pace == "auto", pool.upstream
+    is_calibrated = pool.pace == "auto"
     engine = pool.engine.on_gpus() if cluster.gpus[name] else pool.engine
-    if upstream:
-        model = upstream.model or spec.config.model_name(name)
-        upstream = upstream.model_copy(update={"model": model, "exclusive": False})
     return PoolSpec(
         name=name,
         pool=Pool(
@@ -152,7 +149,7 @@ def pool_spec_of(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec
             adapt_bits=LEAST_ADAPT_BITS if is_calibrated and pool.adapts else 0,
             engine=engine,
             speculation=pool.speculation,
-            upstream=upstream,
+            upstream=upstream_of(spec.config, name),
         ),
         model=spec.models[name],
         gpus=cluster.gpus[name],

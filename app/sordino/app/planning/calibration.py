@@ -19,7 +19,7 @@ _TENANTS = 8
 _REQUESTS = 200
 # Level 0 leaves a lone stream this much room, and a first token time for a few steps and a rise.
 _GAP_HEADROOM, _LEAST_GAP_MS = 1.5, 5
-_FIRST_STEPS, _RISE_S = 10, 0.3
+_FIRST_STEPS, _RISE_S = 5, 0.16
 _FEED_S = 0.04  # until a request enters a model clock, and a report leaves its ingress
 
 

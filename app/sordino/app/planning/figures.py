@@ -21,15 +21,21 @@ class Figures:
     p99_first_token_s: float
     median_request_s: float
     p99_request_s: float
+    median_token_s: float  # of each request's mean gap after its first token
+    p99_token_s: float
+    early_bits_per_million_tokens: float  # the part of the tenants' bits that was for early looks
+    cached: float  # the part of the prompts' tokens for which the gate allowed no time
 
     @classmethod
     def of(cls, run: Run) -> "Figures":
         served = run.served
         median_first_s, p99_first_s = np.percentile([each.first_s for each in served], [50, 99])
         median_s, p99_s = np.percentile([each.request_s for each in served], [50, 99])
+        median_token_s, p99_token_s = np.percentile([each.token_s for each in served], [50, 99])
         tokens = sum(each.arrival.output_tokens for each in served)
+        prompt_tokens = sum(each.arrival.prompt_tokens for each in served)
         return cls(
-            requests=len(served) + len(run.refused),
+            requests=run.requests,
             refused=len(run.refused),
             slipped=sum(each.slips > 0 for each in served),
             bits_per_million_tokens=sum(each.microbits for each in served) / tokens,
@@ -38,4 +44,8 @@ class Figures:
             p99_first_token_s=float(p99_first_s),
             median_request_s=float(median_s),
             p99_request_s=float(p99_s),
+            median_token_s=float(median_token_s),
+            p99_token_s=float(p99_token_s),
+            early_bits_per_million_tokens=sum(each.early_microbits for each in served) / tokens,
+            cached=sum(each.cached_tokens for each in served) / prompt_tokens,
         )

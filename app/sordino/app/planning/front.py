@@ -4,6 +4,7 @@ Every decision is made by the pool's `Mode`, as in serving/. What is left out is
 and waiting: the simulation says what time it is.
 """
 
+import sys
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,11 +17,12 @@ from sordino.app.config.schema import Config, Pool, Replicas, Template
 from sordino.app.inputs.prefixes import cache_scope
 from sordino.app.inputs.structured_output import StructuredOutput
 from sordino.app.planning.ledger import SimulatedLedger
+from sordino.app.planning.prompts import Prompts
 from sordino.app.planning.runs import Arrival, SimulatedPool
 from sordino.app.protocol.errors import ApiError
-from sordino.app.protocol.request import Request
+from sordino.app.protocol.request import Message, Request
 from sordino.app.tenancy.policy import PoolPolicy, TenantPolicy, resolve_templates
-from sordino.metering.bound.budget import Claim
+from sordino.metering.bound.budget import Admission, Claim
 from sordino.metering.bound.flex import FlexWindow
 from sordino.metering.bound.gate import Gate
 from sordino.metering.bound.levels import LevelHistory
@@ -30,6 +32,7 @@ from sordino.replicas.protocol.pooling import Pooling
 from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest
 from sordino.replicas.protocol.sampling_params import SamplingParams
 from sordino.replicas.reservations.terms import unreserved_part
+from sordino.replicas.scheduler.simulation import TOKEN_ID
 
 TRANSIT_IN_S = 0.015  # from a request's arrival, through admission, to its replica
 
@@ -41,20 +44,27 @@ class Started(NamedTuple):
 
     request: EngineRequest
     gate: Gate | None
+    processed: ProcessedRequest
+    claim: Claim
+    admission: Admission
 
 
 class SimulatedFront:
-    """One pool's front. `secret` seeds the draws by which requests are shed."""
+    """One pool's front. `secret` seeds the draws by which requests are shed.
 
-    def __init__(self, pool: SimulatedPool, secret: bytes) -> None:
-        self.policy, self.history, self.ledger = policy_of(pool), LevelHistory(), SimulatedLedger()
+    Without `caches` it keeps no prefix history, which saves time where no prompts share anything.
+    """
+
+    def __init__(self, pool: SimulatedPool, secret: bytes, *, caches: bool = False) -> None:
+        self.policy, self.ledger = policy_of(pool, caches=caches), SimulatedLedger()
+        self.history = LevelHistory(most_steps=sys.maxsize)  # gates are replayed after the run
         self._pool, self._secret = pool, secret
         self._modes = PoolModes(self.policy, self.history)
         pools, templates = {_NAME: self.policy.config}, {_NAME: Template()}
         config = Config(model=_NAME, tenants={}, pools=pools, templates=templates)
         self._template = resolve_templates(config)[_NAME]
         self._tenants = dict(pool.own_terms)
-        self._started = 0
+        self._prompts, self._started = Prompts(), 0
 
     def is_too_long(self, arrival: Arrival) -> bool:
         """Say whether a request exceeds the part of the cache that reservations leave to it."""
@@ -90,7 +100,7 @@ class SimulatedFront:
     def admit(self, arrival: Arrival) -> Started | None:
         """Admit a request as it arrives. Return None if the ledger refuses it."""
         processed = self._process(arrival, arrival.at_s)
-        return self._start(processed, self._claim(processed), flex=None)
+        return self._start(arrival, processed, self._claim(processed), flex=None)
 
     def try_flex(self, arrival: Arrival, window: FlexWindow, at_s: float) -> Started | None:
         """Try to admit a waiting flex request. Return None if it must go on waiting."""
@@ -99,7 +109,14 @@ class SimulatedFront:
             return None
         processed = self._process(arrival, at_s)
         flex = self._modes.of(processed.tenant).flex_turn(processed, self._claim(processed), window)
-        return self._start(processed, flex.claim, flex)
+        return self._start(arrival, processed, flex.claim, flex)
+
+    def settle_prefix(self, started: Started, ended_s: float) -> None:
+        """Add a gated request that has ended to its tenant's prefix history."""
+        if gate := started.gate:
+            mode = self._modes.of(started.processed.tenant)
+            history = mode.history(started.processed, [TOKEN_ID] * gate.released_tokens)
+            self.ledger.settle_prefix(started.claim, history, gate.was_early, ended_s)
 
     def _mode_of(self, tenant: str) -> Mode:
         return self._modes.of(self._tenant(tenant))
@@ -111,10 +128,11 @@ class SimulatedFront:
         return self._modes.of(processed.tenant).claim(processed, facts="{}", trace="")
 
     def _start(
-        self, processed: ProcessedRequest, claim: Claim, flex: FlexTurn | None
+        self, arrival: Arrival, processed: ProcessedRequest, claim: Claim, flex: FlexTurn | None
     ) -> Started | None:
         if (admission := self.ledger.admit(claim, processed.arrival_s)) is None:
             return None
+        self._prompts.note_start(arrival, self._started)
         self._started += 1
         mode, replicas = self._modes.of(processed.tenant), self.policy.config.replicas
         pacing = mode.pacing(processed, admission, flex)
@@ -125,21 +143,28 @@ class SimulatedFront:
             now_s=processed.arrival_s + TRANSIT_IN_S,
             trace="",
         )
-        if pacing and isinstance(mode, GatedMode):
-            return Started(request, mode.gate(processed, pacing))
-        return Started(request, gate=None)
+        gate = mode.gate(processed, pacing) if pacing and isinstance(mode, GatedMode) else None
+        return Started(request, gate, processed, claim, admission)
 
     def _process(self, arrival: Arrival, at_s: float) -> ProcessedRequest:
-        """Make up a request of that size, whose prompt shares no block with any other."""
-        tenant = self._tenant(arrival.tenant)
+        """Make up a request of that size, whose prompt shares only its cached tokens."""
+        tenant, request = (
+            self._tenant(arrival.tenant),
+            _request(arrival.output_tokens, arrival.tier),
+        )
+        if arrival.session or arrival.cached_tokens:
+            # A chat is routed by its first question, and not by the system prompt before that.
+            opening = f"session {arrival.session}" if arrival.session else str(self._started)
+            messages = [Message(role="user", content=opening)]
+            request = request.model_copy(update={"prompt": None, "messages": messages})
         return ProcessedRequest(
             tenant=tenant,
             pool=self.policy.for_tenant(tenant),
-            request=_request(arrival.output_tokens, arrival.tier),
+            request=request,
             request_id=str(self._started),
             arrival_s=at_s,
             level=None if self._ignores_levels(tenant) else self.history.at(at_s),
-            prompt=(self._started,) * arrival.prompt_tokens,
+            prompt=self._prompts.tokens(arrival, self._started),
             input_tokens=(),
             pooling=Pooling(),
             sampling=SamplingParams(arrival.output_tokens),
@@ -154,13 +179,17 @@ class SimulatedFront:
             if name in self._pool.flex_slots:
                 overrides["concurrent"] = self._pool.flex_slots[name]
             tenant = self._template.tenant(name, overrides)
-            self._tenants[name] = replace(tenant, sensitive=name in self._pool.sensitive)
+            blocks = self._pool.guaranteed_blocks.get(name, 0)
+            seat = tenant.seat._replace(guaranteed_blocks=blocks, cache_share_blocks=blocks)
+            self._tenants[name] = replace(tenant.at(seat), sensitive=name in self._pool.sensitive)
         return self._tenants[name]
 
 
-def policy_of(pool: SimulatedPool) -> PoolPolicy:
+def policy_of(pool: SimulatedPool, *, caches: bool = False) -> PoolPolicy:
     """Return the terms that an ingress would have for a simulated pool."""
+    cache_tokens = pool.stated_cache_tokens or pool.settings.kv_cache_tokens
     settings = {
+        "engine": Pool().engine.model_copy(update={"kv_cache_tokens": cache_tokens}),
         "pace": "none",
         "replicas": Replicas(min=pool.replicas),
         "max_wait_s": pool.max_wait_s,
@@ -181,7 +210,7 @@ def policy_of(pool: SimulatedPool) -> PoolPolicy:
     return PoolPolicy(
         config=config,
         pace=tariff.pace if tariff else None,
-        capabilities=Capabilities(invariant=True, prefix_cache="off"),
+        capabilities=Capabilities(invariant=True, prefix_cache="scoped" if caches else "off"),
         context_tokens=pool.context_tokens or pool.settings.kv_cache_tokens,
         clock=pool.clock,
         has_unpaced_tenants=any(each.seat.skips_pace for each in pool.own_terms.values()),

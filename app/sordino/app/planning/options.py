@@ -1,25 +1,30 @@
 """Plays a trace at a pool's size, unpaced and paced, and works out the settings that it needs."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, get_args
 
 from sordino.app.config.schema import Template, TenantBudget
 from sordino.app.planning.figures import Figures
+from sordino.app.planning.prompts import still_cached
+from sordino.app.planning.refill import Played, simulate_within_refill
 from sordino.app.planning.runs import Arrival, Run, Served, SimulatedPool
-from sordino.app.planning.simulation import simulate_pool
+from sordino.app.planning.simulation import Progress, simulate_pool
+from sordino.app.planning.targets import ENOUGH, LatencyTargets, judged
 from sordino.app.planning.trace import CostSheet, busy_replicas
 from sordino.app.protocol.errors import SetupError
 from sordino.app.protocol.limits import FLEX_PLACES_A_SLOT
-from sordino.metering.bound.look import MICROBITS_PER_BIT
+from sordino.metering.bound.look import EARLY_MICROBITS, MICROBITS_PER_BIT
 from sordino.metering.bound.schedule import Schedule, Tier
+from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 GOOD_BITS_PER_MILLION, GOOD_SLOWDOWN = 300, 2.2
 
 _LANE_PART = 0.125  # of a replica, which a lane allows at any level
+_BURST_S = 10  # a prompt clock takes a shorter burst without delay
 _SPARE = 1.25
 _BUSY_LEVEL = 4  # at which flex work should still get its turn in time
 
@@ -28,14 +33,25 @@ _BUSY_LEVEL = 4  # at which flex work should still get its turn in time
 class Option:
     """One size of pool, with what came of the trace there."""
 
-    replicas: int
     load: float  # the mean, of the replicas' capacity
     # These two leave out flex requests, and the tenants who are not on the pool's pace.
     unpaced: Figures
     paced: Figures
     apart: Collection[str]  # those tenants
-    run: Run
+    played: Played
     unpaced_run: Run
+
+    @property
+    def run(self) -> Run:
+        return self.played.run
+
+    @property
+    def pool(self) -> SimulatedPool:
+        return self.played.pool
+
+    @property
+    def replicas(self) -> int:
+        return self.pool.replicas
 
     @property
     def tiers(self) -> dict[str, Figures]:
@@ -52,47 +68,78 @@ class Option:
     def slowdown(self) -> float:
         return self.paced.median_request_s / self.unpaced.median_request_s
 
-    @property
-    def is_good(self) -> bool:
-        is_cheap = self.paced.bits_per_million_tokens <= GOOD_BITS_PER_MILLION
+    def inside(self, targets: LatencyTargets) -> float:
+        return targets.part_inside(judged(self.run, self.pool))
+
+    def will_do(self, targets: LatencyTargets | None) -> bool:
+        """Say whether it meets the targets or, if there are none, is cheap and quick enough."""
+        if targets:
+            return self.inside(targets) >= ENOUGH
+        # Early looks follow the cache, and a tenant that is short of bits does without them.
+        bits = self.paced.bits_per_million_tokens - self.paced.early_bits_per_million_tokens
+        is_cheap = bits <= GOOD_BITS_PER_MILLION
         refused = self.run.without(self.apart).refused  # no size of pool would mend the rest
         return is_cheap and self.slowdown <= GOOD_SLOWDOWN and not refused
 
 
-def try_pool(pool: SimulatedPool, sheet: CostSheet, trace: Sequence[Arrival]) -> Option:
-    """Play the trace against a pool, paced and unpaced."""
-    run = simulate_pool(pool, trace)
-    unpaced_run = simulate_pool(replace(pool, tariff=None, adapt_bits=0), trace)
+def try_pool(
+    pool: SimulatedPool,
+    sheet: CostSheet,
+    trace: Sequence[Arrival],
+    targets: LatencyTargets | None = None,
+    progress: Progress | None = None,
+) -> Option:
+    """Play the trace against a pool, paced and unpaced.
+
+    Its levels keep within their refill, unless it misses the targets even with more to spend.
+    """
+
+    def misses(run: Run) -> bool:
+        return targets is not None and targets.part_inside(judged(run, pool)) < ENOUGH
+
+    played = simulate_within_refill(pool, trace, progress, is_hopeless=misses)
+    run, unpaced = played.run, replace(pool, tariff=None, adapt_bits=0)
+    unpaced_run = simulate_pool(unpaced, played.trace, progress=progress)
     if not run.served:
         raise SetupError("This pool would refuse every request. Do they fit its kv_cache_tokens?")
     left_out = pool.own_terms.keys() if run.without(pool.own_terms).served else ()
     return Option(
-        replicas=pool.replicas,
-        load=busy_replicas(trace, sheet) / pool.replicas,
+        load=busy_replicas(trace, sheet, pool.replicas) / pool.replicas,
         unpaced=Figures.of(unpaced_run.without(left_out).interactive),
         paced=Figures.of(run.without(left_out).interactive),
         apart=sorted(pool.own_terms),
-        run=run,
+        played=played,
         unpaced_run=unpaced_run,
     )
 
 
 def lanes_for(
-    trace: Sequence[Arrival], sheet: CostSheet, flex_wait_s: float = SimulatedPool.flex_wait_s
+    trace: Sequence[Arrival],
+    sheet: CostSheet,
+    flex_wait_s: float = SimulatedPool.flex_wait_s,
+    guaranteed_blocks: Mapping[str, int] | None = None,
 ) -> dict[str, int]:
-    """Return the prompt lanes that each tenant needs in its busiest minute.
+    """Return the prompt lanes that each tenant needs in its busiest minute, and in its bursts.
 
-    Flex work is spread over the time that it may wait.
+    Flex work is spread over the time that it may wait. Cached tokens save lanes only as far as
+    the tenant's guarantee would hold them.
     """
-    spans_s = defaultdict(lambda: min(60, trace[-1].at_s), flex=flex_wait_s)
-    work_s: defaultdict[tuple[str, str, float], float] = defaultdict(float)
+    by_tenant: defaultdict[str, list[Arrival]] = defaultdict(list)
     for each in trace:
-        period = each.at_s // max(60, spans_s[each.tier])
-        work_s[each.tenant, each.tier, period] += sheet.work_s(each)
-    lanes: Counter[str] = Counter()
-    for (tenant, tier, _), seconds in work_s.items():
-        lanes[tenant] = max(lanes[tenant], math.ceil(seconds / spans_s[tier] / _LANE_PART))
-    return dict(lanes)
+        by_tenant[each.tenant].append(each)
+    spans_s = defaultdict(lambda: min(60, trace[-1].at_s), flex=flex_wait_s)
+    lanes = {}
+    for tenant, own in by_tenant.items():
+        work_s: defaultdict[tuple[str, float], float] = defaultdict(float)
+        burst_work_s: defaultdict[tuple[str, float], float] = defaultdict(float)
+        for each in still_cached(own, (guaranteed_blocks or {}).get(tenant, 0) * BLOCK_TOKENS):
+            work_s[each.tier, each.at_s // max(60, spans_s[each.tier])] += sheet.work_s(each)
+            if each.tier != "flex":
+                burst_work_s[each.tier, each.at_s // _BURST_S] += sheet.work_s(each)
+        parts = [seconds / spans_s[tier] for (tier, _), seconds in work_s.items()]
+        parts += [seconds / _BURST_S for seconds in burst_work_s.values()]
+        lanes[tenant] = math.ceil(max(parts) / _LANE_PART)
+    return lanes
 
 
 def flex_slots_for(trace: Sequence[Arrival], pool: SimulatedPool) -> dict[str, int]:
@@ -105,7 +152,7 @@ def flex_slots_for(trace: Sequence[Arrival], pool: SimulatedPool) -> dict[str, i
     flex = Schedule(pool.tariff.pace, "flex", bool(pool.adapt_bits))
     level = _BUSY_LEVEL if pool.adapt_bits else 0
     needs: defaultdict[tuple[str, float], float] = defaultdict(float)
-    for at_s, prompt, output, tenant, tier in trace:
+    for at_s, prompt, output, tenant, tier, *_ in trace:
         if tier == "flex":
             held_s = flex.first_s(level) + flex.work_s(prompt) + output * flex.gap_s(prompt, level)
             part = max(held_s / pool.flex_wait_s, 1 / FLEX_PLACES_A_SLOT)
@@ -147,7 +194,10 @@ def _budget(served: list[Served], pool: SimulatedPool, hours: float) -> dict[str
     else:
         # Flex leaves as many bits again for the default tier's slots.
         covers = priority + max(default, flex_slots / _SPARE) + flex_slots / _SPARE
-        microbits = covers * pool.tariff.cover_microbits + sum(s.microbits for s in served) / hours
+        cover_microbits = pool.tariff.cover_microbits
+        if any(each.early_microbits for each in served if each.arrival.tier != "flex"):
+            cover_microbits += EARLY_MICROBITS
+        microbits = covers * cover_microbits + sum(s.microbits for s in served) / hours
     needed = {
         "queries": len(served) / hours,
         "tokens": sum(s.arrival.prompt_tokens + s.arrival.output_tokens for s in served) / hours,

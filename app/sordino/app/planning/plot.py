@@ -21,7 +21,9 @@ def plot(option: Option, sheet: CostSheet, path: Path) -> None:
     load, level, latency = figure.subplots(3, sharex=True)
     end = option.run.seconds / 60
     edges = np.linspace(0, end, _BINS + 1)
-    arrivals = [each.arrival for each in option.unpaced_run.served]
+    arrivals = sheet.as_served(
+        [each.arrival for each in option.unpaced_run.served], option.replicas
+    )
     weights = [sheet.work_s(each) / (edges[1] * 60) / option.replicas * 100 for each in arrivals]
     load.hist([each.at_s / 60 for each in arrivals], edges.tolist(), weights=weights, color="grey")
     load.set(title=f"Simulated, with replicas: {option.replicas}", ylabel="Load (% of capacity)")

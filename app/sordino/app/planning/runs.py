@@ -8,6 +8,7 @@ from sordino.app.config.schema import Pool
 from sordino.app.tenancy.policy import TenantPolicy
 from sordino.metering.bound.gate import Tariff
 from sordino.metering.bound.schedule import Tier
+from sordino.metering.levels.controller import FIRST_THRIFT
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.reservations.terms import ClockTerms
 from sordino.replicas.scheduler.costs import StepCosts
@@ -21,6 +22,9 @@ class Arrival(NamedTuple):
     output_tokens: int
     tenant: str
     tier: Tier = "default"
+    cached_tokens: int = 0  # at its prompt's start, which an earlier request had too
+    session: str = ""  # its conversation, if that is known
+    turn: int = 0  # how many of that session's requests came before it
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,8 @@ class SimulatedPool:
     sensitive: frozenset[str] = frozenset()
     max_wait_s: float = Pool().max_wait_s
     frame_tokens: int = 1
-    fullness: float = 0.5  # of the pool's bucket at the start, about where a busy pool keeps it
+    fullness: float = 0.5  # of the pool's bucket at the start
+    thrift: int = FIRST_THRIFT  # at the start
     flex_slots: Mapping[str, int] = field(default_factory=dict)  # where not the default
     flex_wait_s: float = Pool().flex_wait_s
     front_ms: float | None = None
@@ -48,6 +53,8 @@ class SimulatedPool:
     paced_share: float = 1  # of the engine, if some tenants have `pace: none`
     # The config's policies for the tenants that have a reservation or `pace: none`.
     own_terms: Mapping[str, TenantPolicy] = field(default_factory=dict)
+    guaranteed_blocks: Mapping[str, int] = field(default_factory=dict)  # of the other tenants
+    stated_cache_tokens: int | None = None  # in the config, if that is less than a replica has
 
 
 class Served(NamedTuple):
@@ -59,6 +66,14 @@ class Served(NamedTuple):
     slips: int = 0
     microbits: int = 0
     made_s: float = 0  # when the engine finished it
+    cached_tokens: int = 0  # for which its gate allowed no time
+    early_microbits: int = 0  # the part of its charge that was for an early look
+    gave_up: bool = False  # its gate cut it off
+
+    @property
+    def token_s(self) -> float:
+        """Its mean gap after the first token."""
+        return (self.request_s - self.first_s) / max(1, self.arrival.output_tokens - 1)
 
 
 @dataclass(frozen=True)
@@ -71,6 +86,11 @@ class Run:
     pool_microbits: int
     seconds: float
     stalls: int = 0  # of the model clocks' steps
+    thrift: int = 0  # at the end
+
+    @property
+    def requests(self) -> int:
+        return len(self.served) + len(self.refused)
 
     def of(self, *tiers: str) -> "Run":
         """Return the run with only the requests of these tiers."""

@@ -11,9 +11,11 @@ from sordino.app.config.tenants import Tenant
 from sordino.app.config.unpaced import paced_share
 from sordino.app.planning import options
 from sordino.app.planning.calibration import Target, choose_pace, pace_on_clock
+from sordino.app.planning.prompts import has_cached_tokens
 from sordino.app.planning.runs import Arrival, SimulatedPool
 from sordino.app.planning.trace import CostSheet
 from sordino.app.protocol.errors import SetupError
+from sordino.app.tenancy.cache_shares import CacheShares
 from sordino.app.tenancy.policy import TenantPolicy, resolve_tenants
 from sordino.metering.bound.gate import Tariff
 from sordino.metering.bound.schedule import Pace
@@ -67,12 +69,12 @@ class Scenario:
 
     def with_shares(self, shares: Mapping[Holder, float]) -> Self:
         """Reserve these shares. Raise SetupError if a config could not."""
-        config, newcomer = self.config, Tenant(key_env=_UNUSED, pool=self.name)
+        config = self.config
         tenants, groups = dict(config.tenants), dict(config.budget_groups)
         for (section, name), share in shares.items():
             update = {"reserved_share": share}
             if section == "tenants":
-                tenants[name] = tenants.get(name, newcomer).model_copy(update=update)
+                tenants[name] = tenants.get(name, self._newcomer).model_copy(update=update)
             else:
                 groups[name] = groups[name].model_copy(update=update)
         config = config.model_copy(update={"tenants": tenants, "budget_groups": groups})
@@ -83,8 +85,12 @@ class Scenario:
         return replace(self, config=config)
 
     @property
+    def _newcomer(self) -> Tenant:
+        return Tenant(key_env=_UNUSED, pool=self.name)
+
+    @property
     def cache_tokens(self) -> int:
-        """The cache that a reserved tenant's limit is a share of. A GPU's real one is larger."""
+        """The cache that guarantees and reservations are shares of. A GPU's real one is larger."""
         return min(self.pool.engine.kv_cache_tokens, self.sheet.engine.kv_cache_tokens)
 
     @cached_property
@@ -106,13 +112,31 @@ class Scenario:
         """The policies of the pool's tenants that have a reservation or `pace: none`."""
         if not (self.clock or self.config.unpaced_residents(self.name)):
             return {}
-        engine = self.pool.engine.model_copy(update={"kv_cache_tokens": self.cache_tokens})
         return {
             name: tenant.at(seat)
-            for name, tenant in resolve_tenants(self.with_pool(engine=engine).config).items()
+            for name, tenant in resolve_tenants(self._sized_config).items()
             for seat in tenant.seats
             if seat.pool == self.name and (seat.reserved_share or seat.skips_pace)
         }
+
+    @property
+    def _sized_config(self) -> Config:
+        engine = self.pool.engine.model_copy(update={"kv_cache_tokens": self.cache_tokens})
+        return self.with_pool(engine=engine).config
+
+    def guaranteed_blocks(self, trace: Sequence[Arrival]) -> dict[str, int]:
+        """Return the cache that each of a trace's tenants can count on, if any would use it.
+
+        A made-up config has them all. In the operator's own, those that it does not name have none.
+        """
+        if not has_cached_tokens(trace):
+            return {}
+        config, names = self._sized_config, sorted({each.tenant for each in trace})
+        if config.model == _UNUSED:
+            tenants = dict.fromkeys(names, self._newcomer) | config.tenants
+            config = config.model_copy(update={"tenants": tenants})
+        shares = CacheShares(config, self.name)
+        return {name: shares.guaranteed_blocks(name) for name in names}
 
     def pace_for(self, target: Target) -> Pace:
         """Return the pace that suits a target, for the paced tenants with no reservation."""
@@ -136,14 +160,14 @@ class Scenario:
 
     def simulated(self, trace: Sequence[Arrival], replicas: int = 1) -> SimulatedPool:
         """Describe the pool to the simulation, with the lanes and flex slots that a trace needs."""
-        pool = self.pool
+        pool, guaranteed_blocks = self.pool, self.guaranteed_blocks(trace)
         simulated = SimulatedPool(
             costs=self.sheet.costs,
             settings=self.sheet.settings,
             tariff=self.tariff,
             adapt_bits=pool.adapt_bits,
             replicas=replicas,
-            lanes=options.lanes_for(trace, self.sheet, pool.flex_wait_s),
+            lanes=options.lanes_for(trace, self.sheet, pool.flex_wait_s, guaranteed_blocks),
             max_wait_s=pool.max_wait_s,
             frame_tokens=pool.frame_tokens,
             flex_wait_s=pool.flex_wait_s,
@@ -155,6 +179,8 @@ class Scenario:
             context_tokens=self.sheet.context_tokens,
             paced_share=paced_share(self.config, self.name),
             own_terms=self.own_terms,
+            guaranteed_blocks=guaranteed_blocks,
+            stated_cache_tokens=self.cache_tokens,
         )
         return replace(simulated, flex_slots=options.flex_slots_for(trace, simulated))
 

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from sordino.app.planning.figures import Figures
 from sordino.app.planning.front import SimulatedFront
+from sordino.app.planning.refill import Played, simulate_within_refill
 from sordino.app.planning.runs import Arrival, Run
 from sordino.app.planning.scenario import Holder, Scenario
-from sordino.app.planning.simulation import simulate_pool
+from sordino.app.planning.simulation import Progress, simulate_pool
 from sordino.app.protocol.errors import SetupError
 
 SHARES = (0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.12, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9)
@@ -27,6 +28,7 @@ class Targets:
 
     slowdown: float = 1.8  # of its median request, against a plain engine
     first_token_s: float | None = None  # at the 99th percentile
+    token_s: float | None = None  # likewise, of each request's mean gap after that
 
 
 class Outcome(NamedTuple):
@@ -44,9 +46,10 @@ class Outcome(NamedTuple):
         return self.figures.median_request_s / self.plain.median_request_s
 
     def excess(self, targets: Targets) -> float:
-        """Return by what part the worse of its figures is above its target, or else 0."""
+        """Return by what part the worst of its figures is above its target, or else 0."""
         first_part = self.figures.p99_first_token_s / (targets.first_token_s or math.inf)
-        return max(self.slowdown / targets.slowdown, first_part, 1) - 1
+        token_part = self.figures.p99_token_s / (targets.token_s or math.inf)
+        return max(self.slowdown / targets.slowdown, first_part, token_part, 1) - 1
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Attempt:
     """One simulation, with one share for each party."""
 
     shares: Mapping[Holder, float]
-    run: Run
+    played: Played
     reserved: Mapping[Holder, Outcome]
     others: Outcome | None  # if the trace has any
 
@@ -76,6 +79,7 @@ class ShareSearch:
     ) -> None:
         """Find each party's least share. Raise SetupError if one of them can have none."""
         self._scenario, self._trace, self._replicas = scenario, trace, replicas
+        self._plain_runs: dict[int, Run] = {}  # by the length of the trace, which may be repeated
         names = sorted({each.tenant for each in trace})
         self._members = {
             holder: {name for name in names if scenario.holder_of(name) == holder}
@@ -85,22 +89,22 @@ class ShareSearch:
         self._least = {holder: self._least_share(holder) for holder in self._members}
         scenario.with_shares(self._least)  # which must also fit together
 
-    def attempts(self, targets: Targets) -> Iterator[Attempt]:
+    def attempts(self, targets: Targets, progress: Progress | None = None) -> Iterator[Attempt]:
         """Yield an attempt at the least shares, and then raise those of the parties that miss."""
-        plain = simulate_pool(self._scenario.plain(self._trace, self._replicas), self._trace)
         shares: Mapping[Holder, float] | None = self._least
         best, setbacks = (math.inf, math.inf), 0
         while shares and setbacks < _MOST_SETBACKS:
-            attempt = self._attempt(shares, plain)
+            attempt = self._attempt(shares, progress)
             yield attempt
             shortfall = attempt.shortfall(targets)
             setbacks = 0 if shortfall < best else setbacks + 1
             best = min(best, shortfall)
             shares = self._raised(shares, attempt.unmet(targets))
 
-    def _attempt(self, shares: Mapping[Holder, float], plain: Run) -> Attempt:
+    def _attempt(self, shares: Mapping[Holder, float], progress: Progress | None) -> Attempt:
         pool = self._scenario.with_shares(shares).simulated(self._trace, self._replicas)
-        run = simulate_pool(pool, self._trace)
+        played = simulate_within_refill(pool, self._trace, progress)
+        run, plain = played.run, self._plain_run(played.trace, progress)
         reserved = {}
         for holder, members in self._members.items():
             if not (own := run.of_tenants(members)).served:
@@ -109,7 +113,13 @@ class ShareSearch:
         named = set[str]().union(*self._members.values())
         rest = run.without(named)
         others = Outcome.of(rest, plain.without(named)) if rest.served else None
-        return Attempt(shares, run, reserved, others)
+        return Attempt(shares, played, reserved, others)
+
+    def _plain_run(self, trace: Sequence[Arrival], progress: Progress | None) -> Run:
+        if len(trace) not in self._plain_runs:
+            pool = self._scenario.plain(self._trace, self._replicas)
+            self._plain_runs[len(trace)] = simulate_pool(pool, trace, progress=progress)
+        return self._plain_runs[len(trace)]
 
     def _raised(
         self, shares: Mapping[Holder, float], holders: list[Holder]
@@ -128,7 +138,10 @@ class ShareSearch:
         """Return the share to start from: about its mean load, and room for its longest request."""
         own = [each for each in self._trace if each.tenant in self._members[holder]]
         seconds = self._trace[-1].at_s - self._trace[0].at_s
-        load = sum(map(self._scenario.sheet.work_s, own)) / seconds / self._replicas
+        sheet = self._scenario.sheet
+        load = (
+            sum(map(sheet.work_s, sheet.as_served(own, self._replicas))) / seconds / self._replicas
+        )
         start = max((share for share in SHARES if share <= load), default=SHARES[0])
         errors = []
         for share in SHARES[SHARES.index(start) :]:

@@ -1,23 +1,20 @@
 """An operator's record of requests, and the engine's costs that it is played against."""
 
-import random
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast, get_args
 
 from pydantic import PositiveInt, ValidationError
 
 from sordino.app.config.engines import Engine
 from sordino.app.config.section import Section
+from sordino.app.planning.prompts import still_cached
 from sordino.app.planning.runs import Arrival
-from sordino.app.protocol.csv_input import Row, read_table
+from sordino.app.planning.trace_file import read_trace
 from sordino.app.protocol.errors import SetupError
-from sordino.metering.bound.schedule import Tier
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 
-_COLUMNS = ("arrival_s", "prompt_tokens", "output_tokens")
+__all__ = ["CostSheet", "busiest", "busy_replicas", "fitted", "read_trace", "repeated", "retimed"]
 
 
 class CostSheet(Section):
@@ -56,33 +53,19 @@ class CostSheet(Section):
         return self.engine.device == "cuda"
 
     def work_s(self, arrival: Arrival) -> float:
-        """Return the time that a request takes of a replica whose steps are always full."""
+        """Return the time that a request takes of a replica whose steps are always full.
+
+        All its cached tokens count as found. `as_served` leaves only those that would be.
+        """
+        cached = arrival.cached_tokens
         costs, prompt, output = self.costs, arrival.prompt_tokens, arrival.output_tokens
-        steps = max(prompt / self.engine.max_step_tokens, output / self.engine.max_rows)
+        steps = max((prompt - cached) / self.engine.max_step_tokens, output / self.engine.max_rows)
         decode_s = output * costs.chunk_s(prompt + output // 2, 1)
-        return costs.chunk_s(0, prompt) + decode_s + steps * costs.step_s
+        return costs.chunk_s(cached, prompt - cached) + decode_s + steps * costs.step_s
 
-
-def read_trace(path: Path, tenants: int) -> list[Arrival]:
-    """Read a trace in order of time. Rows that name no tenant are dealt among `tenants`."""
-
-    def arrival(row: Row) -> Arrival:
-        tenant = row.cells.get("tenant") or f"tenant-{deal.randrange(tenants) + 1}"
-        at_s = row.number("arrival_s", below=1e11)  # Unix times will do, in seconds
-        tier = row.choice("service_tier", ("", "auto", *get_args(Tier)))
-        return Arrival(
-            at_s=at_s,
-            prompt_tokens=max(1, row.count("prompt_tokens")),
-            output_tokens=max(1, row.count("output_tokens")),
-            tenant=unicodedata.normalize("NFC", tenant),
-            tier="default" if tier in ("", "auto") else cast(Tier, tier),
-        )
-
-    deal = random.Random(0)
-    trace = sorted(read_table(path, _COLUMNS, arrival), key=lambda each: each.at_s)
-    if not trace or trace[0].at_s == trace[-1].at_s:
-        raise SetupError(f"{path}: needs requests at two different times, at least.")
-    return trace
+    def as_served(self, trace: Sequence[Arrival], replicas: int = 1) -> list[Arrival]:
+        """Lower a trace's cached tokens to about what this many replicas would find."""
+        return still_cached(trace, replicas * self.engine.kv_cache_tokens)
 
 
 def busiest(trace: Sequence[Arrival], requests: int) -> Sequence[Arrival]:
@@ -96,11 +79,14 @@ def busiest(trace: Sequence[Arrival], requests: int) -> Sequence[Arrival]:
 
 def fitted(trace: Sequence[Arrival], most_tokens: int) -> list[Arrival]:
     """Cut short the requests that no replica could hold."""
-    outputs = [min(each.output_tokens, most_tokens // 2) for each in trace]
-    return [
-        each._replace(prompt_tokens=min(each.prompt_tokens, most_tokens - n), output_tokens=n)
-        for each, n in zip(trace, outputs, strict=True)
-    ]
+
+    def cut(arrival: Arrival) -> Arrival:
+        output = min(arrival.output_tokens, most_tokens // 2)
+        prompt = min(arrival.prompt_tokens, most_tokens - output)
+        cached = min(arrival.cached_tokens, prompt - 1)
+        return arrival._replace(prompt_tokens=prompt, output_tokens=output, cached_tokens=cached)
+
+    return list(map(cut, trace))
 
 
 def retimed(trace: Sequence[Arrival], factor: float = 1) -> list[Arrival]:
@@ -108,9 +94,27 @@ def retimed(trace: Sequence[Arrival], factor: float = 1) -> list[Arrival]:
     return [each._replace(at_s=(each.at_s - trace[0].at_s) * factor) for each in trace]
 
 
-def busy_replicas(trace: Sequence[Arrival], sheet: CostSheet) -> float:
-    """Return how many replicas a trace would keep busy, on average."""
-    return sum(map(sheet.work_s, trace)) / (trace[-1].at_s - trace[0].at_s)
+def repeated(trace: Sequence[Arrival], times: int) -> list[Arrival]:
+    """Play a trace over again at the same rate, with new sessions.
+
+    Its flex requests come only once, since they are a batch that may outlast it.
+    """
+    period_s = (trace[-1].at_s - trace[0].at_s) * len(trace) / (len(trace) - 1)
+    return [*trace] + [
+        each._replace(
+            at_s=each.at_s + n * period_s, session=each.session and f"{each.session}\0{n}"
+        )
+        for n in range(1, times)
+        for each in trace
+        if each.tier != "flex"
+    ]
+
+
+def busy_replicas(trace: Sequence[Arrival], sheet: CostSheet, replicas: int = 1) -> float:
+    """Return how many replicas a trace keeps busy on average, with the caches of `replicas`."""
+    return sum(map(sheet.work_s, sheet.as_served(trace, replicas))) / (
+        trace[-1].at_s - trace[0].at_s
+    )
 
 
 def _span_s(trace: Sequence[Arrival], start: int, requests: int) -> float:

@@ -12,9 +12,9 @@ from sordino.app.telemetry.reservations import Notice, clocks_of, stall_bits_lef
 from sordino.app.tenancy.registry import Registry
 from sordino.app.tenancy.usage import reserved_shares
 from sordino.metering.bound.budget import NO_LIMIT, Account
-from sordino.metering.bound.levels import level_prices
 from sordino.metering.ledger import Kind, Ledger
 from sordino.metering.levels.board import LevelBoard
+from sordino.metering.levels.prices import level_prices
 from sordino.metering.log.signed_log import Log
 from sordino.metering.presence import COMPONENTS, Heartbeats, live_board
 
@@ -81,9 +81,9 @@ class Gauges:
             if pool in shares:
                 values |= await self._read_reservations(pool, config, shares[pool], notices)
             if config.adapts:
-                state = await self._levels.read(pool)
+                state = await self._levels.read(pool, prices := level_prices(config.adapt_bits))
                 values[metrics.level, (pool,)] = state.level
-                left = state.balance / level_prices(config.adapt_bits).size
+                left = state.balance / prices.size
                 values[metrics.pool_bits_left, (pool,)] = left
             replicas = [notice for notice in notices.values() if notice.get("pool") == pool]
             values[metrics.replicas, (pool,)] = len(replicas)

@@ -229,9 +229,9 @@ class Gate:
         return False
 
     def _follow_rise(self, level: int) -> None:
-        schedule = self._tariff.schedule
+        schedule, work_s = self._tariff.schedule, self._pacing.backed_work_s
         if not self.released_tokens:
-            self._due_s += schedule.first_s(level) - schedule.first_s(self._level)
+            self._due_s += schedule.first_s(level, work_s) - schedule.first_s(self._level, work_s)
         self._due_s += self._rest_s(level) - self._rest_s(self._level)
         self._level = level
 

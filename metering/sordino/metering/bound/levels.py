@@ -1,27 +1,40 @@
 """A pool's levels: what each tick costs the pool, and what an ingress knows of them.
 
-Each tick's level is one look, which lua/levels.lua takes from the pool's own bucket. So whatever
-chooses the level may read anything.
+Each tick is one look, which lua/levels.lua takes from the pool's own bucket. So whatever chooses a
+change may read anything.
 """
 
 import hmac
 import json
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Protocol
 
-from sordino.metering.bound.look import MICROBITS_PER_BIT, Look, level_look
+from sordino.metering.bound.descent import HELD, TICK_S, Change, state_bits
+from sordino.metering.bound.look import LAG_LOOK, LAGS, MICROBITS_PER_BIT, Look, Purse
 from sordino.metering.bound.schedule import LEVELS, Tier
 
-TICK_S = 0.1
-LEAD_TICKS = 2  # a level is set this long before it holds, so that every ingress can learn it
-LEAST_ADAPT_BITS = 64  # pays for an hour of staying, and three changes
+LEAD_TICKS = 2  # a change is paid for this long before it holds, so that ingresses can learn it
+TICKS_AN_HOUR = round(3600 / TICK_S)
 
-_TICKS_AN_HOUR = round(3600 / TICK_S)
-_MOST_CHANGES = 1024  # that an ingress remembers
+
+def level_bits(adapt_bits: float) -> int:
+    """Return the most that levels can tell at once. Each hour adds `adapt_bits` to that."""
+    return math.ceil(adapt_bits) + 4 if adapt_bits else 0
+
+
+def outcome_name(levels_up: int, thrifts_up: int) -> str:
+    """Name a change by how far it departs from the rule, counted round from the top."""
+    steps = levels_up % len(LEVELS), thrifts_up % (HELD + 1)
+    return "{} {}".format(*steps) if any(steps) else ""
+
+
+def outcome_of(latest: Change, change: Change) -> str:
+    """Return the outcome of its tick's look that a change is."""
+    levels_up = change.level - latest.step_at(change.tick).level
+    return outcome_name(levels_up, change.thrift - latest.thrift)
 
 
 @dataclass(frozen=True)
@@ -30,38 +43,19 @@ class LevelPrices:
 
     size: int
     refill: int  # at each tick
-    look: Look[int]
+    look: Look[str]
+
+    @classmethod
+    def of(cls, adapt_bits: float, look: Look[str]) -> "LevelPrices":
+        """Leave room in `level_bits` for a newcomer's first sight, the lead and the longest lag."""
+        refill = int(adapt_bits * MICROBITS_PER_BIT) // TICKS_AN_HOUR
+        size = int((level_bits(adapt_bits) - state_bits()) * MICROBITS_PER_BIT)
+        return cls(size - (LEAD_TICKS + 1 + max(LAGS)) * refill, refill, look)
 
     @property
-    def stay(self) -> int:
-        return self.look.prices[0]
-
-    @property
-    def change(self) -> int:
-        return self.look.prices[1]
-
-    @property
-    def changes_an_hour(self) -> float:
-        return (self.refill - self.stay) * _TICKS_AN_HOUR / self.change
-
-
-@cache
-def level_prices(adapt_bits: float) -> LevelPrices:
-    """Return the prices at which a bucket of this size buys the most changes."""
-    size = int(adapt_bits * MICROBITS_PER_BIT)
-    looks = (level_look(change_bits, len(LEVELS)) for change_bits in range(1, 17))
-    options = (LevelPrices(size, size // _TICKS_AN_HOUR, look) for look in looks)
-    return max(options, key=lambda prices: prices.changes_an_hour)
-
-
-def level_bits(adapt_bits: float) -> int:
-    """Return the most that levels can tell at once. Each hour adds `adapt_bits` to that.
-
-    It is a full bucket, the refill during the lead, and the level at the start.
-    """
-    if not adapt_bits:
-        return 0
-    return math.ceil(adapt_bits * (1 + (LEAD_TICKS + 1) / _TICKS_AN_HOUR) + math.log2(len(LEVELS)))
+    def saving(self) -> int:
+        """What is left of a tick's refill, once it has paid for no change."""
+        return self.refill - self.look.prices[""]
 
 
 class Levels(Protocol):
@@ -86,30 +80,33 @@ FIXED = FixedLevel()
 class LevelHistory:
     """What one ingress knows of a pool's levels.
 
-    It answers only for whole ticks, since the instant of a change would carry unpaid bits.
+    It answers only for whole ticks, since the instant of a change would carry unpaid bits. While it
+    holds a cover, it does not wait for the ledger: it takes a tick to have no change. If that was
+    wrong, the cover pays, and the change counts from one of `LAGS` after its own tick.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_steps: int = 4096) -> None:
         self.offset_s = 0.0  # of the ledger's clock from the reader's
         self.known_until = -1  # a tick
-        self.has_ended = False  # levels were turned off, and the last one holds for what runs
+        self.has_ended = False  # levels were turned off, so no change will come
+        self.covered_until = -1  # a tick. Set it only when the ledger has leased a cover
+        self._latest_change = self._answered_until = self._not_before = -1  # ticks
+        self._most_steps = most_steps
         self._ticks: list[float] = [-math.inf]
         self._levels: list[int | None] = [None]
 
-    def learn(self, changes: Sequence[Sequence[int]], sealed: int) -> None:
-        """Take in the latest (tick, level) pairs, up to the tick `sealed`. None is rewritten."""
+    def learn(self, changes: Sequence[Change], known_until: int) -> None:
+        """Take in the latest changes, which are all that there can be up to `known_until`."""
         self.has_ended = False
-        if sealed <= self.known_until:
-            return
-        start = self.known_until + 1
-        in_force = [level for tick, level in changes if tick <= start]
-        later = [(tick, level) for tick, level in changes if tick > start]
-        for tick, level in [(start, in_force[-1] if in_force else None), *later]:
-            if level != self._levels[-1]:
-                self._ticks.append(tick)
-                self._levels.append(level)
-        self.known_until = sealed
-        del self._ticks[1:-_MOST_CHANGES], self._levels[1:-_MOST_CHANGES]
+        if changes[0].tick > self._latest_change:  # it may have missed some, and shown that
+            self._write([(self.known_until + 1, None)])
+            self.covered_until = -1
+        for change in changes:
+            if change.tick > self._latest_change:
+                start, self._latest_change = self._start_of(change), change.tick
+                later = [step for step in change.steps() if step.tick > start]
+                self._write([(start, change.step_at(start).level), *later])
+        self.known_until = max(self.known_until, known_until)
 
     def tick(self, time_s: float) -> int:
         return math.floor((time_s + self.offset_s) / TICK_S)
@@ -137,4 +134,26 @@ class LevelHistory:
         return int.from_bytes(coin[:8]) / 2**64 < chance
 
     def _knows(self, tick: int) -> bool:
-        return self.has_ended or tick <= self.known_until
+        """Say whether it may answer for this tick. If so, that answer stands from now on."""
+        may_assume_until = min(self.covered_until, self.known_until + max(LAGS))
+        if knows := self.has_ended or tick <= max(self.known_until, may_assume_until):
+            self._answered_until = max(self._answered_until, tick)
+        return knows
+
+    def _start_of(self, change: Change) -> int:
+        """Return the tick from which a change counts here. A late one spends the cover."""
+        start = max(change.tick, self._not_before)
+        if start <= self._answered_until:
+            lags = [lag for lag in LAGS if change.tick + lag > self._answered_until]
+            start = self._answered_until + 1  # only after a gap, or if the ledger's clock went back
+            if lags and self.known_until < change.tick <= self.covered_until:
+                purse = Purse(LAG_LOOK.dearest)  # the cover
+                start = change.tick + purse.take(LAG_LOOK, lambda: lags[0])
+            self.covered_until, self._not_before = -1, start
+        return start
+
+    def _write(self, steps: Sequence[tuple[int, int | None]]) -> None:
+        """Replace all that follows the first of these steps."""
+        kept = bisect_left(self._ticks, steps[0][0])
+        self._ticks[kept:], self._levels[kept:] = zip(*steps, strict=True)
+        del self._ticks[1 : -self._most_steps], self._levels[1 : -self._most_steps]

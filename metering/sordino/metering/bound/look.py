@@ -3,8 +3,8 @@
 The prices p of a look's outcomes satisfy Kraft's inequality, sum(2 ** -p) <= 1. So of all the ways
 in which a run can go, at most 2 ** B cost B bits or less.
 
-All six kinds are made here. A `Purse` pays for due, rung, early and scout looks. Group and level
-looks must be atomic, so lua/looks.lua takes them, at the prices sent to it.
+All seven kinds are made here. A `Purse` pays for due, rung, early, scout and lag looks. Group and
+level looks must be atomic, so lua/looks.lua takes them, at the prices sent to it.
 """
 
 import math
@@ -109,11 +109,20 @@ GROUP_LOOK = Look(
 )
 
 
-def level_look(change_bits: int, levels: int) -> Look[int]:
+# By how many ticks an ingress follows a change of level late. Each change pays the price of 0 in
+# advance for this many ingresses, so an ingress pays only when it is late.
+MOST_INGRESSES, LAGS = 1024, tuple(2**n for n in range(8))
+LAG_LOOK = Look(
+    {0: microbits_for(1 - len(LAGS) * 2**-17)} | dict.fromkeys(LAGS, 17 * MICROBITS_PER_BIT)
+)
+
+
+def level_look(change_bits: float, weights: Mapping[str, float]) -> Look[str]:
     """Return one tick's look, in which all the changes together are worth `change_bits`.
 
-    An outcome is the number of steps up the ladder, counted round from its top. So 0 stays.
+    They share that by their weights. The outcome "" is no change, so the level follows its rule.
     """
-    chance = 2.0**-change_bits
-    changes = dict.fromkeys(range(1, levels), microbits_for(chance / (levels - 1)))
-    return Look({0: microbits_for(1 - chance)} | changes)
+    chance, total = 2.0**-change_bits, math.fsum(weights.values())
+    punctual = MOST_INGRESSES * LAG_LOOK.prices[0]
+    prices = {name: microbits_for(chance * w / total) + punctual for name, w in weights.items()}
+    return Look({"": microbits_for(1 - chance)} | prices)

@@ -38,17 +38,22 @@ class Pacing:
         return self.schedule.first_s(self.level)
 
     @property
+    def backed_work_s(self) -> float:
+        """Its prompt's work, if only the prefix that a guarantee backs is cached."""
+        return self.work_s(self.admission.expected_cached_tokens)
+
+    @property
     def first_due_s(self) -> float:
         admission = self.admission
         start_s = self.arrival_s + self.load_s + admission.delay_s + admission.miss_delay_s
-        return start_s + self.work_s(admission.expected_cached_tokens) + self.first_s
+        return start_s + self.schedule.first_s(self.level, self.backed_work_s)
 
     @property
     def sooner_if_cached_s(self) -> float:
         """How much sooner it is due if the prefix that no guarantee backs is still cached."""
-        admission = self.admission
-        backed_s = self.work_s(admission.expected_cached_tokens)
-        return backed_s - self.work_s(admission.unguaranteed_cached_tokens) + admission.miss_delay_s
+        first_s, admission = self.schedule.first_s, self.admission
+        cached_s = first_s(self.level, self.work_s(admission.unguaranteed_cached_tokens))
+        return first_s(self.level, self.backed_work_s) - cached_s + admission.miss_delay_s
 
     def work_s(self, own_cached_tokens: int) -> float:
         return self.schedule.work_s(self.prompt_tokens, self.public_tokens + own_cached_tokens)

@@ -14,37 +14,40 @@ MAX_SLOWDOWN = 8
 PUNCTUAL_TOKENS_TO_SPEED_UP = 16
 
 MOST_FRAME_TOKENS = 64
-PROMPT_HEADROOM = 2.5  # a calibrated level 0 allows a prompt this many times what it costs
+PROMPT_HEADROOM = 2.0  # a calibrated level 0 allows a prompt this many times what it costs
 
+_MOST_STRETCHED_S = 1.5  # of a prompt's work. A longer one has slack enough in its headroom
 _UNARY_FRAME_PART = 8  # of the tokens before it
 _LEAST_FIRST_MS = 100  # no tier's factor takes a first token below this
 # With levels, a lane is this part of a replica, and narrows as the pool gets busier.
 _LANE_PART, _NARROWEST_LANE_PART = 0.33, 0.125
-_BURST_IN_FIRST_TOKENS = 4
+_BURST_IN_FIRST_TOKENS = 32
 _BURST_IN_LEEWAYS = 0.5
 
 
 class Level(NamedTuple):
     first: float  # times the pace's first_ms
+    prompt: float  # times its time for a prompt's work
     gap: float  # times its gap between tokens
     refusal: float = 0  # the chance that a request is refused
 
 
-# Close together at the bottom, where a pool spends its time, and far apart where bursts take it.
+# A pool spends its time at the bottom. There a level gives each prompt time by its work, so that
+# short ones pass long ones in a burst. Only a backlog delays every first token alike.
 LEVELS = (
-    Level(1, 1),
-    Level(1.25, 1.15),
-    Level(1.6, 1.32),
-    Level(2.1, 1.55),
-    Level(3, 1.85),
-    Level(4.5, 2.25),
-    Level(7, 2.8),
-    Level(12, 3.6),
-    Level(22, 5),
-    Level(44, 8),
-    Level(64, 10, 1 / 3),
-    Level(90, 10, 2 / 3),
-    Level(128, 10, 0.95),
+    Level(1, 1, 1),
+    Level(1, 1.15, 1.3),
+    Level(1, 1.4, 1.55),
+    Level(1.05, 1.85, 1.75),
+    Level(1.1, 2.7, 1.95),
+    Level(1.15, 3.7, 2.25),
+    Level(1.35, 4.6, 2.9),
+    Level(1.9, 5, 4.6),
+    Level(6, 5, 6.5),
+    Level(72, 5, 8),
+    Level(110, 5, 10, 1 / 3),
+    Level(155, 5, 10, 2 / 3),
+    Level(220, 5, 10, 0.95),
 )
 SLOWEST_SERVING = max(n for n, level in enumerate(LEVELS) if not level.refusal)
 
@@ -63,11 +66,11 @@ class TierTerms(NamedTuple):
 # Its first tokens lag two levels behind. Its gaps lag by one alone, since the shortest gap limits
 # every step of its replica.
 _PRIORITY_LADDER = tuple(
-    LEVELS[max(0, n - 1)]._replace(first=LEVELS[max(0, n - 2)].first) for n in range(len(LEVELS))
+    Level(*LEVELS[max(0, n - 2)][:2], *LEVELS[max(0, n - 1)][2:]) for n in range(len(LEVELS))
 )
-_FLEX_GAPS = (1, 1.25, 1.55, 1.9, 2.4, 3, 3.8, 5, 7, 10, 13, 16, 20)
+_FLEX_GAPS = (1, 1.3, 1.55, 1.9, 2.4, 3, 3.8, 5, 7, 10, 13, 16, 20)
 _FLEX_LADDER = tuple(
-    Level(level.first, gap, refusal=float(level.refusal > 0))
+    Level(level.first, 1, gap, refusal=float(level.refusal > 0))
     for level, gap in zip(LEVELS, _FLEX_GAPS, strict=True)
 )
 TIERS: dict[Tier, TierTerms] = {
@@ -145,10 +148,12 @@ class Schedule:
         pairs = (prompt_tokens**2 - cached_tokens**2) / 2
         return (pace.prompt_token_ms * tokens + pace.prompt_pair_us * pairs / 1000) / 1000
 
-    def first_s(self, level: int = 0) -> float:
-        """Return the time allowed for a first token, beyond its prompt's work."""
+    def first_s(self, level: int = 0, work_s: float = 0) -> float:
+        """Return the time allowed for a first token, if level 0 allows its prompt `work_s`."""
         step = self.ladder[level]
-        return self.pace.first_ms * step.first / 1000 + self.leeway_s * step.gap
+        first_s = self.pace.first_ms * step.first / 1000
+        stretch_s = min(work_s, _MOST_STRETCHED_S) * (step.prompt - 1)
+        return first_s + work_s + stretch_s + self.leeway_s * step.gap
 
     def gap_s(self, context_tokens: float = 0, level: int = 0) -> float:
         """Return the time between two tokens that have this many before them."""

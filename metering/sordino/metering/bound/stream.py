@@ -12,11 +12,10 @@ from typing import Generic, TypeVar
 from sordino.metering.bound.call import Call
 from sordino.metering.bound.gate import Ending, Gate
 from sordino.metering.bound.hold import Hold
-from sordino.metering.bound.levels import TICK_S
 
 Output = TypeVar("Output")  # a token, as a replica sends it
 
-POLL_S = 0.005
+POLL_S, _CATCH_UP_S = 0.005, 0.1
 
 
 class Inbox(Generic[Output]):
@@ -115,8 +114,8 @@ class GatedStream(Generic[Output]):
             at_s = self.last_look_s = await self._call.wait_for_look(
                 gate.look_at_s, self.last_look_s, writes=self._writes
             )
-            if (now_s := self._now()) > at_s + TICK_S:
-                await self._let_levels_catch_up(now_s + TICK_S)
+            if (now_s := self._now()) > at_s + _CATCH_UP_S:
+                await self._let_levels_catch_up(now_s + _CATCH_UP_S)
                 now_s = self._now()
             if not hold.is_leased_at(now_s):
                 return Ending.LEASE_ENDED

@@ -1,16 +1,26 @@
--- A pool's levels and loads. With `look` it seals ticks, and with `load` it notes a replica's.
+-- A pool's levels and loads. It may also change the level, lease a cover, or note a replica's load.
+
+-- Up to version 0.2, the bucket was as of the tick `sealed`, and a tick lasted 100 ms.
+local sealed = redis.call('HGET', args.key, 'sealed')
+if sealed then
+  redis.call('HSET', args.key, 'paid_tick', integer(math.ceil(sealed * 100000 / args.tick_us)))
+  redis.call('HDEL', args.key, 'sealed')
+end
 
 --include levels
 
-if args.look then seal_levels(args.bucket, args.look) end
-local state, changes = read_levels()
+if args.change then change_level(args.look, args.change) end
+local covered_until = args.cover_id and lease_cover(args.cover_id) or -1
+
+-- Loads last a second, so they are kept out of the append-only file, and wait for no disk.
+redis.set_repl(redis.REPL_NONE)
 
 if args.load then
   redis.call('HSET', args.loads, args.replica, cjson.encode({now, args.load}))
   redis.call('PEXPIRE', args.loads, integer(args.load_us / 1000))
 end
 
-local answer = {now, state.sealed or -1, state.balance or 0, cjson.encode(changes)}
+local answer = {now, tick, math.floor(purse.left), covered_until, cjson.encode(changes)}
 local flat = redis.call('HGETALL', args.loads)
 for i = 1, #flat, 2 do
   local posted = cjson.decode(flat[i + 1])

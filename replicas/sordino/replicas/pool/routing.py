@@ -10,7 +10,7 @@ from sordino.replicas.protocol.request import Route, Spill
 
 _UNEVENNESS = 1.25  # how far past an even share of alike requests one of its replicas may go
 _MOST_SPILLED = 50_000
-_KEPT, _FORGOTTEN_S = 0.99, 0.001  # of a silent replica's load, at each update
+_KEPT, _FORGOTTEN_S = 0.996, 0.001  # of a silent replica's load, at each update
 
 
 class Spillway:

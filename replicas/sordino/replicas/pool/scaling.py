@@ -58,7 +58,7 @@ class Demand:
             due_s = stream.received_s + deadlines.first_due_s
             due_s += stream.tokens * schedule.gap_s(level=level)
             if level != deadlines.level:
-                due_s += schedule.first_s(level) - schedule.first_s(deadlines.level)
+                due_s += deadlines.put_off_s(deadlines.level, level)
             if not (stream.tokens or is_flex):
                 self._arrivals.append(now_s)
             if schedule.adapts and not is_flex:

@@ -22,6 +22,7 @@ class Deadlines:
     schedule: Schedule
     prompt_lanes: int = 1  # of its party
     level: int = 0  # of its arrival
+    work_s: float = 0  # that level 0 allows its prompt
     early: EarlyDue | None = None
     cached_tokens: int = 0  # of its prompt, as far as the front can tell
 
@@ -32,6 +33,11 @@ class Deadlines:
     def level_in(self, pool_level: int) -> int:
         """Return the level that the request keeps to. At a fixed pace, that is always 0."""
         return pool_level if self.schedule.adapts else 0
+
+    def put_off_s(self, from_level: int, to_level: int) -> float:
+        """Return how much later its first token is due at one level than at another."""
+        first_s = self.schedule.first_s
+        return first_s(to_level, self.work_s) - first_s(from_level, self.work_s)
 
     def notice_s(self, level: int = 0) -> float:
         """Return the time that a new request gives the engine, leaving out its tier's leeway."""
@@ -55,10 +61,12 @@ class LevelChange(NamedTuple):
 
     level: int
     at_s: float
+    set_s: float = 0  # of the paid change that it follows from, which overrules any earlier one's
 
 
 class Load(NamedTuple):
     """What a replica posts, for the choice of the level and for routing."""
 
-    need: int = 0  # the lowest level at which none of its tokens would slip
+    need: int = 0  # the lowest level at which none of its tokens would slip, had it held all along
     busy_s: float = 0  # work that a new request would compete with
+    need_now: int = 0  # which may be lower, since its requests keep the time that they were given

@@ -80,7 +80,7 @@ class Stepper:
         self._ends_s: float | None = None  # of the step under way. None while the clock pauses
         self._worked_s = start_s  # when the latest step that was no pause ended
         self._load, self._load_at_s, self._status_at_s = Load(), -math.inf, -math.inf
-        self._level_at_s = -math.inf
+        self._latest_level_s = -math.inf, -math.inf
         self._is_draining = False
 
     @property
@@ -241,8 +241,8 @@ class Stepper:
 
     def _follow_level(self, change: LevelChange) -> None:
         """Take up a change of level. Every ingress tells of each, and one may be behind."""
-        if change.at_s > self._level_at_s:
-            self._level_at_s = change.at_s
+        if (change.set_s, change.at_s) > self._latest_level_s:
+            self._latest_level_s = change.set_s, change.at_s
             self._scheduler.follow(LevelChange(change.level, change.at_s - self._clock.lag_s))
             self._common.demand.follow(change.level)
 

@@ -17,14 +17,15 @@ from sordino.replicas.scheduler.costs import LEAST_NOISE
 from sordino.replicas.scheduler.sequence import SequenceState
 from sordino.replicas.scheduler.usage import Ranking
 
-LOAD_EVERY_S = 0.05
+LOAD_EVERY_S = 0.03
 FLEX_LEVEL = 3  # the most that flex work may ask for, or else one more than the rest needs
 
-_USABLE = 0.9  # of the engine's time
-_GUARD_S = 0.08  # for transit, and the step in progress
-_NOISY_GAPS = 4  # of slack that a stream keeps in hand, for each unit of noise above the least
+_USABLE = 0.97  # of the engine's time
+_GUARD_S = 0.05  # for transit, and the step in progress
+_NOISY_STEPS = 2  # of slack that a request keeps in hand, for each unit of noise above the least
 _LEAST_ANSWER_TOKENS = 16
-_LEAST_HORIZON_S = 0.3  # no rise comes soon enough for what is due before this
+_LEAST_HORIZON_S = 0.15  # no rise comes soon enough for what is due before this
+_NEAR_PART = 0.25  # of a typical answer. A later rise can make the time for the rest of it
 _FLEX_SOON_S = 2
 _MOST_FLEX_LEVEL = SLOWEST_SERVING - 1
 
@@ -79,7 +80,37 @@ def forecast(
     need, most = verdict.level, min(max(FLEX_LEVEL, verdict.others_need + 1), _MOST_FLEX_LEVEL)
     if soon and most > need:
         need = max(need, _Outlook(chats + soon, capacity, now_s).lowest_level(most))
-    return Load(need, _busy_s(chats, capacity)), verdict.greedy
+    need_now = _need_now(chats + soon, need, capacity, now_s)
+    if (greedy := verdict.greedy) and _is_clearing_an_overload(chats, need, capacity, now_s):
+        greedy = ()
+    elif greedy and need == verdict.level:  # a rise goes one level further than is asked
+        need_now = min(need_now, max(verdict.others_need, need - 1, 1))
+    return Load(need, _busy_s(chats, capacity), need_now), greedy
+
+
+def _is_clearing_an_overload(
+    chats: Sequence[Pending], level: int, capacity: Capacity, now_s: float
+) -> bool:
+    """Say whether the pool was refusing requests, and those that it took can all be in time.
+
+    The parties that still have some look heavy then, but serving them last would make them slip.
+    """
+    if all(each.seq.timetable.deadlines.level <= SLOWEST_SERVING for each in chats):
+        return False
+    return _Outlook(chats, capacity, now_s, keeps_time=True).keeps_up(level)
+
+
+def _need_now(pending: Sequence[Pending], need: int, capacity: Capacity, now_s: float) -> int:
+    """Return the lowest level that would do if each request kept the time that it has been given.
+
+    That only matters from the level to which the pool will next come down, so it looks no lower.
+    """
+    if not need:
+        return 0
+    lowest = max(0, max(each.seq.timetable.level for each in pending) - 1)
+    capacity = capacity._replace(answer_tokens=_NEAR_PART * capacity.answer_tokens)
+    outlook = _Outlook(pending, capacity, now_s, keeps_time=True)
+    return next((level for level in range(lowest, need) if outlook.keeps_up(level)), need)
 
 
 def _verdict_on(
@@ -142,12 +173,16 @@ class _Row(NamedTuple):
 class _Outlook:
     """Whether a replica would keep up, at any level and without any of its parties."""
 
-    def __init__(self, pending: Sequence[Pending], capacity: Capacity, now_s: float) -> None:
+    def __init__(
+        self, pending: Sequence[Pending], capacity: Capacity, now_s: float, keeps_time: bool = False
+    ) -> None:
+        """With `keeps_time`, no level brings forward a due time that a request already has."""
         # In a rollout, requests with levels may run beside those at a fixed pace, which none helps.
         adapting = [each for each in pending if each.seq.timetable.schedule.adapts]
         self._pending = adapting or pending
         self._top_level = len(LEVELS) - 1 if adapting else 0
-        self._capacity, self._now_s = capacity, now_s
+        self._capacity, self._now_s, self._keeps_time = capacity, now_s, keeps_time
+        self._guard_s = _GUARD_S + (capacity.noise - LEAST_NOISE) * _NOISY_STEPS * capacity.step_s
         self._rows: dict[int, list[_Row]] = {}  # by level
 
     def lowest_level(self, most: int = len(LEVELS), without: Container[str] = ()) -> int:
@@ -172,11 +207,14 @@ class _Outlook:
         return not rows or _has_time(rows, self._capacity)
 
     def _row(self, each: Pending, level: int) -> _Row:
-        seq = each.seq
-        gap_s = seq.timetable.schedule.gap_s(len(seq.tokens) if each.has_context else 0, level)
-        guard_s = _GUARD_S + (self._capacity.noise - LEAST_NOISE) * _NOISY_GAPS * gap_s
-        due_s = _due_s(each, level, gap_s, self._now_s) - self._now_s - guard_s
-        return _Row(due_s, gap_s, each.prompt_s, each.row_s, seq.party.name)
+        seq, timetable = each.seq, each.seq.timetable
+        gap_s = timetable.schedule.gap_s(len(seq.tokens) if each.has_context else 0, level)
+        due_s = _due_s(each, level, gap_s, self._now_s)
+        if self._keeps_time:
+            due_s = max(due_s, timetable.promised_s if each.prompt_s else timetable.due_s)
+        return _Row(
+            due_s - self._now_s - self._guard_s, gap_s, each.prompt_s, each.row_s, seq.party.name
+        )
 
 
 def _has_time(rows: Sequence[_Row], capacity: Capacity) -> bool:

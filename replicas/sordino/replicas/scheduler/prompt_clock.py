@@ -22,7 +22,7 @@ def charge_prompt(seq: SequenceState, uncached_tokens: int, now_s: float) -> boo
     seq.charged_tokens = uncached_tokens
     start_s = now_s + clock.delay_s(party.prompt_clock_s, now_s)
     party.prompt_clock_s = clock.advanced(party.prompt_clock_s, now_s, work_s)
-    earned_s = start_s + work_s + schedule.first_s(deadlines.level)
+    earned_s = start_s + schedule.first_s(deadlines.level, work_s)
     earned_s -= _TOLERANCE_PART * deadlines.notice_s()
     if earned_s <= seq.timetable.promised_s:
         return False

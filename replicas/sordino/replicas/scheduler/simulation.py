@@ -24,7 +24,7 @@ from sordino.replicas.scheduler.server_queue import RELEASE_EVERY_S, ServerLimit
 
 Noise = Callable[[], float]  # draws the factor by which a step's time differs from its costs
 
-_TOKEN_ID = 0
+TOKEN_ID = 0  # the only one that a simulated engine makes
 
 
 class ModelledEngine:
@@ -46,7 +46,7 @@ class ModelledEngine:
 
     def finish_step(self) -> list[SequenceState]:
         """Apply the step, and return the requests that got a token. Those that are done leave."""
-        sampled = {chunk.seq: (_TOKEN_ID,) for chunk in self._plan if chunk.samples}
+        sampled = {chunk.seq: (TOKEN_ID,) for chunk in self._plan if chunk.samples}
         self.scheduler.apply(self._plan, sampled, self._started_s, self.step_ends_s)
         self.step_ends_s = math.inf
         for seq in sampled:
@@ -209,7 +209,7 @@ class SimulatedServer(SimulatedReplica):
             self._release_in(0)
         if len(call.tokens) <= len(seq.tokens):  # the call was for a slice. Its token is dropped
             return
-        self.queue.note_token(seq, _TOKEN_ID, self._now_s)
+        self.queue.note_token(seq, TOKEN_ID, self._now_s)
         self.ready_s[seq.request.request_id].append(self._now_s)
         if _is_done(seq):
             self.queue.remove(seq)

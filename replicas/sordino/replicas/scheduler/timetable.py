@@ -90,7 +90,7 @@ class Timetable:
         return first_due_s + self._first_later_s(level)
 
     def _first_later_s(self, level: int) -> float:
-        return self.schedule.first_s(level) - self.schedule.first_s(self._first_level)
+        return self.deadlines.put_off_s(self._first_level, level)
 
     def _set_level(self, level: int) -> None:
         """Note the level, with the two times that every step reads."""

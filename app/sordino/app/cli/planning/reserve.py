@@ -5,13 +5,17 @@ from dataclasses import asdict
 from typing import Any
 
 from sordino.app.cli.planning.printing import (
+    ProgressLines,
     pool_settings,
+    print_assumptions,
     print_settings,
     rate_cells,
     time_cells,
+    token_cell,
 )
 from sordino.app.launch.console import out, print_json, print_table, progress
 from sordino.app.planning import options
+from sordino.app.planning.figures import Figures
 from sordino.app.planning.runs import Arrival
 from sordino.app.planning.scenario import Scenario
 from sordino.app.planning.shares import Attempt, Outcome, ShareSearch, Targets
@@ -34,20 +38,19 @@ def plan_shares(
     tenants = [unicodedata.normalize("NFC", name) for name in tenants]
     _check_tenants(scenario, trace, tenants)
     search, tried = ShareSearch(scenario, trace, tenants, replicas), []
-    progress(f"Simulating {len(trace)} requests, with replicas: {replicas}")
-    for attempt in search.attempts(targets):
+    for attempt in search.attempts(targets, ProgressLines()):
         progress("Tried " + ", ".join(f"{s:g} for {h.name}" for h, s in attempt.shares.items()))
         tried.append(attempt)
     chosen = min(tried, key=lambda each: each.shortfall(targets))
     reserved, is_met = scenario.with_shares(chosen.shares), not chosen.unmet(targets)
-    settings = _settings(reserved, chosen, trace, replicas)
+    settings = _settings(reserved, chosen)
     if json:
         attempts = [_as_json(each) for each in tried]
         print_json({"attempts": attempts, "meets_targets": is_met, "settings": settings})
         return
-    out.print(f"Simulated with replicas: {replicas}, and nothing cached. {scenario.sheet.about}")
+    print_assumptions(reserved, trace, chosen.played)
     out.print("Times are the median / p99, in seconds. Ratios are to a plain engine's median.\n")
-    _print_attempts(tried)
+    _print_attempts(tried, targets)
     out.print()
     for holder, tokens in search.held_back.items():
         out.print(
@@ -74,12 +77,10 @@ def _check_tenants(scenario: Scenario, trace: list[Arrival], tenants: list[str])
         raise SetupError(f"--reserve: pool {scenario.name} embeds, and so holds no reservation.")
 
 
-def _settings(
-    reserved: Scenario, chosen: Attempt, trace: list[Arrival], replicas: int
-) -> dict[str, Any]:
+def _settings(reserved: Scenario, chosen: Attempt) -> dict[str, Any]:
     """Return the config's lines for an attempt: its pool, its shares and the budgets it needs."""
-    settings = {"pools": {reserved.name: pool_settings(reserved, replicas)}}
-    if tenants := options.tenant_settings(chosen.run, reserved.simulated(trace, replicas)):
+    settings = {"pools": {reserved.name: pool_settings(reserved, chosen.played.pool)}}
+    if tenants := options.tenant_settings(chosen.played.run, chosen.played.pool):
         settings["tenants"] = tenants
     for (section, name), share in chosen.shares.items():
         named = settings.setdefault(section, {})
@@ -91,6 +92,8 @@ def _aim(targets: Targets) -> str:
     aim = f"serves every reserved request, with a median within {targets.slowdown:g} times"
     if targets.first_token_s:
         aim += f" and 99% of first tokens within {targets.first_token_s:g} s"
+    if targets.token_s:
+        aim += f" and 99% of requests within {1000 * targets.token_s:g} ms a token"
     return aim
 
 
@@ -112,18 +115,21 @@ def _as_json(attempt: Attempt) -> dict[str, Any]:
         for holder, outcome in attempt.reserved.items()
     ]
     others = figures(attempt.others) if attempt.others else None
-    return {"reserved": reserved, "others": others, "stalls": attempt.run.stalls}
+    return {"reserved": reserved, "others": others, "stalls": attempt.played.run.stalls}
 
 
-def _print_attempts(tried: list[Attempt]) -> None:
+def _print_attempts(tried: list[Attempt], targets: Targets) -> None:
+    def times(figures: Figures) -> dict[str, object]:
+        return time_cells(figures) | (token_cell(figures) if targets.token_s else {})
+
     def row(share: str, whose: str, outcome: Outcome) -> dict[str, object]:
-        cells = time_cells(outcome.figures) | {"ratio": f"{outcome.slowdown:.2f}x"}
+        cells = times(outcome.figures) | {"ratio": f"{outcome.slowdown:.2f}x"}
         return {"share": share, "requests_of": whose, **cells, **rate_cells(outcome.figures)}
 
     plain = {holder.name: outcome.plain for holder, outcome in tried[0].reserved.items()}
-    rows = [{"share": "none", "requests_of": n, **time_cells(each)} for n, each in plain.items()]
+    rows = [{"share": "none", "requests_of": n, **times(each)} for n, each in plain.items()]
     if others := tried[0].others:
-        rows.append({"requests_of": _OTHERS, **time_cells(others.plain)})
+        rows.append({"requests_of": _OTHERS, **times(others.plain)})
     for attempt in tried:
         for holder, outcome in attempt.reserved.items():
             rows.append(row(f"{attempt.shares[holder]:g}", holder.name, outcome))

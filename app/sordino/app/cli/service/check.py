@@ -23,9 +23,9 @@ from sordino.app.tenancy.usage import reserved_shares
 from sordino.app.tenancy.visibility import Observers, PoolFacts, Visibility
 from sordino.metering.bound.budget import NO_LIMIT, Account
 from sordino.metering.bound.gate import Tariff
-from sordino.metering.bound.levels import level_prices
 from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.bound.schedule import Pace
+from sordino.metering.levels.prices import changes_an_hour, level_prices
 from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 _SENSITIVE = "its own passes, no speculation, frames of one size; none of that hides its activity"
@@ -154,8 +154,8 @@ def _pace(pool: Pool) -> str:
 def _levels(pool: Pool) -> str:
     if not pool.adapts:
         return ""
-    changes = level_prices(pool.adapt_bits).changes_an_hour
-    return f"{pool.adapt_bits:g} bits an hour, which buy {changes:.0f} changes of level"
+    changes = changes_an_hour(level_prices(pool.adapt_bits))
+    return f"{pool.adapt_bits:g} bits an hour, which buy {changes:.0f} rises of level"
 
 
 def _cache(tenant: TenantPolicy, pool: Pool) -> str:

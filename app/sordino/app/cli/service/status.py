@@ -15,6 +15,7 @@ from sordino.metering.bound.look import MICROBITS_PER_BIT
 from sordino.metering.bound.schedule import LEVELS
 from sordino.metering.ledger import Ledger
 from sordino.metering.levels.board import LevelBoard, LevelState
+from sordino.metering.levels.prices import level_prices
 from sordino.metering.presence import flag_board, live_board
 from sordino.replicas.pool.routing import placement
 from sordino.replicas.pool.scaling import is_short_of_slack
@@ -56,8 +57,10 @@ async def read_status(session: AdminSession, asked_for: list[str]) -> Json:
     }
     ledger, shares = Ledger(session.redis), reserved_shares(session.registry.spec)
     for name, pool in session.pools.items():
-        state = await LevelBoard(session.redis).read(name) if pool.adapts else None
-        pools[name]["levels"] = state and _levels(pool, state)
+        pools[name]["levels"] = None
+        if pool.adapts:
+            state = await LevelBoard(session.redis).read(name, level_prices(pool.adapt_bits))
+            pools[name]["levels"] = _levels(pool, state)
         pools[name]["reservations"] = (
             await read_reservations(ledger, name, pool, shares[name], live)
             if name in shares
@@ -101,8 +104,7 @@ def _levels(pool: Pool, state: LevelState) -> Json:
         "level": state.level,
         "refusal_chance": LEVELS[state.level].refusal,
         "adapt_bits": pool.adapt_bits,
-        # Its bucket is full until the first ingress starts.
-        "bits_left": state.balance / MICROBITS_PER_BIT if state.sealed >= 0 else pool.adapt_bits,
+        "bits_left": state.balance / MICROBITS_PER_BIT,
         "needed": {name: load.need for name, load in state.loads.items()},
     }
 

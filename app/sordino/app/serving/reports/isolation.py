@@ -96,7 +96,7 @@ def level_terms(pool: Pool) -> dict[str, float] | None:
 def _levels(pool: PoolPolicy, level: int | None) -> dict[str, float] | None:
     if (terms := level_terms(pool.config)) is None or level is None:
         return terms
-    names = "first_factor", "gap_factor", "refusal_chance"
+    names = "first_factor", "prompt_factor", "gap_factor", "refusal_chance"
     return terms | {"level": level, **dict(zip(names, LEVELS[level], strict=True))}
 
 
