@@ -271,6 +271,13 @@ def test_a_late_change_counts_from_a_lag_that_no_answer_has_reached(answered, st
     assert levels_at(history, 101) == [5 if starts == 12 else None]  # a late one spent the cover
 
 
+@pytest.mark.parametrize("answered", [11, 30, 10 + max(LAGS)])
+def test_after_missing_changes_a_reader_resumes_at_a_tick_that_no_answer_moves(answered):
+    levels_at(history := covered_history(), answered)
+    history.learn([Change(20, 5)], 1000)  # and no longer `START`
+    assert levels_at(history, 10 + max(LAGS), 11 + max(LAGS)) == [None, 5]
+
+
 def test_changes_behind_a_late_one_wait_for_it():
     levels_at(history := covered_history(), 17)
     history.learn([START, Change(12, 5), Change(14, 7), Change(21, 3)], 100)

@@ -100,6 +100,8 @@ class LevelHistory:
         self.has_ended = False
         if changes[0].tick > self._latest_change:  # it may have missed some, and shown that
             self._write([(self.known_until + 1, None)])
+            if self.covered_until >= 0:  # past all that it could have assumed, whoever asked
+                self._not_before = self.known_until + max(LAGS) + 1
             self.covered_until = -1
         for change in changes:
             if change.tick > self._latest_change:
@@ -145,7 +147,7 @@ class LevelHistory:
         start = max(change.tick, self._not_before)
         if start <= self._answered_until:
             lags = [lag for lag in LAGS if change.tick + lag > self._answered_until]
-            start = self._answered_until + 1  # only after a gap, or if the ledger's clock went back
+            start = self._answered_until + 1  # only if levels were off, or a clock went back
             if lags and self.known_until < change.tick <= self.covered_until:
                 purse = Purse(LAG_LOOK.dearest)  # the cover
                 start = change.tick + purse.take(LAG_LOOK, lambda: lags[0])
