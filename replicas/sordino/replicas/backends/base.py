@@ -50,6 +50,7 @@ class Capabilities:
     follows_gbnf: bool = False
     follows_regexes: bool = False
     answer_tokens: int | None = None  # at which answers end, if a server takes no long max_tokens
+    scores_prompts: bool = True  # it gives a prompt's logprobs, if it `is_builtin`
 
     def context_within(self, configured: int) -> int:
         """Return the context in tokens: the configured one, or the server's if that is less."""

@@ -2,14 +2,10 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from sordino.replicas.protocol.outputs import EngineOutput
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.scheduler.sequence import SequenceState
-
-if TYPE_CHECKING:
-    from sordino.replicas.executor.lora import Lora
 
 Result = EngineOutput | Exception
 # Asked after a step's first pass, and alike from then on: the requests that must do without this
@@ -28,4 +24,4 @@ class Ticket:
     request: EngineRequest
     received: float
     deliver: Callable[[Result], None]
-    lora: "Lora | None" = None  # the request's adapter
+    lora: object = None  # the request's adapter, as the engine's runner loaded it

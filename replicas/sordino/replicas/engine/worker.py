@@ -16,9 +16,8 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from sordino.replicas.engine.core import Engine
-from sordino.replicas.engine.invariance import invariant_fingerprint
+from sordino.replicas.engine.pass_runner import PassRunner
 from sordino.replicas.engine.ticket import EngineError, Result, Ticket
-from sordino.replicas.executor.lora import Lora
 from sordino.replicas.model.adapter import Pairs
 from sordino.replicas.protocol.deadlines import LevelChange, Load
 from sordino.replicas.protocol.outputs import Outputs
@@ -40,8 +39,11 @@ _Deliveries = list[tuple[asyncio.Queue[Result], Result]]
 class EngineWorker:
     hardware: str
 
-    def __init__(self, settings: EngineSettings) -> None:
-        """Start the engine's thread, and block until the model is loaded."""
+    def __init__(self, settings: EngineSettings, runner: PassRunner | None = None) -> None:
+        """Start the engine's thread, and block until the model is loaded.
+
+        Without a `runner`, that thread computes the passes itself.
+        """
         self._settings = settings
         self._commands: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
         self._lock = threading.Lock()  # guards the next two, so that no caller is left waiting
@@ -49,10 +51,10 @@ class EngineWorker:
         self._callers: set[_Fail] = set()
         self._load, self._step_ends_by_s = Load(), math.inf
         self._unsent: defaultdict[asyncio.AbstractEventLoop, _Deliveries] = defaultdict(list)
-        self._loras: dict[str, Lora] = {}
+        self._loras: dict[str, object] = {}
         self._own_step: Callable[[], None] | None = None
         loaded: Future[None] = Future()
-        self._thread = threading.Thread(target=self._main, args=[loaded], name="engine")
+        self._thread = threading.Thread(target=self._main, args=[runner, loaded], name="engine")
         self._thread.daemon = True
         self._thread.start()
         loaded.result()
@@ -91,7 +93,7 @@ class EngineWorker:
 
         Requests wait while this runs.
         """
-        return await self._call(lambda engine: invariant_fingerprint(engine.runner, self._settings))
+        return await self._call(lambda engine: engine.runner.invariant_fingerprint())
 
     async def measure(self, concurrency: int, context_tokens: int) -> StepCosts:
         """Time synthetic steps around this load, and seed the scheduler. Requests wait."""
@@ -159,12 +161,12 @@ class EngineWorker:
         with self._lock:
             self._callers.discard(fail)
 
-    def _main(self, loaded: Future[None]) -> None:
+    def _main(self, runner: PassRunner | None, loaded: Future[None]) -> None:
         try:
-            if self._settings.low_priority:
+            if self._settings.low_priority and not runner:
                 yield_the_cpu()
-            engine = Engine(self._settings, meanwhile=self._deliver)
-            self._runner, self.hardware = engine.runner, engine.runner.describe_hardware()
+            engine = Engine(self._settings, meanwhile=self._deliver, runner=runner)
+            self._runner, self.hardware = engine.runner, engine.runner.hardware
             self._stats = engine.scheduler.stats()
         except BaseException as error:
             loaded.set_exception(error)
@@ -204,7 +206,7 @@ class EngineWorker:
             self._stats = engine.scheduler.stats()
             # Readers hold the GIL for a while, which would delay a GPU's next pass. So on a GPU,
             # the next step delivers these results, as soon as it has started its pass.
-            if not engine.runner.starts_at_once(rows=1):
+            if not engine.runner.starts_at_once(tokens=1):
                 self._deliver(engine)
 
     def _deliver(self, engine: Engine) -> None:

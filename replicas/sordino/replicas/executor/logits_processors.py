@@ -46,6 +46,11 @@ class LogitsProcessor:
         if self._sampling.grammar and self._grammars:
             self.mask = self._thread.submit(self._next_mask, self._grammars, tokens, self._may_stop)
 
+    @property
+    def has_mask(self) -> bool:
+        """Whether the mask for its next token is ready, if it needs one."""
+        return self.mask is None or self.mask.done()
+
     @torch.inference_mode()
     def apply(self, logits: Tensor) -> None:
         """Change one row of logits in place, in vLLM's order: biases, penalties, and then masks."""

@@ -16,9 +16,9 @@ LEAST_UPSTREAM_CONTEXT = 4 * BLOCK_TOKENS
 Task = Literal["generate", "embed"]
 
 
-def blocks_for(tokens: int) -> int:
+def blocks_for(tokens: int, block_tokens: int = BLOCK_TOKENS) -> int:
     """Return how many blocks it takes to hold this many tokens."""
-    return -(-tokens // BLOCK_TOKENS)
+    return -(-tokens // block_tokens)
 
 
 class Spill(NamedTuple):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from sordino.replicas.protocol.adapters import AdapterLimits
+from sordino.replicas.protocol.request import BLOCK_TOKENS
 
 MOST_DRAFTS = 11  # for one request in one step
 _HUNG_S, _HUNG_STEPS = 30, 20
@@ -23,6 +24,11 @@ class EngineSettings:
     # Computed at start and pinned for every scope, in blocks beyond `kv_cache_tokens`.
     public_prefixes: tuple[tuple[int, ...], ...] = field(default=(), repr=False)
     adapters: AdapterLimits | None = None
+    block_tokens: int = BLOCK_TOKENS  # no setting: vLLM's kernels may need a multiple of ours
+
+    @property
+    def blocks(self) -> int:
+        return self.kv_cache_tokens // self.block_tokens
 
     @property
     def hung_s(self) -> float:

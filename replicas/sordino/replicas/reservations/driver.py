@@ -1,4 +1,4 @@
-"""Runs a model clock's steps on the built-in engine's thread."""
+"""Runs a model clock's steps on the engine's thread."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,6 @@ from sordino.metering.bound.reserved.allowances import Allowances
 from sordino.metering.bound.reserved.reports import LedgerClock
 from sordino.replicas.engine.core import Engine
 from sordino.replicas.engine.worker import EngineWorker
-from sordino.replicas.executor.lora import Lora
 from sordino.replicas.model.adapter import read_unchanged
 from sordino.replicas.protocol.adapters import AdapterRef
 from sordino.replicas.protocol.request import EngineRequest
@@ -77,13 +76,13 @@ class _Loader:
         # A thread ends once its party has no load that anyone keeps.
         self._threads: WeakValueDictionary[str, ThreadPoolExecutor] = WeakValueDictionary()
 
-    def start(self, adapter: AdapterRef, party: str) -> Future[Lora]:
+    def start(self, adapter: AdapterRef, party: str) -> Future[object]:
         thread = self._threads.setdefault(party, ThreadPoolExecutor(1, "adapter"))
         load = thread.submit(self._load, adapter)
         load.add_done_callback(lambda _: thread)  # which keeps the thread for as long as the load
         return load
 
-    def _load(self, adapter: AdapterRef) -> Lora:
+    def _load(self, adapter: AdapterRef) -> object:
         if (limits := self._engine.sized.adapters) is None:
             raise ValueError("this replica takes no adapters")
         try:

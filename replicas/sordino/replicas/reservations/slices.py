@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest
+from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.reservations.terms import ClockTerms, SliceTerms, unreserved_part
 from sordino.replicas.scheduler.builder import ScheduleBuilder
@@ -174,7 +174,7 @@ class SlicedScheduler(Scheduler):
     """The unreserved scheduler. To the engine, it also stands for the slices."""
 
     def __init__(self, terms: ClockTerms, settings: EngineSettings, secret: bytes) -> None:
-        reservations, blocks = terms.reservations, settings.kv_cache_tokens // BLOCK_TOKENS
+        reservations, blocks = terms.reservations, settings.blocks
         own = replace(
             settings,
             max_rows=unreserved_part(reservations, settings.max_rows),

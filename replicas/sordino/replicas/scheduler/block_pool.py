@@ -26,10 +26,17 @@ class _LruCache:
 
 
 class BlockPool:
-    def __init__(self, size: int, secret: bytes, model: str, own: range | None = None) -> None:
+    def __init__(
+        self,
+        size: int,
+        secret: bytes,
+        model: str,
+        own: range | None = None,
+        block_tokens: int = BLOCK_TOKENS,
+    ) -> None:
         """Take blocks numbered up to `size`, or only the `own` ones if several pools share them."""
         own = range(size) if own is None else own
-        self.size = len(own)
+        self.size, self.block_tokens = len(own), block_tokens
         self._first_pinned = size  # pinned blocks are extra
         self._secret = secret
         self._model = self._hash(model.encode(errors="surrogateescape"))
@@ -65,7 +72,7 @@ class BlockPool:
         """
         keys: list[bytes] = []
         before = self.pinned
-        for _ in range(len(tokens) // BLOCK_TOKENS):
+        for _ in range(len(tokens) // self.block_tokens):
             content = self._next_content(keys, tokens, self._model)
             if content not in self._public:
                 block, key = self._first_pinned + self.pinned, self._hash(b"public" + content)
@@ -84,7 +91,7 @@ class BlockPool:
         With an adapter, every key differs from the model's own, those of public prefixes too.
         """
         root = self._hash(self._model + adapter.encode()) if adapter else self._model
-        for _ in range(len(keys), len(tokens) // BLOCK_TOKENS):
+        for _ in range(len(keys), len(tokens) // self.block_tokens):
             content = self._next_content(keys, tokens, root)
             keys.append(self._public.get(content) or self._hash(b"scoped" + content + scope))
 
@@ -197,9 +204,9 @@ class BlockPool:
 
         They are always of one length, so that nothing can be mistaken for the scope after them.
         """
-        start = len(keys) * BLOCK_TOKENS
+        start = len(keys) * self.block_tokens
         parent = keys[-1] if keys else root
-        return parent + array("q", tokens[start : start + BLOCK_TOKENS]).tobytes()
+        return parent + array("q", tokens[start : start + self.block_tokens]).tobytes()
 
     def _hash(self, message: bytes) -> bytes:
         return hashlib.blake2b(message, key=self._secret, digest_size=32).digest()

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from sordino.replicas.protocol.request import BLOCK_TOKENS
 from sordino.replicas.protocol.settings import MOST_DRAFTS, EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.kv_cache_manager import KVCacheManager
@@ -117,7 +116,7 @@ class ScheduleBuilder:
         if not self._admitting:
             return 0
         hits = self._kv_cache.hits(seq)
-        start = len(hits) * BLOCK_TOKENS
+        start = len(hits) * self._kv_cache.block_tokens
         if charge_prompt(seq, len(seq.tokens) - start, self.now_s):
             self.reordered = True
             return 0

@@ -14,7 +14,7 @@ from sordino.replicas.scheduler.sequence import SequenceState
 
 class KVCacheManager:
     def __init__(self, pool: BlockPool) -> None:
-        self.pool = pool
+        self.pool, self.block_tokens = pool, pool.block_tokens
         self.holders: dict[SequenceState, None] = {}
         self.preemptions = 0
 
@@ -23,14 +23,14 @@ class KVCacheManager:
         self._extend_keys(seq)
         if seq.is_scoring:
             return []
-        return self.pool.match(seq.keys[: (len(seq.tokens) - 1) // BLOCK_TOKENS])
+        return self.pool.match(seq.keys[: (len(seq.tokens) - 1) // self.block_tokens])
 
     def admit(self, seq: SequenceState, hits: list[int], planned: Container[SequenceState]) -> bool:
         """Take the blocks of the whole prompt at once, so that no two prefills can jam.
 
         Return whether it got them. Requests in `planned` are never pre-empted for it.
         """
-        needed = blocks_for(len(seq.tokens)) - len(hits)
+        needed = blocks_for(len(seq.tokens), self.block_tokens) - len(hits)
         # A spare block for each running request, or admission would soon cause a pre-emption.
         while self.holders and not self._has(seq, needed + len(self.holders), hits):
             victim = self._most_junior(planned)
@@ -39,7 +39,7 @@ class KVCacheManager:
             self._preempt(victim)
         self.pool.share(hits)
         seq.blocks = hits + self.pool.allocate(seq.request.owner, needed)
-        seq.computed = len(hits) * BLOCK_TOKENS
+        seq.computed = len(hits) * self.block_tokens
         if seq.cached_tokens is None:
             seq.cached_tokens = seq.computed
         self.holders[seq] = None
@@ -47,7 +47,7 @@ class KVCacheManager:
 
     def grow(self, seq: SequenceState, planned: Container[SequenceState]) -> bool:
         """Find room for a running request's newest token. Return whether there is any."""
-        if len(seq.tokens) <= len(seq.blocks) * BLOCK_TOKENS:
+        if len(seq.tokens) <= len(seq.blocks) * self.block_tokens:
             return True
         while len(self.holders) > 1 and not self._has(seq, 1, []):
             victim = self._most_junior(planned)
@@ -62,21 +62,22 @@ class KVCacheManager:
 
         Drafts pre-empt nobody, and leave everyone a spare block.
         """
-        lacking = blocks_for(len(seq.tokens) + count) - len(seq.blocks)
+        lacking = blocks_for(len(seq.tokens) + count, self.block_tokens) - len(seq.blocks)
         if lacking > 0 and self._has(seq, lacking + len(self.holders), []):
             seq.blocks += self.pool.allocate(seq.request.owner, lacking)
-        return min(count, len(seq.blocks) * BLOCK_TOKENS - len(seq.tokens))
+        return min(count, len(seq.blocks) * self.block_tokens - len(seq.tokens))
 
     def advance(self, seq: SequenceState, tokens: int) -> None:
         """Count tokens as computed, and offer the blocks that they fill to the cache."""
-        full_before = seq.computed // BLOCK_TOKENS
+        full_before = seq.computed // self.block_tokens
         seq.computed += tokens
-        for index in range(full_before, seq.computed // BLOCK_TOKENS):
+        for index in range(full_before, seq.computed // self.block_tokens):
             self._extend_keys(seq)
             seq.blocks[index] = self.pool.publish(seq.blocks[index], seq.keys[index])
 
     def release(self, seq: SequenceState) -> None:
-        self.pool.release(seq.blocks, seq.request.owner, seq.request.guaranteed_blocks)
+        guaranteed = seq.request.guaranteed_blocks * BLOCK_TOKENS // self.block_tokens
+        self.pool.release(seq.blocks, seq.request.owner, guaranteed)
         seq.blocks = []
         seq.computed = 0
         self.holders.pop(seq, None)

@@ -6,7 +6,7 @@ chunk that catches up samples the next token.
 
 from collections.abc import Container, Mapping, Sequence
 
-from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest, blocks_for
+from sordino.replicas.protocol.request import EngineRequest, blocks_for
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.block_pool import BlockPool
 from sordino.replicas.scheduler.builder import ScheduleBuilder
@@ -44,11 +44,12 @@ class Scheduler(RequestQueue):
         """Use the whole cache, or only `own_blocks` if other schedulers have the rest."""
         if min(settings.max_rows, settings.max_step_tokens) < 1:
             raise ValueError("max_rows and max_step_tokens must be at least 1")
-        if settings.kv_cache_tokens < BLOCK_TOKENS:
-            raise ValueError(f"kv_cache_tokens must be at least {BLOCK_TOKENS}")
+        if not settings.blocks:
+            raise ValueError(f"kv_cache_tokens must be at least {settings.block_tokens}")
         super().__init__(estimate)
-        blocks = settings.kv_cache_tokens // BLOCK_TOKENS
-        self.pool = BlockPool(blocks, secret, settings.model_dir, own_blocks)
+        self.pool = BlockPool(
+            settings.blocks, secret, settings.model_dir, own_blocks, settings.block_tokens
+        )
         self._settings = settings
         self._kv_cache = KVCacheManager(self.pool)
         self._drafts = self._accepted = 0
@@ -143,7 +144,7 @@ class Scheduler(RequestQueue):
             seq.proposer = NgramProposer(tuple(seq.tokens))
         hits = self._kv_cache.hits(seq)
         seq.public_blocks = sum(map(self.pool.is_pinned, hits))
-        return len(hits) * BLOCK_TOKENS
+        return len(hits) * self.pool.block_tokens
 
     def _let_go(self, seq: SequenceState) -> None:
         """Release a request's blocks. The whole ones stay in the cache."""
@@ -165,7 +166,7 @@ class Scheduler(RequestQueue):
         return Workload(pending, capacity)
 
     def _rooms(self, parties: Sequence[Party]) -> dict[SequenceState, float]:
-        return rooms_of(parties, self.pool.size, self.pool.guaranteed())
+        return rooms_of(parties, self.pool)
 
     def _accrue_step(self, plan: list[ScheduledChunk], now_s: float) -> None:
         """Count each chunk against its party, and a sensitive tenant's pass against its own."""
@@ -183,5 +184,6 @@ class Scheduler(RequestQueue):
         if request.deadlines and request.deadlines.prompt_lanes <= 0:
             raise InvalidRequestError("prompt_lanes must be above 0")
         # The last token is sampled but never computed.
-        if blocks_for(len(request.prompt) + request.sampling.max_tokens - 1) > self.pool.size:
+        tokens = len(request.prompt) + request.sampling.max_tokens - 1
+        if blocks_for(tokens, self.pool.block_tokens) > self.pool.size:
             raise InvalidRequestError("the prompt and max_tokens exceed kv_cache_tokens")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Mapping
 
-from sordino.replicas.protocol.request import BLOCK_TOKENS
+from sordino.replicas.scheduler.block_pool import BlockPool
 from sordino.replicas.scheduler.costs import StepCosts
 from sordino.replicas.scheduler.sequence import Party, SequenceState
 
@@ -37,18 +37,16 @@ def mark_shares(
             seq.beyond_share = room_used > room_level or (time_used > allowed and index > 0)
 
 
-def rooms_of(
-    parties: Collection[Party], pool_blocks: float, guaranteed: Mapping[str, int]
-) -> dict[SequenceState, float]:
+def rooms_of(parties: Collection[Party], pool: BlockPool) -> dict[SequenceState, float]:
     """Return each request's part of the blocks that are open to all, counting its next block.
 
-    `guaranteed` has the cached blocks that only their owner may take. It uses those first.
+    An owner first uses the cached blocks that only it may take.
     """
-    own_blocks, rooms = dict(guaranteed), {}
-    open_blocks = max(1, pool_blocks - sum(guaranteed.values()))
+    own_blocks, rooms = pool.guaranteed(), {}
+    open_blocks = max(1, pool.size - sum(own_blocks.values()))
     for party in parties:
         for seq in party.seqs:
-            blocks = len(seq.tokens) // BLOCK_TOKENS - seq.public_blocks + 2
+            blocks = len(seq.tokens) // pool.block_tokens - seq.public_blocks + 2
             if own_blocks and seq.request.owner in own_blocks:
                 own = min(blocks, own_blocks[seq.request.owner])
                 own_blocks[seq.request.owner] -= own

@@ -1,9 +1,11 @@
 """Hands adapters to vLLM, as a copy that was checked and written here: never a tenant's files."""
 
 import asyncio
+import itertools
 import json
 import shutil
 import tempfile
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,20 +28,38 @@ TRIAL, _BLANK = "trial", "blank"
 _LINGER_S = 5  # vLLM dies if it lacks the files of a request whose abort is still on its way
 
 
+class AdapterCopy:
+    """An adapter for the scheduler class. Its files last as long as this object."""
+
+    _numbers = itertools.count(1)
+
+    def __init__(self, pairs: Pairs, private: Path) -> None:
+        self.number, self.folder = next(self._numbers), tempfile.mkdtemp(dir=private)
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        _save(Path(self.folder), pairs)
+
+
+def blank_pairs(limits: AdapterLimits) -> Pairs:
+    """Make an adapter of zeros, for requests to the bare model.
+
+    Given no adapter, vLLM 0.32 on a CPU runs a request with whichever is in its last slot, and that
+    is another tenant's.
+    """
+    layer, (a, b) = next(iter(synthetic_pairs(limits).items()))
+    return {layer: Pair(0 * a, 0 * b)}
+
+
 class VllmAdapters:
+    """The adapters of a vLLM that is called through its API."""
+
     def __init__(self, server: Server, private: Path) -> None:
         self._server, self._private = server, private
         self._folders: dict[str, str] = {}  # vLLM reads them again whenever it likes
 
     async def start(self, limits: AdapterLimits) -> None:
-        """Load an adapter for the checks, and one of zeros for requests to the bare model.
-
-        Given no adapter, vLLM 0.32 on a CPU runs a request with whichever is in its last slot, and
-        that is another tenant's.
-        """
-        await self.add(TRIAL, trial := synthetic_pairs(limits))
-        layer, (a, b) = next(iter(trial.items()))
-        await self.add(_BLANK, {layer: Pair(0 * a, 0 * b)})
+        """Load an adapter for the checks, and the blank one."""
+        await self.add(TRIAL, synthetic_pairs(limits))
+        await self.add(_BLANK, blank_pairs(limits))
         self._server.model = _BLANK
 
     async def add(self, adapter_id: str, pairs: Pairs) -> None:

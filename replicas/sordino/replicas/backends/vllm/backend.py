@@ -1,4 +1,4 @@
-"""Starts, watches, restarts and stops the replica's vLLM. It is called as an upstream is."""
+"""A vLLM that keeps its own scheduler. It is called as an upstream is, from behind a queue."""
 
 import asyncio
 import logging
@@ -10,19 +10,16 @@ from pathlib import Path
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.backends.upstream import checks
 from sordino.replicas.backends.upstream.backend import ServedModel, UpstreamBackend
-from sordino.replicas.backends.upstream.dispatch import now
 from sordino.replicas.backends.upstream.server import Address, UpstreamError
 from sordino.replicas.backends.upstream.watch import Watch
 from sordino.replicas.backends.vllm.adapters import TRIAL, VllmAdapters
 from sordino.replicas.backends.vllm.launch import MODEL_NAME, Launch
 from sordino.replicas.backends.vllm.process import VllmProcess
 from sordino.replicas.model.adapter import Pairs
-from sordino.replicas.protocol.hardware import cpu_name, gpu_name
 from sordino.replicas.scheduler.server_queue import ServerLimits
 
 _log = logging.getLogger(__name__)
 
-_START_S = 1800  # large models load and compile for minutes
 _CALL_STALL_S = 600  # long enough for a long prompt; the watch finds a hang sooner
 _POLL_EVERY_S = 0.2
 
@@ -50,10 +47,7 @@ class VllmBackend(UpstreamBackend):
         except UpstreamError as error:
             _log.error("vLLM failed its checks:\n%s", process.last_words())
             raise UpstreamError(f"{error}, in a check") from None
-        launch = self._launch
-        device = f"{max(launch.gpus, 1):g} x {gpu_name()}" if launch.gpus else cpu_name()
-        version = await self._server.page("/version")
-        self.hardware = f"{device}, vLLM {version} {' '.join((*launch.command, *launch.args))}"
+        self.hardware = self._launch.hardware(await self._server.page("/version"))
         process.begin_serving()
         return found
 
@@ -123,13 +117,5 @@ class VllmBackend(UpstreamBackend):
     async def _start(self) -> VllmProcess:
         """Start a vLLM process, and wait until it answers."""
         self._process = process = VllmProcess(self._launch, self._private, self._socket)
-        give_up_s = now() + _START_S
-        while now() < give_up_s:
-            if process.status is not None:
-                await process.end()
-                _log.error("vLLM did not start:\n%s", process.last_words())
-                raise UpstreamError(f"it ended with status {process.status}: {process.cause()}")
-            if await self._server.page("/version"):
-                return process
-            await asyncio.sleep(_POLL_EVERY_S)
-        raise UpstreamError(f"it did not answer within {_START_S} s")
+        await process.wait_until_it_answers(self._server)
+        return process

@@ -5,11 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from sordino.replicas.backends.vllm.plugin.messages import SOCKET_VARIABLE
+from sordino.replicas.protocol.hardware import cpu_name, gpu_name
 from sordino.replicas.protocol.settings import EngineSettings
 
 MODEL_NAME = "model"
+# In the replica's private folder: the copy of the scheduler class, and the socket that it calls.
+PLUGIN_PATH, PASSES_SOCKET = "python/sordino_plugin", "passes"
 
 _GPU_MEMORY_FRACTION = 0.9  # of the replica's share
+_CPU_BLOCK_TOKENS = 32  # the least that its kernels take
 _RANKS = 8, 16, 32, 64, 128, 256, 512  # the values that vLLM takes for --max-lora-rank
 # Any other variable may hold a key, or put our packages before vLLM's.
 _INHERITED_PREFIXES = (
@@ -26,6 +31,13 @@ class Launch:
     gpus: float
     context_tokens: int
     settings: EngineSettings
+    has_class: bool = False  # it runs Sordino's scheduler class
+
+    def hardware(self, version: str) -> str:
+        """Describe all that the speed of this vLLM depends on."""
+        device = f"{max(self.gpus, 1):g} x {gpu_name()}" if self.gpus else cpu_name()
+        described = f"{device}, vLLM {version} {' '.join((*self.command, *self.args))}"
+        return f"{described}, with the scheduler class" if self.has_class else described
 
     def arguments(self, socket: Path) -> list[str]:
         """Build the command line: our defaults, the operator's flags, then our fixed ones.
@@ -48,7 +60,13 @@ class Launch:
             "max-num-batched-tokens": self.settings.max_step_tokens,
         }
         switches = ["--enable-prompt-tokens-details", "--disable-uvicorn-access-log"]
-        if not self.gpus:
+        if self.has_class:
+            fixed["scheduler-cls"] = f"{Path(PLUGIN_PATH).name}.scheduler.ReplicaScheduler"
+            # The replica plans each pass from the last one's tokens, and has one table of blocks.
+            switches += ["--no-async-scheduling", "--disable-hybrid-kv-cache-manager"]
+            if not self.gpus:
+                defaults["block-size"] = _CPU_BLOCK_TOKENS
+        elif not self.gpus:
             # On a CPU, vLLM 0.32 dies if it cuts a sampled prompt with a seed into chunks.
             switches.append("--no-enable-chunked-prefill")
             fixed["max-num-batched-tokens"] = max(self.context_tokens, self.settings.max_rows)
@@ -70,6 +88,7 @@ class Launch:
             "VLLM_NO_USAGE_STATS": "1",
             "DO_NOT_TRACK": "1",
             "HF_HUB_OFFLINE": "1",
+            "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it needs nvcc, and no request with a seed uses it
             # Its workers listen for each other, with no authentication.
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
@@ -79,6 +98,9 @@ class Launch:
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": str(int(bool(self.settings.adapters))),
             "OMP_NUM_THREADS": str(self.settings.threads or 1),
         }
+        if self.has_class:
+            fixed["PYTHONPATH"] = str((private / PLUGIN_PATH).parent)
+            fixed[SOCKET_VARIABLE] = str(private / PASSES_SOCKET)
         if not self.gpus:
             fixed["CUDA_VISIBLE_DEVICES"] = ""
             # If vLLM bound its threads, replicas would take the same cores.

@@ -1,6 +1,7 @@
 """One run of vLLM: a group of processes that cannot outlive the replica."""
 
 import asyncio
+import logging
 import os
 import re
 import signal
@@ -12,7 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from sordino.replicas.backends.upstream.server import Server, UpstreamError
 from sordino.replicas.backends.vllm.launch import Launch
+
+_log = logging.getLogger(__name__)
 
 # The replica holds the shell's input open. However it ends, the input closes, and a watcher in the
 # group removes the private folder and kills the group.
@@ -20,6 +24,8 @@ _GUARD = """exec 3<&0
 (trap '' TERM; read _ <&3; rm -rf "$0"; kill -KILL 0) >/dev/null 2>&1 &
 exec "$@" </dev/null 3<&-"""
 _GRACE_S = 5
+_START_S = 1800  # large models load and compile for minutes
+_POLL_EVERY_S = 0.2
 _KEPT_LINES = 400
 _CAUSE = re.compile(r"\b(?:\w+(?:Error|Exception)|error): .+")
 _FRAME = re.compile(r'File "[\w./-]+\.py", line \d+')
@@ -50,6 +56,19 @@ class VllmProcess:
     def status(self) -> int | None:
         """The exit status, or None while it runs."""
         return self._process.poll()
+
+    async def wait_until_it_answers(self, server: Server) -> None:
+        now = asyncio.get_running_loop().time
+        give_up_s = now() + _START_S
+        while now() < give_up_s:
+            if self.status is not None:
+                await self.end()
+                _log.error("vLLM did not start:\n%s", self.last_words())
+                raise UpstreamError(f"it ended with status {self.status}: {self.cause()}")
+            if await server.page("/version"):
+                return
+            await asyncio.sleep(_POLL_EVERY_S)
+        raise UpstreamError(f"it did not answer within {_START_S} s")
 
     def begin_serving(self) -> None:
         """Keep only stack frames and "out of memory" from vLLM's log from now on.
