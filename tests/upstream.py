@@ -183,6 +183,7 @@ def upstream_server(**traits):
     """`fault` is what it always does, and `faults` what it does next.
 
     Its `cache` is "salted", "off", "shared", or "always shared" if no call can turn it off.
+    With the traits in `tests.sglang.LIKE_SGLANG`, it answers as SGLang does.
     """
     with Server() as server:
         usual = {"cache": "salted", "reports_hits": True, "follows_schemas": True, "noise": 0}

@@ -85,6 +85,7 @@ class UpstreamBackend:
         self._watching: asyncio.Task[None] | None = None
         self._trial_adapter = ""  # that its checks and measurements use, if it takes adapters
         # Until its checks, it is taken to do the least.
+        self._has_ids = False
         self._own = self._promised = Capabilities(
             invariant=False,
             prefix_cache="shared",
@@ -138,7 +139,8 @@ class UpstreamBackend:
         if most := await limits_check.most_answer_tokens(calls):
             _log.warning("%s takes no long max_tokens, so answers end at %d.", self.hardware, most)
             self._server.most_answer_tokens = most
-        has_ids = await checks.gives_token_ids(calls)
+        self._has_ids = has_ids = await checks.gives_token_ids(calls)
+        logprobs = has_ids and await checks.gives_logprobs_by_id(calls)
         # Before the schema: vLLM keeps the library that its first such request needed.
         grammars = has_ids and await checks.follows_grammars(calls)
         schemas = grammars or await checks.follows_schemas(calls)
@@ -159,7 +161,7 @@ class UpstreamBackend:
             prefix_cache=cache.kind,
             follows_schemas=schemas,
             grammars=grammars,
-            logprobs=has_ids,
+            logprobs=logprobs,
             option_ranges=option_ranges,
             follows_gbnf=gbnf,
             follows_regexes=regexes,
@@ -258,7 +260,7 @@ class UpstreamBackend:
         return has_state or (self._own.reproducible and sampling.temperature > 0)
 
     def _tokens(self, call: _Call, events: AsyncIterator[Event]) -> AsyncIterator[Token]:
-        if self._own.logprobs:  # which come with ids alone
+        if self._has_ids:
             return self._reader.tokens(call.request, events, call.replays)
         chunks = ((text_of(event), finish_reason_of(event)) async for event in events)
         if call.replays:

@@ -36,11 +36,19 @@ body: %json {_SCHEMA[:-1]}, "x-guidance": {{"whitespace_flexible": false}}}}"""
 
 
 async def gives_token_ids(calls: SyntheticCalls) -> bool:
-    """Say whether the server gives tokens' ids, and logprobs by id."""
-    if (answer := await calls.ask_if_able(replace(GREEDY, logprobs=1))) is None:
+    return await _can_be_read(calls, alternatives=None)
+
+
+async def gives_logprobs_by_id(calls: SyntheticCalls) -> bool:
+    """Say whether its logprobs name tokens by id. SGLang's use a text, which two may share."""
+    return await _can_be_read(calls, alternatives=1)
+
+
+async def _can_be_read(calls: SyntheticCalls, alternatives: int | None) -> bool:
+    if (answer := await calls.ask_if_able(replace(GREEDY, logprobs=alternatives))) is None:
         return False
     try:
-        return any(choices_of(event, 1) for event in answer.events)
+        return any(choices_of(event, alternatives) for event in answer.events)
     except UpstreamError:
         return False
 

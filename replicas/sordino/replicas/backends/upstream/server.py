@@ -6,12 +6,14 @@ import json
 import re
 import secrets
 from collections.abc import AsyncGenerator, Collection
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 import aiohttp
 
+from sordino.replicas.backends.upstream import stated_sizes
 from sordino.replicas.protocol.sampling_params import MOST_LOGPROBS, SamplingOptions, SamplingParams
 from sordino.replicas.protocol.tokens import FinishReason
 
@@ -28,6 +30,7 @@ _FIELDS = {option.name: option.name for option in fields(SamplingOptions)} | {
     "logit_bias": "logit_bias",
     "stop_token_ids": "stop_token_ids",
     "regex": "structured_outputs",
+    "ebnf": "structured_outputs",
     "repeat_penalty": "repetition_penalty",
     "max_tokens": "max_tokens",
     "context": "max_tokens",
@@ -36,6 +39,8 @@ _FIELDS = {option.name: option.name for option in fields(SamplingOptions)} | {
     "grammar": "response_format",
     "vocabulary": "prompt",
     "invalid tokens": "prompt",
+    "Input length": "prompt",
+    "prompt exceeds": "prompt",
 }
 _SETTING = re.compile("|".join(_FIELDS))
 
@@ -52,6 +57,10 @@ class UpstreamError(RuntimeError):
 
 class StalledError(UpstreamError):
     """The server took a call, and then sent nothing for `stall_s`."""
+
+
+class _BusyError(UpstreamError):
+    """The server has no room for this call just now."""
 
 
 class RefusedError(UpstreamError):
@@ -98,30 +107,40 @@ class Server:
     async def events(
         self, prompt: Prompt, sampling: SamplingParams, salt: bytes, adapter: str = ""
     ) -> AsyncGenerator[Event, None]:
-        url = f"{self.address.url.rstrip('/')}/completions"
         body = self._body(prompt, sampling, salt) | {"model": adapter or self.model}
+        has_begun = False
+        for pause_s in _BUSY_PAUSES_S:
+            try:
+                async with aclosing(self._stream(body)) as events:
+                    async for event in events:
+                        has_begun, self.heard_s = True, self._now()
+                        yield event
+                return
+            except _BusyError:
+                if has_begun or pause_s is None:
+                    raise
+            await asyncio.sleep(pause_s)
+
+    async def _stream(self, body: dict[str, Any]) -> AsyncGenerator[Event, None]:
+        url = f"{self.address.url.rstrip('/')}/completions"
         try:
-            for pause_s in _BUSY_PAUSES_S:
-                async with self._session.post(url, json=body, allow_redirects=False) as reply:
-                    if reply.status == 200:
-                        async for line in reply.content:
-                            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                                event, self.heard_s = _event(line[5:]), self._now()
-                                yield event
-                        return
-                    if reply.status in _REFUSED:
-                        words = await reply.content.read(_MOST_REFUSAL_BYTES)
-                        raise RefusedError(reply.status, words.decode(errors="replace"))
-                    if reply.status not in _BUSY or pause_s is None:
-                        raise UpstreamError(f"it answered {reply.status}")
-                await asyncio.sleep(pause_s)
+            async with self._session.post(url, json=body, allow_redirects=False) as reply:
+                if reply.status in _REFUSED:
+                    words = await reply.content.read(_MOST_REFUSAL_BYTES)
+                    raise RefusedError(reply.status, words.decode(errors="replace"))
+                if reply.status != 200:
+                    kind = _BusyError if reply.status in _BUSY else UpstreamError
+                    raise kind(f"it answered {reply.status}")
+                async for line in reply.content:
+                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                        yield _event(line[5:])
         except aiohttp.SocketTimeoutError:
             raise StalledError(f"it sent nothing for {self.address.stall_s:g} s") from None
         except _FAULTS as error:
             raise UpstreamError(f"the call failed with {type(error).__name__}") from None
 
     async def page(self, path: str) -> str:
-        """Return one of the pages that vLLM has beside `/v1`, or nothing."""
+        """Return one of the pages that a server may have beside `/v1`, or nothing."""
         url = self.address.url.removesuffix("/v1") + path
         with suppress(*_FAULTS):
             async with (
@@ -140,17 +159,11 @@ class Server:
             raise UpstreamError(f"{route} failed with {type(error).__name__}") from None
 
     async def kv_cache_tokens(self) -> int | None:
-        size = re.search(r'kv_cache_size_tokens="(\d+)"', await self.page("/metrics"))
-        return int(size[1]) if size else None
+        return await stated_sizes.kv_cache_tokens(self.page)
 
     async def context_tokens(self) -> int | None:
-        """Return the context that the server states, by vLLM's name for it or llama.cpp's.
-
-        It raises if the server is too busy to say.
-        """
-        page = await self._optional("GET", "/v1/models")
-        sizes = re.findall(r'"(?:max_model_len|n_ctx)":\s*(\d+)', page)
-        return min(map(int, sizes), default=None)
+        """Return the context that the server states. It raises if the server is too busy to say."""
+        return await stated_sizes.context_tokens(partial(self._optional, "GET"))
 
     async def detokenize(self, tokens: list[int]) -> str | None:
         """Return the server's text for tokens, or None if it gives none.
@@ -284,6 +297,8 @@ def _event(data: bytes) -> Event:
         case {"choices": []} | {"choices": [{"text": str()}]} if not event.get("error"):
             return dict(event)
         case {"error": {"code": int(status)} as error} if status in _REFUSED:
-            # vLLM finds some faults only once it has sent its headers.
+            # vLLM and SGLang find some faults only once they have sent their headers.
             raise RefusedError(status, str(error)[:_MOST_REFUSAL_BYTES])
+        case {"error": {"code": int(status)}} if status in _BUSY:  # SGLang's queue is full
+            raise _BusyError(f"it answered {status}")
     raise UpstreamError("it sent an error, or something else that is no completion")

@@ -11,6 +11,8 @@ from sordino.replicas.protocol.outputs import Choice
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.tokens import FinishReason, Token
 
+_ID_PREFIX = "token_id:"
+
 
 class TokenReader:
     def __init__(
@@ -87,5 +89,7 @@ def choices_of(event: Event, alternatives: int | None) -> list[Choice]:
 
 
 def _most_likely(top: dict[str, float]) -> list[tuple[int, float]]:
-    pairs = ((int(name.removeprefix("token_id:")), float(value)) for name, value in top.items())
+    if not all(name.startswith(_ID_PREFIX) for name in top):
+        raise ValueError("a token is named by its text")  # which may be digits, and yet is no id
+    pairs = ((int(name.removeprefix(_ID_PREFIX)), float(value)) for name, value in top.items())
     return sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
