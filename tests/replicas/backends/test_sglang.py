@@ -38,7 +38,8 @@ def sglang(tmp_path):
                 backend.join(found := await backend.capabilities())
                 server.bodies.clear()
                 plan = make_plan(POOL)
-                plan.pools["shared"] = replace(plan.pools["shared"], capabilities=found)
+                policy = {"capabilities": found, "context_tokens": found.context_within(256)}
+                plan.pools["shared"] = replace(plan.pools["shared"], **policy)
                 front = Front(plan, backend)
                 yield SimpleNamespace(server=server, backend=backend, found=found, front=front)
             finally:
@@ -136,6 +137,7 @@ async def test_a_refusal_inside_its_stream_is_no_fault(sglang, message, field, c
     assert WORDS not in caplog.text
 
 
+@pytest.mark.slow
 async def test_a_full_queue_is_asked_again_and_a_failure_is_not(sglang):
     async with sglang() as s:
         s.server.faults = [(503, "The request queue is full.")] * 2
