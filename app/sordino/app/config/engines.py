@@ -7,21 +7,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sordino.app.config.section import Name, Section
+from sordino.app.config.vllm_args import CONTEXT, SIZES, check_args, values_of
 from sordino.replicas.protocol.request import BLOCK_TOKENS, LEAST_UPSTREAM_CONTEXT
 
 _GPU_DEFAULTS = {"max_rows": 256, "max_step_tokens": 2048, "low_priority": False}
-_OURS = {"--max-num-seqs": "max_rows", "--max-num-batched-tokens": "max_step_tokens"}
-_CONTEXT = "--max-model-len"
-# By how they begin.
-_REFUSED_ARGS = {
-    "vLLM listens on a private socket alone": (
-        "--host --port --uds --api-key --ssl --grpc --root-path --headless --data-parallel -dp "
-        "--nnodes --distributed-executor --kv-transfer --kv-events"
-    ),
-    "the config names the model": "--model= --served-model --tokenizer= --skip-tok",
-    "it would log or trace tenants' text": "--enable-log-requests --enable-log-out --otlp",
-    "write its settings as arguments, so that they can be checked": "--config=",
-}
 
 
 def _words(given: object) -> object:
@@ -53,26 +42,19 @@ class Engine(Section):
         """Read vLLM's size arguments as our settings, since the queue and the front need them."""
         if not isinstance(fields, dict) or not isinstance(args := _words(fields.get("args")), list):
             return fields
-        fields, flags = dict(fields), _flags(args)
-        for flag, name in _OURS.items():
+        fields, flags = dict(fields), values_of(args)
+        for flag, name in SIZES.items():
             if flag in flags and str(fields.setdefault(name, flags[flag])) != flags[flag]:
                 raise ValueError(f"args: {flag} is {name} by another name, and the two differ")
-        if flags.get(_CONTEXT, "").isdecimal():
+        if flags.get(CONTEXT, "").isdecimal():
             least = cls.model_fields["kv_cache_tokens"].default
-            fields.setdefault("kv_cache_tokens", max(least, int(flags[_CONTEXT])))
+            fields.setdefault("kv_cache_tokens", max(least, int(flags[CONTEXT])))
         return fields
 
     @field_validator("args")
     @classmethod
     def _keep_vllm_private(cls, args: list[str]) -> list[str]:
-        for flag, value in _flags(args).items():
-            if " " in flag:
-                raise ValueError(f"give {flag.split()[0]} and its value as two items of the list")
-            if flag in (*_OURS, _CONTEXT) and not (value.isdecimal() and int(value)):
-                raise ValueError(f"{flag} needs a plain number, such as 8192")
-            for reason, starts in _REFUSED_ARGS.items():
-                if f"{flag}=".startswith(tuple(starts.split())):
-                    raise ValueError(f"{flag} cannot be given: {reason}")
+        check_args(args)
         return args
 
     @model_validator(mode="after")
@@ -92,22 +74,12 @@ class Engine(Section):
 
     @property
     def context_tokens(self) -> int | None:
-        return int(stated) if (stated := _flags(self.args).get(_CONTEXT)) else None
+        return int(stated) if (stated := values_of(self.args).get(CONTEXT)) else None
 
     def on_gpus(self) -> Self:
         """Return a copy with a GPU's defaults for what is not stated."""
         unstated = _GPU_DEFAULTS.keys() - self.model_fields_set
         return self.model_copy(update={name: _GPU_DEFAULTS[name] for name in unstated})
-
-
-def _flags(args: list[Any]) -> dict[str, str]:
-    """Map each flag to its value. As in vLLM, `--a=b` and underscores for dashes work too."""
-    found = {}
-    for word, following in zip(map(str, args), [*args[1:], ""], strict=False):
-        if word.startswith("-"):
-            flag, has_value, value = word.partition("=")
-            found[flag.replace("_", "-")] = value if has_value else str(following)
-    return found
 
 
 class Upstream(Section):
