@@ -25,6 +25,49 @@ def test_a_download_takes_every_chat_template_and_no_other_format(monkeypatch):
     assert taken == WANTED
 
 
+BASIC = ["config.json", "tokenizer.json"]
+EXTRAS = ["tokenizer.model", "tokenizer.model.v3", "qwen.tiktoken", "modeling_new.py"]
+NEVER = ["original/tokenizer.model", "onnx/model.bin", "training_args.bin", "optimizer.pt"]
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def fetched(tmp_path, monkeypatch):
+    def fetched(files, backend="vllm", weights=True):
+        def snapshot_download(name, revision, **patterns):
+            assert revision == "commit"
+            for file in filter_repo_objects(BASIC + EXTRAS + NEVER + files, **patterns):
+                (folder / file).parent.mkdir(parents=True, exist_ok=True)
+                (folder / file).write_text('{"weight_map": {"a": "part[1].safetensors"}}')
+            return folder
+
+        folder = tmp_path / "commit"
+        monkeypatch.setattr(model_files, "snapshot_download", snapshot_download)
+        model_files.Model("", 1, 1, (), "commit", "some/model", backend).folder_here(weights)
+        return {str(path.relative_to(folder)) for path in folder.rglob("*")}
+
+    return fetched
+
+
+@pytest.mark.parametrize(
+    ("needed", "spare"),
+    [
+        (["model.safetensors"], ["consolidated.safetensors", "pytorch_model.bin"]),
+        ([INDEX, "part[1].safetensors"], ["consolidated.safetensors"]),
+        (["gptq_model-4bit.safetensors"], ["pytorch_model.bin"]),
+        (["pytorch_model-1.bin", "pytorch_model-2.bin"], ["weights.pt"]),
+        (["weights.pt"], []),
+    ],
+)
+def test_vllm_gets_its_tokenizers_files_and_one_set_of_weights(fetched, needed, spare):
+    assert fetched(needed + spare) == {*BASIC, *EXTRAS, *needed}
+
+
+@pytest.mark.parametrize(("backend", "weights"), [("builtin", True), ("vllm", False)])
+def test_only_a_node_that_runs_vllm_gets_code_or_pickles(fetched, backend, weights):
+    assert fetched(["pytorch_model.bin"], backend, weights) == set(BASIC)
+
+
 GEMMA = {
     "model_type": "gemma3",
     "eos_token_id": [1, 106],

@@ -1,5 +1,6 @@
 """Finds or downloads the model that a config names."""
 
+import glob
 import hashlib
 import os
 from collections.abc import Iterable
@@ -21,6 +22,11 @@ _WANTED = ["*.json", "*.txt", "*.jinja"]
 _WEIGHTS = ["model*.safetensors", "[0-9]*_Dense/*.safetensors"]
 # Of the subfolders, additional_chat_templates/ is wanted, and numbered ones, such as 1_Pooling/.
 _UNWANTED = [f"[!0-9]*/*.{kind}" for kind in ("json", "txt", "safetensors")]
+# vLLM runs offline, and reads more. It runs a model's code only with --trust-remote-code.
+# tokenizer.json is there already, but the hub warns if nothing matches.
+_FOR_VLLM = ["tokenizer.json", "*.model", "tokenizer.model.*", "*.tiktoken", "*.py"]
+_VLLM_WEIGHTS = "*.safetensors", "*.bin", "*.pt"  # it loads the first kind that is there
+_TRAINING_STATE = ["training_args.bin", "optimizer.*", "scheduler.pt", "scaler.pt"]
 _ALL_INPUTS = 2**31  # their tokens together are limited by the pool alone
 _SAMPLING = {
     name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -76,7 +82,7 @@ class Model:
     def folder_here(self, weights: bool) -> str:
         """Return its folder on this node of a cluster, downloading or checking it first."""
         if self.hub_name:
-            return _download(self.hub_name, weights, self.id)
+            return _download(self.hub_name, self.id, weights, self.backend)
         if not Path(self.folder).is_dir():
             raise SetupError(f"model: there is no folder {self.folder} on this node.")
         is_snapshot = Path(self.folder).match(f"snapshots/{self.id}")
@@ -102,7 +108,7 @@ def find_model(name: str, base: Path, on_cluster: bool = False, backend: str = "
         return _inspect(name, str(local), backend)
     name, _, revision = name.partition("@")
     weights = not (on_cluster or backend == "upstream")
-    folder = _download(name, weights, revision or None)
+    folder = _download(name, revision or None, weights, backend)
     model = _inspect(name, folder, backend, weights)
     return replace(model, id=Path(folder).name, hub_name=name if on_cluster else None)
 
@@ -150,12 +156,45 @@ def _digest(folder: Path, weight_files: Iterable[Path], embedder: Embedder | Non
     return digest.hexdigest()
 
 
-def _download(name: str, weights: bool, revision: str | None = None) -> str:
-    wanted = _WANTED + _WEIGHTS if weights else _WANTED
+def _download(name: str, revision: str | None, weights: bool, backend: str) -> str:
+    folder = _fetch(name, revision, _WANTED + _WEIGHTS if weights else _WANTED, _UNWANTED)
+    if weights and backend == "vllm":
+        _complete_for_vllm(name, Path(folder))
+    return folder
+
+
+def _complete_for_vllm(name: str, folder: Path) -> None:
+    """Add the other files that vLLM may read to a snapshot, with one set of weights.
+
+    A repository often has its weights twice, so other names are tried only if the usual ones fail.
+    """
+    commit, unwanted = folder.name, ["*/*", *_TRAINING_STATE]
+    _fetch(name, commit, _FOR_VLLM, unwanted)
+    if shards := _listed_shards(name, folder):
+        _fetch(name, commit, [glob.escape(shard) for shard in shards], [])
+    if not any(folder.glob("model*.safetensors")) and not any(
+        (folder / s).exists() for s in shards
+    ):
+        for kind in _VLLM_WEIGHTS:
+            _fetch(name, commit, [kind], unwanted)
+            if any(folder.glob(kind)):
+                return
+
+
+def _listed_shards(name: str, folder: Path) -> list[str]:
+    try:
+        index = checkpoint.optional_json(folder / "model.safetensors.index.json")
+    except checkpoint.UnsupportedModelError as error:
+        raise SetupError(f"model: {name} cannot be served: {error}") from None
+    listed = index.get("weight_map")
+    return sorted(set(map(str, listed.values()))) if isinstance(listed, dict) else []
+
+
+def _fetch(name: str, revision: str | None, wanted: list[str], unwanted: list[str]) -> str:
     try:
         return str(
             snapshot_download(
-                name, revision=revision, allow_patterns=wanted, ignore_patterns=_UNWANTED
+                name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted
             )
         )
     except errors.GatedRepoError:
