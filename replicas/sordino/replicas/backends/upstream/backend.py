@@ -78,7 +78,9 @@ class UpstreamBackend:
         self._dispatcher = Dispatcher(self._queue)
         self._reader = TokenReader(vocabulary, model.vocab_size, eos_ids, grammars)
         self._retokeniser = Retokeniser(vocabulary, min(eos_ids, default=0))
-        self._calls = SyntheticCalls(self._server, vocabulary, model.context_tokens)
+        self._calls = SyntheticCalls(
+            self._server, vocabulary, model.context_tokens, limits.max_rows
+        )
         self._configured_context, self._vocabulary = model.context_tokens, vocabulary
         self._end_id = min(eos_ids, default=None)
         self._watch = Watch(self._calls, self._queue, address.stall_s)
@@ -146,9 +148,9 @@ class UpstreamBackend:
         schemas = grammars or await checks.follows_schemas(calls)
         gbnf = not grammars and await checks.follows_gbnf(calls)
         regexes = not grammars and await checks.follows_regexes(calls)
-        option_ranges = await options_check.honoured_ranges(
-            calls, await limits_check.option_ranges(calls), self._end_id, has_ids
-        )
+        taken = await limits_check.option_ranges(calls)
+        calls.hottest = next((r.most for r in taken if r.name == "temperature"), calls.hottest)
+        option_ranges = await options_check.honoured_ranges(calls, taken, self._end_id, has_ids)
         cache = await private_cache(calls)  # first, so that the rest see the server as tenants will
         fingerprint = await checks.invariant_fingerprint(calls, self._trial_adapter)
         self._queue.limits = limits._replace(

@@ -6,8 +6,9 @@ import json
 import secrets
 from dataclasses import replace
 
+from sordino.replicas.backends.upstream.crowd_check import is_invariant_in_a_crowd
 from sordino.replicas.backends.upstream.server import SCHEMA_FIELDS, UpstreamError
-from sordino.replicas.backends.upstream.synthetic import GREEDY, Answer, Prompt, SyntheticCalls
+from sordino.replicas.backends.upstream.synthetic import GREEDY, Prompt, SyntheticCalls
 from sordino.replicas.backends.upstream.token_ids import choices_of
 from sordino.replicas.protocol.sampling_params import SamplingParams
 
@@ -64,7 +65,7 @@ async def invariant_fingerprint(calls: SyntheticCalls, adapter: str = "") -> str
         if not (fingerprint := await _fingerprint(calls.with_adapter(own), adapter)):
             return ""
         found += fingerprint
-    return found
+    return found if await is_invariant_in_a_crowd(calls) else ""
 
 
 async def _fingerprint(calls: SyntheticCalls, adapter: str) -> str:
@@ -78,7 +79,7 @@ async def _fingerprint(calls: SyntheticCalls, adapter: str) -> str:
     for length, sampling in (*cases, (8, _SAMPLED)):
         prompt, salt = calls.prompt(length, seed=length), secrets.token_bytes(32)
         first = await calls.ask(prompt, sampling, salt)
-        alone, cached = _logprobs(first), _logprobs(await calls.ask(prompt, sampling, salt))
+        alone, cached = first.logprobs, (await calls.ask(prompt, sampling, salt)).logprobs
         if (
             not alone
             or cached != alone
@@ -90,7 +91,7 @@ async def _fingerprint(calls: SyntheticCalls, adapter: str) -> str:
         made = [token for choice in sent for token in choice.get("token_ids") or ()][:4]
         if made and not sampling.temperature:
             rest = replace(sampling, max_tokens=sampling.max_tokens - len(made))
-            if _logprobs(await calls.ask((*prompt, *made), rest)) != alone[len(made) :]:
+            if (await calls.ask((*prompt, *made), rest)).logprobs != alone[len(made) :]:
                 return ""
         found.append(alone)
     return hashlib.sha256(repr(found).encode()).hexdigest()
@@ -105,20 +106,7 @@ async def _in_a_batch(
         for place, n in enumerate(_MATES)
     ]
     answers = await asyncio.gather(*mates[:4], calls.ask(prompt, sampling), *mates[4:])
-    return _logprobs(answers[4])
-
-
-def _logprobs(answer: Answer) -> list[object]:
-    """Return an answer's logprobs, the same however they were cut into events.
-
-    They may be in vLLM's form or llama.cpp's.
-    """
-    found: list[object] = []
-    for listed in (c.get("logprobs") or {} for event in answer.events for c in event["choices"]):
-        tops = listed.get("top_logprobs") or [None] * len(listed.get("token_logprobs") or ())
-        found += zip(listed.get("token_logprobs") or (), tops, strict=False)
-        found += (each["logprob"] for each in listed.get("content") or ())
-    return found
+    return answers[4].logprobs
 
 
 async def follows_schemas(calls: SyntheticCalls) -> bool:

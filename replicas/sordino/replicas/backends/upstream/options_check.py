@@ -31,10 +31,9 @@ async def honoured_ranges(
     """Narrow the ranges that it takes, so that an option that it ignores must be neutral."""
     ranges = {each.name: each for each in taken}
     honours = await _token_options(calls, end_id, has_ids)
-    hottest = ranges.get("temperature", OptionRange("", 0, 2)).most
     for name in ("top_k", "min_p"):
         if name not in ranges or ranges[name].most >= 1:
-            honours[name] = await _is_greedy(calls, {"temperature": hottest, name: 1})
+            honours[name] = await _is_greedy(calls, {"temperature": calls.hottest, name: 1})
     _, least, most = ranges.get("repetition_penalty", OptionRange("", 0.01, 100))
     honours["repetition_penalty"] = await _penalises_repeats(calls, least, most)
     for name, is_honoured in honours.items():

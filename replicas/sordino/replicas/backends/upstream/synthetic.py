@@ -43,10 +43,23 @@ class Answer:
     def cached_tokens(self) -> int | None:
         return cached_tokens_of(self.events[-1])
 
+    @property
+    def logprobs(self) -> list[object]:
+        """Its logprobs, in vLLM's form or llama.cpp's, however they were cut into events."""
+        found: list[object] = []
+        for listed in (c.get("logprobs") or {} for event in self.events for c in event["choices"]):
+            tops = listed.get("top_logprobs") or [None] * len(listed.get("token_logprobs") or ())
+            found += zip(listed.get("token_logprobs") or (), tops, strict=False)
+            found += (each["logprob"] for each in listed.get("content") or ())
+        return found
+
 
 class SyntheticCalls:
-    def __init__(self, server: Server, vocabulary: Vocabulary, context_tokens: int) -> None:
-        self.server, self.context_tokens = server, context_tokens
+    def __init__(
+        self, server: Server, vocabulary: Vocabulary, context_tokens: int, max_rows: int
+    ) -> None:
+        self.server, self.context_tokens, self.max_rows = server, context_tokens, max_rows
+        self.hottest = 2.0  # a check lowers it if the server refuses that temperature
         self.adapter, self._vocabulary = "", vocabulary
         # Whole characters only: some servers refuse to go on from a broken one.
         self._ids = [t for t in vocabulary.ordinary_ids() if vocabulary.token_bytes(t).isascii()]
