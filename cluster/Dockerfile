@@ -28,6 +28,8 @@ WORKDIR /home/sordino
 # Without this file, Ray asks three cloud metadata services which cloud it is on.
 RUN echo '{}' > ray_bootstrap_config.yaml
 ENV RAY_USAGE_STATS_ENABLED=0 VLLM_NO_USAGE_STATS=1
+# vLLM would use these without looking for nvcc, which compiles their kernels at run time.
+ENV VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_ALLREDUCE_USE_FLASHINFER=0 VLLM_USE_DEEP_GEMM=0
 # Sordino refuses a cluster that asks for no token.
 ENV RAY_AUTH_MODE=token
 ENV RAY_worker_niceness=0 NUMBA_CACHE_DIR=/home/sordino/.cache/numba

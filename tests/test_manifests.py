@@ -19,6 +19,8 @@ from sordino.app.inputs.model_files import Model
 from sordino.app.launch.ledger_store import check_external
 from sordino.app.launch.local_ray import REPLICA_ENVIRONMENT, configure_ray
 from sordino.app.launch.preflight import checked_tenancy
+from sordino.replicas.backends.vllm.launch import Launch
+from sordino.replicas.protocol.settings import EngineSettings
 from tests.valkey import free_port, valkey
 
 ROOT = Path(__file__).parents[1]
@@ -270,6 +272,13 @@ def test_the_image_gets_vllm_in_its_own_environment_only_if_asked(version):
         f"/opt/vllm/bin/pip install --no-cache-dir vllm=={version}",
     ]
     assert ran.splitlines() == (steps if version else [])
+
+
+def test_the_images_vllm_is_told_to_use_nothing_that_needs_nvcc():
+    launch = Launch(("vllm",), (), 2, 1024, EngineSettings("model"))
+    environment = launch.environment(IMAGE_ENV, Path("private"))
+    for name in ("USE_FLASHINFER_SAMPLER", "ALLREDUCE_USE_FLASHINFER", "USE_DEEP_GEMM"):
+        assert environment[f"VLLM_{name}"] == "0"
 
 
 def test_no_machine_gets_rays_default_image_and_engines_get_their_gpus():
