@@ -78,13 +78,16 @@ class UpstreamBackend:
         self._dispatcher = Dispatcher(self._queue)
         self._reader = TokenReader(vocabulary, model.vocab_size, eos_ids, grammars)
         self._retokeniser = Retokeniser(vocabulary, min(eos_ids, default=0))
-        self._calls = SyntheticCalls(self._server, vocabulary, model.context_tokens)
+        self._calls = SyntheticCalls(
+            self._server, vocabulary, model.context_tokens, limits.max_rows
+        )
         self._configured_context, self._vocabulary = model.context_tokens, vocabulary
         self._end_id = min(eos_ids, default=None)
         self._watch = Watch(self._calls, self._queue, address.stall_s)
         self._watching: asyncio.Task[None] | None = None
         self._trial_adapter = ""  # that its checks and measurements use, if it takes adapters
         # Until its checks, it is taken to do the least.
+        self._has_ids = False
         self._own = self._promised = Capabilities(
             invariant=False,
             prefix_cache="shared",
@@ -138,15 +141,16 @@ class UpstreamBackend:
         if most := await limits_check.most_answer_tokens(calls):
             _log.warning("%s takes no long max_tokens, so answers end at %d.", self.hardware, most)
             self._server.most_answer_tokens = most
-        has_ids = await checks.gives_token_ids(calls)
+        self._has_ids = has_ids = await checks.gives_token_ids(calls)
+        logprobs = has_ids and await checks.gives_logprobs_by_id(calls)
         # Before the schema: vLLM keeps the library that its first such request needed.
         grammars = has_ids and await checks.follows_grammars(calls)
         schemas = grammars or await checks.follows_schemas(calls)
         gbnf = not grammars and await checks.follows_gbnf(calls)
         regexes = not grammars and await checks.follows_regexes(calls)
-        option_ranges = await options_check.honoured_ranges(
-            calls, await limits_check.option_ranges(calls), self._end_id, has_ids
-        )
+        taken = await limits_check.option_ranges(calls)
+        calls.hottest = next((r.most for r in taken if r.name == "temperature"), calls.hottest)
+        option_ranges = await options_check.honoured_ranges(calls, taken, self._end_id, has_ids)
         cache = await private_cache(calls)  # first, so that the rest see the server as tenants will
         fingerprint = await checks.invariant_fingerprint(calls, self._trial_adapter)
         self._queue.limits = limits._replace(
@@ -159,7 +163,7 @@ class UpstreamBackend:
             prefix_cache=cache.kind,
             follows_schemas=schemas,
             grammars=grammars,
-            logprobs=has_ids,
+            logprobs=logprobs,
             option_ranges=option_ranges,
             follows_gbnf=gbnf,
             follows_regexes=regexes,
@@ -258,7 +262,7 @@ class UpstreamBackend:
         return has_state or (self._own.reproducible and sampling.temperature > 0)
 
     def _tokens(self, call: _Call, events: AsyncIterator[Event]) -> AsyncIterator[Token]:
-        if self._own.logprobs:  # which come with ids alone
+        if self._has_ids:
             return self._reader.tokens(call.request, events, call.replays)
         chunks = ((text_of(event), finish_reason_of(event)) async for event in events)
         if call.replays:
