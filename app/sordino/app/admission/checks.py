@@ -80,7 +80,7 @@ def check_capabilities(request: Request, backend: Capabilities) -> None:
         raise invalid("logprobs", "withheld, because in this pool they depend on other requests")
     if request.logprobs is not None and not backend.logprobs:
         raise invalid("logprobs", "this pool's engine gives none that can be passed on")
-    if request.scores_prompt and not backend.is_builtin:
+    if request.scores_prompt and not (backend.is_builtin and backend.scores_prompts):
         raise invalid("echo", "only the built-in engine gives a prompt's logprobs")
     if not (backend.grammars and backend.follows_schemas):
         _check_format_without_grammars(request, backend)

@@ -92,8 +92,9 @@ def check_servers(config: ConfigSections) -> None:
     for name, pool in config.pools.items():
         if pool.backend not in ("vllm", "upstream"):
             continue
-        stated, server = pool.model_fields_set & {"speculation", "public_prefixes"}, "vLLM"
+        stated, server = pool.model_fields_set & {"speculation"}, "vLLM"
         if pool.upstream:
+            stated |= pool.model_fields_set & {"public_prefixes"}
             sizes, server = {"kv_cache_tokens", "max_rows", "max_step_tokens"}, "an upstream"
             stated |= {f"replicas.{n}" for n in pool.replicas.model_fields_set - {"target_streams"}}
             stated |= {f"engine.{each}" for each in pool.engine.model_fields_set - sizes}
@@ -102,12 +103,20 @@ def check_servers(config: ConfigSections) -> None:
         for url in pool.upstream.urls if pool.upstream else ():
             if (owner := owners.setdefault(url, name)) != name:
                 raise ValueError(f"pools.{name}.upstream.urls: pool {owner} has one of them too")
-        residents = config.residents(name)
-        for where, settings in residents.items():
-            is_alone = len(residents) == 1 and where.startswith("tenants.")
-            if settings.sensitive and not (is_alone and pool.is_exclusive):
-                how = ", with `exclusive: true`" if pool.upstream else ""
-                raise ValueError(
-                    f"{where}.sensitive: {server} mixes tenants in its passes, so this one needs a "
-                    f"pool to itself{how}"
-                )
+        if pool.upstream:
+            _check_upstreams_residents(config, name)
+        elif (flag := pool.engine.queue_flag) and (needs := config.class_needs(name)):
+            raise ValueError(
+                f"pools.{name}.engine.args: Sordino's scheduler class cannot run with {flag}, "
+                f"and is needed for {needs[0]}"
+            )
+
+
+def _check_upstreams_residents(config: ConfigSections, name: str) -> None:
+    has_company = config.has_sensitive_company(name) or not config.pools[name].is_exclusive
+    for where, settings in config.residents(name).items():
+        if settings.sensitive and has_company:
+            raise ValueError(
+                f"{where}.sensitive: an upstream mixes tenants in its passes, so this one needs a "
+                "pool to itself, with `exclusive: true`"
+            )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sordino.app.config.section import Name, Section
-from sordino.app.config.vllm_args import CONTEXT, SIZES, check_args, values_of
+from sordino.app.config.vllm_args import CONTEXT, SIZES, check_args, own_scheduler_flag, values_of
 from sordino.replicas.protocol.request import BLOCK_TOKENS, LEAST_UPSTREAM_CONTEXT
 
 _GPU_DEFAULTS = {"max_rows": 256, "max_step_tokens": 2048, "low_priority": False}
@@ -75,6 +75,11 @@ class Engine(Section):
     @property
     def context_tokens(self) -> int | None:
         return int(stated) if (stated := values_of(self.args).get(CONTEXT)) else None
+
+    @property
+    def queue_flag(self) -> str:
+        """The argument, if any, that makes its vLLM keep its own scheduler behind a queue."""
+        return own_scheduler_flag(self.args)
 
     def on_gpus(self) -> Self:
         """Return a copy with a GPU's defaults for what is not stated."""

@@ -61,11 +61,15 @@ def _check_cache_groups(config: ConfigSections) -> None:
 
 def _check_pool(config: ConfigSections, name: str, pool: Pool) -> None:
     why = "since it holds a reservation"
-    if pool.backend != "builtin":
-        server = "an upstream" if pool.upstream else "vLLM"
+    if pool.upstream:
         raise ValueError(
-            f"pools.{name}: has a tenant with a reserved_share, and {server} cannot keep one. "
-            "Use the built-in engine"
+            f"pools.{name}: has a tenant with a reserved_share, and an upstream cannot keep one. "
+            "Use the built-in engine, or a vLLM that Sordino starts"
+        )
+    if pool.backend == "vllm" and name in config.adapter_terms:
+        raise ValueError(
+            f"pools.{name}: on vLLM, cannot have both adapters and a reserved_share, since vLLM "
+            "stops every stream while it loads an adapter"
         )
     if pool.replicas.min == 0:
         raise ValueError(f"pools.{name}.replicas.min: must be at least 1, {why}")

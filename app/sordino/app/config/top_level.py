@@ -184,6 +184,23 @@ class ConfigSections(Section):
         residents = [e for e in self.residents(pool).items() if not self.has_slice(e[0], pool)]
         return len({name if each.sensitive else None for name, each in residents}) or 1
 
+    def has_sensitive_company(self, pool: str) -> bool:
+        """Say whether a sensitive tenant shares this pool. A template's tenants share theirs."""
+        residents = self.residents(pool)
+        is_alone = len(residents) == 1 and next(iter(residents)).startswith("tenants.")
+        return not is_alone and any(each.sensitive for each in residents.values())
+
+    def class_needs(self, pool: str) -> tuple[str, ...]:
+        """Name what a pool of vLLM has that only Sordino's scheduler class can give."""
+        if self.pools[pool].backend != "vllm":
+            return ()
+        has = {
+            "a reserved_share": self.reservations(pool),
+            "a sensitive tenant that shares its pool": self.has_sensitive_company(pool),
+            "public_prefixes": self.pools[pool].public_prefixes,
+        }
+        return tuple(name for name in has if has[name])
+
     def on_one_machine(self) -> Self:
         pools = {name: pool.model_copy(update={"nodes": None}) for name, pool in self.pools.items()}
         return self.model_copy(update={"pools": pools, "front_nodes": None, "ingress_replicas": 1})

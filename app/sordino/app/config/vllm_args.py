@@ -18,6 +18,8 @@ _REFUSED = {
     "Sordino sets its own": "--scheduler-cls",
     "write its settings as arguments, so that they can be checked": "--config=",
 }
+# With a flag that begins in one of these ways, vLLM must keep its own scheduler.
+_OWN_SCHEDULER = "--async-scheduling", "--spec", "-sc", "--pipeline-parallel-size", "-pp"
 
 
 class _Flag(NamedTuple):
@@ -29,6 +31,11 @@ class _Flag(NamedTuple):
 def values_of(args: Sequence[object]) -> dict[str, str]:
     """Map each flag to its last value."""
     return {flag.name: flag.value for flag in _flags(args)}
+
+
+def own_scheduler_flag(args: Sequence[str]) -> str:
+    """Return the first flag that rules out Sordino's scheduler class, or nothing."""
+    return next((flag.name for flag in _flags(args) if flag.name.startswith(_OWN_SCHEDULER)), "")
 
 
 def check_args(args: Sequence[str]) -> None:

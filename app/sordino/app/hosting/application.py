@@ -159,6 +159,7 @@ def pool_spec_of(spec: ServiceSpec, name: str, cluster: ClusterSpec) -> PoolSpec
         redis_url=cluster.redis_url,
         adapters=spec.tenancy.adapter_limits(name),
         reservations=spec.config.reservations(name),
+        class_needs=spec.config.class_needs(name),
     )
 
 

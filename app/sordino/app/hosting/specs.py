@@ -74,6 +74,7 @@ class PoolSpec:
     redis_url: str = field(repr=False)
     adapters: AdapterLimits | None = None
     reservations: tuple[Reservation, ...] = ()
+    class_needs: tuple[str, ...] = ()  # what it has that vLLM gives only with our scheduler class
 
 
 def upstream_of(config: Config, pool: str) -> Upstream | None:

@@ -149,6 +149,11 @@ class StartupChecks:
                 f"This replica's outputs, on {backend.hardware}, differ from its pool's, so a "
                 "token would tell which one made it. Keep a pool to one kind of `nodes`."
             )
+        if promised.prefix_cache == "scoped" and not own.is_builtin:
+            raise SetupError(
+                "This replica's vLLM cannot run Sordino's scheduler class, and its pool's do. "
+                "The replica's log says why."
+            )
         if promised.follows_schemas and not own.follows_schemas:
             raise SetupError("This replica's server ignores schemas, and its pool's do not.")
         return promise

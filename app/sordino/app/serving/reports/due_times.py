@@ -22,7 +22,8 @@ def describe_due_times(
     if pool.config.frame_tokens > 1:
         detail += f" Tokens leave {pool.config.frame_tokens} at a time, when the last is due."
     detail += describe_front(tenant, pool)
-    if pool.capabilities.is_builtin and pool.config.task == "generate":
+    can_score = pool.capabilities.is_builtin and pool.capabilities.scores_prompts
+    if can_score and pool.config.task == "generate":
         detail += f" For its logprobs, a prompt takes {SCORING_WORK} times as long, uncached."
     if pool.config.task == "embed":
         detail += " An embedding reply is one token."
