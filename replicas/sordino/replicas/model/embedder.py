@@ -4,7 +4,7 @@ A setting that could change a vector is either served or refused here, and never
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,12 @@ _FIXED_SETTINGS = {
     "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
 }
 _MOST_INPUT_TOKENS = 8192  # an input is one step, which nothing can interrupt
+# The poolings that vLLM, SGLang and llama.cpp have among them, with vLLM's names.
+SERVERS_POOLINGS: dict[tuple[str, ...], str] = {
+    ("cls",): "CLS",
+    ("mean",): "MEAN",
+    ("lasttoken",): "LAST",
+}
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,21 @@ def inspect_embedder(folder: Path) -> Embedder:
         raise
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UnsupportedModelError(f"its modules' settings cannot be read: {error!r}") from None
+
+
+def on_a_server(model: Embedder, context_tokens: int | None) -> Embedder:
+    """Check that another program can pool as a model does, and fit its inputs to that context."""
+    if model.pooling not in SERVERS_POOLINGS:
+        raise UnsupportedModelError(
+            f"its pooling is {' and '.join(model.pooling)}, which only the built-in engine has"
+        )
+    has_prompt = any(text for _, text in model.prompts)
+    if has_prompt and not model.pools_prompt and model.pooling != ("lasttoken",):
+        raise UnsupportedModelError(
+            "it sets include_prompt: false, which only the built-in engine honours"
+        )
+    most_tokens = min(model.input_tokens, context_tokens or model.input_tokens)
+    return replace(model, input_tokens=most_tokens)
 
 
 def _inspect(folder: Path, modules: list[Json]) -> Embedder:
