@@ -102,10 +102,9 @@ class Pool(Section):
         return self
 
     @model_validator(mode="after")
-    def _an_embedder_is_built_in(self) -> Self:
+    def _suits_an_embedder(self) -> Self:
         unsuited = {
-            "upstream": self.upstream,
-            "engine.backend": self.engine.backend != "builtin",
+            "upstream.prefix_cache": self.upstream and not self.upstream.prefix_cache,
             "engine.quantization": self.engine.quantization != "none",
             "speculation": self.speculation != "none",
             "public_prefixes": self.public_prefixes,
@@ -151,9 +150,16 @@ class Pool(Section):
 
     @property
     def backend(self) -> Literal["builtin", "vllm", "upstream", "embedder"]:
-        if self.task == "embed":
-            return "embedder"
-        return "upstream" if self.upstream else self.engine.backend
+        """What runs its model. "embedder" is the built-in engine for `task: embed`."""
+        if self.upstream:
+            return "upstream"
+        is_embedder = self.task == "embed" and self.engine.backend == "builtin"
+        return "embedder" if is_embedder else self.engine.backend
+
+    @property
+    def stated_context_tokens(self) -> int | None:
+        """The context that the config gives its server, if it gives one."""
+        return self.upstream.context_tokens if self.upstream else self.engine.context_tokens
 
     @property
     def is_exclusive(self) -> bool:

@@ -13,7 +13,9 @@ from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.credentials import key_from_env
 from sordino.replicas.backends.base import Backend
 from sordino.replicas.backends.upstream.backend import ServedModel, UpstreamBackend
+from sordino.replicas.backends.upstream.embedding import UpstreamEmbedding
 from sordino.replicas.backends.upstream.server import Address, UpstreamError
+from sordino.replicas.backends.vllm.embedding import VllmEmbedding
 from sordino.replicas.backends.vllm.launch import Launch
 from sordino.replicas.protocol.adapters import AdapterLimits
 from sordino.replicas.protocol.outputs import Outputs
@@ -47,7 +49,7 @@ def generator_of(
 
 async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple[Backend, str]:
     """Make the backend that a pool asks for. Return it, and what an error should call it."""
-    engine, upstream = spec.pool.engine, spec.pool.upstream
+    engine, upstream, embedder = spec.pool.engine, spec.pool.upstream, spec.model.embedder
     model = ServedModel(
         folder=settings.model_dir,
         vocab_size=spec.model.vocab_size,
@@ -65,10 +67,11 @@ async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple
             prefix_cache=upstream.prefix_cache,
             key=key,
         )
-        return UpstreamBackend(address, model, _upstream_limits(spec.pool)), f"upstream: {url}"
+        limits, name = _upstream_limits(spec.pool), f"upstream: {url}"
+        if embedder:
+            return UpstreamEmbedding(address, model.folder, embedder, limits.max_step_tokens), name
+        return UpstreamBackend(address, model, limits), name
     if engine.backend == "vllm":
-        from sordino.replicas.backends.vllm.backend import VllmBackend  # loads torch
-
         launch = Launch(
             command=tuple(engine.command),
             args=tuple(engine.args),
@@ -76,6 +79,10 @@ async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple
             context_tokens=spec.context_tokens,
             settings=settings,
         )
+        if embedder:
+            return VllmEmbedding(launch, embedder), "engine: vLLM"
+        from sordino.replicas.backends.vllm.backend import VllmBackend  # loads torch
+
         return VllmBackend(launch, model), "engine: vLLM"
     if spec.pool.task == "embed":
         from sordino.replicas.backends.embedding import EmbeddingBackend  # loads torch

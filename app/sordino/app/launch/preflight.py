@@ -5,13 +5,14 @@ import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from sordino.app.api.ports import free_ports
 from sordino.app.api.tls import check_certificates
 from sordino.app.config.placement import Hosts, refuse_exposed_sensitive_tenants
 from sordino.app.config.schema import Config
 from sordino.app.hosting.specs import ServiceSpec
-from sordino.app.inputs.model_files import Model, find_model
+from sordino.app.inputs.model_files import ALL_INPUTS, Model, find_model
 from sordino.app.inputs.prompts import PromptEncoder
 from sordino.app.protocol.errors import ApiError, SetupError
 from sordino.app.tenancy.adapters import inspected
@@ -22,6 +23,23 @@ from sordino.app.tenancy.policy import TenancySpec
 from sordino.metering.directory.entries import AdapterEntry
 from sordino.metering.directory.keys import hash_key
 from sordino.replicas.model.checkpoint import UnsupportedModelError
+from sordino.replicas.model.embedder import inspect_embedder, on_a_server
+
+
+class _Wanted(NamedTuple):
+    """All in a pool's config that decides what is found of its model."""
+
+    model: str
+    backend: str
+    embeds_on_a_server: bool
+    input_tokens: int | None  # the most that this server is said to take
+
+    @classmethod
+    def of(cls, config: Config, name: str) -> "_Wanted":
+        pool = config.pools[name]
+        is_on_a_server = pool.task == "embed" and pool.backend != "embedder"
+        input_tokens = pool.stated_context_tokens if is_on_a_server else None
+        return cls(config.model_of(name), pool.backend, is_on_a_server, input_tokens)
 
 
 def prepare(config: Config, base: Path) -> ServiceSpec:
@@ -50,7 +68,7 @@ def prepare_again(
     _check_commands(config)
     listen = running.config.listen.model_copy(update={"tls": config.listen.tls})
     config = config.model_copy(update={"listen": listen})
-    known = {(running.config.model_of(n), each.backend): each for n, each in running.models.items()}
+    known = {_Wanted.of(running.config, name): each for name, each in running.models.items()}
     models = find_models(config, config.pools, base, known=known)
     return ServiceSpec(
         config, with_adapters(tenancy, models), models, tokenised_prefixes(config, models)
@@ -72,13 +90,13 @@ def find_models(
     pools: Iterable[str],
     base: Path,
     on_cluster: bool = False,
-    known: Mapping[tuple[str, str], Model] | None = None,
+    known: Mapping[_Wanted, Model] | None = None,
 ) -> dict[str, Model]:
     found, models = dict(known or {}), {}
     for name in pools:
         try:
-            if (wanted := (config.model_of(name), config.pools[name].backend)) not in found:
-                found[wanted] = find_model(wanted[0], base, on_cluster, wanted[1])
+            if (wanted := _Wanted.of(config, name)) not in found:
+                found[wanted] = _find(wanted, base, on_cluster)
             adapters = config.pools[name].adapters
             base_models = tuple(adapters.base_models) if adapters else ()
             models[name] = replace(found[wanted], defaults=(), base_models=base_models)
@@ -88,6 +106,20 @@ def find_models(
             section = f"pools.{name}." if config.pools[name].model else ""
             raise SetupError(f"{section}{error}") from None
     return models
+
+
+def _find(wanted: _Wanted, base: Path, on_cluster: bool) -> Model:
+    if not wanted.embeds_on_a_server:
+        return find_model(wanted.model, base, on_cluster, wanted.backend)
+    # vLLM reads the files that the built-in embedder does. An upstream has its own weights.
+    files_of = "upstream" if wanted.backend == "upstream" else "embedder"
+    model = find_model(wanted.model, base, on_cluster, files_of)
+    try:
+        own = model.embedder or inspect_embedder(Path(model.folder))
+        embedder = on_a_server(own, wanted.input_tokens)
+    except UnsupportedModelError as error:
+        raise SetupError(f"model: {wanted.model} cannot be served: {error}") from None
+    return replace(model, embedder=embedder, context_tokens=ALL_INPUTS)
 
 
 def with_layers(tenancy: TenancySpec, models: Mapping[str, Model]) -> TenancySpec:
