@@ -21,13 +21,15 @@ from sordino.app.planning.trace import CostSheet
 from sordino.app.protocol.errors import SetupError
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.backends.builtin import BuiltinBackend
+from sordino.replicas.backends.upstream import embedding_checks
 from sordino.replicas.backends.upstream.backend import UpstreamBackend
 from sordino.replicas.backends.upstream.server import Server
 from sordino.replicas.executor.runner import Runner
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
-from tests.replicas.models import save_tiny, save_tiny_embedder
+from tests.replicas.models import MINILM, download, save_tiny, save_tiny_embedder
 from tests.server import config_of, write_config
+from tests.stand_in_embedder import StandInEmbedder
 from tests.upstream import upstream_server
 
 COSTS = StepCosts(step_s=0.02, token_s=0.001, sample_s=0.001, key_s=3e-6, pair_s=1e-6)
@@ -203,6 +205,19 @@ def test_an_embedder_is_measured_and_gets_a_pace_but_no_table(
     assert f"gives pace: {pace_at_start(path, redis_url)}" in printed
     assert "Embedders are not simulated" in printed
     assert "bits a token" not in printed
+
+
+@pytest.mark.slow
+async def test_an_upstream_that_embeds_gets_a_pace_too(configured, redis_url, capsys, monkeypatch):
+    monkeypatch.setattr(embedding_checks, "check_cache", returning(None))
+    async with StandInEmbedder(download(MINILM)).listening() as server:
+        pool = {"upstream": {"urls": [server.url]}, "engine": {"max_step_tokens": 256}}
+        path = configured(server.folder, task="embed", **pool)
+        await asyncio.to_thread(calibrate.calibrate, path, None, {}, dry_run=False)
+        pace = await asyncio.to_thread(pace_at_start, path, redis_url)
+    printed = capsys.readouterr()
+    assert f"gives pace: {pace}" in printed.out
+    assert "how large its cache is" not in printed.out + printed.err
 
 
 def test_an_embedders_costs_file_is_refused_before_anything_is_loaded(configured, tmp_path):

@@ -72,3 +72,11 @@ def test_the_example_tenant_can_be_deleted_as_its_comment_says(sordino, tmp_path
     holders = checked_tenancy(load_config(path), {}).keys.values()
     assert sorted(each.role for each in holders) == ["admin", "service"]
     assert "$BACKEND_KEY\" -H 'sordino-tenant: " in example_call(load_config(path), "")
+
+
+def test_it_writes_an_embedding_pool_that_check_describes(sordino, tmp_path):
+    folder = tmp_path / "new"
+    sordino("init", "vllm", *TARGETS["vllm"][0], "--embed", "--folder", folder, config=False)
+    pool = load_config(path := folder / "sordino.yaml").pools["shared"]
+    assert (pool.task, pool.backend) == ("embed", "upstream")
+    assert "off, if its check passes" in sordino("check", path, config=False)

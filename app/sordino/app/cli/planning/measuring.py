@@ -150,7 +150,7 @@ def _sheet(replica: _Replica, spec: PoolSpec) -> CostSheet:
     if pool.upstream:
         sizes["backend"] = "vllm"  # which a plan simulates behind the same queue
         context_tokens = replica.capabilities.context_within(spec.context_tokens)
-        if not replica.cache_tokens:
+        if not replica.cache_tokens and pool.task == "generate":
             warn(
                 f"the upstream does not say how large its cache is, so it is simulated with "
                 f"{engine.kv_cache_tokens} tokens. Set pools.{spec.name}.engine.kv_cache_tokens."

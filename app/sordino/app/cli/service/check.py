@@ -159,8 +159,10 @@ def _levels(pool: Pool) -> str:
 
 
 def _cache(tenant: TenantPolicy, pool: Pool) -> str:
+    if pool.backend == "embedder":
+        return "none: it embeds"
     if pool.backend != "builtin":
-        return "none: it embeds" if pool.task == "embed" else "salted, if its check passes"
+        return f"{'off' if pool.task == 'embed' else 'salted'}, if its check passes"
     scope = f"shared in group {tenant.cache_group}" if tenant.cache_group else "its own"
     return (
         f"{scope}; {tenant.seat.cache_share_blocks * BLOCK_TOKENS} tokens guaranteed, "

@@ -19,6 +19,7 @@ from sordino.metering.directory.keys import hash_key
 from sordino.metering.files import write_atomically
 
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SMALL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _CONFIG, _KEYS = "sordino.yaml", "keys.env"
 
 
@@ -50,6 +51,9 @@ def init(
     exclusive: Annotated[
         bool, typer.Option("--exclusive", help="For vllm: nothing but Sordino will reach it.")
     ] = False,
+    embed: Annotated[
+        bool, typer.Option("--embed", help="The model makes embeddings, and not text.")
+    ] = False,
     redis: Annotated[str | None, typer.Option(help="For cluster: the ledger's URL.")] = None,
     folder: Annotated[Path, typer.Option(help="Where to write.")] = Path(),
 ) -> None:
@@ -65,7 +69,8 @@ def init(
         given["model"] = str(Path(model).absolute())
     keys = {name: f"sk-{secrets.token_hex(32)}" for name in ("acme", "backend", "admin")}
     text = _template().render(
-        given | {"model": given["model"] or _SMALL_MODEL},
+        given | {"model": given["model"] or (_SMALL_EMBEDDER if embed else _SMALL_MODEL)},
+        embed=embed,
         target=target,
         exclusive=exclusive,
         hashes={name: hash_key(key) for name, key in keys.items()},
