@@ -59,7 +59,7 @@ def check_adapters(config: ConfigSections) -> None:
             if adapter in config.names_among(pools):
                 raise ValueError(f"{where}: one of the tenant's models has that name")
     for name in config.adapter_terms:
-        if config.pools[name].backend not in ("builtin", "vllm"):
+        if config.pools[name].upstream or config.pools[name].task == "embed":
             raise ValueError(f"pools.{name}: an embedder or an upstream takes no adapters")
 
 

@@ -21,7 +21,7 @@ _WANTED = ["*.json", "*.txt", "*.jinja"]
 _WEIGHTS = ["model*.safetensors", "[0-9]*_Dense/*.safetensors"]
 # Of the subfolders, additional_chat_templates/ is wanted, and numbered ones, such as 1_Pooling/.
 _UNWANTED = [f"[!0-9]*/*.{kind}" for kind in ("json", "txt", "safetensors")]
-_ALL_INPUTS = 2**31  # their tokens together are limited by the pool alone
+ALL_INPUTS = 2**31  # their tokens together are limited by the pool alone
 _SAMPLING = {
     name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 } | {"max_new_tokens": "max_tokens"}
@@ -69,7 +69,7 @@ class Model:
         return min(self.context_tokens, kv_cache_tokens // BLOCK_TOKENS * BLOCK_TOKENS)
 
     def context_in(self, pool: Pool) -> int:
-        stated = pool.upstream.context_tokens if pool.upstream else pool.engine.context_tokens
+        stated = None if self.embedder else pool.stated_context_tokens  # which limits one input
         most = self.context_within(pool.engine.kv_cache_tokens)
         return min(most, stated or most)
 
@@ -125,7 +125,7 @@ def _inspect(name: str, folder: str, backend: str, weights: bool = True) -> Mode
     except checkpoint.UnsupportedModelError as error:
         raise SetupError(f"model: {name} cannot be served: {error}") from None
     digest = _digest(Path(folder), files, embedder)
-    context = _ALL_INPUTS if embedder else context
+    context = ALL_INPUTS if embedder else context
     return Model(
         folder=folder,
         context_tokens=context,

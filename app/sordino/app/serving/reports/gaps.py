@@ -42,9 +42,8 @@ def gaps_of(tenant: TenantPolicy, pool: PoolPolicy, wording: Wording) -> list[st
     if not pool.capabilities.managed:
         gaps.append("Whatever else runs on the upstream's machines, which Sordino cannot see.")
     if not pool.capabilities.reproducible:
-        gaps.append(
-            "The text of an answer, which can show which upstream made it, and where one failed."
-        )
+        what = "A vector" if pool.config.task == "embed" else "The text of an answer"
+        gaps.append(f"{what}, which can show which upstream made it, and where one failed.")
     if pool.capabilities.prefix_cache == "shared":
         gaps.append("Your prompts, which other tenants may be able to test for in its cache.")
     return gaps

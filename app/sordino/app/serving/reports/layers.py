@@ -74,11 +74,12 @@ def prefix_sharing(tenant: TenantPolicy, pool: PoolPolicy, wording: Wording) -> 
 def batch_isolation(tenant: TenantPolicy, pool: PoolPolicy) -> Layer:
     if not pool.capabilities.is_builtin:
         has_logprobs = pool.capabilities.invariant and pool.capabilities.logprobs
+        note = "" if has_logprobs or pool.config.task == "embed" else " No logprobs are given."
         verdict = "were" if pool.capabilities.invariant else "were not shown to be"
         return Layer(
             "upstream",
             f"The upstream makes the batches. In one check at start-up, its outputs {verdict} "
-            f"independent of them.{'' if has_logprobs else ' No logprobs are given.'}",
+            f"independent of them.{note}",
         )
     mode, passes = "shared", "Your requests share forward passes with other tenants'."
     own_slice = pool.clock and pool.clock.slice_of(tenant.party)

@@ -5,8 +5,8 @@ import hmac
 import json
 import re
 import secrets
-from collections.abc import AsyncGenerator, Collection
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -98,16 +98,22 @@ class Server:
     async def events(
         self, prompt: Prompt, sampling: SamplingParams, salt: bytes, adapter: str = ""
     ) -> AsyncGenerator[Event, None]:
-        url = f"{self.address.url.rstrip('/')}/completions"
         body = self._body(prompt, sampling, salt) | {"model": adapter or self.model}
+        async with self._reply("completions", body) as reply:
+            async for line in reply.content:
+                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                    event, self.heard_s = _event(line[5:]), self._now()
+                    yield event
+
+    @asynccontextmanager
+    async def _reply(self, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Post a call, again while the server is busy. Any failure is named only by its kind."""
+        url = f"{self.address.url.rstrip('/')}/{route}"
         try:
             for pause_s in _BUSY_PAUSES_S:
                 async with self._session.post(url, json=body, allow_redirects=False) as reply:
                     if reply.status == 200:
-                        async for line in reply.content:
-                            if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                                event, self.heard_s = _event(line[5:]), self._now()
-                                yield event
+                        yield reply
                         return
                     if reply.status in _REFUSED:
                         words = await reply.content.read(_MOST_REFUSAL_BYTES)

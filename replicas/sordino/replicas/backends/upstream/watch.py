@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
+from typing import Protocol
 
 from sordino.replicas.backends.upstream.dispatch import now
 from sordino.replicas.backends.upstream.server import UpstreamError
 from sordino.replicas.backends.upstream.synthetic import SyntheticCalls
-from sordino.replicas.scheduler.server_queue import ServerQueue
 
 _log = logging.getLogger(__name__)
 
@@ -14,8 +14,13 @@ _LOOK_EVERY_S, _ASK_AFTER_S = 1, 10
 _SLOWNESS = 4  # times what the prompts that it has should take
 
 
+class _Queue(Protocol):
+    @property
+    def most_silence_s(self) -> float: ...
+
+
 class Watch:
-    def __init__(self, calls: SyntheticCalls, queue: ServerQueue, stall_s: float) -> None:
+    def __init__(self, calls: SyntheticCalls, queue: _Queue, stall_s: float) -> None:
         self._calls, self._queue, self._stall_s = calls, queue, stall_s
         self.fault = ""
 
