@@ -59,7 +59,7 @@ def check_adapters(config: ConfigSections) -> None:
             if adapter in config.names_among(pools):
                 raise ValueError(f"{where}: one of the tenant's models has that name")
     for name in config.adapter_terms:
-        if config.pools[name].backend not in ("builtin", "vllm"):
+        if config.pools[name].upstream or config.pools[name].task == "embed":
             raise ValueError(f"pools.{name}: an embedder or an upstream takes no adapters")
 
 
@@ -103,20 +103,16 @@ def check_servers(config: ConfigSections) -> None:
         for url in pool.upstream.urls if pool.upstream else ():
             if (owner := owners.setdefault(url, name)) != name:
                 raise ValueError(f"pools.{name}.upstream.urls: pool {owner} has one of them too")
-        if pool.upstream:
-            _check_upstreams_residents(config, name)
-        elif (flag := pool.engine.queue_flag) and (needs := config.class_needs(name)):
+        if pool.is_queued and (needs := config.class_needs(name)):
             raise ValueError(
-                f"pools.{name}.engine.args: Sordino's scheduler class cannot run with {flag}, "
-                f"and is needed for {needs[0]}"
+                f"pools.{name}.engine.args: Sordino's scheduler class cannot run with "
+                f"{pool.engine.queue_flag}, and is needed for {needs[0]}"
             )
-
-
-def _check_upstreams_residents(config: ConfigSections, name: str) -> None:
-    has_company = config.has_sensitive_company(name) or not config.pools[name].is_exclusive
-    for where, settings in config.residents(name).items():
-        if settings.sensitive and has_company:
-            raise ValueError(
-                f"{where}.sensitive: an upstream mixes tenants in its passes, so this one needs a "
-                "pool to itself, with `exclusive: true`"
-            )
+        has_company = config.has_sensitive_company(name) or not pool.is_exclusive
+        for where, settings in config.residents(name).items():
+            if settings.sensitive and pool.is_queued and has_company:
+                how = ", with `exclusive: true`" if pool.upstream else ""
+                raise ValueError(
+                    f"{where}.sensitive: {server} mixes tenants in its passes, so this one needs a "
+                    f"pool to itself{how}"
+                )

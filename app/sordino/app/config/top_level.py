@@ -192,7 +192,7 @@ class ConfigSections(Section):
 
     def class_needs(self, pool: str) -> tuple[str, ...]:
         """Name what a pool of vLLM has that only Sordino's scheduler class can give."""
-        if self.pools[pool].backend != "vllm":
+        if self.pools[pool].backend != "vllm" or self.pools[pool].task == "embed":
             return ()
         has = {
             "a reserved_share": self.reservations(pool),

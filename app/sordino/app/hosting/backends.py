@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import cast
 
 from sordino.app.config.schema import Pool
@@ -13,7 +14,9 @@ from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.credentials import key_from_env
 from sordino.replicas.backends.base import Backend
 from sordino.replicas.backends.upstream.backend import ServedModel, UpstreamBackend
+from sordino.replicas.backends.upstream.embedding import UpstreamEmbedding
 from sordino.replicas.backends.upstream.server import Address, UpstreamError
+from sordino.replicas.backends.vllm.embedding import VllmEmbedding
 from sordino.replicas.backends.vllm.launch import Launch
 from sordino.replicas.protocol.adapters import AdapterLimits
 from sordino.replicas.protocol.outputs import Outputs
@@ -47,7 +50,7 @@ def generator_of(
 
 async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple[Backend, str]:
     """Make the backend that a pool asks for. Return it, and what an error should call it."""
-    engine, upstream = spec.pool.engine, spec.pool.upstream
+    engine, upstream, embedder = spec.pool.engine, spec.pool.upstream, spec.model.embedder
     model = ServedModel(
         folder=settings.model_dir,
         vocab_size=spec.model.vocab_size,
@@ -65,10 +68,11 @@ async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple
             prefix_cache=upstream.prefix_cache,
             key=key,
         )
-        return UpstreamBackend(address, model, _upstream_limits(spec.pool)), f"upstream: {url}"
+        limits, name = _upstream_limits(spec.pool), f"upstream: {url}"
+        if embedder:
+            return UpstreamEmbedding(address, model.folder, embedder, limits.max_step_tokens), name
+        return UpstreamBackend(address, model, limits), name
     if engine.backend == "vllm":
-        from sordino.replicas.backends.vllm.backend import VllmBackend  # loads torch
-
         launch = Launch(
             command=tuple(engine.command),
             args=tuple(engine.args),
@@ -76,7 +80,15 @@ async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple
             context_tokens=spec.context_tokens,
             settings=settings,
         )
-        return VllmBackend(launch, model), "engine: vLLM"
+        if embedder:
+            return VllmEmbedding(launch, embedder), "engine: vLLM"
+        from sordino.replicas.backends.vllm.start import start_vllm  # loads torch
+
+        launch = replace(launch, has_class=not spec.pool.is_queued)
+        try:
+            return await start_vllm(launch, model, spec.class_needs), "engine: vLLM"
+        except UpstreamError as error:
+            raise SetupError(f"pools.{spec.name}.engine: vLLM cannot be used: {error}") from None
     if spec.pool.task == "embed":
         from sordino.replicas.backends.embedding import EmbeddingBackend  # loads torch
 

@@ -27,7 +27,7 @@ _UNWANTED = [f"[!0-9]*/*.{kind}" for kind in ("json", "txt", "safetensors")]
 _FOR_VLLM = ["tokenizer.json", "*.model", "tokenizer.model.*", "*.tiktoken", "*.py"]
 _VLLM_WEIGHTS = "*.safetensors", "*.bin", "*.pt"  # it loads the first kind that is there
 _TRAINING_STATE = ["training_args.bin", "optimizer.*", "scheduler.pt", "scaler.pt"]
-_ALL_INPUTS = 2**31  # their tokens together are limited by the pool alone
+ALL_INPUTS = 2**31  # their tokens together are limited by the pool alone
 _SAMPLING = {
     name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 } | {"max_new_tokens": "max_tokens"}
@@ -75,7 +75,7 @@ class Model:
         return min(self.context_tokens, kv_cache_tokens // BLOCK_TOKENS * BLOCK_TOKENS)
 
     def context_in(self, pool: Pool) -> int:
-        stated = pool.upstream.context_tokens if pool.upstream else pool.engine.context_tokens
+        stated = None if self.embedder else pool.stated_context_tokens  # which limits one input
         most = self.context_within(pool.engine.kv_cache_tokens)
         return min(most, stated or most)
 
@@ -131,7 +131,7 @@ def _inspect(name: str, folder: str, backend: str, weights: bool = True) -> Mode
     except checkpoint.UnsupportedModelError as error:
         raise SetupError(f"model: {name} cannot be served: {error}") from None
     digest = _digest(Path(folder), files, embedder)
-    context = _ALL_INPUTS if embedder else context
+    context = ALL_INPUTS if embedder else context
     return Model(
         folder=folder,
         context_tokens=context,

@@ -147,10 +147,11 @@ def _sheet(replica: _Replica, spec: PoolSpec) -> CostSheet:
     context_tokens = spec.model.context_within(sizes["kv_cache_tokens"])
     if spec.gpus:
         sizes["device"] = "cuda"
+    # A plan simulates "vllm" behind the queue. With the class, vLLM has the built-in scheduler.
+    sizes["backend"] = "builtin" if replica.capabilities.is_builtin else "vllm"
     if pool.upstream:
-        sizes["backend"] = "vllm"  # which a plan simulates behind the same queue
         context_tokens = replica.capabilities.context_within(spec.context_tokens)
-        if not replica.cache_tokens:
+        if not replica.cache_tokens and pool.task == "generate":
             warn(
                 f"the upstream does not say how large its cache is, so it is simulated with "
                 f"{engine.kv_cache_tokens} tokens. Set pools.{spec.name}.engine.kv_cache_tokens."

@@ -82,6 +82,12 @@ def announce_pools(service: "RunningService") -> None:
             out.print(f"Pool {name}: {line}")
         if context := pool.capabilities.context_tokens:
             out.print(f"Pool {name}: its server's context holds {context} tokens")
+        if not (pool.config.is_queued or pool.capabilities.is_builtin):
+            warn(
+                f"pool {name}'s vLLM cannot run Sordino's scheduler class, so requests wait in a "
+                "queue, which is slower when paced and guarantees no cache. The replica's log "
+                "says why."
+            )
         if pool.config.upstream and pool.capabilities.prefix_cache == "off":
             out.print(f"Pool {name}: its server caches no prompts")
         if pool.config.replicas.min and not pool.capabilities.invariant:

@@ -5,8 +5,8 @@ import hmac
 import json
 import re
 import secrets
-from collections.abc import AsyncGenerator, Collection
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Collection
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
@@ -122,18 +122,27 @@ class Server:
             await asyncio.sleep(pause_s)
 
     async def _stream(self, body: dict[str, Any]) -> AsyncGenerator[Event, None]:
-        url = f"{self.address.url.rstrip('/')}/completions"
+        async with self._reply("completions", body) as reply:
+            async for line in reply.content:
+                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                    yield _event(line[5:])
+
+    @asynccontextmanager
+    async def _reply(self, route: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Post a call, again while the server is busy. Any failure is named only by its kind."""
+        url = f"{self.address.url.rstrip('/')}/{route}"
         try:
-            async with self._session.post(url, json=body, allow_redirects=False) as reply:
-                if reply.status in _REFUSED:
-                    words = await reply.content.read(_MOST_REFUSAL_BYTES)
-                    raise RefusedError(reply.status, words.decode(errors="replace"))
-                if reply.status != 200:
-                    kind = _BusyError if reply.status in _BUSY else UpstreamError
-                    raise kind(f"it answered {reply.status}")
-                async for line in reply.content:
-                    if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                        yield _event(line[5:])
+            for pause_s in _BUSY_PAUSES_S:
+                async with self._session.post(url, json=body, allow_redirects=False) as reply:
+                    if reply.status == 200:
+                        yield reply
+                        return
+                    if reply.status in _REFUSED:
+                        words = await reply.content.read(_MOST_REFUSAL_BYTES)
+                        raise RefusedError(reply.status, words.decode(errors="replace"))
+                    if reply.status not in _BUSY or pause_s is None:
+                        raise UpstreamError(f"it answered {reply.status}")
+                await asyncio.sleep(pause_s)
         except aiohttp.SocketTimeoutError:
             raise StalledError(f"it sent nothing for {self.address.stall_s:g} s") from None
         except _FAULTS as error:
