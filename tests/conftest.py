@@ -18,7 +18,7 @@ PATIENCE_S = 30  # only so that a hang fails
 
 
 def pytest_addoption(parser):
-    parser.addoption("--vllm", help="a real vLLM's program, for tests/e2e/test_vllm.py")
+    parser.addoption("--vllm", help="a real vLLM's program, for the tests that can use one")
 
 
 def pytest_configure(config):

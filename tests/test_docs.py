@@ -38,6 +38,8 @@ THEIR_FLAGS = {
     ),
     *("--served-model-name", "--api-key", "--max-num-seqs", "--max-num-batched-tokens"),
     *("--max-model-len", "--enable-cache-report", "--special", "--quick", "--help"),
+    *("--attention-backend", "--trust-remote-code", "--pipeline-parallel-size", "--scheduler-cls"),
+    *("--async-scheduling", "--speculative-config"),
 }
 THEIR_NAMES = {
     *("extra_headers", "extra_body", "structural_tag", "allowed_token_ids", "file_search"),

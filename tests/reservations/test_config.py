@@ -52,8 +52,12 @@ def config_of(pool=None, tenants=None, **sections):
             "tenants.bank: has a reserved_share, which an embedding pool cannot keep",
         ),
         (
-            {"pool": {"engine": {"backend": "vllm"}}},
-            "pools.shared: has a tenant with a reserved_share, and vLLM cannot keep one",
+            {"pool": {"engine": {"backend": "vllm", "args": ["--speculative-config", "{}"]}}},
+            "cannot run with --speculative-config, and is needed for a reserved_share",
+        ),
+        (
+            {"pool": {"engine": {"backend": "vllm"}, "adapters": {}}},
+            "pools.shared: on vLLM, cannot have both adapters and a reserved_share",
         ),
         (
             {"pool": {"upstream": {"urls": ["http://127.0.0.1:1/v1"]}}},

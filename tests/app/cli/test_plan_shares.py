@@ -105,8 +105,8 @@ def test_a_target_that_a_paced_tenant_cannot_meet_gets_a_remedy(plan):
         (["--reserve", "bank", "--replicas", 1, "--replicas", 2], {}, "one number of --replicas"),
         (
             ["--reserve", "bank"],
-            {"pool": {"engine": {"backend": "vllm"}}, "tenants": {"a": {}}},
-            "vLLM cannot keep one",
+            {"pool": {"upstream": {"urls": ["http://127.0.0.1:1/v1"]}}, "tenants": {"a": {}}},
+            "an upstream cannot keep one",
         ),
         (
             ["--reserve", "bank"],

@@ -13,6 +13,7 @@ MINIMAL = "model: m\ntenants:\n  acme: {key_env: A}\n"
 SENSITIVE = MINIMAL + "  b: {key_env: B, sensitive: true}\n"
 UPSTREAM = MINIMAL + "pools: {shared: {upstream: {urls: ['http://h:1']}"
 VLLM = MINIMAL + "pools: {shared: {engine: {backend: vllm"
+SENSITIVE_ON_VLLM = VLLM.replace("A}", "A, sensitive: true}\n  b: {key_env: B}")
 KEYS = {"A": "key-a", "B": "key-b"}
 
 
@@ -123,7 +124,12 @@ def test_names_stay_as_typed_and_anchors_merge(load):
         (VLLM + ", gpus: 1.5}}}", "needs a whole number"),
         (VLLM + ", quantization: int8}}}", "for the built-in engine on the CPU"),
         (VLLM + "}, speculation: ngram}}", "speculation: does not apply to vLLM"),
-        (VLLM.replace("A}", "A, sensitive: true}\n  b: {key_env: B}") + "}}}", "pool to itself"),
+        (SENSITIVE_ON_VLLM + ", args: [-pp, 2]}}}", "-pp, and is needed for a sensitive tenant"),
+        (SENSITIVE_ON_VLLM + "}, task: embed}}", "pool to itself"),
+        (
+            VLLM + ", args: [--async_scheduling]}, public_prefixes: [Hello]}}",
+            "--async-scheduling, and is needed for public_prefixes",
+        ),
         (VLLM.replace("backend: vllm", "gpus: 2}}}"), "needs a whole number and `backend: vllm`"),
         (VLLM.replace("backend: vllm", "args: [-O3]}}}"), "are for `backend: vllm`"),
         (MINIMAL + "format: 2", "format: this release reads only format 1, not 2"),

@@ -77,9 +77,10 @@ class Bench:
         return {"unpaced": option.unpaced, "paced": option.paced}
 
     async def replay(self, pool, trace, flood=None, afresh=True):
+        paced = "paced" if pool == "unpaced" else pool
         if afresh:
-            await self.refill()
-        before = await self.board.read("paced", level_prices(2048))
+            await self.refill(paced)
+        before = await self.board.read(paced, level_prices(2048))
         async with Users(self.service, pool) as users:
             for worker in flood(users) if flood else ():
                 users.start(worker)
@@ -88,7 +89,7 @@ class Bench:
                 await asyncio.sleep(started_s + at_s - time.monotonic())
                 tasks.append(users.start(users.call(tenant, prompt, output)))
             self.calls = calls = await asyncio.gather(*tasks)
-        after = await self.board.read("paced", level_prices(2048))
+        after = await self.board.read(paced, level_prices(2048))
         served, bits = [call for call in calls if not call.error], Counter()
         for each, call in zip(trace, calls, strict=True):
             bits[each.tenant] += call.usage.leakage.bits_charged if call.usage else 0
@@ -110,8 +111,8 @@ class Bench:
             "latest_changes": [(each.level, each.thrift) for each in after.changes],
         }
 
-    async def refill(self):
-        await start_afresh(self.redis, "paced", 2048, self.args.fullness)
+    async def refill(self, pool="paced"):
+        await start_afresh(self.redis, pool, 2048, self.args.fullness)
 
     async def calm(self, patience_s=20):
         """The seconds until level 0, or None."""

@@ -1,29 +1,25 @@
-"""The live chat windows of `levels.live`, on vLLM, with the replica's queue or without."""
+"""The live chat windows of `levels.live` on vLLM: unpaced, paced, and paced behind the queue."""
 
 import argparse
 import asyncio
-import os
 from pathlib import Path
 
 from tests.benchmarks.harness import running
 from tests.benchmarks.levels.live import POOLS, TENANTS, Bench, report
 from tests.vllm import cpu_engine
 
+ARMS = "unpaced", "paced", "queued"
+
 
 async def measure(service, args):
+    """The pools take turns at each window. Each paced one starts with a quarter of its bucket."""
     bench = Bench(service, args)
-    if args.capacity:
-        bench.tokens_per_s = args.capacity
-    else:
-        await bench.saturate()
-        report("capacity", tokens_per_s=bench.tokens_per_s)
+    await bench.saturate()  # its first requests are several times slower
+    await bench.measure_capacity()
     for number in args.windows:
-        report(f"window {number}", **await bench.replay("paced", bench.window(number, args.load)))
-    if not args.capacity:
-        report(
-            "the first, unpaced",
-            **await bench.replay("unpaced", bench.window(args.windows[0], args.load)),
-        )
+        for pool in args.arms:
+            live = await bench.replay(pool, bench.window(number, args.load))
+            report(f"window {number} {pool}", **live)
 
 
 def main():
@@ -34,15 +30,13 @@ def main():
     parser.add_argument("--windows", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--load", type=float, default=0.5)
     parser.add_argument("--requests", type=int, default=250)
-    parser.add_argument("--capacity", type=float, help="tokens a second, from an earlier run")
-    parser.add_argument("--no-queue", action="store_true")
-    parser.set_defaults(fullness=1)
+    parser.add_argument("--no-queue", dest="arms", action="store_const", const=ARMS[:2])
+    parser.set_defaults(fullness=0.25, arms=ARMS)
     args = parser.parse_args()
-    if args.no_queue:
-        os.environ["PYTHONPATH"] = str(Path(__file__).with_name("no_queue"))
-    names = ["paced"] if args.capacity else POOLS
-    pools = {name: POOLS[name] | {"engine": cpu_engine([args.vllm])} for name in names}
-    with running(TENANTS, pools) as service:
+    pools = {name: POOLS[name] | {"engine": cpu_engine([args.vllm])} for name in POOLS}
+    # A CPU ignores this flag, and so it only makes vLLM keep its own scheduler.
+    pools["queued"] = POOLS["paced"] | {"engine": cpu_engine([args.vllm], "--async-scheduling")}
+    with running(TENANTS, {name: pools[name] for name in args.arms}) as service:
         asyncio.run(measure(service, args))
 
 

@@ -126,7 +126,7 @@ async def _checked_runner(
     passes = await asyncio.to_thread(Passes, connection, facts, settings.max_rows)
     _check_its_cache(passes, settings)
     hardware = launch.hardware(await server.page("/version"))
-    calls = SyntheticCalls(server, Vocabulary(file), model.context_tokens)
+    calls = SyntheticCalls(server, Vocabulary(file), model.context_tokens, settings.max_rows)
     prompt = class_checks.compared_prompt(
         calls.prompt(_SAMPLE_TOKENS, seed=0), passes.hello.block_tokens, model.context_tokens
     )
