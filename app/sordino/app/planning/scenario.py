@@ -172,7 +172,7 @@ class Scenario:
             frame_tokens=pool.frame_tokens,
             flex_wait_s=pool.flex_wait_s,
             front_ms=pool.front_ms,
-            has_server=pool.is_queued or self.sheet.engine.backend == "vllm",
+            has_server=pool.is_queued or pool.backend == self.sheet.engine.backend == "vllm",
             dither_ms=pool.dither_ms,
             query_bits=pool.query_bits,
             clock=self.clock,
