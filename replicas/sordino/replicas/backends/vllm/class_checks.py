@@ -14,7 +14,7 @@ import numpy as np
 from sordino.replicas.backends.upstream.server import UpstreamError
 from sordino.replicas.backends.vllm.adapters import AdapterCopy
 from sordino.replicas.backends.vllm.passes import Passes, Row, Text, bitmask
-from sordino.replicas.engine.pass_runner import ModelFacts
+from sordino.replicas.engine.pass_runner import ModelFacts, extra_blocks
 from sordino.replicas.protocol.outputs import Choice
 from sordino.replicas.protocol.request import blocks_for
 from sordino.replicas.protocol.sampling_params import MOST_BIAS, MOST_LOGPROBS, SamplingParams
@@ -52,7 +52,11 @@ def check_answers(
     homes = [list(range(first + count, first, -1)) for first in (count, 2 * count)]
     mate = Text(text.tokens[::-1][:block_tokens], block_tokens, adapter=text.adapter)
     mates = [Row(mate, 0, 1, [0])][: settings.max_rows - 1]
-    blocks, computed = homes[0], 0
+    blocks, computed = homes[0], len(text.tokens) - 1
+    # If vLLM did not keep to the blocks that it is given, the second text would spoil the first.
+    stranger = Text(text.tokens[::-1], len(text.tokens), adapter=text.adapter)
+    for each, home in zip((text, stranger), homes, strict=True):
+        _in_chunks(passes, Row(each, 0, computed, home), _CHUNK_TOKENS, mates)
     for number, wanted in enumerate(expected):
         if number == 2:
             passes.run([Row(mate, 0, 1, [0])])
@@ -109,7 +113,8 @@ def invariant_fingerprint(
     pass may hold, then in small ones, alone, and after the text is computed in other chunks.
     """
     block_tokens = passes.hello.block_tokens
-    room = (passes.hello.blocks // len(adapters) - 1) * block_tokens
+    usable = passes.hello.blocks - extra_blocks(settings, block_tokens)  # spare the public prefixes
+    room = usable // len(adapters) * block_tokens
     length = min(_INVARIANCE_TOKENS, model.context_tokens - 1, room)
     tokens = random.Random(0).choices(range(model.vocab_size), k=length)
     count = blocks_for(length, block_tokens)

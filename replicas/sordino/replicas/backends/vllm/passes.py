@@ -143,7 +143,7 @@ class Passes:
             computed=row.start,
             blocks=row.blocks,
             sampling=sampling_fields(text.sampling, self._model.eos_ids, hidden),
-            adapter=text.adapter and (text.adapter.number, text.adapter.folder),
+            adapter=(text.adapter.number, text.adapter.folder) if text.adapter else None,
         )
         message.started.append(started)
         return held

@@ -135,7 +135,8 @@ class VllmRunner:
 
     def _time(self, shape: Shape, scratch: list[int]) -> float:
         """Time one pass. Streams take a token first, since a request's first row costs more."""
-        source, blocks, rows = random.Random(0), itertools.cycle(scratch), []
+        source, rows = random.Random(0), []
+        blocks = itertools.cycle(scratch or [self.blocks - 1])  # a full cache lends none
         for start, tokens in shape:
             prompt = source.choices(range(self.model.vocab_size), k=start + tokens)
             own = list(itertools.islice(blocks, self._blocks_for(len(prompt) + 1)))

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import shutil
 import socket
 import tempfile
+import time
 from contextlib import AsyncExitStack
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -88,8 +90,17 @@ class ScheduledVllmBackend(EngineWorker):
 
     async def add_adapter(self, adapter_id: str, pairs: Pairs) -> None:
         """Have vLLM load the adapter now, so that its party is charged for the time."""
+
+        def load(_: object) -> None:
+            # No step runs meanwhile, so nothing else would notice that vLLM hangs.
+            self._step_ends_by_s = time.monotonic() + self._settings.hung_s
+            try:
+                self._vllm.try_a_pass(self._loras[adapter_id])
+            finally:
+                self._step_ends_by_s = math.inf
+
         await super().add_adapter(adapter_id, pairs)
-        await self._call(lambda _: self._vllm.try_a_pass(self._loras[adapter_id]))
+        await self._call(load)
 
     def fault(self) -> str:
         return super().fault() or ("its vLLM ended" if self._process.status is not None else "")

@@ -32,10 +32,12 @@ class ReplicaScheduler(Scheduler):  # type: ignore[misc]
         self._pass: Pass | None = None  # that is under way
         self._refused: set[str] = set()
         self._listing: set[str] = set()  # the requests that want logprobs
+        # A release that has only the second model runner does not say which it uses.
+        self._takes_answers: bool = getattr(self, "use_v2_model_runner", True)
         hello = Hello(
             blocks=self.kv_cache_config.num_blocks - _NULL_BLOCKS,
             block_tokens=self.block_size,
-            takes_answers=self.use_v2_model_runner,
+            takes_answers=self._takes_answers,
             unsuited=self._unsuited(),
         )
         self._replica.send_bytes(msgpack.encode(hello))
@@ -58,6 +60,7 @@ class ReplicaScheduler(Scheduler):  # type: ignore[misc]
         output = SchedulerOutput.make_empty()
         output.finished_req_ids = set(self._pass.dropped)
         output.num_common_prefix_blocks = [0]
+        output.has_structured_output_requests = bool(self._pass.masks)
         for started in self._pass.started:
             self._start(started, output)
         for continued in self._pass.continued:
@@ -76,8 +79,9 @@ class ReplicaScheduler(Scheduler):  # type: ignore[misc]
         if self._pass is None:
             return super().update_from_output(output, result)
         self._pass, drawn = None, Drawn({}, {})
-        for request in output.num_scheduled_tokens.keys() - self._refused:
-            index = result.req_id_to_index[request]
+        for index, request in enumerate(result.req_ids):
+            if request in self._refused:
+                continue
             (drawn.tokens[request],) = result.sampled_token_ids[index]
             if request in self._listing:
                 listed = result.logprobs.slice_request(index, 1)
@@ -116,7 +120,7 @@ class ReplicaScheduler(Scheduler):  # type: ignore[misc]
         request = NewRequestData(
             req_id=row.id,
             prompt_token_ids=row.tokens[: row.prompt_tokens],
-            prefill_token_ids=row.tokens if self.use_v2_model_runner else None,
+            prefill_token_ids=row.tokens if self._takes_answers else None,
             mm_features=[],
             sampling_params=sampling,
             pooling_params=None,
