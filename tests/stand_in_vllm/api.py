@@ -1,54 +1,27 @@
-"""`vllm serve`, as far as Sordino uses it, over the built-in engine.
+"""The stand-in's HTTP API. A built-in engine of its own answers the calls."""
 
-Given `--vllm`, tests/e2e/test_vllm.py runs on a real one, and compares their events.
-
-While a file named `paused` lies in the model's folder, an answer stops after its first few tokens,
-and a new server does not begin to listen. So a test can act at those points, on any machine.
-"""
-
-import argparse
 import asyncio
 import contextlib
 import json
 import os
-import subprocess
-import sys
-import time
 from dataclasses import fields, replace
-from pathlib import Path
 
 from aiohttp import web
-from safetensors import safe_open
 
 from sordino.replicas.engine.worker import EngineWorker
 from sordino.replicas.model.adapter import read_adapter
 from sordino.replicas.model.text import Vocabulary
-from sordino.replicas.protocol.adapters import AdapterLimits, AdapterRef, LinearLayer
+from sordino.replicas.protocol.adapters import AdapterRef
 from sordino.replicas.protocol.request import EngineRequest
 from sordino.replicas.protocol.sampling_params import SamplingOptions, SamplingParams
 from sordino.replicas.protocol.settings import EngineSettings
-
-COMMAND = [sys.executable, "-P", __file__]  # or its folder's modules would hide others
-KV_CACHE_TOKENS = 8192
-PAUSED, TOKENS_BEFORE_A_PAUSE = "paused", 8
-
-
-def projections(model):
-    """List a Llama's linear layers. To ask transformers for them would take five seconds."""
-    with safe_open(model / "model.safetensors", "pt") as weights:
-        names = [name for name in weights.keys() if name.endswith("_proj.weight")]  # noqa: SIM118
-        return tuple(
-            LinearLayer(name.removesuffix(".weight"), *weights.get_slice(name).get_shape())
-            for name in names
-        )
+from tests.stand_in_vllm import KV_CACHE_TOKENS, PAUSED, TOKENS_BEFORE_A_PAUSE
 
 
 class StandIn:
-    def __init__(self, args):
-        self.args, self.running = args, 0
-        self.limits, self.adapters = None, {}
-        if args.enable_lora:
-            self.limits = AdapterLimits(args.max_loras, args.max_lora_rank, projections(args.model))
+    def __init__(self, args, core):
+        self.args, self.core, self.running = args, core, 0
+        self.limits, self.adapters = args.limits, {}
         settings = EngineSettings(
             str(args.model),
             "cpu",
@@ -61,6 +34,19 @@ class StandIn:
         vocabulary = Vocabulary(args.model / "tokenizer.json")
         ids = vocabulary.tokenizer.get_vocab().values()
         self.ids = {vocabulary.token_bytes(token): token for token in ids}
+
+    def app(self):
+        app = web.Application()
+        app.router.add_post("/v1/completions", self.complete)
+        if self.args.updates_adapters:
+            app.router.add_post("/v1/load_lora_adapter", self.load)
+            app.router.add_post("/v1/unload_lora_adapter", self.unload)
+        app.router.add_get("/version", page('{"version": "stand-in"}'))
+        models = {"data": [{"max_model_len": self.args.max_model_len}]}
+        app.router.add_get("/v1/models", page(json.dumps(models)))
+        cache = f'vllm:cache_config_info{{kv_cache_size_tokens="{KV_CACHE_TOKENS}"}} 1.0'
+        app.router.add_get("/metrics", page(cache))
+        return app
 
     async def load(self, call):
         name, folder = map((await call.json()).get, ("lora_name", "lora_path"))
@@ -86,6 +72,8 @@ class StandIn:
         is_cut = len(body["prompt"]) > self.args.max_num_batched_tokens
         if is_cut and body["temperature"] and not self.args.no_enable_chunked_prefill:
             os._exit(1)  # as vLLM 0.32 does on a CPU
+        if self.core:
+            self.core.take_a_call()
         await (reply := web.StreamResponse()).prepare(call)
         self.running, sent = self.running + 1, 0
         try:
@@ -131,7 +119,7 @@ class StandIn:
     def logprobs(self, token):
         if not token.logprob:
             return None
-        noise = 1e-6 * self.running * (os.environ["VLLM_BATCH_INVARIANT"] != "1")
+        noise = 1e-6 * self.running * (not self.args.is_invariant)
         listed = {self.ids[each.utf8]: each.logprob for each in token.alternatives}
         listed = {token.id: token.logprob.logprob} | listed
         top = {f"token_id:{n}": max(value - noise, -9999) for n, value in listed.items()}
@@ -143,45 +131,3 @@ def page(text):
         return web.Response(text=text)
 
     return answer
-
-
-def main():
-    parser = argparse.ArgumentParser("vllm")
-    parser.add_argument("serve", choices=["serve"])
-    parser.add_argument("model", type=Path)
-    for flag in ("--max-model-len", "--max-num-seqs", "--max-num-batched-tokens"):
-        parser.add_argument(flag, type=int)
-    for flag in ("--max-loras", "--max-cpu-loras", "--max-lora-rank"):
-        parser.add_argument(flag, type=int)
-    parser.add_argument("--block-size", type=int, default=128)
-    for flag in [
-        "uds",
-        "served-model-name",
-        "generation-config",
-        "structured-outputs-config",
-        "dtype",
-    ]:
-        parser.add_argument(f"--{flag}")
-    for flag in ["enforce-eager", "enable-prompt-tokens-details", "disable-uvicorn-access-log"]:
-        parser.add_argument(f"--{flag}", action="store_true")
-    for flag in ("--no-enable-chunked-prefill", "--enable-lora"):
-        parser.add_argument(flag, action="store_true")
-    args = parser.parse_args()
-    subprocess.Popen(["sleep", "1d"])  # vLLM's workers outlive its server too
-    cache = f'vllm:cache_config_info{{kv_cache_size_tokens="{KV_CACHE_TOKENS}"}} 1.0'
-    app = web.Application()
-    app.router.add_post("/v1/completions", (stand_in := StandIn(args)).complete)
-    if os.environ["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1":
-        app.router.add_post("/v1/load_lora_adapter", stand_in.load)
-        app.router.add_post("/v1/unload_lora_adapter", stand_in.unload)
-    app.router.add_get("/version", page('{"version": "stand-in"}'))
-    models = {"data": [{"max_model_len": args.max_model_len}]}
-    app.router.add_get("/v1/models", page(json.dumps(models)))
-    app.router.add_get("/metrics", page(cache))
-    while (args.model / PAUSED).exists():
-        time.sleep(0.1)
-    web.run_app(app, path=args.uds, handler_cancellation=True, shutdown_timeout=0)
-
-
-if __name__ == "__main__":
-    main()
