@@ -23,7 +23,7 @@ from transformers import AutoTokenizer
 
 from sordino.client import Client, SordinoError
 from tests import stand_in_vllm
-from tests.e2e.helpers import ENGINE, config_of, http, sordino
+from tests.e2e.helpers import ENGINE, config_of, sordino
 from tests.replicas.adapters import reference_adapted, save_adapter
 from tests.replicas.models import SMOLLM, download, reference_greedy, reference_model, save_tiny
 from tests.server import (
@@ -39,6 +39,7 @@ from tests.server import (
 from tests.vllm import cpu_engine, running_vllm, servers_among
 
 LONG = "The ferry leaves the harbour at nine, and comes back before the tide turns. " * 20
+PUBLIC = "Answer as the harbour master would, and never guess at the tides. " * 6
 CHAT = (
     "<|im_start|>system\nBe brief.<|im_end|>\n"
     "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
@@ -100,6 +101,11 @@ def model(command, tmp_path_factory):
     return folder
 
 
+def engine_of(command, *args):
+    engine = cpu_engine(command, *args) | {"kv_cache_tokens": 4096}
+    return engine | ENGINE if command == stand_in_vllm.COMMAND else engine
+
+
 @pytest.fixture(scope="module")
 def config(command, model):
     folder = model.parent
@@ -108,9 +114,7 @@ def config(command, model):
     replicas["shrink_after"] = "1d"
     pool = {"pace": "none", "give_up_s": PATIENCE_S, "replicas": replicas}
     pool["adapters"] = {"slots": 2, "base_models": [str(other_name)]}
-    pool["engine"] = cpu_engine(command)
-    if command == stand_in_vllm.COMMAND:
-        pool["engine"] |= ENGINE
+    pool |= {"engine": engine_of(command), "public_prefixes": [PUBLIC]}
     for n, options in enumerate(ADAPTERS.values()):
         save_adapter(other_name, folder / f"{n}", n, **options)
     adapters = {name: {"path": f"{n}"} for n, name in enumerate(ADAPTERS)}
@@ -231,13 +235,15 @@ def test_adapters_give_pefts_text_and_leave_their_batch_mates_alone(model, a):
     assert len(set(expected)) == 4
 
 
-def test_a_tenant_hits_its_own_prefix_and_never_anothers(server, a):
-    def hits(client):
-        return client.complete(f"Secret. {LONG}", max_tokens=2, seed=1).usage.cached_tokens
+def test_a_tenant_hits_a_public_prefix_and_its_own_and_never_anothers(server, a):
+    def hits(client, text):
+        return client.complete(text, max_tokens=2, seed=1).usage.cached_tokens
 
     with Client(server.grpc_address, key_of("b")) as b:
-        assert [hits(each) for each in (a, a, b, b)] == [0, 256, 0, 256]
-    assert a.isolation().cache_scope.mode == "upstream_salted"
+        assert [hits(each, f"Secret. {LONG}") for each in (a, a, b, b)] == [0, 320, 0, 320]
+        assert [hits(each, PUBLIC + LONG) for each in (a, a, b, b)] == [64, 384, 64, 384]
+    assert a.isolation().cache_scope.mode == "tenant"
+    assert a.isolation().prefix_sharing.mode == "public"
 
 
 def test_schemas_and_forced_calls_are_enforced_and_logprobs_withheld_on_a_cpu(a):
@@ -265,30 +271,23 @@ def test_nothing_else_can_reach_it(server):
 
 
 def test_a_killed_vllm_is_replaced_and_its_streams_go_on(server, config, model, a):
-    def down():
-        text = http.get(re.search(r"http\S+/metrics", server.output)[0]).text
-        return float(re.search(r"^sordino_pool_replicas_down\{.*\} (.*)", text, re.M)[1])
-
     digits = {"type": "string", "pattern": "^[0-9]{60}$"}
-    asked = [{"ignore_eos": True, "temperature": 0}, {"json_schema": digits, "seed": 3}]
+    asked = [{"ignore_eos": True, "temperature": 0}, {"json_schema": digits, "temperature": 0}]
     asked[0]["model"] = "wide"
     expected = [a.complete("Count: 1, 2,", max_tokens=80, **each).text for each in asked]
     (old,), before = servers_among(server.descendants()), replicas(config).keys()
     workers = group_of(old)
-    assert down() == 0
     with paused(model), ThreadPoolExecutor() as threads:
         streams = [a.generate("Count: 1, 2,", max_tokens=80, **each) for each in asked]
         firsts = list(threads.map(next, streams))
         old.kill()
-        eventually(down)
     texts = [
         "".join(r.text for r in (first, *rest)) for first, rest in zip(firsts, streams, strict=True)
     ]
     assert texts == expected
     assert len(workers) > 2
     assert not still_running(workers)
-    assert replicas(config).keys() == before
-    eventually(lambda: down() == 0)
+    eventually(lambda: replicas(config).keys().isdisjoint(before))
 
 
 def test_the_pool_grows_to_two_replicas_and_both_serve(server, config, model, a):
@@ -326,5 +325,29 @@ def test_nothing_outlives_sigterm_and_no_log_has_a_schema(server, config):
     assert not any(map(Path.exists, folders))
     logs = [each for each in (config.parent / ".sordino").rglob("*") if each.is_file()]
     everything = b"".join(map(Path.read_bytes, logs))
-    assert b"being started again" in everything
+    assert b"vLLM is stopped, since" in everything
     assert b"canary_city" not in everything
+
+
+def test_a_reserved_and_a_sensitive_tenant_get_the_answer_that_others_do(command, model, tmp_path):
+    pool = {"pace": "none", "engine": engine_of(command), "give_up_s": PATIENCE_S}
+    pool |= {"stall_bits": 10**6, "query_bits": 0}  # a busy machine stalls often
+    tenants = {"bank": {"reserved_share": 0.25, "sensitive": True}, "other": {}}
+    path = write_config(tmp_path, config_of(str(model), tenants, pools={"shared": pool}))
+    tokenizer = AutoTokenizer.from_pretrained(download(SMOLLM))
+    expected = reference_greedy(reference_model(model), tokenizer.encode(PUBLIC), 12)
+
+    def text(tenant, **options):
+        with Client(server.grpc_address, key_of(tenant)) as client:
+            return client.complete(PUBLIC, max_tokens=12, temperature=0, **options).text
+
+    def served_in_its_slice():
+        (replica,) = replicas(path).values()
+        return replica["clock"]["slices"]["tenant:bank"]["served"]
+
+    with serving(path) as server, ThreadPoolExecutor() as threads:
+        texts = threads.map(text, [*tenants] * 2)
+        constrained = text("bank", json_schema={"type": "string", "pattern": "^[a-f]{6}$"})
+        assert set(texts) == {tokenizer.decode(expected, skip_special_tokens=True)}
+        assert len(json.loads(constrained)) == 6
+        eventually(lambda: served_in_its_slice() == 3)

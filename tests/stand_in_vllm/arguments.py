@@ -11,6 +11,7 @@ FLAWS = (
     "ignores-blocks",
     "ignores-masks",
     "ignores-biases",
+    "ignores-top-p",
     "ignores-adapters",
     "ignores-the-class",
     "moved-a-module",

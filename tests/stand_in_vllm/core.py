@@ -3,9 +3,10 @@
 import importlib
 import sys
 import threading
+import time
 import traceback
 
-from tests.stand_in_vllm import KV_CACHE_TOKENS, interface
+from tests.stand_in_vllm import KV_CACHE_TOKENS, PAUSED, TOKENS_BEFORE_A_PAUSE, interface
 from tests.stand_in_vllm.worker import Worker
 
 
@@ -20,6 +21,7 @@ class Core:
     def __init__(self, args, on_death):
         blocks = args.num_gpu_blocks_override or KV_CACHE_TOKENS // args.block_size
         self._worker, self._on_death = Worker(args, blocks), on_death
+        self._paused = args.model / PAUSED
         # Only the class may see them, since other libraries look for a real vLLM.
         sys.modules.update(modules := interface.modules(args))
         module, _, name = args.scheduler_cls.rpartition(".")
@@ -39,6 +41,9 @@ class Core:
         try:
             while self.scheduler.has_requests():
                 output = self.scheduler.schedule(False)
+                answered = output.scheduled_cached_reqs.num_output_tokens
+                while TOKENS_BEFORE_A_PAUSE in answered and self._paused.exists():
+                    time.sleep(0.1)
                 masks = self.scheduler.get_grammar_bitmask(output)
                 self.scheduler.update_from_output(output, self._worker.execute(output, masks))
         except Exception:

@@ -149,6 +149,8 @@ class Worker:
         # A generator's state is the number of its draws.
         number = chunk.end if self.args.is_v2 else len(request.answer)
         seeded = SimpleNamespace(**vars(sampling) | {"seed": sampling.seed or 0})
+        if self.args.flaw == "ignores-top-p":
+            seeded.top_p = 1
         request.tokens.append(sample(logits, seeded, number))
         return request.tokens[-1:]
 

@@ -92,9 +92,10 @@ async def test_tokens_are_the_engines_own_and_survive_a_failover_and_a_hang(fold
         assert (await collect(backend, ask), still_running([hung])) == (before, [])
 
         backend.check_health()
-        backend._launch = replace(backend._launch, command=tuple(COMMAND))  # not invariant
+        supervisor = backend._vllm
+        supervisor._launch = replace(supervisor._launch, command=tuple(COMMAND))  # not invariant
         its_server().kill()
-        await until(lambda: backend._failure)
+        await until(lambda: supervisor._failure)
         with pytest.raises(UpstreamError, match="its outputs have changed"):
             backend.check_health()
     assert not servers_among(psutil.Process().children())

@@ -9,6 +9,7 @@ import itertools
 import logging
 import random
 import threading
+import time
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,9 @@ from sordino.replicas.backends.vllm import process, scheduled
 from sordino.replicas.backends.vllm.backend import VllmBackend
 from sordino.replicas.backends.vllm.launch import Launch
 from sordino.replicas.backends.vllm.passes import Passes
+from sordino.replicas.backends.vllm.sampling import sampling_fields
 from sordino.replicas.backends.vllm.start import start_vllm
+from sordino.replicas.engine.pass_runner import ModelFacts
 from sordino.replicas.engine.ticket import EngineError
 from sordino.replicas.engine.worker import EngineWorker
 from sordino.replicas.model.adapter import Pair, synthetic_pairs
@@ -328,6 +331,40 @@ async def test_only_a_sensitive_tenants_rows_never_share_a_pass(pair, passes, se
     assert answers == await together(pair.own, requests)
 
 
+@pytest.mark.usefixtures("threaded")
+@pytest.mark.parametrize("is_on_a_clock", [False, True])
+async def test_on_a_model_clock_no_row_keeps_its_place_in_the_first_runner(
+    folder, monkeypatch, is_on_a_clock
+):
+    kept, update = [], Worker.update
+
+    def noting(worker, cached):
+        kept.extend(set(cached.req_ids) - cached.resumed_req_ids)
+        update(worker, cached)
+
+    def step(engine):
+        engine.step()
+        backend._deliver(engine)
+
+    def own_steps(engine):
+        return lambda: time.sleep(0.001) if engine.scheduler.idle else step(engine)
+
+    async with started(launch_of(folder, V1)) as backend:
+        expected = await collect(backend, request := make_request(fresh(9), 8, temperature=1))
+        if is_on_a_clock:
+            await backend.hand_over_steps(own_steps, on_stop=lambda _: None)
+        monkeypatch.setattr(Worker, "update", noting)
+        assert await collect(backend, request) == expected
+    assert bool(kept) != is_on_a_clock
+
+
+@pytest.mark.parametrize(("top_p", "top_k", "sent"), [(1, 0, 0), (0.9, 5, 5), (0.9, 0, 99)])
+def test_top_p_always_goes_with_a_top_k_so_that_one_kernel_applies_it(top_p, top_k, sent):
+    model = ModelFacts(Path(), vocab_size=100, eos_ids=frozenset(), context_tokens=9)
+    sampling = make_request([1], top_p=top_p, top_k=top_k).sampling
+    assert sampling_fields(sampling, model)["top_k"] == sent
+
+
 async def test_a_measurement_spoils_nothing_even_in_a_full_cache(pair):
     for _ in range(2):
         await collect(pair.vllm, request := make_request(fresh(8 * BLOCK_TOKENS), 1))
@@ -392,6 +429,7 @@ async def test_the_invariance_check_spoils_no_public_prefix(folder):
         ("--flaw ignores-blocks", "its answers through the class differ from its own"),
         ("--flaw ignores-masks", "it ignores a grammar's mask"),
         ("--flaw ignores-biases", "it ignores logit_bias"),
+        ("--flaw ignores-top-p", "it ignores top_p"),
         ("--flaw ignores-adapters", "it ignores an adapter"),
         ("--flaw ignores-the-class", "it did not load the class"),
         ("--flaw moved-a-module", "it ended with status 1: No module named 'vllm.lora'"),
@@ -450,6 +488,7 @@ async def test_requests_fail_and_nothing_is_left_when_vllm_ends(
             await asyncio.to_thread(eventually, backend.fault)
             with pytest.raises(EngineError):
                 backend.check_health()
+            assert [each async for each in backend.generate(request)] == []  # it is declined
     with pytest.raises(EngineError):
         await waiting
     assert ("vLLM is stopped, since" in caplog.text) == is_killed

@@ -76,19 +76,26 @@ def check_answers(
 
 
 def check_steering(passes: Passes, model: ModelFacts, adapter: AdapterCopy | None) -> None:
-    """Raise unless a mask and a bias each decide a token."""
+    """Raise unless a mask, a bias and a top_p each decide a token."""
+
+    def drawn(sampling: SamplingParams, mask: bytes = b"") -> Choice:
+        text = Text([0], 1, sampling, adapter)
+        (choice,) = passes.run([Row(text, 0, 1, [0], mask)])
+        passes.forget(text)
+        if choice is None:
+            raise UpstreamError("it drew no token")
+        return choice
+
     masked, biased = random.Random(0).sample(range(model.vocab_size), 2)
     mask = bitmask(np.arange(model.vocab_size) == masked, model.vocab_size)
-    bias = replace(COMPARED, logit_bias=((biased, MOST_BIAS),))
-    for name, sampling, own_mask, token in (
-        ("a grammar's mask", COMPARED, mask, masked),
-        ("logit_bias", bias, b"", biased),
-    ):
-        text = Text([0], 1, sampling, adapter)
-        (choice,) = passes.run([Row(text, 0, 1, [0], own_mask)])
-        passes.forget(text)
-        if not (choice and choice.token == token):
-            raise UpstreamError(f"it ignores {name} that comes through the class")
+    (_, own), (_, best), *_ = drawn(replace(COMPARED, temperature=2, top_p=1e-6)).logprobs
+    is_honoured = {
+        "a grammar's mask": drawn(COMPARED, mask).token == masked,
+        "logit_bias": drawn(replace(COMPARED, logit_bias=((biased, MOST_BIAS),))).token == biased,
+        "top_p": own == best,
+    }
+    if ignored := [name for name in is_honoured if not is_honoured[name]]:
+        raise UpstreamError(f"it ignores {ignored[0]} that comes through the class")
 
 
 def check_adapters(passes: Passes, bare: AdapterCopy | None, trial: AdapterCopy) -> None:

@@ -69,6 +69,9 @@ class Passes:
         self._decoder, self._ids = msgpack.Decoder(Drawn), map(str, itertools.count())
         self._held: dict[Text, _Held] = {}  # the longest unused first
         self._dropped: list[str] = []
+        # A worker that takes no answers keeps its rows in their old order, unless another pass came
+        # between. Set this to make it forget that order each time.
+        self.orders_anew = False
 
     def run(
         self, rows: Sequence[Row], meanwhile: Callable[[], None] = lambda: None
@@ -113,13 +116,14 @@ class Passes:
             self.forget(row.text)
             held = self._start(row, message)
         else:
+            has_moved = not is_as_left or (self.orders_anew and not self.hello.takes_answers)
             continued = Continued(
                 id=held.id,
                 computed=row.start,
                 tokens=row.end - row.start,
                 answer_tokens=row.end - held.prompt_tokens,
-                new_blocks=blocks[len(held.blocks) :] if is_as_left else blocks,
-                has_moved=not is_as_left,
+                new_blocks=blocks if has_moved else blocks[len(held.blocks) :],
+                has_moved=has_moved,
             )
             message.continued.append(continued)
             del self._held[row.text]
@@ -142,7 +146,7 @@ class Passes:
             prompt_tokens=held.prompt_tokens,
             computed=row.start,
             blocks=row.blocks,
-            sampling=sampling_fields(text.sampling, self._model.eos_ids, hidden),
+            sampling=sampling_fields(text.sampling, self._model, hidden),
             adapter=(text.adapter.number, text.adapter.folder) if text.adapter else None,
         )
         message.started.append(started)

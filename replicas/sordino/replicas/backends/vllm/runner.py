@@ -47,6 +47,10 @@ class VllmRunner:
             self.bare = self.load_lora(blank_pairs(limits))
             self.trial = self.load_lora(synthetic_pairs(limits))
 
+    def order_each_pass_anew(self) -> None:
+        """Make a row's place, which can move its last digits, follow from its own pass alone."""
+        self._passes.orders_anew = True
+
     def add(self, seq: SequenceState, lora: object, processor: LogitsProcessor | None) -> None:
         request, adapter = seq.request, cast(AdapterCopy | None, lora) or self.bare
         self._texts[seq] = Text(seq.tokens, len(request.prompt), request.sampling, adapter)

@@ -7,7 +7,8 @@ import shutil
 import socket
 import tempfile
 import time
-from contextlib import AsyncExitStack
+from collections.abc import Callable
+from contextlib import AsyncExitStack, aclosing
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Self
@@ -22,11 +23,13 @@ from sordino.replicas.backends.vllm.launch import MODEL_NAME, PASSES_SOCKET, PLU
 from sordino.replicas.backends.vllm.passes import Passes, Text
 from sordino.replicas.backends.vllm.process import VllmProcess
 from sordino.replicas.backends.vllm.runner import VllmRunner
+from sordino.replicas.engine.core import Engine
 from sordino.replicas.engine.pass_runner import ModelFacts, extra_blocks
 from sordino.replicas.engine.worker import EngineWorker
 from sordino.replicas.model.adapter import Pairs
 from sordino.replicas.model.text import Vocabulary
-from sordino.replicas.protocol.request import BLOCK_TOKENS
+from sordino.replicas.protocol.outputs import Outputs
+from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest
 from sordino.replicas.protocol.settings import EngineSettings
 
 _log = logging.getLogger(__name__)
@@ -87,6 +90,23 @@ class ScheduledVllmBackend(EngineWorker):
 
     def join(self, promised: Capabilities) -> None:
         """Do nothing: a replica that could not keep the promises has already been refused."""
+
+    async def generate(self, request: EngineRequest) -> Outputs:
+        """Decline a request once vLLM has failed, so that it waits for another replica."""
+        if self.fault():
+            return
+        async with aclosing(super().generate(request)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def hand_over_steps(
+        self,
+        prepare: Callable[[Engine], Callable[[], None]],
+        on_stop: Callable[[Exception], None],
+    ) -> None:
+        """Go on a model clock. There, nobody's tokens may follow whether a slice had a pass."""
+        self._vllm.order_each_pass_anew()
+        await super().hand_over_steps(prepare, on_stop)
 
     async def add_adapter(self, adapter_id: str, pairs: Pairs) -> None:
         """Have vLLM load the adapter now, so that its party is charged for the time."""
