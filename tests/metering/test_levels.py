@@ -364,6 +364,19 @@ def test_a_pool_that_cannot_pay_neither_sinks_nor_goes_on_refusing():
     assert levels_of(steer([0] * 10_000, 2, Change(0, SLOWEST_SERVING, HELD))) == [1]
 
 
+@pytest.mark.parametrize(
+    ("thrift", "changes", "calm_s", "level"),
+    [(10, 90, 30, 8), (3, 90, 30, 3), (3, 1, 30, SLOWEST_SERVING), (3, 1, 600, 3)],
+)
+def test_a_pool_that_is_short_of_bits_leaps_if_it_lately_had_a_backlog(
+    thrift, changes, calm_s, level
+):
+    controller, latest = Controller(PRICES), Change(0, 0, thrift)
+    balance = changes * PRICES.look.dearest
+    controller.choose(latest, 1, Need(SLOWEST_SERVING, 0), balance)
+    assert controller.choose(latest, round(calm_s / TICK_S), Need(2, 2), balance).level == level
+
+
 @pytest.mark.parametrize("need", [2, 5, SLOWEST_SERVING, TOP])
 @pytest.mark.parametrize("adapt_bits", [LEAST_ADAPT_BITS, 2048])
 def test_under_a_lasting_need_the_level_never_falls_below_what_serves_it(need, adapt_bits):

@@ -12,11 +12,14 @@ from sordino.metering.levels.prices import USUAL_CHANGE, changes_an_hour
 FIRST_THRIFT = 3  # of a pool with no past
 
 _CHANGES_A_THRIFT = 2.5  # the thrift grows by one for each so many changes that were overspent
+_MOST_DEBT = 14  # in thrifts. Past the highest, it keeps that one until the rest is saved
 _KEPT_PART = 0.1  # of the refill, which it saves until the bucket is full
 _THRIFT_TOLERANCE = 0.75  # since a change that keeps the thrift is cheaper
 _RESERVED_CHANGES = 5  # that coming down must leave in the bucket, for the next burst
 _SOON_CHANGES_AN_HOUR = 60  # with fewer, a bucket's last change must suit any load
 _STEEP_LEVEL = 7  # from which one level more delays first tokens several times as long
+_BACKLOG_MEMORY_S = 300  # traffic that needed the slowest level this lately may soon do so again
+_LEAPING_THRIFT = 9
 _STOP_REFUSING_PART = 0.5  # of a refusing level's time, after which a calm ends it
 _CALM_S = 30  # paying to come down n levels takes a calm of this long over n, at a thrift of 0
 _HELD_CALM_S = 60  # the same, from a level that is held
@@ -76,11 +79,15 @@ class Controller:
             reserve = 0 if latest.thrift == HELD and self._refills_soon else self._reserve
             is_due = lower < level and changes > reserve + 1
             return Change(tick, lower, thrift) if is_due else None
+        had_backlog = (tick - self._needed_at[SLOWEST_SERVING]) * TICK_S < _BACKLOG_MEMORY_S
         if changes == 1:  # then nothing could undo a descent, or end refusals
-            last = min(wanted + 1, SLOWEST_SERVING) if self._refills_soon else SLOWEST_SERVING
+            may_stop_short = self._refills_soon and not had_backlog
+            last = min(wanted + 1, SLOWEST_SERVING) if may_stop_short else SLOWEST_SERVING
             return Change(tick, last, HELD) if last > level else None
         if wanted > SLOWEST_SERVING:
             return Change(tick, wanted, thrift if changes > 2 else HELD)
+        if had_backlog and thrift >= _LEAPING_THRIFT:  # it cannot afford the same climb again
+            return Change(tick, max(wanted, _STEEP_LEVEL + 1), thrift)
         # Each step of a climb costs nearly as much as a leap, and the way down is free.
         return Change(tick, wanted + (wanted < _STEEP_LEVEL), thrift)
 
@@ -88,7 +95,7 @@ class Controller:
         """Return a thrift that follows what was overspent lately, or a nearly dry bucket."""
         self._count_spending(latest, tick)
         most, unit = HELD - 1, self._thrift_microbits
-        wanted = max(self._overspent_microbits / unit, most - balance / unit)
+        wanted = max(min(most, self._overspent_microbits / unit), most - balance / unit)
         return latest.thrift if abs(wanted - latest.thrift) < _THRIFT_TOLERANCE else round(wanted)
 
     def _count_spending(self, latest: Change, tick: int) -> None:
@@ -102,7 +109,7 @@ class Controller:
                 overspent += prices.look.prices[outcome_of(before, latest)]
         else:
             overspent = unit * (FIRST_THRIFT if latest.thrift == HELD else latest.thrift)
-        self._seen, self._overspent_microbits = (latest, tick), min(overspent, (HELD - 1) * unit)
+        self._seen, self._overspent_microbits = (latest, tick), min(overspent, _MOST_DEBT * unit)
 
     def _lower(self, latest: Change, level: int, tick: int, thrift: int) -> int:
         """Return the level that a calm has made it worth paying to come down to."""
