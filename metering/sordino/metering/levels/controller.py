@@ -12,7 +12,7 @@ from sordino.metering.levels.prices import USUAL_CHANGE, changes_an_hour
 FIRST_THRIFT = 3  # of a pool with no past
 
 _CHANGES_A_THRIFT = 2.5  # the thrift grows by one for each so many changes that were overspent
-_MOST_DEBT = 14  # in thrifts. Past the highest, it keeps that one until the rest is saved
+_MOST_DEBT = 11.5  # in thrifts. Past the highest, it keeps that one until the rest is saved
 _KEPT_PART = 0.1  # of the refill, which it saves until the bucket is full
 _THRIFT_TOLERANCE = 0.75  # since a change that keeps the thrift is cheaper
 _RESERVED_CHANGES = 5  # that coming down must leave in the bucket, for the next burst
