@@ -57,6 +57,7 @@ from tests.vllm import cpu_engine, servers_among
 
 V1 = "env", "VLLM_BATCH_INVARIANT=1", *COMMAND
 V2 = "env", "VLLM_USE_V2_MODEL_RUNNER=1", *V1[1:]
+VARIANT_V2 = *V2[:2], *COMMAND
 CONTEXT_TOKENS, BLOCK_TOKENS, ROWS, STEP_TOKENS = 384, 32, 3, 48
 PUBLIC = random_prompt(70, seed=99)  # two whole blocks
 # Sixteen for requests, beside the public ones, the spare one and vLLM's null block.
@@ -309,7 +310,7 @@ async def test_a_new_tenant_hits_a_public_prefix_and_never_what_follows_it(pair)
     assert answers == [await collect(pair.own, owners)] * 3
 
 
-@pytest.mark.parametrize(("guaranteed_tokens", "hits"), [(96, 96), (48, 32), (0, 0)])
+@pytest.mark.parametrize(("guaranteed_tokens", "hits"), [(96, 96), (48, 64), (0, 0)])
 async def test_only_a_guaranteed_cache_survives_a_flood(pair, guaranteed_tokens, hits):
     request = by_a_stranger(make_request(fresh(100), 4))
     request = replace(request, guaranteed_blocks=guaranteed_tokens // 16)
@@ -332,14 +333,17 @@ async def test_only_a_sensitive_tenants_rows_never_share_a_pass(pair, passes, se
 
 
 @pytest.mark.usefixtures("threaded")
-@pytest.mark.parametrize("is_on_a_clock", [False, True])
-async def test_on_a_model_clock_no_row_keeps_its_place_in_the_first_runner(
-    folder, monkeypatch, is_on_a_clock
+@pytest.mark.parametrize(
+    ("command", "is_on_a_clock", "keeps_rows"),
+    [(V1, False, True), (V1, True, False), (VARIANT_V2, True, False), (V2, True, True)],
+)
+async def test_on_a_model_clock_only_an_invariant_worker_keeps_rows_between_passes(
+    folder, monkeypatch, command, is_on_a_clock, keeps_rows
 ):
     kept, update = [], Worker.update
 
     def noting(worker, cached):
-        kept.extend(set(cached.req_ids) - cached.resumed_req_ids)
+        kept.extend(set(cached.req_ids) - getattr(cached, "resumed_req_ids", set()))
         update(worker, cached)
 
     def step(engine):
@@ -349,13 +353,14 @@ async def test_on_a_model_clock_no_row_keeps_its_place_in_the_first_runner(
     def own_steps(engine):
         return lambda: time.sleep(0.001) if engine.scheduler.idle else step(engine)
 
-    async with started(launch_of(folder, V1)) as backend:
+    async with started(launch_of(folder, command)) as backend:
+        await backend.capabilities()
         expected = await collect(backend, request := make_request(fresh(9), 8, temperature=1))
         if is_on_a_clock:
             await backend.hand_over_steps(own_steps, on_stop=lambda _: None)
         monkeypatch.setattr(Worker, "update", noting)
         assert await collect(backend, request) == expected
-    assert bool(kept) != is_on_a_clock
+    assert bool(kept) == keeps_rows
 
 
 @pytest.mark.parametrize(("top_p", "top_k", "sent"), [(1, 0, 0), (0.9, 5, 5), (0.9, 0, 99)])
@@ -392,23 +397,27 @@ async def test_a_vllm_that_hangs_while_it_loads_an_adapter_is_noticed(folder, mo
 
 @pytest.mark.usefixtures("threaded")
 @pytest.mark.parametrize(
-    ("command", "args", "rows", "invariant", "reproducible"),
+    ("command", "args", "rows", "invariant"),
     [
-        (V2, (), 80, True, True),
-        (V1, (), 80, True, False),
-        (V2, ("--flaw", "changes-above-64-rows"), 80, False, False),
-        (V2, ("--flaw", "changes-above-64-rows"), 64, True, True),
-        (("env", *COMMAND), (), 8, False, False),
+        (V2, (), 80, True),
+        (V1, (), 80, False),
+        (V2, ("--flaw", "changes-above-64-rows"), 80, False),
+        (V2, ("--flaw", "changes-above-64-rows"), 64, True),
+        (VARIANT_V2, (), 8, False),
     ],
 )
-async def test_invariance_is_checked_on_the_largest_batch(
-    folder, command, args, rows, invariant, reproducible
-):
+async def test_invariance_is_checked_on_the_largest_batch(folder, command, args, rows, invariant):
     launch = launch_of(folder, command, *args, max_rows=rows, max_step_tokens=128)
     async with started(launch) as backend:
         found = await backend.capabilities()
-        assert (found.invariant, found.reproducible) == (invariant, reproducible)
-        assert bool(found.fingerprint) == reproducible
+        assert found.invariant == found.reproducible == bool(found.fingerprint) == invariant
+
+
+@pytest.mark.usefixtures("threaded")
+async def test_a_cache_must_have_room_for_rounding_a_slice_down_to_whole_blocks(folder):
+    with pytest.raises(UpstreamError, match=r"room for 512 tokens, .* needs 576"):
+        async with started(replace(launch_of(folder, V2), reserved_shares=(0.5, 0.25))):
+            pass
 
 
 @pytest.mark.usefixtures("threaded")

@@ -66,6 +66,11 @@ def _check_pool(config: ConfigSections, name: str, pool: Pool) -> None:
             f"pools.{name}: has a tenant with a reserved_share, and an upstream cannot keep one. "
             "Use the built-in engine, or a vLLM that Sordino starts"
         )
+    if pool.is_queued:
+        raise ValueError(
+            f"pools.{name}.engine.args: Sordino's scheduler class cannot run with "
+            f"{pool.engine.queue_flag}, and is needed for a reserved_share"
+        )
     if pool.backend == "vllm" and name in config.adapter_terms:
         raise ValueError(
             f"pools.{name}: on vLLM, cannot have both adapters and a reserved_share, since vLLM "

@@ -12,7 +12,7 @@ from sordino.app.config.schema import Pool
 from sordino.app.hosting.specs import PoolSpec
 from sordino.app.protocol.errors import SetupError
 from sordino.app.tenancy.credentials import key_from_env
-from sordino.replicas.backends.base import Backend
+from sordino.replicas.backends.base import Backend, Capabilities
 from sordino.replicas.backends.upstream.backend import ServedModel, UpstreamBackend
 from sordino.replicas.backends.upstream.embedding import UpstreamEmbedding
 from sordino.replicas.backends.upstream.server import Address, UpstreamError
@@ -26,9 +26,11 @@ from sordino.replicas.scheduler.server_queue import ServerLimits
 
 
 @asynccontextmanager
-async def starting(spec: PoolSpec, settings: EngineSettings, rank: int) -> AsyncIterator[Backend]:
+async def starting(
+    spec: PoolSpec, settings: EngineSettings, rank: int, promised: Capabilities | None = None
+) -> AsyncIterator[Backend]:
     """Start a backend for its checks. It is stopped if the block fails, and otherwise goes on."""
-    backend, name = await _backend(spec, settings, rank)
+    backend, name = await _backend(spec, settings, rank, promised)
     try:
         yield backend
     except BaseException as error:
@@ -48,7 +50,9 @@ def generator_of(
     return AdapterCache(cast(TakesAdapters, backend), adapters).generate
 
 
-async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple[Backend, str]:
+async def _backend(
+    spec: PoolSpec, settings: EngineSettings, rank: int, promised: Capabilities | None
+) -> tuple[Backend, str]:
     """Make the backend that a pool asks for. Return it, and what an error should call it."""
     engine, upstream, embedder = spec.pool.engine, spec.pool.upstream, spec.model.embedder
     model = ServedModel(
@@ -82,13 +86,7 @@ async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple
         )
         if embedder:
             return VllmEmbedding(launch, embedder), "engine: vLLM"
-        from sordino.replicas.backends.vllm.start import start_vllm  # loads torch
-
-        launch = replace(launch, has_class=not spec.pool.is_queued)
-        try:
-            return await start_vllm(launch, model, spec.class_needs), "engine: vLLM"
-        except UpstreamError as error:
-            raise SetupError(f"pools.{spec.name}.engine: vLLM cannot be used: {error}") from None
+        return await _vllm(spec, launch, model, promised), "engine: vLLM"
     if spec.pool.task == "embed":
         from sordino.replicas.backends.embedding import EmbeddingBackend  # loads torch
 
@@ -96,6 +94,22 @@ async def _backend(spec: PoolSpec, settings: EngineSettings, rank: int) -> tuple
     from sordino.replicas.backends.builtin import BuiltinBackend  # loads torch
 
     return await asyncio.to_thread(BuiltinBackend, settings), "engine"
+
+
+async def _vllm(
+    spec: PoolSpec, launch: Launch, model: ServedModel, promised: Capabilities | None
+) -> Backend:
+    """Start a vLLM that generates. It has the scheduler class only if the pool's first one did."""
+    from sordino.replicas.backends.vllm.start import start_vllm  # loads torch
+
+    has_class = promised.is_builtin if promised else not spec.pool.is_queued
+    shares = tuple(each.share for each in spec.reservations)
+    needs = spec.class_needs or (["what its other replicas have promised"] if promised else [])
+    try:
+        launch = replace(launch, has_class=has_class, reserved_shares=shares)
+        return await start_vllm(launch, model, needs)
+    except UpstreamError as error:
+        raise SetupError(f"pools.{spec.name}.engine: vLLM cannot be used: {error}") from None
 
 
 def _upstream_limits(pool: Pool) -> ServerLimits:

@@ -47,7 +47,8 @@ class Replica(Peer):
             reservations=spec.reservations,
         )
         # Serve gives each replica a rank, which its replacement inherits. That picks its URL.
-        async with starting(spec, settings, serve.get_replica_context().rank.rank) as backend:
+        rank = serve.get_replica_context().rank.rank
+        async with starting(spec, settings, rank, await check.promised()) as backend:
             self._backend, promise = backend, await check(backend)
         backend.join(promise.capabilities)
         self._promise, redis = (pool_id, promise), connect(spec.redis_url)

@@ -133,6 +133,12 @@ class StartupChecks:
     vocab_size: int = 0
     reservations: tuple[Reservation, ...] = ()
 
+    async def promised(self) -> Capabilities | None:
+        """Return what the pool's first replica showed, if there has been one."""
+        async with connect(self.redis_url) as redis:
+            stored = await redis.get(promise_key(self.pool_id))
+        return Promise.parse(stored).capabilities if stored else None
+
     async def __call__(self, backend: Backend) -> Promise:
         """Return the pool's promise, making it if there is none. Raise if the backend breaks it."""
         key, own = promise_key(self.pool_id), await backend.capabilities()
@@ -141,6 +147,8 @@ class StartupChecks:
                 first = await self._first_promise(backend, own, redis)
                 await redis.set(key, first.dumps(), nx=True)
         promised = (promise := Promise.parse(stored)).capabilities
+        if promised.is_builtin != own.is_builtin:  # they started together. Its successor will know
+            raise SetupError("Only some of this pool's replicas could run the scheduler class.")
         # A backend that is not reproducible may pass by luck, and promises nothing by it.
         if promised.invariant and promised.reproducible and not own.invariant:
             raise SetupError("This replica's outputs depend on the batch, and its pool's do not.")
@@ -148,11 +156,6 @@ class StartupChecks:
             raise SetupError(
                 f"This replica's outputs, on {backend.hardware}, differ from its pool's, so a "
                 "token would tell which one made it. Keep a pool to one kind of `nodes`."
-            )
-        if promised.prefix_cache == "scoped" and not own.is_builtin:
-            raise SetupError(
-                "This replica's vLLM cannot run Sordino's scheduler class, and its pool's do. "
-                "The replica's log says why."
             )
         if promised.follows_schemas and not own.follows_schemas:
             raise SetupError("This replica's server ignores schemas, and its pool's do not.")

@@ -76,7 +76,7 @@ class KVCacheManager:
             seq.blocks[index] = self.pool.publish(seq.blocks[index], seq.keys[index])
 
     def release(self, seq: SequenceState) -> None:
-        guaranteed = seq.request.guaranteed_blocks * BLOCK_TOKENS // self.block_tokens
+        guaranteed = blocks_for(seq.request.guaranteed_blocks * BLOCK_TOKENS, self.block_tokens)
         self.pool.release(seq.blocks, seq.request.owner, guaranteed)
         seq.blocks = []
         seq.computed = 0

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from sordino.metering.bound.schedule import Pace, Schedule, Tier
 from sordino.replicas.protocol.deadlines import Deadlines, LevelChange, Load, PacedShare
-from sordino.replicas.protocol.request import EngineRequest
+from sordino.replicas.protocol.request import BLOCK_TOKENS, EngineRequest
 from sordino.replicas.scheduler.costs import CostEstimate
 from sordino.replicas.scheduler.forecast import Capacity, Pending, TypicalAnswer, forecast
 from sordino.replicas.scheduler.paced_share import mark_tenures, slowed
@@ -45,6 +45,7 @@ class EngineStats:
     preemptions: int = 0  # this and the next two since the start
     guesses: int = 0  # draft tokens, under the name that `sordino status --json` gives them
     right_guesses: int = 0
+    block_tokens: int = BLOCK_TOKENS
 
 
 class Workload(NamedTuple):

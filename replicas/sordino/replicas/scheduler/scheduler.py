@@ -66,6 +66,7 @@ class Scheduler(RequestQueue):
             preemptions=self._kv_cache.preemptions,
             guesses=self._drafts,
             right_guesses=self._accepted,
+            block_tokens=self.pool.block_tokens,
         )
 
     def longest_step_s(self) -> float:

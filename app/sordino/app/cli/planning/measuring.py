@@ -27,7 +27,6 @@ from sordino.replicas.backends.base import Backend, Capabilities
 from sordino.replicas.backends.upstream.backend import UpstreamBackend
 from sordino.replicas.model.checkpoint import UnsupportedModelError
 from sordino.replicas.protocol.hardware import gpu_name
-from sordino.replicas.protocol.request import BLOCK_TOKENS
 from sordino.replicas.protocol.settings import EngineSettings
 from sordino.replicas.scheduler.costs import StepCosts
 
@@ -57,6 +56,7 @@ class Subject:
             context_tokens=model.context_in(pool),
             passes=config.passes(name),
             redis_url="",
+            class_needs=config.class_needs(name),
         )
         tenancy = with_layers(TenancySpec.of(config, {}, {}, keys_required=False), {name: model})
         adapters = tenancy.adapter_limits(name)
@@ -136,7 +136,8 @@ def _cache_tokens(backend: Backend, settings: EngineSettings) -> int:
     if isinstance(backend, UpstreamBackend):
         return 0 if (tokens := backend.cache_tokens) == math.inf else int(tokens)
     # A GPU's is larger than the config asks for.
-    return max(backend.stats().free_blocks * BLOCK_TOKENS, settings.kv_cache_tokens)
+    stats = backend.stats()
+    return max(stats.free_blocks * stats.block_tokens, settings.kv_cache_tokens)
 
 
 def _sheet(replica: _Replica, spec: PoolSpec) -> CostSheet:

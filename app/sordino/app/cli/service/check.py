@@ -164,6 +164,8 @@ def _cache(tenant: TenantPolicy, pool: Pool) -> str:
     if pool.is_queued:
         return f"{'off' if pool.task == 'embed' else 'salted'}, if its check passes"
     scope = f"shared in group {tenant.cache_group}" if tenant.cache_group else "its own"
+    if pool.backend == "vllm":
+        scope = f"if the scheduler class passes its check, {scope}"
     return (
         f"{scope}; {tenant.seat.cache_share_blocks * BLOCK_TOKENS} tokens guaranteed, "
         f"and room for a request of {tenant.seat.cache_room_tokens}"

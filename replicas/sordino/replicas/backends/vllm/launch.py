@@ -32,6 +32,7 @@ class Launch:
     context_tokens: int
     settings: EngineSettings
     has_class: bool = False  # it runs Sordino's scheduler class
+    reserved_shares: tuple[float, ...] = ()  # which the class must keep
 
     def hardware(self, version: str) -> str:
         """Describe all that the speed of this vLLM depends on."""

@@ -69,8 +69,8 @@ class Passes:
         self._decoder, self._ids = msgpack.Decoder(Drawn), map(str, itertools.count())
         self._held: dict[Text, _Held] = {}  # the longest unused first
         self._dropped: list[str] = []
-        # A worker that takes no answers keeps its rows in their old order, unless another pass came
-        # between. Set this to make it forget that order each time.
+        # How a worker lays out a pass follows the passes before it: which rows it kept, and in what
+        # order. Set this to give it every row anew, at some cost.
         self.orders_anew = False
 
     def run(
@@ -111,12 +111,12 @@ class Passes:
             and held.computed == row.start
             and held.blocks == blocks[: len(held.blocks)]
         )
+        has_moved = self.orders_anew or not is_as_left
         # A worker that takes no answers must keep a text, or its random numbers would start anew.
-        if held is None or held.is_stale or (self.hello.takes_answers and not is_as_left):
+        if held is None or held.is_stale or (self.hello.takes_answers and has_moved):
             self.forget(row.text)
             held = self._start(row, message)
         else:
-            has_moved = not is_as_left or (self.orders_anew and not self.hello.takes_answers)
             continued = Continued(
                 id=held.id,
                 computed=row.start,

@@ -5,7 +5,6 @@ import logging
 import math
 import shutil
 import socket
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, aclosing
@@ -15,14 +14,15 @@ from typing import Self
 
 from sordino.replicas.backends.base import Capabilities
 from sordino.replicas.backends.upstream.backend import ServedModel
-from sordino.replicas.backends.upstream.server import Address, Server, UpstreamError
+from sordino.replicas.backends.upstream.server import Server, UpstreamError
 from sordino.replicas.backends.upstream.synthetic import SyntheticCalls
 from sordino.replicas.backends.upstream.token_ids import choices_of
 from sordino.replicas.backends.vllm import class_checks, plugin
-from sordino.replicas.backends.vllm.launch import MODEL_NAME, PASSES_SOCKET, PLUGIN_PATH, Launch
+from sordino.replicas.backends.vllm.launch import PASSES_SOCKET, PLUGIN_PATH, Launch
 from sordino.replicas.backends.vllm.passes import Passes, Text
 from sordino.replicas.backends.vllm.process import VllmProcess
 from sordino.replicas.backends.vllm.runner import VllmRunner
+from sordino.replicas.backends.vllm.supervision import private_address
 from sordino.replicas.engine.core import Engine
 from sordino.replicas.engine.pass_runner import ModelFacts, extra_blocks
 from sordino.replicas.engine.worker import EngineWorker
@@ -42,23 +42,20 @@ class ScheduledVllmBackend(EngineWorker):
     def __init__(self, settings: EngineSettings, runner: VllmRunner, process: VllmProcess) -> None:
         """Block until the engine has started. `start` makes the arguments."""
         self._vllm, self._process = runner, process
-        self._resources = AsyncExitStack()
+        self._resources, self._is_invariant = AsyncExitStack(), False
         super().__init__(settings, runner)
 
     @classmethod
     async def start(cls, launch: Launch, model: ServedModel) -> Self:
         """Start vLLM with the class, and check it. If that fails, end it and say why."""
         async with AsyncExitStack() as resources:
-            # Only this user can enter it. Its path is short, as a socket's must be.
-            private = Path(tempfile.mkdtemp(prefix="sordino-"))
+            address = private_address()
+            private = (api := Path(address.socket or "")).parent
             resources.callback(shutil.rmtree, private, ignore_errors=True)
             shutil.copytree(plugin.__path__[0], private / PLUGIN_PATH)
             with socket.create_server(str(private / PASSES_SOCKET), family=socket.AF_UNIX) as port:
-                process = VllmProcess(launch, private, private / "api")
+                process = VllmProcess(launch, private, api)
                 resources.push_async_callback(process.end)
-                address = Address(
-                    "http://vllm/v1", MODEL_NAME, _CHECK_S, socket=str(private / "api")
-                )
                 server = Server(address, model.eos_ids)
                 resources.push_async_callback(server.close)
                 await process.wait_until_it_answers(server)
@@ -78,13 +75,13 @@ class ScheduledVllmBackend(EngineWorker):
         return backend
 
     async def capabilities(self) -> Capabilities:
-        fingerprint = await self.check_invariance()
-        # Otherwise an answer that goes on at another replica draws other random numbers.
-        is_reproducible = bool(fingerprint) and self._vllm.takes_answers
+        # A worker that takes no answers draws other random numbers after a failover.
+        fingerprint = await self.check_invariance() if self._vllm.takes_answers else ""
+        self._is_invariant = bool(fingerprint)
         return Capabilities(
-            invariant=bool(fingerprint),
-            reproducible=is_reproducible,
-            fingerprint=fingerprint if is_reproducible else "",
+            invariant=self._is_invariant,
+            reproducible=self._is_invariant,
+            fingerprint=fingerprint,
             scores_prompts=False,
         )
 
@@ -105,7 +102,8 @@ class ScheduledVllmBackend(EngineWorker):
         on_stop: Callable[[Exception], None],
     ) -> None:
         """Go on a model clock. There, nobody's tokens may follow whether a slice had a pass."""
-        self._vllm.order_each_pass_anew()
+        if not self._is_invariant:
+            self._vllm.order_each_pass_anew()
         await super().hand_over_steps(prepare, on_stop)
 
     async def add_adapter(self, adapter_id: str, pairs: Pairs) -> None:
@@ -155,7 +153,7 @@ async def _checked_runner(
     settings, file = launch.settings, Path(model.folder, "tokenizer.json")
     facts = ModelFacts(file, model.vocab_size, frozenset(model.eos_ids), model.context_tokens)
     passes = await asyncio.to_thread(Passes, connection, facts, settings.max_rows)
-    _check_its_cache(passes, settings)
+    _check_its_cache(passes, launch)
     hardware = launch.hardware(await server.page("/version"))
     calls = SyntheticCalls(server, Vocabulary(file), model.context_tokens, settings.max_rows)
     prompt = class_checks.compared_prompt(
@@ -181,15 +179,16 @@ async def _checked_runner(
     return runner
 
 
-def _check_its_cache(passes: Passes, settings: EngineSettings) -> None:
-    hello = passes.hello
+def _check_its_cache(passes: Passes, launch: Launch) -> None:
+    hello, settings = passes.hello, launch.settings
     if hello.unsuited:
         raise UpstreamError(hello.unsuited)
     if hello.block_tokens % BLOCK_TOKENS:
         raise UpstreamError(f"its block size is no multiple of {BLOCK_TOKENS}")
     tokens = (hello.blocks - extra_blocks(settings, hello.block_tokens)) * hello.block_tokens
-    if tokens < settings.kv_cache_tokens:
+    # A slice is rounded down to whole blocks, and must still hold what the front lets in.
+    rounding = (hello.block_tokens - BLOCK_TOKENS) / min(launch.reserved_shares, default=math.inf)
+    if tokens < (needed := settings.kv_cache_tokens + math.ceil(rounding)):
         raise UpstreamError(
-            f"its cache has room for {tokens} tokens, and engine.kv_cache_tokens is "
-            f"{settings.kv_cache_tokens}"
+            f"its cache has room for {tokens} tokens, and engine.kv_cache_tokens needs {needed}"
         )
