@@ -140,6 +140,8 @@ class Bench:
         trace = [each for each in self.window(4, 1.5, 600) if each.at_s < 120]
         live = await self.replay("paced", trace)
         report("overload", **live, level_0_after_s=await self.calm(600))
+        await start_afresh(self.redis, "paced", 2048, 0)
+        report("overload from an empty bucket", **await self.replay("paced", trace, afresh=False))
 
     async def frozen(self):
         """Redis stops for a second, five times, each while eight long streams run."""

@@ -256,7 +256,7 @@ class ServerQueue(RequestQueue):
 
     def _preempt_for_time(self, room: ServerRoom, now_s: float) -> None:
         """Stop a greedy party's work where it would make the others' tokens late."""
-        greedy = [each for each in room.holders if each.is_greedy]
+        greedy = [each for each in room.holders if each.party.greed]
         if not (greedy and (others := self._protected())):
             return
         longest_s = _MOST_GREEDY_ROWS_GAP * min(each.timetable.gap_s for each in others)
@@ -345,12 +345,14 @@ class ServerQueue(RequestQueue):
     def _leaves_time_for_rows(self, seq: SequenceState, room: ServerRoom) -> bool:
         """Say whether steps stay short enough with this request's row added.
 
-        For a request within its share, levels make the time if there are any.
+        For a request within its share, levels make the time if there are any. That goes for a late
+        one too, once its party is no longer greedy, or a busy pool would never let it in again.
         """
         if self.share and not seq.party.is_paced:
             return has_time_for_row(seq, room.holders, self.share, self.estimate.costs)
         adapts = seq.timetable.schedule.adapts
-        if not (seq.request.deadlines and room.holders) or (adapts and not seq.standing):
+        gives_way = seq.party.greed or seq.beyond_share or seq.is_flex
+        if not (seq.request.deadlines and room.holders) or (adapts and not gives_way):
             return True
         rows = len(room.holders) + 1
         step_s = self.estimate.costs.decode_s(rows, room.tokens // rows + 1)
