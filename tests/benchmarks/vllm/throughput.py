@@ -24,6 +24,7 @@ from tests.vllm import CONTEXT_TOKENS, cpu_engine, running_vllm
 
 # Requests at once, and the tokens of each one's prompt and answer.
 LOADS = [(1, 128, 64), (16, 128, 64), (48, 64, 32)]
+SPIN_S = 1.5  # the other vLLM's worker polls for a second after its last pass
 
 
 async def with_the_class(backend, prompt, tokens):
@@ -40,6 +41,7 @@ async def with_its_own(session, prompt, tokens):
 
 async def tokens_per_s(ask, streams, prompt_tokens, tokens):
     prompts = [Words().prompt(prompt_tokens)[1] for _ in range(streams)]
+    await asyncio.sleep(SPIN_S)
     started_s = time.monotonic()
     made = await asyncio.gather(*(ask(prompt, tokens) for prompt in prompts))
     return sum(made) / (time.monotonic() - started_s)
@@ -79,7 +81,7 @@ async def measure(args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("vllm", help="its program")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
     asyncio.run(measure(parser.parse_args()))
 
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from sordino.replicas.scheduler.costs import LEAST_NOISE
+from sordino.replicas.scheduler.costs import LEAST_NOISE, StepCosts
+from sordino.replicas.scheduler.observed_costs import ObservedCosts
+from sordino.replicas.scheduler.server_queue import ServerLimits, ServerQueue
 from tests.replicas.backends.modelled import ModelledServer, backend_on
 from tests.replicas.backends.test_queue import paced
 from tests.replicas.models import collect, make_request, random_prompt, together
@@ -120,3 +122,22 @@ def test_a_prompt_that_is_given_up_does_not_make_the_server_look_noisy(checked):
         return backend._queue.estimate.noise
 
     assert run(noise()) == LEAST_NOISE
+
+
+@pytest.mark.parametrize("is_still_greedy", [False, True])
+def test_a_late_request_gets_a_row_again_once_its_party_is_not_greedy(monkeypatch, is_still_greedy):
+    """A level leaves the streams no more time than they need, so nothing is ever spare."""
+
+    async def is_let_in():
+        queue = ServerQueue(ServerLimits(max_rows=8, max_step_tokens=256))
+        stream = queue.add(paced([1, 2, 3], 99, "small", level=0, first_due_s=60), now())
+        step_s = 0.8 * stream.timetable.gap_s
+        queue.estimate = ObservedCosts(StepCosts(step_s, 1e-6, 1e-6, 1e-9, 1e-12))
+        queue.release(now())
+        queue.part_done(stream, now())
+        late = queue.add(paced([4, 5, 6], 99, "large", level=0), now())
+        monkeypatch.setattr(queue, "_refresh_forecast", lambda _: None)
+        late.is_lost_cause, late.party.greed = True, int(is_still_greedy)
+        return late in dict(queue.release(now()))
+
+    assert run(is_let_in()) != is_still_greedy
