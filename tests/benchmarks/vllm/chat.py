@@ -4,20 +4,28 @@ import argparse
 import asyncio
 from pathlib import Path
 
-from tests.benchmarks.harness import running
+from tests.benchmarks.harness import Users, running
 from tests.benchmarks.levels.live import POOLS, TENANTS, Bench, report
 from tests.vllm import cpu_engine
 
 ARMS = "unpaced", "paced", "queued"
 
 
+async def warm_up(service, pool):
+    """A vLLM's first requests are several times slower, and so are those after a long rest."""
+    async with Users(service, pool) as users:
+        calls = await asyncio.gather(*(users.call(name, 64, 8) for name in TENANTS))
+    report(f"warming {pool}", slipped=sum(call.usage.leakage.slips > 0 for call in calls))
+
+
 async def measure(service, args):
     """The pools take turns at each window. Each paced one starts with a quarter of its bucket."""
     bench = Bench(service, args)
-    await bench.saturate()  # its first requests are several times slower
+    await warm_up(service, "unpaced")
     await bench.measure_capacity()
     for number in args.windows:
         for pool in args.arms:
+            await warm_up(service, pool)
             live = await bench.replay(pool, bench.window(number, args.load))
             report(f"window {number} {pool}", **live)
 
