@@ -2,11 +2,17 @@
 
 import argparse
 import asyncio
+import contextlib
+import itertools
+import os
+import signal
 from pathlib import Path
+
+import psutil
 
 from tests.benchmarks.harness import Users, running
 from tests.benchmarks.levels.live import POOLS, TENANTS, Bench, report
-from tests.vllm import cpu_engine
+from tests.vllm import cpu_engine, servers_among
 
 ARMS = "unpaced", "paced", "queued"
 
@@ -18,16 +24,32 @@ async def warm_up(service, pool):
     report(f"warming {pool}", slipped=sum(call.usage.leakage.slips > 0 for call in calls))
 
 
+@contextlib.contextmanager
+def queued_vllm_stopped():
+    """Its replica sends it a call whenever it is idle, which would take the others' cores."""
+    servers = servers_among(psutil.Process().children(recursive=True))
+    queued = [each for each in servers if "--scheduler-cls" not in each.cmdline()]
+    for server in queued:
+        os.killpg(server.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for server in queued:
+            os.killpg(server.pid, signal.SIGCONT)
+
+
 async def measure(service, args):
     """The pools take turns at each window. Each paced one starts with a quarter of its bucket."""
     bench = Bench(service, args)
-    await warm_up(service, "unpaced")
-    await bench.measure_capacity()
-    for number in args.windows:
-        for pool in args.arms:
+    with queued_vllm_stopped():
+        await warm_up(service, "unpaced")
+        await bench.measure_capacity()
+    for number, pool in itertools.product(args.windows, args.arms):
+        await asyncio.sleep(3)  # so that the queued one is heard from, and is not taken for hung
+        with contextlib.nullcontext() if pool == "queued" else queued_vllm_stopped():
             await warm_up(service, pool)
             live = await bench.replay(pool, bench.window(number, args.load))
-            report(f"window {number} {pool}", **live)
+        report(f"window {number} {pool}", **live)
 
 
 def main():
