@@ -373,7 +373,8 @@ async def test_no_byte_of_any_answer_leaves_either_transport_before_its_time(nam
 
     reached, let_go = asyncio.Event(), asyncio.Event()
     monkeypatch.setattr(Call, "_wait", held)
-    for pool, waits in ((CLOCKED, True), ({"front_ms": 0}, False)):
+    # The control goes first, since a call on the clock may still be ending after its answer.
+    for pool, waits in (({"front_ms": 0}, False), (CLOCKED, True)):
         reached.clear(), let_go.clear()
         async with Front(make_plan(pool | {"pace": PACE})).listening() as listen:
             answer, at_clock = map(asyncio.ensure_future, (CALLS[name](listen), reached.wait()))
